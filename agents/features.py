@@ -1,0 +1,44 @@
+"""From stored rows to what a network reads."""
+
+import torch
+from torch import Tensor, nn
+
+from trl_unlearn.core.spaces import Leaf, ObservationCodec
+
+
+class Features(nn.Module):
+    """Categories become one-hot, pixels go to [0, 1] with channels first, and numbers stay."""
+
+    offsets: Tensor
+
+    def __init__(self, codec: ObservationCodec) -> None:
+        super().__init__()
+        self._leaves = codec.leaves
+        self._sizes = [leaf.size for leaf in codec.leaves]
+        self.register_buffer(
+            "offsets", torch.cat([_one_hot_offsets(leaf) for leaf in codec.leaves])
+        )
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if len(self._leaves) == 1:
+            return _expand(self._leaves[0], rows, self.offsets)
+        parts = zip(
+            self._leaves, rows.split(self._sizes, -1), self.offsets.split(self._sizes), strict=True
+        )
+        return torch.cat([_expand(*part) for part in parts], -1)
+
+
+def _one_hot_offsets(leaf: Leaf) -> Tensor:
+    if leaf.counts is None:
+        return torch.zeros(leaf.size, dtype=torch.int64)
+    return torch.from_numpy(leaf.counts.cumsum() - leaf.counts)
+
+
+def _expand(leaf: Leaf, values: Tensor, offsets: Tensor) -> Tensor:
+    if leaf.counts is not None:
+        blank = values.new_zeros((*values.shape[:-1], leaf.feature_count), dtype=torch.float32)
+        return blank.scatter_(-1, values.long() + offsets, 1.0)
+    if leaf.image_axes is not None:
+        image = values.unflatten(-1, leaf.shape)
+        values = image.permute(0, 1, *(2 + axis for axis in leaf.image_axes)).flatten(2)
+    return values.float() if leaf.scale == 1 else values / leaf.scale

@@ -1,0 +1,112 @@
+"""Stable-Baselines3's DQN with the RL Baselines3 Zoo's settings, and the scoring both sides get."""
+
+import copy
+import time
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import BaseCallback
+
+ZOO = {
+    "CartPole-v1": {
+        "steps": 50_000,
+        "learning_rate": 2.3e-3,
+        "batch_size": 64,
+        "buffer_size": 100_000,
+        "learning_starts": 1_000,
+        "target_update_interval": 10,
+        "train_freq": 256,
+        "gradient_steps": 128,
+        "exploration_fraction": 0.16,
+        "exploration_final_eps": 0.04,
+    },
+    "Acrobot-v1": {
+        "steps": 100_000,
+        "learning_rate": 6.3e-4,
+        "batch_size": 128,
+        "buffer_size": 50_000,
+        "learning_starts": 0,
+        "target_update_interval": 250,
+        "train_freq": 4,
+        "gradient_steps": 4,
+        "exploration_fraction": 0.12,
+        "exploration_final_eps": 0.1,
+    },
+}
+EVALUATIONS = 20
+SELECTION_EPISODES = 10
+HELD_OUT_SEEDS = range(1_000_000, 1_000_100)
+
+
+def mean_return(act, env_id, seeds):
+    """The mean return of `act` over one episode for each seed."""
+    env, total = gym.make(env_id), 0.0
+    for seed in seeds:
+        observation, _ = env.reset(seed=seed)
+        done = False
+        while not done:
+            observation, reward, terminated, truncated, _ = env.step(act(observation))
+            total, done = total + reward, terminated or truncated
+    return total / len(seeds)
+
+
+def greedy(q_network):
+    @torch.no_grad()
+    def act(observation):
+        return int(q_network(torch.as_tensor(observation)[None]).argmax())
+
+    return act
+
+
+class KeepBest(BaseCallback):
+    """The rule of `eval.keep_best`: the same episodes each time, and a tie goes to the later."""
+
+    def __init__(self, env_id, every, seed):
+        super().__init__()
+        self.env_id, self.every = env_id, every
+        self.seeds = np.random.default_rng(seed).integers(10**6, size=SELECTION_EPISODES).tolist()
+        self.best, self.best_return = None, -np.inf
+
+    def _on_step(self):
+        if self.num_timesteps % self.every == 0:
+            score = mean_return(greedy(self.model.q_net), self.env_id, self.seeds)
+            if score >= self.best_return:
+                self.best, self.best_return = copy.deepcopy(self.model.q_net), score
+        return True
+
+
+def build(env_id, seed, log_folder=None):
+    settings = {key: value for key, value in ZOO[env_id].items() if key != "steps"}
+    return DQN(
+        "MlpPolicy",
+        env_id,
+        gamma=0.99,
+        max_grad_norm=10,
+        policy_kwargs={"net_arch": [256, 256]},
+        tensorboard_log=log_folder,
+        seed=seed,
+        device="cpu",
+        **settings,
+    )
+
+
+def returns(env_id, seed):
+    """Held-out returns of the best evaluated weights and of the last ones."""
+    torch.set_num_threads(1)
+    steps = ZOO[env_id]["steps"]
+    keeper = KeepBest(env_id, steps // EVALUATIONS, seed)
+    model = build(env_id, seed).learn(steps, callback=keeper)
+    return {
+        "best": mean_return(greedy(keeper.best), env_id, HELD_OUT_SEEDS),
+        "last": mean_return(greedy(model.q_net), env_id, HELD_OUT_SEEDS),
+    }
+
+
+def steps_per_second(env_id, seed, threads, log_folder):
+    torch.set_num_threads(threads)
+    model = build(env_id, seed, log_folder)
+    start = time.perf_counter()
+    model.learn(ZOO[env_id]["steps"])
+    return model.num_timesteps / (time.perf_counter() - start)

@@ -1,0 +1,1 @@
+"""The schema of a config, its loader, and the bundled configs beside them."""

@@ -1,0 +1,153 @@
+"""Reads a config and its overrides, and says in one line what is wrong with them."""
+
+import io
+import os
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from trl_unlearn.configs.schema import Config, Section
+from trl_unlearn.core.errors import UserError, suggestion
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = str | Mapping[str, Any] | Sequence[str]
+
+MAX_CONFIG_BYTES = 1_000_000
+
+
+def bundled() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+
+def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
+    """`source` is a bundled name, a YAML path or a mapping. Later overrides win."""
+    values: dict[str, Any] = {}
+    for layer in (source if isinstance(source, Mapping) else _read(_find(source)), *overrides):
+        for key, value in _assignments(layer):
+            _assign(values, key, value)
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise UserError(_explain(error.errors()[0])) from None
+
+
+def to_yaml(config: Config) -> str:
+    with _parsing("the config"):
+        return OmegaConf.to_yaml(config.model_dump())
+
+
+def schema_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, bool]:
+    """Every dotted key, and whether it is a section that holds more."""
+    keys = {}
+    for name, field in section.model_fields.items():
+        keys[prefix + name] = isinstance(field.default, Section)
+        if keys[prefix + name]:
+            keys |= schema_keys(type(field.default), f"{prefix}{name}.")
+    return keys
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    names = bundled()
+    if isinstance(source, str) and source in names:
+        return names[source]
+    path = Path(source).expanduser()
+    if path.is_dir():
+        raise UserError(f"{path} is a folder, not a config; a run's config is its config.yaml")
+    if not path.exists():
+        hint = suggestion(str(source), names) or f"; those are {', '.join(names)}"
+        raise UserError(f"{str(source)!r} is neither a file nor a bundled config{hint}")
+    return path
+
+
+@contextmanager
+def _parsing(what: object) -> Iterator[None]:
+    try:
+        yield
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"cannot read {what}{line}: {error.problem}") from error
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"cannot read {what}: it is not UTF-8 text ({error.reason})") from error
+    except RecursionError:
+        raise UserError(f"cannot read {what}: it is nested too deeply") from None
+    except (OmegaConfBaseException, OSError, ValueError) as error:
+        raise UserError(f"cannot read {what}: {str(error).splitlines()[0]}") from error
+
+
+def _read(path: Path) -> Mapping[Any, Any]:
+    with _parsing(path), path.open("rb") as file:
+        content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise ValueError(f"a config may have at most {MAX_CONFIG_BYTES:,} bytes")
+        # Not resolved: `${...}` stays text, and cannot read the environment's variables.
+        values = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)), resolve=False)
+    if not isinstance(values, dict) or not values:
+        raise UserError(f"{path} should hold `key: value` lines")
+    return values
+
+
+def _assignments(layer: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Sections are merged key by key. Any other value, `kwargs` included, replaces the old."""
+    if isinstance(layer, Mapping):
+        sections = schema_keys()
+        for name, value in layer.items():
+            key = f"{prefix}{name}"
+            if sections.get(key) and isinstance(value, Mapping):
+                yield from _assignments(value, key + ".")
+            else:
+                yield key, _plain(value)
+        return
+    for override in [layer] if isinstance(layer, str) else layer:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"an override is written key=value, not {override!r}")
+        with _parsing(f"the value of {key}"):
+            parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        yield from _assignments({key.strip(): parsed["value"]})
+
+
+def _plain(value: Any) -> Any:
+    """A copy in YAML's own types, since Python callers also write tuples, paths and arrays."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    *parents, name = key.split(".")
+    for parent in parents:
+        if values.get(parent) is None:
+            values[parent] = {}
+        values = values[parent]
+        if not isinstance(values, dict):
+            raise UserError(f"cannot set {key}: {parent} is a value, and has no keys")
+    values[name] = value
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        known = schema_keys()
+        elsewhere = [other for other in known if other.endswith("." + error["loc"][-1].lower())]
+        hint = f"; did you mean {elsewhere[0]!r}?" if elsewhere else suggestion(key, known)
+        return f"unknown key {key!r}{hint}"
+    given = reprlib.repr(error["input"])
+    if error["type"] == "value_error":
+        cause = str(error["ctx"]["error"])
+    elif error["type"] == "model_type":
+        inner = ", ".join(other for other in schema_keys() if other.rpartition(".")[0] == key)
+        cause = f"should hold keys ({inner}), not {given}"
+    else:
+        cause = f"{error['msg'].removeprefix('Input ')}; got {given}"
+    return f"{key}: {cause}" if key else cause

@@ -1,0 +1,27 @@
+# RWT-DQN on the random-reward grid, from a source whose reward has a structured shift
+steps: 4_000
+lr: 2e-3
+batch_size: 64
+gamma: 1.0
+env:
+  id: trl_unlearn/RandomRewardGrid-v0
+  kwargs: {size: 6, dims: 3, horizon: 8}
+network:
+  hidden: [128, 128]
+dqn:
+  warmup: 64
+  train_every: 8
+  updates: 16
+  target_every: 32
+exploration:
+  end: 0.2
+  fraction: 0.5
+transfer:
+  mode: rwt
+  source:
+    kwargs: {shift: 0.5, shift_kind: structured}
+  ratio: 8
+  exploration: 1.0
+eval:
+  every: 200
+  episodes: 50

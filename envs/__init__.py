@@ -1,0 +1,11 @@
+"""The built-in environments, registered with Gymnasium on import."""
+
+import gymnasium as gym
+
+from trl_unlearn.envs.grid import RandomRewardGrid
+from trl_unlearn.envs.shifts import PhysicsShift, RewardShift
+
+__all__ = ["PhysicsShift", "RandomRewardGrid", "RewardShift"]
+
+gym.register("trl_unlearn/RandomRewardGrid-v0", "trl_unlearn.envs.grid:RandomRewardGrid")
+gym.register("trl_unlearn/ShiftedTask-v0", "trl_unlearn.envs.shifts:shifted_task")

@@ -1,0 +1,153 @@
+"""A grid with a fixed table of random rewards, small enough to solve exactly."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.seeding import generator
+
+MAX_TABLE_ENTRIES = 20_000_000
+MAX_DIMS = 20
+
+
+class RandomRewardGrid(gym.Env[Array, np.int64]):
+    """Walk a `size ** dims` grid for `horizon` steps, from a uniformly random cell.
+
+    An observation is the cell's coordinates and then the steps taken. Action `2k` goes down axis
+    `k` and `2k + 1` up it; a wall leaves the agent in place. With probability `slip` a random move
+    is made instead, though the reward is still that of the chosen action.
+
+    `task_seed` fixes a reward in [0, 1] for each cell and action. A source adds a table whose root
+    mean square is `shift`: linear in the coordinates for each action, or independent in each entry.
+    """
+
+    def __init__(
+        self,
+        size: int = 6,
+        dims: int = 3,
+        horizon: int = 8,
+        task_seed: int = 0,
+        shift: float = 0.0,
+        shift_kind: Literal["structured", "independent"] = "structured",
+        slip: float = 0.0,
+        reward_noise: float = 0.0,
+    ) -> None:
+        whole_numbers = {
+            "size": (size, 2),
+            "dims": (dims, 1),
+            "horizon": (horizon, 1),
+            "task_seed": (task_seed, 0),
+        }
+        for name, (value, least) in whole_numbers.items():
+            if not isinstance(value, int | np.integer) or value < least:
+                raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+        for name, real in {"shift": shift, "slip": slip, "reward_noise": reward_noise}.items():
+            if not isinstance(real, int | float) or not 0 <= real < math.inf:
+                raise ValueError(f"{name} must be a number, 0 or more, not {real!r}")
+        if slip > 1:
+            raise ValueError(f"slip is a probability, and cannot be {slip}")
+        if shift_kind not in ("structured", "independent"):
+            raise ValueError(
+                f"shift_kind must be 'structured' or 'independent', not {shift_kind!r}"
+            )
+        if dims > MAX_DIMS or int(size) ** int(dims) * 2 * dims > MAX_TABLE_ENTRIES:
+            raise ValueError(f"cells times actions may be at most {MAX_TABLE_ENTRIES:,}")
+
+        self.size, self.dims, self.horizon = int(size), int(dims), int(horizon)
+        self.slip, self.reward_noise = slip, reward_noise
+        self.coordinates, self.neighbours = _geometry(self.size, self.dims)
+        self.rewards = _rewards(self.size, self.dims, int(task_seed), shift, shift_kind)
+        self.observation_space = gym.spaces.MultiDiscrete([size] * dims + [horizon + 1])
+        self.action_space = gym.spaces.Discrete(2 * dims)
+        self._cell = self._time = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._cell, self._time = int(self.np_random.integers(len(self.rewards))), 0
+        return self._observation(), {}
+
+    def step(self, action: np.int64) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        reward, move = float(self.rewards[self._cell, action]), int(action)
+        if self.reward_noise:
+            reward += self.np_random.normal(scale=self.reward_noise)
+        if self.slip and self.np_random.random() < self.slip:
+            move = int(self.np_random.integers(2 * self.dims))
+        self._cell, self._time = int(self.neighbours[self._cell, move]), self._time + 1
+        # The clock is part of the state, so the horizon is a true ending and not a time limit.
+        return self._observation(), reward, self._time >= self.horizon, False, {}
+
+    def _observation(self) -> Array:
+        return np.array([*self.coordinates[self._cell].tolist(), self._time], dtype=np.int64)
+
+    def observations(self, time: int) -> Array:
+        """Every cell's observation after `time` steps."""
+        return np.column_stack([self.coordinates, np.full(len(self.coordinates), time)])
+
+    def backup(self, next_value: Array) -> Array:
+        """The exact Q, `[cells, actions]`, given each cell's value one step later."""
+        reached = next_value[self.neighbours]
+        q: Array = (
+            self.rewards + (1 - self.slip) * reached + self.slip * reached.mean(1, keepdims=True)
+        )
+        return q
+
+    def optimal_q(self) -> Array:
+        """The exact, undiscounted Q at the first step, `[cells, actions]`."""
+        return self._first_q(lambda q, _: q.max(1))
+
+    def optimal_value(self) -> float:
+        """The expected return of the best policy."""
+        return float(self.optimal_q().max(1).mean())
+
+    def random_value(self) -> float:
+        """The expected return of uniformly random actions."""
+        return float(self._first_q(lambda q, _: q.mean(1)).mean())
+
+    def policy_value(self, actions: Array) -> float:
+        """The expected return of taking `actions[time, cell]`."""
+
+        def chosen(q: Array, time: int) -> Array:
+            return np.take_along_axis(q, actions[time, :, None], 1)[:, 0]
+
+        return float(chosen(self._first_q(chosen), 0).mean())
+
+    def _first_q(self, value_of: Callable[[Array, int], Array]) -> Array:
+        q = self.rewards
+        for time in range(self.horizon - 1, 0, -1):
+            q = self.backup(value_of(q, time))
+        return q
+
+
+# Cached, because a run makes many copies of one grid: for each seed, source lane and evaluation.
+@functools.lru_cache(maxsize=2)
+def _geometry(size: int, dims: int) -> tuple[Array, Array]:
+    """Each cell's coordinates, and the cell that each action leads to."""
+    coordinates = np.indices((size,) * dims).reshape(dims, -1).T
+    cells = np.arange(len(coordinates))[:, None]
+    strides = size ** np.arange(dims)[::-1]
+    down, up = cells - strides * (coordinates > 0), cells + strides * (coordinates < size - 1)
+    neighbours = np.stack([down, up], -1).reshape(len(cells), -1)
+    coordinates.flags.writeable = neighbours.flags.writeable = False
+    return coordinates, neighbours
+
+
+@functools.lru_cache(maxsize=4)
+def _rewards(size: int, dims: int, task_seed: int, shift: float, shift_kind: str) -> Array:
+    coordinates, neighbours = _geometry(size, dims)
+    rng = generator(task_seed, "grid shift")
+    if shift_kind == "structured":
+        centred = np.column_stack([2 * coordinates / (size - 1) - 1, np.ones(len(coordinates))])
+        difference = centred @ rng.normal(size=(dims + 1, 2 * dims))
+    else:
+        difference = rng.normal(size=neighbours.shape)
+    rewards: Array = generator(task_seed, "grid rewards").random(neighbours.shape)
+    rewards += shift * difference / np.sqrt(np.square(difference).mean())
+    rewards.flags.writeable = False
+    return rewards

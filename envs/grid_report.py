@@ -1,0 +1,46 @@
+"""What knowing the grid's model adds to an evaluation: an exact score, and a picture."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from trl_unlearn.core.interfaces import Array, Readings
+from trl_unlearn.envs.grid import RandomRewardGrid
+from trl_unlearn.envs.grid_picture import draw_panels
+
+# The exact score asks the network about every cell at every step, at each evaluation.
+MAX_SCORED_STATES = 250_000
+
+
+def bare_grid(env: gym.Env[Any, Any]) -> RandomRewardGrid | None:
+    """The grid in `env`, unless a wrapper may have made its model untrue."""
+    while isinstance(env, gym.wrappers.OrderEnforcing | gym.wrappers.PassiveEnvChecker):
+        env = env.env
+    return env if type(env) is RandomRewardGrid else None
+
+
+class GridReport:
+    """`q_values` maps observations `[n, size]` to every member's Q, `[members, n, actions]`."""
+
+    def __init__(self, grid: RandomRewardGrid, q_values: Callable[[Array], Array]) -> None:
+        self._grid, self._q_values = grid, q_values
+        self._shown = (grid.coordinates[:, 2:] == grid.size // 2).all(1)
+        self._optimal_q = grid.optimal_q()[self._shown]
+        self._optimal, self._random = grid.optimal_value(), grid.random_value()
+
+    def __call__(self) -> list[Readings]:
+        grid = self._grid
+        readings = []
+        shape = (grid.size, -1, 2 * grid.dims)
+        for q in self._q_values(grid.observations(0)[self._shown]):
+            panels = {"Learned": q.reshape(shape), "Optimal": self._optimal_q.reshape(shape)}
+            readings.append(Readings(images={"eval/value_and_policy": draw_panels(panels)}))
+
+        if len(grid.rewards) * grid.horizon <= MAX_SCORED_STATES:
+            by_time = [self._q_values(grid.observations(t)).argmax(-1) for t in range(grid.horizon)]
+            for member, actions in zip(readings, np.stack(by_time, 1), strict=True):
+                gain = grid.policy_value(actions) - self._random
+                member.scalars["eval/optimality"] = gain / (self._optimal - self._random)
+        return readings

@@ -1,0 +1,66 @@
+"""Copies of an environment, from an id or from whatever a user passes in Python."""
+
+import copy
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.importing import import_attribute
+
+
+def _is_env_class(candidate: object) -> bool:
+    # Importing torchrl is slow and changes how processes start; whoever has such a class did it.
+    torchrl_envs = sys.modules.get("torchrl.envs")
+    bases = (gym.Env, torchrl_envs.EnvBase) if torchrl_envs else (gym.Env,)
+    return isinstance(candidate, type) and issubclass(candidate, bases)
+
+
+def _from_id(env_id: str, kwargs: dict[str, Any]) -> object:
+    named: Any = import_attribute(env_id) if ":" in env_id else None
+    if _is_env_class(named):
+        return named(**kwargs)
+    # Its warnings come before its errors, and would bury them. The codec checks observations.
+    with warnings.catch_warnings(action="ignore"):
+        return gym.make(env_id, **{"disable_env_checker": True, **kwargs})
+
+
+def env_factory(
+    given: Any, kwargs: Mapping[str, Any], role: str
+) -> Callable[[], gym.Env[Any, Any]]:
+    """`given` is an id, an environment to copy, or a class or function that makes one."""
+    is_instance = _is_env_class(type(given))
+    if is_instance and kwargs:
+        raise UserError(f"{role}.kwargs cannot change an environment that is already made")
+
+    def make() -> gym.Env[Any, Any]:
+        try:
+            if is_instance:
+                env = copy.deepcopy(given)
+            elif isinstance(given, str):
+                env = _from_id(given, copy.deepcopy(dict(kwargs)))
+            else:
+                env = given(**copy.deepcopy(kwargs))
+        except Exception as error:
+            if is_instance:
+                raise UserError(
+                    f"cannot copy {role} ({error}); pass a function that makes it"
+                ) from error
+            name = given if isinstance(given, str) else getattr(given, "__name__", given)
+            cause = str(error).partition(" was raised from the environment creator")[0]
+            raise UserError(f"cannot make {role} {name!r}: {cause}") from error
+
+        if isinstance(env, gym.Env):
+            return env
+        if not _is_env_class(type(env)):
+            raise UserError(
+                f"{role} is a {type(env).__name__}, not a Gymnasium or TorchRL environment"
+            )
+        from trl_unlearn.envs.torchrl_adapter import TorchRlAdapter
+
+        return TorchRlAdapter(env)
+
+    return make

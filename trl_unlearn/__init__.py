@@ -1,0 +1,43 @@
+"""Deep reinforcement learning for agents that learn from people.
+
+The names in `__all__`, here and in `trl_unlearn.envs`, are the public interface.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trl_unlearn import envs
+
+# The function shares its name with the subpackage. Importing it loads the subpackage first, so
+# the function is bound last and no later import replaces it.
+from trl_unlearn.api.listing import configs
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.report import Report
+from trl_unlearn.core.version import VERSION
+
+if TYPE_CHECKING:
+    from trl_unlearn.api.evaluating import evaluate as eval
+    from trl_unlearn.api.models import load
+    from trl_unlearn.api.training import resume, train
+
+__version__ = VERSION
+__all__ = ["Report", "RunError", "UserError", "configs", "envs", "eval", "load", "resume", "train"]
+
+# These import torch, which takes seconds, so they are loaded on first use.
+_LAZY = {
+    "eval": ("evaluating", "evaluate"),
+    "load": ("models", "load"),
+    "resume": ("training", "resume"),
+    "train": ("training", "train"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, function = _LAZY[name]
+    return getattr(importlib.import_module(f"trl_unlearn.api.{module}"), function)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

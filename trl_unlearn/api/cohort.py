@@ -1,0 +1,98 @@
+"""Trains the seeds of a run that stand at the same step, from there to the end."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from trl_unlearn.api.assembly import build_job
+from trl_unlearn.api.machine import library_versions, resolve_device, using_threads
+from trl_unlearn.api.progress import mean_metrics, progress_bar
+from trl_unlearn.api.provided import Provided
+from trl_unlearn.configs.loading import load_config
+from trl_unlearn.configs.schema import Config
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.report import Callback, Report
+from trl_unlearn.core.state import State, load_state
+from trl_unlearn.training.recorder import Recorder
+from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.signals import deferred_signals
+from trl_unlearn.training.trainer import Schedule, Trainer
+
+# Changing any other key would make the saved config untrue of the steps already taken.
+MAY_CHANGE_ON_RESUME = {"device", "threads", "log", "checkpoint"}
+
+
+class Cohort:
+    """Building it writes nothing. `configs` differ in their seed alone."""
+
+    def __init__(self, configs: Sequence[Config], provided: Provided, cleanup: ExitStack) -> None:
+        self._configs, self._config = configs, configs[0]
+        self._device = resolve_device(self._config.device)
+        cleanup.enter_context(using_threads(self._config.threads))
+        seeds = [config.seed for config in configs]
+        self._job = build_job(self._config, seeds, provided, self._device, cleanup)
+
+    def train(
+        self, folders: Sequence[RunFolder], callback: Callback | None, progress: bool
+    ) -> bool:
+        """Returns whether it reached the last step."""
+        config, job = self._config, self._job
+        recorders = [self._open(member, folder) for member, folder in enumerate(folders)]
+        trainer = Trainer(job, recorders, _schedule(config))
+        label = {"rwt": "RWT-DQN", "pool": "pooled DQN", "none": "DQN"}[config.transfer.mode]
+
+        with (
+            deferred_signals() as signals,
+            progress_bar(label, job.step, config.steps, progress) as show,
+        ):
+            for logged in trainer.stretches():
+                show(
+                    job.step, mean_metrics([each.metrics for each in recorders]) if logged else None
+                )
+                if signals or (logged and callback and not self._may_go_on(callback, recorders)):
+                    break
+            trainer.save()
+        return job.step == config.steps
+
+    def _may_go_on(self, callback: Callback, recorders: Sequence[Recorder]) -> bool:
+        answers = [
+            callback(Report(config.seed, self._job.step, config.steps, dict(recorder.metrics)))
+            for config, recorder in zip(self._configs, recorders, strict=True)
+        ]
+        return all(answer is None or answer for answer in answers)
+
+    def _open(self, member: int, folder: RunFolder) -> Recorder:
+        config = self._configs[member]
+        checkpoint = load_state(folder.checkpoint) if folder.checkpoint.exists() else None
+        if checkpoint is not None:
+            _require_same_config(config, checkpoint["config"], folder)
+            self._job.step = checkpoint["step"]
+            self._job.load_member_state(member, checkpoint.pop("job"))
+        facts = {
+            "method": config.method,
+            "seed": config.seed,
+            "steps": config.steps,
+            "device": str(self._device),
+            "versions": library_versions(),
+        }
+        return Recorder(folder, config.model_dump(), facts, checkpoint)
+
+
+def _require_same_config(config: Config, saved: State, folder: RunFolder) -> None:
+    now, then = (
+        each.model_dump(exclude=MAY_CHANGE_ON_RESUME) for each in (config, load_config(saved))
+    )
+    if changed := [key for key in now if now[key] != then[key]]:
+        raise UserError(
+            f"{', '.join(changed)} changed in the config since {folder.path} was checkpointed: "
+            "undo that, or train a new run from it"
+        )
+
+
+def _schedule(config: Config) -> Schedule:
+    return Schedule(
+        steps=config.steps,
+        log_every=config.log.every or min(1000, max(1, config.steps // 100)),
+        eval_every=config.eval.every,
+        checkpoint_every=config.checkpoint.every,
+        checkpoint_seconds=config.checkpoint.seconds,
+    )

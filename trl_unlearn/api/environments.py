@@ -1,0 +1,51 @@
+"""The copies of an environment that a run needs, their spaces, and their closing."""
+
+import json
+from contextlib import ExitStack
+from typing import Any
+
+import gymnasium as gym
+
+from trl_unlearn.api.provided import EnvFactory
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.spaces import Codecs, describe
+
+
+class Copies:
+    """The copy that the spaces are read from is handed out first, so that none is wasted."""
+
+    def __init__(self, factory: EnvFactory, role: str, cleanup: ExitStack) -> None:
+        self._factory, self._role, self._cleanup = factory, role, cleanup
+        self._made: set[int] = set()
+        self.first = self._new()
+        self._spare = [self.first]
+        try:
+            self.codecs = Codecs.from_description(
+                {
+                    "observations": describe(self.first.observation_space),
+                    "actions": describe(self.first.action_space),
+                }
+            )
+        except (UserError, AttributeError) as error:
+            raise UserError(f"{role}: {error}") from error
+
+    def make(self) -> gym.Env[Any, Any]:
+        return self._spare.pop() if self._spare else self._new()
+
+    def _new(self) -> gym.Env[Any, Any]:
+        env = self._factory()
+        if id(env.unwrapped) in self._made:
+            raise UserError(
+                f"the function for {self._role} must make a new environment on each call"
+            )
+        self._made.add(id(env.unwrapped))
+        self._cleanup.callback(env.close)
+        return env
+
+    def require_spaces_of(self, other: Codecs, other_role: str) -> None:
+        for kind, own in self.codecs.description.items():
+            if own != other.description[kind]:
+                raise UserError(
+                    f"{self._role} and {other_role} need the same {kind[:-1]} space, but have "
+                    f"{json.dumps(own)} and {json.dumps(other.description[kind])}"
+                )

@@ -1,0 +1,55 @@
+"""`eval`."""
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.api.assembly import episode_evaluator
+from trl_unlearn.api.environments import Copies
+from trl_unlearn.api.machine import resolve_device, using_threads
+from trl_unlearn.api.models import load_policy, open_run, seed_folders
+from trl_unlearn.api.provided import Provided
+from trl_unlearn.core.seeding import derive_seed
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    device: str = "cpu",
+    env: Any = None,
+    network: Any = None,
+) -> dict[str, Any]:
+    """Play the shipped model greedily, on episodes that neither trained nor selected it.
+
+    `seed` chooses the episodes. The result has the mean `return`, and under `runs` each training
+    seed's own figures. Nothing is written.
+    """
+    folder, config = open_run(run, {"eval.episodes": episodes, "device": device})
+    provided = Provided(env=env, network=network)
+    reset_seeds = [
+        [derive_seed(seed, "held out", episode) for episode in range(config.eval.episodes)]
+    ]
+    runs = []
+    for own, own_config in zip(seed_folders(folder, config), config.for_each_seed(), strict=True):
+        with ExitStack() as cleanup, using_threads(config.threads):
+            policy, codecs = load_policy(own, provided, resolve_device(config.device))
+            copies = Copies(provided.target_factory(config), "env", cleanup)
+            copies.require_spaces_of(codecs, "the model")
+            returns, lengths = episode_evaluator(
+                copies, reset_seeds, policy, config.eval.max_steps
+            ).play()
+        runs.append(
+            {
+                "seed": own_config.seed,
+                "return": float(returns.mean()),
+                "return_std": float(returns.std()),
+                "episode_length": float(lengths.mean()),
+                "returns": returns[0].tolist(),
+            }
+        )
+    mean_return = float(np.mean([each["return"] for each in runs]))
+    return {"episodes": config.eval.episodes, "return": mean_return, "runs": runs}

@@ -1,0 +1,11 @@
+"""`configs`."""
+
+from trl_unlearn.configs.loading import bundled
+
+
+def configs() -> dict[str, str]:
+    """The name of each bundled config, and what it trains."""
+    return {
+        name: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        for name, path in bundled().items()
+    }

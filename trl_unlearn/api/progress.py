@@ -1,0 +1,46 @@
+"""What a user sees while a run trains: a bar, and reports to their callback."""
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+
+SHOWN = {"train/return": "return", "eval/return": "eval"}
+
+
+def mean_metrics(members: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """The mean over seeds of each tag that all of them have."""
+    shared = [tag for tag in members[0] if all(tag in own for own in members)]
+    return {tag: statistics.fmean(own[tag] for own in members) for tag in shared}
+
+
+@contextmanager
+def progress_bar(
+    label: str, first_step: int, steps: int, shown: bool
+) -> Iterator[Callable[[int, Mapping[str, float] | None], None]]:
+    """Yield a function to call with the step, and with the metrics when there are new ones."""
+    display = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=None),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+        bars.TextColumn("{task.fields[returns]}", markup=False),
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+        disable=not shown,
+    )
+    task = display.add_task(label, total=steps, completed=first_step, returns="")
+
+    def show(step: int, metrics: Mapping[str, float] | None) -> None:
+        display.update(task, completed=step)
+        if metrics is not None:
+            returns = (
+                f"{name} {metrics[tag]:.4g}" for tag, name in SHOWN.items() if tag in metrics
+            )
+            display.update(task, returns="  ".join(returns))
+
+    with display:
+        yield show

@@ -1,0 +1,18 @@
+"""The failures that reach a user as one line, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in a config, an argument or a folder. The command line exits with 2."""
+
+
+class RunError(RuntimeError):
+    """Training cannot go on, and the last checkpoint is intact. The command line exits with 1."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt `word`; empty if nothing known is like it."""
+    matches = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f"; did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,36 @@
+"""Writes that happen whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def staging_folder(path: Path) -> Path:
+    """Where `path` is written first. The name is fixed, so the next write clears a dead one's."""
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to; it takes the place of `path` once it is safely on the disk."""
+    staging = staging_folder(path)
+    staging.mkdir(exist_ok=True)
+    try:
+        staged = staging / path.name
+        yield staged
+        flush_to_disk(staged)
+        staged.replace(path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as staged:
+        staged.write_text(text, encoding="utf-8")

@@ -1,0 +1,83 @@
+"""How the layers that may not import each other fit together."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trl_unlearn.core.records import Batch, Transitions
+    from trl_unlearn.core.state import State
+
+Array = NDArray[Any]
+
+
+@dataclass
+class Readings:
+    """One member's values to log, by TensorBoard tag. Images are `[height, width, 3]` bytes."""
+
+    scalars: dict[str, float] = field(default_factory=dict)
+    images: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
+
+    def update(self, other: "Readings") -> None:
+        self.scalars |= other.scalars
+        self.images |= other.images
+
+
+class Stateful(Protocol):
+    """Saves and loads one member at a time, so that each member has a folder of its own."""
+
+    def member_state(self, member: int) -> "State": ...
+
+    def load_member_state(self, member: int, state: "State") -> None: ...
+
+
+class Policy(Protocol):
+    def act(self, observations: Array) -> Array:
+        """Encoded observations `[members, n, size]` to action indices `[members, n]`."""
+
+
+class Learner(Stateful, Protocol):
+    def update(self, target: "Batch", source: "Batch | None", updates: int) -> dict[str, "Tensor"]:
+        """Take `updates` gradient steps, each on its share of the rows.
+
+        Returns measurements by tag, each `[members, updates]`.
+        """
+
+    def sync_target_network(self) -> None: ...
+
+    def weights(self, member: int) -> dict[str, "Tensor"]: ...
+
+
+class Memory(Stateful, Protocol):
+    def add(self, transitions: "Transitions") -> None: ...
+
+    def sample(self, rows: int) -> "Batch": ...
+
+
+class Evaluator(Protocol):
+    def __call__(self) -> list[Readings]:
+        """Measure the policy as it stands: one entry for each member."""
+
+
+class Job(Stateful, Protocol):
+    """Work of any kind that the trainer can drive, log and checkpoint."""
+
+    step: int
+
+    def advance(self, limit: int) -> None:
+        """Do a short stretch of work, ending at `limit` or before.
+
+        The result must not depend on where the stretches end.
+        """
+
+    def take_readings(self) -> list[Readings]:
+        """Each member's training measurements since the last call."""
+
+    def evaluate(self) -> list[Readings]: ...
+
+    def model(self, member: int) -> "State":
+        """What may be shipped. Its `step` is that of the weights in it."""

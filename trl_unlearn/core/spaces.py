@@ -1,0 +1,214 @@
+"""Gymnasium spaces as JSON, and their values as flat rows and action indices."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+
+Description = dict[str, Any]
+
+MAX_ACTIONS = 10_000
+MAX_FEATURES = 2**22
+MIN_IMAGE_SIDE = 5
+
+
+def describe(space: spaces.Space[Any]) -> Description:
+    """All that an agent needs of a space. A Box's bounds are left out, so a source's may differ."""
+    match space:
+        case spaces.Box():
+            pixels = space.dtype == np.uint8 and len(space.shape) > 1
+            scale = max(int(space.high.max()), 1) if pixels else 1
+            is_bytes = space.dtype in (np.uint8, np.bool_)
+            return {"type": "Box", "shape": list(space.shape), "bytes": is_bytes, "scale": scale}
+        case spaces.Discrete():
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        case spaces.MultiDiscrete():
+            return {
+                "type": "MultiDiscrete",
+                "n": space.nvec.tolist(),
+                "start": space.start.tolist(),
+            }
+        case spaces.MultiBinary():
+            return {"type": "MultiBinary", "shape": list(space.shape), "bytes": True, "scale": 1}
+        case spaces.Tuple():
+            parts = enumerate(space.spaces)
+            return {"type": "Tuple", "parts": [[key, describe(part)] for key, part in parts]}
+        case spaces.Dict():
+            named = sorted(space.spaces.items(), key=lambda item: str(item[0]))
+            return {"type": "Dict", "parts": [[key, describe(part)] for key, part in named]}
+    raise UserError(
+        f"{type(space).__name__} spaces are not supported: use Box, Discrete, MultiDiscrete, "
+        "MultiBinary, or a Tuple or Dict of these"
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """One array inside an observation: numbers, or categories if it has `counts`."""
+
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...]
+    is_bytes: bool
+    scale: int = 1
+    counts: Array | None = None
+    start: Array | None = None
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def feature_count(self) -> int:
+        return self.size if self.counts is None else int(self.counts.sum())
+
+    @cached_property
+    def image_axes(self) -> tuple[int, ...] | None:
+        """The order of axes that ends in height and width, if this is an image."""
+        axes: tuple[int, ...]
+        match self.shape:
+            case (_, _) if self.is_bytes:
+                axes = (0, 1)
+            case (first, middle, last):
+                channels_last = first == middle or (middle != last and last < first)
+                axes = (2, 0, 1) if channels_last else (0, 1, 2)
+            case (_, _, _, _) if self.is_bytes:
+                axes = (0, 3, 1, 2)
+            case _:
+                return None
+        large_enough = min(self.shape[axis] for axis in axes[-2:]) >= MIN_IMAGE_SIDE
+        return axes if large_enough and self.counts is None else None
+
+    @cached_property
+    def feature_shape(self) -> tuple[int, ...]:
+        """`(channels, height, width)` for an image, and `(features,)` for anything else."""
+        if self.image_axes is None:
+            return (self.feature_count,)
+        *channels, height, width = (self.shape[axis] for axis in self.image_axes)
+        return (math.prod(channels), height, width)
+
+    def read(self, observation: Any) -> Array:
+        for key in self.path:
+            observation = observation[key]
+        values = np.asarray(observation)
+        if values.shape != self.shape and not values.size == self.size == 1:
+            raise ValueError(f"its shape is {values.shape}, not {self.shape}")
+        values = values.reshape(-1)
+        if self.counts is not None:
+            values = values - self.start
+            if not _whole_and_below(values, self.counts):
+                raise ValueError(f"{observation!r} is not one of its categories")
+        elif self.is_bytes and values.dtype != np.uint8 and not _whole_and_below(values, 256):
+            raise ValueError("it should hold whole numbers from 0 to 255")
+        return values
+
+
+def _whole_and_below(values: Array, limit: Array | int) -> bool:
+    whole = values.dtype.kind in "biu" or not (values % 1).any()
+    return whole and bool(((values >= 0) & (values < limit)).all())
+
+
+def _leaves(space: Description, path: tuple[str | int, ...] = ()) -> Iterator[Leaf]:
+    if "parts" in space:
+        for key, part in space["parts"]:
+            yield from _leaves(part, (*path, key))
+    elif "n" in space:
+        counts, start = np.ravel(space["n"]), np.ravel(space["start"])
+        yield Leaf(path, np.shape(space["n"]), bool(counts.max() <= 256), 1, counts, start)
+    else:
+        yield Leaf(path, tuple(space["shape"]), space["bytes"], space["scale"])
+
+
+class ObservationCodec:
+    """Packs an observation into one row. Pixels stay bytes and categories stay indices."""
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.leaves = list(_leaves(description))
+        self.size = sum(leaf.size for leaf in self.leaves)
+        self.feature_count = sum(leaf.feature_count for leaf in self.leaves)
+        self.dtype = np.dtype(
+            np.uint8 if all(leaf.is_bytes for leaf in self.leaves) else np.float32
+        )
+        if not 0 < self.feature_count <= MAX_FEATURES:
+            raise UserError(
+                f"an observation has {self.feature_count:,} features; "
+                f"from 1 to {MAX_FEATURES:,} are supported"
+            )
+
+    def encode(self, observation: Any) -> Array:
+        """A new array, since an environment may go on to overwrite its own."""
+        try:
+            parts = [leaf.read(observation) for leaf in self.leaves]
+            row: Array = np.concatenate(parts, dtype=self.dtype, casting="unsafe")
+        except (LookupError, TypeError, ValueError) as error:
+            cause = f"it has no key {error}" if isinstance(error, KeyError) else error
+            raise UserError(f"the observation does not fit the space: {cause}") from error
+        if not np.isfinite(row).all():
+            raise UserError("the observation is not finite")
+        return row
+
+
+class ActionCodec:
+    """Numbers the actions from 0. A space with several parts has one for each combination."""
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self._counts = list(_action_counts(description))
+        self.count = math.prod(self._counts)
+        if self.count > MAX_ACTIONS:
+            raise UserError(f"the action space has more than the {MAX_ACTIONS:,} actions supported")
+        self._choices = list(itertools.product(*map(range, self._counts)))
+
+    def decode(self, index: int) -> Any:
+        return _build_action(self.description, iter(self._choices[index]))
+
+
+def _action_counts(space: Description) -> Iterator[int]:
+    if space["type"] == "Box":
+        raise UserError(
+            "the action space is continuous (a Box), and DQN needs discrete actions; "
+            "gymnasium.wrappers.DiscretizeAction can make them so"
+        )
+    if "parts" in space:
+        for _, part in space["parts"]:
+            yield from _action_counts(part)
+    elif space["type"] == "MultiBinary":
+        yield from [2] * math.prod(space["shape"])
+    else:
+        yield from np.ravel(space["n"]).tolist()
+
+
+def _build_action(space: Description, choices: Iterator[int]) -> Any:
+    match space["type"]:
+        case "Discrete":
+            return space["start"] + next(choices)
+        case "MultiDiscrete":
+            start = np.array(space["start"])
+            return start + np.fromiter(choices, np.int64, start.size).reshape(start.shape)
+        case "MultiBinary":
+            return np.fromiter(choices, np.int8, math.prod(space["shape"])).reshape(space["shape"])
+    parts = {key: _build_action(part, choices) for key, part in space["parts"]}
+    return parts if space["type"] == "Dict" else tuple(parts.values())
+
+
+@dataclass(frozen=True)
+class Codecs:
+    observations: ObservationCodec
+    actions: ActionCodec
+
+    @classmethod
+    def from_description(cls, description: Description) -> "Codecs":
+        actions = ActionCodec(description["actions"])
+        return cls(ObservationCodec(description["observations"]), actions)
+
+    @property
+    def description(self) -> Description:
+        return {"observations": self.observations.description, "actions": self.actions.description}

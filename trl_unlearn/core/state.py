@@ -1,0 +1,71 @@
+"""Saved state: a nested dict of tensors and JSON values, kept in one safetensors file."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.files import replacing
+
+State = dict[str, Any]
+
+# One key only: safetensors writes several in an order that changes from process to process.
+_METADATA_KEY = "trl_unlearn"
+
+
+def save_state(path: Path, state: State) -> None:
+    """Write `state` atomically. A tensor's name in the file is its keys joined by `/`."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def without_tensors(branch: State, prefix: str) -> State:
+        rest: State = {}
+        for key, value in branch.items():
+            if isinstance(value, torch.Tensor):
+                tensors[prefix + key] = value.detach().cpu().contiguous()
+            elif isinstance(value, dict):
+                rest[key] = without_tensors(value, f"{prefix}{key}/")
+            else:
+                rest[key] = value
+        return rest
+
+    metadata = {_METADATA_KEY: json.dumps(without_tensors(state, ""))}
+    with replacing(path) as staged:
+        try:
+            save_file(tensors, staged, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def load_state(path: Path, *, tensors: bool = True) -> State:
+    try:
+        with safe_open(path, framework="pt") as file:
+            state: State = json.loads((file.metadata() or {})[_METADATA_KEY])
+            for name in file.keys() if tensors else ():
+                *parents, key = name.split("/")
+                branch = state
+                for parent in parents:
+                    branch = branch[parent]
+                branch[key] = file.get_tensor(name)
+    except (SafetensorError, OSError, KeyError, ValueError) as error:
+        raise UserError(f"{path} is damaged or is not from a run: {error}") from error
+    return state
+
+
+@torch.no_grad()
+def copy_into(views: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
+    """Overwrite live tensors with saved ones of the same names and shapes."""
+    for name in sorted(views.keys() | saved.keys()):
+        wanted, found = (
+            tuple(side[name].shape) if name in side else None for side in (views, saved)
+        )
+        if wanted != found:
+            raise UserError(
+                f"the saved run does not fit this network or environment: {name!r} has shape "
+                f"{found} there and {wanted} here"
+            )
+        views[name].copy_(saved[name])

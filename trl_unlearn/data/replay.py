@@ -1,0 +1,120 @@
+"""Replay on the training device, with a ring for each member."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_unlearn.core.records import Batch, Transitions
+from trl_unlearn.core.spaces import ObservationCodec
+from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.ops.bellman import n_step_return
+
+
+def _empty(shape: tuple[int, ...], codec: ObservationCodec, device: torch.device) -> Transitions:
+    def column(dtype: torch.dtype, *trailing: int) -> Tensor:
+        return torch.empty(*shape, *trailing, dtype=dtype, device=device)
+
+    observation_dtype = getattr(torch, codec.dtype.name)
+    return Transitions(
+        observation=column(observation_dtype, codec.size),
+        action=column(torch.int64),
+        reward=column(torch.float32),
+        next_observation=column(observation_dtype, codec.size),
+        terminated=column(torch.bool),
+        truncated=column(torch.bool),
+        user=column(torch.int64),
+        episode=column(torch.int64),
+        batch_size=shape,
+        device=device,
+    )
+
+
+def bytes_per_record(codec: ObservationCodec) -> int:
+    return int(_empty((1,), codec, torch.device("cpu")).bytes())
+
+
+class Replay:
+    """Holds the last `capacity` steps of each lane.
+
+    Records are single steps, each with one owner. They are joined into `n_step` returns only
+    when sampled, and never across two episodes.
+    """
+
+    def __init__(
+        self,
+        codec: ObservationCodec,
+        generators: Sequence[np.random.Generator],
+        device: torch.device,
+        *,
+        capacity: int,
+        lanes: int,
+        gamma: float,
+        n_step: int,
+    ) -> None:
+        members = len(generators)
+        self.records = _empty((members, capacity, lanes), codec, device)
+        self._generators, self._device = generators, device
+        self._capacity, self._lanes, self._gamma = capacity, lanes, gamma
+        self._window = torch.arange(n_step, device=device)
+        self._member_start = torch.arange(members, device=device).view(-1, 1, 1) * capacity * lanes
+        self._written = 0
+
+    def __len__(self) -> int:
+        return min(self._written, self._capacity)
+
+    def add(self, transitions: Transitions) -> None:
+        transitions = transitions.to(self._device)
+        total, done = transitions.shape[1], 0
+        while done < total:
+            head = self._written % self._capacity
+            count = min(total - done, self._capacity - head)
+            piece = transitions if count == total else transitions[:, done : done + count]
+            self.records[:, head : head + count] = piece
+            self._written, done = self._written + count, done + count
+
+    def sample(self, rows: int) -> Batch:
+        """Draw uniformly with replacement, each member from its own generator."""
+        draws = np.stack(
+            [rng.integers(len(self) * self._lanes, size=rows) for rng in self._generators]
+        )
+        drawn = torch.from_numpy(draws).to(self._device).unsqueeze(-1)
+        step = self._written - len(self) + drawn // self._lanes + self._window
+        index = self._member_start + step % self._capacity * self._lanes + drawn % self._lanes
+
+        records = self.records
+        episode = _gather(records.episode, index)
+        valid = (step < self._written) & (episode == episode[..., :1])
+        reward, discount = n_step_return(
+            _gather(records.reward, index), _gather(records.terminated, index), valid, self._gamma
+        )
+        first = index[..., 0]
+        last = index.gather(-1, valid.sum(-1, keepdim=True) - 1).squeeze(-1)
+        return Batch(
+            observation=_gather(records.observation, first),
+            action=_gather(records.action, first),
+            reward=reward,
+            discount=discount,
+            next_observation=_gather(records.next_observation, last),
+        )
+
+    def _filled(self, member: int) -> dict[str, Tensor]:
+        return dict(self.records[member, : len(self)].items())
+
+    def member_state(self, member: int) -> State:
+        return {
+            "written": self._written,
+            "generator": self._generators[member].bit_generator.state,
+            "records": self._filled(member),
+        }
+
+    def load_member_state(self, member: int, state: State) -> None:
+        self._written = state["written"]
+        self._generators[member].bit_generator.state = state["generator"]
+        copy_into(self._filled(member), state["records"])
+
+
+def _gather(column: Tensor, index: Tensor) -> Tensor:
+    picked = column.flatten(0, 2).index_select(0, index.reshape(-1))
+    return picked.view(*index.shape, *column.shape[3:])

@@ -1,0 +1,1 @@
+"""Measuring a policy without disturbing its training."""

@@ -1,0 +1,39 @@
+"""Bellman targets. Leading axes are free; the last holds actions, or a window of steps."""
+
+import torch
+from torch import Tensor
+
+
+def action_value(q_values: Tensor, action: Tensor) -> Tensor:
+    return q_values.gather(-1, action.unsqueeze(-1)).squeeze(-1)
+
+
+def double_q_value(choosing_q: Tensor, valuing_q: Tensor) -> Tensor:
+    """One estimate picks the action and another values it, which curbs overestimation."""
+    return action_value(valuing_q, choosing_q.argmax(-1))
+
+
+def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
+    return torch.addcmul(reward, discount, next_value)
+
+
+def n_step_return(
+    rewards: Tensor, terminated: Tensor, valid: Tensor, gamma: float
+) -> tuple[Tensor, Tensor]:
+    """The discounted reward over a window's valid prefix, and the discount on what follows.
+
+    Only a true ending makes that discount zero: after a time limit the future still has value.
+    """
+    total = torch.zeros_like(rewards[..., 0])
+    discount = torch.ones_like(total)
+    for offset in range(rewards.shape[-1]):
+        counted = valid[..., offset]
+        total = torch.where(counted, total + discount * rewards[..., offset], total)
+        discount = torch.where(counted, discount * gamma * ~terminated[..., offset], discount)
+    return total, discount
+
+
+def dueling_q(heads: Tensor) -> Tensor:
+    """Q from a state value, in the first column, and the advantages in the rest."""
+    value, advantage = heads[..., :1], heads[..., 1:]
+    return value + advantage - advantage.mean(-1, keepdim=True)

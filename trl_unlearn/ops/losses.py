@@ -1,0 +1,20 @@
+"""Losses and gradient clipping, each member's from its own rows alone."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+LossKind = Literal["huber", "mse"]
+
+
+def regression_loss(prediction: Tensor, label: Tensor, kind: LossKind) -> Tensor:
+    """`[members, rows]` to each member's mean loss."""
+    elementwise = functional.huber_loss if kind == "huber" else functional.mse_loss
+    return elementwise(prediction, label, reduction="none").mean(-1)
+
+
+def clipping_factor(norm: Tensor, max_norm: float) -> Tensor:
+    """What to multiply a gradient by so that its norm is at most `max_norm`."""
+    return torch.clamp(max_norm / (norm + 1e-6), max=1.0)

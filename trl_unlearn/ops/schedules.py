@@ -1,0 +1,15 @@
+"""Values and events as functions of the step, so that a resumed run needs no state for them."""
+
+import numpy as np
+
+from trl_unlearn.core.interfaces import Array
+
+
+def exploration_rate(steps: Array, start: float, end: float, duration: float, warmup: int) -> Array:
+    """1 during the warm-up, and otherwise a line from `start` at step 0 to `end` at `duration`."""
+    progress = np.minimum(steps / duration, 1.0) if duration else 1.0
+    return np.where(steps < warmup, 1.0, start + progress * (end - start))
+
+
+def next_multiple(step: int, period: int) -> int:
+    return (step // period + 1) * period

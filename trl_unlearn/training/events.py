@@ -1,0 +1,66 @@
+"""TensorBoard's event files, written so that they can be wound back to a checkpoint."""
+
+import io
+import os
+import textwrap
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from trl_unlearn.core.files import flush_to_disk
+from trl_unlearn.core.interfaces import Readings
+
+PREFIX = "events.out.tfevents."
+
+
+class EventLog:
+    """Writes at once, where torch's writer has a thread that would swallow a full disk.
+
+    `kept` gives the size of each file at the checkpoint. What lies beyond is about to be done
+    again, so it is cut off. New events go to a new file, which an open TensorBoard picks up.
+    """
+
+    def __init__(self, folder: Path, kept: Mapping[str, int]) -> None:
+        self._folder = folder
+        for path in folder.glob(PREFIX + "*"):
+            if path.name not in kept:
+                path.unlink()
+            elif path.stat().st_size > kept[path.name]:
+                os.truncate(path, kept[path.name])
+        # TensorBoard reads the files in the order of their names.
+        self._path = folder / f"{PREFIX}{len(kept):06d}.{time.time_ns()}"
+        self._append(file_version="brain.Event:2")
+
+    def write(self, step: int, readings: Readings) -> None:
+        values = [
+            Summary.Value(tag=tag, simple_value=value) for tag, value in readings.scalars.items()
+        ]
+        for tag, pixels in readings.images.items():
+            png = io.BytesIO()
+            Image.fromarray(pixels).save(png, "PNG")
+            height, width, channels = pixels.shape
+            image = Summary.Image(
+                height=height, width=width, colorspace=channels, encoded_image_string=png.getvalue()
+            )
+            values.append(Summary.Value(tag=tag, image=image))
+        self._append(step=step, summary=Summary(value=values))
+
+    def write_text(self, step: int, tag: str, text: str) -> None:
+        """TensorBoard reads text as Markdown; indented, it is a code block and stays as it is."""
+        self._append(step=step, summary=text_pb(tag, textwrap.indent(text, "    ")))
+
+    def _append(self, **fields: Any) -> None:
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def commit(self) -> dict[str, int]:
+        """Put the events safely on the disk, and return the sizes for a checkpoint to keep."""
+        flush_to_disk(self._path)
+        return {path.name: path.stat().st_size for path in sorted(self._folder.glob(PREFIX + "*"))}

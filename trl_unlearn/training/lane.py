@@ -1,0 +1,117 @@
+"""One copy of an environment, walked through one visit after another."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.people import Visit
+from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.core.state import State
+
+logger = logging.getLogger(__name__)
+
+LARGEST_REWARD = float(np.finfo(np.float32).max)
+
+
+class Step(NamedTuple):
+    observation: Array
+    action: int
+    reward: float
+    next_observation: Array
+    terminated: bool
+    truncated: bool
+    user: int
+    episode: int
+
+
+class Lane:
+    """Resets are made here and not by a vector wrapper, so no record spans two episodes.
+
+    An environment cannot be saved without pickle. Its reset seed and the actions since then can,
+    and playing those again restores any environment that depends on nothing else.
+    """
+
+    def __init__(
+        self, env: gym.Env[Any, Any], codecs: Codecs, visits: Callable[[int], Visit], name: str
+    ) -> None:
+        self.name = name
+        self._env, self._codecs, self._visits = env, codecs, visits
+        self._episode = 0
+        self._actions: list[int] = []
+        self._return = 0.0
+        self._observation: Array | None = None
+
+    def observe(self) -> Array:
+        """The observation to act on. A person's episode begins only once it is needed."""
+        if self._observation is None:
+            self._visit = self._visits(self._episode)
+            options = None if self._visit.user_id is None else {"user_id": self._visit.user_id}
+            observation, _ = self._env.reset(seed=self._visit.reset_seed, options=options)
+            self._observation = self._codecs.observations.encode(observation)
+        return self._observation
+
+    def step(self, action: int) -> tuple[Step, tuple[float, int] | None]:
+        """The record, and the episode's return and length if this step ended it."""
+        observation = self.observe()
+        raw, paid, terminated, truncated, _ = self._env.step(self._codecs.actions.decode(action))
+        reward = np.asarray(paid, dtype=float).item()
+        if not abs(reward) <= LARGEST_REWARD:
+            raise RunError(f"the reward is not finite ({reward})")
+        self._observation = self._codecs.observations.encode(raw)
+        self._actions.append(action)
+        self._return += reward
+        record = Step(
+            observation,
+            action,
+            reward,
+            self._observation,
+            bool(terminated),
+            bool(truncated),
+            self._visit.user,
+            self._episode,
+        )
+        if not (terminated or truncated):
+            return record, None
+        finished = (self._return, len(self._actions))
+        self._move_to(self._episode + 1)
+        return record, finished
+
+    def _move_to(self, episode: int) -> None:
+        self._episode, self._actions, self._return, self._observation = episode, [], 0.0, None
+
+    def state(self) -> State:
+        if not self._actions:
+            return {"episode": self._episode}
+        return {
+            "episode": self._episode,
+            "actions": torch.tensor(self._actions),
+            "return": self._return,
+            "observation": torch.from_numpy(self.observe()),
+        }
+
+    def load_state(self, state: State) -> None:
+        self._move_to(state["episode"])
+        if "actions" in state and not self._replays(state):
+            logger.warning(
+                "%s cannot be put back in the middle of its episode, so a new one starts; "
+                "the run will differ from an unbroken one",
+                self.name,
+            )
+            self._move_to(state["episode"] + 1)
+
+    def _replays(self, state: State) -> bool:
+        if self._env.spec is not None and self._env.spec.nondeterministic:
+            return False
+        try:
+            if any(self.step(action)[1] for action in state["actions"].tolist()):
+                return False
+        except (RunError, UserError):
+            return False
+        same_place = np.array_equal(self.observe(), state["observation"].numpy())
+        return same_place and self._return == state["return"]

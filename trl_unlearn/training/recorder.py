@@ -1,0 +1,42 @@
+"""Keeps one member's curves, checkpoint, model and summary in step with each other."""
+
+from trl_unlearn.core.interfaces import Readings
+from trl_unlearn.core.state import State, save_state
+from trl_unlearn.core.version import FORMAT_VERSION
+from trl_unlearn.training.events import EventLog
+from trl_unlearn.training.run_folder import RunFolder
+
+
+class Recorder:
+    """`facts` go into the summary. `checkpoint` is what a resumed run starts from."""
+
+    def __init__(
+        self, folder: RunFolder, config: State, facts: State, checkpoint: State | None
+    ) -> None:
+        self._folder, self._config, self._facts = folder, config, facts
+        self.metrics: dict[str, float] = checkpoint["metrics"] if checkpoint else {}
+        self._events = EventLog(folder.path, checkpoint["events"] if checkpoint else {})
+        if checkpoint is None:
+            self._events.write_text(0, "config", folder.config.read_text(encoding="utf-8"))
+
+    def log(self, step: int, readings: Readings) -> None:
+        self.metrics |= readings.scalars
+        self._events.write(step, readings)
+
+    def save(self, step: int, finished: bool, job_state: State, model: State) -> None:
+        """The checkpoint goes first and the summary last, so "finished" vouches for all three."""
+        self._folder.checkpoint.parent.mkdir(mode=0o700, exist_ok=True)
+        version = {"format_version": FORMAT_VERSION}
+        checkpoint = {
+            "step": step,
+            "config": self._config,
+            "metrics": self.metrics,
+            "events": self._events.commit(),
+            "job": job_state,
+        }
+        save_state(self._folder.checkpoint, version | checkpoint)
+        save_state(self._folder.model, version | model)
+        progress = {"step": step, "finished": finished, "model_step": model["step"]}
+        self._folder.write_summary(
+            self._facts | progress | {"metrics": dict(sorted(self.metrics.items()))}
+        )

@@ -1,0 +1,92 @@
+"""The files of a run, and who may write them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.files import staging_folder, write_text
+from trl_unlearn.core.version import FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """A folder is a run from the moment it has a config; all else can be made from that."""
+
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "private" / "checkpoint.safetensors"
+
+    @property
+    def _lock(self) -> Path:
+        return self.path / ".lock"
+
+    def of_seed(self, seed: int) -> "RunFolder":
+        return RunFolder(self.path / f"seed_{seed}")
+
+    def require_unused(self) -> None:
+        """What a process leaves if it dies before it writes the config does not count."""
+        if self.config.exists():
+            raise UserError(
+                f"{self.path} already holds a run: `resume` it, or choose another folder"
+            )
+        leftovers = {self._lock, staging_folder(self.config)}
+        if self.path.exists() and (not self.path.is_dir() or set(self.path.iterdir()) - leftovers):
+            raise UserError(f"{self.path} exists and is not an empty folder: choose another")
+
+    def require_run(self) -> None:
+        if not self.config.is_file():
+            reason = "it has no config.yaml" if self.path.exists() else "it does not exist"
+            raise UserError(f"{self.path} is not a run folder: {reason}")
+        self.read_summary()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder and be its one writer. The system lets go if the process dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self._lock).acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"{self.path} is being written by another process") from None
+        with held:
+            yield
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty until the first checkpoint."""
+        if not self.summary.exists():
+            return {}
+        try:
+            summary: dict[str, Any] = json.loads(self.summary.read_bytes())
+            newer = summary["format_version"] > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.summary} is damaged: {error}") from error
+        if newer:
+            raise UserError(
+                f"{self.path} has format {summary['format_version']}, and this release reads up "
+                f"to {FORMAT_VERSION}: upgrade trl_unlearn"
+            )
+        return summary
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_text(
+            self.summary, json.dumps(summary | {"format_version": FORMAT_VERSION}, indent=2) + "\n"
+        )

@@ -1,0 +1,37 @@
+"""Holds back Ctrl-C and SIGTERM until a checkpoint is written."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yield a list that a signal is put in. It is delivered on leaving; a second, at once."""
+    received: list[int] = []
+    # Only the main thread may handle signals; None is a handler that Python cannot put back.
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {
+        number: handler
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if in_main_thread and (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN)
+    }
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _frame: FrameType | None) -> None:
+        received.append(number)
+        restore()
+
+    for number in previous:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+    if received:
+        signal.raise_signal(received[0])

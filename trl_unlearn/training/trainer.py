@@ -1,0 +1,70 @@
+"""Drives a job: logs, evaluates and checkpoints. It knows no algorithm."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from trl_unlearn.core.interfaces import Job, Readings
+from trl_unlearn.ops.schedules import next_multiple
+from trl_unlearn.training.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """In the job's steps. Each also falls due at the last step, unless it is 0, which is never."""
+
+    steps: int
+    log_every: int
+    eval_every: int
+    checkpoint_every: int
+    checkpoint_seconds: float
+
+
+class Trainer:
+    def __init__(self, job: Job, recorders: Sequence[Recorder], schedule: Schedule) -> None:
+        self._job, self._recorders, self._schedule = job, recorders, schedule
+        self._saved_step: int | None = None
+        self._saved_at = time.perf_counter()
+
+    def stretches(self) -> Iterator[bool]:
+        """Train to the end, yielding after each stretch whether it logged.
+
+        The caller may stop at any yield, and `save` is safe there.
+        """
+        job, schedule = self._job, self._schedule
+        periods = (schedule.log_every, schedule.eval_every, schedule.checkpoint_every)
+        first_step, started = job.step, time.perf_counter()
+        while job.step < schedule.steps:
+            job.advance(
+                min(schedule.steps, *(next_multiple(job.step, each) for each in periods if each))
+            )
+            logging, evaluating = self._due(schedule.log_every), self._due(schedule.eval_every)
+            if evaluating:
+                self._log(job.evaluate())
+            if logging:
+                readings = job.take_readings()
+                speed = len(readings) * (job.step - first_step) / (time.perf_counter() - started)
+                for member in readings:
+                    member.scalars["time/steps_per_second"] = speed
+                self._log(readings)
+            overdue = time.perf_counter() - self._saved_at > schedule.checkpoint_seconds
+            if overdue or self._due(schedule.checkpoint_every):
+                self.save()
+            yield logging or evaluating
+
+    def _due(self, period: int) -> bool:
+        step = self._job.step
+        return period > 0 and (step % period == 0 or step == self._schedule.steps)
+
+    def _log(self, readings: Sequence[Readings]) -> None:
+        for recorder, own in zip(self._recorders, readings, strict=True):
+            recorder.log(self._job.step, own)
+
+    def save(self) -> None:
+        job = self._job
+        if self._saved_step == job.step:
+            return
+        finished = job.step == self._schedule.steps
+        for member, recorder in enumerate(self._recorders):
+            recorder.save(job.step, finished, job.member_state(member), job.model(member))
+        self._saved_step, self._saved_at = job.step, time.perf_counter()
