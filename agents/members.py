@@ -3,12 +3,13 @@
 Every parameter has the member as its first axis, and no member's output depends on another's.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from trl_unlearn.core.state import copy_into
 
 # The CPU's matrix kernels round differently at different memory alignments. With widths that are
 # whole cache lines, a member computes the same bits among others as it does alone.
@@ -19,42 +20,55 @@ def aligned(width: int) -> int:
     return width + -width % CACHE_LINE_FLOATS
 
 
-class MemberMlp(nn.Module):
-    """ReLU perceptrons in one batched pass, started from each member's `nn.Linear` layers.
+class MemberLinear(nn.Module):
+    """Each member's `nn.Linear`, padded to aligned widths.
 
     The padding starts at zero and gets no gradient, so it stays there.
     """
 
-    def __init__(self, members: Sequence[Sequence[nn.Linear]]) -> None:
+    def __init__(self, members: Sequence[nn.Linear]) -> None:
         super().__init__()
-        self._widths = [members[0][0].in_features] + [layer.out_features for layer in members[0]]
-        sizes = list(itertools.pairwise(map(aligned, self._widths)))
-        weights = [nn.Parameter(torch.zeros(len(members), *size)) for size in sizes]
-        biases = [nn.Parameter(torch.zeros(len(members), 1, outputs)) for _, outputs in sizes]
-        self.weights, self.biases = nn.ParameterList(weights), nn.ParameterList(biases)
-        # Indexing a ParameterList costs as much as a small layer does.
-        self._layers = list(zip(weights, biases, strict=True))
-        for member, layers in enumerate(members):
-            views = self.member_weights(member)
-            for name, value in nn.ModuleList(layers).state_dict().items():
-                views[name].copy_(value)
+        self.inputs, self.outputs = members[0].in_features, members[0].out_features
+        count, inputs, outputs = len(members), aligned(self.inputs), aligned(self.outputs)
+        self.weight = nn.Parameter(torch.zeros(count, inputs, outputs))
+        self.bias = nn.Parameter(torch.zeros(count, 1, outputs))
+        for member, layer in enumerate(members):
+            copy_into(self.member_weights(member), layer.state_dict())
 
-    def forward(self, features: Tensor) -> Tensor:
-        inputs, outputs = self._widths[0], self._widths[-1]
-        hidden = functional.pad(features, (0, aligned(inputs) - inputs))
-        for weight, bias in self._layers[:-1]:
-            hidden = torch.baddbmm(bias, hidden, weight).relu_()
-        weight, bias = self._layers[-1]
-        return torch.baddbmm(bias, hidden, weight)[..., :outputs]
+    def forward(self, padded: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, padded, self.weight)
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
         """Live views without the padding, laid out as `nn.Linear` has them."""
-        views = {}
-        for depth, (weight, bias) in enumerate(self._layers):
-            inputs, outputs = self._widths[depth : depth + 2]
-            views[f"{depth}.weight"] = weight.detach()[member, :inputs, :outputs].T
-            views[f"{depth}.bias"] = bias.detach()[member, 0, :outputs]
-        return views
+        return {
+            "weight": self.weight.detach()[member, : self.inputs, : self.outputs].T,
+            "bias": self.bias.detach()[member, 0, : self.outputs],
+        }
+
+
+class MemberMlp(nn.Module):
+    """ReLU perceptrons in one batched pass, started from each member's `nn.Linear` layers."""
+
+    def __init__(self, members: Sequence[Sequence[nn.Linear]]) -> None:
+        super().__init__()
+        # A plain list as well, since indexing a ModuleList costs as much as a small layer does.
+        self._layers = [MemberLinear(layers) for layers in zip(*members, strict=True)]
+        self.layers = nn.ModuleList(self._layers)
+
+    def forward(self, features: Tensor) -> Tensor:
+        *inner, last = self._layers
+        width = features.shape[-1]
+        hidden = functional.pad(features, (0, aligned(width) - width))
+        for layer in inner:
+            hidden = layer.forward(hidden).relu_()
+        return last.forward(hidden)[..., : last.outputs]
+
+    def member_weights(self, member: int) -> dict[str, Tensor]:
+        return {
+            f"{depth}.{name}": view
+            for depth, layer in enumerate(self._layers)
+            for name, view in layer.member_weights(member).items()
+        }
 
 
 class MemberCopies(nn.Module):

@@ -25,17 +25,18 @@ class MemberAdam:
         )
         self._updates = self._weights.new_zeros(())
 
-        start = 0
+        self._parameters, self._gradient_views, start = parameters, [], 0
         for parameter, size in zip(parameters, sizes, strict=True):
             view = self._weights[:, start : start + size].view(parameter.shape)
             parameter.data = view.copy_(parameter.detach())
-            parameter.grad = self._gradient[:, start : start + size].view(parameter.shape)
+            self._gradient_views.append(self._gradient[:, start : start + size].view_as(view))
             start += aligned(size)
 
     def descend(self, losses: Tensor) -> Tensor:
         """Take one step on each member's loss. Returns the gradient norms before clipping."""
-        self._gradient.zero_()
-        losses.backward(torch.ones_like(losses))
+        gradients = torch.autograd.grad(losses.sum(), self._parameters, materialize_grads=True)
+        for view, gradient in zip(self._gradient_views, gradients, strict=True):
+            view.copy_(gradient)
         norm: Tensor = torch.linalg.vector_norm(self._gradient, dim=1)
         self._gradient.mul_(clipping_factor(norm, self._max_norm).unsqueeze(1))
         adam(

@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,4 +16,4 @@ def regression_loss(prediction: Tensor, label: Tensor, kind: LossKind) -> Tensor
 
 def clipping_factor(norm: Tensor, max_norm: float) -> Tensor:
     """What to multiply a gradient by so that its norm is at most `max_norm`."""
-    return torch.clamp(max_norm / (norm + 1e-6), max=1.0)
+    return (norm + 1e-6).reciprocal_().mul_(max_norm).clamp_(max=1.0)
