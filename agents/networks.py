@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,13 @@ CONV_CHANNELS = 32
 CONV_FINAL_SIDE = 8
 
 
+class CorrectionShape(NamedTuple):
+    """Without `per_action` it has one output, which is added to every action's value."""
+
+    hidden: Sequence[int]
+    per_action: bool
+
+
 class QNetwork(nn.Module):
     """`forward` and `base_q` take what `features` returns, so a burst expands its rows once."""
 
@@ -29,12 +36,8 @@ class QNetwork(nn.Module):
         self, features: Features, base: MemberNetwork, correction: MemberMlp | None, dueling: bool
     ) -> None:
         super().__init__()
-        self.features, self.base, self.correction, self.dueling = (
-            features,
-            base,
-            correction,
-            dueling,
-        )
+        self.features, self.dueling = features, dueling
+        self.base, self.correction = base, correction
 
     def base_q(self, features: Tensor) -> Tensor:
         heads: Tensor = self.base(features)
@@ -134,7 +137,7 @@ def build_q_network(
     *,
     hidden: Sequence[int],
     dueling: bool,
-    correction_hidden: Sequence[int] | None = None,
+    correction: CorrectionShape | None = None,
     factory: NetworkFactory | None = None,
 ) -> QNetwork:
     """One member for each seed, on the CPU, so that a seed starts alike on every device."""
@@ -152,13 +155,13 @@ def build_q_network(
         widths = [codec.feature_count, *hidden, outputs]
         base = MemberMlp(_for_each_seed(seeds, "base", lambda: _linear_layers(widths)))
 
-    correction = None
-    if correction_hidden is not None:
-        small = [codec.feature_count, *correction_hidden, actions]
-        correction = MemberMlp(
+    second_stage = None
+    if correction is not None:
+        small = [codec.feature_count, *correction.hidden, actions if correction.per_action else 1]
+        second_stage = MemberMlp(
             _for_each_seed(seeds, "correction", lambda: _starting_at_zero(small))
         )
-    return QNetwork(Features(codec), base, correction, dueling)
+    return QNetwork(Features(codec), base, second_stage, dueling)
 
 
 def _starting_at_zero(widths: Sequence[int]) -> list[nn.Linear]:

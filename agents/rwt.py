@@ -1,7 +1,7 @@
 """RWT-DQN's update: transfer by re-weighted targeting (Chai, Zhang, Chen and Yan).
 
 Both stages' labels take V from the combined Q, base plus correction: the *target's* value. A
-source label then differs from the target's by one step's reward alone, and that difference is
+source label then differs from the target's by its reward alone, and that difference is
 all that the correction has to learn.
 """
 
@@ -44,8 +44,9 @@ class RwtUpdate:
 
         # Stage 2: fit the correction to what the base gets wrong on the target rows.
         with torch.no_grad():
-            base = action_value(self._network.base_q(target.features), target.action)
-        corrections = self._correction(target.features)
+            base_q = self._network.base_q(target.features)
+        base = action_value(base_q, target.action)
+        corrections = self._correction(target.features).expand_as(base_q)
         correction = action_value(corrections, target.action)
         correction_loss = regression_loss(correction, target.label - base, self._loss)
         # Every action is shrunk, so that where the target has not been, the base decides.

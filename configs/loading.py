@@ -139,9 +139,9 @@ def _explain(error: Mapping[str, Any]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
         known = schema_keys()
-        elsewhere = [other for other in known if other.endswith("." + error["loc"][-1].lower())]
-        hint = f"; did you mean {elsewhere[0]!r}?" if elsewhere else suggestion(key, known)
-        return f"unknown key {key!r}{hint}"
+        name = error["loc"][-1].lower()
+        namesakes = [other for other in known if other.rpartition(".")[2] == name]
+        return f"unknown key {key!r}{suggestion(key, namesakes, 0) or suggestion(key, known)}"
     given = reprlib.repr(error["input"])
     if error["type"] == "value_error":
         cause = str(error["ctx"]["error"])

@@ -1,5 +1,5 @@
 # RWT-DQN on the random-reward grid, from a source whose reward has a structured shift
-steps: 4_000
+steps: 2_000
 lr: 2e-3
 batch_size: 64
 gamma: 1.0
@@ -11,7 +11,7 @@ network:
 dqn:
   warmup: 64
   train_every: 8
-  updates: 16
+  updates: 32
   target_every: 32
 exploration:
   end: 0.2
@@ -20,8 +20,8 @@ transfer:
   mode: rwt
   source:
     kwargs: {shift: 0.5, shift_kind: structured}
-  ratio: 8
+  ratio: 16
   exploration: 1.0
 eval:
-  every: 200
+  every: 100
   episodes: 50

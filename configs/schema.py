@@ -97,7 +97,9 @@ class Source(Section):
 class Correction(Section):
     hidden: Widths = []
     """Widths of the correction's ReLU layers. With none it is linear."""
-    lr: Positive = 1e-3
+    per_action: bool = True
+    """False gives all actions one correction, for rewards that differ by the state alone."""
+    lr: Positive = 1e-2
     """The correction's learning rate."""
     shrinkage: Real = 0.01
     """The weight of a penalty on the correction's mean square."""

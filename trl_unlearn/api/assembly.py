@@ -67,7 +67,7 @@ def build_job(
         for seed in seeds
     ]
     stream = functools.partial(_stream, config, seeds, codecs, policy, device)
-    target, source = stream("target", lanes, config.dqn.n_step, 0.0), None
+    target, source = stream("target", lanes, 0.0), None
     if source_lanes:
         sources = Copies(provided.source_factory(config), "transfer.source", cleanup)
         sources.require_spaces_of(codecs, "env")
@@ -83,9 +83,7 @@ def build_job(
             ]
             for seed in seeds
         ]
-        # Over n source steps the labels would differ by n rewards, which depend on the policy.
-        n_step = 1 if config.transfer.mode == "rwt" else config.dqn.n_step
-        source = stream("source", lanes, n_step, config.transfer.exploration)
+        source = stream("source", lanes, config.transfer.exploration)
 
     evaluators = _evaluators(config, seeds, targets, policy) if config.eval.every else []
     shipping = Shipping(learner, description, config.eval.keep_best)
@@ -118,7 +116,6 @@ def _stream(
     device: torch.device,
     role: str,
     lanes: list[list[Lane]],
-    n_step: int,
     least_exploration: float,
 ) -> Stream:
     def exploration(steps: Array) -> Array:
@@ -137,7 +134,7 @@ def _stream(
         capacity=_capacity(config),
         lanes=len(lanes[0]),
         gamma=config.gamma,
-        n_step=n_step,
+        n_step=config.dqn.n_step,
     )
     return Stream(Collector(lanes, acting, policy, codecs.actions.count), replay, exploration)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trl_unlearn.agents.networks import QNetwork, build_q_network
+from trl_unlearn.agents.networks import CorrectionShape, QNetwork, build_q_network
 from trl_unlearn.agents.policy import Agent, GreedyPolicy
 from trl_unlearn.api.machine import resolve_device
 from trl_unlearn.api.provided import Provided
@@ -21,12 +21,12 @@ from trl_unlearn.training.run_folder import RunFolder
 
 def describe_model(config: Config, codecs: Codecs) -> State:
     """Nothing about training, so that equal weights make equal files."""
-    transfer = config.transfer
+    shape = config.transfer.correction.model_dump(include=set(CorrectionShape._fields))
     return {
         "method": config.method,
         "spaces": codecs.description,
         "network": config.network.model_dump(),
-        "correction_hidden": transfer.correction.hidden if transfer.mode == "rwt" else None,
+        "correction": shape if config.transfer.mode == "rwt" else None,
     }
 
 
@@ -37,7 +37,7 @@ def build_network(description: State, seeds: Sequence[int], provided: Provided) 
         seeds,
         hidden=network.hidden,
         dueling=network.dueling,
-        correction_hidden=description["correction_hidden"],
+        correction=description["correction"] and CorrectionShape(**description["correction"]),
         factory=provided.network_factory(network),
     )
 

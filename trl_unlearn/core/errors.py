@@ -12,7 +12,7 @@ class RunError(RuntimeError):
     """Training cannot go on, and the last checkpoint is intact. The command line exits with 1."""
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
     """The end of a message about a misspelt `word`; empty if nothing known is like it."""
-    matches = difflib.get_close_matches(word.lower(), list(known), n=1)
+    matches = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=likeness)
     return f"; did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmarks
+
+demo: $(VENV)/.has-base
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -n 2
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict trl_unlearn
+	$(BIN)/lint-imports
+
+benchmarks: $(VENV)/.has-benchmarks
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/returns.py
+	$(BIN)/python benchmarks/transfer.py
+
+$(VENV)/.has-base: setup.cfg constraints.txt
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.has-dev $(VENV)/.has-benchmarks: $(VENV)/.has-%: $(VENV)/.has-base
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[$*]'
+	touch $@

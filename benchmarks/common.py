@@ -1,0 +1,61 @@
+"""What the benchmarks share: kept results, learning curves and intervals."""
+
+import hashlib
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+import trl_unlearn
+from trl_unlearn.configs.loading import load_config
+from trl_unlearn.core.files import write_text
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "runs" / "benchmarks"
+
+
+def kept(name, measure):
+    """A stopped benchmark goes on where it was. Delete RESULTS to measure everything again."""
+    path = RESULTS / f"{name}.json"
+    if not path.exists():
+        RESULTS.mkdir(parents=True, exist_ok=True)
+        write_text(path, json.dumps(measure()))
+    return json.loads(path.read_text())
+
+
+def curves(tag, config, *overrides):
+    """Train, and return the evaluated steps and `tag` at each, `[seeds, steps]`."""
+    settings = load_config(config, *overrides, {"device": "cpu"})
+
+    def measure():
+        points = {seed: {} for seed in settings.seeds}
+
+        def note(report):
+            if report.step % settings.eval.every == 0:
+                points[report.seed][report.step] = report.metrics[tag]
+
+        with tempfile.TemporaryDirectory() as folder:
+            trl_unlearn.train(settings.model_dump(), out=folder, callback=note)
+        values = [list(own.values()) for own in points.values()]
+        return {"steps": list(points[settings.seeds[0]]), "values": values}
+
+    digest = hashlib.sha256((tag + settings.model_dump_json()).encode()).hexdigest()
+    result = kept(f"curves-{digest[:16]}", measure)
+    return np.array(result["steps"]), np.array(result["values"])
+
+
+def half_width(samples):
+    """Of the 95% t interval of the mean over the first axis."""
+    return stats.t.ppf(0.975, len(samples) - 1) * stats.sem(samples)
+
+
+def with_interval(samples, digits):
+    return f"{np.mean(samples):.{digits}f} ± {half_width(samples):.{digits}f}"
+
+
+def print_table(header, rows):
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |")
+    print()

@@ -1,0 +1,44 @@
+import itertools
+import signal
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+import trl_unlearn
+from trl_unlearn import cli
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`trl_unlearn.train`, into a new folder each time."""
+    folders = (tmp_path / f"run{number}" for number in itertools.count())
+    return lambda *args, **kwargs: trl_unlearn.train(*args, out=next(folders), **kwargs)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """The command line, run in `tmp_path` in this process. Gives the status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["trl-unlearn", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    yield run
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

@@ -1,0 +1,106 @@
+"""Short runs, and ways to look inside them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from trl_unlearn.core.state import load_state
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
+# The periods share no factor, so stops and checkpoints fall inside episodes and between bursts.
+TINY = {
+    "device": "cpu",
+    "steps": 120,
+    "batch_size": 8,
+    "network": {"hidden": [12]},
+    "dqn": {"warmup": 10, "train_every": 7, "updates": 2, "target_every": 17, "buffer_size": 50},
+    "eval": {"every": 40, "episodes": 2},
+    "log": {"every": 10},
+    "checkpoint": {"every": 33},
+}
+TINY_TRANSFER = TINY | {"transfer": {"ratio": 2}}
+
+# Enough to learn a task of two or three states.
+LEARNS = {
+    "device": "cpu",
+    "steps": 300,
+    "lr": 1e-2,
+    "batch_size": 32,
+    "network": {"hidden": [16]},
+    "dqn": {"warmup": 20, "train_every": 5, "updates": 5, "target_every": 5},
+    "exploration": {"end": 1},
+    "eval": {"every": 0},
+}
+
+
+def stop_at(step):
+    return lambda report: report.step < step
+
+
+def summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def model_bytes(run):
+    return (run / "model.safetensors").read_bytes()
+
+
+def job_state(run):
+    return load_state(run / "private" / "checkpoint.safetensors")["job"]
+
+
+def replay(run, stream="target"):
+    return job_state(run)[f"{stream}_replay"]["records"]
+
+
+def same_weights(run, other):
+    """The last weights, whichever are shipped."""
+    ours, theirs = (job_state(each)["learner"]["weights"] for each in (run, other))
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def events(run):
+    """Each tag's `(step, value)` pairs in the order written, with none purged."""
+    found = {}
+    for path in sorted(run.glob("events.out.*")):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                found.setdefault(value.tag, []).append((event.step, value))
+    return found
+
+
+def curves(run):
+    """The scalar curves that do not depend on the clock."""
+    return {
+        tag: [(step, value.simple_value) for step, value in points]
+        for tag, points in events(run).items()
+        if points[0][1].HasField("simple_value") and not tag.startswith("time/")
+    }
+
+
+def start_python(*arguments, **options):
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(TESTS)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def run_python(*arguments, **options):
+    process = start_python(*arguments, **options)
+    stdout, stderr = process.communicate(timeout=300)
+    return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)

@@ -1,0 +1,103 @@
+"""Networks and replay stay on the device. Meta tensors stand in for a GPU's."""
+
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete
+from helpers import LEARNS, TINY, TINY_TRANSFER, job_state, stop_at, summary
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from toys import Fork, Perceptron, Quiz
+
+import trl_unlearn
+from trl_unlearn.agents.features import Features
+from trl_unlearn.api import cohort, machine
+from trl_unlearn.data import replay
+
+aten = torch.ops.aten
+SHORT = {"steps": 30, "seeds": [0, 1], "eval.max_steps": 3}
+MIXED = Quiz(Dict(camera=Box(0, 255, (8, 8, 3), "uint8"), mode=Discrete(3)))
+CASES = {
+    "dqn": (["dqn", TINY, "network.dueling=true", "eval.keep_best=true"], {}),
+    "rwt": (["rwt_dqn_grid", TINY_TRANSFER], {}),
+    "pool": (["rwt_dqn_cartpole", TINY_TRANSFER, "transfer.mode=pool"], {}),
+    "images": ([TINY], {"env": MIXED}),
+    "own network": ([TINY], {"network": Perceptron}),
+}
+
+
+class OneDevice(TorchDispatchMode):
+    """Refuses an operation on two devices, as CUDA does. What is copied off meta reads as zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.on_meta = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        devices = {tensor.device.type for tensor in tensors if tensor.dim() or tensor.is_meta}
+        if operation is aten._to_copy.default and args[0].is_meta:
+            if kwargs.get("device") == torch.device("cpu"):
+                return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        elif operation is not aten.copy_.default:
+            assert len(devices) < 2, f"{operation} mixes devices"
+        if "meta" in devices:
+            self.on_meta.add(operation.overloadpacket)
+        return operation(*args, **kwargs)
+
+
+@pytest.fixture
+def on_meta(monkeypatch):
+    monkeypatch.setattr(cohort, "resolve_device", lambda _: torch.device("meta"))
+    with OneDevice() as mode:
+        yield mode
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_tensor_is_left_on_the_cpu(train, on_meta, case):
+    config, provided = CASES[case]
+    run = trl_unlearn.resume(train(*config, SHORT, **provided, callback=stop_at(20)), **provided)
+    assert (summary(run)["device"], summary(run)["finished"]) == ("meta", True)
+    assert {aten.index_select, aten._fused_adam_} <= on_meta.on_meta
+
+
+def test_replay_left_on_the_cpu_would_be_noticed(train, on_meta, monkeypatch):
+    empty = replay._empty
+    monkeypatch.setattr(replay, "_empty", lambda *how: empty(*how[:2], torch.device("cpu")))
+    monkeypatch.setattr(replay.Replay, "add", lambda self, _: setattr(self, "_written", 5))
+    with pytest.raises(AssertionError, match="mixes devices"):
+        train(TINY, SHORT)
+
+
+def test_a_constant_left_on_the_cpu_would_be_noticed(train, on_meta, monkeypatch):
+    monkeypatch.setattr(Features, "register_buffer", lambda *how: setattr(*how))
+    with pytest.raises(AssertionError, match="mixes devices"):
+        train("rwt_dqn_grid", TINY_TRANSFER, SHORT)
+
+
+@pytest.mark.parametrize(("has_cuda", "expected"), [(True, "cuda"), (False, "cpu")])
+def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, has_cuda, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_cuda)
+    assert machine.resolve_device("auto").type == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_the_gpu_agrees_with_the_cpu_and_resumes_from_it(train, case):
+    config, provided = CASES[case]
+    same_data = {"exploration.end": 1, "lr": 1e-4, "transfer.correction.lr": 1e-4}
+    cpu = train(*config, SHORT, same_data, **provided)
+    gpu = train(*config, SHORT, same_data, "device=auto", **provided)
+    moved = train(*config, SHORT, same_data, **provided, callback=stop_at(20))
+    for run in (gpu, trl_unlearn.resume(moved, device="cuda", **provided)):
+        assert summary(run)["device"] == "cuda"
+        ours, theirs = (job_state(each / "seed_1")["learner"]["weights"] for each in (run, cpu))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4)
+
+
+@pytest.mark.gpu
+def test_rwt_learns_on_the_gpu_and_loads_on_either_device(train):
+    settings = {"device": "cuda", "gamma": 1, "steps": 600, "transfer.correction.shrinkage": 0}
+    run = train(LEARNS, settings, env=Fork((1, 0)), source=Fork((0, 3)))
+    for device in ("cpu", "cuda"):
+        assert trl_unlearn.load(run, device=device).q_values(0) == pytest.approx([1, 0], abs=0.1)

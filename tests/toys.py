@@ -1,0 +1,124 @@
+"""Environments and networks whose right answers can be worked out on paper."""
+
+import math
+
+import gymnasium as gym
+import numpy as np
+from torch import nn
+
+
+class Counter(gym.Env):
+    """Counts up from 0 and pays 1 a step. It writes every observation into the same array."""
+
+    def __init__(self, length=5, terminates=True, first_action=0):
+        self.observation_space = gym.spaces.Box(0, np.inf, (1,), np.float32)
+        self.action_space = gym.spaces.Discrete(3, start=first_action)
+        self.length, self.terminates = length, terminates
+        self.count = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count[0] = 0
+        return self.count, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.count += 1
+        over = bool(self.count[0] >= self.length)
+        return self.count, 1.0, over and self.terminates, over and not self.terminates, {}
+
+
+class Treadmill(Counter):
+    """A counter whose count cannot be seen, so that it has one state."""
+
+    def reset(self, **kwargs):
+        super().reset(**kwargs)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), *super().step(action)[1:]
+
+
+class Breaks(Counter):
+    """Gives `reward`, and an observation of `observation`, from its `at`-th step on."""
+
+    def __init__(self, at, reward=1.0, observation=0.0):
+        super().__init__()
+        self.left, self.late = at, (np.full(1, float(observation)), float(reward))
+
+    def step(self, action):
+        self.left -= 1
+        outcome = super().step(action)
+        return outcome if self.left > 0 else (*self.late, *outcome[2:])
+
+
+class Restless(Counter):
+    """Draws on the system's entropy, so that no episode can be played twice."""
+
+    def step(self, action):
+        return np.random.default_rng().random(1, np.float32), *super().step(action)[1:]
+
+
+class Quiz(gym.Env):
+    """Shows one of two fixed samples of a space, and pays 1 for the answer that belongs to it."""
+
+    def __init__(self, observation_space, action_space=None):
+        self.observation_space = observation_space
+        self.action_space = action_space or gym.spaces.Discrete(2)
+        self.questions = two_samples(self.observation_space)
+        self.answers = two_samples(self.action_space)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.asked = int(self.np_random.integers(2))
+        return self.questions[self.asked], {}
+
+    def step(self, action):
+        assert action in self.action_space
+        right = np.array_equal(
+            *(gym.spaces.flatten(self.action_space, a) for a in (action, self.answers[self.asked]))
+        )
+        return self.questions[self.asked], float(right), True, False, {}
+
+
+def two_samples(space):
+    space.seed(0)
+    first = space.sample()
+    while True:
+        second = space.sample()
+        if not np.array_equal(gym.spaces.flatten(space, first), gym.spaces.flatten(space, second)):
+            return first, second
+
+
+class Fork(gym.Env):
+    """Action 0 leads to room 1 and action 1 to room 2, where the next step pays and ends."""
+
+    def __init__(self, pay=(1.0, 0.0)):
+        self.observation_space, self.action_space = gym.spaces.Discrete(3), gym.spaces.Discrete(2)
+        self.pay = [0.0, *pay]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.room = 0
+        return self.room, {}
+
+    def step(self, action):
+        left, self.room = self.room, self.room or 1 + int(action)
+        return self.room, self.pay[left], left > 0, False, {}
+
+
+class Perceptron(nn.Sequential):
+    """A user's network, with the layers that could tie seeds or batches together."""
+
+    def __init__(self, input_shape, outputs, width=16):
+        super().__init__(
+            nn.Flatten(),
+            nn.Linear(math.prod(input_shape), width),
+            nn.BatchNorm1d(width),
+            nn.Dropout(),
+            nn.Tanh(),
+            nn.Linear(width, outputs),
+        )
+
+
+gym.register("ToyCounter-v0", Counter)
