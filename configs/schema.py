@@ -25,6 +25,7 @@ def _not_boolean(value: object) -> object:
     return value
 
 
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Whole = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_not_boolean)]
 Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_not_boolean)]
 Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_not_boolean)]
@@ -72,7 +73,7 @@ class Dqn(Section):
     """Gradient steps in a burst."""
     target_every: Count = 250
     """Environment steps between two syncs of the target network."""
-    loss: Literal["huber", "mse"] = "huber"
+    loss: Annotated[Literal["huber", "mse"], AnyCase] = "huber"
     """`huber` or `mse`."""
     max_grad_norm: Positive = 10.0
     """Each seed's gradient is clipped to this norm."""
@@ -106,7 +107,7 @@ class Correction(Section):
 
 
 class Transfer(Section):
-    mode: Literal["rwt", "pool", "none"] = "none"
+    mode: Annotated[Literal["rwt", "pool", "none"], AnyCase] = "none"
     """`rwt`, `pool` or `none` (target only). Left out, it is `rwt` if a source is given."""
     source: Source = Source()
     ratio: Annotated[Count, Field(le=1024)] = 8
@@ -153,13 +154,13 @@ class Checkpoint(Section):
 
 
 class Config(Section):
-    method: Literal["dqn"] = "dqn"
+    method: Annotated[Literal["dqn"], AnyCase] = "dqn"
     """The family of methods. RWT-DQN is `dqn` with `transfer.mode: rwt`."""
     seed: Seed = 0
     """Every random choice of the run comes from it."""
     seeds: Annotated[list[Seed], Field(min_length=1, max_length=MAX_SEEDS)] | None = None
     """Train one run for each, together, in `RUN/seed_N`."""
-    device: str = "auto"
+    device: Annotated[str, AnyCase] = "auto"
     """`auto` (CUDA if there is one, or else the CPU), `cpu`, `cuda`, `cuda:N` or `mps`."""
     threads: Annotated[Count, Field(le=1024)] = 1
     """CPU threads for torch. More help wide networks, images and many seeds."""

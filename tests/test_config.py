@@ -77,6 +77,11 @@ def test_overrides_in_every_form_and_the_last_wins():
     assert config.dqn.updates == load_config("rwt_dqn_grid").dqn.updates
 
 
+def test_a_choice_may_be_in_any_case():
+    config = load_config("rwt_dqn_grid", "transfer.mode=None", "device=CPU", "dqn.loss=MSE")
+    assert (config.transfer.mode, config.device, config.dqn.loss) == ("none", "cpu", "mse")
+
+
 def test_naming_a_source_turns_transfer_on():
     assert load_config("dqn").transfer.mode == "none"
     assert load_config("dqn", "transfer.source.id=CartPole-v1").transfer.mode == "rwt"
