@@ -138,7 +138,7 @@ class Eval(Section):
     max_steps: Count = 10_000
     """An evaluation episode that has not ended by itself is cut off here."""
     keep_best: bool = False
-    """Ship the weights with the best `eval/return`, and not the last."""
+    """Ship the weights with the best `eval/return`, and not the last. Needs `eval.every`."""
 
 
 class Log(Section):

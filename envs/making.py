@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.utils import EzPickle
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.importing import import_attribute
@@ -33,6 +34,13 @@ def env_factory(
 ) -> Callable[[], gym.Env[Any, Any]]:
     """`given` is an id, an environment to copy, or a class or function that makes one."""
     is_instance = _is_env_class(type(given))
+    if isinstance(given, gym.vector.VectorEnv):
+        raise UserError(f"{role} is a vector environment; pass a single one, and use `seeds`")
+    if isinstance(given, gym.Env) and isinstance(given.unwrapped, EzPickle):
+        raise UserError(
+            f"a copy of {role} would lose what was changed since it was made; "
+            "pass a function that makes it"
+        )
     if is_instance and kwargs:
         raise UserError(f"{role}.kwargs cannot change an environment that is already made")
 

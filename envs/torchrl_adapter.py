@@ -111,7 +111,10 @@ def _observation_space(spec: Any) -> gym.Space[Any]:
 
 def _action_space(spec: Any) -> gym.Space[Any]:
     if isinstance(spec, specs.MultiOneHot):
-        raise UserError("MultiOneHot actions are not supported: use a MultiCategorical spec")
+        raise UserError(
+            "MultiOneHot actions are not supported: use a MultiCategorical spec, which "
+            "GymEnv gives with categorical_action_encoding=True"
+        )
     if isinstance(spec, specs.OneHot):
         return gym.spaces.Discrete(spec.shape[-1])
     return _observation_space(spec)

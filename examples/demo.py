@@ -10,7 +10,7 @@ import trl_unlearn
 # Each baseline has the settings that benchmarks/transfer.py found best for it.
 METHODS = {
     "rwt": {},
-    "target_only": {"transfer.mode": "none"},
+    "target_only": {"transfer.mode": "none", "transfer.source.kwargs": {}},
     "pooled": {"transfer.mode": "pool"},
 }
 

@@ -83,7 +83,8 @@ def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, has_cuda, expected):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
-def test_the_gpu_agrees_with_the_cpu_and_resumes_from_it(train, case):
+def test_the_gpu_agrees_with_the_cpu_and_resumes_from_it(train, monkeypatch, case):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     config, provided = CASES[case]
     same_data = {"exploration.end": 1, "lr": 1e-4, "transfer.correction.lr": 1e-4}
     cpu = train(*config, SHORT, same_data, **provided)

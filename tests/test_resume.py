@@ -183,8 +183,43 @@ def test_a_finished_run_is_left_as_it_is(train):
     assert contents(resume(run)) == before
 
 
-def test_a_changed_config_is_refused(train):
-    run = train(TINY, callback=stop_at(30))
+def test_weights_that_are_not_finite_are_never_saved(tmp_path):
+    settings = {"lr": 1e39, "dqn.updates": 1, "checkpoint.every": 7}
+    with pytest.raises(RunError, match="at step 14, the weights of seed 0 are not finite"):
+        trl_unlearn.train(TINY, settings, out=tmp_path)
+    assert summary(tmp_path)["step"] == 7
+
+
+def test_a_shipped_model_is_not_trained_over(train):
+    run = train(TINY)
+    shutil.rmtree(run / "private")
+    (run / "summary.json").unlink()
+    before = contents(run)
+    with pytest.raises(UserError, match="cannot be resumed"):
+        resume(run)
+    assert contents(run) == before
+
+
+def test_the_summary_of_the_seeds_follows_an_interrupt(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        trl_unlearn.train(TINY, "seeds=[0,1]", out=tmp_path, callback=interrupt_once(signal.SIGINT))
+    assert summary(tmp_path)["step"] == summary(tmp_path / "seed_0")["step"] > 0
+
+
+def interrupt_once(number):
+    return lambda report: signal.raise_signal(number) if report.seed == 0 else None
+
+
+def test_another_environment_is_refused(train):
+    with pytest.raises(UserError, match="is CartPole-v1, and cannot be replaced"):
+        resume(train(TINY, callback=stop_at(30)), env=Counter())
+    with pytest.raises(UserError, match="spaces are not those"):
+        resume(train(TINY, env=Counter(), callback=stop_at(30)), env=Counter(first_action=5))
+
+
+@pytest.mark.parametrize("step", [30, 120])
+def test_a_changed_config_is_refused(train, step):
+    run = train(TINY, callback=stop_at(step))
     config = yaml.safe_load((run / "config.yaml").read_text())
     (run / "config.yaml").write_text(yaml.safe_dump(config | {"lr": 0.5}))
     before = contents(run)

@@ -14,7 +14,11 @@ from trl_unlearn.core.spaces import ActionCodec, ObservationCodec, describe
 sizes = st.integers(1, 3)
 categories = (
     st.builds(spaces.Discrete, sizes, start=st.integers(-9, 9))
-    | st.builds(spaces.MultiDiscrete, st.lists(sizes, min_size=1, max_size=2))
+    | st.builds(
+        spaces.MultiDiscrete,
+        st.lists(sizes, min_size=1, max_size=2),
+        st.sampled_from(["int64", "int32"]),
+    )
     | st.builds(spaces.MultiBinary, st.integers(1, 2))
 )
 numbers = st.lists(sizes, max_size=2).map(lambda shape: spaces.Box(-5, 5, tuple(shape)))

@@ -16,19 +16,32 @@ from trl_unlearn.core.report import Report
 from trl_unlearn.core.version import VERSION
 
 if TYPE_CHECKING:
+    from trl_unlearn.agents.policy import Agent
     from trl_unlearn.api.evaluating import evaluate as eval
     from trl_unlearn.api.models import load
     from trl_unlearn.api.training import resume, train
 
 __version__ = VERSION
-__all__ = ["Report", "RunError", "UserError", "configs", "envs", "eval", "load", "resume", "train"]
+__all__ = [
+    "Agent",
+    "Report",
+    "RunError",
+    "UserError",
+    "configs",
+    "envs",
+    "eval",
+    "load",
+    "resume",
+    "train",
+]
 
 # These import torch, which takes seconds, so they are loaded on first use.
 _LAZY = {
-    "eval": ("evaluating", "evaluate"),
-    "load": ("models", "load"),
-    "resume": ("training", "resume"),
-    "train": ("training", "train"),
+    "Agent": ("agents.policy", "Agent"),
+    "eval": ("api.evaluating", "evaluate"),
+    "load": ("api.models", "load"),
+    "resume": ("api.training", "resume"),
+    "train": ("api.training", "train"),
 }
 
 
@@ -36,7 +49,7 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module, function = _LAZY[name]
-    return getattr(importlib.import_module(f"trl_unlearn.api.{module}"), function)
+    return getattr(importlib.import_module(f"trl_unlearn.{module}"), function)
 
 
 def __dir__() -> list[str]:

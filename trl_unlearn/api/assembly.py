@@ -1,6 +1,7 @@
 """Builds the job that a config describes."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -16,7 +17,7 @@ from trl_unlearn.api.environments import Copies
 from trl_unlearn.api.machine import require_memory
 from trl_unlearn.api.models import build_network, describe_model
 from trl_unlearn.api.provided import Provided
-from trl_unlearn.configs.schema import Config
+from trl_unlearn.configs.schema import Config, Source
 from trl_unlearn.core.interfaces import Array, Evaluator
 from trl_unlearn.core.people import roster_visit, source_visit
 from trl_unlearn.core.seeding import derive_seed, generator
@@ -24,11 +25,13 @@ from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data.replay import Replay, bytes_per_record
 from trl_unlearn.envs.grid_report import GridReport, bare_grid
 from trl_unlearn.evaluation.episodes import MAX_COPIES, EpisodeEvaluator
-from trl_unlearn.ops.schedules import exploration_rate
+from trl_unlearn.ops.schedules import exploration_rate, next_multiple
 from trl_unlearn.training.collector import Collector
 from trl_unlearn.training.lane import Lane
 from trl_unlearn.training.online import Cadence, OnlineJob, Stream
 from trl_unlearn.training.shipping import Shipping
+
+logger = logging.getLogger(__name__)
 
 # The most floats that one member's layer holds in one pass of the target network: it fits a cache.
 FLOATS_PER_PASS = 2**18
@@ -40,8 +43,9 @@ def build_job(
     provided: Provided,
     device: torch.device,
     cleanup: ExitStack,
+    is_new: bool,
 ) -> OnlineJob:
-    """Anything wrong with the config shows here, before a file is written."""
+    """A mistake in the set-up shows here, before a file is written."""
     targets = Copies(provided.target_factory(config), "env", cleanup)
     codecs = targets.codecs
     source_lanes = 0 if config.transfer.mode == "none" else config.transfer.ratio
@@ -66,6 +70,8 @@ def build_job(
         ]
         for seed in seeds
     ]
+    if is_new:
+        _try_out(config, targets, lanes[0][0])
     stream = functools.partial(_stream, config, seeds, codecs, policy, device)
     target, source = stream("target", lanes, 0.0), None
     if source_lanes:
@@ -83,11 +89,28 @@ def build_job(
             ]
             for seed in seeds
         ]
+        if is_new:
+            with sources.first_use("at its first reset"):
+                lanes[0][0].observe()
         source = stream("source", lanes, config.transfer.exploration)
 
     evaluators = _evaluators(config, seeds, targets, policy) if config.eval.every else []
     shipping = Shipping(learner, description, config.eval.keep_best)
     return OnlineJob(seeds, learner, target, source, _cadence(config, codecs), evaluators, shipping)
+
+
+def _try_out(config: Config, targets: Copies, first_lane: Lane) -> None:
+    """The reset is the one that training begins with, so no person gets an extra episode."""
+    with targets.first_use("at its first reset"):
+        first_lane.observe()
+    if config.eval.every:
+        targets.try_an_evaluation()
+
+    targets.warn_of_running_statistics()
+    if next_multiple(config.dqn.warmup, config.dqn.train_every) > config.steps:
+        logger.warning("the run ends before any update: see dqn.warmup and dqn.train_every")
+    if config.transfer.mode == "none" and config.transfer.source != Source():
+        logger.warning("transfer.mode is none, so the source is not used")
 
 
 def _capacity(config: Config) -> int:

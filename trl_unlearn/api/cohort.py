@@ -7,29 +7,26 @@ from trl_unlearn.api.assembly import build_job
 from trl_unlearn.api.machine import library_versions, resolve_device, using_threads
 from trl_unlearn.api.progress import mean_metrics, progress_bar
 from trl_unlearn.api.provided import Provided
-from trl_unlearn.configs.loading import load_config
 from trl_unlearn.configs.schema import Config
-from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.report import Callback, Report
-from trl_unlearn.core.state import State, load_state
+from trl_unlearn.core.state import load_state
 from trl_unlearn.training.recorder import Recorder
 from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.signals import deferred_signals
 from trl_unlearn.training.trainer import Schedule, Trainer
 
-# Changing any other key would make the saved config untrue of the steps already taken.
-MAY_CHANGE_ON_RESUME = {"device", "threads", "log", "checkpoint"}
-
 
 class Cohort:
     """Building it writes nothing. `configs` differ in their seed alone."""
 
-    def __init__(self, configs: Sequence[Config], provided: Provided, cleanup: ExitStack) -> None:
+    def __init__(
+        self, configs: Sequence[Config], provided: Provided, cleanup: ExitStack, *, is_new: bool
+    ) -> None:
         self._configs, self._config = configs, configs[0]
         self._device = resolve_device(self._config.device)
         cleanup.enter_context(using_threads(self._config.threads))
         seeds = [config.seed for config in configs]
-        self._job = build_job(self._config, seeds, provided, self._device, cleanup)
+        self._job = build_job(self._config, seeds, provided, self._device, cleanup, is_new)
 
     def train(
         self, folders: Sequence[RunFolder], callback: Callback | None, progress: bool
@@ -64,7 +61,6 @@ class Cohort:
         config = self._configs[member]
         checkpoint = load_state(folder.checkpoint) if folder.checkpoint.exists() else None
         if checkpoint is not None:
-            _require_same_config(config, checkpoint["config"], folder)
             self._job.step = checkpoint["step"]
             self._job.load_member_state(member, checkpoint.pop("job"))
         facts = {
@@ -75,17 +71,6 @@ class Cohort:
             "versions": library_versions(),
         }
         return Recorder(folder, config.model_dump(), facts, checkpoint)
-
-
-def _require_same_config(config: Config, saved: State, folder: RunFolder) -> None:
-    now, then = (
-        each.model_dump(exclude=MAY_CHANGE_ON_RESUME) for each in (config, load_config(saved))
-    )
-    if changed := [key for key in now if now[key] != then[key]]:
-        raise UserError(
-            f"{', '.join(changed)} changed in the config since {folder.path} was checkpointed: "
-            "undo that, or train a new run from it"
-        )
 
 
 def _schedule(config: Config) -> Schedule:

@@ -1,7 +1,9 @@
 """The copies of an environment that a run needs, their spaces, and their closing."""
 
 import json
-from contextlib import ExitStack
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +11,8 @@ import gymnasium as gym
 from trl_unlearn.api.provided import EnvFactory
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.spaces import Codecs, describe
+
+logger = logging.getLogger(__name__)
 
 
 class Copies:
@@ -41,6 +45,35 @@ class Copies:
         self._made.add(id(env.unwrapped))
         self._cleanup.callback(env.close)
         return env
+
+    @contextmanager
+    def first_use(self, what: str) -> Iterator[None]:
+        """What fails on the very first call is a mistake in the set-up."""
+        try:
+            yield
+        except Exception as error:
+            kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+            raise UserError(f"{self._role} fails {what}: {kind}{error}") from error
+
+    def try_an_evaluation(self) -> None:
+        """Otherwise a fault here would show only after `eval.every` steps."""
+        env = self.make()
+        with self.first_use("in an evaluation episode, which is reset without options"):
+            env.reset(seed=0)
+        with self.first_use("at its first step"):
+            _observation, _reward, _ended, _cut, _info = env.step(self.codecs.actions.decode(0))
+
+    def warn_of_running_statistics(self) -> None:
+        env = self.first
+        while isinstance(env, gym.Wrapper):
+            if getattr(env, "update_running_mean", False):
+                logger.warning(
+                    "%s keeps statistics that differ between copies of %s and are not saved "
+                    "with the model; scale by constants instead",
+                    type(env).__name__,
+                    self._role,
+                )
+            env = env.env
 
     def require_spaces_of(self, other: Codecs, other_role: str) -> None:
         for kind, own in self.codecs.description.items():

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,12 @@ class Provided:
             if value is not None
         }
 
+    def require_named_in(self, config: Config) -> None:
+        """A run goes on with what it began with."""
+        for key, name in self.as_overrides().items():
+            if name != (recorded := operator.attrgetter(key)(config)):
+                raise UserError(f"this run's {key} is {recorded}, and cannot be replaced")
+
     def target_factory(self, config: Config) -> EnvFactory:
         return env_factory(_choose(self.env, config.env.id, "env"), config.env.kwargs, "env")
 
@@ -53,6 +60,8 @@ class Provided:
 
     def network_factory(self, network: Network) -> NetworkFactory | None:
         if network.module is None:
+            if self.network is not None:
+                raise UserError("this run has the built-in network: leave out `network=`")
             return None
         given = _choose(self.network, network.module, "network")
         if isinstance(given, nn.Module):

@@ -1,13 +1,14 @@
 """`train` and `resume`."""
 
 import itertools
-import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from trl_unlearn.api.cohort import Cohort
 from trl_unlearn.api.models import open_run, seed_folders
@@ -21,7 +22,8 @@ from trl_unlearn.core.report import Callback
 from trl_unlearn.core.state import load_state
 from trl_unlearn.training.run_folder import RunFolder
 
-logger = logging.getLogger(__name__)
+# Changing any other key would make the saved config untrue of the steps already taken.
+MAY_CHANGE_ON_RESUME = {"device", "threads", "log", "checkpoint"}
 
 
 def train(
@@ -45,22 +47,19 @@ def train(
     provided = Provided(env, source, network)
     settings = load_config(config, *overrides, provided.as_overrides())
     config_text = to_yaml(settings)
-    folder = RunFolder(_default_folder(config) if out is None else Path(out).expanduser())
+    chosen = None if out is None else RunFolder(Path(out).expanduser())
     with ExitStack() as cleanup:
-        with _creating(folder):
-            folder.require_unused()
-        cohort = Cohort(settings.for_each_seed(), provided, cleanup)
-        with _creating(folder):
+        with _creating(out):
+            if chosen:
+                chosen.require_unused()
+        cohort = Cohort(settings.for_each_seed(), provided, cleanup, is_new=True)
+        with _creating(out):
+            folder = chosen or _claim_default_folder(config)
             cleanup.enter_context(folder.locked())
             folder.require_unused()  # Another process may have got here first.
             write_text(folder.config, config_text)
-        if settings.steps < settings.dqn.warmup + settings.dqn.train_every:
-            logger.warning(
-                "the run ends within dqn.warmup=%d steps, before any update", settings.dqn.warmup
-            )
-        with _resumable(folder):
+        with _resumable(folder), _summarising_seeds(folder, settings):
             cohort.train(_open_seed_folders(folder, settings, cleanup), callback, progress)
-            _summarise_seeds(folder, settings)
     return folder.path
 
 
@@ -81,43 +80,54 @@ def resume(
     """
     folder, settings = open_run(run, {"device": device} if device else {})
     provided = Provided(env, source, network)
+    provided.require_named_in(settings)
     with ExitStack() as locks, _resumable(folder):
         locks.enter_context(folder.locked())
         # A kill while the seeds were being saved leaves some a checkpoint behind the others.
         by_step: dict[int, dict[RunFolder, Config]] = {}
         folders = _open_seed_folders(folder, settings, locks)
         for own, config in zip(folders, settings.for_each_seed(), strict=True):
-            if not own.read_summary().get("finished"):
-                by_step.setdefault(_checkpoint_step(own), {})[own] = config
-        for members in by_step.values():
-            with ExitStack() as cleanup:
-                cohort = Cohort(list(members.values()), provided, cleanup)
-                if not cohort.train(list(members), callback, progress):
-                    break
-        _summarise_seeds(folder, settings)
+            is_finished = own.read_summary().get("finished")
+            if own.checkpoint.exists() or not is_finished:
+                step = _checkpoint_step(own, config)
+                if not is_finished:
+                    by_step.setdefault(step, {})[own] = config
+        with _summarising_seeds(folder, settings):
+            for members in by_step.values():
+                with ExitStack() as cleanup:
+                    cohort = Cohort(list(members.values()), provided, cleanup, is_new=False)
+                    if not cohort.train(list(members), callback, progress):
+                        break
     return folder.path
 
 
-def _default_folder(config: ConfigSource) -> Path:
+def _claim_default_folder(config: ConfigSource) -> RunFolder:
+    """Making the folder claims it, so runs that start in the same second each get their own."""
     name = "run" if isinstance(config, Mapping) else Path(config).stem
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    candidates = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
-    return next(path for path in candidates if not path.exists())
+    Path("runs").mkdir(exist_ok=True)
+    path, later = Path("runs", stem), itertools.count(2)
+    while True:
+        try:
+            path.mkdir()
+            return RunFolder(path)
+        except FileExistsError:
+            path = Path("runs", f"{stem}-{next(later)}")
 
 
 @contextmanager
-def _creating(folder: RunFolder) -> Iterator[None]:
+def _creating(out: str | os.PathLike[str] | None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"cannot create {folder.path}: {error.strerror or error}") from error
+        raise UserError(f"cannot create {out or 'runs'}: {error.strerror or error}") from error
 
 
 @contextmanager
 def _resumable(folder: RunFolder) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, torch.OutOfMemoryError) as error:
         raise RunError(f"{error}; once that is mended, `resume` continues {folder.path}") from error
     except RunError as error:
         raise RunError(f"{error}; {folder.path} stays as it was at its last checkpoint") from error
@@ -139,15 +149,33 @@ def _open_seed_folders(folder: RunFolder, settings: Config, cleanup: ExitStack) 
     return folders
 
 
-def _checkpoint_step(folder: RunFolder) -> int:
-    if folder.checkpoint.exists():
-        step: int = load_state(folder.checkpoint, tensors=False)["step"]
-        return step
-    if folder.summary.exists():
+def _checkpoint_step(folder: RunFolder, config: Config) -> int:
+    """Refuses a folder that training on from there would spoil."""
+    if not folder.checkpoint.exists():
+        if folder.summary.exists() or folder.model.exists():
+            raise UserError(
+                f"{folder.path} cannot be resumed: private/{folder.checkpoint.name} is missing"
+            )
+        return 0
+    saved = load_state(folder.checkpoint, tensors=False)
+    now, then = (
+        each.model_dump(exclude=MAY_CHANGE_ON_RESUME)
+        for each in (config, load_config(saved["config"]))
+    )
+    if changed := [key for key in now if now[key] != then.get(key)]:
         raise UserError(
-            f"{folder.path} cannot be resumed: private/{folder.checkpoint.name} is missing"
+            f"{', '.join(changed)} changed in the config since {folder.path} was checkpointed: "
+            "undo that, or train a new run from it"
         )
-    return 0
+    return int(saved["step"])
+
+
+@contextmanager
+def _summarising_seeds(folder: RunFolder, settings: Config) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        _summarise_seeds(folder, settings)
 
 
 def _summarise_seeds(folder: RunFolder, settings: Config) -> None:

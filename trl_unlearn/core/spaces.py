@@ -35,6 +35,7 @@ def describe(space: spaces.Space[Any]) -> Description:
                 "type": "MultiDiscrete",
                 "n": space.nvec.tolist(),
                 "start": space.start.tolist(),
+                "dtype": str(space.dtype),
             }
         case spaces.MultiBinary():
             return {"type": "MultiBinary", "shape": list(space.shape), "bytes": True, "scale": 1}
@@ -43,7 +44,8 @@ def describe(space: spaces.Space[Any]) -> Description:
             return {"type": "Tuple", "parts": [[key, describe(part)] for key, part in parts]}
         case spaces.Dict():
             named = sorted(space.spaces.items(), key=lambda item: str(item[0]))
-            return {"type": "Dict", "parts": [[key, describe(part)] for key, part in named]}
+            plain = [[np.asarray(key).item(), describe(part)] for key, part in named]
+            return {"type": "Dict", "parts": plain}
     raise UserError(
         f"{type(space).__name__} spaces are not supported: use Box, Discrete, MultiDiscrete, "
         "MultiBinary, or a Tuple or Dict of these"
@@ -191,8 +193,8 @@ def _build_action(space: Description, choices: Iterator[int]) -> Any:
         case "Discrete":
             return space["start"] + next(choices)
         case "MultiDiscrete":
-            start = np.array(space["start"])
-            return start + np.fromiter(choices, np.int64, start.size).reshape(start.shape)
+            start = np.array(space["start"], space["dtype"])
+            return start + np.fromiter(choices, start.dtype, start.size).reshape(start.shape)
         case "MultiBinary":
             return np.fromiter(choices, np.int8, math.prod(space["shape"])).reshape(space["shape"])
     parts = {key: _build_action(part, choices) for key, part in space["parts"]}

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -26,19 +27,22 @@ def save_state(path: Path, state: State) -> None:
         rest: State = {}
         for key, value in branch.items():
             if isinstance(value, torch.Tensor):
-                tensors[prefix + key] = value.detach().cpu().contiguous()
+                tensors[prefix + quote(key, safe="")] = value.detach().cpu().contiguous()
             elif isinstance(value, dict):
-                rest[key] = without_tensors(value, f"{prefix}{key}/")
+                rest[key] = without_tensors(value, f"{prefix}{quote(key, safe='')}/")
             else:
                 rest[key] = value
         return rest
 
     metadata = {_METADATA_KEY: json.dumps(without_tensors(state, ""))}
     with replacing(path) as staged:
+        staged.touch()
+        usual_mode = staged.stat().st_mode  # safetensors would let only the owner read a model.
         try:
             save_file(tensors, staged, metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from error
+        staged.chmod(usual_mode)
 
 
 def load_state(path: Path, *, tensors: bool = True) -> State:
@@ -46,7 +50,7 @@ def load_state(path: Path, *, tensors: bool = True) -> State:
         with safe_open(path, framework="pt") as file:
             state: State = json.loads((file.metadata() or {})[_METADATA_KEY])
             for name in file.keys() if tensors else ():
-                *parents, key = name.split("/")
+                *parents, key = map(unquote, name.split("/"))
                 branch = state
                 for parent in parents:
                     branch = branch[parent]

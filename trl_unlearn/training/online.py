@@ -56,9 +56,9 @@ class OnlineJob:
         self._evaluators, self._shipping = evaluators, shipping
         self._averages = Averages(len(seeds))
         self._parts: dict[str, Stateful] = {
+            "shipping": shipping,
             "learner": learner,
             "averages": self._averages,
-            "best": shipping,
             "target": target.collector,
             "target_replay": target.memory,
         }
@@ -125,6 +125,12 @@ class OnlineJob:
         return self._shipping.model(self.step, member)
 
     def member_state(self, member: int) -> State:
+        # A loss is measured before its update, so it says nothing of the very last one.
+        if not all(each.cpu().isfinite().all() for each in self._learner.weights(member).values()):
+            raise RunError(
+                f"at step {self.step}, the weights of seed {self._seeds[member]} are not finite; "
+                "a lower lr may help"
+            )
         return {name: part.member_state(member) for name, part in self._parts.items()}
 
     def load_member_state(self, member: int, state: State) -> None:

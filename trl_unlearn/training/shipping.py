@@ -1,7 +1,9 @@
 """Which weights go into the model file."""
 
+import copy
 from collections.abc import Sequence
 
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Learner, Readings
 from trl_unlearn.core.state import State
 
@@ -33,7 +35,10 @@ class Shipping:
         return self._description | {"step": chosen["step"], "weights": chosen["weights"]}
 
     def member_state(self, member: int) -> State:
-        return self._best.get(member, {})
+        return {"spaces": self._description["spaces"], "best": self._best.get(member, {})}
 
     def load_member_state(self, member: int, state: State) -> None:
-        self._best[member] = state
+        if state["spaces"] != self._description["spaces"]:
+            raise UserError("the environment's spaces are not those that the run began with")
+        # A copy, since loaded tensors keep their file on the disk after it is replaced.
+        self._best[member] = copy.deepcopy(state["best"])
