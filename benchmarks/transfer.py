@@ -28,6 +28,7 @@ class Task:
     search: dict
     source: dict = field(default_factory=dict)
     tuning: dict = field(default_factory=dict)
+    further_seeds: range = range(0)
 
 
 def grid(shift_kind):
@@ -60,7 +61,12 @@ CARTPOLE_SEARCH = {
 TASKS = {
     "structured": grid("structured"),
     "cartpole": Task(
-        "CartPole, shifted reward", "rwt_dqn_cartpole", "eval/return", 0, CARTPOLE_SEARCH
+        "CartPole, shifted reward",
+        "rwt_dqn_cartpole",
+        "eval/return",
+        0,
+        CARTPOLE_SEARCH,
+        further_seeds=range(10, 40),
     ),
     "independent": grid("independent"),
 }
@@ -117,25 +123,40 @@ def resampled_range(steps, values, baseline):
     return np.quantile(draws, [0.025, 0.975], method="nearest")
 
 
-def report(task, axes):
-    tuned = {mode: tune(task, mode) for mode in MODES}
-    results = {mode: run(task, mode, REPORTED_SEEDS, tuned[mode]) for mode in MODES}
+def print_results(task, results):
     _, baseline = results["none"]
     level = final(baseline).mean()
-
     rows = []
     for mode, (steps, values) in results.items():
         reached = [steps_to_reach(steps, values, level), *resampled_range(steps, values, baseline)]
         at, low, high = ("never" if np.isinf(step) else f"{step:,.0f}" for step in reached)
         scores = (with_interval(each, task.digits) for each in (final(values), values.mean(1)))
         rows.append([MODES[mode], *scores, f"{at} ({low} to {high})"])
+    title = f"{task.title}, {len(baseline)} seeds"
+    print_table([title, "final", "mean of curve", "steps to target only's final"], rows)
+
+
+def plot(task, results, axes):
+    for mode, (steps, values) in results.items():
         mean, spread = values.mean(0), half_width(values)
         axes.plot(steps, mean, label=MODES[mode])
         axes.fill_between(steps, mean - spread, mean + spread, alpha=0.2)
-    axes.axhline(level, color="grey", linestyle=":", label="target only's final")
-    axes.set(title=task.title, xlabel="target steps", ylabel=task.tag, xlim=0)
+    _, baseline = results["none"]
+    axes.axhline(final(baseline).mean(), color="grey", linestyle=":", label="target only's final")
+    title = f"{task.title}, {len(baseline)} seeds"
+    axes.set(title=title, xlabel="target steps", ylabel=task.tag, xlim=0)
 
-    print_table([task.title, "final", "mean of curve", "steps to target only's final"], rows)
+
+def report(task, axes):
+    tuned = {mode: tune(task, mode) for mode in MODES}
+    results = {mode: run(task, mode, REPORTED_SEEDS, tuned[mode]) for mode in MODES}
+    print_results(task, results)
+    if task.further_seeds:
+        for mode, (steps, values) in results.items():
+            _, further = run(task, mode, list(task.further_seeds), tuned[mode])
+            results[mode] = steps, np.concatenate([values, further])
+        print_results(task, results)
+    plot(task, results, axes)
     keys = [[key, *(tuned[mode].get(key, "") for mode in MODES)] for key in task.search]
     print_table(["tuned", *MODES.values()], keys)
 
