@@ -8,11 +8,12 @@ env:
   kwargs: {size: 6, dims: 3, horizon: 8}
 network:
   hidden: [128, 128]
+  dueling: true
 dqn:
   warmup: 64
   train_every: 8
   updates: 32
-  target_every: 32
+  target_every: 64
 exploration:
   end: 0.2
   fraction: 0.5
@@ -22,6 +23,9 @@ transfer:
     kwargs: {shift: 0.5, shift_kind: structured}
   ratio: 16
   exploration: 1.0
+  correction:
+    lr: 1e-3
+    shrinkage: 0
 eval:
   every: 100
   episodes: 50

@@ -10,8 +10,17 @@ import trl_unlearn
 # Each baseline has the settings that benchmarks/transfer.py found best for it.
 METHODS = {
     "rwt": {},
-    "target_only": {"transfer.mode": "none", "transfer.source.kwargs": {}},
-    "pooled": {"transfer.mode": "pool"},
+    "target_only": {
+        "transfer": {"mode": "none", "source": {"kwargs": {}}},
+        "network.dueling": False,
+        "dqn.target_every": 32,
+    },
+    "pooled": {
+        "transfer.mode": "pool",
+        "lr": 4e-3,
+        "dqn": {"double": True, "target_every": 16},
+        "exploration.end": 0.05,
+    },
 }
 
 folder, started = Path("runs", time.strftime("demo-%Y%m%d-%H%M%S")), time.perf_counter()
