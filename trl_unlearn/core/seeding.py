@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 
 import numpy as np
 
@@ -17,3 +18,8 @@ def derive_seed(seed: int, *purpose: str | int) -> int:
 
 def generator(seed: int, *purpose: str | int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64([seed, derive_seed(seed, *purpose)]))
+
+
+def secret_generator() -> np.random.Generator:
+    """For the draws that privacy rests on. Its seed and state must never be stored or shown."""
+    return np.random.default_rng(secrets.randbits(256))
