@@ -1,0 +1,57 @@
+"""The arrays of an NPZ file."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.data.tables import MAX_BYTES, column_name
+
+# Far above any real feature, and low enough that a row's norm fits in float32.
+LARGEST_FEATURE = 1e15
+
+
+def is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def read_arrays(path: Path, names: set[str]) -> dict[str, Array]:
+    """Those of `names` that it has."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise ValueError(f"it holds more than the {MAX_BYTES / 1e9:g} GB supported")
+        with np.load(path, allow_pickle=False) as arrays:
+            return {column_name(key): arrays[key] for key in arrays if column_name(key) in names}
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        if "allow_pickle" in str(error):
+            cause = "it has an array of Python objects; save texts with .astype(str)"
+        raise UserError(f"cannot read {path}: {cause}") from error
+
+
+def as_features(values: Any, what: str, width: int | None = None) -> Array:
+    """`[n, d]` in float32. `what` names the array in a message."""
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{what} should be an [n, d] array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise UserError(f"{what} should hold numbers, not {array.dtype}")
+    if array.ndim != 2 or not array.shape[1] or width not in (None, array.shape[1]):
+        raise UserError(
+            f"{what} should have the shape [n, {width or 'd'}], not {list(array.shape)}"
+        )
+    largest = np.maximum(array.max(1).astype(float), -array.min(1).astype(float))
+    if not (sound := largest <= LARGEST_FEATURE).all():
+        row = int(sound.argmin())
+        column = int((np.abs(array[row].astype(float)) <= LARGEST_FEATURE).argmin())
+        raise UserError(
+            f"{what}, row {row}, column {column} (from 0): {array[row, column]} is not a "
+            f"number within ±{LARGEST_FEATURE:g}"
+        )
+    return np.ascontiguousarray(array, dtype=np.float32)

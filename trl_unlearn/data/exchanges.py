@@ -1,0 +1,80 @@
+"""Prompts and responses, in the forms that people store them, as exchanges."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from trl_unlearn.core.preferences import Exchange, Messages
+
+Content = str | Messages
+
+TRANSCRIPT_TURN = re.compile(r"(?:^|\n)Assistant:")
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+def parse_content(value: Any) -> Content:
+    """A string, or a list of chat messages, which a CSV cell holds as JSON."""
+    if isinstance(value, str) and MESSAGES_AS_TEXT.match(value):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ValueError(
+                "it looks like chat messages, but is not valid JSON; use JSON Lines"
+            ) from None
+    if isinstance(value, str):
+        return _encodable(value)
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"it should be a text or a list of messages, not {type(value).__name__}")
+    return tuple(_message(number, each) for number, each in enumerate(value, 1))
+
+
+def _message(number: int, message: Any) -> tuple[str, str]:
+    if isinstance(message, Mapping):
+        role, content = message.get("role"), message.get("content")
+        if isinstance(role, str) and isinstance(content, str):
+            return _encodable(role).strip().lower(), _encodable(content)
+    raise ValueError(f"message {number} needs a `role` and a `content`, both texts")
+
+
+def _encodable(text: str) -> str:
+    text.encode()  # JSON can hold half of an emoji, which no tokenizer takes.
+    return str(text)
+
+
+def make_exchange(prompt: Content | None, response: Content) -> Exchange:
+    """A response that is a whole conversation has its last turn split off as the reply."""
+    prompt = prompt or ""
+    if isinstance(prompt, str) and isinstance(response, str):
+        turns = list(TRANSCRIPT_TURN.finditer(response))
+        if turns and response.lstrip().startswith("Human:"):
+            earlier, reply = response[: turns[-1].end()], response[turns[-1].end() :]
+            return Exchange(earlier if prompt.strip() in earlier else prompt + earlier, reply)
+        needs_space = prompt[-1:].strip() and response[:1].strip()
+        return Exchange(prompt + " " if needs_space else prompt, response)
+
+    before = _as_messages("user", prompt) if prompt else ()
+    after = _as_messages("assistant", response or "")
+    # Many data sets repeat the prompt inside each conversation.
+    repeats_prompt = len(after) > 1 and _stripped(before) <= _stripped(after)
+    whole = after if repeats_prompt else before + after
+    return Exchange(whole[:-1], whole[-1:])
+
+
+def _stripped(messages: Messages) -> set[tuple[str, str]]:
+    return {(role, content.strip()) for role, content in messages}
+
+
+def _as_messages(role: str, content: Content) -> Messages:
+    return ((role, content),) if isinstance(content, str) else content
+
+
+def make_pair(prompt: Content | None, first: Content, second: Content) -> tuple[Exchange, Exchange]:
+    """Whole words that two bare texts begin with are their prompt, and so the first to be cut."""
+    one, other = make_exchange(prompt, first), make_exchange(prompt, second)
+    if one.prompt == other.prompt == "" and isinstance(first, str) and isinstance(second, str):
+        shared = os.path.commonprefix([first, second])  # noqa: RUF071 (they are not paths)
+        if (end := max(shared.rfind(" "), shared.rfind("\n"))) > 0:
+            return Exchange(first[:end], first[end:]), Exchange(second[:end], second[end:])
+    return one, other

@@ -1,0 +1,52 @@
+"""A run's own copy of its preferences, so that it needs no file outside its folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trl_unlearn.core.preferences import Exchange, Preferences
+from trl_unlearn.core.state import load_state, save_state
+
+
+def save_preferences(path: Path, preferences: Preferences) -> None:
+    items = preferences.items
+    kind = (
+        {"texts": _as_bytes(items)}
+        if isinstance(items, list)
+        else {"features": torch.from_numpy(items)}
+    )
+    state = {
+        "chosen": torch.tensor(preferences.chosen),
+        "rejected": torch.tensor(preferences.rejected),
+        "users": _as_bytes(preferences.users),
+        "counts": preferences.counts,
+    }
+    save_state(path, state | kind)
+
+
+def load_preferences(path: Path) -> Preferences:
+    state = load_state(path)
+    items = (
+        [Exchange(*map(_content, parts)) for parts in _from_bytes(state["texts"])]
+        if "texts" in state
+        else state["features"].numpy()
+    )
+    pairs = state["chosen"].numpy(), state["rejected"].numpy()
+    return Preferences(items, *pairs, _from_bytes(state["users"]), state["counts"])
+
+
+def _as_bytes(value: object) -> torch.Tensor:
+    """JSON in a tensor, since a safetensors header is limited to 100 MB."""
+    text = json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass")
+    return torch.from_numpy(np.frombuffer(text, np.uint8).copy())
+
+
+def _from_bytes(tensor: torch.Tensor) -> Any:
+    return json.loads(tensor.numpy().tobytes())
+
+
+def _content(stored: Any) -> Any:
+    return stored if isinstance(stored, str) else tuple(map(tuple, stored))
