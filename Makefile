@@ -20,6 +20,8 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/returns.py
 	$(BIN)/python benchmarks/transfer.py
+	$(BIN)/python benchmarks/sparse.py
+	$(if $(DATA),$(BIN)/python benchmarks/preferences.py $(DATA))
 
 $(VENV)/.has-base: setup.cfg constraints.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'

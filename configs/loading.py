@@ -13,12 +13,16 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from trl_unlearn.configs.schema import Config, Section
+from trl_unlearn.configs.common import Section
+from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError, suggestion
 
+Config = DqnConfig | RewardConfig
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = str | Mapping[str, Any] | Sequence[str]
 
+METHODS: dict[str, type[Config]] = {"dqn": DqnConfig, "reward": RewardConfig}
 MAX_CONFIG_BYTES = 1_000_000
 
 
@@ -32,10 +36,13 @@ def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
     for layer in (source if isinstance(source, Mapping) else _read(_find(source)), *overrides):
         for key, value in _assignments(layer):
             _assign(values, key, value)
+    method = values.get("method", "dqn")
+    if (schema := METHODS.get(str(method).lower())) is None:
+        raise UserError(f"method: should be {' or '.join(METHODS)}; got {reprlib.repr(method)}")
     try:
-        return Config.model_validate(values)
+        return schema.model_validate(values)
     except ValidationError as error:
-        raise UserError(_explain(error.errors()[0])) from None
+        raise UserError(_explain(error.errors()[0], schema_keys(schema))) from None
 
 
 def to_yaml(config: Config) -> str:
@@ -43,7 +50,7 @@ def to_yaml(config: Config) -> str:
         return OmegaConf.to_yaml(config.model_dump())
 
 
-def schema_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, bool]:
+def schema_keys(section: type[Section], prefix: str = "") -> dict[str, bool]:
     """Every dotted key, and whether it is a section that holds more."""
     keys = {}
     for name, field in section.model_fields.items():
@@ -96,10 +103,12 @@ def _read(path: Path) -> Mapping[Any, Any]:
 def _assignments(layer: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Sections are merged key by key. Any other value, `kwargs` included, replaces the old."""
     if isinstance(layer, Mapping):
-        sections = schema_keys()
+        sections = {
+            key for each in METHODS.values() for key, holds in schema_keys(each).items() if holds
+        }
         for name, value in layer.items():
             key = f"{prefix}{name}"
-            if sections.get(key) and isinstance(value, Mapping):
+            if key in sections and isinstance(value, Mapping):
                 yield from _assignments(value, key + ".")
             else:
                 yield key, _plain(value)
@@ -135,10 +144,9 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     values[name] = value
 
 
-def _explain(error: Mapping[str, Any]) -> str:
+def _explain(error: Mapping[str, Any], known: Mapping[str, bool]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
-        known = schema_keys()
         name = error["loc"][-1].lower()
         namesakes = [other for other in known if other.rpartition(".")[2] == name]
         return f"unknown key {key!r}{suggestion(key, namesakes, 0) or suggestion(key, known)}"
@@ -146,7 +154,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "value_error":
         cause = str(error["ctx"]["error"])
     elif error["type"] == "model_type":
-        inner = ", ".join(other for other in schema_keys() if other.rpartition(".")[0] == key)
+        inner = ", ".join(other for other in known if other.rpartition(".")[0] == key)
         cause = f"should hold keys ({inner}), not {given}"
     else:
         cause = f"{error['msg'].removeprefix('Input ')}; got {given}"

@@ -3,9 +3,11 @@
 import gymnasium as gym
 
 from trl_unlearn.envs.grid import RandomRewardGrid
+from trl_unlearn.envs.learned_reward import LearnedReward
 from trl_unlearn.envs.shifts import PhysicsShift, RewardShift
 
-__all__ = ["PhysicsShift", "RandomRewardGrid", "RewardShift"]
+__all__ = ["LearnedReward", "PhysicsShift", "RandomRewardGrid", "RewardShift"]
 
 gym.register("trl_unlearn/RandomRewardGrid-v0", "trl_unlearn.envs.grid:RandomRewardGrid")
 gym.register("trl_unlearn/ShiftedTask-v0", "trl_unlearn.envs.shifts:shifted_task")
+gym.register("trl_unlearn/LearnedReward-v0", "trl_unlearn.api.loading:task_with_learned_reward")

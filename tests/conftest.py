@@ -1,13 +1,17 @@
+import functools
 import itertools
 import signal
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from reward_helpers import save_tiny_model
 
 import trl_unlearn
 from trl_unlearn import cli
+from trl_unlearn.core import seeding
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -42,3 +46,16 @@ def command(tmp_path, monkeypatch, capsys):
     yield run
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a random text model, by architecture."""
+    return functools.cache(lambda kind: save_tiny_model(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture
+def seeded_noise(monkeypatch):
+    """Privacy's randomness, made repeatable. Each learner still gets a stream of its own."""
+    seeds = itertools.count()
+    monkeypatch.setattr(seeding, "secret_generator", lambda: np.random.default_rng(next(seeds)))

@@ -9,8 +9,8 @@ import trl_unlearn
 SHORT = ["steps=40", "dqn.warmup=10", "dqn.updates=1", "dqn.train_every=4", "eval.episodes=1"]
 
 
-@pytest.mark.parametrize("name", trl_unlearn.configs())
-def test_each_bundled_config_trains_and_is_scored(command, tmp_path, name):
+@pytest.mark.parametrize("name", [name for name in trl_unlearn.configs() if "dqn" in name])
+def test_each_bundled_agent_trains_and_is_scored(command, tmp_path, name):
     status, out, progress = command("train", name, *SHORT)
     (run,) = (tmp_path / "runs").iterdir()
     assert status == 0

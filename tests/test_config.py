@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import trl_unlearn
 from trl_unlearn import UserError
-from trl_unlearn.configs.loading import load_config, schema_keys, to_yaml
+from trl_unlearn.configs.loading import METHODS, load_config, schema_keys, to_yaml
 
 CLEAN = "lr: 1e-3\nsteps: 2_000\nenv:\n  id: Acrobot-v1  # é\n"
 
@@ -102,15 +102,21 @@ def test_the_bundled_configs():
     assert list(trl_unlearn.configs()) == [
         "dqn",
         "dqn_cartpole",
+        "reward_lora",
+        "reward_sparse",
+        "reward_text",
         "rwt_dqn_cartpole",
         "rwt_dqn_grid",
     ]
 
 
-def test_the_reference_lists_every_key_with_its_default():
+@pytest.mark.parametrize("method", METHODS)
+def test_the_reference_lists_every_key_with_its_default(method):
     page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-    documented = dict(re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", page, re.MULTILINE))
-    assert set(documented) == {key for key, is_section in schema_keys().items() if not is_section}
-    assert load_config({}, [f"{key}={value}" for key, value in documented.items()]) == load_config(
-        {}
-    )
+    titles = ("every method", f"`method: {method}`")
+    tables = "".join(part for part in page.split("## Keys of ") if part.startswith(titles))
+    documented = dict(re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", tables, re.MULTILINE))
+    keys = schema_keys(METHODS[method])
+    assert set(documented) == {key for key, is_section in keys.items() if not is_section}
+    stated = [f"{key}={value}" for key, value in documented.items()]
+    assert load_config({}, stated, {"method": method}) == load_config({"method": method})

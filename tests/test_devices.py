@@ -1,9 +1,11 @@
 """Networks and replay stay on the device. Meta tensors stand in for a GPU's."""
 
+import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from helpers import LEARNS, TINY, TINY_TRANSFER, job_state, stop_at, summary
+from reward_helpers import FEATURE_CASES, SMALL, TEXTS, tiny_text
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from toys import Fork, Perceptron, Quiz
@@ -11,7 +13,9 @@ from toys import Fork, Perceptron, Quiz
 import trl_unlearn
 from trl_unlearn.agents.features import Features
 from trl_unlearn.api import cohort, machine
+from trl_unlearn.core import seeding
 from trl_unlearn.data import replay
+from trl_unlearn.rewards.backbone import Backbone
 
 aten = torch.ops.aten
 SHORT = {"steps": 30, "seeds": [0, 1], "eval.max_steps": 3}
@@ -36,6 +40,8 @@ class OneDevice(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         devices = {tensor.device.type for tensor in tensors if tensor.dim() or tensor.is_meta}
+        if operation is aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.zeros((), dtype=args[0].dtype).item()
         if operation is aten._to_copy.default and args[0].is_meta:
             if kwargs.get("device") == torch.device("cpu"):
                 return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
@@ -59,6 +65,26 @@ def test_no_tensor_is_left_on_the_cpu(train, on_meta, case):
     run = trl_unlearn.resume(train(*config, SHORT, **provided, callback=stop_at(20)), **provided)
     assert (summary(run)["device"], summary(run)["finished"]) == ("meta", True)
     assert {aten.index_select, aten._fused_adam_} <= on_meta.on_meta
+
+
+@pytest.mark.parametrize("case", FEATURE_CASES)
+def test_no_tensor_of_a_reward_model_is_left_on_the_cpu(train, on_meta, case):
+    run = train(
+        "reward_sparse", SMALL, *FEATURE_CASES[case], "batch_size=null", callback=stop_at(3)
+    )
+    assert summary(trl_unlearn.resume(run))["device"] == "meta"
+    assert {aten.mm, aten.mv} & on_meta.on_meta
+
+
+@pytest.mark.parametrize("tune", ["head", "lora", "full"])
+def test_no_tensor_of_a_text_model_is_left_on_the_cpu(
+    train, tiny_model, request, monkeypatch, tune
+):
+    config = tiny_text(tiny_model("bert"), tune) | {"batch_size": None, "steps": 1}
+    monkeypatch.setattr(Backbone, "save", lambda _, folder: folder.mkdir())  # Meta has no bytes.
+    mode = request.getfixturevalue("on_meta")
+    assert summary(train("reward_text", config))["device"] == "meta"
+    assert aten.embedding in mode.on_meta
 
 
 def test_replay_left_on_the_cpu_would_be_noticed(train, on_meta, monkeypatch):
@@ -102,3 +128,18 @@ def test_rwt_learns_on_the_gpu_and_loads_on_either_device(train):
     run = train(LEARNS, settings, env=Fork((1, 0)), source=Fork((0, 3)))
     for device in ("cpu", "cuda"):
         assert trl_unlearn.load(run, device=device).q_values(0) == pytest.approx([1, 0], abs=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [*FEATURE_CASES, "head", "lora", "full"])
+def test_a_reward_model_on_the_gpu_agrees_with_the_cpu(train, tiny_model, monkeypatch, case):
+    monkeypatch.setattr(seeding, "secret_generator", lambda: np.random.default_rng(0))
+    if case in FEATURE_CASES:
+        config, responses = ["reward_sparse", SMALL, *FEATURE_CASES[case]], np.eye(12)
+    else:
+        config, responses = ["reward_text", tiny_text(tiny_model("bert"), case)], TEXTS
+    cpu, gpu = train(*config), train(*config, "device=auto")
+    assert summary(gpu)["device"] == "cuda"
+    for device in ("cpu", "cuda"):
+        found = trl_unlearn.load(gpu, device=device).score(responses)
+        assert found == pytest.approx(trl_unlearn.load(cpu).score(responses), abs=2e-3)

@@ -122,3 +122,4 @@ class Perceptron(nn.Sequential):
 
 
 gym.register("ToyCounter-v0", Counter)
+gym.register("ToyFork-v0", Fork)

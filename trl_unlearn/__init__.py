@@ -17,20 +17,28 @@ from trl_unlearn.core.version import VERSION
 
 if TYPE_CHECKING:
     from trl_unlearn.agents.policy import Agent
+    from trl_unlearn.api.auditing import audit
     from trl_unlearn.api.evaluating import evaluate as eval
-    from trl_unlearn.api.models import load
+    from trl_unlearn.api.exporting import export
+    from trl_unlearn.api.loading import load
+    from trl_unlearn.api.predicting import predict
+    from trl_unlearn.api.reward_models import RewardModel
     from trl_unlearn.api.training import resume, train
 
 __version__ = VERSION
 __all__ = [
     "Agent",
     "Report",
+    "RewardModel",
     "RunError",
     "UserError",
+    "audit",
     "configs",
     "envs",
     "eval",
+    "export",
     "load",
+    "predict",
     "resume",
     "train",
 ]
@@ -38,8 +46,12 @@ __all__ = [
 # These import torch, which takes seconds, so they are loaded on first use.
 _LAZY = {
     "Agent": ("agents.policy", "Agent"),
+    "RewardModel": ("api.reward_models", "RewardModel"),
+    "audit": ("api.auditing", "audit"),
     "eval": ("api.evaluating", "evaluate"),
-    "load": ("api.models", "load"),
+    "export": ("api.exporting", "export"),
+    "load": ("api.loading", "load"),
+    "predict": ("api.predicting", "predict"),
     "resume": ("api.training", "resume"),
     "train": ("api.training", "train"),
 }

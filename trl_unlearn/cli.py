@@ -1,8 +1,6 @@
 """The command line. It imports torch only inside the commands that need it."""
 
-import json
 import logging
-import shlex
 import signal
 import sys
 from pathlib import Path
@@ -11,11 +9,11 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from trl_unlearn import printing
 from trl_unlearn.api import listing
 from trl_unlearn.configs.loading import load_config, to_yaml
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.version import VERSION
-from trl_unlearn.training.run_folder import RunFolder
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -26,6 +24,7 @@ app = typer.Typer(
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Device = Annotated[str, typer.Option(help="Where the network runs.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress bar.")]
 
 
@@ -62,7 +61,7 @@ def train(
     load_config(config, overrides or [])  # A typo is reported without the wait for torch.
     from trl_unlearn.api import training
 
-    _report(training.train(config, overrides or [], out=out, progress=not quiet), as_json)
+    printing.run(training.train(config, overrides or [], out=out, progress=not quiet), as_json)
 
 
 @app.command()
@@ -75,7 +74,7 @@ def resume(
     """Continue a run from its last checkpoint."""
     from trl_unlearn.api import training
 
-    _report(training.resume(run, device=device, progress=not quiet), as_json)
+    printing.run(training.resume(run, device=device, progress=not quiet), as_json)
 
 
 @app.command("eval")
@@ -83,23 +82,70 @@ def evaluate(
     run: Run,
     episodes: Annotated[int, typer.Option(help="How many to play.")] = 100,
     seed: Annotated[int, typer.Option(help="Chooses the episodes.")] = 0,
-    device: Annotated[str, typer.Option(help="Where the network runs.")] = "cpu",
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Preferences to score a reward model on.")
+    ] = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Score a run's shipped model on new episodes."""
+    """Score a run's shipped model on new episodes, or on held-out preferences."""
     from trl_unlearn.api import evaluating
 
-    result = evaluating.evaluate(run, episodes=episodes, seed=seed, device=device)
+    result = evaluating.evaluate(run, episodes=episodes, seed=seed, device=device, data=data)
+    (printing.as_json if as_json else printing.evaluation)(result)
+
+
+@app.command()
+def predict(
+    run: Run,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table, or an NPZ.")],
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Print a reward for each row of a file, as CSV."""
+    from trl_unlearn.api import predicting
+
+    columns = predicting.predict(run, file, device=device)
+    (printing.as_json if as_json else printing.as_csv)(columns)
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="A new folder; RUN-export if left out.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a text reward model as a one-label classifier for transformers and TRL."""
+    from trl_unlearn.api import exporting
+
+    folder = str(exporting.export(run, out=out))
     if as_json:
-        print(json.dumps(result, indent=2))
-        return
-    for each in result["runs"]:
+        printing.as_json({"folder": folder})
+    else:
         print(
-            f"seed {each['seed']}: return {each['return']:.4g} over {episodes} episodes "
-            f"(standard deviation {each['return_std']:.3g}, length {each['episode_length']:.4g})"
+            printing.printable(
+                f"Load it with AutoModelForSequenceClassification.from_pretrained({folder!r})"
+            )
         )
-    if len(result["runs"]) > 1:
-        print(f"mean return {result['return']:.4g}")
+
+
+@app.command()
+def audit(
+    run: Run,
+    trials: Annotated[
+        int | None, typer.Option(help="How many canaries; more can show a higher epsilon.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Test a reward model's privacy claim with canaries. Exits with 1 if they refute it."""
+    from trl_unlearn.api import auditing
+
+    result = auditing.audit(run, trials=trials)
+    (printing.as_json if as_json else printing.audit)(result)
+    if result["refuted"]:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -114,40 +160,13 @@ def configs(
         config = load_config(name)
         print(config.model_dump_json(indent=2) if as_json else to_yaml(config).rstrip())
     elif as_json:
-        print(json.dumps(listing.configs(), indent=2))
+        printing.as_json(listing.configs())
     else:
-        _print_table(listing.configs())
-
-
-def _report(run: Path, as_json: bool) -> None:
-    summary = RunFolder(run).read_summary()
-    if as_json:
-        print(json.dumps({"run": str(run)} | summary, indent=2))
-        return
-    seeds = f", mean of {len(summary['seeds'])} seeds" if "seeds" in summary else ""
-    print(
-        f"{_printable(str(run))}: step {summary['step']:,} of {summary['steps']:,} "
-        f"on {summary['device']}{seeds}"
-    )
-    _print_table({f"  {tag}": f"{value:.4g}" for tag, value in summary["metrics"].items()})
-    if summary.get("model_step", summary["step"]) != summary["step"]:
-        print(f"The model has the best evaluated weights, from step {summary['model_step']:,}.")
-    print(f"Curves: tensorboard --logdir {_printable(shlex.quote(str(run)))}")
-
-
-def _print_table(rows: dict[str, str]) -> None:
-    width = max(map(len, rows), default=0)
-    for name, value in rows.items():
-        print(_printable(f"{name:<{width}}  {value}"))
-
-
-def _printable(text: str) -> str:
-    """One line, in which a user's text cannot steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+        printing.table(listing.configs())
 
 
 def _exit(status: int, message: str) -> NoReturn:
-    print(_printable(" ".join(message.split())), file=sys.stderr)
+    print(printing.printable(" ".join(message.split())), file=sys.stderr)
     sys.exit(status)
 
 

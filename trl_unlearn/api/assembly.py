@@ -1,4 +1,4 @@
-"""Builds the job that a config describes."""
+"""Builds the job that a DQN config describes."""
 
 import functools
 import logging
@@ -17,7 +17,8 @@ from trl_unlearn.api.environments import Copies
 from trl_unlearn.api.machine import require_memory
 from trl_unlearn.api.models import build_network, describe_model
 from trl_unlearn.api.provided import Provided
-from trl_unlearn.configs.schema import Config, Source
+from trl_unlearn.api.setup import Setup
+from trl_unlearn.configs.dqn import DqnConfig, Source
 from trl_unlearn.core.interfaces import Array, Evaluator
 from trl_unlearn.core.people import roster_visit, source_visit
 from trl_unlearn.core.seeding import derive_seed, generator
@@ -30,6 +31,7 @@ from trl_unlearn.training.collector import Collector
 from trl_unlearn.training.lane import Lane
 from trl_unlearn.training.online import Cadence, OnlineJob, Stream
 from trl_unlearn.training.shipping import Shipping
+from trl_unlearn.training.trainer import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +39,14 @@ logger = logging.getLogger(__name__)
 FLOATS_PER_PASS = 2**18
 
 
-def build_job(
-    config: Config,
+def assemble_agents(
+    config: DqnConfig,
     seeds: Sequence[int],
     provided: Provided,
     device: torch.device,
     cleanup: ExitStack,
     is_new: bool,
-) -> OnlineJob:
+) -> Setup:
     """A mistake in the set-up shows here, before a file is written."""
     targets = Copies(provided.target_factory(config), "env", cleanup)
     codecs = targets.codecs
@@ -96,10 +98,22 @@ def build_job(
 
     evaluators = _evaluators(config, seeds, targets, policy) if config.eval.every else []
     shipping = Shipping(learner, description, config.eval.keep_best)
-    return OnlineJob(seeds, learner, target, source, _cadence(config, codecs), evaluators, shipping)
+    job = OnlineJob(seeds, learner, target, source, _cadence(config, codecs), evaluators, shipping)
+    label = {"rwt": "RWT-DQN", "pool": "pooled DQN", "none": "DQN"}[config.transfer.mode]
+    return Setup(job, _schedule(config), label)
 
 
-def _try_out(config: Config, targets: Copies, first_lane: Lane) -> None:
+def _schedule(config: DqnConfig) -> Schedule:
+    return Schedule(
+        steps=config.steps,
+        log_every=config.log.every or min(1000, max(1, config.steps // 100)),
+        eval_every=config.eval.every,
+        checkpoint_every=config.checkpoint.every,
+        checkpoint_seconds=config.checkpoint.seconds,
+    )
+
+
+def _try_out(config: DqnConfig, targets: Copies, first_lane: Lane) -> None:
     """The reset is the one that training begins with, so no person gets an extra episode."""
     with targets.first_use("at its first reset"):
         first_lane.observe()
@@ -113,11 +127,11 @@ def _try_out(config: Config, targets: Copies, first_lane: Lane) -> None:
         logger.warning("transfer.mode is none, so the source is not used")
 
 
-def _capacity(config: Config) -> int:
+def _capacity(config: DqnConfig) -> int:
     return min(config.dqn.buffer_size, config.steps)
 
 
-def _update_rule(config: Config, network: QNetwork) -> UpdateRule:
+def _update_rule(config: DqnConfig, network: QNetwork) -> UpdateRule:
     dqn, correction = config.dqn, config.transfer.correction
     if config.transfer.mode != "rwt":
         return DqnUpdate(network, lr=config.lr, max_norm=dqn.max_grad_norm, loss=dqn.loss)
@@ -132,7 +146,7 @@ def _update_rule(config: Config, network: QNetwork) -> UpdateRule:
 
 
 def _stream(
-    config: Config,
+    config: DqnConfig,
     seeds: Sequence[int],
     codecs: Codecs,
     policy: GreedyPolicy,
@@ -162,7 +176,7 @@ def _stream(
     return Stream(Collector(lanes, acting, policy, codecs.actions.count), replay, exploration)
 
 
-def _cadence(config: Config, codecs: Codecs) -> Cadence:
+def _cadence(config: DqnConfig, codecs: Codecs) -> Cadence:
     dqn = config.dqn
     widest = max(codecs.observations.feature_count, codecs.actions.count, *config.network.hidden)
     per_pass = max(1, FLOATS_PER_PASS // (widest * config.batch_size))
@@ -179,7 +193,7 @@ def episode_evaluator(
 
 
 def _evaluators(
-    config: Config, seeds: Sequence[int], copies: Copies, policy: GreedyPolicy
+    config: DqnConfig, seeds: Sequence[int], copies: Copies, policy: GreedyPolicy
 ) -> list[Evaluator]:
     episodes = range(config.eval.episodes)
     reset_seeds = [[derive_seed(seed, "eval", episode) for episode in episodes] for seed in seeds]

@@ -9,8 +9,11 @@ import numpy as np
 from trl_unlearn.api.assembly import episode_evaluator
 from trl_unlearn.api.environments import Copies
 from trl_unlearn.api.machine import resolve_device, using_threads
-from trl_unlearn.api.models import load_policy, open_run, seed_folders
+from trl_unlearn.api.models import load_policy
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.runs import open_run, seed_folders
+from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
 
 
@@ -22,13 +25,24 @@ def evaluate(
     device: str = "cpu",
     env: Any = None,
     network: Any = None,
+    data: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Play the shipped model greedily, on episodes that neither trained nor selected it.
 
     `seed` chooses the episodes. The result has the mean `return`, and under `runs` each training
     seed's own figures. Nothing is written.
+
+    A reward model is scored on the preferences in `data`, or else on the run's held-out ones.
     """
+    folder, config = open_run(run, {"device": device})
+    if not isinstance(config, DqnConfig):
+        from trl_unlearn.api.reward_models import evaluate_rewards
+
+        return evaluate_rewards(folder, config, data)
+    if data is not None:
+        raise UserError("an agent is scored in its environment, not on a file")
     folder, config = open_run(run, {"eval.episodes": episodes, "device": device})
+    assert isinstance(config, DqnConfig)
     provided = Provided(env=env, network=network)
     reset_seeds = [
         [derive_seed(seed, "held out", episode) for episode in range(config.eval.episodes)]

@@ -40,16 +40,16 @@ def require_memory(needed: int, device: torch.device, what: str) -> None:
 
 
 @contextmanager
-def using_threads(count: int) -> Iterator[None]:
+def using_threads(count: int | None) -> Iterator[None]:
     previous = torch.get_num_threads()
-    torch.set_num_threads(count)
+    torch.set_num_threads(count or previous)
     try:
         yield
     finally:
         torch.set_num_threads(previous)
 
 
-def library_versions() -> dict[str, str]:
-    libraries = ("torch", "tensordict", "gymnasium", "numpy")
+def library_versions(*more: str) -> dict[str, str]:
+    libraries = ("torch", "tensordict", "gymnasium", "numpy", *more)
     own = {"trl_unlearn": VERSION, "python": platform.python_version()}
     return own | {name: metadata.version(name) for name in libraries}

@@ -7,7 +7,12 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
-SHOWN = {"train/return": "return", "eval/return": "eval"}
+SHOWN = {
+    "train/return": "return",
+    "eval/return": "eval",
+    "eval/accuracy": "accuracy",
+    "privacy/epsilon": "epsilon",
+}
 
 
 def mean_metrics(members: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -11,7 +11,8 @@ import gymnasium as gym
 from torch import nn
 
 from trl_unlearn.agents.networks import NetworkFactory
-from trl_unlearn.configs.schema import FROM_PYTHON, Config, Network
+from trl_unlearn.configs.dqn import FROM_PYTHON, DqnConfig, Network
+from trl_unlearn.configs.loading import Config
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.importing import import_attribute, import_path
 from trl_unlearn.envs.making import env_factory
@@ -41,13 +42,15 @@ class Provided:
     def require_named_in(self, config: Config) -> None:
         """A run goes on with what it began with."""
         for key, name in self.as_overrides().items():
+            if not isinstance(config, DqnConfig):
+                raise UserError(f"a {config.method} run has no {key}")
             if name != (recorded := operator.attrgetter(key)(config)):
                 raise UserError(f"this run's {key} is {recorded}, and cannot be replaced")
 
-    def target_factory(self, config: Config) -> EnvFactory:
+    def target_factory(self, config: DqnConfig) -> EnvFactory:
         return env_factory(_choose(self.env, config.env.id, "env"), config.env.kwargs, "env")
 
-    def source_factory(self, config: Config) -> EnvFactory:
+    def source_factory(self, config: DqnConfig) -> EnvFactory:
         source = config.transfer.source
         if source.id is None:
             given, kwargs = (

@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from trl_unlearn.api.cohort import Cohort
-from trl_unlearn.api.models import open_run, seed_folders
 from trl_unlearn.api.progress import mean_metrics
 from trl_unlearn.api.provided import Provided
-from trl_unlearn.configs.loading import ConfigSource, Overrides, load_config, to_yaml
-from trl_unlearn.configs.schema import Config
+from trl_unlearn.api.runs import open_run, seed_folders
+from trl_unlearn.configs.loading import Config, ConfigSource, Overrides, load_config, to_yaml
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import write_text
 from trl_unlearn.core.report import Callback
@@ -52,7 +51,7 @@ def train(
         with _creating(out):
             if chosen:
                 chosen.require_unused()
-        cohort = Cohort(settings.for_each_seed(), provided, cleanup, is_new=True)
+        cohort = Cohort(settings.for_each_seed(), provided, cleanup)
         with _creating(out):
             folder = chosen or _claim_default_folder(config)
             cleanup.enter_context(folder.locked())
@@ -86,7 +85,8 @@ def resume(
         # A kill while the seeds were being saved leaves some a checkpoint behind the others.
         by_step: dict[int, dict[RunFolder, Config]] = {}
         folders = _open_seed_folders(folder, settings, locks)
-        for own, config in zip(folders, settings.for_each_seed(), strict=True):
+        configs: Sequence[Config] = settings.for_each_seed()
+        for own, config in zip(folders, configs, strict=True):
             is_finished = own.read_summary().get("finished")
             if own.checkpoint.exists() or not is_finished:
                 step = _checkpoint_step(own, config)
@@ -95,7 +95,7 @@ def resume(
         with _summarising_seeds(folder, settings):
             for members in by_step.values():
                 with ExitStack() as cleanup:
-                    cohort = Cohort(list(members.values()), provided, cleanup, is_new=False)
+                    cohort = Cohort(list(members.values()), provided, cleanup, next(iter(members)))
                     if not cohort.train(list(members), callback, progress):
                         break
     return folder.path
@@ -142,7 +142,8 @@ def _open_seed_folders(folder: RunFolder, settings: Config, cleanup: ExitStack) 
     """Each is locked too, since a seed's folder is a run that can be resumed by itself."""
     folders = seed_folders(folder, settings)
     if settings.seeds:
-        for own, config in zip(folders, settings.for_each_seed(), strict=True):
+        configs: Sequence[Config] = settings.for_each_seed()
+        for own, config in zip(folders, configs, strict=True):
             cleanup.enter_context(own.locked())
             if not own.config.exists():
                 write_text(own.config, to_yaml(config))
@@ -185,6 +186,7 @@ def _summarise_seeds(folder: RunFolder, settings: Config) -> None:
             {
                 "seeds": settings.seeds,
                 **{key: summaries[0][key] for key in ("method", "steps", "device", "versions")},
+                **{key: summaries[0][key] for key in ("privacy", "data") if key in summaries[0]},
                 "step": min(summary["step"] for summary in summaries),
                 "finished": all(summary["finished"] for summary in summaries),
                 "metrics": mean_metrics([summary["metrics"] for summary in summaries]),

@@ -14,13 +14,15 @@ def staging_folder(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to; it takes the place of `path` once it is safely on the disk."""
+    """Yield a path for a file or folder, which takes the place of `path` once it is on the disk."""
     staging = staging_folder(path)
-    staging.mkdir(exist_ok=True)
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
     try:
         staged = staging / path.name
         yield staged
-        flush_to_disk(staged)
+        for written in filter(Path.is_file, [staged, *staged.rglob("*")]):
+            flush_to_disk(written)
         staged.replace(path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -79,5 +79,8 @@ class Job(Stateful, Protocol):
 
     def evaluate(self) -> list[Readings]: ...
 
+    def facts(self, member: int) -> "State":
+        """What the summary says of this kind of job."""
+
     def model(self, member: int) -> "State":
         """What may be shipped. Its `step` is that of the weights in it."""

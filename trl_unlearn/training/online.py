@@ -121,6 +121,9 @@ class OnlineJob:
         self._shipping.consider(self.step, readings)
         return readings
 
+    def facts(self, member: int) -> State:
+        return {}
+
     def model(self, member: int) -> State:
         return self._shipping.model(self.step, member)
 

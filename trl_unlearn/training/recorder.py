@@ -16,6 +16,9 @@ class Recorder:
         self._folder, self._config, self._facts = folder, config, facts
         self.metrics: dict[str, float] = checkpoint["metrics"] if checkpoint else {}
         self._events = EventLog(folder.path, checkpoint["events"] if checkpoint else {})
+        self._withheld: dict[str, float] = {}
+        if checkpoint and checkpoint.get("withheld"):
+            self._events.write(checkpoint["step"], Readings(checkpoint["withheld"]))
         if checkpoint is None:
             self._events.write_text(0, "config", folder.config.read_text(encoding="utf-8"))
 
@@ -23,20 +26,28 @@ class Recorder:
         self.metrics |= readings.scalars
         self._events.write(step, readings)
 
-    def save(self, step: int, finished: bool, job_state: State, model: State) -> None:
+    def log_once_saved(self, scalars: dict[str, float]) -> None:
+        self.metrics |= scalars
+        self._withheld = scalars
+
+    def save(self, step: int, finished: bool, job_state: State, model: State, facts: State) -> None:
         """The checkpoint goes first and the summary last, so "finished" vouches for all three."""
-        self._folder.checkpoint.parent.mkdir(mode=0o700, exist_ok=True)
+        self._folder.make_private()
         version = {"format_version": FORMAT_VERSION}
         checkpoint = {
             "step": step,
             "config": self._config,
             "metrics": self.metrics,
             "events": self._events.commit(),
+            "withheld": self._withheld,
             "job": job_state,
         }
         save_state(self._folder.checkpoint, version | checkpoint)
+        if self._withheld:
+            self._events.write(step, Readings(self._withheld))
+            self._withheld = {}
         save_state(self._folder.model, version | model)
         progress = {"step": step, "finished": finished, "model_step": model["step"]}
         self._folder.write_summary(
-            self._facts | progress | {"metrics": dict(sorted(self.metrics.items()))}
+            self._facts | facts | progress | {"metrics": dict(sorted(self.metrics.items()))}
         )

@@ -37,6 +37,16 @@ class RunFolder:
         return self.path / "private" / "checkpoint.safetensors"
 
     @property
+    def backbone(self) -> Path:
+        return self.path / "backbone"
+
+    def pairs(self, split: str) -> Path:
+        return self.path / "private" / f"{split}_pairs.safetensors"
+
+    def make_private(self) -> None:
+        self.checkpoint.parent.mkdir(mode=0o700, exist_ok=True)
+
+    @property
     def _lock(self) -> Path:
         return self.path / ".lock"
 

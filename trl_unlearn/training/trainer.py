@@ -11,13 +11,18 @@ from trl_unlearn.training.recorder import Recorder
 
 @dataclass(frozen=True)
 class Schedule:
-    """In the job's steps. Each also falls due at the last step, unless it is 0, which is never."""
+    """In the job's steps. Each also falls due at the last step, unless it is 0, which is never.
+
+    With `is_private`, an evaluation is shown only once its step is in a checkpoint. A crash then
+    loses only steps that no one has seen, and taking them again spends no more privacy.
+    """
 
     steps: int
     log_every: int
     eval_every: int
     checkpoint_every: int
     checkpoint_seconds: float
+    is_private: bool = False
 
 
 class Trainer:
@@ -39,7 +44,11 @@ class Trainer:
                 min(schedule.steps, *(next_multiple(job.step, each) for each in periods if each))
             )
             logging, evaluating = self._due(schedule.log_every), self._due(schedule.eval_every)
-            if evaluating:
+            withholding = evaluating and schedule.is_private
+            if withholding:
+                for recorder, own in zip(self._recorders, job.evaluate(), strict=True):
+                    recorder.log_once_saved(own.scalars)
+            elif evaluating:
                 self._log(job.evaluate())
             if logging:
                 readings = job.take_readings()
@@ -48,7 +57,7 @@ class Trainer:
                     member.scalars["time/steps_per_second"] = speed
                 self._log(readings)
             overdue = time.perf_counter() - self._saved_at > schedule.checkpoint_seconds
-            if overdue or self._due(schedule.checkpoint_every):
+            if withholding or overdue or self._due(schedule.checkpoint_every):
                 self.save()
             yield logging or evaluating
 
@@ -66,5 +75,7 @@ class Trainer:
             return
         finished = job.step == self._schedule.steps
         for member, recorder in enumerate(self._recorders):
-            recorder.save(job.step, finished, job.member_state(member), job.model(member))
+            recorder.save(
+                job.step, finished, job.member_state(member), job.model(member), job.facts(member)
+            )
         self._saved_step, self._saved_at = job.step, time.perf_counter()

@@ -1,43 +1,29 @@
-"""Every config key, with its default and its limits."""
+"""The keys of `method: dqn`, with their defaults and limits."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
-    JsonValue,
-    field_validator,
     model_validator,
+)
+
+from trl_unlearn.configs.common import (
+    AnyCase,
+    Checkpoint,
+    Count,
+    Fraction,
+    Kwargs,
+    Log,
+    Positive,
+    Real,
+    RunConfig,
+    Section,
+    Whole,
+    Widths,
 )
 
 # Stands in a saved config for an object that was passed in Python and has no import path.
 FROM_PYTHON = "<from Python>"
-
-MAX_SEEDS = 1024
-
-
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {str(value).lower()}")
-    return value
-
-
-AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Whole = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_not_boolean)]
-Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_not_boolean)]
-Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_not_boolean)]
-Real = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
-Widths = Annotated[list[Annotated[Count, Field(le=16_384)]], Field(max_length=32)]
-Kwargs = dict[str, JsonValue]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 class Env(Section):
@@ -141,27 +127,9 @@ class Eval(Section):
     """Ship the weights with the best `eval/return`, and not the last. Needs `eval.every`."""
 
 
-class Log(Section):
-    every: Count | None = None
-    """Steps between two points of a curve. Null is a hundredth of `steps`, and at most 1,000."""
-
-
-class Checkpoint(Section):
-    every: Whole = 10_000
-    """Steps between two checkpoints. With 0, only the clock, a stop and the end make one."""
-    seconds: Positive = 300.0
-    """The longest time between two checkpoints."""
-
-
-class Config(Section):
+class DqnConfig(RunConfig):
     method: Annotated[Literal["dqn"], AnyCase] = "dqn"
     """The family of methods. RWT-DQN is `dqn` with `transfer.mode: rwt`."""
-    seed: Seed = 0
-    """Every random choice of the run comes from it."""
-    seeds: Annotated[list[Seed], Field(min_length=1, max_length=MAX_SEEDS)] | None = None
-    """Train one run for each, together, in `RUN/seed_N`."""
-    device: Annotated[str, AnyCase] = "auto"
-    """`auto` (CUDA if there is one, or else the CPU), `cpu`, `cuda`, `cuda:N` or `mps`."""
     threads: Annotated[Count, Field(le=1024)] = 1
     """CPU threads for torch. More help wide networks, images and many seeds."""
     steps: Count = 50_000
@@ -181,25 +149,8 @@ class Config(Section):
     log: Log = Log()
     checkpoint: Checkpoint = Checkpoint()
 
-    @field_validator("device")
-    @classmethod
-    def _known_device(cls, device: str) -> str:
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", device):
-            raise ValueError(f"should be auto, cpu, cuda, cuda:N or mps, not {device!r}")
-        return device
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.seeds and len(set(self.seeds)) < len(self.seeds):
-            raise ValueError("seeds lists a seed twice")
-        if self.seeds and self.seed:
-            raise ValueError("seed and seeds are both set; seeds=null trains the one seed")
         if self.network.kwargs and self.network.module is None:
             raise ValueError("network.kwargs needs network.module")
         return self
-
-    def for_each_seed(self) -> list["Config"]:
-        return [
-            self.model_copy(update={"seed": seed, "seeds": None})
-            for seed in self.seeds or [self.seed]
-        ]

@@ -1,0 +1,146 @@
+"""The keys of `method: reward`, with their defaults and limits."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from trl_unlearn.configs.common import (
+    AnyCase,
+    Checkpoint,
+    Count,
+    Positive,
+    Real,
+    RunConfig,
+    Section,
+    Seed,
+    Whole,
+    Widths,
+)
+
+
+class Generate(Section):
+    pairs: Annotated[Count, Field(le=10**7)] = 20_000
+    """Training pairs to make up. A quarter as many are held out."""
+    users: Annotated[Count, Field(le=10**7)] = 2_000
+    """The labellers that they are dealt among."""
+    features: Annotated[Count, Field(le=10**6)] = 200
+    """Features of a response. Not used for texts."""
+    nonzero: Count = 10
+    """Features that the true reward depends on."""
+    seed: Seed = 0
+    """Fixes the true reward and the pairs."""
+
+
+class Data(Section):
+    path: str | None = None
+    """The preference file. Null trains on generated data."""
+    test_path: str | None = None
+    """Held-out preferences. A file without them is trained on but not evaluated."""
+    user_column: str = "user_id"
+    """The column, or NPZ array, that says who gave each vote."""
+    generate: Generate = Generate()
+
+
+class Network(Section):
+    hidden: Widths = []
+    """Widths of the ReLU layers on features. With none the reward is linear."""
+
+
+class Reward(Section):
+    backbone: str | None = None
+    """A Hugging Face model's name or folder, for texts. Null is for features."""
+    tune: Annotated[Literal["head", "lora", "full"], AnyCase] = "head"
+    """Train a text model's linear `head`, that and `lora` adapters, or all of it (`full`)."""
+    lora_rank: Annotated[Count, Field(le=1024)] = 4
+    """The rank of the adapters, which go on every linear layer."""
+    max_length: Annotated[Count, Field(ge=8, le=2**20)] = 256
+    """Tokens that are read of a text, or the backbone's limit if that is lower."""
+    micro_batch: Count = 8
+    """Pairs in one pass of a text model. It sets the memory used, and not the result."""
+    sparsity: Count | None = None
+    """How many weights of a linear reward may be non-zero. Null is all."""
+    estimator: Annotated[Literal["auto", "paper"], AnyCase] = "auto"
+    """`auto` is the best that we found. `paper` is the published one."""
+    radius: Positive = 10.0
+    """The paper's sparse estimators keep the weights' norm under this."""
+
+
+class Privacy(Section):
+    epsilon: Annotated[Positive, Field(ge=0.01, le=1000)] | None = 2.0
+    """The budget of the whole run, from 0.01 to 1,000. Null is not private."""
+    delta: Annotated[Real, Field(lt=1)] | None = None
+    """Null is a tenth of one over the number of units, and at most 1e-5. `label` also takes 0."""
+    unit: Annotated[Literal["pair", "label", "user"], AnyCase] = "pair"
+    """What is protected: a whole `pair`, its `label` alone, or all of a `user`'s votes."""
+    clip: Positive = 1.0
+    """The bound on a unit's gradient: its norm or, with `reward.sparsity`, each entry."""
+
+
+class Eval(Section):
+    every: Whole | None = None
+    """Steps between two evaluations. Null is a tenth of the run, and 0 is off."""
+
+
+class Log(Section):
+    every: Count | None = None
+    """Steps between two points of a curve. Null is a tenth of the run."""
+
+
+class RewardConfig(RunConfig):
+    method: Annotated[Literal["reward"], AnyCase] = "reward"
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    """CPU threads for torch. Null leaves them as they are."""
+    steps: Annotated[Count, Field(le=10**6)] | None = None
+    """Updates. Null is 100; with `reward.sparsity` 60, or 5 for the paper's sample-DP."""
+    lr: Positive = 1e-2
+    """The first step's learning rate: Adam's, or plain descent's if sparse or the paper's."""
+    batch_size: Count | None = None
+    """The expected number of units in an update. Null is all, which `reward.sparsity` needs."""
+    data: Data = Data()
+    network: Network = Network()
+    reward: Reward = Reward()
+    privacy: Privacy = Privacy()
+    eval: Eval = Eval()
+    log: Log = Log()
+    checkpoint: Checkpoint = Checkpoint()
+
+    @property
+    def is_linear(self) -> bool:
+        return self.reward.tune == "head" and not self.network.hidden
+
+    @property
+    def mechanism(self) -> str:
+        privacy, is_paper = self.privacy, self.reward.estimator == "paper"
+        if privacy.epsilon is None:
+            return "none"
+        is_dense = self.reward.sparsity is None
+        if privacy.unit == "label" and (is_dense or is_paper or privacy.delta == 0):
+            return "randomised_response"
+        if is_dense:
+            return "dp_sgd"
+        return "disjoint_batches" if is_paper else "pursuit"
+
+    @property
+    def updates(self) -> int:
+        if self.steps:
+            return self.steps
+        if self.mechanism == "disjoint_batches":
+            return 5  # It splits the data among its steps, so it must take few.
+        return 60 if self.reward.sparsity else 100
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        reward, privacy, made_up = self.reward, self.privacy, self.data.generate
+        if reward.backbone is None and reward.tune != "head":
+            raise ValueError(f"reward.tune={reward.tune} needs reward.backbone")
+        if reward.backbone is not None and self.network.hidden:
+            raise ValueError("network.hidden is for features: a text model's head is linear")
+        if reward.sparsity and not self.is_linear:
+            raise ValueError("only a linear reward can be sparse: set reward.sparsity=null")
+        if reward.sparsity and self.batch_size:
+            raise ValueError("the sparse estimators choose their own batches: set batch_size=null")
+        if privacy.delta == 0 and self.mechanism not in ("none", "randomised_response"):
+            raise ValueError("privacy.delta may be 0 only with privacy.unit=label")
+        if made_up.nonzero > made_up.features:
+            raise ValueError("data.generate.nonzero is more than data.generate.features")
+        return self

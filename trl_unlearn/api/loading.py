@@ -1,0 +1,51 @@
+"""`load`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from trl_unlearn.agents.policy import Agent
+from trl_unlearn.api.machine import resolve_device
+from trl_unlearn.api.models import load_policy
+from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.runs import only_seed, open_run
+from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.envs.learned_reward import LearnedReward
+
+
+def load(run: str | os.PathLike[str], *, network: Any = None, device: str = "cpu") -> Any:
+    """The run's shipped `Agent` or `RewardModel`. It needs nothing from `private/`.
+
+    Pass `network` again if the run was given one that cannot be imported.
+    """
+    folder, config = open_run(run, {"device": device})
+    folder, provided = only_seed(folder, config), Provided(network=network)
+    if isinstance(config, DqnConfig):
+        return Agent(*load_policy(folder, provided, resolve_device(config.device)))
+    from trl_unlearn.api.reward_models import RewardModel
+
+    provided.require_named_in(config)
+    return RewardModel(folder, resolve_device(config.device))
+
+
+class _FromRun(LearnedReward):
+    """Gymnasium compares a wrapper's arguments when it makes a task again, so they are plain."""
+
+    def __init__(self, env: gym.Env[Any, Any], run: str, features: str) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, run=run, features=features)
+        super().__init__(env, load(run), features)
+
+
+def task_with_learned_reward(
+    run: str,
+    task: str = "CartPole-v1",
+    task_kwargs: Mapping[str, Any] | None = None,
+    features: str = "next_observation",
+    render_mode: str | None = None,
+) -> gym.Env[Any, Any]:
+    """Any registered task, paid by the reward model in `run`."""
+    rendering: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
+    env = gym.make(task, disable_env_checker=True, **rendering, **(task_kwargs or {}))
+    return _FromRun(env, run, features)

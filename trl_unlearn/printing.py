@@ -1,0 +1,103 @@
+"""What the commands print."""
+
+import csv
+import json
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trl_unlearn.training.run_folder import RunFolder
+
+
+def printable(text: str) -> str:
+    """One line, in which a user's text cannot steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def as_json(result: object) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def as_csv(columns: Mapping[str, Sequence[Any]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows(map(json.dumps, row) for row in zip(*columns.values(), strict=True))
+
+
+def table(rows: Mapping[str, str]) -> None:
+    width = max(map(len, rows), default=0)
+    for name, value in rows.items():
+        print(printable(f"{name:<{width}}  {value}"))
+
+
+def run(path: Path, in_json: bool) -> None:
+    summary = RunFolder(path).read_summary()
+    if in_json:
+        as_json({"run": str(path)} | summary)
+        return
+    seeds = f", mean of {len(summary['seeds'])} seeds" if "seeds" in summary else ""
+    print(
+        f"{printable(str(path))}: step {summary['step']:,} of {summary['steps']:,} "
+        f"on {summary['device']}{seeds}"
+    )
+    table({f"  {tag}": f"{value:.4g}" for tag, value in summary["metrics"].items()})
+    if summary.get("model_step", summary["step"]) != summary["step"]:
+        print(f"The model has the best evaluated weights, from step {summary['model_step']:,}.")
+    for split, counts in summary.get("data", {}).items():
+        listed = ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in counts.items())
+        print(f"{split.capitalize()} data: {listed}.")
+    if "privacy" in summary:
+        _guarantee(summary["privacy"])
+        if seeds and summary["privacy"]["epsilon"] is not None:
+            print("That is for one seed's model. Releasing several spends it once for each.")
+    print(f"Curves: tensorboard --logdir {printable(shlex.quote(str(path)))}")
+
+
+def _guarantee(privacy: Mapping[str, Any]) -> None:
+    if privacy["epsilon"] is None:
+        print("This model is not private.")
+        return
+    print(
+        f"Privacy: epsilon {privacy['epsilon']:.4g} and delta {privacy['delta']:.3g} "
+        f"for each {privacy['unit']}."
+    )
+    table({"  neighbours": privacy["neighbours"], "  accountant": privacy["accountant"]})
+    print("Not covered:", *(f"  {each}" for each in privacy["not_covered"]), sep="\n")
+
+
+def evaluation(result: Mapping[str, Any]) -> None:
+    score = "return" if "return" in result else "accuracy"
+    for each in result["runs"]:
+        if score == "return":
+            rest = (
+                f"over {result['episodes']} episodes "
+                f"(standard deviation {each['return_std']:.3g}, "
+                f"length {each['episode_length']:.4g})"
+            )
+        else:
+            rest = f"on {result['pairs']:,} pairs (loss {each['loss']:.4g})"
+        print(f"seed {each['seed']}: {score} {each[score]:.4g} {rest}")
+    if len(result["runs"]) > 1:
+        print(f"mean {score} {result[score]:.4g}")
+    if "longer_wins" in result:
+        print(f'"The longer text wins" scores {result["longer_wins"]:.4g}.')
+
+
+def audit(result: Mapping[str, Any]) -> None:
+    claim = result["epsilon"]
+    print(f"Epsilon, from {result['trials']:,} canaries at {result['confidence']:.0%} confidence:")
+    table(
+        {
+            "  claimed": "none" if claim is None else f"{claim:.4g}",
+            "  lower bound": f"{result['lower_bound']:.3g}",
+            "  lower bound with the noise removed": f"{result['lower_bound_without_noise']:.3g}",
+        }
+    )
+    if result["refuted"]:
+        print("The claim is REFUTED: do not release this model.")
+    elif claim is not None and result["lower_bound_without_noise"] <= claim:
+        print("This test could not have refuted the claim: raise --trials.")
+    elif claim is not None:
+        print("The claim stands.")

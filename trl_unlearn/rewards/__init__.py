@@ -1,0 +1,1 @@
+"""Reward models, and the estimators that fit them privately."""

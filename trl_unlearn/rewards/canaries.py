@@ -1,0 +1,56 @@
+"""Trains a run's own estimator, with its own noise, on the data that would expose a unit most.
+
+A canary is a unit with huge features that no other unit has. A coin decides whether it is in the
+data or, for labels, which way it votes. Its reward afterwards is the attacker's score.
+"""
+
+import dataclasses
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.rewards.comparisons import Comparisons, LinearComparisons, NetworkComparisons
+from trl_unlearn.rewards.learner import RewardLearner, Tuning
+from trl_unlearn.rewards.plan import Plan
+from trl_unlearn.rewards.scorers import Inputs, feature_scorer
+from trl_unlearn.rewards.units import Units
+
+# A dense estimator treats each weight by itself, so one training serves many independent canaries.
+DENSE_CANARIES = 128
+# No multiple of the votes, so that some users are split between two passes.
+VOTES_OF_A_USER, PAIRS_PER_PASS = 3, 200
+SIZE_OVER_CLIP = 1000.0
+DECOYS = 4
+
+
+def canary_scores(plan: Plan, tuning: Tuning, through_opacus: bool, present: Array) -> Array:
+    # So slow a rate that the loss stays at its steepest, and every step tells as much as it can.
+    tuning = dataclasses.replace(tuning, lr=1e-6 / (SIZE_OVER_CLIP * plan.clip) ** 2)
+    together = 1 if plan.sparsity else DENSE_CANARIES
+    rounds = (present[at : at + together] for at in range(0, len(present), together))
+    return np.concatenate([_one_training(plan, tuning, through_opacus, each) for each in rounds])
+
+
+def _one_training(plan: Plan, tuning: Tuning, through_opacus: bool, present: Array) -> Array:
+    directions = torch.eye(len(present))
+    if plan.sparsity:
+        # Behind features that no one has, so that the choice of the support is tested too.
+        directions = functional.pad(torch.ones(1, plan.sparsity), (DECOYS * plan.sparsity, 0))
+    sizes = SIZE_OVER_CLIP * plan.clip * np.where(present, 1, -1 if plan.unit == "label" else 0)
+    owners = np.repeat(np.arange(len(present)), VOTES_OF_A_USER if plan.unit == "user" else 1)
+    chosen = (torch.tensor(sizes, dtype=torch.float32)[:, None] * directions)[owners]
+
+    scorer = feature_scorer(directions.shape[1], [], tuning.seed)
+    comparisons: Comparisons = LinearComparisons(scorer.head, chosen)
+    if through_opacus:
+        take, rows = (
+            Inputs.from_features(torch.cat([chosen, -chosen]) / 2).take,
+            np.arange(len(owners)),
+        )
+        comparisons = NetworkComparisons(scorer, take, rows, rows + len(rows), PAIRS_PER_PASS)
+    learner = RewardLearner(plan, scorer, comparisons, Units.from_keys(owners), tuning)
+    for step in range(plan.steps):
+        learner.update(step)
+    return Inputs.from_features(directions).through(scorer).numpy()

@@ -1,0 +1,74 @@
+"""The job of fitting reward models to fixed pairs, one for each seed."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from trl_unlearn.core.errors import RunError
+from trl_unlearn.core.interfaces import Readings
+from trl_unlearn.core.state import State
+from trl_unlearn.rewards.learner import RewardLearner
+from trl_unlearn.rewards.scorers import Scorer
+
+
+class RewardJob:
+    """`description` goes in the model file, and `counts` in the summary."""
+
+    def __init__(
+        self,
+        learners: Sequence[RewardLearner],
+        held_out: Callable[[Scorer], dict[str, float]] | None,
+        description: State,
+        counts: State,
+    ) -> None:
+        self.step = 0
+        self._learners, self._held_out = learners, held_out
+        self._description, self._counts = description, counts
+        self._losses: list[list[float]] = [[] for _ in learners]
+
+    def advance(self, limit: int) -> None:
+        for learner, losses in zip(self._learners, self._losses, strict=True):
+            if self.step >= learner.plan.steps:
+                raise RunError("the privacy budget is spent")
+            if (loss := learner.update(self.step)) is not None:
+                if not math.isfinite(loss):
+                    raise RunError(
+                        f"at step {self.step + 1}, train/loss is not finite; a lower lr may help"
+                    )
+                losses.append(loss)
+        self.step += 1
+
+    def take_readings(self) -> list[Readings]:
+        readings = [Readings() for _ in self._learners]
+        for own, learner, losses in zip(readings, self._learners, self._losses, strict=True):
+            if learner.plan.is_private:
+                own.scalars["privacy/epsilon"] = learner.plan.spent(self.step)
+            elif losses:
+                own.scalars["train/loss"] = sum(losses) / len(losses)
+            losses.clear()
+        return readings
+
+    def evaluate(self) -> list[Readings]:
+        assert self._held_out is not None
+        return [Readings(self._held_out(learner.scorer)) for learner in self._learners]
+
+    def _sound_weights(self, member: int) -> dict[str, Tensor]:
+        weights = self._learners[member].weights()
+        if not all(each.cpu().isfinite().all() for each in weights.values()):
+            raise RunError(f"at step {self.step}, the weights are not finite; a lower lr may help")
+        return weights
+
+    def model(self, member: int) -> State:
+        privacy, weights = self.facts(member)["privacy"], self._sound_weights(member)
+        return self._description | {"step": self.step, "privacy": privacy, "weights": weights}
+
+    def facts(self, member: int) -> State:
+        return {"privacy": self._learners[member].plan.statement(self.step), "data": self._counts}
+
+    def member_state(self, member: int) -> State:
+        return self._learners[member].state() | {"losses": self._losses[member]}
+
+    def load_member_state(self, member: int, state: State) -> None:
+        self._learners[member].load_state(state)
+        self._losses[member] = state["losses"]

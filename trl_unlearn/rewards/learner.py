@@ -1,0 +1,85 @@
+"""One reward model with the estimator that its plan calls for."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor, optim
+
+from trl_unlearn.core import seeding
+from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.rewards.comparisons import Comparisons, LinearComparisons
+from trl_unlearn.rewards.dense import DenseEstimator
+from trl_unlearn.rewards.labels import Labels
+from trl_unlearn.rewards.plan import Plan
+from trl_unlearn.rewards.scorers import Scorer, trained_weights
+from trl_unlearn.rewards.sparse import BoundedGradients, DisjointBatches, Pursuit
+from trl_unlearn.rewards.units import Units
+
+
+class Estimator(Protocol):
+    def update(self, step: int) -> float | None:
+        """Take the step with this number, from 0. The loss that it may return is not private."""
+
+    def state(self) -> State: ...
+
+    def load_state(self, state: State) -> None: ...
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Settings that the guarantee does not depend on."""
+
+    lr: float
+    as_published: bool
+    radius: float
+    seed: int
+
+
+class RewardLearner:
+    def __init__(
+        self, plan: Plan, scorer: Scorer, comparisons: Comparisons, units: Units, tuning: Tuning
+    ) -> None:
+        self.plan, self.scorer = plan, scorer
+        secret = seeding.secret_generator()
+        flip = plan.noise if plan.mechanism == "randomised_response" else 0.0
+        self._labels = labels = Labels(len(units.owners), flip, tuning.as_published, secret)
+
+        self._estimator: Estimator
+        if plan.sparsity is None:
+            optimiser = (optim.SGD if tuning.as_published else optim.Adam)(
+                comparisons.weights, tuning.lr
+            )
+            self._estimator = DenseEstimator(
+                plan, comparisons, labels, units, optimiser, tuning.seed, secret
+            )
+            return
+        assert isinstance(comparisons, LinearComparisons)
+        gradients = BoundedGradients(comparisons, labels, units, plan.clip)
+        radius = tuning.radius if tuning.as_published else math.inf
+        if plan.mechanism == "disjoint_batches":
+            self._estimator = DisjointBatches(plan, gradients, units, tuning.lr, radius, secret)
+        else:
+            self._estimator = Pursuit(plan, gradients, tuning.lr, radius, secret)
+
+    def update(self, step: int) -> float | None:
+        """The training loss, unless showing it would break the guarantee."""
+        loss = self._estimator.update(step)
+        return None if self.plan.is_private else loss
+
+    def weights(self) -> dict[str, Tensor]:
+        return trained_weights(self.scorer)
+
+    def state(self) -> State:
+        return {
+            "plan": dataclasses.asdict(self.plan),
+            "weights": self.weights(),
+            "signs": self._labels.signs,
+            "estimator": self._estimator.state(),
+        }
+
+    def load_state(self, state: State) -> None:
+        copy_into(self.weights(), state["weights"])
+        self._labels.signs.copy_(state["signs"])
+        self._estimator.load_state(state["estimator"])

@@ -1,0 +1,79 @@
+"""Networks from a batch of responses to one reward each, and their use on many."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.seeding import derive_seed
+from trl_unlearn.rewards.comparisons import Take, passes
+
+FLOATS_PER_PASS = 2**20
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Responses on their way into a network. `lengths` has one for each, in rising order."""
+
+    take: Take
+    lengths: Array
+    per_pass: int
+
+    @classmethod
+    def from_features(cls, features: Tensor) -> "Inputs":
+        def take(items: Array) -> Tensor:
+            return features.index_select(0, torch.from_numpy(items).to(features.device))
+
+        return cls(take, np.zeros(len(features)), max(1, FLOATS_PER_PASS // features.shape[1]))
+
+    @torch.no_grad()
+    def through(self, network: nn.Module) -> Tensor:
+        """Only equal lengths share a pass. Some models read their padding, and one text would
+        then change the features of others.
+        """
+        groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(self.lengths)) + 1)
+        return torch.cat(
+            [network(self.take(part)) for group in groups for part in passes(group, self.per_pass)]
+        )
+
+
+@contextmanager
+def initialising(seed: int) -> Iterator[None]:
+    """Modules start from the global generator, so it is borrowed and then put back."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "reward model"))
+        yield
+
+
+class Scorer(nn.Module):
+    """A linear head on a body. A bias would cancel in every pair, so none is trained."""
+
+    def __init__(self, body: nn.Module, head: nn.Linear) -> None:
+        super().__init__()
+        self.body, self.head = body, head
+
+    def forward(self, responses: Tensor) -> Tensor:
+        rewards: Tensor = self.head(self.body(responses))[:, 0]
+        return rewards
+
+
+def feature_scorer(features: int, hidden: Sequence[int], seed: int) -> Scorer:
+    widths = [features, *hidden]
+    with initialising(seed):
+        layers = [
+            part for sizes in itertools.pairwise(widths) for part in (nn.Linear(*sizes), nn.ReLU())
+        ]
+        head = nn.Linear(widths[-1], 1, bias=False)
+    if not hidden:
+        nn.init.zeros_(head.weight)
+    return Scorer(nn.Sequential(*layers), head).eval()
+
+
+def trained_weights(scorer: nn.Module) -> dict[str, Tensor]:
+    """Live views."""
+    return {name: each.detach() for name, each in scorer.named_parameters() if each.requires_grad}

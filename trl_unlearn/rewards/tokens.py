@@ -1,0 +1,98 @@
+"""Exchanges as token ids, cut to length at the prompt first."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.preferences import Exchange
+from trl_unlearn.rewards.scorers import Inputs
+
+# Marks padding apart from any token, since a text may hold the token that pads.
+PADDING = -1
+TEXTS_PER_CALL = 256
+
+
+class Tokens:
+    """`sequences` are distinct and sorted, so their order says nothing of which one was chosen.
+
+    `places` gives each exchange's sequence, and `was_cut` whether it lost tokens.
+    """
+
+    def __init__(self, tokenizer: Any, exchanges: Sequence[Exchange], max_length: int) -> None:
+        encoded = list(_encode(tokenizer, exchanges, max_length))
+        distinct = sorted({ids for ids, _ in encoded}, key=lambda ids: (len(ids), ids))
+        place_of = {ids: place for place, ids in enumerate(distinct)}
+        self.sequences = [np.frombuffer(ids, np.int32) for ids in distinct]
+        self.places = np.array([place_of[ids] for ids, _ in encoded], dtype=np.int64)
+        self.was_cut = np.array([was_cut for _, was_cut in encoded], dtype=bool)
+
+    def inputs(self, per_pass: int, device: torch.device) -> Inputs:
+        def take(items: Array) -> Tensor:
+            rows = [torch.tensor(self.sequences[item], dtype=torch.int64) for item in items]
+            return pad_sequence(rows, batch_first=True, padding_value=PADDING).to(device)
+
+        return Inputs(take, np.array([len(each) for each in self.sequences]), per_pass)
+
+
+def _render(tokenizer: Any, exchange: Exchange) -> tuple[str, int]:
+    """The text, and where its reply starts."""
+    prompt, reply = exchange
+    if isinstance(prompt, str) and isinstance(reply, str):
+        return prompt + reply, len(prompt)
+    assert isinstance(prompt, tuple)
+    assert isinstance(reply, tuple)
+    messages = [{"role": role, "content": content} for role, content in prompt + reply]
+    try:
+        text = tokenizer.apply_chat_template(messages, tokenize=False)
+    except Exception as error:
+        raise UserError(
+            f"the backbone's chat template refuses the conversation "
+            f"that ends in {exchange.reply_text[-40:]!r}: {error}"
+        ) from error
+    return text, max(0, text.rfind(exchange.reply_text.strip()))
+
+
+def _encode(
+    tokenizer: Any, exchanges: Sequence[Exchange], max_length: int
+) -> Iterator[tuple[bytes, bool]]:
+    special = set(tokenizer.all_special_ids)
+    for start in range(0, len(exchanges), TEXTS_PER_CALL):
+        batch, encoded = exchanges[start : start + TEXTS_PER_CALL], {}
+        # A chat template writes the special tokens itself.
+        for is_plain in {isinstance(each.reply, str) for each in batch}:
+            own = {
+                each: _render(tokenizer, each)
+                for each in batch
+                if isinstance(each.reply, str) == is_plain
+            }
+            found = tokenizer(
+                [text for text, _ in own.values()],
+                add_special_tokens=is_plain,
+                return_offsets_mapping=True,
+                verbose=False,
+            )
+            for (each, (_, reply_start)), ids, spans in zip(
+                own.items(), found["input_ids"], found["offset_mapping"], strict=True
+            ):
+                prompt_end = max(
+                    (at + 1 for at, (_, end) in enumerate(spans) if 0 < end <= reply_start),
+                    default=0,
+                )
+                kept = cut(ids or [tokenizer.pad_token_id], prompt_end, max_length, special)
+                encoded[each] = np.array(kept, np.int32).tobytes(), len(kept) < len(ids)
+        yield from (encoded[each] for each in batch)
+
+
+def cut(ids: list[int], prompt_end: int, max_length: int, special: set[int]) -> list[int]:
+    """Drop the prompt's oldest tokens, then the reply's last. A special token at an end stays."""
+    if (excess := len(ids) - max_length) <= 0:
+        return ids
+    first, last = int(ids[0] in special), len(ids) - (ids[-1] in special)
+    from_prompt = min(excess, max(0, min(prompt_end, last) - first))
+    return ids[:first] + ids[first + from_prompt : last - (excess - from_prompt)] + ids[last:]
