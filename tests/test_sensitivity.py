@@ -1,0 +1,186 @@
+"""One unit moves a sum no further than the noise assumes, and wrong variants move it more."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from reward_helpers import ARCHITECTURES
+
+from trl_unlearn import UserError
+from trl_unlearn.core.preferences import Exchange
+from trl_unlearn.ops.mechanisms import clipped_sum
+from trl_unlearn.ops.preferences import preference_loss
+from trl_unlearn.rewards import comparisons as comparing
+from trl_unlearn.rewards.backbone import load_backbone
+from trl_unlearn.rewards.comparisons import LinearComparisons, NetworkComparisons, looped_gradients
+from trl_unlearn.rewards.labels import Labels
+from trl_unlearn.rewards.scorers import Inputs, feature_scorer
+from trl_unlearn.rewards.sparse import BoundedGradients
+from trl_unlearn.rewards.text import TextBody, require_separable, text_scorer
+from trl_unlearn.rewards.tokens import Tokens
+from trl_unlearn.rewards.units import Units
+
+CLIP, WIDTH, ROUNDING = 0.7, 4, 1e-4
+OWNERS = {"pair": np.arange(7), "user": np.array([2, 0, 0, 1, 0, 0, 0])}
+
+
+def true_labels(pairs):
+    return Labels(pairs, 0.0, False, np.random.default_rng(0))
+
+
+def on_features(kind, responses):
+    """`responses` is `[pairs, 2, WIDTH]`."""
+    scorer = feature_scorer(WIDTH, [3] if kind == "mlp" else [], 0)
+    responses = torch.tensor(responses, dtype=torch.float32)
+    if kind != "mlp":
+        scorer.head.weight.data.copy_(torch.tensor([[0.3, 0.0, -0.2, 0.1]]))
+        return LinearComparisons(scorer.head, responses[:, 0] - responses[:, 1])
+    rows = 2 * np.arange(len(responses))
+    return NetworkComparisons(
+        scorer, Inputs.from_features(responses.flatten(0, 1)).take, rows, rows + 1, 2
+    )
+
+
+def fast_sum(comparisons, owners, clip=CLIP):
+    units = Units.from_keys(owners)
+    return comparisons.sum_of_clipped(units.rows, true_labels(len(owners)), units, clip)
+
+
+def assert_equal_to_a_loop(comparisons, owners):
+    each = looped_gradients(comparisons, np.arange(len(owners)), preference_loss)
+    means = [each[owners == owner].mean(0) for owner in set(owners)]
+    clip = float(np.median([mean.norm() for mean in means]))  # Some are cut, and some are not.
+    assert clip > 0
+    slow = sum(mean * min(1, clip / (mean.norm() + 1e-12)) for mean in means)
+    torch.testing.assert_close(
+        fast_sum(comparisons, owners, clip), slow, rtol=1e-3, atol=1e-4 * clip
+    )
+
+
+@pytest.mark.parametrize("unit", OWNERS)
+@pytest.mark.parametrize("kind", ["linear", "mlp"])
+def test_feature_gradients_equal_a_loop(kind, unit):
+    responses = np.random.default_rng(0).normal(size=(7, 2, WIDTH))
+    assert_equal_to_a_loop(on_features(kind, responses), OWNERS[unit])
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("tune", ["lora", "full"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_text_gradients_equal_a_loop(tiny_model, architecture, tune):
+    backbone = load_backbone(tiny_model(architecture))
+    scorer = text_scorer(backbone, tune, 2, 0)
+    require_separable(scorer, backbone)
+    tokens = Tokens(
+        backbone.tokenizer, [Exchange("", "ab cd efg hij klm"[n:]) for n in range(14)], 99
+    )
+    take = tokens.inputs(4, torch.device("cpu")).take
+    scorer = text_scorer(backbone, tune, 2, 0)
+    comparisons = NetworkComparisons(scorer, take, tokens.places[:7], tokens.places[7:], 2)
+    rng = torch.Generator().manual_seed(0)
+    for weight in comparisons.weights:
+        weight.data += 0.1 * torch.randn(weight.shape, generator=rng)
+    for owners in OWNERS.values():
+        assert_equal_to_a_loop(comparisons, owners)
+    assert not comparisons.pair_gradients(np.arange(1), lambda margin: 0 * margin).any()
+
+
+def test_a_model_that_mixes_pairs_is_refused(tiny_model, monkeypatch):
+    monkeypatch.setattr(TextBody, "_one_row_each", lambda *_: None)
+    backbone = load_backbone(tiny_model("bert"))
+    with pytest.raises(UserError, match="cannot give each pair's gradient"):
+        require_separable(text_scorer(backbone, "full", 2, 0), backbone)
+
+
+def neighbours(seed, unit, scale):
+    """Data, the same with one more unit, and the same with that unit replaced."""
+    rng = np.random.default_rng(seed)
+    owners, votes = OWNERS[unit], 1 if unit == "pair" else int(rng.integers(1, 9))
+    rest = rng.normal(size=(len(owners), 2, WIDTH))
+    extra = scale * (rng.normal(size=(1, 2, WIDTH)) + 0.1 * rng.normal(size=(votes, 2, WIDTH)))
+    joined = np.concatenate([2 * owners, np.full(votes, 1)])
+    return (rest, owners), *(
+        (np.concatenate([rest, each]), joined) for each in (extra, extra[:, ::-1])
+    )
+
+
+cases = {
+    "seed": st.integers(0, 10**6),
+    "unit": st.sampled_from(list(OWNERS)),
+    "scale": st.sampled_from([0.01, 1, 100, 1e14]),
+}
+
+
+def movements(kind, seed, unit, scale):
+    without, added, replaced = (
+        fast_sum(on_features(kind, responses), owners)
+        for responses, owners in neighbours(seed, unit, scale)
+    )
+    return (added - without).norm() / CLIP, (added - replaced).norm() / CLIP
+
+
+@given(kind=st.sampled_from(["linear", "mlp"]), **cases)
+def test_adding_a_unit_moves_the_sum_by_the_clip_and_replacing_by_twice(kind, seed, unit, scale):
+    on_adding, on_replacing = movements(kind, seed, unit, scale)
+    assert on_adding <= 1 + ROUNDING
+    assert on_replacing <= 2 + ROUNDING
+
+
+def test_a_user_clipped_in_pieces_would_be_noticed(monkeypatch):
+    monkeypatch.setattr(comparing, "sums_by_owner", lambda blocks: (rows for rows, _ in blocks))
+    assert max(movements("mlp", seed, "user", 100)[0] for seed in range(5)) > 2
+
+
+def sparse_movements(seed, unit, scale):
+    """Of the largest entry and of the norm on three, on adding a unit and on flipping it."""
+    sums = []
+    for responses, owners in neighbours(seed, unit, scale):
+        gradients = BoundedGradients(
+            on_features("linear", responses),
+            true_labels(len(owners)),
+            Units.from_keys(owners),
+            CLIP,
+        )
+        slopes, _ = gradients.slopes(gradients.weights)
+        among, bound = gradients.among(np.array([0, 1, 3]), slopes)
+        sums.append((gradients.everywhere(slopes) / CLIP, among / bound))
+    without, added, flipped = sums
+    return [
+        size
+        for other in (without, flipped)
+        for size in (np.abs(added[0] - other[0]).max(), np.linalg.norm(added[1] - other[1]))
+    ]
+
+
+@given(**cases)
+def test_a_unit_or_a_label_moves_the_sparse_sums_by_their_bounds(seed, unit, scale):
+    assert max(sparse_movements(seed, unit, scale)) <= 1 + ROUNDING
+
+
+def test_votes_that_each_counted_in_full_would_be_noticed(monkeypatch):
+    monkeypatch.setattr(
+        Units, "shares", property(lambda self: np.ones(len(self.owners), "float32"))
+    )
+    assert max(max(sparse_movements(seed, "user", 100)) for seed in range(5)) > 2
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf, 1e30])
+def test_a_unit_that_is_not_finite_counts_as_zero(fault):
+    total = clipped_sum(torch.tensor([[0.3, 0.4], [fault, 1.0]]), 1.0)
+    assert total.tolist() == pytest.approx([0.3, 0.4])
+
+
+def test_clipping_is_in_float32():
+    row = torch.full((1, 999), 0.3, dtype=torch.bfloat16)
+    assert clipped_sum(row, 1.0).norm() == pytest.approx(1, abs=1e-5)
+
+
+def test_users_are_sampled_whole_and_each_by_their_own_coin():
+    units, rng = Units.from_keys(OWNERS["user"]), np.random.default_rng(0)
+    drawn = np.array(
+        [np.bincount(units.owners[units.sample(0.3, rng)], minlength=3) for _ in range(3000)]
+    )
+    assert set(drawn[:, 0]) == {0, 5}
+    assert (drawn > 0).mean(0) == pytest.approx([0.3] * 3, abs=0.03)
+    assert (drawn.sum(1) == 0).mean() == pytest.approx(0.7**3, abs=0.03)
