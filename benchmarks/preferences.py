@@ -1,0 +1,155 @@
+"""Held-out accuracy of text reward models on real preferences.
+
+python benchmarks/preferences.py DATA [speed] [heads] [lora]
+
+DATA has the folders ukpconvarg1 and imdb_counterfactual, with train.jsonl.gz and test.jsonl.gz.
+Run `speed` while nothing else runs.
+"""
+
+import gzip
+import hashlib
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+from common import kept, print_table, with_interval
+
+import trl_unlearn
+from trl_unlearn.api.machine import resolve_device
+from trl_unlearn.api.reward_assembly import assemble_rewards
+from trl_unlearn.configs.loading import load_config
+from trl_unlearn.rewards.scorers import Inputs
+
+SEEDS, EPSILONS = list(range(10)), (0.5, 2, 8)
+SETS = {
+    "ukpconvarg1": ({"data.user_column": "annotator_id"}, ("pair", "label", "user")),
+    "imdb_counterfactual": ({}, ("pair", "label")),
+}
+
+
+def files(data, name):
+    paths = {
+        "data.path": data / name / "train.jsonl.gz",
+        "data.test_path": data / name / "test.jsonl.gz",
+    }
+    return paths | SETS[name][0]
+
+
+def metrics(config, *settings):
+    """Each seed's last metrics."""
+    resolved = load_config(config, *settings)
+
+    def measure():
+        with tempfile.TemporaryDirectory() as folder:
+            run = trl_unlearn.train(resolved.model_dump(), out=folder)
+            return [
+                json.loads(path.read_text())["metrics"]
+                for path in sorted(run.glob("seed_*/summary.json"))
+            ]
+
+    named = resolved.model_dump_json(exclude={"threads"})
+    return kept(f"preferences-{hashlib.sha256(named.encode()).hexdigest()[:16]}", measure)
+
+
+def embedding_once():
+    """Every run of a table has the same frozen encoder and texts, so one pass serves them all."""
+    through, known = Inputs.through, {}
+
+    def remembering(inputs, network):
+        key = inputs.lengths.tobytes()
+        if key not in known:
+            known[key] = through(inputs, network)
+        return known[key]
+
+    return mock.patch.object(Inputs, "through", remembering)
+
+
+def heads(data):
+    for name, (_, units) in SETS.items():
+        common = [files(data, name), {"eval.every": 100, "log.every": 100}]
+
+        def accuracy(settings, common=common):
+            found = metrics("reward_text", *common, {"seeds": SEEDS}, settings)
+            return with_interval([each["eval/accuracy"] for each in found], 3)
+
+        with embedding_once():
+            (plain,) = metrics("reward_text", *common, {"privacy.epsilon": None, "seeds": [0]})
+            rows = [
+                [
+                    unit,
+                    *(
+                        accuracy({"privacy.unit": unit, "privacy.epsilon": each})
+                        for each in EPSILONS
+                    ),
+                ]
+                for unit in units
+            ]
+        print_table([name, *(f"ε = {each}" for each in EPSILONS)], rows)
+        print(
+            f"Not private: {plain['eval/accuracy']:.3f}. "
+            f"The longer text wins: {plain['eval/longer_wins']:.3f}.\n"
+        )
+
+
+def lora(data):
+    (found,) = metrics(
+        "reward_lora", files(data, "ukpconvarg1"), {"seeds": [0], "eval.every": 10**6}
+    )
+    print(f"reward_lora on ukpconvarg1: {found}\n")
+
+
+def speed(data):
+    ukp = files(data, "ukpconvarg1")
+    with tempfile.TemporaryDirectory() as folder:
+        overrides, start = [f"{key}={value}" for key, value in ukp.items()], time.perf_counter()
+        subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "trl_unlearn",
+                "train",
+                "reward_text",
+                *overrides,
+                "--out",
+                folder,
+            ],
+            check=True,
+        )
+        print(f"reward_text on ukpconvarg1: {time.perf_counter() - start:.0f} s")
+
+    # Both take every pair of one small file, so that their steps read the same tokens.
+    with tempfile.TemporaryDirectory() as folder, gzip.open(ukp["data.path"]) as rows:
+        path = Path(folder, "some.jsonl")
+        path.write_bytes(b"".join(itertools.islice(rows, 0, 48_000, 750)))
+        settings = {"data.path": path, "batch_size": None, "eval.every": 0}
+        device = resolve_device("auto")
+        jobs = [
+            assemble_rewards(
+                load_config("reward_lora", settings, {"privacy.epsilon": each}), [0], device, None
+            ).job
+            for each in (8, None)
+        ]
+    seconds = [[], []]
+    for _ in range(8):
+        for job, own in zip(jobs, seconds, strict=True):
+            start = time.perf_counter()
+            job.advance(job.step + 1)
+            job.model(0)  # It reads the weights, and so waits for a GPU.
+            own.append(time.perf_counter() - start)
+    private, plain = (statistics.median(own[1:]) for own in seconds)
+    print(
+        f"A LoRA step of 64 pairs on {device}: {private:.2f} s private, "
+        f"{plain:.2f} s plain ({private / plain:.2f}x)"
+    )
+
+
+if __name__ == "__main__":
+    parts = {"speed": speed, "heads": heads, "lora": lora}
+    for part in sys.argv[2:] or parts:
+        parts[part](Path(sys.argv[1]))
