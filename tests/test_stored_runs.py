@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from helpers import TESTS, curves, summary
 
@@ -24,3 +25,20 @@ def test_an_agent_of_format_1_acts_and_resumes(stored):
     after = curves(run / "seed_1")["train/base_loss"]
     assert after[: len(before)] == before
     assert (before[-1][0], after[-1][0]) == (50, 120)
+
+
+@pytest.mark.parametrize(
+    ("name", "responses", "rewards"),
+    [
+        ("format_1_reward_lora", [["yes", "no"], "Well?"], [0.017219, 0.001971]),
+        ("format_1_reward_sparse", [np.eye(4)], [0.0, -2.590392, 0.0, -2.542435]),
+    ],
+)
+def test_a_reward_model_of_format_1_scores_and_resumes(stored, name, responses, rewards):
+    run = stored(name)
+    assert trl_unlearn.load(run).score(*responses) == pytest.approx(rewards, abs=1e-5)
+    before = summary(run)
+    assert trl_unlearn.eval(run)["loss"] == pytest.approx(before["metrics"]["eval/loss"], rel=1e-4)
+    after = summary(trl_unlearn.resume(run))["privacy"]
+    assert after["noise"] == before["privacy"]["noise"]
+    assert before["privacy"]["epsilon"] < after["epsilon"] <= after["budget"]
