@@ -17,6 +17,8 @@ from trl_unlearn.configs.common import (
     Widths,
 )
 
+ADAM_RATES = {"features": 2e-2, "head": 4e-3, "lora": 5e-3, "full": 1e-4}
+
 
 class Generate(Section):
     pairs: Annotated[Count, Field(le=10**7)] = 20_000
@@ -92,8 +94,8 @@ class RewardConfig(RunConfig):
     """CPU threads for torch. Null leaves them as they are."""
     steps: Annotated[Count, Field(le=10**6)] | None = None
     """Updates. Null is 100; with `reward.sparsity` 60, or 5 for the paper's sample-DP."""
-    lr: Positive = 1e-2
-    """The first step's learning rate: Adam's, or plain descent's if sparse or the paper's."""
+    lr: Positive | None = None
+    """The first step's learning rate. Null takes one that suits the model and the estimator."""
     batch_size: Count | None = None
     """The expected number of units in an update. Null is all, which `reward.sparsity` needs."""
     data: Data = Data()
@@ -127,6 +129,17 @@ class RewardConfig(RunConfig):
         if self.mechanism == "disjoint_batches":
             return 5  # It splits the data among its steps, so it must take few.
         return 60 if self.reward.sparsity else 100
+
+    @property
+    def first_lr(self) -> float:
+        reward = self.reward
+        if self.lr:
+            return self.lr
+        if reward.sparsity:
+            return 1.0 if reward.backbone else 4.0
+        if reward.estimator == "paper":
+            return 1.0 if self.is_linear else 0.1  # Plain descent, where the rest is Adam.
+        return ADAM_RATES[reward.tune if reward.backbone else "features"]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

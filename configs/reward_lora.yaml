@@ -1,7 +1,6 @@
 # A text model fine-tuned privately with LoRA, from data.path=pairs.jsonl
 method: reward
 steps: 40
-lr: 5e-3
 batch_size: 256
 reward:
   backbone: sentence-transformers/all-MiniLM-L6-v2

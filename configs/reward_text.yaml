@@ -1,6 +1,5 @@
 # A private linear head on a frozen text encoder, from data.path=pairs.jsonl
 method: reward
-lr: 4e-3
 reward:
   backbone: sentence-transformers/all-MiniLM-L6-v2
 privacy:

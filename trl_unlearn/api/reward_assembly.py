@@ -86,7 +86,7 @@ def _warn_of_the_data(config: RewardConfig) -> None:
 
 
 def tuning(config: RewardConfig, seed: int) -> Tuning:
-    return Tuning(config.lr, config.reward.estimator == "paper", config.reward.radius, seed)
+    return Tuning(config.first_lr, config.reward.estimator == "paper", config.reward.radius, seed)
 
 
 def _units(config: RewardConfig, pairs: Preferences, sizes: np.ndarray) -> Units:
