@@ -90,6 +90,9 @@ def heads(data):
                 ]
                 for unit in units
             ]
+        with embedding_once():
+            longer = ({"reward.length_feature": True, "privacy.epsilon": each} for each in EPSILONS)
+            rows.append(["pair, with reward.length_feature", *map(accuracy, longer)])
         print_table([name, *(f"ε = {each}" for each in EPSILONS)], rows)
         print(
             f"Not private: {plain['eval/accuracy']:.3f}. "

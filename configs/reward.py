@@ -17,7 +17,7 @@ from trl_unlearn.configs.common import (
     Widths,
 )
 
-ADAM_RATES = {"features": 2e-2, "head": 4e-3, "lora": 5e-3, "full": 1e-4}
+ADAM_RATES = {"features": 2e-2, "head": 1e-2, "lora": 5e-3, "full": 1e-4}
 
 
 class Generate(Section):
@@ -57,8 +57,12 @@ class Reward(Section):
     """The rank of the adapters, which go on every linear layer."""
     max_length: Annotated[Count, Field(ge=8, le=2**20)] = 256
     """Tokens that are read of a text, or the backbone's limit if that is lower."""
+    length_feature: bool = False
+    """Give a text model's head the log of the token count too. It then cannot be exported."""
     micro_batch: Count = 8
     """Pairs in one pass of a text model. It sets the memory used, and not the result."""
+    weight_decay: Real = 0.0
+    """An L2 penalty on the last layer's weights. The sparse estimators have none."""
     sparsity: Count | None = None
     """How many weights of a linear reward may be non-zero. Null is all."""
     estimator: Annotated[Literal["auto", "paper"], AnyCase] = "auto"
@@ -146,6 +150,8 @@ class RewardConfig(RunConfig):
         reward, privacy, made_up = self.reward, self.privacy, self.data.generate
         if reward.backbone is None and reward.tune != "head":
             raise ValueError(f"reward.tune={reward.tune} needs reward.backbone")
+        if reward.backbone is None and reward.length_feature:
+            raise ValueError("reward.length_feature needs reward.backbone")
         if reward.backbone is not None and self.network.hidden:
             raise ValueError("network.hidden is for features: a text model's head is linear")
         if reward.sparsity and not self.is_linear:

@@ -2,6 +2,7 @@
 method: reward
 reward:
   backbone: sentence-transformers/all-MiniLM-L6-v2
+  weight_decay: 0.03
 privacy:
   epsilon: 2
   clip: 3

@@ -42,6 +42,14 @@ def test_the_true_reward_is_found(train, settings, most):
     assert np.count_nonzero(found) == (200 if DENSE in settings else 10)
 
 
+def test_weight_decay_shrinks_the_reward(train):
+    plain, decayed = (
+        np.linalg.norm(weights_of(load(train("reward_sparse", SMALL, DENSE, "steps=50", each))))
+        for each in ([], "reward.weight_decay=1")
+    )
+    assert decayed < plain / 2
+
+
 def test_an_mlp_learns_what_no_linear_reward_can(train, tmp_path):
     for name, seed in (("train", 0), ("test", 1)):
         responses = np.random.default_rng(seed).normal(size=(3000, 2, 2))

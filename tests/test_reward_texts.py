@@ -79,6 +79,18 @@ def test_fine_tuning_learns_and_resumes_exactly_without_its_source(
     assert summary(run)["metrics"]["train/loss"] < 0.6
 
 
+def test_the_length_feature_learns_that_longer_wins(train, tiny_model, tmp_path):
+    votes = write_rows(
+        tmp_path / "v.jsonl",
+        [{"chosen": "a" * 2 * n, "rejected": "a" * n} for n in range(1, 40)] * 9,
+    )
+    settings = {"data.path": votes, "reward.length_feature": True, "batch_size": None}
+    run = train("reward_text", tiny_text(tiny_model("bert")), settings)
+    assert (np.diff(load(run).score(["a" * n for n in (20, 40, 80, 150)])) > 0.05).all()
+    with pytest.raises(UserError, match="cannot count tokens"):
+        export(run)
+
+
 def test_micro_batches_bound_a_pass_and_leave_the_result(train, tiny_model, monkeypatch):
     rows, forward = [], TextBody.forward
     monkeypatch.setattr(

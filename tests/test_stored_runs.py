@@ -30,8 +30,8 @@ def test_an_agent_of_format_1_acts_and_resumes(stored):
 @pytest.mark.parametrize(
     ("name", "responses", "rewards"),
     [
-        ("format_1_reward_lora", [["yes", "no"], "Well?"], [0.017219, 0.001971]),
-        ("format_1_reward_sparse", [np.eye(4)], [0.0, -2.590392, 0.0, -2.542435]),
+        ("format_1_reward_lora", [["yes", "no"], "Well?"], [0.021287, 0.009282]),
+        ("format_1_reward_sparse", [np.eye(4)], [10.729107, 0.0, 9.221607, 0.0]),
     ],
 )
 def test_a_reward_model_of_format_1_scores_and_resumes(stored, name, responses, rewards):

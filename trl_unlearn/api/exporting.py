@@ -19,6 +19,10 @@ def export(run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = 
     model = read_model(own := only_seed(folder, config))
     if "tune" not in model:
         raise UserError(f"only text reward models are exported; ship {own.model} as it is")
+    if model["length_feature"]:
+        raise UserError(
+            "a stock classifier cannot count tokens: train with reward.length_feature=false"
+        )
     target = Path(f"{folder.path.resolve()}-export") if out is None else Path(out).expanduser()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an empty folder: choose another")

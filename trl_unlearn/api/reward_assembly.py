@@ -86,7 +86,10 @@ def _warn_of_the_data(config: RewardConfig) -> None:
 
 
 def tuning(config: RewardConfig, seed: int) -> Tuning:
-    return Tuning(config.first_lr, config.reward.estimator == "paper", config.reward.radius, seed)
+    reward = config.reward
+    return Tuning(
+        config.first_lr, reward.estimator == "paper", reward.radius, seed, reward.weight_decay
+    )
 
 
 def _units(config: RewardConfig, pairs: Preferences, sizes: np.ndarray) -> Units:

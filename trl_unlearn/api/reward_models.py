@@ -36,7 +36,7 @@ def load_text_scorer(folder: RunFolder, model: State) -> tuple[Scorer, "Backbone
     from trl_unlearn.rewards.text import text_scorer
 
     backbone = load_backbone(folder.backbone.absolute())
-    scorer = text_scorer(backbone, model["tune"], model["lora_rank"], 0)
+    scorer = text_scorer(backbone, model["tune"], model["lora_rank"], 0, model["length_feature"])
     copy_into(trained_weights(scorer), model["weights"])
     return scorer, backbone
 

@@ -55,12 +55,14 @@ class TextProblem:
         self._test_features: Tensor | None = None
         self._differences: Tensor | None = None
         self.pair_sizes: Array = np.maximum(*self._sequences("train"))
-        self.width: int = self._backbone.classifier.get_submodule(
-            self._backbone.head_name
-        ).in_features
+        self.width: int = (
+            self._backbone.classifier.get_submodule(self._backbone.head_name).in_features
+            + reward.length_feature
+        )
         self.description: State = {
             "tune": reward.tune,
             "lora_rank": reward.lora_rank,
+            "length_feature": reward.length_feature,
             "max_length": max_length,
         }
 
@@ -69,9 +71,13 @@ class TextProblem:
         return places[pairs.chosen], places[pairs.rejected]
 
     def _scorer(self, seed: int) -> Scorer:
-        return text_scorer(self._backbone, self._reward.tune, self._reward.lora_rank, seed).to(
-            self._device
-        )
+        return text_scorer(
+            self._backbone,
+            self._reward.tune,
+            self._reward.lora_rank,
+            seed,
+            self._reward.length_feature,
+        ).to(self._device)
 
     def build(self, seed: int) -> tuple[Scorer, Comparisons]:
         scorer, pairs = self._scorer(seed), self._sequences("train")

@@ -35,7 +35,8 @@ class DenseEstimator:
             self._noisy_gradient()
         else:
             loss = self._gradient(step)
-        self._optimiser.param_groups[0]["lr"] = self._lr * (1 - step / self._plan.steps)
+        for group in self._optimiser.param_groups:
+            group["lr"] = self._lr * (1 - step / self._plan.steps)
         self._optimiser.step()
         return loss
 

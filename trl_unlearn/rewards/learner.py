@@ -35,6 +35,7 @@ class Tuning:
     as_published: bool
     radius: float
     seed: int
+    weight_decay: float = 0.0
 
 
 class RewardLearner:
@@ -48,9 +49,12 @@ class RewardLearner:
 
         self._estimator: Estimator
         if plan.sparsity is None:
-            optimiser = (optim.SGD if tuning.as_published else optim.Adam)(
-                comparisons.weights, tuning.lr
-            )
+            *body, head = comparisons.weights
+            groups: list[State] = [
+                {"params": body},
+                {"params": [head], "weight_decay": tuning.weight_decay},
+            ]
+            optimiser = (optim.SGD if tuning.as_published else optim.Adam)(groups, tuning.lr)
             self._estimator = DenseEstimator(
                 plan, comparisons, labels, units, optimiser, tuning.seed, secret
             )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.ops.preferences import preference_loss
@@ -14,13 +15,16 @@ from trl_unlearn.rewards.comparisons import NetworkComparisons, looped_gradients
 from trl_unlearn.rewards.scorers import Scorer, initialising
 from trl_unlearn.rewards.tokens import PADDING
 
+# Weight decay and noise would otherwise treat the length as just one feature among hundreds.
+LENGTH_SCALE = 3.0
+
 
 class TextBody(nn.Module):
     """A classifier without its head, which so gives the features that the head would read."""
 
-    def __init__(self, classifier: Any) -> None:
+    def __init__(self, classifier: Any, with_length: bool) -> None:
         super().__init__()
-        self.classifier, self._rows = classifier, 1
+        self.classifier, self._with_length, self._rows = classifier, with_length, 1
         for layer in classifier.modules():
             if isinstance(layer, nn.Embedding) and layer.weight.requires_grad:
                 layer.register_forward_pre_hook(self._one_row_each)
@@ -35,10 +39,14 @@ class TextBody(nn.Module):
             input_ids=ids.where(is_token, self.classifier.config.pad_token_id),
             attention_mask=is_token.long(),
         ).logits
-        return features
+        if not self._with_length:
+            return features
+        return torch.cat([features, LENGTH_SCALE * is_token.sum(1, keepdim=True).log()], 1)
 
 
-def text_scorer(backbone: Backbone, tune: str, lora_rank: int, seed: int) -> Scorer:
+def text_scorer(
+    backbone: Backbone, tune: str, lora_rank: int, seed: int, with_length: bool = False
+) -> Scorer:
     """It has its own trained weights, and shares the frozen ones with the backbone."""
     frozen = {
         id(weight): weight
@@ -48,13 +56,18 @@ def text_scorer(backbone: Backbone, tune: str, lora_rank: int, seed: int) -> Sco
     classifier = copy.deepcopy(backbone.classifier, dict(frozen))
     head = copy.deepcopy(classifier.get_submodule(backbone.head_name))
     classifier.set_submodule(backbone.head_name, nn.Identity())
+    if with_length:
+        head.weight, head.in_features = (
+            nn.Parameter(functional.pad(head.weight, (0, 1))),
+            head.in_features + 1,
+        )
     head.requires_grad_(False).weight.requires_grad_()
     for weight in classifier.parameters():
         weight.requires_grad_(id(weight) not in frozen)
     if tune == "lora":
         with initialising(seed):
             _add_adapters(classifier, backbone, lora_rank)
-    return Scorer(TextBody(classifier), head).eval()
+    return Scorer(TextBody(classifier, with_length), head).eval()
 
 
 def _add_adapters(classifier: Any, backbone: Backbone, rank: int) -> None:

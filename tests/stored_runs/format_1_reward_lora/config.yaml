@@ -23,7 +23,9 @@ reward:
   tune: lora
   lora_rank: 4
   max_length: 160
+  length_feature: false
   micro_batch: 8
+  weight_decay: 0.0
   sparsity: null
   estimator: auto
   radius: 10.0

@@ -4,7 +4,7 @@ seeds: null
 device: cpu
 threads: null
 steps: 6
-lr: 4.0
+lr: null
 batch_size: null
 data:
   path: pairs.npz
@@ -23,7 +23,9 @@ reward:
   tune: head
   lora_rank: 4
   max_length: 256
+  length_feature: false
   micro_batch: 8
+  weight_decay: 0.0
   sparsity: 2
   estimator: auto
   radius: 10.0
