@@ -33,3 +33,18 @@ def epsilon_lower_bound(scores: Array, present: Array, delta: float) -> float:
     candidates = np.unique(scores[:split])
     best = _bounds(scores[:split], present[:split], candidates, delta).argmax()
     return float(_bounds(scores[split:], present[split:], candidates[[best]], delta)[0])
+
+
+def own_rank(errors: Array, own: Array) -> float:
+    """The share of other models with a larger error than the `own` one, over `[people, models]`.
+
+    It is 0.5 if no model knows its own people better than the others do.
+    """
+    mine = np.take_along_axis(errors, own[:, None], 1)
+    beaten = (errors > mine).sum(1) + ((errors == mine).sum(1) - 1) / 2
+    return float(beaten.mean() / (errors.shape[1] - 1))
+
+
+def rank_margin(people: int, models: int) -> float:
+    """How far `own_rank` strays from 0.5 by chance, 19 times in 20."""
+    return float(1.96 * np.sqrt((models + 1) / (12 * (models - 1) * people)))

@@ -1,0 +1,44 @@
+"""A small task with continuous states."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from trl_unlearn.core.interfaces import Array
+
+MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
+STRIDE, JITTER, WIDTH = 0.12, 0.03, 0.15
+# Each hill's top and height.
+HILLS = ((0.8, 0.75, 1.0), (0.2, 0.25, 0.3))
+
+
+class TwoHills(gym.Env[Array, np.int64]):
+    """Walk the unit square from a random point. A step pays the height that it reaches."""
+
+    def __init__(self, horizon: int = 10) -> None:
+        if not isinstance(horizon, int) or horizon < 1:
+            raise ValueError(f"horizon must be a whole number, 1 or more, not {horizon!r}")
+        self.horizon = horizon
+        self.observation_space = gym.spaces.Box(0, 1, (2,))
+        self.action_space = gym.spaces.Discrete(len(MOVES))
+        self._x, self._y, self._time = 0.0, 0.0, 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._x, self._y, self._time = self.np_random.random(), self.np_random.random(), 0
+        return np.array((self._x, self._y), np.float32), {}
+
+    def step(self, action: np.int64) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        (east, north), jitter = MOVES[action], self.np_random.standard_normal
+        x = self._x = min(1.0, max(0.0, self._x + STRIDE * east + JITTER * jitter()))
+        y = self._y = min(1.0, max(0.0, self._y + STRIDE * north + JITTER * jitter()))
+        self._time += 1
+        height = max(
+            top * math.exp(-((x - at_x) ** 2 + (y - at_y) ** 2) / (2 * WIDTH**2))
+            for at_x, at_y, top in HILLS
+        )
+        return np.array((x, y), np.float32), height, False, self._time >= self.horizon, {}
