@@ -28,6 +28,26 @@ class Features(nn.Module):
         return torch.cat([_expand(*part) for part in parts], -1)
 
 
+class Standardised(nn.Module):
+    """Features less each member's `mean`, over its `scale`. Both are set from outside."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, codec: ObservationCodec, members: int) -> None:
+        super().__init__()
+        self.plain = Features(codec)
+        self.register_buffer("mean", torch.zeros(members, 1, codec.feature_count))
+        self.register_buffer("scale", torch.ones(members, 1, codec.feature_count))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        standard: Tensor = (self.plain(rows) - self.mean) / self.scale
+        return standard
+
+    def member_weights(self, member: int) -> dict[str, Tensor]:
+        return {"mean": self.mean[member, 0], "scale": self.scale[member, 0]}
+
+
 def _one_hot_offsets(leaf: Leaf) -> Tensor:
     if leaf.counts is None:
         return torch.zeros(leaf.size, dtype=torch.int64)

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trl_unlearn.agents.features import Features
+from trl_unlearn.agents.features import Features, Standardised
 from trl_unlearn.agents.members import MemberCopies, MemberMlp, MemberNetwork
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
@@ -33,7 +33,11 @@ class QNetwork(nn.Module):
     """`forward` and `base_q` take what `features` returns, so a burst expands its rows once."""
 
     def __init__(
-        self, features: Features, base: MemberNetwork, correction: MemberMlp | None, dueling: bool
+        self,
+        features: Features | Standardised,
+        base: MemberNetwork,
+        correction: MemberMlp | None,
+        dueling: bool,
     ) -> None:
         super().__init__()
         self.features, self.dueling = features, dueling
@@ -48,9 +52,11 @@ class QNetwork(nn.Module):
         return q_values if self.correction is None else q_values + self.correction(features)
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
+        scaling = self.features if isinstance(self.features, Standardised) else None
+        stages = {"base": self.base, "correction": self.correction, "features": scaling}
         return {
             f"{stage}.{name}": view
-            for stage, network in (("base", self.base), ("correction", self.correction))
+            for stage, network in stages.items()
             if network is not None
             for name, view in network.member_weights(member).items()
         }
@@ -106,7 +112,7 @@ def _for_each_seed(seeds: Sequence[int], purpose: str, build: Callable[[], Built
     return built
 
 
-def _users_base(
+def users_base(
     factory: NetworkFactory, codec: ObservationCodec, outputs: int, seeds: Sequence[int]
 ) -> MemberCopies:
     shape = codec.leaves[0].feature_shape if len(codec.leaves) == 1 else (codec.feature_count,)
@@ -139,6 +145,7 @@ def build_q_network(
     dueling: bool,
     correction: CorrectionShape | None = None,
     factory: NetworkFactory | None = None,
+    standardised: bool = False,
 ) -> QNetwork:
     """One member for each seed, on the CPU, so that a seed starts alike on every device."""
     codec, actions = codecs.observations, codecs.actions.count
@@ -147,7 +154,7 @@ def build_q_network(
 
     base: MemberNetwork
     if factory is not None:
-        base = _users_base(factory, codec, outputs, seeds)
+        base = users_base(factory, codec, outputs, seeds)
     elif any(len(shape) == 3 for shape in shapes):
         members = _for_each_seed(seeds, "base", lambda: ImageNetwork(shapes, hidden, outputs))
         base = MemberCopies(members, (codec.feature_count,))
@@ -161,7 +168,8 @@ def build_q_network(
         second_stage = MemberMlp(
             _for_each_seed(seeds, "correction", lambda: _starting_at_zero(small))
         )
-    return QNetwork(Features(codec), base, second_stage, dueling)
+    features = Standardised(codec, len(seeds)) if standardised else Features(codec)
+    return QNetwork(features, base, second_stage, dueling)
 
 
 def _starting_at_zero(widths: Sequence[int]) -> list[nn.Linear]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from trl_unlearn.agents.networks import QNetwork
-from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.interfaces import Array, Policy
 from trl_unlearn.core.spaces import Codecs
 
 
@@ -15,29 +15,47 @@ class GreedyPolicy:
     def __init__(self, network: QNetwork, device: torch.device) -> None:
         self._network, self._device = network, device
 
-    def q_values(self, observations: Array) -> Array:
+    def q_values(self, observations: Array, step: int = 0) -> Array:
         with torch.no_grad():
             rows = torch.from_numpy(observations).to(self._device)
             q_values: Array = self._network(self._network.features(rows)).cpu().numpy()
         return q_values
 
-    def act(self, observations: Array) -> Array:
+    def act(self, observations: Array, step: int = 0) -> Array:
         actions: Array = self.q_values(observations).argmax(-1)
         return actions
 
 
-class Agent:
-    """A trained agent, as `trl_unlearn.load` returns it."""
+class AveragedPolicy(GreedyPolicy):
+    """One agent, `[1, n, size]`, that acts on the mean of its members' Q."""
 
-    def __init__(self, policy: GreedyPolicy, codecs: Codecs) -> None:
+    def __init__(self, network: QNetwork, members: int, device: torch.device) -> None:
+        super().__init__(network, device)
+        self._members = members
+
+    def member_q_values(self, observations: Array) -> Array:
+        return super().q_values(observations.repeat(self._members, 0))
+
+    def q_values(self, observations: Array, step: int = 0) -> Array:
+        mean: Array = self.member_q_values(observations).mean(0, keepdims=True)
+        return mean
+
+
+class Agent:
+    """A trained agent, as `trl_unlearn.load` returns it.
+
+    `step` counts from the episode's start. Only a plan for a fixed horizon heeds it.
+    """
+
+    def __init__(self, policy: Policy, codecs: Codecs) -> None:
         self._policy, self._codecs = policy, codecs
 
-    def q_values(self, observation: Any) -> Array:
+    def q_values(self, observation: Any, step: int = 0) -> Array:
         """The value of each action, in the action space's order."""
         row = self._codecs.observations.encode(observation)
-        q_values: Array = self._policy.q_values(row[None, None])[0, 0]
+        q_values: Array = self._policy.q_values(row[None, None], step)[0, 0]
         return q_values
 
-    def act(self, observation: Any) -> Any:
+    def act(self, observation: Any, step: int = 0) -> Any:
         """The greedy action for one observation, each as the environment has them."""
-        return self._codecs.actions.decode(int(self.q_values(observation).argmax()))
+        return self._codecs.actions.decode(int(self.q_values(observation, step).argmax()))

@@ -12,7 +12,7 @@ from trl_unlearn.agents.networks import QNetwork
 from trl_unlearn.agents.optimiser import MemberAdam
 from trl_unlearn.agents.targets import Minibatch
 from trl_unlearn.ops.bellman import action_value
-from trl_unlearn.ops.losses import LossKind, regression_loss
+from trl_unlearn.ops.losses import LossKind, conservative_penalty, regression_loss
 
 
 class RwtUpdate:
@@ -25,10 +25,11 @@ class RwtUpdate:
         shrinkage: float,
         max_norm: float,
         loss: LossKind,
+        conservatism: float = 0.0,
     ) -> None:
         assert network.correction is not None
         self._network, self._correction = network, network.correction
-        self._shrinkage, self._loss = shrinkage, loss
+        self._shrinkage, self._loss, self._conservatism = shrinkage, loss, conservatism
         self.optimisers = {
             "base": MemberAdam(network.base, lr, max_norm),
             "correction": MemberAdam(network.correction, correction_lr, max_norm),
@@ -51,7 +52,11 @@ class RwtUpdate:
         correction_loss = regression_loss(correction, target.label - base, self._loss)
         # Every action is shrunk, so that where the target has not been, the base decides.
         mean_square = corrections.square().mean(-1).mean(-1)
-        self.optimisers["correction"].descend(correction_loss + self._shrinkage * mean_square)
+        penalty = self._shrinkage * mean_square
+        if self._conservatism:
+            overrated = conservative_penalty(base_q + corrections, target.action)
+            penalty = penalty + self._conservatism * overrated
+        self.optimisers["correction"].descend(correction_loss + penalty)
 
         return {
             "train/base_loss": base_loss.detach(),

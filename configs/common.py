@@ -13,7 +13,10 @@ from pydantic import (
     model_validator,
 )
 
+from trl_unlearn.core.people import parse_user
+
 MAX_SEEDS = 1024
+MAX_NAMED_PEOPLE = 50_000
 
 
 def _not_boolean(value: object) -> object:
@@ -31,6 +34,8 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_n
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 Widths = Annotated[list[Annotated[Count, Field(le=16_384)]], Field(max_length=32)]
 Kwargs = dict[str, JsonValue]
+UserId = Annotated[str, BeforeValidator(parse_user)]
+Places = Annotated[list[UserId | None], Field(min_length=1, max_length=MAX_NAMED_PEOPLE)] | None
 
 
 class Section(BaseModel):
@@ -57,6 +62,8 @@ class RunConfig(Section):
     """Train one run for each, together, in `RUN/seed_N`."""
     device: Annotated[str, AnyCase] = "auto"
     """`auto` (CUDA if there is one, or else the CPU), `cpu`, `cuda`, `cuda:N` or `mps`."""
+    exclude_users: Annotated[list[UserId], Field(max_length=MAX_NAMED_PEOPLE)] = []
+    """Train as if these people had never come."""
 
     @field_validator("device")
     @classmethod

@@ -14,6 +14,7 @@ from trl_unlearn.configs.common import (
     Fraction,
     Kwargs,
     Log,
+    Places,
     Positive,
     Real,
     RunConfig,
@@ -140,6 +141,8 @@ class DqnConfig(RunConfig):
     """Rows in an update. With a source, this many from each environment."""
     gamma: Fraction = 0.99
     """The discount."""
+    roster: Places = None
+    """Whose each episode is, in order and over again. Null is "0", "1", and so on, once each."""
     env: Env = Env()
     network: Network = Network()
     dqn: Dqn = Dqn()

@@ -15,15 +15,26 @@ from pydantic import ValidationError
 
 from trl_unlearn.configs.common import Section
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError, suggestion
 
-Config = DqnConfig | RewardConfig
+Config = DqnConfig | NoisyConfig | RewardConfig
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = str | Mapping[str, Any] | Sequence[str]
 
-METHODS: dict[str, type[Config]] = {"dqn": DqnConfig, "reward": RewardConfig}
-MAX_CONFIG_BYTES = 1_000_000
+METHODS: dict[str, type[Config]] = {
+    "dqn": DqnConfig,
+    "sharded": ShardedConfig,
+    "logged": LoggedConfig,
+    "noisy": NoisyConfig,
+    "reward": RewardConfig,
+}
+MAX_CONFIG_BYTES = 5_000_000
+MAX_CONFIG_VALUES = 200_000
+# YAML would read the id 007 as the number 7, and the id `no` as false.
+LISTS_OF_PEOPLE = ("exclude_users", "roster")
 
 
 def bundled() -> dict[str, Path]:
@@ -33,12 +44,17 @@ def bundled() -> dict[str, Path]:
 def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
     """`source` is a bundled name, a YAML path or a mapping. Later overrides win."""
     values: dict[str, Any] = {}
-    for layer in (source if isinstance(source, Mapping) else _read(_find(source)), *overrides):
+    for layer in (
+        source if isinstance(source, Mapping) else _read(find_config(source)),
+        *overrides,
+    ):
         for key, value in _assignments(layer):
             _assign(values, key, value)
     method = values.get("method", "dqn")
     if (schema := METHODS.get(str(method).lower())) is None:
-        raise UserError(f"method: should be {' or '.join(METHODS)}; got {reprlib.repr(method)}")
+        raise UserError(
+            f"method: should be one of {', '.join(METHODS)}; got {reprlib.repr(method)}"
+        )
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -47,7 +63,10 @@ def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
 
 def to_yaml(config: Config) -> str:
     with _parsing("the config"):
-        return OmegaConf.to_yaml(config.model_dump())
+        text = OmegaConf.to_yaml(config.model_dump())
+    if len(text.encode()) > MAX_CONFIG_BYTES:
+        raise UserError(f"a config may have at most {MAX_CONFIG_BYTES:,} bytes")
+    return text
 
 
 def schema_keys(section: type[Section], prefix: str = "") -> dict[str, bool]:
@@ -60,7 +79,7 @@ def schema_keys(section: type[Section], prefix: str = "") -> dict[str, bool]:
     return keys
 
 
-def _find(source: str | os.PathLike[str]) -> Path:
+def find_config(source: str | os.PathLike[str]) -> Path:
     names = bundled()
     if isinstance(source, str) and source in names:
         return names[source]
@@ -94,10 +113,21 @@ def _read(path: Path) -> Mapping[Any, Any]:
         if len(content) > MAX_CONFIG_BYTES:
             raise ValueError(f"a config may have at most {MAX_CONFIG_BYTES:,} bytes")
         # Not resolved: `${...}` stays text, and cannot read the environment's variables.
-        values = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)), resolve=False)
+        loaded = OmegaConf.load(io.BytesIO(content), max_yaml_expanded_nodes=MAX_CONFIG_VALUES)
+        values = OmegaConf.to_container(loaded, resolve=False)
     if not isinstance(values, dict) or not values:
         raise UserError(f"{path} should hold `key: value` lines")
+    for key in LISTS_OF_PEOPLE:
+        if values.get(key):
+            values[key] = _as_typed(values[key], yaml.load(content, yaml.BaseLoader).get(key))
     return values
+
+
+def _as_typed(parsed: Any, typed: Any) -> Any:
+    """A list's items as they were written, but for its nulls."""
+    if not (isinstance(parsed, list) and isinstance(typed, list)):
+        return parsed
+    return [None if item is None else text for item, text in zip(parsed, typed, strict=True)]
 
 
 def _assignments(layer: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -119,6 +149,8 @@ def _assignments(layer: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]
             raise UserError(f"an override is written key=value, not {override!r}")
         with _parsing(f"the value of {key}"):
             parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+            if key.strip() in LISTS_OF_PEOPLE:
+                parsed["value"] = _as_typed(parsed["value"], yaml.load(text, yaml.BaseLoader))
         yield from _assignments({key.strip(): parsed["value"]})
 
 

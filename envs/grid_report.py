@@ -14,11 +14,11 @@ from trl_unlearn.envs.grid_picture import draw_panels
 MAX_SCORED_STATES = 250_000
 
 
-def bare_grid(env: gym.Env[Any, Any]) -> RandomRewardGrid | None:
-    """The grid in `env`, unless a wrapper may have made its model untrue."""
+def bare(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
+    """`env` without the wrappers that cannot make a task's model untrue."""
     while isinstance(env, gym.wrappers.OrderEnforcing | gym.wrappers.PassiveEnvChecker):
         env = env.env
-    return env if type(env) is RandomRewardGrid else None
+    return env
 
 
 class GridReport:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from trl_unlearn.api.auditing import audit
     from trl_unlearn.api.evaluating import evaluate as eval
     from trl_unlearn.api.exporting import export
+    from trl_unlearn.api.forgetting import forget
     from trl_unlearn.api.loading import load
     from trl_unlearn.api.predicting import predict
     from trl_unlearn.api.reward_models import RewardModel
@@ -37,6 +38,7 @@ __all__ = [
     "envs",
     "eval",
     "export",
+    "forget",
     "load",
     "predict",
     "resume",
@@ -50,6 +52,7 @@ _LAZY = {
     "audit": ("api.auditing", "audit"),
     "eval": ("api.evaluating", "evaluate"),
     "export": ("api.exporting", "export"),
+    "forget": ("api.forgetting", "forget"),
     "load": ("api.loading", "load"),
     "predict": ("api.predicting", "predict"),
     "resume": ("api.training", "resume"),

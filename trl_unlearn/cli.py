@@ -25,6 +25,7 @@ app = typer.Typer(
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option(help="Where the network runs.")]
+OtherDevice = Annotated[str | None, typer.Option(help="In place of the config's device.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress bar.")]
 
 
@@ -67,14 +68,40 @@ def train(
 @app.command()
 def resume(
     run: Run,
-    device: Annotated[str | None, typer.Option(help="In place of the config's device.")] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="Train a run that can forget on, to this step.")
+    ] = None,
+    device: OtherDevice = None,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
     """Continue a run from its last checkpoint."""
     from trl_unlearn.api import training
 
-    printing.run(training.resume(run, device=device, progress=not quiet), as_json)
+    printing.run(training.resume(run, steps=steps, device=device, progress=not quiet), as_json)
+
+
+@app.command()
+def forget(
+    run: Run,
+    users: Annotated[
+        list[str] | None, typer.Option("--user", metavar="ID", help="Give it once for each person.")
+    ] = None,
+    users_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="An id on each line, or a table with a user_id column."),
+    ] = None,
+    device: OtherDevice = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Leave a run as if these people had never come."""
+    from trl_unlearn.api import forgetting
+
+    receipt = forgetting.forget(
+        run, users or [], users_file=users_file, device=device, progress=not quiet
+    )
+    (printing.as_json if as_json else printing.receipt)(receipt)
 
 
 @app.command("eval")
@@ -102,7 +129,7 @@ def predict(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Print a reward for each row of a file, as CSV."""
+    """Print a reward, or an agent's action, for each row of a file, as CSV."""
     from trl_unlearn.api import predicting
 
     columns = predicting.predict(run, file, device=device)
@@ -135,11 +162,11 @@ def export(
 def audit(
     run: Run,
     trials: Annotated[
-        int | None, typer.Option(help="How many canaries; more can show a higher epsilon.")
+        int | None, typer.Option(help="How many canaries, or people in the membership test.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Test a reward model's privacy claim with canaries. Exits with 1 if they refute it."""
+    """Test a privacy claim, or a sharded run against retraining. Exits with 1 if it fails."""
     from trl_unlearn.api import auditing
 
     result = auditing.audit(run, trials=trials)

@@ -85,7 +85,55 @@ def evaluation(result: Mapping[str, Any]) -> None:
         print(f'"The longer text wins" scores {result["longer_wins"]:.4g}.')
 
 
+def receipt(result: Mapping[str, Any]) -> None:
+    if result["already_forgotten"]:
+        print(f"People already forgotten: {result['already_forgotten']:,}.")
+    if result["forgotten"]:
+        print(f"People forgotten: {result['forgotten']:,}.")
+        print(f"The guarantee is {result['guarantee']}, relative to {result['relative_to']}.")
+        if "reason" in result:
+            print(result["reason"])
+        _cost(result)
+        print("Not reached:", *(f"  {each}" for each in result["outside"]), sep="\n")
+    if result["receipt"]:
+        print(f"Receipt: {printable(result['receipt'])}")
+
+
+def _cost(result: Mapping[str, Any]) -> None:
+    cost = result["cost"]
+    if "updates" in cost:
+        print(
+            f"It took {cost['updates']:,} updates; retraining takes {cost['updates_to_retrain']:,}."
+        )
+    else:
+        print(
+            f"It replayed {result['episodes_replayed']:,} of {cost['episodes_to_retrain']:,} "
+            "episodes. That number depends on the deleted data: do not keep it with the run."
+        )
+
+
 def audit(result: Mapping[str, Any]) -> None:
+    (_sharded_audit if "equals_retraining" in result else _privacy_audit)(result)
+
+
+def _sharded_audit(result: Mapping[str, Any]) -> None:
+    for each in result["runs"]:
+        gap = each["largest_difference"]
+        verdict = "DIFFERS from retraining" + (f", by up to {gap:.3g}" if gap else "")
+        if each["equals_retraining"]:
+            verdict = "equals retraining, bit for bit"
+        print(f"seed {each['seed']}: the model {verdict}.")
+        if test := each["membership"]:
+            print(
+                f"  Membership test on {test['people']:,} people (chance is 0.50 ± "
+                f"{test['margin']:.2f}): {test['before']:.2f} now, {test['after']:.2f} in a copy "
+                "that forgot them."
+            )
+        else:
+            print("  There are too few people or shards for a membership test.")
+
+
+def _privacy_audit(result: Mapping[str, Any]) -> None:
     claim = result["epsilon"]
     print(f"Epsilon, from {result['trials']:,} canaries at {result['confidence']:.0%} confidence:")
     table(

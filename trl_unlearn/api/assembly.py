@@ -1,6 +1,5 @@
 """Builds the job that a DQN config describes."""
 
-import functools
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,195 +7,109 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 
-from trl_unlearn.agents.dqn import DqnUpdate
-from trl_unlearn.agents.learner import QLearner, UpdateRule
-from trl_unlearn.agents.networks import QNetwork
 from trl_unlearn.agents.policy import GreedyPolicy
-from trl_unlearn.agents.rwt import RwtUpdate
 from trl_unlearn.api.environments import Copies
-from trl_unlearn.api.machine import require_memory
 from trl_unlearn.api.models import build_network, describe_model
 from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.setup import Setup
+from trl_unlearn.api.setup import Setup, plain_schedule
+from trl_unlearn.api.workshop import Workshop
 from trl_unlearn.configs.dqn import DqnConfig, Source
-from trl_unlearn.core.interfaces import Array, Evaluator
-from trl_unlearn.core.people import roster_visit, source_visit
-from trl_unlearn.core.seeding import derive_seed, generator
-from trl_unlearn.core.spaces import Codecs
-from trl_unlearn.data.replay import Replay, bytes_per_record
-from trl_unlearn.envs.grid_report import GridReport, bare_grid
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array, Evaluator, Policy
+from trl_unlearn.core.people import Admits, Queue, Roster
+from trl_unlearn.core.seeding import derive_seed
+from trl_unlearn.envs.grid import RandomRewardGrid
+from trl_unlearn.envs.grid_report import GridReport, bare
 from trl_unlearn.evaluation.episodes import MAX_COPIES, EpisodeEvaluator
-from trl_unlearn.ops.schedules import exploration_rate, next_multiple
-from trl_unlearn.training.collector import Collector
-from trl_unlearn.training.lane import Lane
-from trl_unlearn.training.online import Cadence, OnlineJob, Stream
+from trl_unlearn.ops.schedules import next_multiple
+from trl_unlearn.training.online import OnlineJob
 from trl_unlearn.training.shipping import Shipping
-from trl_unlearn.training.trainer import Schedule
 
 logger = logging.getLogger(__name__)
 
-# The most floats that one member's layer holds in one pass of the target network: it fits a cache.
-FLOATS_PER_PASS = 2**18
+LABELS = {"rwt": "RWT-DQN", "pool": "pooled DQN", "none": "DQN"}
 
 
 def assemble_agents(
     config: DqnConfig,
     seeds: Sequence[int],
     provided: Provided,
+    admits: Admits,
     device: torch.device,
     cleanup: ExitStack,
     is_new: bool,
 ) -> Setup:
     """A mistake in the set-up shows here, before a file is written."""
+    roster = require_people(Roster(config.roster, admits))
     targets = Copies(provided.target_factory(config), "env", cleanup)
-    codecs = targets.codecs
-    source_lanes = 0 if config.transfer.mode == "none" else config.transfer.ratio
-    records = len(seeds) * _capacity(config) * (1 + source_lanes)
-    require_memory(
-        records * bytes_per_record(codecs.observations), device, "replay (see dqn.buffer_size)"
-    )
+    capacity = min(config.dqn.buffer_size, config.steps)
+    shop = Workshop(config, targets.codecs, device, config.steps, capacity)
+    shop.require_memory(len(seeds))
 
-    description = describe_model(config, codecs)
+    description = describe_model(config, targets.codecs)
     network = build_network(description, seeds, provided).to(device)
-    policy = GreedyPolicy(network, device)
-    learner = QLearner(network, _update_rule(config, network), config.dqn.double)
+    learner, names = shop.learner(network), [f"seed {seed}" for seed in seeds]
 
-    lanes = [
-        [
-            Lane(
-                targets.make(),
-                codecs,
-                functools.partial(roster_visit, seed),
-                f"the environment of seed {seed}",
-            )
-        ]
-        for seed in seeds
-    ]
+    lanes = shop.target_lanes(targets, [Queue(roster, seed) for seed in seeds], names)
     if is_new:
-        _try_out(config, targets, lanes[0][0])
-    stream = functools.partial(_stream, config, seeds, codecs, policy, device)
-    target, source = stream("target", lanes, 0.0), None
-    if source_lanes:
+        # The reset is the one that training begins with, so no person gets an extra episode.
+        with targets.first_use("at its first reset"):
+            lanes[0][0].observe()
+        try_out(config, targets, config.steps)
+    target, source = shop.stream("target", seeds, network, lanes), None
+    if config.transfer.mode != "none":
         sources = Copies(provided.source_factory(config), "transfer.source", cleanup)
-        sources.require_spaces_of(codecs, "env")
-        lanes = [
-            [
-                Lane(
-                    sources.make(),
-                    codecs,
-                    functools.partial(source_visit, seed, lane),
-                    f"the source of seed {seed}",
-                )
-                for lane in range(source_lanes)
-            ]
-            for seed in seeds
-        ]
+        sources.require_spaces_of(targets.codecs, "env")
+        lanes = shop.source_lanes(sources, seeds, names)
         if is_new:
             with sources.first_use("at its first reset"):
                 lanes[0][0].observe()
-        source = stream("source", lanes, config.transfer.exploration)
+        source = shop.stream("source", seeds, network, lanes)
 
-    evaluators = _evaluators(config, seeds, targets, policy) if config.eval.every else []
+    policy = GreedyPolicy(network, device)
+    evaluators = make_evaluators(config, seeds, targets, policy) if config.eval.every else []
     shipping = Shipping(learner, description, config.eval.keep_best)
-    job = OnlineJob(seeds, learner, target, source, _cadence(config, codecs), evaluators, shipping)
-    label = {"rwt": "RWT-DQN", "pool": "pooled DQN", "none": "DQN"}[config.transfer.mode]
-    return Setup(job, _schedule(config), label)
+    job = OnlineJob(names, learner, target, source, shop.cadence, evaluators, shipping)
+    schedule = plain_schedule(config, min(1000, max(1, config.steps // 100)))
+    return Setup(job, schedule, LABELS[config.transfer.mode])
 
 
-def _schedule(config: DqnConfig) -> Schedule:
-    return Schedule(
-        steps=config.steps,
-        log_every=config.log.every or min(1000, max(1, config.steps // 100)),
-        eval_every=config.eval.every,
-        checkpoint_every=config.checkpoint.every,
-        checkpoint_seconds=config.checkpoint.seconds,
-    )
+def require_people(roster: Roster) -> Roster:
+    if roster.is_empty:
+        raise UserError("no one would be left in the roster")
+    return roster
 
 
-def _try_out(config: DqnConfig, targets: Copies, first_lane: Lane) -> None:
-    """The reset is the one that training begins with, so no person gets an extra episode."""
-    with targets.first_use("at its first reset"):
-        first_lane.observe()
-    if config.eval.every:
+def try_out(config: DqnConfig, targets: Copies | None, member_steps: int) -> None:
+    if targets and config.eval.every:
         targets.try_an_evaluation()
-
-    targets.warn_of_running_statistics()
-    if next_multiple(config.dqn.warmup, config.dqn.train_every) > config.steps:
+    if targets:
+        targets.warn_of_running_statistics()
+    if next_multiple(config.dqn.warmup, config.dqn.train_every) > member_steps:
         logger.warning("the run ends before any update: see dqn.warmup and dqn.train_every")
     if config.transfer.mode == "none" and config.transfer.source != Source():
         logger.warning("transfer.mode is none, so the source is not used")
 
 
-def _capacity(config: DqnConfig) -> int:
-    return min(config.dqn.buffer_size, config.steps)
-
-
-def _update_rule(config: DqnConfig, network: QNetwork) -> UpdateRule:
-    dqn, correction = config.dqn, config.transfer.correction
-    if config.transfer.mode != "rwt":
-        return DqnUpdate(network, lr=config.lr, max_norm=dqn.max_grad_norm, loss=dqn.loss)
-    return RwtUpdate(
-        network,
-        lr=config.lr,
-        correction_lr=correction.lr,
-        shrinkage=correction.shrinkage,
-        max_norm=dqn.max_grad_norm,
-        loss=dqn.loss,
-    )
-
-
-def _stream(
-    config: DqnConfig,
-    seeds: Sequence[int],
-    codecs: Codecs,
-    policy: GreedyPolicy,
-    device: torch.device,
-    role: str,
-    lanes: list[list[Lane]],
-    least_exploration: float,
-) -> Stream:
-    def exploration(steps: Array) -> Array:
-        falling = config.exploration
-        duration = falling.fraction * config.steps
-        rate = exploration_rate(steps, falling.start, falling.end, duration, config.dqn.warmup)
-        return np.maximum(rate, least_exploration)
-
-    acting, sampling = (
-        [generator(seed, role, use) for seed in seeds] for use in ("acting", "replay")
-    )
-    replay = Replay(
-        codecs.observations,
-        sampling,
-        device,
-        capacity=_capacity(config),
-        lanes=len(lanes[0]),
-        gamma=config.gamma,
-        n_step=config.dqn.n_step,
-    )
-    return Stream(Collector(lanes, acting, policy, codecs.actions.count), replay, exploration)
-
-
-def _cadence(config: DqnConfig, codecs: Codecs) -> Cadence:
-    dqn = config.dqn
-    widest = max(codecs.observations.feature_count, codecs.actions.count, *config.network.hidden)
-    per_pass = max(1, FLOATS_PER_PASS // (widest * config.batch_size))
-    return Cadence(
-        dqn.warmup, dqn.train_every, dqn.target_every, dqn.updates, per_pass, config.batch_size
-    )
-
-
 def episode_evaluator(
-    copies: Copies, reset_seeds: Sequence[Sequence[int]], policy: GreedyPolicy, max_steps: int
+    copies: Copies,
+    reset_seeds: Sequence[Sequence[int]],
+    policy: Policy,
+    max_steps: int,
+    cut_is_expected: bool = False,
 ) -> EpisodeEvaluator:
     envs = [[copies.make() for _ in own[:MAX_COPIES]] for own in reset_seeds]
-    return EpisodeEvaluator(envs, reset_seeds, copies.codecs, policy, max_steps)
+    return EpisodeEvaluator(envs, reset_seeds, copies.codecs, policy, max_steps, cut_is_expected)
 
 
-def _evaluators(
-    config: DqnConfig, seeds: Sequence[int], copies: Copies, policy: GreedyPolicy
+def evaluation_seeds(seed: int, episodes: int) -> list[int]:
+    return [derive_seed(seed, "eval", episode) for episode in range(episodes)]
+
+
+def make_evaluators(
+    config: DqnConfig, seeds: Sequence[int], copies: Copies, policy: Policy
 ) -> list[Evaluator]:
-    episodes = range(config.eval.episodes)
-    reset_seeds = [[derive_seed(seed, "eval", episode) for episode in episodes] for seed in seeds]
+    reset_seeds = [evaluation_seeds(seed, config.eval.episodes) for seed in seeds]
     evaluators: list[Evaluator] = [
         episode_evaluator(copies, reset_seeds, policy, config.eval.max_steps)
     ]
@@ -205,6 +118,6 @@ def _evaluators(
         rows = observations.astype(copies.codecs.observations.dtype)
         return policy.q_values(np.tile(rows, (len(seeds), 1, 1)))
 
-    if (grid := bare_grid(copies.first)) is not None:
+    if type(grid := bare(copies.first)) is RandomRewardGrid:
         evaluators.append(GridReport(grid, q_values))
     return evaluators

@@ -1,65 +1,42 @@
 """`audit`."""
 
-import dataclasses
-import math
 import os
 from typing import Any
 
-import numpy as np
-
-from trl_unlearn.api.machine import using_threads
-from trl_unlearn.api.reward_assembly import tuning
-from trl_unlearn.api.runs import open_run, read_model, seed_folders
+from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.runs import open_run
+from trl_unlearn.api.sharded_audit import audit_sharded
 from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.seeding import generator
-from trl_unlearn.ops.auditing import CONFIDENCE, epsilon_lower_bound
-from trl_unlearn.rewards.canaries import canary_scores
-from trl_unlearn.rewards.plan import Plan
 
 TRIAL_LIMITS = (100, 10**6)
-# A sparse estimator is trained once for each canary, so it gets fewer.
-DEFAULT_TRIALS = {"sparse": (400, 1000), "dense": (2048, 65_536)}
 
 
-def audit(run: str | os.PathLike[str], *, trials: int | None = None) -> dict[str, Any]:
-    """An empirical lower bound on a reward run's epsilon, beside the claim. Nothing is written.
+def audit(
+    run: str | os.PathLike[str],
+    *,
+    trials: int | None = None,
+    env: Any = None,
+    source: Any = None,
+    network: Any = None,
+) -> dict[str, Any]:
+    """Test what a run claims, and leave it as it is. `refuted` says whether the claim fails.
 
-    `refuted` says whether the bound is above the claim. The same test without the noise shows
-    whether it could have been.
+    A reward run gets an empirical lower bound on its epsilon. A sharded run is compared with
+    retraining, and gets a membership test before and after some of its people are forgotten.
     """
     folder, config = open_run(run)
-    if not isinstance(config, RewardConfig):
-        raise UserError(f"{folder.path} is not a reward model, and makes no claim to audit")
     if trials is not None and not TRIAL_LIMITS[0] <= trials <= TRIAL_LIMITS[1]:
         raise UserError("trials should be from {:,} to {:,}".format(*TRIAL_LIMITS))
-    stated = read_model(seed_folders(folder, config)[0], tensors=False)["privacy"]
-    plan = Plan(**{field.name: stated[field.name] for field in dataclasses.fields(Plan)})
-    present = generator(config.seed, "canaries").random(trials or _enough_trials(plan)) < 0.5
+    if isinstance(config, ShardedConfig):
+        return audit_sharded(folder, config, Provided(env, source, network), trials)
+    if not isinstance(config, RewardConfig):
+        raise UserError(
+            f"{folder.path} is not a reward model or a sharded agent, and has no claim to audit "
+            "that one run could show"
+        )
+    # Imported here, since Opacus takes seconds to load.
+    from trl_unlearn.api.reward_audit import audit_rewards
 
-    def lower_bound(tested: Plan) -> float:
-        with using_threads(1):
-            scores = canary_scores(
-                tested, tuning(config, config.seed), not config.is_linear, present
-            )
-        return epsilon_lower_bound(scores, present, plan.delta)
-
-    found = lower_bound(plan)
-    return {
-        "epsilon": plan.budget,
-        "delta": plan.delta,
-        "unit": plan.unit,
-        "trials": len(present),
-        "confidence": CONFIDENCE,
-        "lower_bound": found,
-        "lower_bound_without_noise": lower_bound(dataclasses.replace(plan, noise=0.0))
-        if plan.noise
-        else found,
-        "refuted": plan.budget is not None and found > plan.budget,
-    }
-
-
-def _enough_trials(plan: Plan) -> int:
-    """n flawless trials show an epsilon of about log(n / 14)."""
-    wanted = 40 * math.exp(min(plan.budget or 0, 20))
-    return int(np.clip(wanted, *DEFAULT_TRIALS["sparse" if plan.sparsity else "dense"]))
+    return audit_rewards(folder, config, trials)

@@ -1,14 +1,24 @@
 """Trains the seeds of a run that stand at the same step, from there to the end."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+import torch
+
 from trl_unlearn.api.assembly import assemble_agents
 from trl_unlearn.api.machine import library_versions, resolve_device, using_threads
+from trl_unlearn.api.noisy_assembly import assemble_noisy
 from trl_unlearn.api.progress import mean_metrics, progress_bar
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.setup import Setup
+from trl_unlearn.api.sharded_assembly import assemble_sharded
+from trl_unlearn.api.sharding import Sharding
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.configs.sharded import ShardedConfig
+from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.report import Callback, Report
 from trl_unlearn.core.state import load_state
 from trl_unlearn.training.recorder import Recorder
@@ -17,54 +27,71 @@ from trl_unlearn.training.signals import deferred_signals
 from trl_unlearn.training.trainer import Trainer
 
 
+def machine_for(config: Config, cleanup: ExitStack, device: str | None = None) -> torch.device:
+    """Set the threads until `cleanup`, and return the device."""
+    cleanup.enter_context(using_threads(config.threads))
+    return resolve_device(device or config.device)
+
+
+def assemble(
+    configs: Sequence[Config],
+    provided: Provided,
+    forgotten: Forgotten,
+    cleanup: ExitStack,
+    resumed: RunFolder | None = None,
+) -> "Cohort":
+    """It writes nothing. `resumed` is the folder of one of the seeds, unless the run is new."""
+    config, seeds, is_new = configs[0], [each.seed for each in configs], resumed is None
+    device, admits = machine_for(config, cleanup), all_but(config.exclude_users, forgotten)
+    if isinstance(config, ShardedConfig):
+        sharding = Sharding(config, provided, admits, device, cleanup, resumed)
+        setup = assemble_sharded(sharding, seeds, is_new)
+    elif isinstance(config, DqnConfig):
+        setup = assemble_agents(config, seeds, provided, admits, device, cleanup, is_new)
+    elif isinstance(config, NoisyConfig):
+        is_fitted = resumed is not None and resumed.checkpoint.exists()
+        setup = assemble_noisy(config, seeds, provided, admits, device, cleanup, is_new, is_fitted)
+    else:
+        # Imported here, since Opacus takes seconds to load.
+        from trl_unlearn.api.reward_assembly import assemble_rewards
+
+        setup = assemble_rewards(config, seeds, device, resumed)
+    return Cohort(configs, setup, device)
+
+
 class Cohort:
-    """Building it writes nothing. `configs` differ in their seed alone.
+    """`configs` differ in their seed alone."""
 
-    `resumed` is the folder of one of them, unless the run is new.
-    """
-
-    def __init__(
-        self,
-        configs: Sequence[Config],
-        provided: Provided,
-        cleanup: ExitStack,
-        resumed: RunFolder | None = None,
-    ) -> None:
-        self._configs, self._config = configs, configs[0]
-        self._device = resolve_device(self._config.device)
-        cleanup.enter_context(using_threads(self._config.threads))
-        seeds = [config.seed for config in configs]
-        if isinstance(self._config, DqnConfig):
-            setup = assemble_agents(
-                self._config, seeds, provided, self._device, cleanup, resumed is None
-            )
-        else:
-            # Imported here, since Opacus takes seconds to load.
-            from trl_unlearn.api.reward_assembly import assemble_rewards
-
-            setup = assemble_rewards(self._config, seeds, self._device, resumed)
+    def __init__(self, configs: Sequence[Config], setup: Setup, device: torch.device) -> None:
+        self._configs, self._device = configs, device
         self._setup, self._job, self._steps = setup, setup.job, setup.schedule.steps
 
     def train(
-        self, folders: Sequence[RunFolder], callback: Callback | None, progress: bool
+        self,
+        folders: Sequence[RunFolder],
+        callback: Callback | None,
+        progress: bool,
+        until: int | None = None,
     ) -> bool:
-        """Returns whether it reached the last step."""
-        job, label = self._job, self._setup.label
+        """Returns whether it reached the step `until`, which by default is the last."""
+        job, setup, until = self._job, self._setup, self._steps if until is None else until
         recorders = [self._open(member, folder) for member, folder in enumerate(folders)]
-        trainer = Trainer(job, recorders, self._setup.schedule)
+        trainer = Trainer(job, recorders, setup.schedule)
+        if progress and setup.notice:
+            print(setup.notice, file=sys.stderr)
 
         with (
             deferred_signals() as signals,
-            progress_bar(label, job.step, self._steps, progress) as show,
+            progress_bar(setup.label, job.step, until, progress) as show,
         ):
-            for logged in trainer.stretches():
+            for logged in trainer.stretches(until):
                 show(
                     job.step, mean_metrics([each.metrics for each in recorders]) if logged else None
                 )
                 if signals or (logged and callback and not self._may_go_on(callback, recorders)):
                     break
             trainer.save()
-        return job.step == self._steps
+        return job.step >= until
 
     def _may_go_on(self, callback: Callback, recorders: Sequence[Recorder]) -> bool:
         answers = [

@@ -10,6 +10,7 @@ import gymnasium as gym
 
 from trl_unlearn.api.provided import EnvFactory
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.people import Visit
 from trl_unlearn.core.spaces import Codecs, describe
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,11 @@ class Copies:
         except Exception as error:
             kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
             raise UserError(f"{self._role} fails {what}: {kind}{error}") from error
+
+    def try_a_visit(self, visit: Visit) -> None:
+        with self.first_use("at its first reset"):
+            observation, _ = self.make().reset(seed=visit.reset_seed, options=visit.options)
+            self.codecs.observations.encode(observation)
 
     def try_an_evaluation(self) -> None:
         """Otherwise a fault here would show only after `eval.every` steps."""

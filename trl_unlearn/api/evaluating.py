@@ -12,7 +12,8 @@ from trl_unlearn.api.machine import resolve_device, using_threads
 from trl_unlearn.api.models import load_policy
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import open_run, seed_folders
-from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
 
@@ -35,14 +36,18 @@ def evaluate(
     A reward model is scored on the preferences in `data`, or else on the run's held-out ones.
     """
     folder, config = open_run(run, {"device": device})
-    if not isinstance(config, DqnConfig):
+    if isinstance(config, RewardConfig):
         from trl_unlearn.api.reward_models import evaluate_rewards
 
         return evaluate_rewards(folder, config, data)
     if data is not None:
         raise UserError("an agent is scored in its environment, not on a file")
     folder, config = open_run(run, {"eval.episodes": episodes, "device": device})
-    assert isinstance(config, DqnConfig)
+    assert not isinstance(config, RewardConfig)
+    if config.env.id is None and env is None:
+        raise UserError(f"{folder.path} has no env.id to play in: pass `env=` in Python")
+    is_planned = isinstance(config, NoisyConfig)
+    max_steps = config.planner.horizon if isinstance(config, NoisyConfig) else config.eval.max_steps
     provided = Provided(env=env, network=network)
     reset_seeds = [
         [derive_seed(seed, "held out", episode) for episode in range(config.eval.episodes)]
@@ -54,7 +59,7 @@ def evaluate(
             copies = Copies(provided.target_factory(config), "env", cleanup)
             copies.require_spaces_of(codecs, "the model")
             returns, lengths = episode_evaluator(
-                copies, reset_seeds, policy, config.eval.max_steps
+                copies, reset_seeds, policy, max_steps, is_planned
             ).play()
         runs.append(
             {

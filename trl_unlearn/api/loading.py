@@ -11,7 +11,7 @@ from trl_unlearn.api.machine import resolve_device
 from trl_unlearn.api.models import load_policy
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import only_seed, open_run
-from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.envs.learned_reward import LearnedReward
 
 
@@ -22,7 +22,7 @@ def load(run: str | os.PathLike[str], *, network: Any = None, device: str = "cpu
     """
     folder, config = open_run(run, {"device": device})
     folder, provided = only_seed(folder, config), Provided(network=network)
-    if isinstance(config, DqnConfig):
+    if not isinstance(config, RewardConfig):
         return Agent(*load_policy(folder, provided, resolve_device(config.device)))
     from trl_unlearn.api.reward_models import RewardModel
 

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 import torch
 
 from trl_unlearn.agents.networks import CorrectionShape, QNetwork, build_q_network
-from trl_unlearn.agents.policy import GreedyPolicy
+from trl_unlearn.agents.policy import AveragedPolicy, GreedyPolicy
+from trl_unlearn.api.encoders import build_codes
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import read_model
 from trl_unlearn.configs.dqn import DqnConfig, Network
+from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.forgetting.codes import TablePolicy
 from trl_unlearn.training.run_folder import RunFolder
 
 
@@ -34,13 +37,29 @@ def build_network(description: State, seeds: Sequence[int], provided: Provided) 
         dueling=network.dueling,
         correction=description["correction"] and CorrectionShape(**description["correction"]),
         factory=provided.network_factory(network),
+        standardised=description.get("standardised", False),
     )
+
+
+def averaged_policy(model: State, provided: Provided, device: torch.device) -> AveragedPolicy:
+    shards = list(model["shards"].values())
+    network = build_network(model, [0] * len(shards), provided)
+    for member, weights in enumerate(shards):
+        copy_into(network.member_weights(member), weights)
+    return AveragedPolicy(network.to(device), len(shards), device)
 
 
 def load_policy(
     folder: RunFolder, provided: Provided, device: torch.device
-) -> tuple[GreedyPolicy, Codecs]:
+) -> tuple[Policy, Codecs]:
     model = read_model(folder)
+    codecs = Codecs.from_description(model["spaces"])
+    if "shards" in model:
+        return averaged_policy(model, provided, device), codecs
+    if model["method"] == "noisy":
+        codes, weights = build_codes(model, 0, provided, device)
+        copy_into(weights, model["encoder"])
+        return TablePolicy(codes, model["q"].numpy().copy()), codecs
     network = build_network(model, [0], provided)
     copy_into(network.member_weights(0), model["weights"])
-    return GreedyPolicy(network.to(device), device), Codecs.from_description(model["spaces"])
+    return GreedyPolicy(network.to(device), device), codecs

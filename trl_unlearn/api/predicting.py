@@ -2,24 +2,41 @@
 
 import os
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from trl_unlearn.api.loading import load
-from trl_unlearn.api.runs import open_run
+from trl_unlearn.api.machine import resolve_device
+from trl_unlearn.api.models import load_policy
+from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.runs import only_seed, open_run
 from trl_unlearn.configs.reward import RewardConfig
-from trl_unlearn.core.errors import UserError
+from trl_unlearn.data.logs import read_observations
 from trl_unlearn.data.responses import read_responses
+
+ROWS_PER_PASS = 1024
 
 
 def predict(
-    run: str | os.PathLike[str], file: str | os.PathLike[str], *, device: str = "cpu"
-) -> dict[str, list[float]]:
-    """A reward for each row of `file`, in its order, by column.
+    run: str | os.PathLike[str],
+    file: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    network: Any = None,
+) -> dict[str, list[Any]]:
+    """A reward, or an agent's `action`, for each row of `file`, in its order, by column.
 
     The column is `reward` or, for a file of pairs, one for each side, such as `chosen_reward`.
     """
-    folder, config = open_run(run)
+    folder, config = open_run(run, {"device": device})
     if not isinstance(config, RewardConfig):
-        raise UserError(f"{folder.path} is not a reward model; for an agent, use load(run).act")
+        own, provided = only_seed(folder, config), Provided(network=network)
+        policy, codecs = load_policy(own, provided, resolve_device(config.device))
+        rows = read_observations(Path(file).expanduser(), codecs.observations)
+        passes = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))
+        actions = np.concatenate([policy.act(some[None])[0] for some in passes])
+        return {"action": (actions + codecs.actions.lowest).tolist()}
     columns = read_responses(Path(file).expanduser(), texts=config.reward.backbone is not None)
     model = load(run, device=device)
     return {

@@ -12,7 +12,8 @@ from torch import nn
 
 from trl_unlearn.agents.networks import NetworkFactory
 from trl_unlearn.configs.dqn import FROM_PYTHON, DqnConfig, Network
-from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.loading import Config, schema_keys
+from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoder
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.importing import import_attribute, import_path
 from trl_unlearn.envs.making import env_factory
@@ -42,12 +43,12 @@ class Provided:
     def require_named_in(self, config: Config) -> None:
         """A run goes on with what it began with."""
         for key, name in self.as_overrides().items():
-            if not isinstance(config, DqnConfig):
+            if key not in schema_keys(type(config)):
                 raise UserError(f"a {config.method} run has no {key}")
             if name != (recorded := operator.attrgetter(key)(config)):
                 raise UserError(f"this run's {key} is {recorded}, and cannot be replaced")
 
-    def target_factory(self, config: DqnConfig) -> EnvFactory:
+    def target_factory(self, config: DqnConfig | NoisyConfig) -> EnvFactory:
         return env_factory(_choose(self.env, config.env.id, "env"), config.env.kwargs, "env")
 
     def source_factory(self, config: DqnConfig) -> EnvFactory:
@@ -61,7 +62,7 @@ class Provided:
             given, kwargs = _choose(self.source, source.id, "source"), source.kwargs
         return env_factory(given, kwargs, "transfer.source")
 
-    def network_factory(self, network: Network) -> NetworkFactory | None:
+    def network_factory(self, network: Network | OwnEncoder) -> NetworkFactory | None:
         if network.module is None:
             if self.network is not None:
                 raise UserError("this run has the built-in network: leave out `network=`")

@@ -25,7 +25,7 @@ def find_pairs(config: RewardConfig, split: str, folder: RunFolder | None) -> Pr
     """`split` is train or test. Once a run has trained, the user's files are never read again."""
     path = _path(config, split)
     if path is None:
-        return None if config.data.path else _generate(config, split)
+        return None if config.data.path else _without(config, _generate(config, split))
     if folder and folder.pairs(split).exists():
         return load_preferences(folder.pairs(split))
     if folder and folder.model.exists():
@@ -37,6 +37,7 @@ def find_pairs(config: RewardConfig, split: str, folder: RunFolder | None) -> Pr
         texts=config.reward.backbone is not None,
         user_column=config.data.user_column,
         needs_users=split == "train" and names_users,
+        excluded=config.exclude_users,
     )
 
 
@@ -45,6 +46,14 @@ def keep_pairs(config: RewardConfig, splits: dict[str, Preferences], folder: Run
     for split, preferences in splits.items():
         if _path(config, split) and not folder.pairs(split).exists():
             save_preferences(folder.pairs(split), preferences)
+
+
+def _without(config: RewardConfig, made: Preferences) -> Preferences:
+    excluded = set(config.exclude_users)
+    if not (rows := [row for row, user in enumerate(made.users) if user not in excluded]):
+        raise UserError("exclude_users leaves no pairs")
+    users = [made.users[row] for row in rows]
+    return Preferences(made.items, made.chosen[rows], made.rejected[rows], users, made.counts)
 
 
 def _generate(config: RewardConfig, split: str) -> Preferences:

@@ -4,15 +4,28 @@ import os
 from pathlib import Path
 from typing import Any
 
+from trl_unlearn.api.progress import mean_metrics
 from trl_unlearn.configs.loading import Config, load_config
+from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.transaction import Transaction
+
+# Changing any other key would make the saved config untrue of the steps already taken.
+MAY_CHANGE = {"device", "threads", "log", "checkpoint"}
 
 
 def open_run(run: str | os.PathLike[str], *overrides: dict[str, Any]) -> tuple[RunFolder, Config]:
+    """A deletion that was killed after its commit is finished first."""
     folder = RunFolder(Path(run).expanduser())
     folder.require_run()
+    for each in (folder, RunFolder(folder.path.resolve().parent)):
+        if (transaction := Transaction(each)).is_committed:
+            with each.locked():
+                if transaction.is_committed:
+                    transaction.finish()
     return folder, load_config(folder.config, *overrides)
 
 
@@ -31,3 +44,54 @@ def read_model(folder: RunFolder, *, tensors: bool = True) -> State:
     if not folder.model.exists():
         raise UserError(f"{folder.path} has no model yet: `resume` trains it")
     return load_state(folder.model, tensors=tensors)
+
+
+def parent_run(folder: RunFolder) -> RunFolder | None:
+    """The run that this is one seed of."""
+    path = folder.path.resolve()
+    parent = RunFolder(path.parent)
+    if not path.name.startswith("seed_") or not parent.config.is_file():
+        return None
+    return parent if RunFolder(path) in seed_folders(parent, load_config(parent.config)) else None
+
+
+def require_as_checkpointed(folder: RunFolder, config: Config) -> int:
+    """Refuses a folder that training on from there would spoil. Returns the checkpoint's step."""
+    if not folder.checkpoint.exists():
+        if folder.summary.exists() or folder.model.exists():
+            raise UserError(
+                f"{folder.path} cannot be resumed or changed: "
+                f"private/{folder.checkpoint.name} is missing"
+            )
+        return 0
+    saved = load_state(folder.checkpoint, tensors=False)
+    old = load_config(saved["config"])
+    if isinstance(old, ShardedConfig | NoisyConfig) and (config.steps or 0) > old.steps:
+        longer = {"steps": config.steps, "unlearning.planned_steps": old.planned_steps}
+        old = load_config(saved["config"], longer)
+    now, then = (each.model_dump(exclude=MAY_CHANGE) for each in (config, old))
+    if changed := [key for key in now if now[key] != then.get(key)]:
+        raise UserError(
+            f"{', '.join(changed)} changed in the config since {folder.path} was checkpointed: "
+            "undo that, or train a new run from it"
+        )
+    return int(saved["step"])
+
+
+def summarise_seeds(folder: RunFolder, settings: Config) -> None:
+    summaries = [own.read_summary() for own in seed_folders(folder, settings)]
+    if settings.seeds and all(summaries):
+        folder.write_summary(
+            {
+                "seeds": settings.seeds,
+                **{key: summaries[0][key] for key in ("method", "steps", "device", "versions")},
+                **{
+                    key: summaries[0][key]
+                    for key in ("privacy", "data", "unlearning")
+                    if key in summaries[0]
+                },
+                "step": min(summary["step"] for summary in summaries),
+                "finished": all(summary["finished"] for summary in summaries),
+                "metrics": mean_metrics([summary["metrics"] for summary in summaries]),
+            }
+        )

@@ -3,16 +3,32 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.core.interfaces import Job
 from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.trainer import Schedule
 
 
 class Setup(NamedTuple):
-    """`furnish` writes what a folder needs just once. `libraries` get their versions noted."""
+    """`furnish` is called with each seed's folder in turn, and writes what it needs just once.
+
+    `libraries` get their versions noted. `notice` is shown before the progress bar.
+    """
 
     job: Job
     schedule: Schedule
     label: str
     furnish: Callable[[RunFolder], None] = lambda _folder: None
     libraries: tuple[str, ...] = ()
+    notice: str = ""
+
+
+def plain_schedule(config: DqnConfig | NoisyConfig, usual_log_every: int) -> Schedule:
+    return Schedule(
+        steps=config.steps,
+        log_every=config.log.every or usual_log_every,
+        eval_every=config.eval.every,
+        checkpoint_every=config.checkpoint.every,
+        checkpoint_seconds=config.checkpoint.seconds,
+    )

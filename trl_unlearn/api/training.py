@@ -10,19 +10,30 @@ from typing import Any
 
 import torch
 
-from trl_unlearn.api.cohort import Cohort
-from trl_unlearn.api.progress import mean_metrics
+from trl_unlearn.api.cohort import assemble
 from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.runs import open_run, seed_folders
-from trl_unlearn.configs.loading import Config, ConfigSource, Overrides, load_config, to_yaml
+from trl_unlearn.api.runs import (
+    open_run,
+    parent_run,
+    require_as_checkpointed,
+    seed_folders,
+    summarise_seeds,
+)
+from trl_unlearn.configs.loading import (
+    Config,
+    ConfigSource,
+    Overrides,
+    find_config,
+    load_config,
+    to_yaml,
+)
+from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import write_text
+from trl_unlearn.core.people import Forgotten
 from trl_unlearn.core.report import Callback
-from trl_unlearn.core.state import load_state
 from trl_unlearn.training.run_folder import RunFolder
-
-# Changing any other key would make the saved config untrue of the steps already taken.
-MAY_CHANGE_ON_RESUME = {"device", "threads", "log", "checkpoint"}
 
 
 def train(
@@ -51,11 +62,13 @@ def train(
         with _creating(out):
             if chosen:
                 chosen.require_unused()
-        cohort = Cohort(settings.for_each_seed(), provided, cleanup)
+        forgotten = _forgotten_beside(config)
+        cohort = assemble(settings.for_each_seed(), provided, forgotten, cleanup)
         with _creating(out):
             folder = chosen or _claim_default_folder(config)
             cleanup.enter_context(folder.locked())
             folder.require_unused()  # Another process may have got here first.
+            folder.write_forgotten(forgotten)
             write_text(folder.config, config_text)
         with _resumable(folder), _summarising_seeds(folder, settings):
             cohort.train(_open_seed_folders(folder, settings, cleanup), callback, progress)
@@ -65,6 +78,7 @@ def train(
 def resume(
     run: str | os.PathLike[str],
     *,
+    steps: int | None = None,
     device: str | None = None,
     env: Any = None,
     source: Any = None,
@@ -74,31 +88,62 @@ def resume(
 ) -> Path:
     """Continue a run from its last checkpoint, and return its folder.
 
-    A finished run is left as it is. Pass `env`, `source` or `network` again if `train` was given
-    one that cannot be imported.
+    A finished run is left as it is, unless it can forget and `steps` raises its length. Pass
+    `env`, `source` or `network` again if `train` was given one that cannot be imported.
     """
     folder, settings = open_run(run, {"device": device} if device else {})
     provided = Provided(env, source, network)
     provided.require_named_in(settings)
     with ExitStack() as locks, _resumable(folder):
         locks.enter_context(folder.locked())
+        if steps is not None and steps != settings.steps:
+            settings = _lengthen(folder, steps, provided, device)
         # A kill while the seeds were being saved leaves some a checkpoint behind the others.
         by_step: dict[int, dict[RunFolder, Config]] = {}
         folders = _open_seed_folders(folder, settings, locks)
         configs: Sequence[Config] = settings.for_each_seed()
         for own, config in zip(folders, configs, strict=True):
-            is_finished = own.read_summary().get("finished")
+            summary = own.read_summary()
+            is_finished = summary.get("finished") and summary["steps"] == config.steps
             if own.checkpoint.exists() or not is_finished:
-                step = _checkpoint_step(own, config)
+                step = require_as_checkpointed(own, config)
                 if not is_finished:
                     by_step.setdefault(step, {})[own] = config
         with _summarising_seeds(folder, settings):
             for members in by_step.values():
                 with ExitStack() as cleanup:
-                    cohort = Cohort(list(members.values()), provided, cleanup, next(iter(members)))
+                    first, forgotten = next(iter(members)), folder.read_forgotten()
+                    cohort = assemble(list(members.values()), provided, forgotten, cleanup, first)
                     if not cohort.train(list(members), callback, progress):
                         break
     return folder.path
+
+
+def _forgotten_beside(config: ConfigSource) -> Forgotten:
+    """A run's config cannot name those whom it forgot, so they are kept out this way."""
+    if isinstance(config, Mapping) or (path := find_config(config)).name != "config.yaml":
+        return Forgotten()
+    return RunFolder(path.parent).read_forgotten()
+
+
+def _lengthen(folder: RunFolder, steps: int, provided: Provided, device: str | None) -> Config:
+    """Schedules and noise stay as they were planned, so the steps so far are the longer run's."""
+    if parent := parent_run(folder):
+        raise UserError(f"{folder.path} is one seed of {parent.path}: lengthen that")
+    old = load_config(folder.config)
+    if not isinstance(old, ShardedConfig | NoisyConfig):
+        raise UserError(f"a {old.method} run's schedules depend on steps, so it cannot be changed")
+    longer = {"steps": steps, "unlearning.planned_steps": old.planned_steps}
+    stored, used = (
+        load_config(folder.config, longer, more) for more in ({}, {"device": device or old.device})
+    )
+    if steps < old.steps:
+        raise UserError(f"steps can only be raised, from {old.steps:,}")
+    with ExitStack() as cleanup:  # What cannot fit is refused while the config is as it was.
+        first = seed_folders(folder, used)[0]
+        assemble(used.for_each_seed(), provided, folder.read_forgotten(), cleanup, first)
+    write_text(folder.config, to_yaml(stored))
+    return used
 
 
 def _claim_default_folder(config: ConfigSource) -> RunFolder:
@@ -145,30 +190,12 @@ def _open_seed_folders(folder: RunFolder, settings: Config, cleanup: ExitStack) 
         configs: Sequence[Config] = settings.for_each_seed()
         for own, config in zip(folders, configs, strict=True):
             cleanup.enter_context(own.locked())
-            if not own.config.exists():
+            if not own.config.exists() or (load_config(own.config).steps or 0) < (
+                config.steps or 0
+            ):
+                own.write_forgotten(folder.read_forgotten())
                 write_text(own.config, to_yaml(config))
     return folders
-
-
-def _checkpoint_step(folder: RunFolder, config: Config) -> int:
-    """Refuses a folder that training on from there would spoil."""
-    if not folder.checkpoint.exists():
-        if folder.summary.exists() or folder.model.exists():
-            raise UserError(
-                f"{folder.path} cannot be resumed: private/{folder.checkpoint.name} is missing"
-            )
-        return 0
-    saved = load_state(folder.checkpoint, tensors=False)
-    now, then = (
-        each.model_dump(exclude=MAY_CHANGE_ON_RESUME)
-        for each in (config, load_config(saved["config"]))
-    )
-    if changed := [key for key in now if now[key] != then.get(key)]:
-        raise UserError(
-            f"{', '.join(changed)} changed in the config since {folder.path} was checkpointed: "
-            "undo that, or train a new run from it"
-        )
-    return int(saved["step"])
 
 
 @contextmanager
@@ -176,19 +203,4 @@ def _summarising_seeds(folder: RunFolder, settings: Config) -> Iterator[None]:
     try:
         yield
     finally:
-        _summarise_seeds(folder, settings)
-
-
-def _summarise_seeds(folder: RunFolder, settings: Config) -> None:
-    summaries = [own.read_summary() for own in seed_folders(folder, settings)]
-    if settings.seeds and all(summaries):
-        folder.write_summary(
-            {
-                "seeds": settings.seeds,
-                **{key: summaries[0][key] for key in ("method", "steps", "device", "versions")},
-                **{key: summaries[0][key] for key in ("privacy", "data") if key in summaries[0]},
-                "step": min(summary["step"] for summary in summaries),
-                "finished": all(summary["finished"] for summary in summaries),
-                "metrics": mean_metrics([summary["metrics"] for summary in summaries]),
-            }
-        )
+        summarise_seeds(folder, settings)

@@ -36,7 +36,11 @@ class Stateful(Protocol):
 
 
 class Policy(Protocol):
-    def act(self, observations: Array) -> Array:
+    """`step` counts from the episode's start. Only a plan for a fixed horizon heeds it."""
+
+    def q_values(self, observations: Array, step: int = 0) -> Array: ...
+
+    def act(self, observations: Array, step: int = 0) -> Array:
         """Encoded observations `[members, n, size]` to action indices `[members, n]`."""
 
 
@@ -52,10 +56,12 @@ class Learner(Stateful, Protocol):
     def weights(self, member: int) -> dict[str, "Tensor"]: ...
 
 
-class Memory(Stateful, Protocol):
-    def add(self, transitions: "Transitions") -> None: ...
-
+class Rows(Stateful, Protocol):
     def sample(self, rows: int) -> "Batch": ...
+
+
+class Memory(Rows, Protocol):
+    def add(self, transitions: "Transitions") -> None: ...
 
 
 class Evaluator(Protocol):
@@ -71,7 +77,8 @@ class Job(Stateful, Protocol):
     def advance(self, limit: int) -> None:
         """Do a short stretch of work, ending at `limit` or before.
 
-        The result must not depend on where the stretches end.
+        The result must not depend on where the stretches end. A job whose steps are long may
+        return with `step` as it was.
         """
 
     def take_readings(self) -> list[Readings]:

@@ -1,31 +1,137 @@
-"""Who an episode belongs to, and how its environment is reset."""
+"""Who comes, in what order, and how their environment is reset."""
 
-from dataclasses import dataclass
+import hashlib
+import itertools
+import re
+import secrets
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from trl_unlearn.core.seeding import derive_seed
 
 NOBODY = -1
 
+# Whether a person takes part.
+Admits = Callable[[str], bool]
+
+
+def parse_user(value: Any) -> str:
+    """As text, so that 007 is not 7. A table library may have turned 7 into 7.0."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if isinstance(value, bytes):
+        value = value.decode()
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError(f"an id should be a text or a whole number, not {value!r:.40}")
+    if not (user := str(value).strip()):
+        raise ValueError("the id is empty")
+    return user
+
+
+@dataclass(frozen=True)
+class Forgotten:
+    """People known by a keyed hash alone. Without the key, no guess at an id can be checked."""
+
+    key: str = field(default_factory=lambda: secrets.token_hex(32))
+    hashes: frozenset[str] = frozenset()
+
+    def hash_of(self, user: str) -> str:
+        text = user.encode(errors="surrogatepass")
+        return hashlib.blake2b(text, key=bytes.fromhex(self.key), digest_size=16).hexdigest()
+
+    def __contains__(self, user: str) -> bool:
+        return bool(self.hashes) and self.hash_of(user) in self.hashes
+
+    def adding(self, users: Iterable[str]) -> "Forgotten":
+        return Forgotten(self.key, self.hashes.union(map(self.hash_of, users)))
+
+
+def all_but(excluded: Collection[str], forgotten: Forgotten) -> Admits:
+    named = frozenset(excluded)
+    return lambda user: user not in named and user not in forgotten
+
 
 @dataclass(frozen=True)
 class Visit:
-    """One episode. `user` is the person's place in the roster, which their records carry."""
+    """One episode. `user`, which its records carry, is the person's first place in the queue."""
 
     user: int
     user_id: str | None
     reset_seed: int
 
-
-def roster_visit(seed: int, episode: int) -> Visit:
-    """The roster "0", "1", ..., with one episode each.
-
-    The reset seed comes from the id and the number of that person's earlier visits, not from
-    the place in the queue, so that leaving someone out does not change the others' episodes.
-    """
-    user_id, earlier_visits = str(episode), 0
-    return Visit(episode, user_id, derive_seed(seed, "visit", user_id, earlier_visits))
+    @property
+    def options(self) -> dict[str, Any] | None:
+        return None if self.user_id is None else {"user_id": self.user_id}
 
 
 def source_visit(seed: int, lane: int, episode: int) -> Visit:
     """An episode in a simulator, which holds no one's data."""
     return Visit(NOBODY, None, derive_seed(seed, "source", lane, episode))
+
+
+@dataclass(frozen=True)
+class Roster:
+    """`listed`, over and over, or else "0", "1", and so on. None is a place left empty."""
+
+    listed: Sequence[str | None] | None
+    admits: Admits
+
+    def places(self) -> Iterator[str | None]:
+        """Without end. Those who are not admitted leave their places empty."""
+        named = map(str, itertools.count()) if self.listed is None else itertools.cycle(self.listed)
+        return (user if user is not None and self.admits(user) else None for user in named)
+
+    def only(self, belongs: Admits) -> "Roster":
+        return Roster(self.listed, lambda user: belongs(user) and self.admits(user))
+
+    @property
+    def is_empty(self) -> bool:
+        return self.listed is not None and not any(
+            itertools.islice(self.places(), len(self.listed))
+        )
+
+    def visits(self, seed: int, *, skip_empty: bool) -> Iterator[Visit | None]:
+        """A reset seed comes from the id and the number of that person's earlier visits.
+
+        Leaving someone out therefore does not change the others' episodes.
+        """
+        earlier, first = Counter[str](), dict[str, int]()
+        for place, user in enumerate(filter(None, self.places()) if skip_empty else self.places()):
+            if user is None:
+                yield None
+                continue
+            seeded = derive_seed(seed, "visit", user, earlier[user])
+            yield Visit(first.get(user, place), user, seeded)
+            if self.listed is not None:
+                earlier[user] += 1
+                first.setdefault(user, place)
+
+
+class Queue:
+    """The visit of each episode, with the empty places skipped. It is quickest in rising order."""
+
+    def __init__(self, roster: Roster, seed: int) -> None:
+        assert not roster.is_empty
+        self._roster, self._seed = roster, seed
+        self._rest: Iterator[Visit | None] = iter(())
+        self._next = -1
+
+    def __call__(self, episode: int) -> Visit:
+        if not 0 <= self._next <= episode:
+            self._rest, self._next = self._roster.visits(self._seed, skip_empty=True), 0
+        visit = next(itertools.islice(self._rest, episode - self._next, None))
+        self._next = episode + 1
+        assert visit is not None
+        return visit
+
+
+def is_place_number(user: str) -> bool:
+    """Whether the roster "0", "1", and so on has this id."""
+    return re.fullmatch(r"0|[1-9][0-9]{0,17}", user) is not None
+
+
+def deal(seed: int, purpose: str, user: str, piles: int) -> int:
+    """A person's pile, which depends on no one else."""
+    return derive_seed(seed, purpose, user) % piles

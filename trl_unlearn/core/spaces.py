@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -102,11 +103,15 @@ class Leaf:
         values = np.asarray(observation)
         if values.shape != self.shape and not values.size == self.size == 1:
             raise ValueError(f"its shape is {values.shape}, not {self.shape}")
-        values = values.reshape(-1)
+        return self.check(values.reshape(-1))
+
+    def check(self, values: Array) -> Array:
+        """Flat values, or rows of them, with categories numbered from 0."""
         if self.counts is not None:
-            values = values - self.start
+            given, values = values, values - self.start
             if not _whole_and_below(values, self.counts):
-                raise ValueError(f"{observation!r} is not one of its categories")
+                wrong = given[~((values >= 0) & (values < self.counts) & (values % 1 == 0))]
+                raise ValueError(f"{wrong[0]:g} is not one of its categories")
         elif self.is_bytes and values.dtype != np.uint8 and not _whole_and_below(values, 256):
             raise ValueError("it should hold whole numbers from 0 to 255")
         return values
@@ -157,6 +162,16 @@ class ObservationCodec:
             raise UserError("the observation is not finite")
         return row
 
+    def encode_all(self, observations: Sequence[Any]) -> Array:
+        """As `encode`, and in one pass where each observation is a single array."""
+        leaf, count = self.leaves[0], len(observations)
+        with suppress(TypeError, ValueError):  # `encode` then says what is wrong.
+            if not leaf.path:
+                rows = leaf.check(np.asarray(observations).reshape(count, self.size))
+                if np.isfinite(rows := rows.astype(self.dtype)).all():
+                    return rows
+        return np.stack([self.encode(each) for each in observations])
+
 
 class ActionCodec:
     """Numbers the actions from 0. A space with several parts has one for each combination."""
@@ -169,6 +184,11 @@ class ActionCodec:
             raise UserError(f"the action space has more than the {MAX_ACTIONS:,} actions supported")
         self._choices = list(itertools.product(*map(range, self._counts)))
 
+    @property
+    def lowest(self) -> int:
+        """What a table calls the first action: a Discrete space's start, or else 0."""
+        return int(self.description["start"]) if self.description["type"] == "Discrete" else 0
+
     def decode(self, index: int) -> Any:
         return _build_action(self.description, iter(self._choices[index]))
 
@@ -176,7 +196,7 @@ class ActionCodec:
 def _action_counts(space: Description) -> Iterator[int]:
     if space["type"] == "Box":
         raise UserError(
-            "the action space is continuous (a Box), and DQN needs discrete actions; "
+            "the action space is continuous (a Box), and these agents need discrete actions; "
             "gymnasium.wrappers.DiscretizeAction can make them so"
         )
     if "parts" in space:

@@ -1,5 +1,6 @@
 """Reads a file of preferences between texts, or between rows of features."""
 
+import itertools
 import logging
 from collections.abc import Collection
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.people import parse_user
 from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.data.arrays import as_features, is_npz, read_arrays
 from trl_unlearn.data.exchanges import Content, make_pair, parse_content
@@ -24,12 +26,17 @@ WINNERS = {
 
 
 def read_preferences(
-    path: Path, *, texts: bool, user_column: str = "user_id", needs_users: bool = False
+    path: Path,
+    *,
+    texts: bool,
+    user_column: str = "user_id",
+    needs_users: bool = False,
+    excluded: Collection[str] = (),
 ) -> Preferences:
     """Without the user column, each row is a person of its own, named by its number from 0."""
     require_kind(path, texts)
     read = _read_texts if texts else _read_features
-    preferences = read(path, column_name(user_column), needs_users)
+    preferences = read(path, column_name(user_column), needs_users, frozenset(excluded))
     if not len(preferences):
         raise UserError(f"{path} has no pair with a winner and two different responses")
     return preferences
@@ -40,19 +47,6 @@ def require_kind(path: Path, texts: bool) -> None:
         raise UserError(f"{path} holds features, and this is a text model: see reward_sparse")
     if not texts and not is_npz(path):
         raise UserError(f"{path} is not an NPZ of features; for texts, see reward_text")
-
-
-def parse_user(value: Any) -> str:
-    """As text, so that 007 is not 7. A table library may have turned 7 into 7.0."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        value = int(value)
-    if isinstance(value, bytes):
-        value = value.decode()
-    if isinstance(value, bool) or not isinstance(value, str | int):
-        raise ValueError(f"an id should be a text or a whole number, not {value!r:.40}")
-    if not (user := str(value).strip()):
-        raise ValueError("the id is empty")
-    return user
 
 
 def read_prompt(row: Row) -> Content | None:
@@ -102,7 +96,9 @@ def _no_users(path: Path, column: str, found: str) -> UserError:
     )
 
 
-def _read_texts(path: Path, user_column: str, needs_users: bool) -> Preferences:
+def _read_texts(
+    path: Path, user_column: str, needs_users: bool, excluded: Collection[str]
+) -> Preferences:
     wanted = "chosen and rejected, or response_a, response_b and winner"
     places: dict[Exchange, int] = {}
     pairs, users, has_users = [], [], False
@@ -116,6 +112,8 @@ def _read_texts(path: Path, user_column: str, needs_users: bool) -> Preferences:
         if user_column in row.cells and not has_users:
             raise UserError(f"{row.where}, column {user_column!r}: the first row lacks it")
         user = row.read(user_column, parse_user) if has_users else str(number)
+        if user in excluded:
+            continue
         if (vote := _read_vote(row)) is None:
             counts["ties"] += 1
         elif vote[0] == vote[1]:
@@ -128,7 +126,9 @@ def _read_texts(path: Path, user_column: str, needs_users: bool) -> Preferences:
     return Preferences(list(places), chosen, rejected, users, counts)
 
 
-def _read_features(path: Path, user_column: str, needs_users: bool) -> Preferences:
+def _read_features(
+    path: Path, user_column: str, needs_users: bool, excluded: Collection[str]
+) -> Preferences:
     arrays = read_arrays(path, {*RANKED, user_column})
     if not set(RANKED) <= set(arrays):
         raise UserError(f"{path} needs the arrays chosen and rejected, each [n, d]")
@@ -146,6 +146,9 @@ def _read_features(path: Path, user_column: str, needs_users: bool) -> Preferenc
         Row(f"{path}, row {number} (from 0)", {user_column: each}).read(user_column, parse_user)
         for number, each in enumerate(ids.tolist())
     ]
+    if excluded:
+        stays = np.array([user not in excluded for user in users], bool)
+        first, second, users = first[stays], second[stays], list(itertools.compress(users, stays))
     kept = np.flatnonzero((first != second).any(1))
     counts = {"equal_pairs": len(first) - len(kept)}
     items = np.concatenate([first, second])

@@ -83,21 +83,7 @@ class Replay:
         step = self._written - len(self) + drawn // self._lanes + self._window
         index = self._member_start + step % self._capacity * self._lanes + drawn % self._lanes
 
-        records = self.records
-        episode = _gather(records.episode, index)
-        valid = (step < self._written) & (episode == episode[..., :1])
-        reward, discount = n_step_return(
-            _gather(records.reward, index), _gather(records.terminated, index), valid, self._gamma
-        )
-        first = index[..., 0]
-        last = index.gather(-1, valid.sum(-1, keepdim=True) - 1).squeeze(-1)
-        return Batch(
-            observation=_gather(records.observation, first),
-            action=_gather(records.action, first),
-            reward=reward,
-            discount=discount,
-            next_observation=_gather(records.next_observation, last),
-        )
+        return join_steps(self.records, index, step < self._written, self._gamma)
 
     def _filled(self, member: int) -> dict[str, Tensor]:
         return dict(self.records[member, : len(self)].items())
@@ -115,6 +101,42 @@ class Replay:
         copy_into(self._filled(member), state["records"])
 
 
-def _gather(column: Tensor, index: Tensor) -> Tensor:
-    picked = column.flatten(0, 2).index_select(0, index.reshape(-1))
-    return picked.view(*index.shape, *column.shape[3:])
+def join_steps(records: Transitions, index: Tensor, exists: Tensor, gamma: float) -> Batch:
+    """`index` is `[members, rows, n_step]`, into the flattened records. Each row becomes one."""
+
+    def gather(column: Tensor, at: Tensor) -> Tensor:
+        picked = column.flatten(0, records.ndim - 1).index_select(0, at.reshape(-1))
+        return picked.view(*at.shape, *column.shape[records.ndim :])
+
+    episode = gather(records.episode, index)
+    valid = exists & (episode == episode[..., :1])
+    reward, discount = n_step_return(
+        gather(records.reward, index), gather(records.terminated, index), valid, gamma
+    )
+    first = index[..., 0]
+    last = index.gather(-1, valid.sum(-1, keepdim=True) - 1).squeeze(-1)
+    return Batch(
+        observation=gather(records.observation, first),
+        action=gather(records.action, first),
+        reward=reward,
+        discount=discount,
+        next_observation=gather(records.next_observation, last),
+    )
+
+
+def records_since(state: State, written: int) -> State:
+    """A member's state with only its later records, oldest first."""
+    steps = torch.arange(written, state["written"])
+    recent = {
+        name: ring[steps.to(ring.device) % len(ring)] for name, ring in state["records"].items()
+    }
+    return state | {"records": recent}
+
+
+def rejoin(pieces: Sequence[State], capacity: int) -> State:
+    """The state that `records_since` cut into these, which follow one another."""
+    last, rings = pieces[-1], {}
+    for name in last["records"]:
+        kept = torch.cat([piece["records"][name] for piece in pieces])[-capacity:]
+        rings[name] = kept.roll(last["written"] % len(kept), 0)
+    return last | {"records": rings}

@@ -1,4 +1,4 @@
-"""A run's own copy of its preferences, so that it needs no file outside its folder."""
+"""A run's own copy of its data, so that it needs no file outside its folder."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trl_unlearn.core.log import Log
 from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.core.state import load_state, save_state
 
@@ -36,6 +37,17 @@ def load_preferences(path: Path) -> Preferences:
     )
     pairs = state["chosen"].numpy(), state["rejected"].numpy()
     return Preferences(items, *pairs, _from_bytes(state["users"]), state["counts"])
+
+
+def save_log(path: Path, log: Log) -> None:
+    steps = {name: torch.from_numpy(column) for name, column in log.steps.items()}
+    save_state(path, {"users": _as_bytes(log.users), "steps": steps})
+
+
+def load_log(path: Path) -> Log:
+    state = load_state(path)
+    steps = {name: column.numpy() for name, column in state["steps"].items()}
+    return Log(_from_bytes(state["users"]), steps)
 
 
 def _as_bytes(value: object) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The rows of a CSV, TSV, JSON Lines, JSON or Parquet file, each knowing where it stood."""
 
 import csv
+import functools
 import gzip
 import itertools
 import json
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 MAX_BYTES = 8 * 10**9
 MAX_LINE = 10**9
 LINES_ABOVE_HEADER = 20
+JSON_KINDS = ("json", "jsonl", "ndjson")
 SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
 
 Value = TypeVar("Value")
@@ -27,7 +29,12 @@ HeaderTest = Callable[[Collection[str]], bool]
 
 def column_name(name: object) -> str:
     """`Response A`, `response-a` and `response_a` are one column."""
-    return re.sub(r"[\s-]+", "_", str(name).strip().casefold())
+    return _plain_name(str(name))
+
+
+@functools.lru_cache(maxsize=2**14)  # JSON and Parquet name the columns again in every row.
+def _plain_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
 @dataclass(frozen=True)
@@ -78,15 +85,22 @@ class _NoHeaderError(Exception):
     """Holds the names that stood where the header should."""
 
 
+def _kind(path: Path) -> str:
+    return path.name.lower().removesuffix(".gz").rpartition(".")[2]
+
+
+def is_table(path: Path) -> bool:
+    return _kind(path) in ("parquet", *JSON_KINDS, *SEPARATORS)
+
+
 def _rows(path: Path, has_columns: HeaderTest) -> Iterator[Row]:
-    name = path.name.lower()
-    opener: Callable[..., IO[Any]] = gzip.open if name.endswith(".gz") else open
-    kind = name.removesuffix(".gz").rpartition(".")[2]
+    opener: Callable[..., IO[Any]] = gzip.open if path.name.lower().endswith(".gz") else open
+    kind = _kind(path)
     _require_size(path, path.stat().st_size)
     if kind == "parquet":
         with opener(path, "rb") as file:
             yield from _parquet_rows(path, file)
-    elif kind in ("json", "jsonl", "ndjson"):
+    elif kind in JSON_KINDS:
         with opener(path, "rt", encoding="utf-8-sig") as file:
             yield from _json_rows(path, _lines(path, file))
     elif kind in SEPARATORS:

@@ -30,10 +30,11 @@ class EpisodeEvaluator:
         codecs: Codecs,
         policy: Policy,
         max_steps: int,
+        cut_is_expected: bool = False,
     ) -> None:
         self._envs, self._reset_seeds = envs, np.array(reset_seeds)
         self._codecs, self._policy, self._max_steps = codecs, policy, max_steps
-        self._has_warned = False
+        self._has_warned = cut_is_expected
 
     def __call__(self) -> list[Readings]:
         return [
@@ -65,8 +66,8 @@ class EpisodeEvaluator:
         observations = np.array(first).reshape(*seeds.shape, -1)
         returns, lengths = np.zeros(seeds.shape), np.zeros(seeds.shape, dtype=int)
 
-        for _ in range(self._max_steps):
-            actions = self._policy.act(observations)
+        for step in range(self._max_steps):
+            actions = self._policy.act(observations, step)
             for at, env in list(running.items()):
                 observation, reward, terminated, truncated, _ = env.step(decode(int(actions[at])))
                 observations[at] = encode(observation)

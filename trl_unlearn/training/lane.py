@@ -51,8 +51,9 @@ class Lane:
         """The observation to act on. A person's episode begins only once it is needed."""
         if self._observation is None:
             self._visit = self._visits(self._episode)
-            options = None if self._visit.user_id is None else {"user_id": self._visit.user_id}
-            observation, _ = self._env.reset(seed=self._visit.reset_seed, options=options)
+            observation, _ = self._env.reset(
+                seed=self._visit.reset_seed, options=self._visit.options
+            )
             self._observation = self._codecs.observations.encode(observation)
         return self._observation
 

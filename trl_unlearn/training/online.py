@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from trl_unlearn.core.errors import RunError
-from trl_unlearn.core.interfaces import Array, Evaluator, Learner, Memory, Readings, Stateful
+from trl_unlearn.core.interfaces import Array, Evaluator, Learner, Memory, Readings, Rows, Stateful
 from trl_unlearn.core.state import State
 from trl_unlearn.ops.schedules import next_multiple
 from trl_unlearn.training.averages import Averages
@@ -40,35 +40,40 @@ class Cadence:
 
 
 class OnlineJob:
+    """`names` are the members', for messages. A `target` that is only rows is a log."""
+
     def __init__(
         self,
-        seeds: Sequence[int],
+        names: Sequence[str],
         learner: Learner,
-        target: Stream,
+        target: Stream | Rows,
         source: Stream | None,
         cadence: Cadence,
         evaluators: Sequence[Evaluator],
         shipping: Shipping,
     ) -> None:
         self.step = 0
-        self.target, self.source = target, source
-        self._seeds, self._learner, self._cadence = seeds, learner, cadence
+        self.target, self.source = target if isinstance(target, Stream) else None, source
+        self._target_rows = target.memory if isinstance(target, Stream) else target
+        self._names, self._learner, self._cadence = names, learner, cadence
         self._evaluators, self._shipping = evaluators, shipping
-        self._averages = Averages(len(seeds))
+        self._averages = Averages(len(names))
         self._parts: dict[str, Stateful] = {
             "shipping": shipping,
             "learner": learner,
             "averages": self._averages,
-            "target": target.collector,
-            "target_replay": target.memory,
+            "target_replay": self._target_rows,
         }
+        if self.target is not None:
+            self._parts["target"] = self.target.collector
         if source is not None:
             self._parts |= {"source": source.collector, "source_replay": source.memory}
 
     def advance(self, limit: int) -> None:
         cadence = self._cadence
         end = min(limit, next_multiple(self.step, cadence.train_every), self.step + MAX_STRETCH)
-        self._collect(self.target, end, "train/")
+        if self.target is not None:
+            self._collect(self.target, end, "train/")
         if self.source is not None:
             self._collect(self.source, end, "train/source_")
         self.step = end
@@ -91,27 +96,28 @@ class OnlineJob:
     def _update(self, updates: int) -> None:
         rows = updates * self._cadence.batch_size
         source = None if self.source is None else self.source.memory.sample(rows)
-        measured = self._learner.update(self.target.memory.sample(rows), source, updates)
+        measured = self._learner.update(self._target_rows.sample(rows), source, updates)
         # One transfer from the device for the whole pass.
         totals = torch.stack(list(measured.values())).cpu().numpy().sum(-1, dtype=float)
         for tag, by_member in zip(measured, totals.tolist(), strict=True):
             for member, total in enumerate(by_member):
                 if not np.isfinite(total):
                     raise RunError(
-                        f"at step {self.step}, {tag} of seed {self._seeds[member]} is not finite "
+                        f"at step {self.step}, {tag} of {self._names[member]} is not finite "
                         f"({total}); a lower lr or smaller rewards may help"
                     )
                 self._averages.add(member, tag, total, updates)
 
     def take_readings(self) -> list[Readings]:
         readings = self._averages.take()
-        epsilon = self.target.exploration(np.array(self.step)).item()
-        for member in readings:
-            member.scalars["train/exploration"] = epsilon
+        if self.target is not None:
+            epsilon = self.target.exploration(np.array(self.step)).item()
+            for member in readings:
+                member.scalars["train/exploration"] = epsilon
         return readings
 
     def evaluate(self) -> list[Readings]:
-        readings = [Readings() for _ in self._seeds]
+        readings = [Readings() for _ in self._names]
         try:
             for evaluator in self._evaluators:
                 for member, more in zip(readings, evaluator(), strict=True):
@@ -131,7 +137,7 @@ class OnlineJob:
         # A loss is measured before its update, so it says nothing of the very last one.
         if not all(each.cpu().isfinite().all() for each in self._learner.weights(member).values()):
             raise RunError(
-                f"at step {self.step}, the weights of seed {self._seeds[member]} are not finite; "
+                f"at step {self.step}, the weights of {self._names[member]} are not finite; "
                 "a lower lr may help"
             )
         return {name: part.member_state(member) for name, part in self._parts.items()}

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import staging_folder, write_text
+from trl_unlearn.core.people import Forgotten
 from trl_unlearn.core.version import FORMAT_VERSION
 
 
@@ -33,18 +34,57 @@ class RunFolder:
         return self.path / "model.safetensors"
 
     @property
+    def private(self) -> Path:
+        return self.path / "private"
+
+    @property
     def checkpoint(self) -> Path:
-        return self.path / "private" / "checkpoint.safetensors"
+        return self.private / "checkpoint.safetensors"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.private / "snapshots"
+
+    @property
+    def log(self) -> Path:
+        return self.private / "log.safetensors"
+
+    @property
+    def receipts(self) -> Path:
+        return self.path / "receipts"
+
+    @property
+    def staging(self) -> Path:
+        return self.path / ".forgetting"
 
     @property
     def backbone(self) -> Path:
         return self.path / "backbone"
 
     def pairs(self, split: str) -> Path:
-        return self.path / "private" / f"{split}_pairs.safetensors"
+        return self.private / f"{split}_pairs.safetensors"
 
     def make_private(self) -> None:
-        self.checkpoint.parent.mkdir(mode=0o700, exist_ok=True)
+        self.private.mkdir(mode=0o700, exist_ok=True)
+
+    @property
+    def _forgotten(self) -> Path:
+        return self.private / "forgotten.json"
+
+    def read_forgotten(self) -> Forgotten:
+        if not self._forgotten.exists():
+            return Forgotten()
+        try:
+            stored = json.loads(self._forgotten.read_bytes())
+            return Forgotten(bytes.fromhex(stored["key"]).hex(), frozenset(stored["hashes"]))
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self._forgotten} is damaged: {error}") from error
+
+    def write_forgotten(self, forgotten: Forgotten) -> None:
+        if forgotten.hashes:
+            self.make_private()
+            stored = {"key": forgotten.key, "hashes": sorted(forgotten.hashes)}
+            write_text(self._forgotten, json.dumps(stored))
 
     @property
     def _lock(self) -> Path:
@@ -60,6 +100,8 @@ class RunFolder:
                 f"{self.path} already holds a run: `resume` it, or choose another folder"
             )
         leftovers = {self._lock, staging_folder(self.config)}
+        if self.private.is_dir() and set(self.private.iterdir()) <= {self._forgotten}:
+            leftovers.add(self.private)
         if self.path.exists() and (not self.path.is_dir() or set(self.path.iterdir()) - leftovers):
             raise UserError(f"{self.path} exists and is not an empty folder: choose another")
 

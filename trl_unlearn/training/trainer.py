@@ -23,6 +23,7 @@ class Schedule:
     checkpoint_every: int
     checkpoint_seconds: float
     is_private: bool = False
+    is_timed: bool = True
 
 
 class Trainer:
@@ -31,18 +32,22 @@ class Trainer:
         self._saved_step: int | None = None
         self._saved_at = time.perf_counter()
 
-    def stretches(self) -> Iterator[bool]:
-        """Train to the end, yielding after each stretch whether it logged.
+    def stretches(self, until: int) -> Iterator[bool]:
+        """Train to the step `until`, yielding after each stretch whether it logged.
 
         The caller may stop at any yield, and `save` is safe there.
         """
         job, schedule = self._job, self._schedule
         periods = (schedule.log_every, schedule.eval_every, schedule.checkpoint_every)
         first_step, started = job.step, time.perf_counter()
-        while job.step < schedule.steps:
+        while job.step < until:
+            before = job.step
             job.advance(
                 min(schedule.steps, *(next_multiple(job.step, each) for each in periods if each))
             )
+            if job.step == before:
+                yield False
+                continue
             logging, evaluating = self._due(schedule.log_every), self._due(schedule.eval_every)
             withholding = evaluating and schedule.is_private
             if withholding:
@@ -53,7 +58,7 @@ class Trainer:
             if logging:
                 readings = job.take_readings()
                 speed = len(readings) * (job.step - first_step) / (time.perf_counter() - started)
-                for member in readings:
+                for member in readings if schedule.is_timed else ():
                     member.scalars["time/steps_per_second"] = speed
                 self._log(readings)
             overdue = time.perf_counter() - self._saved_at > schedule.checkpoint_seconds

@@ -1,0 +1,18 @@
+# Conservative DQN in 8 shards from data.path=episodes.csv, which can forget a person exactly
+method: logged
+steps: 4_000  # updates of each shard
+lr: 1e-3
+batch_size: 128
+conservatism: 0.1
+network:
+  hidden: [64, 64]
+dqn:
+  double: true
+  warmup: 0
+  train_every: 10
+  updates: 10
+  target_every: 50
+eval:
+  every: 500
+unlearning:
+  shards: 8

@@ -1,0 +1,117 @@
+"""The keys of `method: noisy`, with their defaults and limits."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from trl_unlearn.configs.common import (
+    AnyCase,
+    Checkpoint,
+    Count,
+    Fraction,
+    Kwargs,
+    Log,
+    Places,
+    Positive,
+    Real,
+    RunConfig,
+    Section,
+    Whole,
+)
+from trl_unlearn.configs.dqn import Env
+
+MAX_LEAVES = 2**20
+
+
+class Releases(Section):
+    rho: Annotated[Positive, Field(ge=1e-9, le=1)] | None = 0.1
+    """How far one episode may move the learner, in total variation. Null or 1 adds no noise."""
+    release: Annotated[Literal["tree", "epochs"], AnyCase] = "tree"
+    """`tree` puts an episode in several sums. `epochs` puts it in one, and suits large leaves."""
+    leaf: Count = 64
+    """Episodes between two releases. They are played with one policy."""
+    clip: Positive | None = None
+    """The largest norm of an episode's counts. Null is the largest possible, so none is scaled."""
+    planned_steps: Count | None = None
+    """What the noise takes `steps` to be. `resume --steps` sets it."""
+
+
+class Planner(Section):
+    horizon: Annotated[Count, Field(le=10_000)] = 20
+    """Steps that are planned for. A longer episode is cut off."""
+    reward_bound: Positive = 1.0
+    """Rewards are clipped to ± this."""
+    by_step: bool = False
+    """Count each step of the horizon apart, as the paper does. False pools them."""
+    threshold: Real = 2.0
+    """A count under this many deviations of its noise is taken as zero."""
+    sampling_bonus: Real = 1.0
+    """The weight of the bonus for sampling error, 1 / √visits."""
+    noise_bonus: Real = 1.0
+    """The weight of the bonus for noise, its deviation / visits."""
+    exploration: Fraction = 0.0
+    """The chance of a random action. Before the first release it is 1."""
+
+
+class Encoder(Section):
+    codes: Annotated[Count, Field(le=100_000)] | None = None
+    """Soft codes that stand in for states. Null counts discrete states themselves."""
+    episodes: Annotated[Count, Field(le=10**6)] = 1_000
+    """Episodes of random play, by no one, that the built-in encoder is fitted to."""
+    sharpness: Positive = 4.0
+    """How strongly the built-in encoder favours the nearest code."""
+
+
+class OwnEncoder(Section):
+    module: str | None = None
+    """Your own frozen `nn.Module`, as `module:Class`. The softmax of its outputs is the code."""
+    kwargs: Kwargs = {}
+    """Passed to that class."""
+
+
+class Eval(Section):
+    every: Whole = 100_000
+    """Steps between two evaluations; the last step has one too. 0 is off."""
+    episodes: Annotated[Count, Field(le=100_000)] = 100
+    """Greedy episodes in an evaluation."""
+
+
+class NoisyConfig(RunConfig):
+    method: Annotated[Literal["noisy"], AnyCase] = "noisy"
+    threads: Annotated[Count, Field(le=1024)] = 1
+    """CPU threads for the encoder."""
+    steps: Count = 2_621_440
+    """The run has `steps / planner.horizon` episodes, however soon they end."""
+    roster: Places = None
+    """As for `dqn`, but an empty place is an episode that counts nothing."""
+    env: Env = Env(id="trl_unlearn/RiverSwim-v0")
+    unlearning: Releases = Releases()
+    planner: Planner = Planner()
+    encoder: Encoder = Encoder()
+    network: OwnEncoder = OwnEncoder()
+    eval: Eval = Eval()
+    log: Log = Log()
+    checkpoint: Checkpoint = Checkpoint(every=0)
+
+    @property
+    def planned_steps(self) -> int:
+        return self.unlearning.planned_steps or self.steps
+
+    def episodes_in(self, steps: int) -> int:
+        return steps // self.planner.horizon
+
+    @property
+    def leaf(self) -> int:
+        return min(self.unlearning.leaf, self.episodes_in(self.planned_steps))
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if min(self.steps, self.planned_steps) < self.planner.horizon:
+            raise ValueError("steps is less than one episode of planner.horizon")
+        if self.episodes_in(self.steps) // self.leaf > MAX_LEAVES:
+            raise ValueError(f"a run may have {MAX_LEAVES:,} releases: raise unlearning.leaf")
+        if self.network.module and not self.encoder.codes:
+            raise ValueError("network.module needs encoder.codes, its number of outputs")
+        if self.network.kwargs and not self.network.module:
+            raise ValueError("network.kwargs needs network.module")
+        return self

@@ -1,0 +1,111 @@
+"""The keys that `method: sharded` and `method: logged` add to those of `dqn`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from trl_unlearn.configs.common import AnyCase, Count, Real, Section, Whole
+from trl_unlearn.configs.dqn import DqnConfig, Env
+
+DEFAULT_SNAPSHOTS = 16
+MAX_SNAPSHOT_FILES = 100_000
+
+
+class Shards(Section):
+    shards: Annotated[Count, Field(le=1024)] = 8
+    """Independent learners that the people are dealt among."""
+    snapshot_every: Count | None = None
+    """Steps between two snapshots, which a deletion rewinds to. Null is a sixteenth of `steps`."""
+    pretrain: Whole = 0
+    """Steps on the source alone, whose weights every shard then starts from."""
+    planned_steps: Count | None = None
+    """What the defaults and schedules take `steps` to be. `resume --steps` sets it."""
+
+
+class ShardedConfig(DqnConfig):
+    method: Annotated[Literal["sharded"], AnyCase] = "sharded"  # type: ignore[assignment]
+    unlearning: Shards = Shards()
+
+    @property
+    def planned_steps(self) -> int:
+        return self.unlearning.planned_steps or self.steps
+
+    @property
+    def snapshot_every(self) -> int:
+        return self.unlearning.snapshot_every or -(-self.planned_steps // DEFAULT_SNAPSHOTS)
+
+    def shard_steps(self, steps: int) -> int:
+        """Each shard takes an even share, whoever is in the others."""
+        return -(-steps // self.unlearning.shards)
+
+    @model_validator(mode="after")
+    def _can_forget(self) -> Self:
+        if self.eval.keep_best:
+            raise ValueError(
+                "eval.keep_best would let one shard's people choose the others' weights"
+            )
+        if self.steps // self.snapshot_every * self.unlearning.shards > MAX_SNAPSHOT_FILES:
+            raise ValueError(
+                f"a run may have {MAX_SNAPSHOT_FILES:,} snapshots: raise unlearning.snapshot_every"
+            )
+        return self
+
+
+class Slices(Shards):
+    slices: Annotated[Count, Field(le=1024)] = 8
+    """A shard's people join in this many groups, one at each of the first snapshots."""
+
+
+class OptionalEnv(Env):
+    id: str | None = None  # type: ignore[assignment]
+    """Gives the spaces, and is evaluated in. Null takes the spaces from the file."""
+
+
+class LoggedData(Section):
+    path: str | None = None
+    """The logged episodes. Null logs random play in `env.id`, or else in CartPole-v1."""
+    user_column: str = "user_id"
+    """The column that says whose each step is."""
+    actions: Annotated[Count, Field(le=10_000)] | None = None
+    """How many actions there are, without `env.id`. Null is one more than the largest logged."""
+    standardise: bool = True
+    """Each shard scales numeric observations by its own people's mean and deviation."""
+    generated_episodes: Annotated[Count, Field(le=10**7)] = 2_000
+    """Episodes to log without a `path`, one for each person."""
+
+
+class LoggedConfig(ShardedConfig):
+    method: Annotated[Literal["logged"], AnyCase] = "logged"  # type: ignore[assignment]
+    conservatism: Real = 0.1
+    """The weight of a penalty on the values of actions that the log does not take."""
+    env: OptionalEnv = OptionalEnv()
+    data: LoggedData = LoggedData()
+    unlearning: Slices = Slices()
+
+    def shard_steps(self, steps: int) -> int:
+        """No environment is stepped, so `steps` is only a clock, and each shard has all of it."""
+        return steps
+
+    @model_validator(mode="before")
+    @classmethod
+    def _generates_in_cartpole(cls, values: Any) -> Any:
+        data, env = values.get("data") or {}, values.get("env") or {}
+        is_plain = isinstance(data, dict) and isinstance(env, dict)
+        if is_plain and data.get("path") is None and env.get("id") is None:
+            return values | {"env": env | {"id": "CartPole-v1"}}
+        return values
+
+    @model_validator(mode="after")
+    def _uses_the_whole_log(self) -> Self:
+        if self.roster is not None:
+            raise ValueError("roster: a log says who came")
+        if self.data.actions and self.env.id:
+            raise ValueError("data.actions is for a run without env.id, which has its own")
+        if self.transfer.mode != "none" and not (self.env.id or self.transfer.source.id):
+            raise ValueError("a source needs transfer.source.id or env.id")
+        if self.unlearning.slices > -(-self.steps // self.snapshot_every):
+            raise ValueError(
+                "unlearning.slices is more than the snapshots, so some people would never join: "
+                "lower it, or raise steps"
+            )
+        return self

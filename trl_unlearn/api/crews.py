@@ -1,0 +1,153 @@
+"""Shards that train together in one DQN job, each from its own snapshots and people."""
+
+from collections.abc import Generator, Iterator, Sequence
+
+import torch
+
+from trl_unlearn.agents.features import Standardised
+from trl_unlearn.api.models import build_network
+from trl_unlearn.api.sharding import Sharding
+from trl_unlearn.api.workshop import Workshop
+from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.core.people import Queue
+from trl_unlearn.core.seeding import derive_seed, generator
+from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.data.replay import records_since, rejoin
+from trl_unlearn.data.slices import SlicedRows, mean_and_scale
+from trl_unlearn.forgetting.sharded import Shard
+from trl_unlearn.forgetting.snapshots import PRETRAINED, Snapshots, snapshot_name
+from trl_unlearn.training.online import OnlineJob, Stream
+from trl_unlearn.training.shipping import Shipping
+
+
+def shard_seed(seed: int, number: int) -> int:
+    return derive_seed(seed, "member", number)
+
+
+class DqnCrew:
+    """`shards` pair a run's seed with a shard's number. `bases` are weights to start from."""
+
+    def __init__(
+        self, sharding: Sharding, shards: Sequence[tuple[int, int]], bases: Sequence[State]
+    ) -> None:
+        config, shop, description = sharding.config, sharding.workshop, sharding.description
+        seeds = [shard_seed(*shard) for shard in shards]
+        names = [f"shard {number} of seed {seed}" for seed, number in shards]
+        network = build_network(description, seeds, sharding.provided).to(shop.device)
+        for member, base in enumerate(bases):
+            copy_into(network.base.member_weights(member), base)
+
+        target: Stream | SlicedRows
+        if sharding.log is None:
+            assert sharding.targets is not None
+            queues = [Queue(sharding.roster_of(*shard), shard[0]) for shard in shards]
+            lanes = shop.target_lanes(sharding.targets, queues, names)
+            target = shop.stream("target", seeds, network, lanes)
+        else:
+            target = SlicedRows(
+                sharding.log,
+                [sharding.shares(seed)[number] for seed, number in shards],
+                [generator(seed, "log") for seed in seeds],
+                shop.device,
+                gamma=config.gamma,
+                n_step=config.dqn.n_step,
+            )
+        source = None
+        if sharding.sources:
+            lanes = shop.source_lanes(sharding.sources, seeds, names)
+            source = shop.stream("source", seeds, network, lanes)
+
+        conservatism = config.conservatism if isinstance(config, LoggedConfig) else 0.0
+        learner = shop.learner(network, conservatism)
+        shipping = Shipping(learner, description, keep_best=False)
+        self._job = OnlineJob(names, learner, target, source, shop.cadence, [], shipping)
+        self._sharding, self._features, self._target = sharding, network.features, target
+        self._replays = [
+            f"{role}_replay"
+            for role, stream in (("target", target), ("source", source))
+            if isinstance(stream, Stream)
+        ]
+        self._saved = 0
+
+    def restore(self, member: int, store: Snapshots, number: int, steps: Sequence[int]) -> None:
+        """Each snapshot has only the records that came since the one before."""
+        config, capacity = self._sharding.config, self._sharding.workshop.capacity
+        self._job.step = self._saved = config.shard_steps(steps[-1])
+        reach = self._saved - capacity if self._replays else self._saved - 1
+        needed = [step for step in steps if config.shard_steps(step) > reach]
+        jobs = [store.load(snapshot_name(number, step))["job"] for step in needed]
+        replays = {name: rejoin([job[name] for job in jobs], capacity) for name in self._replays}
+        self._job.load_member_state(member, jobs[-1] | replays)
+
+    def train(self, step: int) -> Iterator[None]:
+        config = self._sharding.config
+        if isinstance(self._target, SlicedRows):
+            self._admit(self._target, (step - 1) // config.snapshot_every)
+        while self._job.step < config.shard_steps(step):
+            self._job.advance(config.shard_steps(step))
+            yield
+
+    def _admit(self, rows: SlicedRows, round_: int) -> None:
+        assert self._sharding.log is not None
+        rows.admit(round_)
+        if isinstance(self._features, Standardised):
+            for member, joined in enumerate(rows.joined):
+                mean, scale = mean_and_scale(self._sharding.log.steps["observation"], joined)
+                found = {"mean": torch.from_numpy(mean), "scale": torch.from_numpy(scale)}
+                copy_into(self._features.member_weights(member), found)
+
+    def snapshots(self) -> list[State]:
+        taken = []
+        for member, readings in enumerate(self._job.take_readings()):
+            job = self._job.member_state(member)
+            job |= {name: records_since(job[name], self._saved) for name in self._replays}
+            lane = job.get("target", {}).get("lanes", {}).get("0")
+            begun = lane and lane["episode"] + ("actions" in lane)
+            taken.append({"readings": readings.scalars, "episodes_begun": begun, "job": job})
+        self._saved = self._job.step
+        return taken
+
+
+def hire(
+    sharding: Sharding,
+    seeds: Sequence[int],
+    shards: Sequence[Shard],
+    stores: Sequence[Snapshots],
+    steps: Sequence[int],
+) -> Generator[None, None, DqnCrew]:
+    bases = []
+    if sharding.sources and sharding.config.unlearning.pretrain and not steps:
+        members = {shard.member for shard in shards}
+        if lacking := [member for member in sorted(members) if PRETRAINED not in stores[member]]:
+            trained = yield from _pretrain(sharding, [seeds[member] for member in lacking])
+            for member, weights in zip(lacking, trained, strict=True):
+                stores[member].save(PRETRAINED, weights)
+        bases = [stores[shard.member].load(PRETRAINED) for shard in shards]
+
+    crew = DqnCrew(sharding, [(seeds[member], number) for member, number in shards], bases)
+    for place, (member, number) in enumerate(shards if steps else ()):
+        crew.restore(place, stores[member], number, steps)
+    return crew
+
+
+def _pretrain(sharding: Sharding, run_seeds: Sequence[int]) -> Generator[None, None, list[State]]:
+    """Plain DQN on the source, which holds no one's data. Returns each seed's weights."""
+    assert sharding.sources is not None
+    config, steps = sharding.config, sharding.config.unlearning.pretrain
+    shop = Workshop(
+        config, sharding.codecs, sharding.device, steps, min(config.dqn.buffer_size, steps)
+    )
+    seeds = [derive_seed(seed, "pretraining") for seed in run_seeds]
+    names = [f"the pretraining of seed {seed}" for seed in run_seeds]
+    description = sharding.description | {"correction": None}
+    network = build_network(description, seeds, sharding.provided).to(shop.device)
+    learner = shop.learner(network)
+    stream = shop.stream(
+        "source", seeds, network, shop.source_lanes(sharding.sources, seeds, names)
+    )
+    shipping = Shipping(learner, description, keep_best=False)
+    job = OnlineJob(names, learner, stream, None, shop.cadence, [], shipping)
+    while job.step < steps:
+        job.advance(steps)
+        yield
+    return [network.base.member_weights(member) for member in range(len(seeds))]

@@ -1,0 +1,58 @@
+"""Tests a reward run's privacy claim with canaries."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.api.machine import using_threads
+from trl_unlearn.api.reward_assembly import tuning
+from trl_unlearn.api.runs import read_model, seed_folders
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.seeding import generator
+from trl_unlearn.ops.auditing import CONFIDENCE, epsilon_lower_bound
+from trl_unlearn.rewards.canaries import canary_scores
+from trl_unlearn.rewards.plan import Plan
+from trl_unlearn.training.run_folder import RunFolder
+
+# A sparse estimator is trained once for each canary, so it gets fewer.
+DEFAULT_TRIALS = {"sparse": (400, 1000), "dense": (2048, 65_536)}
+
+
+def audit_rewards(folder: RunFolder, config: RewardConfig, trials: int | None) -> dict[str, Any]:
+    """An empirical lower bound on a reward run's epsilon, beside the claim. Nothing is written.
+
+    `refuted` says whether the bound is above the claim. The same test without the noise shows
+    whether it could have been.
+    """
+    stated = read_model(seed_folders(folder, config)[0], tensors=False)["privacy"]
+    plan = Plan(**{field.name: stated[field.name] for field in dataclasses.fields(Plan)})
+    present = generator(config.seed, "canaries").random(trials or _enough_trials(plan)) < 0.5
+
+    def lower_bound(tested: Plan) -> float:
+        with using_threads(1):
+            scores = canary_scores(
+                tested, tuning(config, config.seed), not config.is_linear, present
+            )
+        return epsilon_lower_bound(scores, present, plan.delta)
+
+    found = lower_bound(plan)
+    return {
+        "epsilon": plan.budget,
+        "delta": plan.delta,
+        "unit": plan.unit,
+        "trials": len(present),
+        "confidence": CONFIDENCE,
+        "lower_bound": found,
+        "lower_bound_without_noise": lower_bound(dataclasses.replace(plan, noise=0.0))
+        if plan.noise
+        else found,
+        "refuted": plan.budget is not None and found > plan.budget,
+    }
+
+
+def _enough_trials(plan: Plan) -> int:
+    """n flawless trials show an epsilon of about log(n / 14)."""
+    wanted = 40 * math.exp(min(plan.budget or 0, 20))
+    return int(np.clip(wanted, *DEFAULT_TRIALS["sparse" if plan.sparsity else "dense"]))

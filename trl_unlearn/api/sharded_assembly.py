@@ -1,0 +1,93 @@
+"""Builds the job that a sharded or logged config describes."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from trl_unlearn.agents.policy import AveragedPolicy
+from trl_unlearn.api.assembly import LABELS, make_evaluators, try_out
+from trl_unlearn.api.crews import hire, shard_seed
+from trl_unlearn.api.models import build_network
+from trl_unlearn.api.setup import Setup
+from trl_unlearn.api.sharding import Sharding
+from trl_unlearn.core.interfaces import Readings
+from trl_unlearn.core.people import Queue, source_visit
+from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.data.stored import save_log
+from trl_unlearn.forgetting.sharded import ShardedJob
+from trl_unlearn.forgetting.snapshots import Snapshots
+from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.trainer import Schedule
+
+
+class DqnEnsemble:
+    def __init__(self, sharding: Sharding, seed: int) -> None:
+        self.numbers, self._description = sharding.shards(seed), sharding.description
+        seeds = [shard_seed(seed, number) for number in self.numbers]
+        network = build_network(self._description, seeds, sharding.provided).to(sharding.device)
+        self._weights = [network.member_weights(member) for member in range(len(seeds))]
+        self._evaluators = []
+        if sharding.targets and sharding.config.eval.every:
+            policy = AveragedPolicy(network, len(seeds), sharding.device)
+            self._evaluators = make_evaluators(sharding.config, [seed], sharding.targets, policy)
+
+    def load(self, snapshots: Sequence[State]) -> None:
+        for views, snapshot in zip(self._weights, snapshots, strict=True):
+            copy_into(views, snapshot["job"]["learner"]["weights"])
+
+    def evaluate(self) -> Readings:
+        readings = Readings()
+        for evaluator in self._evaluators:
+            readings.update(*evaluator())
+        return readings
+
+    def model(self) -> State:
+        shards = dict(zip(map(str, self.numbers), self._weights, strict=True))
+        return self._description | {"shards": shards}
+
+
+def sharded_job(sharding: Sharding, seeds: Sequence[int]) -> ShardedJob:
+    ensembles = [DqnEnsemble(sharding, seed) for seed in seeds]
+    members = sum(len(each.numbers) for each in ensembles)
+    sharding.workshop.require_memory(members, target_lanes=sharding.log is None)
+    log = sharding.log
+    facts = {"data": {"train": {"steps": len(log), "users": len(log.users)}}} if log else {}
+    every = sharding.config.snapshot_every
+    return ShardedJob(ensembles, functools.partial(hire, sharding, seeds), every, facts)
+
+
+def assemble_sharded(sharding: Sharding, seeds: Sequence[int], is_new: bool) -> Setup:
+    """A mistake in the set-up shows here, before a file is written."""
+    config = sharding.config
+    job = sharded_job(sharding, seeds)
+    if is_new:
+        _try_out(sharding, seeds[0])
+
+    def furnish(folder: RunFolder) -> None:
+        job.stores.append(Snapshots(folder.snapshots))
+        keep_log(sharding, folder)
+
+    label = f"sharded {LABELS[config.transfer.mode]}"
+    return Setup(job, sharded_schedule(sharding), label, furnish)
+
+
+def keep_log(sharding: Sharding, folder: RunFolder) -> None:
+    folder.make_private()
+    if sharding.log and not folder.log.exists():
+        save_log(folder.log, sharding.log)
+
+
+def sharded_schedule(sharding: Sharding) -> Schedule:
+    """Curves have points at snapshots only, where a deletion can work them out again."""
+    config, every = sharding.config, sharding.config.snapshot_every
+    eval_every = math.ceil(config.eval.every / every) * every if sharding.targets else 0
+    return Schedule(config.steps, every, eval_every, every, math.inf)
+
+
+def _try_out(sharding: Sharding, seed: int) -> None:
+    config, targets = sharding.config, sharding.targets
+    if targets and sharding.log is None:
+        targets.try_a_visit(Queue(sharding.roster, seed)(0))
+    if sharding.sources:
+        sharding.sources.try_a_visit(source_visit(seed, 0, 0))
+    try_out(config, targets, config.shard_steps(config.steps))

@@ -1,0 +1,159 @@
+"""Which of a sharded run's snapshots a person had no part in."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from trl_unlearn.api.crews import shard_seed
+from trl_unlearn.api.environments import Copies
+from trl_unlearn.api.revisions import Revised
+from trl_unlearn.api.setup import Setup
+from trl_unlearn.api.sharded_assembly import keep_log, sharded_job, sharded_schedule
+from trl_unlearn.api.sharding import Sharding
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.people import Queue, Visit, is_place_number, source_visit
+from trl_unlearn.core.state import load_state
+from trl_unlearn.forgetting import replays
+from trl_unlearn.forgetting.snapshots import PRETRAINED, Snapshots, snapshot_name, stops
+from trl_unlearn.ops.schedules import bursts_by
+from trl_unlearn.training.run_folder import RunFolder
+
+
+class ShardedRevision:
+    def __init__(self, sharding: Sharding, seed: int, folder: RunFolder) -> None:
+        self.sharding, self.seed, self.store = sharding, seed, Snapshots(folder.snapshots)
+        config, saved = sharding.config, folder.checkpoint
+        step = load_state(saved, tensors=False)["step"] if saved.exists() else 0
+        self._is_finished = step == config.steps
+        self.step = step if self._is_finished else step - step % config.snapshot_every
+        self._stops = stops(self.step, config.snapshot_every)
+        self.relative_to = (
+            "a run in the same environment, with the same config and seed, that they never came to"
+            if sharding.log is None
+            else "a run with the same config and seed on the log without their rows; what others "
+            "did because of them is still in the log"
+        )
+
+    def _begun(self, shard: int, step: int) -> int:
+        return int(self.store.load(snapshot_name(shard, step), tensors=False)["episodes_begun"])
+
+    def people_of(self, shard: int) -> list[str]:
+        """Whose each of the shard's episodes was."""
+        queue = filter(None, self.sharding.roster_of(self.seed, shard).places())
+        return list(itertools.islice(queue, self._begun(shard, self.step) if self.step else 0))
+
+    def knows(self, users: frozenset[str]) -> set[str]:
+        roster, log = self.sharding.roster, self.sharding.log
+        if log is not None:
+            return set(users.intersection(log.users))
+        if roster.listed is not None:
+            return set(users.intersection(roster.listed))
+        if not self._is_finished:
+            return set(filter(is_place_number, users))
+        return {user for at in self._shards_of(users) for user in self.people_of(at)} & users
+
+    def _shards_of(self, users: frozenset[str]) -> list[int]:
+        dealt = {self.sharding.shard_of(self.seed, user) for user in users}
+        return [shard for shard in self.sharding.shards(self.seed) if shard in dealt]
+
+    def _clean_stops(self, shard: int, users: frozenset[str]) -> list[int]:
+        """The snapshots from before the first of these people."""
+        if (log := self.sharding.log) is not None:
+            share = self.sharding.shares(self.seed)[shard]
+            theirs = np.array([user in users for user in log.users])[log.steps["user"][share.rows]]
+            return self._stops[: share.rounds[theirs].min(initial=len(self._stops))]
+        people = self.people_of(shard)
+        first = next((at for at, user in enumerate(people) if user in users), len(people))
+        return [step for step in self._stops if self._begun(shard, step) <= first]
+
+    def records(self, shard: int, role: str) -> dict[str, Array]:
+        """All that the shard met in the first lane of the target, or of the source."""
+        pieces = [
+            self.store.load(snapshot_name(shard, step))["job"][f"{role}_replay"]["records"]
+            for step in self._stops
+        ]
+        return {name: torch.cat([own[name][:, 0] for own in pieces]).numpy() for name in pieces[0]}
+
+    def replays_alike(self, users: frozenset[str]) -> bool:
+        """The people's own shards are checked, and others if those hold no one else."""
+        sharding, own = self.sharding, self._shards_of(users)
+        if not self.step or not own:
+            return True
+        if sharding.sources:
+            visits = functools.partial(source_visit, shard_seed(self.seed, own[0]), 0)
+            if not self._check(sharding.sources, list(self._played(own[0], "source", visits))):
+                return False
+        if sharding.log is not None:
+            return True
+        assert sharding.targets is not None
+        checked = 0
+        for shard in [*own, *(each for each in sharding.shards(self.seed) if each not in own)]:
+            if checked and shard not in own:
+                break
+            played = self._played(
+                shard, "target", Queue(sharding.roster_of(self.seed, shard), self.seed)
+            )
+            others = [episode for episode in played if episode.visit.user_id not in users]
+            if not self._check(sharding.targets, others):
+                return False
+            checked += len(others)
+        return True
+
+    def _check(self, copies: Copies, episodes: list[replays.Played]) -> bool:
+        return replays.replays_alike(copies.make(), self.sharding.codecs, episodes)
+
+    def _played(
+        self, shard: int, role: str, visits: Callable[[int], Visit]
+    ) -> Iterator[replays.Played]:
+        records = self.records(shard, role)
+        numbers, firsts, lengths = np.unique(
+            records["episode"], return_index=True, return_counts=True
+        )
+        for at in replays.spread(len(numbers)):
+            own = {name: column[firsts[at] :][: lengths[at]] for name, column in records.items()}
+            yield replays.Played(
+                visits(int(numbers[at])),
+                np.concatenate([own["observation"][:1], own["next_observation"]]),
+                own["action"],
+                own["reward"],
+                bool(own["terminated"][-1]),
+            )
+
+    def _updates(self, step: int) -> int:
+        config, dqn = self.sharding.config, self.sharding.config.dqn
+        return bursts_by(config.shard_steps(step), dqn.train_every, dqn.warmup) * dqn.updates
+
+    def rewind(self, users: frozenset[str]) -> tuple[Sharding, list[Path], dict[str, int]]:
+        """The run without them, the snapshots that still hold, and the cost of making the rest."""
+        rest, touched = self.sharding.without(users), self._shards_of(users)
+        shards = rest.shards(self.seed)
+        clean = {
+            at: self._clean_stops(at, users) if at in touched else self._stops for at in shards
+        }
+        # The largest action in a log may have been theirs alone, and it shapes every network.
+        if rest.description != self.sharding.description:
+            clean = {shard: [] for shard in shards}
+        names = [snapshot_name(shard, step) for shard, steps in clean.items() for step in steps]
+        kept = [self.store.path(name) for name in (*names, PRETRAINED) if name in self.store]
+        done = [max(steps, default=0) for steps in clean.values()]
+        cost = {
+            "shards_rewound": sum(step < self.step for step in done),
+            "updates": sum(self._updates(self.step) - self._updates(step) for step in done),
+            "updates_to_retrain": len(shards) * self._updates(self.step),
+        }
+        return rest, kept, cost
+
+    def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
+        rest, kept, cost = self.rewind(users)
+        job = sharded_job(rest, [self.seed])
+
+        def furnish(folder: RunFolder) -> None:
+            job.stores.append(Snapshots(folder.snapshots, kept))
+            keep_log(rest, folder)
+
+        setup = Setup(job, sharded_schedule(rest), "forgetting", furnish)
+        return Revised(setup, self.step, kept, cost, {})

@@ -1,0 +1,31 @@
+"""A tabular task from an NPZ file."""
+
+import functools
+from pathlib import Path
+
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.data.arrays import as_features, read_arrays
+from trl_unlearn.data.tables import column_name
+from trl_unlearn.envs.tabular import Tables, TabularMdp
+
+# Each array's name, and the one that ICU-Sepsis gives it.
+NAMES = {"transitions": "tx_mat", "rewards": "r_mat", "start": "d_0"}
+
+
+def tabular_mdp(path: str, horizon: int = 100, features: str | None = None) -> TabularMdp:
+    """`features` names an array with a row for each state, to be observed in its place."""
+    file = Path(path).expanduser().resolve()
+    tables, rows = _read(file, file.stat().st_mtime_ns, features and column_name(features))
+    return TabularMdp(tables, horizon, rows)
+
+
+@functools.lru_cache(maxsize=1)  # A run makes many copies of one task.
+def _read(path: Path, _modified: int, features: str | None) -> tuple[Tables, Array | None]:
+    arrays = read_arrays(path, {*NAMES, *NAMES.values(), "terminal", features or ""})
+    for name, other in (NAMES | ({features: features} if features else {})).items():
+        if name not in arrays and other not in arrays:
+            raise ValueError(f"{path} has no array {name!r}")
+    found = (arrays[name if name in arrays else other] for name, other in NAMES.items())
+    transitions, rewards, start = found
+    rows = as_features(arrays[features], f"{path}, {features}") if features else None
+    return Tables(transitions, rewards, start, arrays.get("terminal")), rows

@@ -1,0 +1,193 @@
+"""Reads a table of logged steps."""
+
+import itertools
+import math
+import re
+from array import array
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.log import Log
+from trl_unlearn.core.people import Admits, parse_user
+from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs, ObservationCodec
+from trl_unlearn.data.arrays import LARGEST_FEATURE
+from trl_unlearn.data.tables import Row, column_name, read_table
+
+NEEDED = ("obs_0", "action", "reward", "next_obs_0", "terminated")
+FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0"), False),
+}
+THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
+
+
+class _Numbers:
+    """1,234 is read as a fraction only if another cell shows that commas are decimal marks."""
+
+    def __init__(self) -> None:
+        self._has_decimal_commas = False
+        self._doubt: str | None = None
+
+    def read(self, row: Row, columns: list[str]) -> list[float]:
+        try:
+            values = [float(row.cells[name]) for name in columns]
+            if sum(map(abs, values)) <= LARGEST_FEATURE:
+                return values
+        except (KeyError, OverflowError, TypeError, ValueError):
+            pass
+        for name in columns:
+            if isinstance(cell := row.cells.get(name), str) and "," in cell:
+                if not THOUSANDS.fullmatch(cell):
+                    self._has_decimal_commas = True
+                elif self._doubt is None:
+                    self._doubt = f"{row.where}, column {name!r}: the comma in {cell.strip()}"
+        return [row.read(name, _parse_number) for name in columns]
+
+    def require_no_doubt(self) -> None:
+        if self._doubt and not self._has_decimal_commas:
+            raise UserError(f"{self._doubt} may mark thousands or a fraction: save it without")
+
+
+def _parse_number(cell: Any) -> float:
+    try:
+        value = float(cell.replace(",", ".") if isinstance(cell, str) else cell)
+    except (OverflowError, TypeError, ValueError):
+        value = math.nan
+    if not abs(value) <= LARGEST_FEATURE:
+        raise ValueError(f"it should be a number within ±{LARGEST_FEATURE:g}, not {cell!r:.40}")
+    return value
+
+
+def _parse_flag(cell: Any) -> bool:
+    if (flag := FLAGS.get(str(cell).strip().lower())) is None:
+        raise ValueError(f"it should be true or false, not {cell!r:.40}")
+    return flag
+
+
+def _numbered(path: Path, row: Row, prefix: str) -> list[str]:
+    found = {name for name in row.cells if re.fullmatch(rf"{prefix}_\d+", name)}
+    columns = [f"{prefix}_{number}" for number in range(len(found))]
+    if missing := [name for name in columns if name not in found]:
+        raise UserError(f"{path} has {len(found)} {prefix} columns, but no {missing[0]}")
+    return columns
+
+
+def _rows(path: Path, needed: Collection[str]) -> tuple[Row, Iterator[Row]]:
+    """The first row, and all of them."""
+    table = read_table(path, lambda columns: set(needed) <= set(columns), ", ".join(needed))
+    rows = (row for row in table if not row.is_empty)
+    if (first := next(rows, None)) is None:
+        raise UserError(f"{path} has no rows")
+    return first, itertools.chain([first], rows)
+
+
+def _encode(path: Path, values: Array, codec: ObservationCodec, prefix: str) -> Array:
+    """A row holds the observation's parts in order, each flattened."""
+    if values.shape[1] != codec.size:
+        raise UserError(
+            f"{path} has {values.shape[1]} {prefix} columns, and an observation has {codec.size}"
+        )
+    parts = np.split(values, np.cumsum([leaf.size for leaf in codec.leaves])[:-1], 1)
+    try:
+        checked = [leaf.check(part) for leaf, part in zip(codec.leaves, parts, strict=True)]
+    except ValueError as error:
+        raise UserError(f"{path}: the {prefix} columns do not fit the space: {error}") from error
+    encoded: Array = np.concatenate(checked, 1, dtype=codec.dtype, casting="unsafe")
+    return encoded
+
+
+def read_observations(path: Path, codec: ObservationCodec) -> Array:
+    first, rows = _rows(path, ["obs_0"])
+    columns, numbers, values = _numbered(path, first, "obs"), _Numbers(), array("f")
+    for row in rows:
+        values.extend(numbers.read(row, columns))
+    numbers.require_no_doubt()
+    return _encode(path, np.asarray(values).reshape(-1, len(columns)), codec, "obs")
+
+
+def read_log(
+    path: Path,
+    *,
+    user_column: str,
+    needs_users: bool,
+    admits: Admits,
+    codecs: Codecs | None,
+    actions: int | None = None,
+) -> Log:
+    """Without the user column, each episode is a person, named by `episode` or counted from 0."""
+    first, rows = _rows(path, NEEDED)
+    user_column = column_name(user_column)
+    if needs_users and user_column not in first.cells:
+        raise UserError(f"{path} has no column {user_column!r}: see data.user_column")
+    seen, reached = _numbered(path, first, "obs"), _numbered(path, first, "next_obs")
+    if len(seen) != len(reached):
+        raise UserError(f"{path} has {len(seen)} obs columns and {len(reached)} next_obs columns")
+    lowest = codecs.actions.lowest if codecs else 0
+    count = codecs.actions.count if codecs else actions or MAX_ACTIONS
+    optional = (user_column, "episode", "truncated")
+    has_users, has_episodes, has_truncated = (name in first.cells for name in optional)
+    lacking = {*optional, f"obs_{len(seen)}", f"next_obs_{len(seen)}"} - set(first.cells)
+
+    columns, numbers = [*seen, *reached, "action", "reward"], _Numbers()
+    values, marks, ended = array("f"), array("q"), 0
+    places: dict[str, int | None] = {}
+    users: list[str] = []
+    episodes: dict[tuple[int, str], int] = {}
+    for row in rows:
+        if not lacking.isdisjoint(row.cells):
+            raise UserError(
+                f"{row.where}, column {min(lacking & set(row.cells))!r}: the first row lacks it"
+            )
+        terminated = row.read("terminated", _parse_flag)
+        truncated = has_truncated and row.read("truncated", _parse_flag)
+        episode = row.read("episode", parse_user) if has_episodes else ""
+        user = row.read(user_column, parse_user) if has_users else episode or str(ended)
+        ended += terminated or truncated
+        if user not in places:
+            places[user] = len(users) if admits(user) else None
+            users += [user] * (places[user] is not None)
+        if (place := places[user]) is None:
+            continue
+        *_, action, _ = read = numbers.read(row, columns)
+        if action % 1 or not 0 <= action - lowest < count:
+            raise UserError(
+                f"{row.where}, column 'action': it should be a whole number from {lowest} to "
+                f"{lowest + count - 1}, not {action:g}"
+            )
+        values.extend(read)
+        number = episodes.setdefault((place, episode), len(episodes))
+        marks.extend((place, number, terminated, truncated))
+    numbers.require_no_doubt()
+    if not users:
+        raise UserError(f"{path} has no rows but those of excluded people")
+
+    table, marked = np.asarray(values).reshape(-1, len(columns)), np.asarray(marks).reshape(-1, 4)
+    # People's steps may alternate in the file. Each episode keeps its own order.
+    order = np.argsort(marked[:, 1], kind="stable")
+    before, after = (table[order, at : at + len(seen)] for at in (0, len(seen)))
+    if codecs:
+        before = _encode(path, before, codecs.observations, "obs")
+        after = _encode(path, after, codecs.observations, "next_obs")
+    owner, episode_of, terminal, cut = marked[order].T
+    steps = {
+        "observation": before,
+        "action": table[order, -2].astype(np.int64) - lowest,
+        "reward": table[order, -1],
+        "next_observation": after,
+        "terminated": terminal.astype(bool),
+        "truncated": cut.astype(bool),
+        "user": owner.copy(),
+    }
+    return Log(users, steps | {"episode": _unbroken(episode_of, steps)})
+
+
+def _unbroken(episode: Array, steps: dict[str, Array]) -> Array:
+    """Numbers the stretches that an n-step return may span. A missing row breaks one."""
+    breaks = (episode[1:] != episode[:-1]) | (steps["terminated"] | steps["truncated"])[:-1]
+    breaks |= (steps["observation"][1:] != steps["next_observation"][:-1]).any(1)
+    return np.concatenate([[0], breaks.cumsum()])

@@ -1,0 +1,88 @@
+"""What stands in for a state in the counts: the state itself, or a frozen encoder's soft code."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import softmax
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.spaces import ObservationCodec
+
+
+class StateCodes:
+    """A code is a state's number, in place of its one-hot vector."""
+
+    def __init__(self, codec: ObservationCodec) -> None:
+        if any(leaf.counts is None for leaf in codec.leaves):
+            raise UserError("the states are not discrete: set encoder.codes, to 64 for a start")
+        self._sizes = [int(n) for leaf in codec.leaves for n in np.ravel(leaf.counts)]  # type: ignore[arg-type]
+        self.count = math.prod(self._sizes)
+
+    def of(self, observations: Array) -> Array:
+        codes = observations[..., 0].astype(np.int64)
+        for axis, size in enumerate(self._sizes[1:], 1):
+            codes = codes * size + observations[..., axis].astype(np.int64)
+        return codes
+
+    def overlaps(self, codes: Array) -> Array:
+        """The inner product of each two codes of an episode."""
+        same: Array = codes[:, :, None] == codes[:, None, :]
+        return same
+
+    def add(self, counts: Array, slot: Array, left: Array, reached: Array, amounts: Array) -> None:
+        """`amounts` has a column each for going on, ending and reward."""
+        columns = (reached, np.array(-2), np.array(-1))
+        for column, amount in zip(columns, amounts.T, strict=True):
+            np.add.at(counts, (slot, left, column), amount)
+
+    def read(self, table: Array, codes: Array) -> Array:
+        """From `[actions, codes]`, each code's actions."""
+        rows: Array = table.T[codes]
+        return rows
+
+
+class SoftCodes:
+    """A code is the softmax of `logits`, so its norm is at most 1 whatever the encoder."""
+
+    def __init__(self, logits: Callable[[Array], Array], count: int) -> None:
+        self._logits, self.count = logits, count
+
+    def of(self, observations: Array) -> Array:
+        logits = self._logits(observations.reshape(1, -1, observations.shape[-1]))
+        if not np.isfinite(logits).all():
+            raise UserError("the encoder's output is not finite")
+        codes: Array = softmax(logits.astype(float), -1)
+        return codes.reshape(*observations.shape[:-1], -1)
+
+    def overlaps(self, codes: Array) -> Array:
+        products: Array = codes @ codes.swapaxes(1, 2)
+        return products
+
+    def add(self, counts: Array, slot: Array, left: Array, reached: Array, amounts: Array) -> None:
+        outcomes = np.column_stack([reached * amounts[:, :1], amounts[:, 1:]])
+        for each in np.unique(slot):
+            counts[each] += left[slot == each].T @ outcomes[slot == each]
+
+    def read(self, table: Array, codes: Array) -> Array:
+        rows: Array = codes @ table.T
+        return rows
+
+
+Codes = StateCodes | SoftCodes
+
+
+class TablePolicy:
+    """Greedy on `q[step, action, code]`. Past the horizon it acts as at the first step."""
+
+    def __init__(self, codes: Codes, q: Array) -> None:
+        self._codes, self.q = codes, q
+
+    def q_values(self, observations: Array, step: int = 0) -> Array:
+        table = self.q[step if step < len(self.q) else 0]
+        return self._codes.read(table, self._codes.of(observations))
+
+    def act(self, observations: Array, step: int = 0) -> Array:
+        actions: Array = self.q_values(observations, step).argmax(-1)
+        return actions

@@ -1,0 +1,127 @@
+"""The job of a sharded agent: bring every shard to the next snapshot, and average them.
+
+A shard whose snapshot is already there is not trained. So a deletion is a run from step 0 that
+keeps the snapshots which the person had no part in, and what it writes is what a run without
+that person writes.
+"""
+
+import statistics
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from trl_unlearn.core.errors import RunError
+from trl_unlearn.core.interfaces import Readings
+from trl_unlearn.core.state import State
+from trl_unlearn.forgetting.snapshots import Snapshots, snapshot_name, stops
+
+
+class Shard(NamedTuple):
+    """`member` is the place of its seed among those trained together."""
+
+    member: int
+    number: int
+
+
+class Crew(Protocol):
+    """Shards that train in one batched pass."""
+
+    def train(self, step: int) -> Iterator[None]:
+        """Work up to the snapshot at `step`, yielding between short stretches."""
+
+    def snapshots(self) -> list[State]:
+        """Each has `readings`, and its weights under `job/learner/weights`."""
+
+
+class Ensemble(Protocol):
+    """One seed's shards, as the agent that ships."""
+
+    @property
+    def numbers(self) -> Sequence[int]: ...
+
+    def load(self, snapshots: Sequence[State]) -> None: ...
+
+    def evaluate(self) -> Readings: ...
+
+    def model(self) -> State: ...
+
+
+# Makes a crew that goes on from its snapshots at these steps. It may have long work to do first.
+Hire = Callable[[Sequence[Shard], Sequence[Snapshots], Sequence[int]], Generator[None, None, Crew]]
+
+
+class ShardedJob:
+    """`step` moves from one snapshot to the next. `stores` gets one for each seed before use."""
+
+    def __init__(self, ensembles: Sequence[Ensemble], hire: Hire, every: int, facts: State) -> None:
+        self.step = 0
+        self.stores: list[Snapshots] = []
+        self._ensembles, self._hire, self._every, self._facts = ensembles, hire, every, facts
+        self._shards = [
+            Shard(member, number) for member, own in enumerate(ensembles) for number in own.numbers
+        ]
+        self._crew: Crew | None = None
+        self._crew_is_at: tuple[list[Shard], list[int]] | None = None
+        self._work: Iterator[None] | None = None
+
+    def advance(self, limit: int) -> None:
+        self._work = self._work or self._reach(limit)
+        for _ in self._work:
+            return
+        self._work, self.step = None, limit
+
+    def _reach(self, step: int) -> Iterator[None]:
+        behind = [
+            shard
+            for shard in self._shards
+            if snapshot_name(shard.number, step) not in self.stores[shard.member]
+        ]
+        if not behind:
+            return
+        *earlier, _ = stops(step, self._every)
+        if self._crew is None or self._crew_is_at != (behind, earlier):
+            self._crew = None  # Its memory is free before the next one's is taken.
+            self._crew = yield from self._hire(behind, self.stores, earlier)
+        yield from self._crew.train(step)
+        for shard, snapshot in zip(behind, self._crew.snapshots(), strict=True):
+            self.stores[shard.member].save(snapshot_name(shard.number, step), snapshot)
+        self._crew_is_at = (behind, [*earlier, step])
+
+    def _latest(self, member: int, *, tensors: bool) -> list[State]:
+        names = (snapshot_name(number, self.step) for number in self._ensembles[member].numbers)
+        return [self.stores[member].load(name, tensors=tensors) for name in names]
+
+    def _ensemble(self, member: int) -> Ensemble:
+        if self.step:
+            self._ensembles[member].load(self._latest(member, tensors=True))
+        return self._ensembles[member]
+
+    def take_readings(self) -> list[Readings]:
+        return [
+            Readings(_means([each["readings"] for each in self._latest(member, tensors=False)]))
+            for member in range(len(self._ensembles))
+        ]
+
+    def evaluate(self) -> list[Readings]:
+        try:
+            return [self._ensemble(member).evaluate() for member in range(len(self._ensembles))]
+        except RunError as error:
+            raise RunError(f"at step {self.step}, {error}") from error
+
+    def facts(self, member: int) -> State:
+        return self._facts
+
+    def model(self, member: int) -> State:
+        return self._ensemble(member).model() | {"step": self.step}
+
+    def member_state(self, member: int) -> State:
+        """The snapshots have it all."""
+        return {}
+
+    def load_member_state(self, member: int, state: State) -> None:
+        pass
+
+
+def _means(readings: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Over the shards that have each tag: one may have ended no episode."""
+    tags = sorted({tag for own in readings for tag in own})
+    return {tag: statistics.fmean(own[tag] for own in readings if tag in own) for tag in tags}

@@ -1,0 +1,37 @@
+"""The saved states of a run's shards, one file for each shard and step."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from trl_unlearn.core.state import State, load_state, save_state
+
+PRETRAINED = "pretrained.safetensors"
+
+
+def snapshot_name(shard: int, step: int) -> str:
+    return f"shard_{shard}_step_{step}.safetensors"
+
+
+def stops(steps: int, every: int) -> list[int]:
+    """The steps that have a snapshot."""
+    return [*range(every, steps, every), steps] if steps else []
+
+
+class Snapshots:
+    """New ones go into `folder`. `kept` are files elsewhere that still hold."""
+
+    def __init__(self, folder: Path, kept: Iterable[Path] = ()) -> None:
+        self._folder, self._kept = folder, {path.name: path for path in kept}
+
+    def path(self, name: str) -> Path:
+        return self._kept.get(name, self._folder / name)
+
+    def __contains__(self, name: str) -> bool:
+        return self.path(name).exists()
+
+    def load(self, name: str, *, tensors: bool = True) -> State:
+        return load_state(self.path(name), tensors=tensors)
+
+    def save(self, name: str, state: State) -> None:
+        self._folder.mkdir(exist_ok=True)
+        save_state(self._folder / name, state)

@@ -1,0 +1,79 @@
+"""Replaces many files of a run as one step.
+
+The new files are written in a folder inside the run. Writing the list of files to remove is the
+commit. Before it the run is as it was; after it, whoever next opens the run finishes the moves.
+"""
+
+import json
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.files import flush_folder, write_text
+from trl_unlearn.training.events import PREFIX
+from trl_unlearn.training.run_folder import RunFolder
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    return (path for path in folder.rglob("*") if path.is_file())
+
+
+class Transaction:
+    """Whoever uses it holds the run's lock."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._root = folder.path
+        self._area, self._commit = folder.staging, folder.staging / "remove.json"
+        self.staged = RunFolder(self._area / "new")
+
+    @property
+    def is_committed(self) -> bool:
+        return self._commit.exists()
+
+    def begin(self) -> None:
+        self.discard()
+        self._area.mkdir(mode=0o700)
+        self.staged.path.mkdir()
+
+    def discard(self) -> None:
+        if self._area.exists():
+            shutil.rmtree(self._area)
+
+    def commit(self, runs: Sequence[RunFolder], kept: Collection[Path]) -> None:
+        """Of what training wrote in `runs`, only the files in `kept` stay."""
+        written = set()
+        for run in runs:
+            written |= {*run.path.glob(PREFIX + "*"), *_files(run.private)}
+            # What a killed write left behind.
+            written |= {path for each in run.path.glob(".*.partial") for path in _files(each)}
+        old = {path.relative_to(self._root) for path in written.difference(kept)}
+        new = {path.relative_to(self.staged.path) for path in _files(self.staged.path)}
+        for folder in {(self.staged.path / path).parent for path in new}:
+            flush_folder(folder)
+        write_text(self._commit, json.dumps(sorted(path.as_posix() for path in old - new)))
+        flush_folder(self._area)
+
+    def finish(self) -> None:
+        """It may be stopped anywhere and called again."""
+        names = [Path(name) for name in json.loads(self._commit.read_bytes())]
+        if any(name.is_absolute() or ".." in name.parts for name in names):
+            raise UserError(f"{self._commit} is damaged: it names a file outside the run")
+        changed = set()
+        for name in names:
+            (self._root / name).unlink(missing_ok=True)
+            changed.add((self._root / name).parent)
+        # A receipt vouches for the rest, so it comes last.
+        for path in sorted(
+            _files(self.staged.path), key=lambda each: each.parent.name == "receipts"
+        ):
+            target = self._root / path.relative_to(self.staged.path)
+            for folder in reversed(target.relative_to(self._root).parents):
+                (self._root / folder).mkdir(
+                    0o700 if folder.name == "private" else 0o777, exist_ok=True
+                )
+            changed.add(path.replace(target).parent)
+        for folder in filter(Path.exists, changed):
+            flush_folder(folder)
+        self._commit.unlink()
+        self.discard()
