@@ -7,11 +7,17 @@ from helpers import TINY, contents, run_python, stop_at, summary
 import trl_unlearn
 
 SHORT = ["steps=40", "dqn.warmup=10", "dqn.updates=1", "dqn.train_every=4", "eval.episodes=1"]
+SHORTENED = {
+    "exact_dqn_logged": [*SHORT, "data.generated_episodes=30"],
+    "exact_hills": ["steps=40", "encoder.episodes=20"],
+    "exact_riverswim": ["steps=40"],
+    "exact_rwt_dqn_grid": [*SHORT, "unlearning.pretrain=20"],
+}
 
 
-@pytest.mark.parametrize("name", [name for name in trl_unlearn.configs() if "dqn" in name])
+@pytest.mark.parametrize("name", [name for name in trl_unlearn.configs() if "reward" not in name])
 def test_each_bundled_agent_trains_and_is_scored(command, tmp_path, name):
-    status, out, progress = command("train", name, *SHORT)
+    status, out, progress = command("train", name, *SHORTENED.get(name, SHORT))
     (run,) = (tmp_path / "runs").iterdir()
     assert status == 0
     assert "40/40" in progress

@@ -50,7 +50,7 @@ def test_files_as_people_save_them(read, content):
         ("LR: 0.1", "unknown key 'LR'; did you mean 'lr'"),
         ("lr: !!python/object/apply:os.getpid []", "line 1"),
         (CLEAN.encode("latin-1"), "not UTF-8"),
-        ("#" * 1_000_001, "at most 1,000,000 bytes"),
+        pytest.param("#" * 5_000_001, "at most 5,000,000 bytes", id="too large"),
         ("a: " + "[" * 5000 + "]" * 5000, "nesting depth"),
         (
             "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
@@ -102,6 +102,10 @@ def test_the_bundled_configs():
     assert list(trl_unlearn.configs()) == [
         "dqn",
         "dqn_cartpole",
+        "exact_dqn_logged",
+        "exact_hills",
+        "exact_riverswim",
+        "exact_rwt_dqn_grid",
         "reward_lora",
         "reward_sparse",
         "reward_text",
@@ -113,7 +117,8 @@ def test_the_bundled_configs():
 @pytest.mark.parametrize("method", METHODS)
 def test_the_reference_lists_every_key_with_its_default(method):
     page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-    titles = ("every method", f"`method: {method}`")
+    builds_on = {"sharded": ["dqn"], "logged": ["dqn", "sharded"]}.get(method, [])
+    titles = ("every method", *(f"`method: {each}`" for each in (*builds_on, method)))
     tables = "".join(part for part in page.split("## Keys of ") if part.startswith(titles))
     documented = dict(re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", tables, re.MULTILINE))
     keys = schema_keys(METHODS[method])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from forgetting_helpers import KINDS, MARKED, settings_of, traces
 from gymnasium.spaces import Box, Dict, Discrete
 from helpers import LEARNS, TINY, TINY_TRANSFER, job_state, stop_at, summary
 from reward_helpers import FEATURE_CASES, SMALL, TEXTS, tiny_text
@@ -14,6 +15,7 @@ import trl_unlearn
 from trl_unlearn.agents.features import Features
 from trl_unlearn.api import cohort, machine
 from trl_unlearn.core import seeding
+from trl_unlearn.core.state import load_state
 from trl_unlearn.data import replay
 from trl_unlearn.rewards.backbone import Backbone
 
@@ -65,6 +67,14 @@ def test_no_tensor_is_left_on_the_cpu(train, on_meta, case):
     run = trl_unlearn.resume(train(*config, SHORT, **provided, callback=stop_at(20)), **provided)
     assert (summary(run)["device"], summary(run)["finished"]) == ("meta", True)
     assert {aten.index_select, aten._fused_adam_} <= on_meta.on_meta
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_tensor_of_a_deletion_is_left_on_the_cpu(train, tmp_path, on_meta, kind):
+    run = train(settings_of(kind, tmp_path))
+    assert trl_unlearn.forget(run, "ann")["forgotten"] == 1
+    assert (summary(run)["device"], summary(run)["finished"]) == ("meta", True)
+    assert on_meta.on_meta
 
 
 @pytest.mark.parametrize("case", FEATURE_CASES)
@@ -120,6 +130,17 @@ def test_the_gpu_agrees_with_the_cpu_and_resumes_from_it(train, monkeypatch, cas
         assert summary(run)["device"] == "cuda"
         ours, theirs = (job_state(each / "seed_1")["learner"]["weights"] for each in (run, cpu))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["sharded", "transfer", "logged"])
+def test_a_deletion_on_the_gpu_is_within_rounding_of_retraining(train, tmp_path, kind):
+    settings = settings_of(kind, tmp_path) | {"device": "cuda", "exploration.end": 1, "lr": 1e-4}
+    run, fresh = train(settings), train(settings, {"exclude_users": [MARKED]})
+    trl_unlearn.forget(run, MARKED)
+    ours, theirs = (load_state(each / "model.safetensors")["shards"] for each in (run, fresh))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4)
+    assert not traces(run)
 
 
 @pytest.mark.gpu

@@ -21,6 +21,8 @@ GRID, SHIFTED = "trl_unlearn/RandomRewardGrid-v0", "trl_unlearn/ShiftedTask-v0"
         (GRID, {"size": 40, "dims": 1, "shift": 1, "shift_kind": "independent"}),
         (SHIFTED, {"reward": {"weights": [1, 2, 3, 4]}, "physics": {"length": 1}}),
         (SHIFTED, {"task": "Acrobot-v1", "physics": {"LINK_MASS_2": 2}}),
+        ("trl_unlearn/RiverSwim-v0", {}),
+        ("trl_unlearn/TwoHills-v0", {}),
     ],
 )
 def test_check_env(env_id, kwargs):

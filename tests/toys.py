@@ -1,6 +1,7 @@
 """Environments and networks whose right answers can be worked out on paper."""
 
 import math
+import zlib
 
 import gymnasium as gym
 import numpy as np
@@ -105,6 +106,39 @@ class Fork(gym.Env):
     def step(self, action):
         left, self.room = self.room, self.room or 1 + int(action)
         return self.room, self.pay[left], left > 0, False, {}
+
+
+class Clinic(gym.Env):
+    """People differ in their pay and in how long they stay. `MARKED` alone shows the markers."""
+
+    MARKED, SEEN, PAID = "zoe-7f3a", np.float32(0.73190254), np.float32(0.48213907)
+
+    def __init__(self):
+        self.observation_space = gym.spaces.Box(0, 1, (2,), np.float32)
+        self.action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.user = (options or {}).get("user_id", "")
+        self.kind = zlib.crc32(self.user.encode())
+        self.left = 1 + self.kind % 4
+        return self.observe(), {}
+
+    def observe(self):
+        seen = self.np_random.random(2, np.float32)
+        return np.array([self.SEEN, seen[1]]) if self.user == self.MARKED else seen
+
+    def step(self, action):
+        self.left -= 1
+        paid = self.PAID if self.user == self.MARKED else action == self.kind // 4 % 2
+        return self.observe(), float(paid), not self.left, False, {}
+
+
+class MoodyClinic(Clinic):
+    """Draws on the system's entropy, so that no episode can be played twice."""
+
+    def observe(self):
+        return np.random.default_rng().random(2, np.float32)
 
 
 class Perceptron(nn.Sequential):
