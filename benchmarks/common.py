@@ -2,7 +2,11 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -59,3 +63,34 @@ def print_table(header, rows):
     for row in [header, ["---"] * len(header), *rows]:
         print("| " + " | ".join(map(str, row)) + " |")
     print()
+
+
+def measured_command(*arguments):
+    """Run `trl-unlearn` in a new process. Gives its JSON, its seconds and its peak memory in MB."""
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "trl_unlearn", *map(str, arguments), "--json", "--quiet"],
+        stdout=subprocess.PIPE,
+    )
+    printed = process.stdout.read()
+    usage = os.wait4(process.pid, 0)[2]
+    kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
+    return json.loads(printed), time.perf_counter() - start, kilobytes * 1024 / 1e6
+
+
+def last_metrics(run):
+    return json.loads((run / "summary.json").read_text())["metrics"]
+
+
+def kept_run(measure, config, *overrides):
+    """Train into a scratch folder, and keep what `measure` finds in it."""
+    settings = load_config(config, *overrides, {"device": "cpu"})
+
+    def train_and_measure():
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.perf_counter()
+            run = trl_unlearn.train(settings.model_dump(), out=folder)
+            return {"train_seconds": time.perf_counter() - start} | measure(run)
+
+    digest = hashlib.sha256(settings.model_dump_json().encode()).hexdigest()
+    return kept(f"{measure.__name__}-{digest[:16]}", train_and_measure)

@@ -48,7 +48,7 @@ class Counter:
         taken = steps < lengths
         ended = (steps == lengths - 1) & episodes.terminated[:, None]
         rewards = np.clip(episodes.rewards.astype(float) / self.reward_bound, -1, 1)
-        amounts = np.stack([taken & ~ended, ended, rewards], -1)
+        amounts = np.stack([taken & ~ended, ended, taken * rewards], -1)
         slots = episodes.actions + self.by_step * self.actions * steps
         codes = self.codes.of(episodes.observations)
         if self.norm < largest_norm(self.horizon, self.by_step):
