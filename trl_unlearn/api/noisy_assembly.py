@@ -103,7 +103,7 @@ def assemble_noisy(
 
     optimal = truth.optimal if truth else None
     job = NoisyJob(members, horizon, optimal, description, {"unlearning": costs})
-    schedule = plain_schedule(config, max(1, config.planned_steps // 100))
+    schedule = plain_schedule(config, math.ceil(config.planned_steps / 100))
     return Setup(job, schedule, "noisy UCB-VI" if tuning.sigma else "UCB-VI", notice=_notice(costs))
 
 
