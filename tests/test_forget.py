@@ -11,6 +11,7 @@ from toys import Clinic, Perceptron
 import trl_unlearn
 from trl_unlearn import RunError, UserError
 from trl_unlearn.api import forgetting
+from trl_unlearn.forgetting import replays
 from trl_unlearn.training import transaction
 from trl_unlearn.training.run_folder import RunFolder
 
@@ -139,6 +140,64 @@ def test_an_environment_that_does_not_replay_is_not_called_exact(train, settings
     assert receipt["guarantee"] == "approximate"
     assert "does not play stored episodes the same way" in receipt["reason"]
     assert not traces(run)
+
+
+@pytest.mark.parametrize("kind", ["sharded", "noisy"])
+def test_an_environment_that_remembers_people_is_not_called_exact(train, settings):
+    run = train(settings, "env.id=toys:AttentiveClinic")
+    assert trl_unlearn.forget(run, "bob")["guarantee"] == "approximate"
+
+
+@pytest.mark.parametrize("kind", ["sharded"])
+def test_no_deletion_is_exact_after_one_that_was_not(train, settings, monkeypatch):
+    run = train(settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(replays, "replays_alike", lambda *_: False)
+        trl_unlearn.forget(run, "bob")
+    assert trl_unlearn.forget(run, MARKED)["guarantee"] == "approximate"
+
+
+def test_a_backup_copied_over_the_run_is_not_taken_for_forgotten(train, settings, tmp_path):
+    run = train(settings)
+    backup = shutil.copytree(run, tmp_path / "backup")
+    trl_unlearn.forget(run, MARKED)
+    shutil.copytree(backup, run, dirs_exist_ok=True)
+    for user in (MARKED, "bob"):
+        with pytest.raises(UserError, match="before and after a deletion"):
+            trl_unlearn.forget(run, user)
+
+
+@pytest.mark.parametrize("kind", ["logged"])
+def test_links_are_refused_and_the_operators_files_stay(train, settings, tmp_path):
+    run = train(settings)
+    for name in ("private", "private/log.safetensors", "private/snapshots", "model.safetensors"):
+        (run / name).symlink_to(elsewhere := (run / name).rename(tmp_path / "elsewhere"))
+        with pytest.raises(UserError, match=f"{name} is a link"):
+            trl_unlearn.forget(run, MARKED)
+        (run / name).unlink()
+        elsewhere.rename(run / name)
+    (run / "private" / "notes.txt").write_text("mine")
+    (tmp_path / "latest").symlink_to(run)
+    trl_unlearn.forget(tmp_path / "latest", MARKED)
+    assert (run / "private" / "notes.txt").read_text() == "mine"
+    assert not traces(run)
+
+
+@pytest.mark.parametrize("kind", ["sharded"])
+def test_training_from_the_config_finishes_a_committed_deletion(train, settings, monkeypatch):
+    run = train(settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(transaction.Transaction, "finish", lambda _: None)
+        trl_unlearn.forget(run, MARKED)
+    assert not traces(train(run / "config.yaml"))
+
+
+@pytest.mark.parametrize("kind", ["logged"])
+def test_a_mistyped_exclusion_or_length_is_named(train, settings, caplog):
+    run = train(settings, "exclude_users=[ann,07]")
+    assert "has no ['07'] of exclude_users" in caplog.text
+    with pytest.raises(UserError, match="can only be raised, from 150"):
+        trl_unlearn.resume(run, steps=100)
 
 
 @pytest.mark.parametrize("kind", ["sharded", "noisy"])

@@ -83,6 +83,20 @@ def test_without_ids_each_episode_is_a_person(read):
         read(bare, user_column="Patient", needs_users=True)
 
 
+def test_a_missing_user_column_is_pointed_out(read, caplog):
+    read(CLEAN)
+    assert not caplog.text
+    read(CLEAN.replace("user_id", "Patient"))
+    assert "each episode is a person" in caplog.text
+    assert "if one of ['patient'] says who" in caplog.text
+
+
+def test_a_point_beside_decimal_commas_is_not_guessed_at(read):
+    assert read(CLEAN.replace("-1", "1.250"))["reward"][-1] == 1.25
+    with pytest.raises(UserError, match=r"line 4, column 'reward': 1\.250 .* may mark thousands"):
+        read(CLEAN.replace(",", ";").replace(".", ",").replace("-1", "1.250"))
+
+
 def test_a_return_does_not_span_a_missing_row(read):
     assert read(CLEAN.replace("007,0,1.5", "007,0,9"))["episode"] == [0, 1, 2]
 
@@ -97,6 +111,7 @@ def test_a_return_does_not_span_a_missing_row(read):
         (",2,", ",-1,", "line 4, column 'action'"),
         ("true,false", "maybe,false", "line 3, column 'terminated'"),
         ("\n7,", "\n,", "line 4, column 'user_id'"),
+        ("007,0,1.5", "7.0,0,1.5", "has the ids '7' and '7.0'"),
         (",reward", ",pay", "needs the columns"),
         ("episode", "obs_2", "no obs_1"),
     ],

@@ -141,6 +141,23 @@ class MoodyClinic(Clinic):
         return np.random.default_rng().random(2, np.float32)
 
 
+class AttentiveClinic(Clinic):
+    """Pays more to whoever has come before."""
+
+    def __init__(self):
+        super().__init__()
+        self.visitors = []
+
+    def reset(self, **kwargs):
+        outcome = super().reset(**kwargs)
+        self.visitors.append(self.user)
+        return outcome
+
+    def step(self, action):
+        seen, paid, *rest = super().step(action)
+        return seen, paid / 2 + (self.visitors.count(self.user) > 1) / 2, *rest
+
+
 class Perceptron(nn.Sequential):
     """A user's network, with the layers that could tie seeds or batches together."""
 

@@ -35,7 +35,7 @@ from trl_unlearn.core.files import write_text
 from trl_unlearn.core.people import Forgotten, all_but, parse_user
 from trl_unlearn.data.user_lists import read_user_list
 from trl_unlearn.training.run_folder import RunFolder
-from trl_unlearn.training.transaction import Transaction
+from trl_unlearn.training.transaction import Transaction, require_no_links
 
 Forgettable = ShardedConfig | NoisyConfig
 
@@ -107,15 +107,18 @@ def _forget(
         )
     provided.require_named_in(config)
     runs = seed_folders(folder, config)
+    require_no_links(folder, runs)
     for own in runs if config.seeds else ():
         cleanup.enter_context(own.locked())
     forgotten = folder.read_forgotten()
     users = frozenset(user for user in asked if user not in forgotten)
     counts = {"forgotten": len(users), "already_forgotten": len(asked) - len(users)}
+    configs: Sequence[Forgettable] = config.for_each_seed()
     if not users:
+        for each, own in zip(configs, runs, strict=True):
+            require_as_checkpointed(own, each)
         return receipts.earlier_receipt(folder, list(map(forgotten.hash_of, asked))) | counts
 
-    configs: Sequence[Forgettable] = config.for_each_seed()
     revisions = [
         open_revision(each, own, provided, forgotten, device, cleanup)
         for each, own in zip(configs, runs, strict=True)
@@ -127,7 +130,7 @@ def _forget(
         )
         raise UserError(f"{folder.path} has no {named}; nothing has changed")
 
-    is_exact = all(each.replays_alike(users) for each in revisions)
+    is_exact = receipts.all_exact(folder) and all(each.replays_alike(users) for each in revisions)
     secret = _coin_secret(folder) if isinstance(config, NoisyConfig) else 0
     revised = [each.without(users, _coins(secret, at, users)) for at, each in enumerate(revisions)]
     hashes = list(map(forgotten.hash_of, users))
@@ -172,11 +175,10 @@ def _coin_secret(folder: RunFolder) -> int:
 
     A replay takes longer and is likelier to be killed, and fresh coins would then favour keeping.
     """
-    path = folder.private / "coins"
-    if not path.exists():
+    if not folder.coins.exists():
         folder.make_private()
-        write_text(path, secrets.token_hex(32))
-    return int.from_bytes(path.read_bytes())
+        write_text(folder.coins, secrets.token_hex(32))
+    return int.from_bytes(folder.coins.read_bytes())
 
 
 def _coins(secret: int, member: int, users: frozenset[str]) -> np.random.Generator:

@@ -29,15 +29,24 @@ def find_log(
     if folder and folder.model.exists():
         raise UserError(f"{folder.log} is missing")
     data = config.data
+    absent = set(config.exclude_users)
+
+    def admits_and_notes(user: str) -> bool:
+        absent.discard(user)
+        return admits(user)
+
     if data.path is not None:
-        return read_log(
+        log = read_log(
             Path(data.path).expanduser(),
             user_column=data.user_column,
             needs_users=data.user_column != LoggedData().user_column,
-            admits=admits,
+            admits=admits_and_notes,
             codecs=spaces.codecs if spaces else None,
             actions=data.actions,
         )
+        if absent:
+            logger.warning("%s has no %.200s of exclude_users", data.path, sorted(absent))
+        return log
     assert spaces is not None
     logger.warning("data.path is not set, so the log is of random play in %s", config.env.id)
     with spaces.first_use("in random play"):

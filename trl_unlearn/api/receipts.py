@@ -3,6 +3,7 @@
 import datetime
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from trl_unlearn.api.revisions import Revised
@@ -29,6 +30,17 @@ def totals(counts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
+def all_exact(run: RunFolder) -> bool:
+    """A later deletion builds on what the earlier ones left."""
+    stored = (json.loads(path.read_bytes()) for path in _receipts(run))
+    return all(receipt["guarantee"] == "exact" for receipt in stored)
+
+
+def _receipts(run: RunFolder) -> list[Path]:
+    numbered = (path for path in run.receipts.glob("*.json") if path.stem.isdecimal())
+    return sorted(numbered, key=lambda path: int(path.stem))
+
+
 def make_receipt(
     hashes: Sequence[str], is_exact: bool, relative_to: str, revised: Sequence[Revised]
 ) -> dict[str, Any]:
@@ -45,7 +57,7 @@ def make_receipt(
 
 def write_receipt(receipt: dict[str, Any], run: RunFolder, staged: RunFolder) -> str:
     """Returns its name."""
-    numbers = (int(path.stem) for path in run.receipts.glob("*.json") if path.stem.isdecimal())
+    numbers = (int(path.stem) for path in _receipts(run))
     name = f"{max(numbers, default=0) + 1:04d}.json"
     staged.receipts.mkdir()
     write_text(staged.receipts / name, json.dumps(receipt, indent=2) + "\n")
@@ -54,7 +66,7 @@ def write_receipt(receipt: dict[str, Any], run: RunFolder, staged: RunFolder) ->
 
 def earlier_receipt(run: RunFolder, hashes: Sequence[str]) -> dict[str, Any]:
     """The last that covers any of these people. A run started from another's config has none."""
-    for path in sorted(run.receipts.glob("*.json"), reverse=True):
+    for path in reversed(_receipts(run)):
         receipt: dict[str, Any] = json.loads(path.read_bytes())
         if set(hashes) & set(receipt["users"]):
             return receipt | {"receipt": str(path)}

@@ -18,15 +18,19 @@ MAY_CHANGE = {"device", "threads", "log", "checkpoint"}
 
 
 def open_run(run: str | os.PathLike[str], *overrides: dict[str, Any]) -> tuple[RunFolder, Config]:
-    """A deletion that was killed after its commit is finished first."""
     folder = RunFolder(Path(run).expanduser())
     folder.require_run()
+    finish_deletion(folder)
+    return folder, load_config(folder.config, *overrides)
+
+
+def finish_deletion(folder: RunFolder) -> None:
+    """One that was killed after its commit, here or in the run that this is a seed of."""
     for each in (folder, RunFolder(folder.path.resolve().parent)):
         if (transaction := Transaction(each)).is_committed:
             with each.locked():
                 if transaction.is_committed:
                     transaction.finish()
-    return folder, load_config(folder.config, *overrides)
 
 
 def seed_folders(folder: RunFolder, config: Config) -> list[RunFolder]:
@@ -65,6 +69,11 @@ def require_as_checkpointed(folder: RunFolder, config: Config) -> int:
             )
         return 0
     saved = load_state(folder.checkpoint, tensors=False)
+    if saved.get("forgotten", 0) != len(folder.read_forgotten().hashes):
+        raise UserError(
+            f"{folder.path} mixes files from before and after a deletion: restore the backup into "
+            "an empty folder, and `forget` those people again there"
+        )
     old = load_config(saved["config"])
     if isinstance(old, ShardedConfig | NoisyConfig) and (config.steps or 0) > old.steps:
         longer = {"steps": config.steps, "unlearning.planned_steps": old.planned_steps}

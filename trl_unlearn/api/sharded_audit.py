@@ -50,8 +50,8 @@ def audit_sharded(
 
 def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> dict[str, Any]:
     def train(sharding: Sharding, kept: Iterable[Path] = ()) -> State:
-        # Inside private/, so that a later deletion reaches what a killed audit leaves.
-        with tempfile.TemporaryDirectory(dir=folder.private) as scratch:
+        # Named and placed so that a later deletion reaches what a killed audit leaves.
+        with tempfile.TemporaryDirectory(".partial", ".audit", folder.private) as scratch:
             job = sharded_job(sharding, [revision.seed])
             job.stores.append(Snapshots(Path(scratch), kept))
             for step in stops(revision.step, sharding.config.snapshot_every):
@@ -73,7 +73,7 @@ def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> di
 
 
 def _largest_difference(shipped: State, retrained: State) -> float | None:
-    """None if they do not even have the same shape."""
+    """None if their shapes differ, or a difference is not finite."""
     first, second = (
         {(shard, name): value.cpu() for shard, own in side.items() for name, value in own.items()}
         for side in (shipped, retrained)
@@ -82,7 +82,8 @@ def _largest_difference(shipped: State, retrained: State) -> float | None:
         key: value.shape for key, value in second.items()
     }:
         return None
-    return max(float((first[key].double() - second[key].double()).abs().max()) for key in first)
+    gaps = [float((first[key].double() - second[key].double()).abs().max()) for key in first]
+    return max(gaps) if np.isfinite(gaps).all() else None
 
 
 def _some_people(revision: ShardedRevision, trials: int) -> dict[str, dict[str, Array]]:

@@ -34,7 +34,7 @@ class ShardedRevision:
         self.relative_to = (
             "a run in the same environment, with the same config and seed, that they never came to"
             if sharding.log is None
-            else "a run with the same config and seed on the log without their rows; what others "
+            else "a run with the same config, seed and log that excludes their rows; what others "
             "did because of them is still in the log"
         )
 

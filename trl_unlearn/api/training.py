@@ -13,6 +13,7 @@ import torch
 from trl_unlearn.api.cohort import assemble
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import (
+    finish_deletion,
     open_run,
     parent_run,
     require_as_checkpointed,
@@ -54,7 +55,7 @@ def train(
     makes one from `(input_shape, outputs)`. `callback` gets a `Report` for each seed at each
     logged step, and stops the run with a checkpoint by returning False.
     """
-    provided = Provided(env, source, network)
+    provided, forgotten = Provided(env, source, network), _forgotten_beside(config)
     settings = load_config(config, *overrides, provided.as_overrides())
     config_text = to_yaml(settings)
     chosen = None if out is None else RunFolder(Path(out).expanduser())
@@ -62,7 +63,6 @@ def train(
         with _creating(out):
             if chosen:
                 chosen.require_unused()
-        forgotten = _forgotten_beside(config)
         cohort = assemble(settings.for_each_seed(), provided, forgotten, cleanup)
         with _creating(out):
             folder = chosen or _claim_default_folder(config)
@@ -123,7 +123,9 @@ def _forgotten_beside(config: ConfigSource) -> Forgotten:
     """A run's config cannot name those whom it forgot, so they are kept out this way."""
     if isinstance(config, Mapping) or (path := find_config(config)).name != "config.yaml":
         return Forgotten()
-    return RunFolder(path.parent).read_forgotten()
+    folder = RunFolder(path.parent)
+    finish_deletion(folder)
+    return folder.read_forgotten()
 
 
 def _lengthen(folder: RunFolder, steps: int, provided: Provided, device: str | None) -> Config:
@@ -133,12 +135,12 @@ def _lengthen(folder: RunFolder, steps: int, provided: Provided, device: str | N
     old = load_config(folder.config)
     if not isinstance(old, ShardedConfig | NoisyConfig):
         raise UserError(f"a {old.method} run's schedules depend on steps, so it cannot be changed")
+    if steps < old.steps:
+        raise UserError(f"steps can only be raised, from {old.steps:,}")
     longer = {"steps": steps, "unlearning.planned_steps": old.planned_steps}
     stored, used = (
         load_config(folder.config, longer, more) for more in ({}, {"device": device or old.device})
     )
-    if steps < old.steps:
-        raise UserError(f"steps can only be raised, from {old.steps:,}")
     with ExitStack() as cleanup:  # What cannot fit is refused while the config is as it was.
         first = seed_folders(folder, used)[0]
         assemble(used.for_each_seed(), provided, folder.read_forgotten(), cleanup, first)

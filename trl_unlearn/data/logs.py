@@ -1,6 +1,7 @@
 """Reads a table of logged steps."""
 
 import itertools
+import logging
 import math
 import re
 from array import array
@@ -23,34 +24,49 @@ FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0"), False),
 }
-THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
+THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[,.]\d{3}\s*")
+
+logger = logging.getLogger(__name__)
 
 
 class _Numbers:
-    """1,234 is read as a fraction only if another cell shows that commas are decimal marks."""
+    """1,234 is a fraction only if another cell shows that commas are decimal marks.
+
+    Beside decimal commas, the same goes for 1.234 and points.
+    """
 
     def __init__(self) -> None:
-        self._has_decimal_commas = False
-        self._doubt: str | None = None
+        self._decimal_marks: set[str] = set()
+        self._doubts: dict[str, str] = {}
 
     def read(self, row: Row, columns: list[str]) -> list[float]:
+        self._note(".", row, columns)
         try:
             values = [float(row.cells[name]) for name in columns]
             if sum(map(abs, values)) <= LARGEST_FEATURE:
                 return values
         except (KeyError, OverflowError, TypeError, ValueError):
             pass
-        for name in columns:
-            if isinstance(cell := row.cells.get(name), str) and "," in cell:
-                if not THOUSANDS.fullmatch(cell):
-                    self._has_decimal_commas = True
-                elif self._doubt is None:
-                    self._doubt = f"{row.where}, column {name!r}: the comma in {cell.strip()}"
+        self._note(",", row, columns)
         return [row.read(name, _parse_number) for name in columns]
 
+    def _note(self, mark: str, row: Row, columns: list[str]) -> None:
+        if mark in self._decimal_marks:
+            return
+        for name in columns:
+            if isinstance(cell := row.cells.get(name), str) and mark in cell:
+                if not THOUSANDS.fullmatch(cell):
+                    self._decimal_marks.add(mark)
+                elif mark not in self._doubts:
+                    self._doubts[mark] = f"{row.where}, column {name!r}: {cell.strip()}"
+
     def require_no_doubt(self) -> None:
-        if self._doubt and not self._has_decimal_commas:
-            raise UserError(f"{self._doubt} may mark thousands or a fraction: save it without")
+        mark = "." if "," in self._decimal_marks else ","
+        if mark in self._doubts and mark not in self._decimal_marks:
+            raise UserError(
+                f"{self._doubts[mark]} has a {mark!r} that may mark thousands or a fraction: "
+                "save it without"
+            )
 
 
 def _parse_number(cell: Any) -> float:
@@ -165,6 +181,16 @@ def read_log(
     numbers.require_no_doubt()
     if not users:
         raise UserError(f"{path} has no rows but those of excluded people")
+    _require_one_spelling(path, places)
+    if not has_users:
+        unread = [name for name in first.cells if name not in {*columns, *optional, "terminated"}]
+        logger.warning(
+            "%s has no column %r, so each episode is a person, and `forget` removes one episode "
+            "for an id%s",
+            path,
+            user_column,
+            f"; if one of {unread!r:.200} says who, set data.user_column" if unread else "",
+        )
 
     table, marked = np.asarray(values).reshape(-1, len(columns)), np.asarray(marks).reshape(-1, 4)
     # People's steps may alternate in the file. Each episode keeps its own order.
@@ -184,6 +210,16 @@ def read_log(
         "user": owner.copy(),
     }
     return Log(users, steps | {"episode": _unbroken(episode_of, steps)})
+
+
+def _require_one_spelling(path: Path, users: Collection[str]) -> None:
+    """Exports that were joined may spell one person both ways, and half would be forgotten."""
+    for user in users:
+        if re.fullmatch(r"\d+[.,]0", user) and user[:-2] in users:
+            raise UserError(
+                f"{path} has the ids {user[:-2]!r} and {user!r}: spell them alike if they are one "
+                "person, and rename one if not"
+            )
 
 
 def _unbroken(episode: Array, steps: dict[str, Array]) -> Array:

@@ -33,7 +33,8 @@ def replays_alike(env: gym.Env[Any, Any], codecs: Codecs, episodes: Iterable[Pla
     if env.spec is not None and env.spec.nondeterministic:
         return False
     try:
-        return all(_plays_alike(env, codecs, episode) for episode in episodes)
+        # Last first: in the stored order, what it remembers of earlier episodes would not show.
+        return all(_plays_alike(env, codecs, episode) for episode in reversed(list(episodes)))
     except UserError:  # An observation that no longer fits the space.
         return False
 

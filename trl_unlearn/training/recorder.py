@@ -40,6 +40,7 @@ class Recorder:
             "metrics": self.metrics,
             "events": self._events.commit(),
             "withheld": self._withheld,
+            "forgotten": len(self._folder.read_forgotten().hashes),
             "job": job_state,
         }
         save_state(self._folder.checkpoint, version | checkpoint)

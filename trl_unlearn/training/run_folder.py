@@ -50,6 +50,10 @@ class RunFolder:
         return self.private / "log.safetensors"
 
     @property
+    def coins(self) -> Path:
+        return self.private / "coins"
+
+    @property
     def receipts(self) -> Path:
         return self.path / "receipts"
 

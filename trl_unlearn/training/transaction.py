@@ -19,6 +19,25 @@ def _files(folder: Path) -> Iterator[Path]:
     return (path for path in folder.rglob("*") if path.is_file())
 
 
+def _written(run: RunFolder) -> set[Path]:
+    """What training writes but may not write again, and what a killed write leaves behind."""
+    partial = [*run.path.glob(".*.partial"), *run.private.glob(".*.partial")]
+    files = {path for folder in (run.snapshots, *partial) for path in _files(folder)}
+    return files | {*run.path.glob(PREFIX + "*"), run.checkpoint, run.log, run.coins}
+
+
+def require_no_links(root: RunFolder, runs: Sequence[RunFolder]) -> None:
+    """Replacing a link would leave the data where it points. The root itself may be one."""
+    for run in {root, *runs}:
+        parts = {run.path, run.private, run.snapshots, run.config, run.summary, run.model}
+        for path in sorted((parts | _written(run)) - {root.path}):
+            if path.is_symlink():
+                raise UserError(
+                    f"{path} is a link, and a deletion would not reach what it points to: "
+                    "move that into the run"
+                )
+
+
 class Transaction:
     """Whoever uses it holds the run's lock."""
 
@@ -42,11 +61,7 @@ class Transaction:
 
     def commit(self, runs: Sequence[RunFolder], kept: Collection[Path]) -> None:
         """Of what training wrote in `runs`, only the files in `kept` stay."""
-        written = set()
-        for run in runs:
-            written |= {*run.path.glob(PREFIX + "*"), *_files(run.private)}
-            # What a killed write left behind.
-            written |= {path for each in run.path.glob(".*.partial") for path in _files(each)}
+        written = {path for run in runs for path in _written(run) if path.exists()}
         old = {path.relative_to(self._root) for path in written.difference(kept)}
         new = {path.relative_to(self.staged.path) for path in _files(self.staged.path)}
         for folder in {(self.staged.path / path).parent for path in new}:
