@@ -149,10 +149,13 @@ def test_the_audit_passes_a_deletion_and_fails_a_changed_model(train, tmp_path, 
     assert "Membership test" in out
 
     model = load_state(run / "model.safetensors")
-    next(iter(model["shards"]["0"].values())).add_(1e-3)
-    save_state(run / "model.safetensors", model)
-    status, out, _ = command("audit", run, "--json")
-    assert (status, json.loads(out)["equals_retraining"]) == (1, False)
+    weights = list(model["shards"]["1"].values())[-1]
+    true = weights.clone()
+    for change in (1e-3, np.nan):
+        weights.copy_(true + change)
+        save_state(run / "model.safetensors", model)
+        status, out, _ = command("audit", run, "--json")
+        assert (status, json.loads(out)["equals_retraining"]) == (1, False)
 
 
 def test_the_membership_test_finds_people_until_they_are_forgotten(train, tmp_path):

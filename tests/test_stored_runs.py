@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from forgetting_helpers import MARKED, traces
 from helpers import TESTS, curves, summary
 
 import trl_unlearn
@@ -42,3 +43,21 @@ def test_a_reward_model_of_format_1_scores_and_resumes(stored, name, responses, 
     after = summary(trl_unlearn.resume(run))["privacy"]
     assert after["noise"] == before["privacy"]["noise"]
     assert before["privacy"]["epsilon"] < after["epsilon"] <= after["budget"]
+
+
+@pytest.mark.parametrize(
+    ("name", "q_values"),
+    [
+        ("format_1_sharded", [0.250561, 0.174607]),
+        ("format_1_logged", [-0.096107, -0.396699]),
+        ("format_1_noisy", [0.794176, 1.444245]),
+    ],
+)
+def test_a_run_of_format_1_that_forgot_someone_forgets_again_and_goes_on(stored, name, q_values):
+    run = stored(name)
+    assert trl_unlearn.load(run).q_values([0.2, 0.6]) == pytest.approx(q_values, abs=1e-5)
+    assert "observation" in traces(run)
+    receipt = trl_unlearn.forget(run, ["bob", MARKED])
+    assert (receipt["guarantee"], receipt["already_forgotten"]) == ("exact", 1)
+    assert summary(trl_unlearn.resume(run, steps=200))["step"] == 200
+    assert not traces(run)
