@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 from helpers import LEARNS, contents, curves, job_state, model_bytes, stop_at, summary
-from reward_helpers import DENSE, FEATURE_CASES, SMALL, weights_of
+from reward_helpers import DENSE, FEATURE_CASES, SMALL, tiny_text, weights_of, write_rows
 from toys import Fork
 
 import trl_unlearn
@@ -141,6 +141,27 @@ def pairs_file(tmp_path):
     arrays = {name: rng.normal(size=(50, 12)) for name in ("chosen", "rejected")}
     np.savez(tmp_path / "pairs.npz", **arrays, user_id=np.repeat(["007", "7"], 25))
     return tmp_path / "pairs.npz"
+
+
+def test_excluded_people_are_as_if_not_in_the_file(train, pairs_file, tiny_model, tmp_path):
+    with np.load(pairs_file) as arrays:
+        np.savez(tmp_path / "rest.npz", **{name: arrays[name][:25] for name in arrays})
+    votes = [
+        {"chosen": "yes" * n, "rejected": "no", "user_id": ["007", "7"][n % 2]} for n in range(9)
+    ]
+    texts = (
+        write_rows(tmp_path / "all.jsonl", votes),
+        write_rows(tmp_path / "rest.jsonl", votes[::2]),
+    )
+    for config, (everyone, rest) in (
+        (["reward_sparse", SMALL], (pairs_file, tmp_path / "rest.npz")),
+        (["reward_text", tiny_text(tiny_model("bert"))], texts),
+    ):
+        excluding, without, whole = (
+            model_bytes(train(*config, "privacy.epsilon=null", {"data.path": path}, more))
+            for path, more in ((everyone, "exclude_users=[7]"), (rest, {}), (everyone, {}))
+        )
+        assert excluding == without != whole
 
 
 def test_a_run_needs_no_file_outside_its_folder(train, pairs_file, tmp_path):
