@@ -256,6 +256,12 @@ def test_a_file_of_ids(train, tmp_path, command, name, text):
     assert trl_unlearn.forget(run, ["007", "ann", "7"])["already_forgotten"] == 2
 
 
+def test_an_empty_file_of_ids_is_refused(tmp_path):
+    (tmp_path / "ids.txt").write_text("user_id\n")
+    with pytest.raises(UserError, match="has no ids"):
+        trl_unlearn.forget(tmp_path, "ann", users_file=tmp_path / "ids.txt")
+
+
 @pytest.mark.parametrize("kind", ["logged", "noisy"])
 def test_a_kill_at_any_change_to_the_disk_leaves_the_old_run_or_the_new(train, settings, tmp_path):
     settings = settings | {"steps": 105, "eval.every": 0}

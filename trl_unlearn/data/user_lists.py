@@ -25,4 +25,6 @@ def read_user_list(path: Path) -> set[str]:
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
     lines = [line.strip() for line in text.split("\n") if line.strip()]
-    return set(lines[1:] if lines and column_name(lines[0]) == COLUMN else lines)
+    if not (users := set(lines[1:] if lines and column_name(lines[0]) == COLUMN else lines)):
+        raise UserError(f"{path} has no ids")
+    return users
