@@ -3,11 +3,13 @@ method: logged
 steps: 4_000  # updates of each shard
 lr: 1e-3
 batch_size: 128
+gamma: 0.95  # a log cannot correct the errors that a long horizon piles up
 conservatism: 0.1
 network:
   hidden: [64, 64]
 dqn:
   double: true
+  loss: mse
   warmup: 0
   train_every: 10
   updates: 10
