@@ -200,7 +200,10 @@ def test_a_shipped_model_is_not_trained_over(train):
     assert contents(run) == before
 
 
-def test_the_summary_of_the_seeds_follows_an_interrupt(tmp_path):
+def test_the_summary_of_the_seeds_follows_an_interrupt(tmp_path, request):
+    # A shell starts its background jobs with Ctrl-C ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt):
         trl_unlearn.train(TINY, "seeds=[0,1]", out=tmp_path, callback=interrupt_once(signal.SIGINT))
     assert summary(tmp_path)["step"] == summary(tmp_path / "seed_0")["step"] > 0
