@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -65,17 +64,22 @@ def print_table(header, rows):
     print()
 
 
+# A process inherits its parent's peak memory, so a small one stands in between.
+PRINT_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
 def measured_command(*arguments):
     """Run `trl-unlearn` in a new process. Gives its JSON, its seconds and its peak memory in MB."""
+    command = [sys.executable, "-m", "trl_unlearn", *map(str, arguments), "--json", "--quiet"]
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "trl_unlearn", *map(str, arguments), "--json", "--quiet"],
-        stdout=subprocess.PIPE,
-    )
-    printed = process.stdout.read()
-    usage = os.wait4(process.pid, 0)[2]
-    kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
-    return json.loads(printed), time.perf_counter() - start, kilobytes * 1024 / 1e6
+    printed = subprocess.check_output([sys.executable, "-c", PRINT_PEAK, *command], text=True)
+    result, peak = printed.rsplit(maxsplit=1)
+    peak_bytes = int(peak) * (1 if sys.platform == "darwin" else 1024)
+    return json.loads(result), time.perf_counter() - start, peak_bytes / 1e6
 
 
 def last_metrics(run):
