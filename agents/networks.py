@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trl_unlearn.agents.features import Features, Standardised
 from trl_unlearn.agents.members import MemberCopies, MemberMlp, MemberNetwork
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.seeding import derive_seed
+from trl_unlearn.core.modules import initialising
 from trl_unlearn.core.spaces import Codecs, ObservationCodec
 from trl_unlearn.ops.bellman import dueling_q
 
@@ -103,11 +103,9 @@ def _linear_layers(widths: Sequence[int]) -> list[nn.Linear]:
 
 
 def _for_each_seed(seeds: Sequence[int], purpose: str, build: Callable[[], Built]) -> list[Built]:
-    """Modules initialise from the global generator, so it is borrowed and then put back."""
     built = []
-    with torch.random.fork_rng(devices=[]):
-        for seed in seeds:
-            torch.default_generator.manual_seed(derive_seed(seed, purpose))
+    for seed in seeds:
+        with initialising(seed, purpose):
             built.append(build())
     return built
 

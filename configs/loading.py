@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.common import Section
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.noisy import NoisyConfig
@@ -20,7 +21,7 @@ from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError, suggestion
 
-Config = DqnConfig | NoisyConfig | RewardConfig
+Config = BayesConfig | DqnConfig | NoisyConfig | RewardConfig
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = str | Mapping[str, Any] | Sequence[str]
 
@@ -30,6 +31,7 @@ METHODS: dict[str, type[Config]] = {
     "logged": LoggedConfig,
     "noisy": NoisyConfig,
     "reward": RewardConfig,
+    "bayes": BayesConfig,
 }
 MAX_CONFIG_BYTES = 5_000_000
 MAX_CONFIG_VALUES = 200_000

@@ -18,6 +18,7 @@ from trl_unlearn.core.version import VERSION
 if TYPE_CHECKING:
     from trl_unlearn.agents.policy import Agent
     from trl_unlearn.api.auditing import audit
+    from trl_unlearn.api.bayes_models import BayesModel
     from trl_unlearn.api.evaluating import evaluate as eval
     from trl_unlearn.api.exporting import export
     from trl_unlearn.api.forgetting import forget
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "Agent",
+    "BayesModel",
     "Report",
     "RewardModel",
     "RunError",
@@ -48,6 +50,7 @@ __all__ = [
 # These import torch, which takes seconds, so they are loaded on first use.
 _LAZY = {
     "Agent": ("agents.policy", "Agent"),
+    "BayesModel": ("api.bayes_models", "BayesModel"),
     "RewardModel": ("api.reward_models", "RewardModel"),
     "audit": ("api.auditing", "audit"),
     "eval": ("api.evaluating", "evaluate"),

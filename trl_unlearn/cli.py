@@ -91,6 +91,22 @@ def forget(
         Path | None,
         typer.Option(metavar="FILE", help="An id on each line, or a table with a user_id column."),
     ] = None,
+    rows: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="For a Bayesian run: these people's rows. Alone, it names them too.",
+        ),
+    ] = None,
+    method: Annotated[
+        str,
+        typer.Option(
+            help="For a Bayesian run: repair, retrain, subtract, sites, eubo or reverse_kl."
+        ),
+    ] = "auto",
+    threshold: Annotated[
+        float | None, typer.Option("--lambda", help="For eubo and reverse_kl. Chosen if left out.")
+    ] = None,
     device: OtherDevice = None,
     as_json: Json = False,
     quiet: Quiet = False,
@@ -99,7 +115,14 @@ def forget(
     from trl_unlearn.api import forgetting
 
     receipt = forgetting.forget(
-        run, users or [], users_file=users_file, device=device, progress=not quiet
+        run,
+        users or [],
+        users_file=users_file,
+        rows=rows,
+        method=method,
+        threshold=threshold,
+        device=device,
+        progress=not quiet,
     )
     (printing.as_json if as_json else printing.receipt)(receipt)
 
@@ -110,12 +133,13 @@ def evaluate(
     episodes: Annotated[int, typer.Option(help="How many to play.")] = 100,
     seed: Annotated[int, typer.Option(help="Chooses the episodes.")] = 0,
     data: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Preferences to score a reward model on.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Rows to score a reward or Bayesian model on."),
     ] = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Score a run's shipped model on new episodes, or on held-out preferences."""
+    """Score a run's shipped model on new episodes, or on held-out rows."""
     from trl_unlearn.api import evaluating
 
     result = evaluating.evaluate(run, episodes=episodes, seed=seed, device=device, data=data)
@@ -129,7 +153,7 @@ def predict(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Print a reward, or an agent's action, for each row of a file, as CSV."""
+    """Print a reward, a prediction or an agent's action for each row of a file, as CSV."""
     from trl_unlearn.api import predicting
 
     columns = predicting.predict(run, file, device=device)
@@ -164,12 +188,15 @@ def audit(
     trials: Annotated[
         int | None, typer.Option(help="How many canaries, or people in the membership test.")
     ] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Bayesian run's training file, as it was.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Test a privacy claim, or a sharded run against retraining. Exits with 1 if it fails."""
+    """Test a privacy claim, or a run that forgets against retraining. Exits with 1 if it fails."""
     from trl_unlearn.api import auditing
 
-    result = auditing.audit(run, trials=trials)
+    result = auditing.audit(run, trials=trials, data=data)
     (printing.as_json if as_json else printing.audit)(result)
     if result["refuted"]:
         raise typer.Exit(1)

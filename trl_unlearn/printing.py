@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -22,8 +23,15 @@ def as_json(result: object) -> None:
 
 def as_csv(columns: Mapping[str, Sequence[Any]]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows(map(json.dumps, row) for row in zip(*columns.values(), strict=True))
+    writer.writerow(map(_cell, columns))
+    writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
+
+
+def _cell(value: object) -> str:
+    """A text that a spreadsheet would take for a formula gets an apostrophe."""
+    if not isinstance(value, str):
+        return json.dumps(value)
+    return "'" * bool(re.match(r"[=@]|[-+](?![\d.]*$)", value)) + printable(value)
 
 
 def table(rows: Mapping[str, str]) -> None:
@@ -48,6 +56,8 @@ def run(path: Path, in_json: bool) -> None:
     for split, counts in summary.get("data", {}).items():
         listed = ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in counts.items())
         print(f"{split.capitalize()} data: {listed}.")
+    if summary["method"] == "bayes":
+        print(f"The task is {summary['unlearning']['task']}.")
     if "privacy" in summary:
         _guarantee(summary["privacy"])
         if seeds and summary["privacy"]["epsilon"] is not None:
@@ -68,7 +78,7 @@ def _guarantee(privacy: Mapping[str, Any]) -> None:
 
 
 def evaluation(result: Mapping[str, Any]) -> None:
-    score = "return" if "return" in result else "accuracy"
+    score = next(name for name in ("return", "accuracy", "rmse") if name in result)
     for each in result["runs"]:
         if score == "return":
             rest = (
@@ -77,10 +87,13 @@ def evaluation(result: Mapping[str, Any]) -> None:
                 f"length {each['episode_length']:.4g})"
             )
         else:
-            rest = f"on {result['pairs']:,} pairs (loss {each['loss']:.4g})"
+            unit = "pairs" if "pairs" in result else "rows"
+            rest = f"on {result[unit]:,} {unit} (loss {each['loss']:.4g})"
         print(f"seed {each['seed']}: {score} {each[score]:.4g} {rest}")
     if len(result["runs"]) > 1:
         print(f"mean {score} {result[score]:.4g}")
+    if result.get("without_target"):
+        print(f"Rows without a target, and not scored: {result['without_target']:,}.")
     if "longer_wins" in result:
         print(f'"The longer text wins" scores {result["longer_wins"]:.4g}.')
 
@@ -91,6 +104,9 @@ def receipt(result: Mapping[str, Any]) -> None:
     if result["forgotten"]:
         print(f"People forgotten: {result['forgotten']:,}.")
         print(f"The guarantee is {result['guarantee']}, relative to {result['relative_to']}.")
+        if "method" in result:
+            at = f", at lambda {result['lambda']:.3g}" if "lambda" in result else ""
+            print(f"Method: {result['method']}{at}.")
         if "reason" in result:
             print(result["reason"])
         _cost(result)
@@ -105,6 +121,11 @@ def _cost(result: Mapping[str, Any]) -> None:
         print(
             f"It took {cost['updates']:,} updates; retraining takes {cost['updates_to_retrain']:,}."
         )
+    elif "rows_visited" in cost:
+        print(
+            f"It visited {cost['rows_visited']:,} rows; retraining visits about "
+            f"{cost['rows_visited_to_retrain']:,}."
+        )
     else:
         print(
             f"It replayed {result['episodes_replayed']:,} of {cost['episodes_to_retrain']:,} "
@@ -113,7 +134,34 @@ def _cost(result: Mapping[str, Any]) -> None:
 
 
 def audit(result: Mapping[str, Any]) -> None:
-    (_sharded_audit if "equals_retraining" in result else _privacy_audit)(result)
+    if "rehearsal" in result:
+        _bayes_audit(result)
+    else:
+        (_sharded_audit if "equals_retraining" in result else _privacy_audit)(result)
+
+
+def _bayes_audit(result: Mapping[str, Any]) -> None:
+    if result["rehearsal"]:
+        print("A rehearsal: a copy of the model forgot a tenth of the people.")
+    names = {
+        "unlearned": "unlearned",
+        "nothing": "doing nothing",
+        "noise_floor": "a second retraining",
+        "kept_settings": "a refit with what was kept",
+    }
+    erased, remaining = (f"{result[f'{name}_rows']:,} {name}" for name in ("erased", "remaining"))
+    for each in result["runs"]:
+        cells = {
+            f"  {names[name]}": f"{kl['erased']:<{len(erased)}.2e}  {kl['remaining']:.2e}"
+            for name, kl in each["kl"].items()
+        }
+        table({f"seed {each['seed']}: mean KL from retraining": f"{erased}  {remaining}"} | cells)
+        if each["guarantee"] == "exact":
+            print("It DIFFERS from retraining." if each["refuted"] else "It equals retraining.")
+        else:
+            print(f"It is {'WORSE' if each['refuted'] else 'no worse'} than doing nothing.")
+        if each["picture"]:
+            print(f"Picture: tensorboard --logdir {printable(shlex.quote(each['picture']))}")
 
 
 def _sharded_audit(result: Mapping[str, Any]) -> None:

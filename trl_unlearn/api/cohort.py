@@ -14,6 +14,7 @@ from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.setup import Setup
 from trl_unlearn.api.sharded_assembly import assemble_sharded
 from trl_unlearn.api.sharding import Sharding
+from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.noisy import NoisyConfig
@@ -51,6 +52,10 @@ def assemble(
     elif isinstance(config, NoisyConfig):
         is_fitted = resumed is not None and resumed.checkpoint.exists()
         setup = assemble_noisy(config, seeds, provided, admits, device, cleanup, is_new, is_fitted)
+    elif isinstance(config, BayesConfig):
+        from trl_unlearn.api.bayes_assembly import assemble_bayes
+
+        setup = assemble_bayes(config, seeds, provided, admits, device, resumed)
     else:
         # Imported here, since Opacus takes seconds to load.
         from trl_unlearn.api.reward_assembly import assemble_rewards

@@ -12,6 +12,7 @@ from trl_unlearn.api.machine import resolve_device, using_threads
 from trl_unlearn.api.models import load_policy
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import open_run, seed_folders
+from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
@@ -33,17 +34,21 @@ def evaluate(
     `seed` chooses the episodes. The result has the mean `return`, and under `runs` each training
     seed's own figures. Nothing is written.
 
-    A reward model is scored on the preferences in `data`, or else on the run's held-out ones.
+    A reward or Bayesian model is scored on the rows in `data`, or else on the run's held-out ones.
     """
     folder, config = open_run(run, {"device": device})
     if isinstance(config, RewardConfig):
         from trl_unlearn.api.reward_models import evaluate_rewards
 
         return evaluate_rewards(folder, config, data)
+    if isinstance(config, BayesConfig):
+        from trl_unlearn.api.bayes_models import evaluate_bayes
+
+        return evaluate_bayes(folder, config, Provided(network=network), data)
     if data is not None:
         raise UserError("an agent is scored in its environment, not on a file")
     folder, config = open_run(run, {"eval.episodes": episodes, "device": device})
-    assert not isinstance(config, RewardConfig)
+    assert not isinstance(config, BayesConfig | RewardConfig)
     if config.env.id is None and env is None:
         raise UserError(f"{folder.path} has no env.id to play in: pass `env=` in Python")
     is_planned = isinstance(config, NoisyConfig)

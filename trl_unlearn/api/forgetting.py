@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from trl_unlearn.api import receipts
 from trl_unlearn.api.cohort import Cohort, machine_for
 from trl_unlearn.api.noisy_revision import NoisyRevision
 from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.revisions import Revised, Revision
+from trl_unlearn.api.revisions import Erasure, Revised, Revision
 from trl_unlearn.api.runs import (
     open_run,
     parent_run,
@@ -27,6 +27,7 @@ from trl_unlearn.api.runs import (
 )
 from trl_unlearn.api.sharded_revision import ShardedRevision
 from trl_unlearn.api.sharding import Sharding
+from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config, to_yaml
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.sharded import ShardedConfig
@@ -37,7 +38,10 @@ from trl_unlearn.data.user_lists import read_user_list
 from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.transaction import Transaction, require_no_links
 
-Forgettable = ShardedConfig | NoisyConfig
+if TYPE_CHECKING:
+    from trl_unlearn.api.bayes_requests import Request
+
+Forgettable = BayesConfig | ShardedConfig | NoisyConfig
 
 
 def forget(
@@ -45,6 +49,9 @@ def forget(
     users: str | int | Iterable[str | int] = (),
     *,
     users_file: str | os.PathLike[str] | None = None,
+    rows: str | os.PathLike[str] | None = None,
+    method: str = "auto",
+    threshold: float | None = None,
     device: str | None = None,
     env: Any = None,
     source: Any = None,
@@ -55,15 +62,22 @@ def forget(
 
     It also has `receipt`, the file's path, and the counts `forgotten` and `already_forgotten`. For
     a noisy run it has `episodes_replayed`, which depends on the deleted data and is not stored.
+
+    A Bayesian run also takes the people's `rows` as a file, a `method`, and its lambda as
+    `threshold`.
     """
     asked, provided = _requested(users, users_file), Provided(env, source, network)
+    if not asked and rows is None:
+        raise UserError("name someone to forget, with --user, --users-file or --rows")
     folder, _ = open_run(run)
     if parent := parent_run(folder):
         raise UserError(f"{folder.path} is one seed of {parent.path}: forget there, in all of them")
     with ExitStack() as cleanup:
         try:
             cleanup.enter_context(folder.locked())
-            return _forget(folder, asked, provided, device, cleanup, progress)
+            return _forget(
+                folder, asked, Erasure(rows, method, threshold), provided, device, cleanup, progress
+            )
         except BaseException as error:
             transaction = Transaction(folder)
             if transaction.is_committed:
@@ -86,14 +100,13 @@ def _requested(users: Any, users_file: str | os.PathLike[str] | None) -> frozens
         raise UserError(f"users: {error}") from error
     if users_file is not None:
         asked |= read_user_list(Path(users_file).expanduser())
-    if not asked:
-        raise UserError("name someone to forget, with --user or --users-file")
     return frozenset(asked)
 
 
 def _forget(
     folder: RunFolder,
     asked: frozenset[str],
+    erasure: Erasure,
     provided: Provided,
     device: str | None,
     cleanup: ExitStack,
@@ -103,14 +116,23 @@ def _forget(
     if not isinstance(config, Forgettable):
         raise UserError(
             f"{folder.path} is a {config.method} run, which cannot forget: train it again with "
-            "exclude_users, or use one of the exact_ configs"
+            "exclude_users, or use one of the exact_ or bayes_ configs"
         )
     provided.require_named_in(config)
     runs = seed_folders(folder, config)
     require_no_links(folder, runs)
     for own in runs if config.seeds else ():
         cleanup.enter_context(own.locked())
-    forgotten = folder.read_forgotten()
+    forgotten, request = folder.read_forgotten(), None
+    if isinstance(config, BayesConfig):
+        from trl_unlearn.api.bayes_requests import read_request
+
+        request = read_request(
+            config, runs[0], machine_for(config, cleanup, device), asked, erasure
+        )
+        asked = request.users
+    elif erasure != Erasure():
+        raise UserError("rows, method and lambda are for Bayesian runs")
     users = frozenset(user for user in asked if user not in forgotten)
     counts = {"forgotten": len(users), "already_forgotten": len(asked) - len(users)}
     configs: Sequence[Forgettable] = config.for_each_seed()
@@ -120,7 +142,7 @@ def _forget(
         return receipts.earlier_receipt(folder, list(map(forgotten.hash_of, asked))) | counts
 
     revisions = [
-        open_revision(each, own, provided, forgotten, device, cleanup)
+        open_revision(each, own, provided, forgotten, device, cleanup, request)
         for each, own in zip(configs, runs, strict=True)
     ]
     known = set(config.exclude_users).union(*(each.knows(users) for each in revisions))
@@ -130,11 +152,14 @@ def _forget(
         )
         raise UserError(f"{folder.path} has no {named}; nothing has changed")
 
-    is_exact = receipts.all_exact(folder) and all(each.replays_alike(users) for each in revisions)
+    # A Bayesian model knows for itself what earlier deletions left in it.
+    replays_alike = request is not None or (
+        receipts.all_exact(folder) and all(each.replays_alike(users) for each in revisions)
+    )
     secret = _coin_secret(folder) if isinstance(config, NoisyConfig) else 0
     revised = [each.without(users, _coins(secret, at, users)) for at, each in enumerate(revisions)]
     hashes = list(map(forgotten.hash_of, users))
-    receipt = receipts.make_receipt(hashes, is_exact, revisions[0].relative_to, revised)
+    receipt = receipts.make_receipt(hashes, replays_alike, revisions[0].relative_to, revised)
 
     transaction = Transaction(folder)
     try:
@@ -158,12 +183,18 @@ def open_revision(
     forgotten: Forgotten,
     device_name: str | None,
     cleanup: ExitStack,
+    request: "Request | None" = None,
 ) -> Revision:
     require_as_checkpointed(folder, config)
     device, admits = (
         machine_for(config, cleanup, device_name),
         all_but(config.exclude_users, forgotten),
     )
+    if isinstance(config, BayesConfig):
+        from trl_unlearn.api.bayes_revision import BayesRevision
+
+        assert request is not None
+        return BayesRevision(config, provided, device, folder, request)
     if isinstance(config, NoisyConfig):
         return NoisyRevision(config, provided, admits, device, cleanup, folder)
     sharding = Sharding(config, provided, admits, device, cleanup, folder)
@@ -187,9 +218,12 @@ def _coins(secret: int, member: int, users: frozenset[str]) -> np.random.Generat
 
 
 def _unnamed(config: Forgettable, users: frozenset[str]) -> Forgettable:
-    roster = config.roster and [None if user in users else user for user in config.roster]
-    excluded = [user for user in config.exclude_users if user not in users]
-    return config.model_copy(update={"roster": roster, "exclude_users": excluded})
+    update: dict[str, Any] = {
+        "exclude_users": [user for user in config.exclude_users if user not in users]
+    }
+    if not isinstance(config, BayesConfig) and config.roster:
+        update["roster"] = [None if user in users else user for user in config.roster]
+    return config.model_copy(update=update)
 
 
 def _write_again(

@@ -11,17 +11,22 @@ from trl_unlearn.api.machine import resolve_device
 from trl_unlearn.api.models import load_policy
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import only_seed, open_run
+from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.envs.learned_reward import LearnedReward
 
 
 def load(run: str | os.PathLike[str], *, network: Any = None, device: str = "cpu") -> Any:
-    """The run's shipped `Agent` or `RewardModel`. It needs nothing from `private/`.
+    """The run's shipped `Agent`, `RewardModel` or `BayesModel`. It needs nothing from `private/`.
 
     Pass `network` again if the run was given one that cannot be imported.
     """
     folder, config = open_run(run, {"device": device})
     folder, provided = only_seed(folder, config), Provided(network=network)
+    if isinstance(config, BayesConfig):
+        from trl_unlearn.api.bayes_models import BayesModel
+
+        return BayesModel(folder, config, provided)
     if not isinstance(config, RewardConfig):
         return Agent(*load_policy(folder, provided, resolve_device(config.device)))
     from trl_unlearn.api.reward_models import RewardModel

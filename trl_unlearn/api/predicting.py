@@ -11,6 +11,7 @@ from trl_unlearn.api.machine import resolve_device
 from trl_unlearn.api.models import load_policy
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import only_seed, open_run
+from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.data.logs import read_observations
 from trl_unlearn.data.responses import read_responses
@@ -25,11 +26,17 @@ def predict(
     device: str = "cpu",
     network: Any = None,
 ) -> dict[str, list[Any]]:
-    """A reward, or an agent's `action`, for each row of `file`, in its order, by column.
+    """A reward, a prediction or an agent's `action` for each row of `file`, in order, by column.
 
     The column is `reward` or, for a file of pairs, one for each side, such as `chosen_reward`.
+    A Bayesian model gives `mean`, `std` and any `class`.
     """
     folder, config = open_run(run, {"device": device})
+    if isinstance(config, BayesConfig):
+        from trl_unlearn.api.bayes_models import predict_bayes
+
+        own, provided = only_seed(folder, config), Provided(network=network)
+        return predict_bayes(own, config, provided, Path(file).expanduser())
     if not isinstance(config, RewardConfig):
         own, provided = only_seed(folder, config), Provided(network=network)
         policy, codecs = load_policy(own, provided, resolve_device(config.device))

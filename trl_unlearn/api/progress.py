@@ -11,6 +11,8 @@ SHOWN = {
     "train/return": "return",
     "eval/return": "eval",
     "eval/accuracy": "accuracy",
+    "eval/rmse": "rmse",
+    "train/elbo": "elbo",
     "privacy/epsilon": "epsilon",
 }
 

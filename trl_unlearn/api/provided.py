@@ -11,6 +11,7 @@ import gymnasium as gym
 from torch import nn
 
 from trl_unlearn.agents.networks import NetworkFactory
+from trl_unlearn.configs.bayes import Network as FrozenNetwork
 from trl_unlearn.configs.dqn import FROM_PYTHON, DqnConfig, Network
 from trl_unlearn.configs.loading import Config, schema_keys
 from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoder
@@ -62,7 +63,9 @@ class Provided:
             given, kwargs = _choose(self.source, source.id, "source"), source.kwargs
         return env_factory(given, kwargs, "transfer.source")
 
-    def network_factory(self, network: Network | OwnEncoder) -> NetworkFactory | None:
+    def network_factory(
+        self, network: Network | OwnEncoder | FrozenNetwork
+    ) -> NetworkFactory | None:
         if network.module is None:
             if self.network is not None:
                 raise UserError("this run has the built-in network: leave out `network=`")

@@ -42,13 +42,16 @@ def _receipts(run: RunFolder) -> list[Path]:
 
 
 def make_receipt(
-    hashes: Sequence[str], is_exact: bool, relative_to: str, revised: Sequence[Revised]
+    hashes: Sequence[str], replays_alike: bool, relative_to: str, revised: Sequence[Revised]
 ) -> dict[str, Any]:
+    """It has the weakest of the seeds' claims."""
+    claims = [each.claim for each in revised] if replays_alike else [{"reason": NOT_REPLAYED}]
+    claim = max(claims, key=lambda each: len(each.get("reason", "")))
     return {
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "users": sorted(hashes),
-        "guarantee": "exact" if is_exact else "approximate",
-        **({} if is_exact else {"reason": NOT_REPLAYED}),
+        "guarantee": "approximate" if "reason" in claim else "exact",
+        **claim,
         "relative_to": relative_to,
         "cost": totals([each.cost for each in revised]),
         "outside": OUTSIDE,

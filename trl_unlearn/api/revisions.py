@@ -1,8 +1,9 @@
 """What `forget` asks of a run's learner."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,11 +11,20 @@ from trl_unlearn.api.setup import Setup
 from trl_unlearn.core.state import State
 
 
+class Erasure(NamedTuple):
+    """How a Bayesian run is asked to forget."""
+
+    rows: str | os.PathLike[str] | None = None
+    method: str = "auto"
+    threshold: float | None = None
+
+
 class Revised(NamedTuple):
     """`setup` writes the run again from step 0 to `step`. `kept` are the old files that hold.
 
     `cost` goes into the receipt, and `told` to the operator alone. Both have counts to be summed
-    over seeds, but for a `replay_probability`.
+    over seeds, but for a `replay_probability`. `claim` goes into the receipt as it is, and has a
+    `reason` if the result is not exact.
     """
 
     setup: Setup
@@ -22,6 +32,7 @@ class Revised(NamedTuple):
     kept: Collection[Path]
     cost: State
     told: State
+    claim: Mapping[str, Any] = {}
 
 
 class Revision(Protocol):

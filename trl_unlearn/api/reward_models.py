@@ -2,7 +2,6 @@
 
 import os
 import statistics
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +14,9 @@ from trl_unlearn.api.runs import read_model, seed_folders
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.preferences import Exchange
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.data.arrays import as_features
-from trl_unlearn.data.exchanges import make_exchange, parse_content
+from trl_unlearn.data.exchanges import as_exchanges
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.evaluation.preferences import ranking_metrics
 from trl_unlearn.rewards.scorers import Inputs, Scorer, feature_scorer, trained_weights
@@ -62,7 +60,7 @@ class RewardModel:
         rewards mean anything.
         """
         if self._width is None:
-            exchanges = _exchanges(responses, prompts)
+            exchanges = as_exchanges(responses, prompts)
             if not exchanges:
                 return np.zeros(0, np.float32)
             tokens = Tokens(self._tokenizer, exchanges, self._max_length)
@@ -76,31 +74,6 @@ class RewardModel:
         if not len(features):
             return np.zeros(0, np.float32)
         return Inputs.from_features(features.to(self._device)).through(self._scorer).cpu().numpy()
-
-
-def _exchanges(responses: Any, prompts: Any) -> list[Exchange]:
-    if isinstance(responses, Mapping) or not isinstance(responses, Iterable):
-        raise UserError(f"responses should be a list of texts, not {type(responses).__name__}")
-    responses = [responses] if isinstance(responses, str) else list(responses)
-    if not isinstance(prompts, str | None):
-        prompts = list(prompts)
-    if not isinstance(prompts, list) or any(isinstance(each, Mapping) for each in prompts):
-        prompts = [prompts] * len(responses)
-    if len(prompts) != len(responses):
-        raise UserError(f"there are {len(responses)} responses and {len(prompts)} prompts")
-    exchanges = []
-    for number, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
-        try:
-            exchanges.append(
-                response
-                if isinstance(response, Exchange)
-                else make_exchange(
-                    None if prompt is None else parse_content(prompt), parse_content(response)
-                )
-            )
-        except ValueError as error:
-            raise UserError(f"response {number} (from 0), or its prompt: {error}") from error
-    return exchanges
 
 
 def evaluate_rewards(

@@ -104,7 +104,7 @@ def resume(
         configs: Sequence[Config] = settings.for_each_seed()
         for own, config in zip(folders, configs, strict=True):
             summary = own.read_summary()
-            is_finished = summary.get("finished") and summary["steps"] == config.steps
+            is_finished = summary.get("finished") and config.steps in (None, summary["steps"])
             if own.checkpoint.exists() or not is_finished:
                 step = require_as_checkpointed(own, config)
                 if not is_finished:

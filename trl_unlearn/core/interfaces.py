@@ -17,14 +17,19 @@ Array = NDArray[Any]
 
 @dataclass
 class Readings:
-    """One member's values to log, by TensorBoard tag. Images are `[height, width, 3]` bytes."""
+    """One member's values to log, by TensorBoard tag. Images are `[height, width, 3]` bytes.
+
+    A series is a whole curve, from step 1.
+    """
 
     scalars: dict[str, float] = field(default_factory=dict)
     images: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
+    series: dict[str, list[float]] = field(default_factory=dict)
 
     def update(self, other: "Readings") -> None:
         self.scalars |= other.scalars
         self.images |= other.images
+        self.series |= other.series
 
 
 class Stateful(Protocol):
@@ -78,7 +83,7 @@ class Job(Stateful, Protocol):
         """Do a short stretch of work, ending at `limit` or before.
 
         The result must not depend on where the stretches end. A job whose steps are long may
-        return with `step` as it was.
+        return with `step` as it was, and one that has nothing left to do may go to its last.
         """
 
     def take_readings(self) -> list[Readings]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
 
 NOBODY = -1
@@ -28,6 +29,16 @@ def parse_user(value: Any) -> str:
     if not (user := str(value).strip()):
         raise ValueError("the id is empty")
     return user
+
+
+def require_one_spelling(source: object, users: Collection[str]) -> None:
+    """Exports that were joined may spell one person both ways, and half would be forgotten."""
+    for user in users:
+        if user[:-2] in users and re.fullmatch(r"\d+[.,]0", user):
+            raise UserError(
+                f"{source} has the ids {user[:-2]!r} and {user!r}: spell them alike if they are "
+                "one person, and rename one if not"
+            )
 
 
 @dataclass(frozen=True)

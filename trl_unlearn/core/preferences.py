@@ -26,7 +26,8 @@ class Exchange(NamedTuple):
 class Preferences:
     """`chosen` and `rejected` index `items`: distinct exchanges, or the rows of an array.
 
-    `counts` says what was met in the file, such as ties.
+    `counts` says what was met in the file, such as ties. Without `is_named`, a user
+    is a row's number.
     """
 
     items: list[Exchange] | Array
@@ -34,6 +35,7 @@ class Preferences:
     rejected: Array
     users: list[str]
     counts: dict[str, int] = field(default_factory=dict)
+    is_named: bool = True
 
     def __len__(self) -> int:
         return len(self.chosen)

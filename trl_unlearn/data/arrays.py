@@ -19,14 +19,15 @@ def is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz"
 
 
-def read_arrays(path: Path, names: set[str]) -> dict[str, Array]:
-    """Those of `names` that it has."""
+def read_arrays(path: Path, names: set[str] | None = None) -> dict[str, Array]:
+    """Those of `names` that it has, or else all."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise ValueError(f"it holds more than the {MAX_BYTES / 1e9:g} GB supported")
         with np.load(path, allow_pickle=False) as arrays:
-            return {column_name(key): arrays[key] for key in arrays if column_name(key) in names}
+            keys = (key for key in arrays if names is None or column_name(key) in names)
+            return {column_name(key): arrays[key] for key in keys}
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         if "allow_pickle" in str(error):

@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.preferences import Exchange, Messages
 
 Content = str | Messages
@@ -78,3 +79,28 @@ def make_pair(prompt: Content | None, first: Content, second: Content) -> tuple[
         if (end := max(shared.rfind(" "), shared.rfind("\n"))) > 0:
             return Exchange(first[:end], first[end:]), Exchange(second[:end], second[end:])
     return one, other
+
+
+def as_exchanges(responses: Any, prompts: Any) -> list[Exchange]:
+    if isinstance(responses, Mapping) or not isinstance(responses, Iterable):
+        raise UserError(f"responses should be a list of texts, not {type(responses).__name__}")
+    responses = [responses] if isinstance(responses, str) else list(responses)
+    if not isinstance(prompts, str | None):
+        prompts = list(prompts)
+    if not isinstance(prompts, list) or any(isinstance(each, Mapping) for each in prompts):
+        prompts = [prompts] * len(responses)
+    if len(prompts) != len(responses):
+        raise UserError(f"there are {len(responses)} responses and {len(prompts)} prompts")
+    exchanges = []
+    for number, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
+        try:
+            exchanges.append(
+                response
+                if isinstance(response, Exchange)
+                else make_exchange(
+                    None if prompt is None else parse_content(prompt), parse_content(response)
+                )
+            )
+        except ValueError as error:
+            raise UserError(f"response {number} (from 0), or its prompt: {error}") from error
+    return exchanges

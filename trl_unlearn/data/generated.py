@@ -1,4 +1,4 @@
-"""Made-up preferences, drawn from the Bradley-Terry model of a known reward."""
+"""Made-up tables, and preferences drawn from the Bradley-Terry model of a known reward."""
 
 import itertools
 
@@ -8,6 +8,7 @@ from scipy.special import expit
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.table import Table, plain_table
 
 TRUE_NORM = 2.0
 
@@ -31,6 +32,20 @@ MIDDLES = {
     "I have no idea how to {}, and I do not much care either way.": -1.5,
 }
 ENDINGS = {"Ask again if you get stuck.": 0.5, "That is all.": 0.0, "Do not bother me again.": -1.0}
+
+
+def points(shape: str, seed: int, split: str, rows: int) -> Table:
+    """In the plane: `blobs` or `moons` of the classes 0 and 1, or the height of a `wave`."""
+    rng, target = generator(seed, shape, split), np.arange(rows) % 2.0
+    if shape == "moons":
+        angle, side = rng.uniform(0, np.pi, rows), 1 - 2 * target
+        centres, spread = (target + side * np.cos(angle), target / 2 + side * np.sin(angle)), 0.2
+    else:
+        centres, spread = (2 * target - 1, target - 0.5), 0.8
+    x, y = np.array(centres) + spread * rng.standard_normal((2, rows))
+    if shape == "wave":
+        target = np.sin(2 * x) + y / 2 + 0.2 * rng.standard_normal(rows)
+    return plain_table({"x": x, "y": y}, target)
 
 
 def true_weights(seed: int, features: int, nonzero: int) -> Array:

@@ -14,9 +14,10 @@ import numpy as np
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.people import Admits, parse_user
+from trl_unlearn.core.people import Admits, parse_user, require_one_spelling
 from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs, ObservationCodec
 from trl_unlearn.data.arrays import LARGEST_FEATURE
+from trl_unlearn.data.numbers import DecimalMarks
 from trl_unlearn.data.tables import Row, column_name, read_table
 
 NEEDED = ("obs_0", "action", "reward", "next_obs_0", "terminated")
@@ -24,20 +25,13 @@ FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0"), False),
 }
-THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[,.]\d{3}\s*")
 
 logger = logging.getLogger(__name__)
 
 
 class _Numbers:
-    """1,234 is a fraction only if another cell shows that commas are decimal marks.
-
-    Beside decimal commas, the same goes for 1.234 and points.
-    """
-
     def __init__(self) -> None:
-        self._decimal_marks: set[str] = set()
-        self._doubts: dict[str, str] = {}
+        self.marks = DecimalMarks()
 
     def read(self, row: Row, columns: list[str]) -> list[float]:
         self._note(".", row, columns)
@@ -51,22 +45,9 @@ class _Numbers:
         return [row.read(name, _parse_number) for name in columns]
 
     def _note(self, mark: str, row: Row, columns: list[str]) -> None:
-        if mark in self._decimal_marks:
-            return
-        for name in columns:
-            if isinstance(cell := row.cells.get(name), str) and mark in cell:
-                if not THOUSANDS.fullmatch(cell):
-                    self._decimal_marks.add(mark)
-                elif mark not in self._doubts:
-                    self._doubts[mark] = f"{row.where}, column {name!r}: {cell.strip()}"
-
-    def require_no_doubt(self) -> None:
-        mark = "." if "," in self._decimal_marks else ","
-        if mark in self._doubts and mark not in self._decimal_marks:
-            raise UserError(
-                f"{self._doubts[mark]} has a {mark!r} that may mark thousands or a fraction: "
-                "save it without"
-            )
+        if mark not in self.marks.shown:
+            for name in columns:
+                self.marks.note(mark, row.cells.get(name), row.where, name)
 
 
 def _parse_number(cell: Any) -> float:
@@ -122,7 +103,7 @@ def read_observations(path: Path, codec: ObservationCodec) -> Array:
     columns, numbers, values = _numbered(path, first, "obs"), _Numbers(), array("f")
     for row in rows:
         values.extend(numbers.read(row, columns))
-    numbers.require_no_doubt()
+    numbers.marks.require_no_doubt()
     return _encode(path, np.asarray(values).reshape(-1, len(columns)), codec, "obs")
 
 
@@ -178,10 +159,10 @@ def read_log(
         values.extend(read)
         number = episodes.setdefault((place, episode), len(episodes))
         marks.extend((place, number, terminated, truncated))
-    numbers.require_no_doubt()
+    numbers.marks.require_no_doubt()
     if not users:
         raise UserError(f"{path} has no rows but those of excluded people")
-    _require_one_spelling(path, places)
+    require_one_spelling(path, places)
     if not has_users:
         unread = [name for name in first.cells if name not in {*columns, *optional, "terminated"}]
         logger.warning(
@@ -210,16 +191,6 @@ def read_log(
         "user": owner.copy(),
     }
     return Log(users, steps | {"episode": _unbroken(episode_of, steps)})
-
-
-def _require_one_spelling(path: Path, users: Collection[str]) -> None:
-    """Exports that were joined may spell one person both ways, and half would be forgotten."""
-    for user in users:
-        if re.fullmatch(r"\d+[.,]0", user) and user[:-2] in users:
-            raise UserError(
-                f"{path} has the ids {user[:-2]!r} and {user!r}: spell them alike if they are one "
-                "person, and rename one if not"
-            )
 
 
 def _unbroken(episode: Array, steps: dict[str, Array]) -> Array:

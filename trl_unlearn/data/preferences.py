@@ -123,7 +123,7 @@ def _read_texts(
             pairs.append([places.setdefault(each, len(places)) for each in vote])
             users.append(user)
     chosen, rejected = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-    return Preferences(list(places), chosen, rejected, users, counts)
+    return Preferences(list(places), chosen, rejected, users, counts, has_users)
 
 
 def _read_features(
@@ -152,4 +152,5 @@ def _read_features(
     kept = np.flatnonzero((first != second).any(1))
     counts = {"equal_pairs": len(first) - len(kept)}
     items = np.concatenate([first, second])
-    return Preferences(items, kept, kept + len(first), [users[row] for row in kept], counts)
+    users = [users[row] for row in kept]
+    return Preferences(items, kept, kept + len(first), users, counts, user_column in arrays)

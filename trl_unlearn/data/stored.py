@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.preferences import Exchange, Preferences
-from trl_unlearn.core.state import load_state, save_state
+from trl_unlearn.core.state import State, load_state, save_state
+from trl_unlearn.core.table import Table, distinct, is_text
 
 
 def save_preferences(path: Path, preferences: Preferences) -> None:
@@ -48,6 +50,45 @@ def load_log(path: Path) -> Log:
     state = load_state(path)
     steps = {name: column.numpy() for name, column in state["steps"].items()}
     return Log(_from_bytes(state["users"]), steps)
+
+
+def save_table(path: Path, table: Table) -> None:
+    state = {
+        "names": list(table.columns),
+        "columns": {str(at): _column_state(each) for at, each in enumerate(table.columns.values())},
+        "index": torch.from_numpy(table.index),
+        "target": _column_state(table.target),
+        "users": _as_bytes(table.users),
+        "prints": torch.from_numpy(table.prints.view(np.int64)),
+        "is_named": table.is_named,
+    }
+    save_state(path, state)
+
+
+def load_table(path: Path) -> Table:
+    state = load_state(path)
+    return Table(
+        {name: _column(state["columns"][str(at)]) for at, name in enumerate(state["names"])},
+        state["index"].numpy().copy(),
+        _column(state["target"]),
+        _from_bytes(state["users"]),
+        state["prints"].numpy().view(np.uint64).copy(),
+        state["is_named"],
+    )
+
+
+def _column_state(column: Array) -> State:
+    if not is_text(column):
+        return {"numbers": torch.tensor(column)}
+    texts, which = distinct(column)
+    return {"texts": _as_bytes(texts), "which": torch.from_numpy(which)}
+
+
+def _column(state: State) -> Array:
+    if "numbers" in state:
+        return np.array(state["numbers"].numpy())
+    column: Array = np.array(_from_bytes(state["texts"]), object)[state["which"].numpy()]
+    return column
 
 
 def _as_bytes(value: object) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Values and events as functions of the step, so that a resumed run needs no state for them."""
 
+import math
+
 import numpy as np
 
 from trl_unlearn.core.interfaces import Array
@@ -9,6 +11,11 @@ def exploration_rate(steps: Array, start: float, end: float, duration: float, wa
     """1 during the warm-up, and otherwise a line from `start` at step 0 to `end` at `duration`."""
     progress = np.minimum(steps / duration, 1.0) if duration else 1.0
     return np.where(steps < warmup, 1.0, start + progress * (end - start))
+
+
+def cosine(step: int, steps: int) -> float:
+    """From 1 at step 0 down to 0 at `steps`."""
+    return (1 + math.cos(math.pi * step / steps)) / 2
 
 
 def next_multiple(step: int, period: int) -> int:

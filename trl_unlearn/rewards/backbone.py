@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from torch import nn
 
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.modules import initialising
 from trl_unlearn.rewards.pooling import pool_by_mean
-from trl_unlearn.rewards.scorers import initialising
 
 try:
     import transformers
@@ -94,7 +94,7 @@ def load_backbone(source: str | Path) -> Backbone:
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise UserError(f"cannot load the backbone {name!r}: there is no such folder")
     try:
-        with _quietly(), initialising(0):
+        with _quietly(), initialising(0, "reward model"):
             classifier, report = transformers.AutoModelForSequenceClassification.from_pretrained(
                 name,
                 num_labels=1,

@@ -1,8 +1,7 @@
 """Networks from a batch of responses to one reward each, and their use on many."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.seeding import derive_seed
+from trl_unlearn.core.modules import initialising
 from trl_unlearn.rewards.comparisons import Take, passes
 
 FLOATS_PER_PASS = 2**20
@@ -42,14 +41,6 @@ class Inputs:
         )
 
 
-@contextmanager
-def initialising(seed: int) -> Iterator[None]:
-    """Modules start from the global generator, so it is borrowed and then put back."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, "reward model"))
-        yield
-
-
 class Scorer(nn.Module):
     """A linear head on a body. A bias would cancel in every pair, so none is trained."""
 
@@ -64,7 +55,7 @@ class Scorer(nn.Module):
 
 def feature_scorer(features: int, hidden: Sequence[int], seed: int) -> Scorer:
     widths = [features, *hidden]
-    with initialising(seed):
+    with initialising(seed, "reward model"):
         layers = [
             part for sizes in itertools.pairwise(widths) for part in (nn.Linear(*sizes), nn.ReLU())
         ]

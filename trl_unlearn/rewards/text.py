@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.modules import initialising
 from trl_unlearn.ops.preferences import preference_loss
 from trl_unlearn.rewards.backbone import Backbone
 from trl_unlearn.rewards.comparisons import NetworkComparisons, looped_gradients
-from trl_unlearn.rewards.scorers import Scorer, initialising
+from trl_unlearn.rewards.scorers import Scorer
 from trl_unlearn.rewards.tokens import PADDING
 
 # Weight decay and noise would otherwise treat the length as just one feature among hundreds.
@@ -65,7 +66,7 @@ def text_scorer(
     for weight in classifier.parameters():
         weight.requires_grad_(id(weight) not in frozen)
     if tune == "lora":
-        with initialising(seed):
+        with initialising(seed, "reward model"):
             _add_adapters(classifier, backbone, lora_rank)
     return Scorer(TextBody(classifier, with_length), head).eval()
 

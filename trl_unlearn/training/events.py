@@ -39,6 +39,9 @@ class EventLog:
         self._append(file_version="brain.Event:2")
 
     def write(self, step: int, readings: Readings) -> None:
+        for tag, series in readings.series.items():
+            for at, value in enumerate(series, 1):
+                self.write(at, Readings({tag: value}))
         values = [
             Summary.Value(tag=tag, simple_value=value) for tag, value in readings.scalars.items()
         ]

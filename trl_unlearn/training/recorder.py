@@ -23,6 +23,7 @@ class Recorder:
             self._events.write_text(0, "config", folder.config.read_text(encoding="utf-8"))
 
     def log(self, step: int, readings: Readings) -> None:
+        self.metrics |= {tag: series[-1] for tag, series in readings.series.items()}
         self.metrics |= readings.scalars
         self._events.write(step, readings)
 

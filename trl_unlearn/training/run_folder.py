@@ -68,6 +68,13 @@ class RunFolder:
     def pairs(self, split: str) -> Path:
         return self.private / f"{split}_pairs.safetensors"
 
+    def rows(self, split: str) -> Path:
+        return self.private / f"{split}_rows.safetensors"
+
+    @property
+    def audit(self) -> Path:
+        return self.private / "audit"
+
     def make_private(self) -> None:
         self.private.mkdir(mode=0o700, exist_ok=True)
 

@@ -22,14 +22,23 @@ def _files(folder: Path) -> Iterator[Path]:
 def _written(run: RunFolder) -> set[Path]:
     """What training writes but may not write again, and what a killed write leaves behind."""
     partial = [*run.path.glob(".*.partial"), *run.private.glob(".*.partial")]
-    files = {path for folder in (run.snapshots, *partial) for path in _files(folder)}
+    files = {path for folder in (run.snapshots, run.audit, *partial) for path in _files(folder)}
+    files |= {run.rows("train"), run.rows("test")}
     return files | {*run.path.glob(PREFIX + "*"), run.checkpoint, run.log, run.coins}
 
 
 def require_no_links(root: RunFolder, runs: Sequence[RunFolder]) -> None:
     """Replacing a link would leave the data where it points. The root itself may be one."""
     for run in {root, *runs}:
-        parts = {run.path, run.private, run.snapshots, run.config, run.summary, run.model}
+        parts = {
+            run.path,
+            run.private,
+            run.snapshots,
+            run.audit,
+            run.config,
+            run.summary,
+            run.model,
+        }
         for path in sorted((parts | _written(run)) - {root.path}):
             if path.is_symlink():
                 raise UserError(

@@ -1,0 +1,162 @@
+"""The keys of `method: bayes`, with their defaults and limits."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, FiniteFloat, model_validator
+
+from trl_unlearn.configs.common import (
+    AnyCase,
+    Checkpoint,
+    Count,
+    Kwargs,
+    Positive,
+    RunConfig,
+    Section,
+    Seed,
+    Whole,
+    Widths,
+)
+
+MAX_WEIGHTS = 8192
+
+Scale = Annotated[Positive, Field(ge=1e-12, le=1e12)]
+
+
+class Generate(Section):
+    shape: Annotated[Literal["blobs", "moons", "wave"], AnyCase] = "blobs"
+    """Two classes in the plane, as `blobs` or `moons`, or the height of a `wave` over it."""
+    rows: Annotated[Count, Field(ge=2, le=10**7)] = 400
+    """Training rows or votes to make up. As many are held out."""
+    seed: Seed = 0
+    """Fixes the rows."""
+
+
+class Data(Section):
+    path: str | None = None
+    """The table or, for `preference`, the votes. Null trains on generated data."""
+    test_path: str | None = None
+    """Held-out rows, in the same form."""
+    target: str = "target"
+    """The column to predict."""
+    user_column: str = "user_id"
+    """The column that says whose each row is."""
+    ignore: list[str] = []
+    """Columns that are not features."""
+    categories: list[str] = []
+    """Columns whose numbers are names, such as postcodes."""
+    standardise: bool | None = None
+    """Centre and scale numbers. Null does, unless they go to a `network.module`."""
+    generate: Generate = Generate()
+
+
+class Model(Section):
+    kind: Annotated[Literal["linear", "gp"], AnyCase] = "linear"
+    """`linear` in the features or in a frozen network's outputs, or a sparse `gp`."""
+    task: Annotated[Literal["auto", "classification", "regression", "preference"], AnyCase] = "auto"
+    """`auto` takes texts, two values, or up to ten whole numbers as classes."""
+    posterior: Annotated[Literal["diagonal", "full", "flow"], AnyCase] = "full"
+    """A `diagonal` or `full` Gaussian, or a normalising `flow`."""
+    flow_layers: Annotated[Count, Field(le=64)] = 4
+    """A flow's couplings."""
+    prior_scale: Scale | None = 2.5
+    """The standard deviation of a linear model's weights. Null is learned."""
+    noise: Scale | None = None
+    """In regression, the standard deviation of the target's noise. Null is learned."""
+    sample: Annotated[Count, Field(ge=16)] = 4096
+    """The most rows that scales, a kernel and `network.hidden` are learned from."""
+
+
+class Kernel(Section):
+    name: Annotated[Literal["rbf", "matern32", "matern52"], AnyCase] = "rbf"
+    """The `gp`'s kernel."""
+    variance: Scale | None = None
+    """Null is learned."""
+    lengthscale: Scale | Annotated[list[Scale], Field(min_length=1)] | None = None
+    """One for all inputs, or one for each. Null learns one for each."""
+    inducing: Annotated[Count, Field(le=MAX_WEIGHTS)] = 64
+    """How many inducing points are learned."""
+    points: Annotated[list[list[FiniteFloat]], Field(min_length=1)] | None = None
+    """Fixed inducing points, in place of those."""
+
+
+class Network(Section):
+    hidden: Widths = []
+    """Widths of tanh layers under the Bayesian one. They are learned first, and then frozen."""
+    module: str | None = None
+    """Your own frozen network under it, as `module:Class`."""
+    kwargs: Kwargs = {}
+    """Arguments for that class, after `input_shape` and `outputs`."""
+    outputs: Annotated[Count, Field(le=MAX_WEIGHTS)] = 64
+    """What that class gets as `outputs`."""
+
+
+class Reward(Section):
+    backbone: str | None = None
+    """For votes on texts, a frozen Hugging Face model's name or folder."""
+    max_length: Annotated[Count, Field(ge=8, le=2**20)] = 256
+    """Tokens that are read of a text, or the backbone's limit if that is lower."""
+
+
+class Unlearning(Section):
+    keep_rows: bool = True
+    """Keep a copy of the rows in `private/`. Without it, `forget` needs `--rows`."""
+    relearn: bool = True
+    """Have `forget` learn scales, a kernel and `network.hidden` again, from the rows kept."""
+
+
+class Eval(Section):
+    every: Whole | None = None
+    """Steps between two evaluations. Null is 5, or a tenth of a flow's run, and 0 is off."""
+
+
+class Log(Section):
+    every: Count = 1
+    """Steps between two points of a curve."""
+
+
+class BayesConfig(RunConfig):
+    method: Annotated[Literal["bayes"], AnyCase] = "bayes"
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    """CPU threads for torch. Null leaves them as they are."""
+    steps: Annotated[Count, Field(le=10**6)] | None = None
+    """The most updates: a Gaussian stops once it has converged. Null is 400."""
+    lr: Positive = 0.01
+    """A flow's first learning rate."""
+    batch_size: Count | None = None
+    """Rows in a Gaussian's first updates and in a flow's. Null is all, or 2,048 for a flow."""
+    data: Data = Data()
+    model: Model = Model()
+    kernel: Kernel = Kernel()
+    network: Network = Network()
+    reward: Reward = Reward()
+    unlearning: Unlearning = Unlearning()
+    eval: Eval = Eval()
+    log: Log = Log()
+    checkpoint: Checkpoint = Checkpoint()
+
+    @property
+    def updates(self) -> int:
+        return self.steps or 400
+
+    @property
+    def has_votes(self) -> bool:
+        return self.model.task == "preference"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        data, network = self.data, self.network
+        if self.device == "mps":
+            raise ValueError("device: Bayesian models need float64, which mps lacks")
+        if self.model.kind == "gp" and (self.has_votes or network.hidden or network.module):
+            raise ValueError("votes and frozen networks need model.kind=linear")
+        if self.model.kind == "linear" and self.kernel != Kernel():
+            raise ValueError("the kernel keys need model.kind=gp")
+        if network.hidden and network.module:
+            raise ValueError("network.hidden and network.module are both set: choose one")
+        if self.reward.backbone and not self.has_votes:
+            raise ValueError("reward.backbone needs model.task=preference")
+        if self.has_votes and (data.ignore or data.categories or data.standardise):
+            raise ValueError("data.ignore, categories and standardise are not for votes")
+        if data.test_path and not data.path:
+            raise ValueError("data.test_path needs data.path")
+        return self

@@ -1,0 +1,151 @@
+"""Builds the job that a Bayesian config describes."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+
+from trl_unlearn.api.bayes_data import Source, admitted, kinds_of, labelled, stored_splits
+from trl_unlearn.api.bayes_plans import plan
+from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.setup import Setup
+from trl_unlearn.bayes.job import BayesJob
+from trl_unlearn.bayes.learner import Learner
+from trl_unlearn.bayes.models import Fitted, Model
+from trl_unlearn.bayes.pictures import is_planar, side_by_side
+from trl_unlearn.bayes.tuning import Draft
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Readings
+from trl_unlearn.core.people import Admits
+from trl_unlearn.core.state import State, load_state
+from trl_unlearn.core.table import Table, sample_of
+from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.trainer import Schedule
+
+logger = logging.getLogger(__name__)
+
+SCORED_ROWS = 2048
+
+
+def assemble_bayes(
+    config: BayesConfig,
+    seeds: Sequence[int],
+    provided: Provided,
+    admits: Admits,
+    device: torch.device,
+    resumed: RunFolder | None,
+) -> Setup:
+    """A mistake in the set-up or the data shows here, before a file is written."""
+    source = Source(config, device, resumed)
+    plans = [plan(config.model_copy(update={"seed": seed}), provided, device) for seed in seeds]
+    is_started = resumed is not None and resumed.checkpoint.exists()
+    if resumed and is_started and config.unlearning.keep_rows:
+        splits = stored_splits(config, resumed)
+    else:
+        splits = _read_splits(config, source, admits)
+    table, members = labelled(splits["train"]), []
+    rows = hashlib.blake2b(splits["train"].prints.tobytes(), digest_size=16).hexdigest()
+    if resumed and is_started:
+        if load_state(resumed.checkpoint, tensors=False)["job"].get("rows", rows) != rows:
+            raise UserError(f"{config.data.path} has changed since {resumed.path} began on it")
+    else:
+        members = [
+            Learner(table, *Draft(each.blueprint, table).frame(), each.recipe) for each in plans
+        ]
+        _tell_of_the_data(config, splits, members[0].fitted.model)
+
+    def restore(member: int, state: State) -> Learner:
+        old = Fitted.from_state(state["fitted"], plans[member].blueprint.make_network, device)
+        frame, recipe = old.model.frame, plans[member].recipe
+        return Learner(table, frame, old.tuning_visits, recipe, old.model.posterior, state["fit"])
+
+    def furnish(folder: RunFolder) -> None:
+        source.store(splits, folder)
+        source.store_backbone(folder)
+
+    job = BayesJob(members, config.updates, measurer(splits), count_rows(splits), restore, rows)
+    return bayes_setup(config, job, "posterior", furnish)
+
+
+def bayes_setup(
+    config: BayesConfig, job: BayesJob, label: str, furnish: Callable[[RunFolder], None]
+) -> Setup:
+    usual = max(1, config.updates // 10) if config.model.posterior == "flow" else 5
+    schedule = Schedule(
+        steps=config.updates,
+        log_every=config.log.every,
+        eval_every=usual if config.eval.every is None else config.eval.every,
+        checkpoint_every=config.checkpoint.every,
+        checkpoint_seconds=config.checkpoint.seconds,
+        is_timed=False,  # A fit that has converged skips its other steps.
+    )
+    libraries = ("pyro-ppl", *["transformers"] * bool(config.reward.backbone))
+    return Setup(job, schedule, label, furnish, libraries)
+
+
+def _read_splits(config: BayesConfig, source: Source, admits: Admits) -> dict[str, Table]:
+    everyone = source.split("train")
+    assert everyone is not None
+    splits, listed = {"train": admitted(everyone, admits)}, set(everyone.users)
+    if not splits["train"].has_target.any():
+        raise UserError("there is no row with a target to train on")
+    if (test := source.split("test", kinds_of(everyone))) is not None:
+        splits["test"] = admitted(test, admits, is_test=True)
+        listed.update(test.users)
+    if unknown := [user for user in config.exclude_users if user not in listed]:
+        logger.warning("exclude_users names %r, who has no row", unknown[0])
+    return {name: source.ready(each) for name, each in splits.items()}
+
+
+def _tell_of_the_data(config: BayesConfig, splits: dict[str, Table], model: Model) -> None:
+    if config.data.path is None:
+        logger.warning("there is no data.path, so the model trains on generated rows")
+    elif not splits["train"].is_named:
+        logger.warning(
+            "%s has no column %r, so each row is a person, named by its number from 0",
+            config.data.path,
+            config.data.user_column,
+        )
+    for name, table in splits.items():
+        if missing := len(table) - int(table.has_target.sum()):
+            logger.warning("%s rows without a target are left out: %d", name, missing)
+    for remark in model.frame.encoder.remarks:
+        logger.warning("%s", remark)
+    if "test" in splits and len(test := labelled(splits["test"])):
+        model.frame.design(test, warn=True)
+
+
+def count_rows(splits: dict[str, Table]) -> State:
+    counts = {}
+    for name, table in splits.items():
+        missing = len(table) - int(table.has_target.sum())
+        counts[name] = {"rows": len(table), "users": len(set(table.users))}
+        counts[name] |= {"without_target": missing} if missing else {}
+    return counts
+
+
+def measurer(splits: dict[str, Table]) -> Callable[[Model, bool], Readings]:
+    """There is nothing to measure on a ledger."""
+
+    def measure(model: Model, is_last: bool) -> Readings:
+        readings = Readings()
+        for name, table in scored.items():
+            readings.scalars |= {
+                f"{name}/{key}": value for key, value in model.scores(table).items()
+            }
+        if is_last and "train" in scored and is_planar(model):
+            readings.images["eval/predictions"] = side_by_side(
+                {"predictions": model}, scored["train"]
+            )
+        return readings
+
+    scored = {
+        "train" if name == "train" else "eval": labelled(table)
+        for name, table in splits.items()
+        if table.columns and table.has_target.any()
+    }
+    if "train" in scored:
+        scored["train"] = sample_of(scored["train"], SCORED_ROWS, 0)
+    return measure

@@ -1,0 +1,116 @@
+"""Whom a request to a Bayesian run is about, and which rows are theirs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from trl_unlearn.api.bayes_data import Kinds, Source, labelled, stored_splits
+from trl_unlearn.api.revisions import Erasure
+from trl_unlearn.api.runs import read_model
+from trl_unlearn.bayes.encoding import Encoder
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.table import Table
+from trl_unlearn.data.ledger import as_listed, find
+from trl_unlearn.training.run_folder import RunFolder
+
+METHODS = ("auto", "repair", "retrain", "subtract", "sites", "eubo", "reverse_kl")
+
+
+@dataclass(frozen=True)
+class Request:
+    """`given` holds the rows of the operator's file, and `splits` those of the run."""
+
+    users: frozenset[str]
+    method: str
+    threshold: float | None
+    splits: dict[str, Table]
+    given: Table | None
+    source: Source
+
+    def owned(self, split: str, users: frozenset[str]) -> Array:
+        """Marks their rows. A held-out row's number is not that of a training row."""
+        table = self.splits[split]
+        listed = as_listed(table, users) if table.is_named or split == "train" else {}
+        return table.owned_by(listed.__contains__)
+
+    def erased(self, users: frozenset[str]) -> Table:
+        """Their training rows that have a target."""
+        stored = labelled(self.splits["train"].take(self.owned("train", users)))
+        if stored.columns or not len(stored):
+            return stored
+        if self.given is None:
+            raise UserError("this run keeps no rows: give these people's rows with --rows FILE")
+        return self.source.ready(rows_behind(stored, self.given))
+
+
+def rows_behind(ledger: Table, given: Table) -> Table:
+    """Taking out a row that differs from the one that went in would spoil the model."""
+    places = find(ledger.prints, given.prints)
+    if missing := int((places < 0).sum()):
+        raise UserError(
+            f"the file lacks {missing:,} of the {len(ledger):,} rows that are needed, or a cell "
+            "in them has changed since training"
+        )
+    return given.take(np.isin(np.arange(len(given)), places))
+
+
+def model_kinds(folder: RunFolder) -> tuple[Kinds, bool]:
+    encoder = Encoder(**read_model(folder, tensors=False)["frame"]["encoder"])
+    return encoder.kinds, encoder.target["is_text"]
+
+
+def require_finished(folder: RunFolder) -> None:
+    if not folder.read_summary().get("finished"):
+        raise UserError(f"{folder.path} has not finished training: `resume` it first")
+
+
+def read_request(
+    config: BayesConfig,
+    folder: RunFolder,
+    device: torch.device,
+    asked: frozenset[str],
+    erasure: Erasure,
+) -> Request:
+    """If no one is `asked` for by name, it is everyone in the file. `folder` is one of the seeds."""
+    rows, method, threshold = erasure
+    method = _known_method(config, method, threshold)
+    require_finished(folder)
+    splits, source, given = stored_splits(config, folder), Source(config, device, folder), None
+    if rows is not None:
+        given = source.read(rows, model_kinds(folder))
+        asked = asked or _owners(config, splits["train"], given, rows)
+    elif config.data.path is None and not config.unlearning.keep_rows:
+        given = source.split("train")
+    return Request(asked, method, threshold, splits, given, source)
+
+
+def _known_method(config: BayesConfig, method: str, threshold: float | None) -> str:
+    method = str(method).lower().replace("-", "_")
+    if method not in METHODS:
+        raise UserError(f"method should be one of {', '.join(METHODS)}; got {method!r:.40}")
+    if method in ("repair", "retrain") and not config.unlearning.keep_rows:
+        raise UserError(f"{method} needs the remaining rows, and this run keeps none")
+    if threshold is not None and method not in ("eubo", "reverse_kl"):
+        raise UserError("lambda is for the methods eubo and reverse_kl")
+    if threshold is not None and not 0 <= threshold < 1:
+        raise UserError(f"lambda should be at least 0 and below 1; got {threshold}")
+    return method
+
+
+def _owners(config: BayesConfig, stored: Table, given: Table, file: object) -> frozenset[str]:
+    if stored.is_named:
+        if not given.is_named:
+            raise UserError(
+                f"{file} has no column {config.data.user_column!r}, as the run's rows do"
+            )
+        return frozenset(given.users)
+    places = find(given.prints, stored.prints)
+    if len(unknown := np.flatnonzero(places < 0)):
+        raise UserError(
+            f"{file}: {len(unknown):,} of its {len(given):,} rows are not among the run's, "
+            f"first row {unknown[0]} (from 0). They have changed, or are already forgotten"
+        )
+    return frozenset(stored.users[at] for at in places.tolist())

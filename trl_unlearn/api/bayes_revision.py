@@ -1,0 +1,101 @@
+"""Erases people from a Bayesian run's model, in memory."""
+
+import numpy as np
+import torch
+
+from trl_unlearn.api.bayes_assembly import bayes_setup, count_rows, measurer
+from trl_unlearn.api.bayes_data import labelled
+from trl_unlearn.api.bayes_plans import plan
+from trl_unlearn.api.bayes_requests import Request, require_finished
+from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.revisions import Revised
+from trl_unlearn.bayes.job import BayesJob
+from trl_unlearn.bayes.models import Fitted
+from trl_unlearn.bayes.removal import CollapseError
+from trl_unlearn.bayes.unlearning import Unlearned, Unlearner
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.state import State, load_state
+from trl_unlearn.data.ledger import as_listed
+from trl_unlearn.training.run_folder import RunFolder
+
+REASONS = {
+    "repair": "The posterior was refitted to the remaining rows, starting from the old one.",
+    **dict.fromkeys(
+        ("sites", "eubo", "reverse_kl"), "The posterior was estimated from the erased rows alone."
+    ),
+}
+INHERITED = "It builds on an earlier deletion that was approximate."
+
+
+def read_fitted(folder: RunFolder, unlearner: Unlearner) -> Fitted:
+    require_finished(folder)
+    blueprint, state = unlearner.blueprint, load_state(folder.checkpoint)["job"]["fitted"]
+    return Fitted.from_state(state, blueprint.make_network, blueprint.device)
+
+
+class BayesRevision:
+    def __init__(
+        self,
+        config: BayesConfig,
+        provided: Provided,
+        device: torch.device,
+        folder: RunFolder,
+        request: Request,
+    ) -> None:
+        self._config, self._request, self._unlearner = (
+            config,
+            request,
+            plan(config, provided, device),
+        )
+        self._old = read_fitted(folder, self._unlearner)
+        has_network = config.network.module or config.reward.backbone
+        self.relative_to = "training with the same config and seed on the other people's rows" + (
+            ", under the same frozen network, whatever that has seen" * bool(has_network)
+        )
+
+    def knows(self, users: frozenset[str]) -> set[str]:
+        known = set()
+        for name, table in self._request.splits.items():
+            if table.is_named or name == "train":
+                listed = as_listed(table, users)
+                known |= {listed[each] for each in listed.keys() & set(table.users)}
+        return known
+
+    def replays_alike(self, users: frozenset[str]) -> bool:
+        return True
+
+    def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
+        config, request = self._config, self._request
+        splits = {
+            name: each.take(~request.owned(name, users)) for name, each in request.splits.items()
+        }
+        if not len(remaining := labelled(splits["train"])):
+            raise UserError("no row would be left: delete the run instead")
+        erased, at_hand = request.erased(users), remaining if remaining.columns else None
+        try:
+            new = self._unlearner.without(
+                self._old, erased, at_hand, request.method, request.threshold
+            )
+        except CollapseError as error:
+            raise UserError(f"{error}; nothing has changed") from error
+        job = BayesJob([new], config.updates, measurer(splits), count_rows(splits))
+        setup = bayes_setup(
+            config, job, "forgetting", lambda own: request.source.store(splits, own)
+        )
+        to_retrain = round(new.fitted.passes * len(remaining)) + new.fitted.tuning_visits
+        cost = {"rows_visited": new.rows_visited, "rows_visited_to_retrain": to_retrain}
+        return Revised(setup, config.updates, [], cost, {}, _claim(new))
+
+
+def _claim(new: Unlearned) -> State:
+    fitted = new.fitted
+    reasons = [] if fitted.is_refit else [REASONS.get(new.method, INHERITED)]
+    if fitted.kept:
+        reasons.append(f"Learned with the erased rows, and kept: {', '.join(fitted.kept)}.")
+    return {
+        **({"reason": " ".join(reasons)} if reasons else {}),
+        "method": new.method,
+        **({} if new.threshold is None else {"lambda": new.threshold}),
+        "kept": list(fitted.kept),
+    }

@@ -1,0 +1,275 @@
+"""How a table's cells become numbers. Each code is learned from rows, and is plain JSON."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.table import Table, digests, distinct, fold, is_missing, is_text
+
+logger = logging.getLogger(__name__)
+
+Code = dict[str, Any]
+# For each column, how many rows have each of its categories.
+Counts = dict[str, list[int]]
+
+MAX_CATEGORIES = 100
+MAX_CLASSES = 100
+MOST_GUESSED_CLASSES = 10
+WORD_BUCKETS = 128
+TARGET = ""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A code's `kind` is `number`, `category` or `words`, and the target's may be `vote`."""
+
+    columns: dict[str, Code]
+    target: Code
+
+    @property
+    def kinds(self) -> dict[str, bool]:
+        return {name: code["kind"] != "number" for name, code in self.columns.items()}
+
+    @property
+    def width(self) -> int:
+        return sum(map(_width, self.columns.values()))
+
+    @property
+    def learned(self) -> list[str]:
+        """What these codes took from the rows."""
+        codes = self.columns.values()
+        found = {
+            "scaling": any(each.get("is_scaled") for each in (*codes, self.target)),
+            "which columns have missing cells": any(each.get("marks_missing") for each in codes),
+            "categories": any(each["kind"] == "category" for each in codes),
+            "class names": self.target["kind"] == "category",
+        }
+        return [name for name, is_so in found.items() if is_so]
+
+    @property
+    def classes(self) -> list[str]:
+        names = enumerate(self.target.get("names", ()))
+        return [f"(forgotten {at})" if name is None else name for at, name in names]
+
+    @property
+    def is_number(self) -> Array:
+        """Which inputs are a column's numbers, and not marks or words."""
+        codes = self.columns.values()
+        return np.array(
+            [not at and code["kind"] == "number" for code in codes for at in range(_width(code))]
+        )
+
+    @property
+    def remarks(self) -> list[str]:
+        """What a user may not expect."""
+        tests: dict[str, Callable[[Code], object]] = {
+            "have missing cells, which are marked as such": lambda code: code.get("marks_missing"),
+            "are constant": lambda code: code.get("factor") == 0,
+            "are read as free text": lambda code: code["kind"] == "words",
+        }
+        found = {
+            what: [name for name, code in self.columns.items() if test(code)]
+            for what, test in tests.items()
+        }
+        return [
+            f"these columns {what}: {', '.join(map(repr, names)):.200}"
+            for what, names in found.items()
+            if names
+        ]
+
+    def inputs(self, table: Table, warn: bool = False) -> Array:
+        inputs, start = np.zeros((len(next(iter(table.columns.values()))), self.width)), 0
+        for name, code in self.columns.items():
+            own = inputs[:, start : (start := start + _width(code))]
+            if (problem := _encode(code, table.columns[name], own)) and warn:
+                logger.warning("column %r has %s", name, problem)
+        return inputs
+
+    def targets(self, table: Table, warn: bool = False) -> Array:
+        """-1 for a class that is not listed."""
+        code = self.target
+        if code["kind"] == "vote":
+            return np.ones(len(table))
+        if code["kind"] == "number":
+            scaled: Array = (table.target - code["centre"]) * code["factor"]
+            return scaled
+        places = _places(code, table.target)
+        if warn and (places < 0).any():
+            logger.warning("the model has no class %.60r", fold(table.target[places.argmin()]))
+        return places.astype(float)
+
+    def _listed(self) -> dict[str, Code]:
+        codes = self.columns | {TARGET: self.target}
+        return {name: code for name, code in codes.items() if code["kind"] == "category"}
+
+    def counts(self, table: Table) -> Counts:
+        columns = table.columns | {TARGET: table.target}
+        return {
+            name: np.bincount(_places(code, columns[name]) + 1, minlength=_width(code) + 1)[
+                1:
+            ].tolist()
+            for name, code in self._listed().items()
+        }
+
+    def only(self, counts: Counts) -> "Encoder":
+        """A category that no row has any more keeps its place, and loses its name."""
+        codes = self.columns | {TARGET: self.target}
+        for name, code in self._listed().items():
+            lists = {
+                key: [
+                    each if count else None
+                    for each, count in zip(code[key], counts[name], strict=True)
+                ]
+                for key in ("values", "names")
+                if key in code
+            }
+            codes[name] = code | lists
+        target = codes.pop(TARGET)
+        return Encoder(codes, target)
+
+    @property
+    def unused(self) -> Array:
+        """Which inputs are those of such categories."""
+        marks = (code.get("values") or [""] * _width(code) for code in self.columns.values())
+        return np.array([each is None for column in marks for each in column], bool)
+
+
+def learn_encoder(table: Table, sample: Table, task: str, standardise: bool) -> Encoder:
+    """Every row has a target. Scales come from `sample`, which is part of `table`."""
+    if task == "preference":
+        plain = {"kind": "number", "centre": 0.0, "factor": 1.0, "marks_missing": False}
+        return Encoder(dict.fromkeys(table.columns, plain), {"kind": "vote", "is_text": False})
+    columns = {
+        name: _text_code(column)
+        if is_text(column)
+        else _number_code(column, sample.columns[name], standardise)
+        for name, column in table.columns.items()
+    }
+    if task == "classification" or (task == "auto" and _looks_like_classes(table.target)):
+        return Encoder(columns, _class_code(table.target) | {"is_text": is_text(table.target)})
+    if is_text(table.target):
+        raise UserError(f"regression needs a target of numbers, not {table.target[0]!r:.40}")
+    target = _number_code(table.target, sample.target, standardise)
+    return Encoder(columns, target | {"factor": target["factor"] or 1.0, "is_text": False})
+
+
+def _number_code(column: Array, sample: Array, standardise: bool) -> Code:
+    """A constant column gets the factor 0. A missing cell reads as the centre, and sets a mark."""
+    code = {"kind": "number", "marks_missing": bool(np.isnan(column).any())}
+    if not standardise:
+        return code | {"centre": 0.0, "factor": 1.0}
+    for values in (sample[~np.isnan(sample)], column[~np.isnan(column)]):
+        if (
+            len(values)
+            and np.ptp(values) > 1e-13 * np.abs(values).max()
+            and (spread := values.std()) > 1e-150
+        ):
+            return code | {
+                "centre": float(values.mean()),
+                "factor": float(1 / spread),
+                "is_scaled": True,
+            }
+    return code | {
+        "centre": float(values[0]) if len(values) else 0.0,
+        "factor": 0.0,
+        "is_scaled": True,
+    }
+
+
+def _tally(column: Array) -> dict[str, Counter[str]]:
+    """How often each category has each of its spellings."""
+    cells, which = distinct(column)
+    tally: dict[str, Counter[str]] = {}
+    for cell, count in zip(cells, np.bincount(which).tolist(), strict=True):
+        tally.setdefault(fold(cell), Counter())[cell if isinstance(cell, str) else fold(cell)] += (
+            count
+        )
+    return tally
+
+
+def _text_code(column: Array) -> Code:
+    """A text that comes once may be someone's name, so it is never listed."""
+    counts = {value: spellings.total() for value, spellings in _tally(column).items()}
+    repeated = sorted(value for value, count in counts.items() if count > 1)
+    filled = len(column) - counts.get("", 0)
+    if len(repeated) > MAX_CATEGORIES or 2 * (len(counts) - len(repeated)) > filled:
+        return {"kind": "words"}
+    return {"kind": "category", "values": repeated}
+
+
+def _looks_like_classes(target: Array) -> bool:
+    if is_text(target):
+        return True
+    values = np.unique(target)
+    return len(values) == 2 or (len(values) <= MOST_GUESSED_CLASSES and not (values % 1).any())
+
+
+def _class_code(target: Array) -> Code:
+    """In rising order, so that class 1 is `1`, `yes` or `true`."""
+    tally = _tally(target)
+    if len(tally) > MAX_CLASSES:
+        raise UserError(
+            f"the target has {len(tally):,} different values, and at most {MAX_CLASSES} classes "
+            "are supported; for a number, set model.task=regression"
+        )
+    if len(tally) == 1 and not tally.keys() <= {"0", "1"}:
+        raise UserError(f"every row has the class {next(iter(tally))!r:.40}, and a model needs two")
+    if len(tally) == 1:
+        tally = {flag: Counter([flag]) for flag in "01"} | tally
+    values = sorted(tally, key=str if is_text(target) else float)
+    names = [min(tally[value].items(), key=lambda each: (-each[1], each[0]))[0] for value in values]
+    return {"kind": "category", "values": values, "names": names}
+
+
+def _width(code: Code) -> int:
+    if code["kind"] == "number":
+        return int(1 + code["marks_missing"])
+    return WORD_BUCKETS if code["kind"] == "words" else len(code["values"])
+
+
+def _places(code: Code, column: Array) -> Array:
+    """-1 for a cell that is not listed."""
+    places, (cells, which) = (
+        {value: at for at, value in enumerate(code["values"])},
+        distinct(column),
+    )
+    found: Array = np.array([places.get(fold(cell), -1) for cell in cells], np.int64)[which]
+    return found
+
+
+def _encode(code: Code, column: Array, out: Array) -> str:
+    """Returns what the code was not made for, if anything."""
+    if code["kind"] == "words":
+        cells, which = distinct(column)
+        out[:] = np.array([_bag_of_words(cell) for cell in cells]).reshape(-1, WORD_BUCKETS)[which]
+        return ""
+    if code["kind"] == "category":
+        places = _places(code, column)
+        listed = np.flatnonzero(places >= 0)
+        out[listed, places[listed]] = 1
+        if len(listed) == len(column):
+            return ""
+        return f"categories that the model does not know, such as {column[places.argmin()]!r:.40}"
+    missing = is_missing(column)
+    out[:, 0] = np.where(missing, 0, (column - code["centre"]) * code["factor"])
+    if code["marks_missing"]:
+        out[:, 1] = missing
+    elif missing.any():
+        return f"missing cells, which training had none of: they read as {code['centre']:.6g}"
+    return ""
+
+
+def _bag_of_words(text: str) -> Array:
+    """Each word adds ±1 to two buckets that its hash picks, so no word is stored."""
+    hashes, bag = digests(set(re.findall(r"\w+", fold(text)))), np.zeros(WORD_BUCKETS)
+    for bits in (hashes >> np.uint64(32), hashes & np.uint64(2**32 - 1)):
+        signed = bits.astype(np.int64)
+        np.add.at(bag, signed // 2 % WORD_BUCKETS, signed % 2 * 2 - 1)
+    return bag / max(1.0, float(np.linalg.norm(bag)))

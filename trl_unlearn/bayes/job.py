@@ -1,0 +1,86 @@
+"""The job of fitting Bayesian models, one for each seed, or of writing down one that forgot."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from trl_unlearn.bayes.learner import Learner
+from trl_unlearn.bayes.models import Fitted, Model
+from trl_unlearn.bayes.unlearning import Unlearned
+from trl_unlearn.core.interfaces import Readings
+from trl_unlearn.core.state import State
+
+
+class BayesJob:
+    """`members` is empty if they are to come from checkpoints, through `restore`.
+
+    `measure` gets a model, and whether it is the last. `rows` identifies the training rows.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[Learner | Unlearned],
+        steps: int,
+        measure: Callable[[Model, bool], Readings],
+        counts: State,
+        restore: Callable[[int, State], Learner] | None = None,
+        rows: str = "",
+    ) -> None:
+        self.step = 0
+        self._members, self._steps = dict(enumerate(members)), steps
+        self._measure, self._counts, self._restore, self._rows = measure, counts, restore, rows
+
+    def _unfinished(self) -> dict[int, Learner]:
+        learners = self._members.items()
+        return {
+            at: each for at, each in learners if isinstance(each, Learner) and not each.fit.is_done
+        }
+
+    def _fitted(self) -> list[Fitted]:
+        return [each.fitted for each in self._members.values()]
+
+    def advance(self, limit: int) -> None:
+        unfinished = self._unfinished()
+        for learner in unfinished.values():
+            learner.step()
+        self.step = self.step + 1 if unfinished else self._steps
+
+    def take_readings(self) -> list[Readings]:
+        readings = [Readings() for _ in self._members]
+        for own, member in zip(readings, self._members.values(), strict=True):
+            if math.isfinite(elbo := member.fitted.elbo):
+                own.scalars["train/elbo"] = elbo
+            if isinstance(member, Unlearned):
+                own.series |= member.curves
+        return readings
+
+    def evaluate(self) -> list[Readings]:
+        return [self._measure(each.model, self.step == self._steps) for each in self._fitted()]
+
+    def model(self, member: int) -> State:
+        return {"method": "bayes", "step": self.step} | self._members[member].fitted.model.state()
+
+    def facts(self, member: int) -> State:
+        fitted = self._members[member].fitted
+        frame = fitted.model.frame
+        task = (
+            "regression"
+            if frame.is_conjugate
+            else "preference"
+            if frame.has_votes
+            else "classification"
+        )
+        return {
+            "data": self._counts,
+            "unlearning": {"task": task, "learned": frame.learned, "kept": list(fitted.kept)},
+        }
+
+    def member_state(self, member: int) -> State:
+        own = self._members[member]
+        state = {"fitted": own.fitted.state()}
+        if isinstance(own, Unlearned) or self.step == self._steps:
+            return state
+        return state | {"fit": own.fit.state(), "rows": self._rows}
+
+    def load_member_state(self, member: int, state: State) -> None:
+        assert self._restore is not None
+        self._members[member] = self._restore(member, state)

@@ -1,0 +1,89 @@
+"""A frame with its posterior, and what a run knows of how it came about."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from trl_unlearn.bayes.encoding import Counts
+from trl_unlearn.bayes.frames import Frame, MakeNetwork
+from trl_unlearn.bayes.guides import Posterior
+from trl_unlearn.bayes.predictions import TINY, Prediction, predict
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.state import State
+from trl_unlearn.core.table import Table
+
+
+@dataclass(frozen=True)
+class Model:
+    frame: Frame
+    posterior: Posterior
+
+    def predict(self, table: Table, *, latent: bool = False, warn: bool = False) -> Prediction:
+        """On the CPU, and in the target's own units."""
+        design, code = self.frame.design(table, targets=False, warn=warn), self.frame.encoder.target
+        mean, std = (each.cpu() for each in predict(design, self.posterior, latent))
+        if self.frame.is_conjugate:
+            return Prediction(mean / code["factor"] + code["centre"], std / code["factor"])
+        return Prediction(mean, std)
+
+    def scores(self, table: Table, warn: bool = False) -> dict[str, float]:
+        """`loss` is the mean negated log probability. A class that the model lacks is a miss."""
+        mean, std = self.predict(table, warn=warn)
+        if self.frame.is_conjugate:
+            errors = mean - torch.from_numpy(table.target)
+            loss = ((errors / std).square() + math.log(2 * math.pi)) / 2 + std.log()
+            return {"rmse": float(errors.square().mean().sqrt()), "loss": float(loss.mean())}
+        classes = self.frame.encoder.targets(table, warn).astype(np.int64)
+        known = np.flatnonzero(classes >= 0)
+        chances, best = mean[known, classes[known]], mean[known].amax(1)
+        hits = (chances == best) / (mean[known] == best[:, None]).sum(1)
+        loss = -chances.clamp(min=TINY).log().sum() / max(1, len(known))
+        return {"accuracy": float(hits.double().sum()) / len(table), "loss": float(loss)}
+
+    def divergence_from(self, retrained: "Model", table: Table) -> float:
+        """The mean of KL(retrained || self) between their predictions for the rows."""
+        aim, own = retrained.predict(table), self.predict(table)
+        if retrained.frame.is_conjugate != self.frame.is_conjugate:
+            raise UserError("the task changes without these rows: set model.task")
+        theirs, ours = (each.frame.encoder.target.get("values", []) for each in (retrained, self))
+        if theirs != ours:  # A class has gone with the erased rows.
+            places = torch.tensor([[ours.index(each) for each in theirs]]).expand(len(table), -1)
+            aim = aim._replace(mean=torch.zeros_like(own.mean).scatter(1, places, aim.mean))
+        return float(aim.divergences(own).mean())
+
+    def state(self) -> State:
+        return {"frame": self.frame.state(), "posterior": self.posterior.state()}
+
+    @classmethod
+    def from_state(cls, state: State, make_network: MakeNetwork, device: torch.device) -> "Model":
+        frame = Frame.from_state(state["frame"], make_network, device, state.get("origin", ""))
+        return cls(frame, Posterior.from_state(state["posterior"], device))
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """`is_refit` says that the posterior is what a fit to the rows gives in this frame, and `kept`
+    names what the frame learned from rows that are gone. `elbo` is NaN where it is not known.
+
+    `passes` over the rows and `tuning_visits` are what the last training took.
+    """
+
+    model: Model
+    elbo: float
+    counts: Counts
+    passes: float
+    tuning_visits: int
+    is_refit: bool = True
+    kept: tuple[str, ...] = ()
+
+    def state(self) -> State:
+        own = {name: value for name, value in vars(self).items() if name != "model"}
+        return own | {"model": self.model.state() | {"origin": self.model.frame.origin}}
+
+    @classmethod
+    def from_state(cls, state: State, make_network: MakeNetwork, device: torch.device) -> "Fitted":
+        model = Model.from_state(state["model"], make_network, device)
+        fields: State = state | {"model": model, "kept": tuple(state["kept"])}
+        return cls(**fields)

@@ -1,0 +1,101 @@
+"""What rows contribute to a Gaussian posterior: their expected gradient and curvature."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from trl_unlearn.bayes.design import Design, Rows
+from trl_unlearn.bayes.likelihoods import Likelihood, Noise
+from trl_unlearn.ops.gaussians import Gaussian, Sites, identity_like
+from trl_unlearn.ops.quadrature import Fineness, normal_nodes
+
+# The derivative with respect to a variance does not exist at zero.
+LEAST_VARIANCE = 1e-10
+
+
+def marginals(gaussian: Gaussian, rows: Rows) -> tuple[Tensor, Tensor]:
+    """Each row's latent mean `[n, outputs]` and covariance `[n, outputs, outputs]`."""
+    width = rows.features.shape[1]
+    scale = gaussian.scale.reshape(-1, width, len(gaussian.mean))
+    spread = (rows.features @ scale).transpose(0, 1)
+    covariance = spread @ spread.mT
+    own = LEAST_VARIANCE * (1 + covariance.diagonal(dim1=1, dim2=2).sum(1))
+    own = own if rows.residual is None else own + rows.residual
+    mean = rows.features @ gaussian.mean.view(-1, width).T
+    return mean, covariance + own[:, None, None] * identity_like(covariance)
+
+
+def latent_nodes(mean: Tensor, covariance: Tensor, fineness: Fineness) -> tuple[Tensor, Tensor]:
+    """Values `[nodes, n, outputs]` that stand in for those marginals, and their weights."""
+    points, weights = normal_nodes(mean.shape[1], fineness, mean.device)
+    if mean.shape[1] == 1:
+        return mean + points[:, None] * covariance[:, 0].sqrt(), weights
+    return mean + torch.einsum("nck,qk->qnc", torch.linalg.cholesky(covariance), points), weights
+
+
+def expected_log_likelihood(
+    likelihood: Likelihood, mean: Tensor, covariance: Tensor, targets: Tensor
+) -> Tensor:
+    is_quadratic = isinstance(likelihood, Noise)
+    latent, weights = latent_nodes(mean, covariance, "coarse" if is_quadratic else "usual")
+    total: Tensor = weights @ likelihood.distribution(latent).log_prob(targets).sum(1)
+    return total
+
+
+def sites_of(
+    design: Design, gaussian: Gaussian, seen: tuple[Design, Gaussian] | None = None
+) -> Sites:
+    """`seen` is the same rows in another basis, with a posterior there that gives the marginals."""
+    if isinstance(design.likelihood, Noise):
+        return _conjugate_sites(design, design.likelihood, gaussian)
+    outputs, width = design.likelihood.outputs, design.basis.width
+    value, gradient = gaussian.mean.new_zeros(()), gaussian.mean.new_zeros(outputs, width)
+    curvature = gaussian.mean.new_zeros(outputs, width, outputs, width)
+    elsewhere = None if seen is None else _all_marginals(*seen)
+    done = 0
+    for rows in design.passes():
+        here = moments = marginals(gaussian, rows)
+        if elsewhere is not None:
+            part = slice(done, done := done + len(rows.targets))
+            moments = elsewhere[0][part], elsewhere[1][part]
+        own, slope, bend = _derivatives(design.likelihood, *moments, rows.targets)
+        slope = slope + (bend @ (moments[0] - here[0])[..., None])[..., 0]
+        value += own
+        gradient += slope.T @ rows.features
+        weighted = bend[..., None] * rows.features[:, None, None]
+        curvature += torch.einsum("nd,ncke->cdke", rows.features, weighted)
+    curvature = curvature.view(design.size, design.size)
+    return Sites(float(value), gradient.flatten(), (curvature + curvature.T) / 2)
+
+
+def _all_marginals(design: Design, gaussian: Gaussian) -> tuple[Tensor, Tensor]:
+    means, covariances = zip(
+        *(marginals(gaussian, rows) for rows in design.passes(once=True)), strict=True
+    )
+    return torch.cat(means), torch.cat(covariances)
+
+
+@torch.enable_grad()
+def _derivatives(
+    likelihood: Likelihood, mean: Tensor, covariance: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the quadrature itself, so that a step along them raises the value that is measured."""
+    moments = mean.detach().requires_grad_(), covariance.detach().requires_grad_()
+    value = expected_log_likelihood(likelihood, *moments, targets)
+    slope, by_covariance = torch.autograd.grad(value, moments)
+    return value.detach(), slope, -2 * by_covariance
+
+
+def _conjugate_sites(design: Design, noise: Noise, gaussian: Gaussian) -> Sites:
+    squares, gradient = gaussian.mean.new_zeros(()), torch.zeros_like(gaussian.mean)
+    gram = torch.zeros_like(gaussian.precision)
+    for features, residual, targets in design.passes(once=True):
+        errors = targets - features @ gaussian.mean
+        squares += errors.square().sum() + (0 if residual is None else residual.sum())
+        gradient += errors @ features
+        gram.addmm_(features.T, features)
+    squares += (gram @ gaussian.scale * gaussian.scale).sum()
+    variance = noise.scale.square()
+    value = -(squares / variance + len(design) * (2 * math.pi * variance).log()) / 2
+    return Sites(float(value), gradient / variance, gram / variance)

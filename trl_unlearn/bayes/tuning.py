@@ -1,0 +1,193 @@
+"""Learns a frame from a sample of the rows, by raising the ELBO."""
+
+import hashlib
+import itertools
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+import torch
+from scipy.cluster.vq import kmeans2
+from torch import Tensor
+
+from trl_unlearn.bayes.design import Design
+from trl_unlearn.bayes.encoding import Encoder, learn_encoder
+from trl_unlearn.bayes.frames import Frame, MakeNetwork
+from trl_unlearn.bayes.natural import NaturalGradient
+from trl_unlearn.bayes.sites import expected_log_likelihood, marginals
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.table import Table, sample_of
+from trl_unlearn.ops.gaussians import LinAlgError
+from trl_unlearn.ops.schedules import cosine
+
+STEPS, LR = 100, 0.15
+# The prior's standard deviation for the log of a scale, around its starting value.
+LOG_SPREAD = 1.5
+LEAST_NOISE = 1e-3
+NAMES = {
+    "variance": "the kernel",
+    "lengthscale": "the kernel",
+    "points": "the inducing points",
+    "noise": "the noise",
+    "prior_scale": "the prior's scale",
+}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What a config says of the frame. A value that is not `given` is learned.
+
+    `require_room` gets the numbers of rows, inputs and weights, and refuses too many.
+    """
+
+    task: str
+    standardise: bool
+    sample: int
+    kernel: str | None
+    inducing: int
+    hidden: Sequence[int]
+    given: dict[str, object]
+    make_network: MakeNetwork
+    require_room: Callable[[int, int, int], None]
+    seed: int
+    device: torch.device
+
+
+class Draft:
+    """A frame before any tuning. `origin` says whether an earlier one would come out again."""
+
+    def __init__(self, blueprint: Blueprint, table: Table) -> None:
+        self._blueprint, self._rows = blueprint, len(table)
+        self._sample = sample_of(table, blueprint.sample, blueprint.seed)
+        self._encoder = learn_encoder(table, self._sample, blueprint.task, blueprint.standardise)
+        needed = ["variance", "lengthscale", "points"] if blueprint.kernel else ["prior_scale"]
+        self._needed = needed + ["noise"] * (self._encoder.target["kind"] == "number")
+        tuned = [NAMES[name] for name in self._needed if name not in blueprint.given]
+        self._tuned = list(dict.fromkeys(tuned)) + ["the hidden layers"] * bool(blueprint.hidden)
+        digest = hashlib.blake2b(json.dumps(asdict(self._encoder)).encode(), digest_size=16)
+        digest.update(self._sample.prints.tobytes() if self._tuned else b"")
+        self.origin = digest.hexdigest()
+
+    def frame(self) -> tuple[Frame, int]:
+        """Also how many rows the tuning visited."""
+        blueprint, encoder = self._blueprint, self._encoder
+        if not encoder.width:
+            raise UserError("no column has anything to learn from")
+        blueprint.require_room(self._rows, encoder.width, 0)
+        starts = _starting_values(blueprint, encoder, self._sample, self._needed)
+        values = {
+            name: torch.tensor(each, dtype=torch.float64, device=blueprint.device)
+            for name, each in starts.items()
+        }
+        network = blueprint.make_network(encoder.width)
+        frame = Frame(encoder, blueprint.kernel, values, network, self._tuned, self.origin)
+        blueprint.require_room(
+            self._rows, encoder.width, frame.likelihood.outputs * frame.basis.width
+        )
+        if not self._tuned:
+            return frame, 0
+        try:
+            return _tune(frame, frame.design(self._sample), set(values) - set(blueprint.given))
+        except LinAlgError as error:
+            raise RunError(
+                f"learning {self._tuned[0]} failed; data.standardise=true may help"
+            ) from error
+
+
+def _starting_values(
+    blueprint: Blueprint, encoder: Encoder, sample: Table, needed: list[str]
+) -> dict[str, object]:
+    rng, inputs = generator(blueprint.seed, "frame"), encoder.inputs(sample)
+    targets, is_number = encoder.targets(sample), "noise" in needed
+    size = float(np.sqrt(np.mean(targets**2))) or 1.0
+    values: dict[str, object] = {
+        "prior_scale": 1.0,
+        "variance": size**2 if is_number else 4.0,
+        "noise": (float(targets.std()) or size) / 2,
+    }
+    if blueprint.kernel:
+        _require_width(blueprint.given, encoder.width)
+        spreads = np.where(encoder.is_number & (np.ptp(inputs, axis=0) > 0), inputs.std(0), 1)
+        values["lengthscale"] = spreads * np.sqrt(len(encoder.columns))
+        if "points" not in blueprint.given:
+            values["points"] = spreads * _spread_points(inputs / spreads, blueprint.inducing, rng)
+    values = {name: (values | blueprint.given)[name] for name in needed}
+    for at, (before, after) in enumerate(itertools.pairwise([encoder.width, *blueprint.hidden])):
+        values[f"weight_{at}"] = rng.standard_normal((after, before))
+        values[f"bias_{at}"] = rng.standard_normal(after) / 2
+    return values
+
+
+def _require_width(given: dict[str, object], width: int) -> None:
+    points, scales = given.get("points", []), given.get("lengthscale")
+    assert isinstance(points, list)
+    for key, rows in (("points", points), ("lengthscale", [scales])):
+        if any(isinstance(row, list) and len(row) != width for row in rows):
+            raise UserError(f"kernel.{key} should have one number for each of the {width} inputs")
+
+
+def _spread_points(inputs: Array, count: int, rng: np.random.Generator) -> Array:
+    """Cluster centres, shaken so that a cluster of one does not put its row in the model."""
+    different = np.unique(inputs, axis=0)
+    starts = different[rng.permutation(len(different))[:count]]
+    with warnings.catch_warnings(action="ignore"):  # An empty cluster stays where it is.
+        centres, _ = kmeans2(inputs, starts, minit="matrix")
+    shaken: Array = centres + 0.1 * rng.standard_normal(centres.shape)
+    return shaken
+
+
+def _shifted(frame: Frame, shifts: dict[str, Tensor]) -> Frame:
+    """Each shift is in units in which a step of `LR` is a fair one."""
+    values = dict(frame.values)
+    for name, shift in shifts.items():
+        if name == "points":
+            values[name] = values[name] + shift * frame.values["lengthscale"] / 8
+        elif name == "noise":
+            values[name] = values[name] * (shift.exp() + LEAST_NOISE)
+        else:
+            values[name] = values[name] * shift.exp() if name in NAMES else values[name] + shift
+    return replace(frame, values=values)
+
+
+def _penalty(frame: Frame, shifts: dict[str, Tensor]) -> Tensor:
+    """The negated log prior of what is tuned."""
+    parts = [
+        (shift / LOG_SPREAD if name in NAMES else (frame.values[name] + shift) / 2).square().sum()
+        for name, shift in shifts.items()
+    ]
+    return torch.stack(parts).sum() / 2
+
+
+@torch.enable_grad()
+def _tune(start: Frame, design: Design, names: set[str]) -> tuple[Frame, int]:
+    """Steps on the frame take turns with natural steps on a Gaussian posterior."""
+    shifts = {
+        name: torch.zeros_like(start.values[name], requires_grad=True) for name in sorted(names)
+    }
+    adam, gaussian, visited = torch.optim.Adam(shifts.values(), betas=(0.8, 0.95)), None, 0
+
+    def now() -> Design:
+        frame = _shifted(start, shifts)
+        return replace(design, basis=frame.basis, likelihood=frame.likelihood)
+
+    for step in range(STEPS):
+        with torch.no_grad():
+            natural = NaturalGradient(now(), gaussian, is_diagonal=False)
+            natural.step()
+        gaussian, visited = natural.gaussian, visited + natural.rows_visited + len(design)
+        adam.zero_grad()
+        _penalty(start, shifts).backward()
+        moving = now()
+        for rows in moving.passes(once=True):
+            value = expected_log_likelihood(
+                moving.likelihood, *marginals(gaussian, rows), rows.targets
+            )
+            (-value).backward(retain_graph=True)  # The passes share the kernel's factor.
+        adam.param_groups[0]["lr"] = LR * cosine(step, STEPS)
+        adam.step()
+    with torch.no_grad():
+        return _shifted(start, shifts), visited

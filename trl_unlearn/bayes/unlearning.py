@@ -1,0 +1,150 @@
+"""Erases rows from a fitted model, in the best way that the rows at hand allow."""
+
+import contextlib
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from trl_unlearn.bayes.fitting import Recipe, repair_recipe
+from trl_unlearn.bayes.frames import Frame
+from trl_unlearn.bayes.guides import Posterior
+from trl_unlearn.bayes.learner import Learner
+from trl_unlearn.bayes.models import Fitted, Model
+from trl_unlearn.bayes.removal import CollapseError, remove_sites, subtract
+from trl_unlearn.bayes.sites import sites_of
+from trl_unlearn.bayes.thresholds import Search
+from trl_unlearn.bayes.tuning import Blueprint, Draft
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.table import Table
+from trl_unlearn.ops.gaussians import Gaussian, natural_step, reset_to_prior
+
+
+@dataclass(frozen=True)
+class Unlearned:
+    """`curves` are objectives at each step, by their tag."""
+
+    fitted: Fitted
+    method: str
+    rows_visited: int = 0
+    curves: dict[str, list[float]] = field(default_factory=dict)
+    threshold: float | None = None
+
+
+@dataclass(frozen=True)
+class Unlearner:
+    """Every table has a target in each row. With `relearn`, frames are learned again."""
+
+    blueprint: Blueprint
+    recipe: Recipe
+    relearn: bool
+
+    def train(self, table: Table, frame: Frame | None = None) -> Fitted:
+        """From nothing, or in a `frame` that is given."""
+        learned = Draft(self.blueprint, table).frame() if frame is None else (frame, 0)
+        learner = Learner(table, *learned, self.recipe)
+        learner.run()
+        return learner.fitted
+
+    def without(
+        self,
+        old: Fitted,
+        erased: Table,
+        remaining: Table | None,
+        method: str = "auto",
+        threshold: float | None = None,
+    ) -> Unlearned:
+        """Raises `CollapseError` rather than return what may be worse than `old`."""
+        frame = old.model.frame
+        if method == "subtract" and not frame.is_conjugate:
+            raise UserError("subtraction is for regression: for classes and votes, use sites")
+        if not len(erased) and method not in ("repair", "retrain"):
+            return Unlearned(old, "none")
+        draft = None
+        if remaining is not None and (self.relearn or method == "retrain"):
+            draft = Draft(self.blueprint, remaining)
+        is_current = draft is not None and draft.origin == frame.origin
+        if is_current:
+            draft = None
+        else:
+            old = _with_stale_frame(old, erased)
+        if remaining is None or method not in ("auto", "repair", "retrain"):
+            return self._from_erased(old, frame, erased, method, threshold)
+        if method == "auto" and frame.is_conjugate and old.is_refit and draft is None:
+            with contextlib.suppress(CollapseError):
+                return self._from_erased(old, frame, erased, "subtract", None)
+        return self._from_remaining(old, remaining, draft, is_cold=method == "retrain")
+
+    def _from_remaining(
+        self, old: Fitted, remaining: Table, draft: Draft | None, is_cold: bool
+    ) -> Unlearned:
+        before, start, visited = old.model.frame, None, 0
+        frame, tuning_visits = (before, old.tuning_visits) if draft is None else draft.frame()
+        same_classes = frame.encoder.target.get("values") == before.encoder.target.get("values")
+        if not (is_cold or frame.is_conjugate) and same_classes:
+            start = old.model.posterior if draft is None else _carried(old.model, frame, remaining)
+        if draft is not None:
+            visited = tuning_visits + (start is not None) * len(remaining)
+        recipe = self.recipe if start is None else repair_recipe(self.recipe, start)
+        learner = Learner(remaining, frame, tuning_visits, recipe, start)
+        curve, visited = learner.run(), visited + learner.fit.rows_visited
+        new = replace(learner.fitted, kept=old.kept if draft is None else ())
+        if start is None:
+            return Unlearned(new, "retrain", visited, {"train/elbo": curve})
+        new = replace(new, is_refit=False, passes=old.passes)
+        return Unlearned(new, "repair", visited, {"forget/elbo": curve})
+
+    def _from_erased(
+        self, old: Fitted, frame: Frame, erased: Table, method: str, threshold: float | None
+    ) -> Unlearned:
+        """`frame` is the one that still knows the erased rows' categories."""
+        design, posterior, elbo = frame.design(erased), old.model.posterior, math.nan
+        if frame.is_conjugate:
+            gaussian, elbo = subtract(posterior.gaussian, old.elbo, design)
+        else:
+            gaussian = remove_sites(posterior.gaussian, design)
+        estimate = replace(posterior, gaussian=_without_unused(gaussian, old.model.frame))
+
+        def with_posterior(new: Posterior, elbo: float) -> Fitted:
+            is_refit = old.is_refit and math.isfinite(elbo)
+            return replace(old, model=Model(old.model.frame, new), elbo=elbo, is_refit=is_refit)
+
+        if method not in ("eubo", "reverse_kl"):
+            name = "subtract" if frame.is_conjugate else "sites"
+            return Unlearned(with_posterior(estimate, elbo), name, len(erased))
+        search = Search(posterior, estimate, design, generator(self.recipe.seed, method))
+        (new, curve), threshold = search.best(method, threshold)
+        visited, curves = len(erased) + search.rows_visited, {f"forget/{method}": curve}
+        return Unlearned(with_posterior(new, math.nan), method, visited, curves, threshold)
+
+
+def _with_stale_frame(old: Fitted, erased: Table) -> Fitted:
+    """The frame stays, but for the names that only the erased rows had."""
+    frame, gone = old.model.frame, old.model.frame.encoder.counts(erased)
+    counts = {name: np.subtract(each, gone[name]).tolist() for name, each in old.counts.items()}
+    stale = replace(
+        frame, encoder=frame.encoder.only(counts), origin="" if frame.learned else frame.origin
+    )
+    return replace(
+        old, model=replace(old.model, frame=stale), counts=counts, kept=tuple(frame.learned)
+    )
+
+
+def _without_unused(gaussian: Gaussian, frame: Frame) -> Gaussian:
+    if not (frame.has_a_weight_per_input and frame.encoder.unused.any()):
+        return gaussian
+    unused = np.tile(np.append(frame.encoder.unused, False), frame.likelihood.outputs)
+    return reset_to_prior(gaussian, torch.from_numpy(unused).to(frame.device))
+
+
+def _carried(old: Model, frame: Frame, table: Table) -> Posterior:
+    """Into another frame, by way of what the old posterior believes of each row."""
+    design, gaussian = frame.design(table), old.posterior.gaussian
+    prior = Gaussian.prior(design.size, design.device, gaussian.is_diagonal)
+    sites = sites_of(design, prior, seen=(old.frame.design(table), gaussian))
+    # A flow's bends are tied to what each weight means.
+    is_alike = frame.has_a_weight_per_input and design.size == len(gaussian.mean)
+    flow = old.posterior.flow if is_alike else {}
+    return replace(old.posterior, gaussian=natural_step(prior, sites), flow=flow)

@@ -1,0 +1,16 @@
+"""Seeded starting weights for torch modules."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from trl_unlearn.core.seeding import derive_seed
+
+
+@contextmanager
+def initialising(seed: int, purpose: str) -> Iterator[None]:
+    """Modules start from the global generator, so it is borrowed and then put back."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, purpose))
+        yield

@@ -1,0 +1,145 @@
+"""Rows of features with a target, each with the person it is about."""
+
+import hashlib
+import itertools
+import unicodedata
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.core.interfaces import Array
+
+FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """A column holds float64, with NaN where a cell is missing, or texts, with "" there.
+
+    `index` says which entry of the columns each row is: `[n, 1]`, or `[n, 2]` for the winner and
+    the loser of a vote. `prints` are equal for rows that say the same. Unless the table `is_named`,
+    a row's user is its number in the file.
+    """
+
+    columns: dict[str, Array]
+    index: Array
+    target: Array
+    users: list[str]
+    prints: Array
+    is_named: bool
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def kinds(self) -> dict[str, bool]:
+        """Whether each column is text."""
+        return {name: is_text(column) for name, column in self.columns.items()}
+
+    @property
+    def has_target(self) -> Array:
+        return ~is_missing(self.target)
+
+    def owned_by(self, belongs: Callable[[str], bool]) -> Array:
+        return np.fromiter(map(belongs, self.users), bool, len(self))
+
+    def take(self, stays: Array) -> "Table":
+        """The rows that are marked, with nothing left of the others."""
+        if stays.all():
+            return self
+        is_used = np.zeros(self.index.max() + 1, bool)
+        is_used[self.index[stays]] = True
+        used = np.flatnonzero(is_used)
+        return Table(
+            {name: column[used] for name, column in self.columns.items()},
+            (is_used.cumsum() - 1)[self.index[stays]],
+            self.target[stays],
+            list(itertools.compress(self.users, stays.tolist())),
+            self.prints[stays],
+            self.is_named,
+        )
+
+
+def plain_table(columns: dict[str, Array], target: Array, users: list[str] | None = None) -> Table:
+    """A row for each entry."""
+    prints = fingerprints([*(columns[name] for name in sorted(columns)), target])
+    named = list(map(str, range(len(target)))) if users is None else users
+    return Table(columns, np.arange(len(target))[:, None], target, named, prints, users is not None)
+
+
+def is_text(column: Array) -> bool:
+    return column.dtype.kind == "O"
+
+
+def is_missing(column: Array) -> Array:
+    missing: Array = column == "" if is_text(column) else np.isnan(column)
+    return missing
+
+
+def spell(number: float) -> str:
+    return repr(float(number) + 0.0).removesuffix(".0")
+
+
+def fold(cell: Any) -> str:
+    """Cells that fold alike are one category, as `Yes`, `TRUE` and `1` are."""
+    if not isinstance(cell, str):
+        return "" if np.isnan(cell) else spell(cell)
+    plain = " ".join(unicodedata.normalize("NFC", cell).casefold().split())
+    return FLAGS.get(plain, plain)
+
+
+def distinct(column: Array) -> tuple[list[Any], Array]:
+    """The different cells, and which of them each cell is."""
+    if not is_text(column):
+        values, which = np.unique(column, return_inverse=True)
+        return values.tolist(), which
+    places: dict[str, int] = {}
+    found = (places.setdefault(cell, len(places)) for cell in column)
+    which = np.fromiter(found, np.int64, len(column))
+    return list(places), which
+
+
+def digests(texts: Iterable[str]) -> Array:
+    encoded = (text.encode(errors="surrogatepass") for text in texts)
+    joined = b"".join(hashlib.blake2b(each, digest_size=8).digest() for each in encoded)
+    return np.frombuffer(joined, "<u8")
+
+
+def mix(state: Array, more: Array) -> Array:
+    """Stirs 64-bit words together, with SplitMix64's constants."""
+    state = (state ^ more) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return state
+
+
+def fingerprints(columns: list[Array]) -> Array:
+    """Numbers count to float32's precision, so that a spreadsheet may save them again."""
+    state = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        if is_text(column):
+            values, which = distinct(column)
+            words = digests(map(fold, values))[which]
+        else:
+            rounded = np.nan_to_num(column, nan=np.inf).astype(np.float32) + np.float32(0)
+            words = rounded.view(np.uint32).astype(np.uint64)
+        state = mix(state, words)
+    return state
+
+
+def numbered(prints: Array) -> Array:
+    """Tells equal prints apart, by how many came before."""
+    order = np.argsort(prints, kind="stable")
+    earlier = np.empty(len(prints), np.uint64)
+    earlier[order] = np.arange(len(prints)) - np.searchsorted(prints[order], prints[order])
+    return mix(prints, earlier)
+
+
+def sample_of(table: Table, size: int, seed: int) -> Table:
+    """Rows are drawn by what they say, so erasing others leaves the sample as it was."""
+    if len(table) <= size:
+        return table
+    ranks = mix(numbered(table.prints), np.full(1, seed, np.uint64))
+    return table.take(ranks <= np.partition(ranks, size - 1)[size - 1])

@@ -1,0 +1,122 @@
+"""Gathers one column's cells, and finds whether they are numbers or texts."""
+
+import datetime
+import math
+import re
+from array import array
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.table import FLAGS, spell
+from trl_unlearn.data.arrays import LARGEST_FEATURE
+from trl_unlearn.data.numbers import DecimalMarks
+
+MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "?", "-", "--", ".", "\\n"}
+ISO_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d(?!\d)")
+MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+DRESSED_NUMBER = re.compile(
+    rf"""
+    [-+(\u2212]?[$€£¥]?\s?-?\d[\d.,'\u2019\s]*[%$€£¥]?\)?
+    | \d+[-/.]\d+[-/.]\d+.* | \d+:\d\d.*
+    | \d+[-\s]{MONTH}[-\s,]+\d+.* | {MONTH}\s\d+,?\s\d+.*
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+
+
+class Cells:
+    def __init__(self, name: str) -> None:
+        self.marks, self._name = DecimalMarks(), name
+        self._numbers = array("d")
+        self._text_rows, self._text_codes = array("q"), array("q")
+        self._texts: dict[str, int] = {}
+        # The first cell of each kind that a column of numbers cannot have, and where it stood.
+        self._faults: dict[str, tuple[str, Any]] = {}
+
+    def pad(self, rows: int) -> None:
+        """A JSON row may leave a key out."""
+        self._numbers.extend([math.nan] * (rows - len(self._numbers)))
+
+    def add(self, cell: Any, where: str) -> None:
+        try:
+            number = float(cell)
+        except (OverflowError, TypeError, ValueError):
+            number = self._other(cell, where)
+        else:
+            if cell is True or cell is False:
+                number = self._other(str(cell).lower(), where)
+            elif "." not in self.marks.shown:
+                self.marks.note(".", cell, where, self._name)
+        if abs(number) > LARGEST_FEATURE:
+            self._faults.setdefault("large", (where, cell))
+        self._numbers.append(number)
+
+    def _other(self, cell: Any, where: str) -> float:
+        if isinstance(cell, list | dict | tuple):
+            raise UserError(
+                f"{where}, column {self._name!r}: a cell should be one number or text, not a "
+                f"{type(cell).__name__}; give each part a column, or list it in data.ignore"
+            )
+        text = "" if cell is None else str(cell).strip()
+        if text not in self._texts:
+            if text.casefold() in MISSING:
+                return math.nan
+            if (number := self._spelt_otherwise(text, where)) is not None:
+                return number
+            if text.casefold() not in FLAGS:
+                self._faults.setdefault("text", (where, text))
+        self._text_rows.append(len(self._numbers))
+        self._text_codes.append(self._texts.setdefault(text, len(self._texts)))
+        return math.nan
+
+    def _spelt_otherwise(self, text: str, where: str) -> float | None:
+        """With a decimal comma, or a date with the year first, which counts days."""
+        try:
+            if ISO_DATE.match(text):
+                moment = datetime.datetime.fromisoformat(text.replace("/", "-"))
+                since = moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - EPOCH
+                return since / datetime.timedelta(days=1)
+            number = float(text.replace(",", "."))
+        except ValueError:
+            return None
+        self.marks.note(",", text, where, self._name)
+        return number
+
+    def looks_like_text(self) -> bool:
+        """One typo does not make a column of numbers text, and nor does a currency sign."""
+        counts = np.bincount(np.asarray(self._text_codes), minlength=len(self._texts))
+        is_word = [len(text) > 40 or not DRESSED_NUMBER.fullmatch(text) for text in self._texts]
+        filled = counts.sum() + np.count_nonzero(~np.isnan(self._numbers))
+        return bool(2 * counts[np.array(is_word, bool)].sum() > filled)
+
+    def numbers(self, remedy: str) -> Array:
+        if "large" in self._faults:
+            where, cell = self._faults["large"]
+            raise UserError(
+                f"{where}, column {self._name!r}: {cell!r:.40} is not within "
+                f"±{LARGEST_FEATURE:g}{remedy}"
+            )
+        if "text" in self._faults:
+            where, cell = self._faults["text"]
+            raise UserError(
+                f"{where}, column {self._name!r}: {cell!r:.40} is not a plain number, a YYYY-MM-DD "
+                f"date or an empty cell{remedy}"
+            )
+        column = np.array(self._numbers)
+        flags = np.array([float(FLAGS[text.casefold()]) for text in self._texts])
+        column[np.asarray(self._text_rows)] = flags[np.asarray(self._text_codes)]
+        return column
+
+    def texts(self) -> Array:
+        numbers, which = np.unique(self._numbers, return_inverse=True)
+        column: Array = np.array(
+            ["" if np.isnan(each) else spell(each) for each in numbers], object
+        )[which]
+        column[np.asarray(self._text_rows)] = np.array(list(self._texts), object)[
+            np.asarray(self._text_codes)
+        ]
+        return column

@@ -1,0 +1,190 @@
+"""Reads a table of features, from a file or from Python."""
+
+import logging
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.core.errors import UserError, suggestion
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.people import parse_user, require_one_spelling
+from trl_unlearn.core.table import Table, is_text, plain_table
+from trl_unlearn.data.arrays import LARGEST_FEATURE, is_npz, read_arrays
+from trl_unlearn.data.cells import Cells
+from trl_unlearn.data.numbers import DecimalMarks
+from trl_unlearn.data.tables import Row, column_name, read_table
+
+logger = logging.getLogger(__name__)
+
+MAX_COLUMNS = 20_000
+# What pandas and R write for row numbers, and spreadsheets for a column without a name.
+UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Without a `target`, the rows are to be predicted.
+
+    `kinds` says whether each column, the target too, is text. Without it, that is found out, and
+    every column that is not to `ignore` is read.
+    """
+
+    target: str | None
+    user_column: str | None = None
+    kinds: Mapping[str, bool] | None = None
+    ignore: Collection[str] = ()
+    categories: Collection[str] = ()
+
+
+def read_features(path: Path, layout: Layout) -> Table:
+    if is_npz(path):
+        rows = _npz_rows(path)
+    elif layout.target is not None:
+        wanted = f"{layout.target} (data.target) and at least one more"
+        rows = read_table(path, lambda names: layout.target in names and len(names) > 1, wanted)
+    else:
+        known = set(layout.kinds or ())
+        least = min(2, len(known))
+        rows = read_table(
+            path, lambda names: len(known & set(names)) >= least, ", ".join(layout.kinds or ())
+        )
+    return _gather(str(path), _filled(rows, is_counted=layout.target is None), layout)
+
+
+def features_from(given: Any, kinds: Mapping[str, bool]) -> Table:
+    """`[n, d]` in the columns' order, or a data frame, a mapping or records that name them."""
+    given = given.detach().cpu().numpy() if hasattr(given, "detach") else given
+    if hasattr(given, "columns") and all(isinstance(name, str) for name in given.columns):
+        given = {name: given[name] for name in given.columns}
+    names: list[Any] = list(kinds)
+    try:
+        if isinstance(given, Mapping):
+            names, given = list(given), np.array([list(each) for each in given.values()], object).T
+        elif isinstance(given, list) and given and all(isinstance(row, Mapping) for row in given):
+            names = list({name: None for row in given for name in row})
+            given = [[row.get(name) for name in names] for row in given]
+        cells = given if isinstance(given, np.ndarray) else np.array(given, object)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"features should be rows or columns of equal length: {error}") from error
+    if cells.ndim != 2 or cells.shape[1] != len(names):
+        raise UserError(
+            f"features should have the shape [n, {len(names)}], for "
+            f"{', '.join(map(str, names)):.200}; not {list(cells.shape)}"
+        )
+    is_plain = cells.dtype.kind in "biuf" and not any(kinds.values())
+    if is_plain and not (np.abs(cells.astype(float)) > LARGEST_FEATURE).any():
+        return plain_table(
+            dict(zip(kinds, cells.T.astype(float), strict=True)), np.zeros(len(cells))
+        )
+    columns = list(map(column_name, names))
+    rows = (
+        Row(f"features, row {number} (from 0)", dict(zip(columns, row.tolist(), strict=True)))
+        for number, row in enumerate(cells)
+    )
+    return _gather("features", rows, Layout(None, kinds=kinds), may_be_empty=True)
+
+
+def _npz_rows(path: Path) -> Iterator[Row]:
+    """An array `[n]` is a column, and `x` of `[n, d]` is `x_0`, `x_1` and so on."""
+    arrays = read_arrays(path)
+    if len({each.shape[:1] for each in arrays.values()}) != 1 or any(
+        not 1 <= each.ndim <= 2 for each in arrays.values()
+    ):
+        shapes = ", ".join(f"{name} {list(each.shape)}" for name, each in arrays.items())
+        raise UserError(f"{path} should hold arrays [n] or [n, d] of one n; it has {shapes:.200}")
+    names = [
+        name if each.shape[1:] in ((), (1,)) else f"{name}_{at}"
+        for name, each in arrays.items()
+        for at in range(each.shape[1] if each.ndim == 2 else 1)
+    ]
+    if len(set(names)) < len(names):
+        raise UserError(f"{path}: an array has the name of another one's column")
+    for number, parts in enumerate(zip(*arrays.values(), strict=True)):
+        cells = (cell for part in parts for cell in np.atleast_1d(part).tolist())
+        decoded = (
+            cell.decode(errors="surrogateescape") if isinstance(cell, bytes) else cell
+            for cell in cells
+        )
+        yield Row(f"{path}, row {number} (from 0)", dict(zip(names, decoded, strict=True)))
+
+
+def _filled(rows: Iterable[Row], is_counted: bool) -> Iterator[Row]:
+    gap = None
+    for row in rows:
+        if row.is_empty:
+            gap = gap or row.where
+            continue
+        if gap and is_counted:
+            logger.warning("%s: empty rows get no line in the result", gap)
+            is_counted = False
+        yield row
+
+
+def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool = False) -> Table:
+    cells: dict[str, Cells] = {}
+    met: set[str] = set()
+    users, count = [], 0
+    for row in rows:
+        if row.cells.keys() != met:
+            cells |= _new_columns(row, met, layout, count)
+            for name in cells.keys() - row.cells.keys():
+                cells[name].pad(count + 1)
+        for name, column in cells.items():
+            if name in row.cells:
+                column.add(row.cells[name], row.where)
+        if layout.user_column in met:
+            users.append(row.read(layout.user_column, parse_user))
+        count += 1
+    if not count and not may_be_empty:
+        raise UserError(f"{source} has no rows")
+    if not count:
+        cells = {name: Cells(name) for name in layout.kinds or ()}
+        met = set(cells)
+    needed = [layout.target, *(layout.kinds or (*layout.ignore, *layout.categories))]
+    if absent := next((name for name in needed if name is not None and name not in met), None):
+        raise UserError(f"{source} has no column {absent!r}{suggestion(absent, met)}")
+    require_one_spelling(source, set(users))
+
+    columns = {name: _finish(name, cells[name], layout) for name in layout.kinds or cells}
+    DecimalMarks().require_no_doubt(
+        cells[name].marks for name, each in columns.items() if not is_text(each)
+    )
+    target = np.zeros(count) if layout.target is None else columns.pop(layout.target)
+    if not columns:
+        raise UserError(f"{source} has no column of features beside the target")
+    return plain_table(columns, target, users or None)
+
+
+def _new_columns(row: Row, met: set[str], layout: Layout, rows_before: int) -> dict[str, Cells]:
+    new = [name for name in row.cells if name not in met]
+    met.update(new)
+    if len(met) > MAX_COLUMNS:
+        raise UserError(f"{row.where}: there are more than the {MAX_COLUMNS:,} columns supported")
+    if rows_before and layout.user_column in new:
+        raise UserError(f"{row.where}, column {layout.user_column!r}: the first row lacks it")
+    found = {}
+    for name in new:
+        if layout.kinds is not None:
+            is_read = name in layout.kinds
+        elif UNNAMED.fullmatch(name) and name != layout.target:
+            is_read = False
+            if row.cells[name] not in ("", None) and name != layout.user_column:
+                logger.warning("%s: a column without a name is not read", row.where)
+        else:
+            is_read = name != layout.user_column and name not in layout.ignore
+        if is_read:
+            found[name] = Cells(name)
+            found[name].pad(rows_before)
+    return found
+
+
+def _finish(name: str, cells: Cells, layout: Layout) -> Array:
+    if layout.kinds is not None:
+        return cells.texts() if layout.kinds[name] else cells.numbers(", as the model's column is")
+    if name in layout.categories or cells.looks_like_text():
+        return cells.texts()
+    return cells.numbers(": mend it, or list the column in data.categories or data.ignore")
