@@ -25,6 +25,8 @@ benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/noisy.py
 	$(if $(DATA),$(BIN)/python benchmarks/preferences.py $(DATA))
 	$(if $(DATA),$(BIN)/python benchmarks/sepsis.py $(DATA))
+	$(if $(DATA),$(BIN)/python benchmarks/bayes.py $(DATA))
+	$(if $(DATA),$(BIN)/python benchmarks/bayes_speed.py $(DATA))
 
 $(VENV)/.has-base: setup.cfg constraints.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'

@@ -159,7 +159,8 @@ def _bayes_audit(result: Mapping[str, Any]) -> None:
         if each["guarantee"] == "exact":
             print("It DIFFERS from retraining." if each["refuted"] else "It equals retraining.")
         else:
-            print(f"It is {'WORSE' if each['refuted'] else 'no worse'} than doing nothing.")
+            verdict = "WORSE" if each["refuted"] else "no worse"
+            print(f"Allowing for how retrainings differ, it is {verdict} than doing nothing.")
         if each["picture"]:
             print(f"Picture: tensorboard --logdir {printable(shlex.quote(each['picture']))}")
 

@@ -1,6 +1,7 @@
 """Compares a Bayesian run with retraining."""
 
 import logging
+import math
 import os
 from contextlib import ExitStack
 from dataclasses import replace
@@ -153,13 +154,17 @@ def _compare(
             kl[name][where] = model.divergence_from(retrained, some)
     is_exact = fitted.is_refit and not fitted.kept
     refuted = any(
-        found
-        > NEGLIGIBLE
-        + (0 if is_exact else TOLERATED * max(kl["nothing"][where], kl["noise_floor"][where]))
+        found > NEGLIGIBLE + (0 if is_exact else _allowed({name: kl[name][where] for name in kl}))
         for where, found in kl["unlearned"].items()
     )
     result = {"guarantee": "exact" if is_exact else "approximate", "kl": kl, "refuted": refuted}
     return result, {"full": full, "unlearned": fitted.model, "retrained": retrained}
+
+
+def _allowed(kl: dict[str, float]) -> float:
+    """Doing nothing, and what no method could remove. A small KL's root behaves like a distance."""
+    floor = max(kl["noise_floor"], kl.get("kept_settings", 0))
+    return (math.sqrt(TOLERATED * kl["nothing"]) + math.sqrt(floor)) ** 2
 
 
 def _draw(

@@ -74,7 +74,7 @@ def read_request(
     asked: frozenset[str],
     erasure: Erasure,
 ) -> Request:
-    """If no one is `asked` for by name, it is everyone in the file. `folder` is one of the seeds."""
+    """With no one `asked` for, it is everyone in the file. `folder` is one of the seeds."""
     rows, method, threshold = erasure
     method = _known_method(config, method, threshold)
     require_finished(folder)

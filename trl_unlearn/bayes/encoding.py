@@ -122,6 +122,8 @@ class Encoder:
         """A category that no row has any more keeps its place, and loses its name."""
         codes = self.columns | {TARGET: self.target}
         for name, code in self._listed().items():
+            if name == TARGET and code["values"] == ["0", "1"]:
+                continue  # Training lists both of these, even if no row has one.
             lists = {
                 key: [
                     each if count else None

@@ -29,7 +29,7 @@ class Search:
     ) -> None:
         self._objectives, self._erased = Objectives(old, estimate.gaussian, rng), erased
         self._aim, self.rows_visited = predict(erased, estimate), 0
-        self._nothing = self._distance(old)
+        self.nothing = self._distance(old)
 
     def _distance(self, posterior: Posterior) -> float:
         found = float(self._aim.divergences(predict(self._erased, posterior)).mean())
@@ -62,11 +62,11 @@ class Search:
             logs = [math.log(threshold) if threshold else -math.inf]
         tried = ((*self.attempt(method, each), each) for each in logs)
         distance, outcome, log_lambda = min(tried, key=lambda each: each[0])
-        if outcome is None or distance > TOLERATED * self._nothing:
+        if outcome is None or distance > TOLERATED * self.nothing:
             where = "every lambda tried" if threshold is None else f"lambda {threshold:g}"
             raise CollapseError(
                 f"{method} collapses at {where}: on the erased rows its KL from an estimate of "
-                f"retraining is {distance:.2g}, and that of doing nothing {self._nothing:.2g}. "
+                f"retraining is {distance:.2g}, and that of doing nothing {self.nothing:.2g}. "
                 "The default method gives that estimate itself"
             )
         return outcome, math.exp(log_lambda) if threshold is None else threshold

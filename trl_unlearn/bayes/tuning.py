@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 import torch
 from scipy.cluster.vq import kmeans2
+from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from trl_unlearn.bayes.design import Design
@@ -24,7 +25,8 @@ from trl_unlearn.core.table import Table, sample_of
 from trl_unlearn.ops.gaussians import LinAlgError
 from trl_unlearn.ops.schedules import cosine
 
-STEPS, LR = 100, 0.15
+# Steps and the first learning rate: for a kernel or layers, and for one or two scales alone.
+LONG, SHORT = (100, 0.15), (30, 0.4)
 # The prior's standard deviation for the log of a scale, around its starting value.
 LOG_SPREAD = 1.5
 LEAST_NOISE = 1e-3
@@ -131,17 +133,26 @@ def _require_width(given: dict[str, object], width: int) -> None:
 
 
 def _spread_points(inputs: Array, count: int, rng: np.random.Generator) -> Array:
-    """Cluster centres, shaken so that a cluster of one does not put its row in the model."""
+    """Cluster centres, shaken so that a cluster of one does not put its row in the model.
+
+    Each starts at the row nearest to a random place, so that erasing rows moves few of them.
+    """
     different = np.unique(inputs, axis=0)
-    starts = different[rng.permutation(len(different))[:count]]
+    count = min(count, len(different))
+    places, shakes = rng.standard_normal((count, 2, inputs.shape[1])).transpose(1, 0, 2)
+    distances = cdist(inputs.mean(0) + inputs.std(0) * places, different)
+    starts = []
+    for row in distances:
+        starts.append(row.argmin())
+        distances[:, starts[-1]] = np.inf
     with warnings.catch_warnings(action="ignore"):  # An empty cluster stays where it is.
-        centres, _ = kmeans2(inputs, starts, minit="matrix")
-    shaken: Array = centres + 0.1 * rng.standard_normal(centres.shape)
+        centres, _ = kmeans2(inputs, different[starts], minit="matrix")
+    shaken: Array = centres + 0.1 * shakes
     return shaken
 
 
 def _shifted(frame: Frame, shifts: dict[str, Tensor]) -> Frame:
-    """Each shift is in units in which a step of `LR` is a fair one."""
+    """Each shift is in units in which one learning rate suits them all."""
     values = dict(frame.values)
     for name, shift in shifts.items():
         if name == "points":
@@ -174,7 +185,8 @@ def _tune(start: Frame, design: Design, names: set[str]) -> tuple[Frame, int]:
         frame = _shifted(start, shifts)
         return replace(design, basis=frame.basis, likelihood=frame.likelihood)
 
-    for step in range(STEPS):
+    steps, lr = SHORT if names <= {"prior_scale", "noise"} else LONG
+    for step in range(steps):
         with torch.no_grad():
             natural = NaturalGradient(now(), gaussian, is_diagonal=False)
             natural.step()
@@ -187,7 +199,7 @@ def _tune(start: Frame, design: Design, names: set[str]) -> tuple[Frame, int]:
                 moving.likelihood, *marginals(gaussian, rows), rows.targets
             )
             (-value).backward(retain_graph=True)  # The passes share the kernel's factor.
-        adam.param_groups[0]["lr"] = LR * cosine(step, STEPS)
+        adam.param_groups[0]["lr"] = lr * cosine(step, steps)
         adam.step()
     with torch.no_grad():
         return _shifted(start, shifts), visited

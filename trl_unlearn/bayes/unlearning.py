@@ -75,14 +75,17 @@ class Unlearner:
         if method == "auto" and frame.is_conjugate and old.is_refit and draft is None:
             with contextlib.suppress(CollapseError):
                 return self._from_erased(old, frame, erased, "subtract", None)
-        return self._from_remaining(old, remaining, draft, is_cold=method == "retrain")
+        return self._from_remaining(old, remaining, draft, method)
 
     def _from_remaining(
-        self, old: Fitted, remaining: Table, draft: Draft | None, is_cold: bool
+        self, old: Fitted, remaining: Table, draft: Draft | None, method: str
     ) -> Unlearned:
         before, start, visited = old.model.frame, None, 0
         frame, tuning_visits = (before, old.tuning_visits) if draft is None else draft.frame()
         same_classes = frame.encoder.target.get("values") == before.encoder.target.get("values")
+        # Where tuning again is most of the work, a little more makes the result exact.
+        is_cheap = draft is not None and tuning_visits > old.passes * len(remaining)
+        is_cold = method == "retrain" or (method == "auto" and is_cheap)
         if not (is_cold or frame.is_conjugate) and same_classes:
             start = old.model.posterior if draft is None else _carried(old.model, frame, remaining)
         if draft is not None:

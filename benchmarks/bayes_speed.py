@@ -1,0 +1,112 @@
+"""What fitting and forgetting take, on banknote and on all of the flights.
+
+python benchmarks/bayes_speed.py DATA
+"""
+
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from bayes_cases import BANKNOTE, FLIGHTS, KINDS, SEEDS, Case
+from common import measured_command, print_table
+
+import trl_unlearn
+from trl_unlearn.configs.loading import load_config, to_yaml
+from trl_unlearn.data.features import Layout, read_features
+
+INDUCING = 512
+# Where each column lies, from the data's description and not from its rows.
+RANGES = [(1, 12), (1, 31), (0, 6), (0, 30), (20, 400), (80, 3000), (300, 1440), (0, 1440)]
+
+
+def timed(function, *arguments, **options):
+    start = time.perf_counter()
+    return function(*arguments, **options), time.perf_counter() - start
+
+
+def ids_file(folder, marks):
+    (folder / "ids.txt").write_text("\n".join(map(str, np.flatnonzero(marks))))
+    return folder / "ids.txt"
+
+
+def banknote(data, folder):
+    users, rows = ids_file(folder, np.random.default_rng(0).permutation(1372) < 412), []
+    for config, posterior in (
+        ("bayes_logistic", "full"),
+        ("bayes_logistic", "flow"),
+        ("bayes_gp", "full"),
+    ):
+        run = folder / f"{config}-{posterior}"
+        keys = f"data.path={data / BANKNOTE}", "data.target=class", f"model.posterior={posterior}"
+        fit = measured_command("train", config, *keys, "device=cpu", "--out", run)[1]
+        forget = measured_command("forget", run, "--users-file", users)[1]
+        rows.append([f"{config}, {posterior}", f"{fit:.1f}", f"{forget:.1f}"])
+    print_table(["seconds, with start-up", "train", "forget"], rows)
+
+
+def flights(data, folder):
+    low, high = np.transpose(RANGES)
+    points = np.random.default_rng(0).uniform(low, high, (INDUCING, len(low)))
+    config = {
+        "method": "bayes",
+        "device": "cpu",
+        "data": {"path": data / FLIGHTS, "target": "arr_delay", "standardise": False},
+        "model": {"kind": "gp", "noise": 40},
+        "kernel": {"variance": 2500, "lengthscale": (high - low) / 2, "points": points},
+    }
+    (folder / "flights.yaml").write_text(to_yaml(load_config(config)))
+    full, run, refit = folder / "full", folder / "run", folder / "refit"
+    _, train_seconds, train_peak = measured_command("train", folder / "flights.yaml", "--out", full)
+    table = read_features(data / FLIGHTS, Layout("arr_delay"))
+    case, features = Case(None, table, len(table) // 20), np.stack(list(table.columns.values()), 1)
+
+    shutil.copytree(full, run)
+    users = ids_file(folder, case.marks("random", SEEDS[0]))
+    _, forget_seconds, forget_peak = measured_command("forget", run, "--users-file", users)
+    print_table(
+        ["command", "seconds, with start-up", "peak MB"],
+        [
+            ["train", f"{train_seconds:.1f}", f"{train_peak:.0f}"],
+            ["forget", f"{forget_seconds:.1f}", f"{forget_peak:.0f}"],
+        ],
+    )
+
+    rows = []
+    for kind in KINDS:
+        found = []
+        for seed in SEEDS:
+            for old in (run, refit):
+                shutil.rmtree(old, ignore_errors=True)
+            shutil.copytree(full, run)
+            erased = np.flatnonzero(case.marks(kind, seed))
+            receipt, seconds = timed(trl_unlearn.forget, run, erased)
+            _, to_refit = timed(trl_unlearn.train, config, {"exclude_users": erased}, out=refit)
+            assert receipt["guarantee"] == "exact"
+            some = np.concatenate([features[erased], features[::20]])
+            ours, theirs = (
+                trl_unlearn.load(each).predict(some, return_std=True) for each in (run, refit)
+            )
+            found.append(
+                [np.abs(np.subtract(ours, theirs)).max(), seconds, to_refit, to_refit / seconds]
+            )
+        gaps, *times = np.transpose(found)
+        rows.append(
+            [
+                kind,
+                f"{gaps.max():.1e}",
+                *(f"{np.median(each):.1f}" for each in times),
+                f"{times[2].min():.1f}",
+            ]
+        )
+    print_table(
+        ["erased", "largest difference", "forget, s", "refit, s", "ratio", "least ratio"], rows
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        banknote(Path(sys.argv[1]), Path(scratch))
+        flights(Path(sys.argv[1]), Path(scratch))
