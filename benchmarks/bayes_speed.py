@@ -3,6 +3,7 @@
 python benchmarks/bayes_speed.py DATA
 """
 
+import gzip
 import shutil
 import sys
 import tempfile
@@ -74,7 +75,8 @@ def flights(data, folder):
         ],
     )
 
-    rows = []
+    with gzip.open(data / FLIGHTS, "rt") as file:
+        header, lines, rows = next(file), np.array(list(file), object), []
     for kind in KINDS:
         found = []
         for seed in SEEDS:
@@ -83,7 +85,9 @@ def flights(data, folder):
             shutil.copytree(full, run)
             erased = np.flatnonzero(case.marks(kind, seed))
             receipt, seconds = timed(trl_unlearn.forget, run, erased)
-            _, to_refit = timed(trl_unlearn.train, config, {"exclude_users": erased}, out=refit)
+            (folder / "rest.csv").write_text("".join([header, *np.delete(lines, erased)]))
+            rest = {"data.path": folder / "rest.csv"}
+            _, to_refit = timed(trl_unlearn.train, config, rest, out=refit)
             assert receipt["guarantee"] == "exact"
             some = np.concatenate([features[erased], features[::20]])
             ours, theirs = (

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, FiniteFloat, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, PlainSerializer, model_validator
 
 from trl_unlearn.configs.common import (
     AnyCase,
@@ -20,6 +20,12 @@ from trl_unlearn.configs.common import (
 MAX_WEIGHTS = 8192
 
 Scale = Annotated[Positive, Field(ge=1e-12, le=1e12)]
+# Written as one text, since OmegaConf takes seconds over thousands of numbers.
+Point = Annotated[
+    list[FiniteFloat],
+    BeforeValidator(lambda point: point.split() if isinstance(point, str) else point),
+    PlainSerializer(lambda point: " ".join(map(repr, point)), str),
+]
 
 
 class Generate(Section):
@@ -75,8 +81,8 @@ class Kernel(Section):
     """One for all inputs, or one for each. Null learns one for each."""
     inducing: Annotated[Count, Field(le=MAX_WEIGHTS)] = 64
     """How many inducing points are learned."""
-    points: Annotated[list[list[FiniteFloat]], Field(min_length=1)] | None = None
-    """Fixed inducing points, in place of those."""
+    points: Annotated[list[Point], Field(min_length=1, max_length=MAX_WEIGHTS)] | None = None
+    """Fixed inducing points, in place of those. Each is a list, or numbers with spaces between."""
 
 
 class Network(Section):

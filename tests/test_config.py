@@ -100,6 +100,9 @@ def test_a_saved_config_reads_back_the_same(tmp_path_factory, kwargs):
 
 def test_the_bundled_configs():
     assert list(trl_unlearn.configs()) == [
+        "bayes_gp",
+        "bayes_logistic",
+        "bayes_reward",
         "dqn",
         "dqn_cartpole",
         "exact_dqn_logged",

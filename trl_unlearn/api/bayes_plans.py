@@ -9,7 +9,7 @@ from trl_unlearn.api.machine import require_memory
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.bayes.fitting import Recipe
 from trl_unlearn.bayes.frames import MakeNetwork
-from trl_unlearn.bayes.tuning import Blueprint
+from trl_unlearn.bayes.tuning import NAMES, Blueprint
 from trl_unlearn.bayes.unlearning import Unlearner
 from trl_unlearn.configs.bayes import MAX_WEIGHTS, BayesConfig
 from trl_unlearn.core.errors import UserError
@@ -21,8 +21,9 @@ MATRICES = 48
 
 def plan(config: BayesConfig, provided: Provided, device: torch.device) -> Unlearner:
     model, kernel, standardise = config.model, config.kernel, config.data.standardise
-    given = model.model_dump(include={"prior_scale", "noise"}, exclude_none=True)
-    given |= kernel.model_dump(include={"variance", "lengthscale", "points"}, exclude_none=True)
+    given = {
+        name: value for name, value in (*model, *kernel) if name in NAMES and value is not None
+    }
     blueprint = Blueprint(
         task=model.task,
         standardise=config.network.module is None if standardise is None else standardise,

@@ -6,14 +6,10 @@ from contextlib import ExitStack
 
 import torch
 
-from trl_unlearn.api.assembly import assemble_agents
 from trl_unlearn.api.machine import library_versions, resolve_device, using_threads
-from trl_unlearn.api.noisy_assembly import assemble_noisy
 from trl_unlearn.api.progress import mean_metrics, progress_bar
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.setup import Setup
-from trl_unlearn.api.sharded_assembly import assemble_sharded
-from trl_unlearn.api.sharding import Sharding
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.loading import Config
@@ -44,12 +40,20 @@ def assemble(
     """It writes nothing. `resumed` is the folder of one of the seeds, unless the run is new."""
     config, seeds, is_new = configs[0], [each.seed for each in configs], resumed is None
     device, admits = machine_for(config, cleanup), all_but(config.exclude_users, forgotten)
+    # Each method is imported when it is needed, since its libraries take seconds to load.
     if isinstance(config, ShardedConfig):
+        from trl_unlearn.api.sharded_assembly import assemble_sharded
+        from trl_unlearn.api.sharding import Sharding
+
         sharding = Sharding(config, provided, admits, device, cleanup, resumed)
         setup = assemble_sharded(sharding, seeds, is_new)
     elif isinstance(config, DqnConfig):
+        from trl_unlearn.api.assembly import assemble_agents
+
         setup = assemble_agents(config, seeds, provided, admits, device, cleanup, is_new)
     elif isinstance(config, NoisyConfig):
+        from trl_unlearn.api.noisy_assembly import assemble_noisy
+
         is_fitted = resumed is not None and resumed.checkpoint.exists()
         setup = assemble_noisy(config, seeds, provided, admits, device, cleanup, is_new, is_fitted)
     elif isinstance(config, BayesConfig):
@@ -57,7 +61,6 @@ def assemble(
 
         setup = assemble_bayes(config, seeds, provided, admits, device, resumed)
     else:
-        # Imported here, since Opacus takes seconds to load.
         from trl_unlearn.api.reward_assembly import assemble_rewards
 
         setup = assemble_rewards(config, seeds, device, resumed)

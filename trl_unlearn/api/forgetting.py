@@ -15,7 +15,6 @@ import numpy as np
 
 from trl_unlearn.api import receipts
 from trl_unlearn.api.cohort import Cohort, machine_for
-from trl_unlearn.api.noisy_revision import NoisyRevision
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.revisions import Erasure, Revised, Revision
 from trl_unlearn.api.runs import (
@@ -25,8 +24,6 @@ from trl_unlearn.api.runs import (
     seed_folders,
     summarise_seeds,
 )
-from trl_unlearn.api.sharded_revision import ShardedRevision
-from trl_unlearn.api.sharding import Sharding
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config, to_yaml
 from trl_unlearn.configs.noisy import NoisyConfig
@@ -196,7 +193,12 @@ def open_revision(
         assert request is not None
         return BayesRevision(config, provided, device, folder, request)
     if isinstance(config, NoisyConfig):
+        from trl_unlearn.api.noisy_revision import NoisyRevision
+
         return NoisyRevision(config, provided, admits, device, cleanup, folder)
+    from trl_unlearn.api.sharded_revision import ShardedRevision
+    from trl_unlearn.api.sharding import Sharding
+
     sharding = Sharding(config, provided, admits, device, cleanup, folder)
     return ShardedRevision(sharding, config.seed, folder)
 

@@ -1,5 +1,6 @@
 """Learns a frame from a sample of the rows, by raising the ELBO."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -63,9 +64,9 @@ class Draft:
     """A frame before any tuning. `origin` says whether an earlier one would come out again."""
 
     def __init__(self, blueprint: Blueprint, table: Table) -> None:
-        self._blueprint, self._rows = blueprint, len(table)
-        self._sample = sample_of(table, blueprint.sample, blueprint.seed)
-        self._encoder = learn_encoder(table, self._sample, blueprint.task, blueprint.standardise)
+        self._blueprint, self._table = blueprint, table
+        sample = self._sample if blueprint.standardise else table
+        self._encoder = learn_encoder(table, sample, blueprint.task, blueprint.standardise)
         needed = ["variance", "lengthscale", "points"] if blueprint.kernel else ["prior_scale"]
         self._needed = needed + ["noise"] * (self._encoder.target["kind"] == "number")
         tuned = [NAMES[name] for name in self._needed if name not in blueprint.given]
@@ -74,12 +75,16 @@ class Draft:
         digest.update(self._sample.prints.tobytes() if self._tuned else b"")
         self.origin = digest.hexdigest()
 
+    @functools.cached_property
+    def _sample(self) -> Table:
+        return sample_of(self._table, self._blueprint.sample, self._blueprint.seed)
+
     def frame(self) -> tuple[Frame, int]:
         """Also how many rows the tuning visited."""
         blueprint, encoder = self._blueprint, self._encoder
         if not encoder.width:
             raise UserError("no column has anything to learn from")
-        blueprint.require_room(self._rows, encoder.width, 0)
+        blueprint.require_room(len(self._table), encoder.width, 0)
         starts = _starting_values(blueprint, encoder, self._sample, self._needed)
         values = {
             name: torch.tensor(each, dtype=torch.float64, device=blueprint.device)
@@ -88,7 +93,7 @@ class Draft:
         network = blueprint.make_network(encoder.width)
         frame = Frame(encoder, blueprint.kernel, values, network, self._tuned, self.origin)
         blueprint.require_room(
-            self._rows, encoder.width, frame.likelihood.outputs * frame.basis.width
+            len(self._table), encoder.width, frame.likelihood.outputs * frame.basis.width
         )
         if not self._tuned:
             return frame, 0

@@ -1,0 +1,263 @@
+"""Erasing people from Bayesian runs, judged against retraining."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from bayes_helpers import FIXED_GP, MARKED, gap, people, table_config, traces
+from forgetting_helpers import write_csv
+from helpers import TINY, contents, curves, events, model_bytes
+
+import trl_unlearn
+from trl_unlearn import UserError
+from trl_unlearn.bayes import thresholds, unlearning
+from trl_unlearn.bayes.encoding import Encoder
+from trl_unlearn.training import transaction
+
+NO_ROWS = {"unlearning.keep_rows": False}
+SOME = [MARKED, "p0", "p1", "p2", "p3", "p5"]
+SMALL_GP = {"model.kind": "gp", "kernel.inducing": 6}
+WIDE = ("a", "income", "town")
+
+
+def ratio(run):
+    (result,) = trl_unlearn.audit(run)["runs"]
+    return result["kl"]["unlearned"]["erased"] / result["kl"]["nothing"]["erased"]
+
+
+@pytest.mark.parametrize("target", ["bought", "tier"])
+@pytest.mark.parametrize("more", [{}, {"model.posterior": "diagonal"}, FIXED_GP])
+def test_repair_comes_to_the_retrained_model(train, tmp_path, target, more):
+    config, users = table_config(tmp_path, target), SOME[1:]
+    run, retrained = train(config, more), train(config, more, {"exclude_users": users})
+    assert gap(run, retrained) > 1e-2
+    receipt = trl_unlearn.forget(run, users)
+    assert (receipt["method"], receipt["guarantee"], receipt["kept"]) == (
+        "repair",
+        "approximate",
+        [],
+    )
+    assert gap(run, retrained) < 1e-5
+    assert "forget/elbo" in curves(run)
+    assert "eval/predictions" in events(run)
+
+
+@pytest.mark.parametrize("more", [{}, FIXED_GP, NO_ROWS])
+def test_a_flow_forgets(train, tmp_path, more):
+    config = table_config(tmp_path)
+    run = train(config, more, "model.posterior=flow", "steps=120")
+    trl_unlearn.forget(run, SOME, rows=config["data"]["path"])
+    assert ratio(run) < (0.3 if more == NO_ROWS else 0.02)
+
+
+@pytest.mark.parametrize(
+    ("target", "more", "method"),
+    [
+        ("bought", {}, "retrain"),
+        ("bought", SMALL_GP, "auto"),
+        ("spent", {}, "auto"),
+        ("tier", {}, "auto"),
+    ],
+)
+def test_retraining_is_exact_bit_for_bit_and_mends_an_earlier_estimate(
+    train, tmp_path, target, more, method
+):
+    config = table_config(tmp_path, target)
+    run = train(config, more)
+    assert trl_unlearn.forget(run, SOME[1:], method="sites")["guarantee"] == "approximate"
+    assert trl_unlearn.forget(run, MARKED, method=method)["guarantee"] == "exact"
+    rest = [row for row in people() if row["user_id"] not in SOME]
+    assert model_bytes(run) == model_bytes(
+        train(table_config(tmp_path, target, rows=rest, name="rest.csv"), more)
+    )
+    assert model_bytes(run) == model_bytes(train(run / "config.yaml"))
+
+
+@pytest.mark.parametrize("more", [{}, NO_ROWS])
+def test_twenty_subtractions_are_exact(train, tmp_path, more):
+    config, users = table_config(tmp_path, "spent"), [f"p{at}" for at in range(5, 25)]
+    run = train(config, FIXED_GP, more)
+    for user in users:
+        receipt = trl_unlearn.forget(run, user, rows=config["data"]["path"])
+        assert (receipt["method"], receipt["guarantee"]) == ("subtract", "exact")
+    assert receipt["cost"] == {"rows_visited": 3, "rows_visited_to_retrain": 30}
+    assert gap(run, train(config, FIXED_GP, {"exclude_users": users})) < 1e-10
+    assert not trl_unlearn.audit(run)["refuted"]
+
+
+def test_twenty_estimates_in_a_row_stay_better_than_nothing(train, tmp_path):
+    config = table_config(tmp_path, rows=people(150))
+    run = train(config, NO_ROWS)
+    for at in range(5, 25):
+        trl_unlearn.forget(run, f"p{at}", rows=config["data"]["path"])
+    assert ratio(run) < 0.2
+
+
+@pytest.mark.parametrize("more", [NO_ROWS, {"unlearning.relearn": False}])
+def test_the_receipt_names_what_was_learned_and_kept(train, tmp_path, more):
+    config = table_config(tmp_path, "spent")
+    run = train(config, SMALL_GP, more)
+    receipt = trl_unlearn.forget(run, SOME, rows=config["data"]["path"])
+    assert receipt["kept"] == ["scaling", "the kernel", "the inducing points", "the noise"]
+    assert (receipt["method"], receipt["guarantee"]) == ("subtract", "approximate")
+    kl = trl_unlearn.audit(run)["runs"][0]["kl"]
+    assert kl["unlearned"] == pytest.approx(kl["kept_settings"])
+    assert kl["unlearned"]["erased"] < kl["nothing"]["erased"]
+
+
+def test_a_subtraction_after_an_estimate_is_not_called_exact(train, tmp_path):
+    config = table_config(tmp_path, "spent")
+    run, path = train(config, FIXED_GP, NO_ROWS), config["data"]["path"]
+    trl_unlearn.forget(run, SOME[1:], rows=path, method="reverse_kl")
+    receipt = trl_unlearn.forget(run, MARKED, rows=path)
+    assert (receipt["method"], receipt["guarantee"]) == ("subtract", "approximate")
+
+
+@pytest.mark.parametrize("posterior", ["diagonal", "full"])
+@pytest.mark.parametrize("method", ["auto", "eubo", "reverse_kl"])
+def test_the_erased_rows_alone_beat_doing_nothing(train, tmp_path, posterior, method):
+    run = train(table_config(tmp_path), NO_ROWS, {"model.posterior": posterior})
+    erased = write_csv(tmp_path / "erased.csv", [row for row in people() if row["user_id"] in SOME])
+    receipt = trl_unlearn.forget(run, rows=erased, method=method)
+    assert receipt["forgotten"] == len(SOME)
+    assert ratio(run) < 0.6
+    if method != "auto":
+        assert 0 < receipt["lambda"] < 1
+        assert f"forget/{method}" in curves(run)
+    assert trl_unlearn.forget(run, rows=erased)["already_forgotten"] == len(SOME)
+
+
+def test_a_collapse_changes_nothing_and_would_have_been_far_worse(train, tmp_path, monkeypatch):
+    rows = [row | {"bought": int(row["a"] > 0)} for row in people()]
+    run = train(table_config(tmp_path, rows=rows), "model.prior_scale=100")
+    before, how = contents(run), {"method": "eubo", "threshold": 0}
+    with pytest.raises(UserError, match="eubo collapses at lambda 0.*nothing has changed"):
+        trl_unlearn.forget(run, SOME, **how)
+    assert contents(run) == before
+    monkeypatch.setattr(thresholds, "TOLERATED", 1e300)
+    trl_unlearn.forget(run, SOME, **how)
+    assert ratio(run) > 10
+    assert trl_unlearn.audit(run)["refuted"]
+
+
+def test_the_audit_refutes_a_subtraction_that_leaves_the_precision(train, tmp_path, monkeypatch):
+    right = unlearning.subtract
+
+    def wrong(old, elbo, erased):
+        new, elbo = right(old, elbo, erased)
+        return replace(new, precision=old.precision), elbo
+
+    monkeypatch.setattr(unlearning, "subtract", wrong)
+    run = train(table_config(tmp_path, "spent"), FIXED_GP)
+    assert trl_unlearn.forget(run, MARKED)["guarantee"] == "exact"
+    assert trl_unlearn.audit(run)["refuted"]
+
+
+@pytest.mark.parametrize(
+    ("more", "method"),
+    [
+        ({}, "auto"),
+        ({}, "sites"),
+        (NO_ROWS, "auto"),
+        ({"unlearning.relearn": False}, "auto"),
+        ({"seeds": [0, 1]}, "auto"),
+    ],
+)
+def test_no_byte_of_the_person_is_left(train, tmp_path, more, method):
+    config = table_config(tmp_path, "tier", WIDE)
+    run = train(config, more, {"data.test_path": config["data"]["path"]})
+    assert len(traces(run)) == (2 if more == NO_ROWS else 4)
+    trl_unlearn.forget(run, MARKED, rows=config["data"]["path"], method=method)
+    assert not traces(run)
+    assert trl_unlearn.eval(run)["rows"] == 87
+    assert not trl_unlearn.audit(run)["refuted"]
+
+
+@pytest.mark.parametrize("fault", ["names", "rows"])
+def test_the_byte_search_would_find_what_is_left(train, tmp_path, monkeypatch, fault):
+    run = train(table_config(tmp_path, "tier", WIDE))
+    if fault == "names":
+        monkeypatch.setattr(Encoder, "only", lambda self, _: self)
+    else:
+        monkeypatch.setattr(transaction, "_written", lambda _: set())
+        monkeypatch.setattr("trl_unlearn.api.bayes_data.Source.store", lambda *_: None)
+    trl_unlearn.forget(run, MARKED, method="sites")
+    assert traces(run)
+
+
+def test_the_audits_picture_is_private_and_goes_with_the_next_request(train, tmp_path):
+    run = train(table_config(tmp_path))
+    trl_unlearn.forget(run, SOME[1:])
+    before = contents(run)
+    assert trl_unlearn.audit(run)["runs"][0]["picture"] == str(run / "private" / "audit")
+    ((_, picture),) = events(run / "private" / "audit")["audit/predictions"]
+    assert picture.image.width > 2 * picture.image.height
+    assert before.items() <= contents(run).items()
+    trl_unlearn.forget(run, MARKED)
+    assert not contents(run / "private" / "audit")
+
+
+def test_an_audit_without_the_erased_rows_is_a_rehearsal(train, tmp_path):
+    unnamed = [{name: row[name] for name in ("a", "b", "bought")} for row in people()]
+    run = train(table_config(tmp_path, rows=unnamed))
+    trl_unlearn.forget(run, [0, 1])
+    table_config(tmp_path, rows=unnamed[2:])
+    result = trl_unlearn.audit(run)
+    assert (result["rehearsal"], result["erased_rows"], result["remaining_rows"]) == (True, 8, 80)
+    result = trl_unlearn.audit(run, data=write_csv(tmp_path / "old.csv", unnamed))
+    assert (result["rehearsal"], result["erased_rows"]) == (False, 2)
+
+
+@pytest.mark.parametrize("more", [{}, NO_ROWS])
+def test_rows_without_ids_are_found_by_what_they_say(train, tmp_path, more):
+    rows = [{name: row[name] for name in ("a", "b", "spent")} for row in people()]
+    rows[9] = rows[8]
+    config = table_config(tmp_path, "spent", rows=rows)
+    run, erased = train(config, FIXED_GP, more), tmp_path / "erased.json"
+    erased.write_text(json.dumps([dict(reversed(rows[at].items())) for at in (30, 8)]))
+    assert trl_unlearn.forget(run, rows=erased)["forgotten"] == 2
+    assert gap(run, train(config, FIXED_GP, {"exclude_users": [8, 30]})) < 1e-10
+    with pytest.raises(UserError, match="1 of its 2 rows are not among the run's"):
+        trl_unlearn.forget(run, rows=erased)
+
+
+def test_someone_whose_rows_were_never_fitted_goes_without_a_change(train, tmp_path):
+    rows = [row | {"spent": ""} if row["user_id"] == MARKED else row for row in people()]
+    run = train(table_config(tmp_path, "spent", WIDE, rows))
+    before = model_bytes(run)
+    assert trl_unlearn.forget(run, MARKED)["guarantee"] == "exact"
+    assert model_bytes(run) == before
+    assert not traces(run)
+
+
+def test_requests_that_cannot_be_honoured_change_nothing(train, tmp_path):
+    hers = [row for row in people() if row["user_id"] == MARKED]
+    config = table_config(tmp_path)
+    run = train(config, NO_ROWS)
+    before = contents(run)
+
+    def file(rows):
+        return {"rows": write_csv(tmp_path / "erased.csv", rows)}
+
+    for request, message in (
+        (lambda: {"users": MARKED}, "keeps no rows"),
+        (lambda: file(hers[:2]), "lacks 1 of the 3 rows"),
+        (lambda: file([*hers[:2], hers[2] | {"a": 9}]), "lacks 1 of the 3 rows"),
+        (lambda: file([hers[0] | {"user_id": "nobody"}]), "has no 'nobody'"),
+        (lambda: file([{"a": 1, "b": 1, "bought": "no"}]), "no column 'user_id'"),
+        (lambda: file(people()), "no row would be left"),
+        (lambda: file(hers) | {"method": "repair"}, "needs the remaining rows"),
+        (lambda: file(hers) | {"method": "subtract"}, "is for regression"),
+        (lambda: file(hers) | {"method": "magic"}, "should be one of"),
+        (lambda: file(hers) | {"threshold": 0.1}, "lambda is for"),
+        (lambda: file(hers) | {"method": "eubo", "threshold": 2}, "below 1"),
+    ):
+        with pytest.raises(UserError, match=message):
+            trl_unlearn.forget(run, **request())
+    assert contents(run) == before
+
+
+def test_an_agent_takes_no_method(train):
+    run = train(TINY, "method=sharded", "unlearning.shards=2")
+    with pytest.raises(UserError, match="for Bayesian runs"):
+        trl_unlearn.forget(run, "0", method="sites")
