@@ -131,7 +131,7 @@ def test_a_collapse_changes_nothing_and_would_have_been_far_worse(train, tmp_pat
     rows = [row | {"bought": int(row["a"] > 0)} for row in people()]
     run = train(table_config(tmp_path, rows=rows), "model.prior_scale=100")
     before, how = contents(run), {"method": "eubo", "threshold": 0}
-    with pytest.raises(UserError, match="eubo collapses at lambda 0.*nothing has changed"):
+    with pytest.raises(UserError, match=r"eubo collapses at lambda 0.*nothing has changed"):
         trl_unlearn.forget(run, SOME, **how)
     assert contents(run) == before
     monkeypatch.setattr(thresholds, "TOLERATED", 1e300)

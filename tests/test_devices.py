@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from bayes_helpers import FIXED_GP, Frozen, gap, table_config
 from forgetting_helpers import KINDS, MARKED, settings_of, traces
 from gymnasium.spaces import Box, Dict, Discrete
 from helpers import LEARNS, TINY, TINY_TRANSFER, job_state, stop_at, summary
 from reward_helpers import FEATURE_CASES, SMALL, TEXTS, tiny_text
+from torch.fx.experimental import _config as fx_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from toys import Fork, Perceptron, Quiz
@@ -28,6 +30,21 @@ CASES = {
     "pool": (["rwt_dqn_cartpole", TINY_TRANSFER, "transfer.mode=pool"], {}),
     "images": ([TINY], {"env": MIXED}),
     "own network": ([TINY], {"network": Perceptron}),
+}
+BAYES_CASES = {
+    "softmax": ("tier", {"batch_size": 16}, "auto"),
+    "gp": ("bought", {"model.kind": "gp", "kernel.inducing": 4}, "repair"),
+    "subtraction": ("spent", FIXED_GP, "sites"),
+    "flow": (
+        "bought",
+        {"model.posterior": "flow", "batch_size": 16, "network.hidden": [3]},
+        "eubo",
+    ),
+    "own network": (
+        "bought",
+        {"network.module": f"bayes_helpers:{Frozen.__name__}", "network.outputs": 3},
+        "reverse_kl",
+    ),
 }
 
 
@@ -97,6 +114,20 @@ def test_no_tensor_of_a_text_model_is_left_on_the_cpu(
     assert aten.embedding in mode.on_meta
 
 
+@pytest.mark.parametrize("case", BAYES_CASES)
+def test_no_tensor_of_a_bayesian_model_is_left_on_the_cpu(
+    train, tmp_path, on_meta, monkeypatch, case
+):
+    target, more, method = BAYES_CASES[case]
+    monkeypatch.setattr(fx_config, "meta_nonzero_assume_all_nonzero", True)
+    monkeypatch.setattr("trl_unlearn.bayes.tuning.LONG", (2, 0.1))
+    monkeypatch.setattr("trl_unlearn.bayes.objectives.STEPS", 2)
+    run = train(table_config(tmp_path, target), more, "steps=8", callback=stop_at(2))
+    trl_unlearn.forget(trl_unlearn.resume(run), "p1", method=method)
+    assert summary(run)["device"] == "meta"
+    assert aten.linalg_cholesky_ex in on_meta.on_meta
+
+
 def test_replay_left_on_the_cpu_would_be_noticed(train, on_meta, monkeypatch):
     empty = replay._empty
     monkeypatch.setattr(replay, "_empty", lambda *how: empty(*how[:2], torch.device("cpu")))
@@ -164,3 +195,16 @@ def test_a_reward_model_on_the_gpu_agrees_with_the_cpu(train, tiny_model, monkey
     for device in ("cpu", "cuda"):
         found = trl_unlearn.load(gpu, device=device).score(responses)
         assert found == pytest.approx(trl_unlearn.load(cpu).score(responses), abs=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", BAYES_CASES)
+def test_a_bayesian_model_fits_and_forgets_on_the_gpu_as_on_the_cpu(train, tmp_path, case):
+    target, more, method = BAYES_CASES[case]
+    cpu, gpu = (
+        train(table_config(tmp_path, target), more, {"device": each}) for each in ("cpu", "cuda")
+    )
+    for run in (cpu, gpu):
+        trl_unlearn.forget(run, [f"p{at}" for at in range(5, 12)], method=method)
+    assert summary(gpu)["device"] == "cuda"
+    assert gap(cpu, gpu, device="cuda") < 1e-2

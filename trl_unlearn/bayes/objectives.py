@@ -31,10 +31,8 @@ class Outcome(NamedTuple):
 class Objectives:
     """Both start at `old`. `near` is a Gaussian for the result to be written about."""
 
-    def __init__(
-        self, old: Posterior, near: Gaussian, rng: np.random.Generator, steps: int = STEPS
-    ) -> None:
-        self._old, self._near, self._rng, self._steps = old, near, rng, steps
+    def __init__(self, old: Posterior, near: Gaussian, rng: np.random.Generator) -> None:
+        self._old, self._near, self._rng = old, near, rng
         self._fixed, mean = Guide(old).requires_grad_(False), old.gaussian.mean
         noise = torch.from_numpy(even_draws(len(mean), POOL)).to(mean.device)
         self.pool, self._density = self._fixed.draw(noise)
@@ -94,9 +92,9 @@ class Objectives:
         adam = torch.optim.Adam(
             [{"params": affine}, {"params": list(guide.bends.parameters())}], foreach=True
         )
-        for step in range(self._steps):
+        for step in range(STEPS):
             for group, lr in zip(adam.param_groups, (AFFINE_LR, FLOW_LR), strict=True):
-                group["lr"] = lr * cosine(step, self._steps)
+                group["lr"] = lr * cosine(step, STEPS)
             adam.zero_grad()
             (value := objective(guide)).backward()
             adam.step()
