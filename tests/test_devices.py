@@ -119,11 +119,11 @@ def test_no_tensor_of_a_bayesian_model_is_left_on_the_cpu(
     train, tmp_path, on_meta, monkeypatch, case
 ):
     target, more, method = BAYES_CASES[case]
-    monkeypatch.setattr(fx_config, "meta_nonzero_assume_all_nonzero", True)
     monkeypatch.setattr("trl_unlearn.bayes.tuning.LONG", (2, 0.1))
     monkeypatch.setattr("trl_unlearn.bayes.objectives.STEPS", 2)
-    run = train(table_config(tmp_path, target), more, "steps=8", callback=stop_at(2))
-    trl_unlearn.forget(trl_unlearn.resume(run), "p1", method=method)
+    with fx_config.patch(meta_nonzero_assume_all_nonzero=True):  # Pyro's spline uses masks.
+        run = train(table_config(tmp_path, target), more, "steps=8", callback=stop_at(2))
+        trl_unlearn.forget(trl_unlearn.resume(run), "p1", method=method)
     assert summary(run)["device"] == "meta"
     assert aten.linalg_cholesky_ex in on_meta.on_meta
 
