@@ -1,6 +1,7 @@
 """Networks and replay stay on the device. Meta tensors stand in for a GPU's."""
 
 import numpy as np
+import pyro
 import pytest
 import torch
 from bayes_helpers import FIXED_GP, Frozen, gap, table_config
@@ -32,13 +33,13 @@ CASES = {
     "own network": ([TINY], {"network": Perceptron}),
 }
 BAYES_CASES = {
-    "softmax": ("tier", {"batch_size": 16}, "auto"),
+    "softmax": ("tier", {"batch_size": 16}, "eubo"),
     "gp": ("bought", {"model.kind": "gp", "kernel.inducing": 4}, "repair"),
     "subtraction": ("spent", FIXED_GP, "sites"),
     "flow": (
         "bought",
         {"model.posterior": "flow", "batch_size": 16, "network.hidden": [3]},
-        "eubo",
+        "repair",
     ),
     "own network": (
         "bought",
@@ -121,7 +122,8 @@ def test_no_tensor_of_a_bayesian_model_is_left_on_the_cpu(
     target, more, method = BAYES_CASES[case]
     monkeypatch.setattr("trl_unlearn.bayes.tuning.LONG", (2, 0.1))
     monkeypatch.setattr("trl_unlearn.bayes.objectives.STEPS", 2)
-    with fx_config.patch(meta_nonzero_assume_all_nonzero=True):  # Pyro's spline uses masks.
+    # Pyro's spline uses masks, and its checks read values.
+    with fx_config.patch(meta_nonzero_assume_all_nonzero=True), pyro.validation_enabled(False):
         run = train(table_config(tmp_path, target), more, "steps=8", callback=stop_at(2))
         trl_unlearn.forget(trl_unlearn.resume(run), "p1", method=method)
     assert summary(run)["device"] == "meta"

@@ -27,7 +27,7 @@ def _around(rows: Rows, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 def model(design: Design, draws: int, repeats: float) -> None:
     """Standard normal weights, and a target for each row, which stands for `repeats` rows."""
-    prior = distributions.Normal(design.inputs.new_zeros(design.size, dtype=torch.float64), 1)
+    prior = distributions.Normal(design.inputs.new_zeros(design.size), 1, validate_args=False)
     with pyro.plate("draws", draws, dim=-3):
         weights = pyro.sample("weights", prior.to_event(1))[:, 0, 0]
         for number, rows in enumerate(design.passes()):
@@ -49,7 +49,9 @@ def elbo(
 
     def drawn(_design: Design, draws: int, _repeats: float) -> None:
         with pyro.plate("draws", draws, dim=-3):
-            point = distributions.Delta(weights[:, None, None], density[:, None, None], event_dim=1)
+            point = distributions.Delta(
+                weights[:, None, None], density[:, None, None], event_dim=1, validate_args=False
+            )
             pyro.sample("weights", point)
 
     loss = Trace_ELBO(max_plate_nesting=3).differentiable_loss(

@@ -51,7 +51,7 @@ class Search:
             else:
                 outcome = self._objectives.reverse_kl(self._at_pool, log_lambda)
             return self._distance(outcome.posterior), outcome
-        except LinAlgError:
+        except (LinAlgError, AssertionError):  # Pyro's spline asserts that it has no NaN.
             return math.inf, None
 
     def best(self, method: str, threshold: float | None) -> tuple[Outcome, float]:
