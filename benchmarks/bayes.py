@@ -27,6 +27,8 @@ from trl_unlearn.ops.schedules import cosine
 POSTERIORS = ("diagonal", "full", "flow")
 OBJECTIVES = ("eubo", "reverse_kl")
 LAMBDAS = (0.1, 1e-3, 1e-5, 1e-9, 0)
+# Flows are slow, so they get fewer lambdas, and fewer sequences of requests.
+FLOW_LAMBDAS, FLOW_SEQUENCES = (1e-3, 1e-9, 0), 2
 OTHERS = (
     "moons, bayes_gp",
     "moons, last layer",
@@ -42,12 +44,12 @@ def spread(values):
     return f"{np.median(values):.2g} ({np.max(values):.2g})"
 
 
-def each_set(measure, name, data, posterior, kinds=KINDS):
+def each_set(measure, name, data, posterior, seeds=SEEDS):
     def one(kind, seed):
         key = f"bayes-{measure.__name__}-{name}-{posterior}-{kind}-{seed}"
         return kept(key, lambda: measure(case(name, data, posterior), kind, seed))
 
-    return {kind: [one(kind, seed) for seed in SEEDS] for kind in kinds}
+    return {kind: [one(kind, seed) for seed in seeds] for kind in KINDS}
 
 
 def objectives(own, kind, seed):
@@ -63,13 +65,15 @@ def objectives(own, kind, seed):
     search = Search(full.posterior, estimate.posterior, design, rng)
     found = {"nothing": full.divergence_from(retrained, erased), "sites": ratio(estimate)}
     for method in OBJECTIVES:
-        for threshold in LAMBDAS:
+        for threshold in FLOW_LAMBDAS if full.posterior.flow else LAMBDAS:
             distance, outcome = search.attempt(
                 method, math.log(threshold) if threshold else -math.inf
             )
             value = ratio(replace(full, posterior=outcome.posterior)) if outcome else math.inf
             found[f"{method} {threshold}"] = value
             found[f"{method} {threshold} passed"] = distance <= TOLERATED * search.nothing
+        if full.posterior.flow:
+            continue
         try:
             chosen = ratio(own.unlearner.without(own.full, erased, None, method).fitted.model)
         except CollapseError:
@@ -90,7 +94,13 @@ def paper(data):
             columns.append([objectives(case(name, data), "rightmost", SEEDS[0])])
         runs = [f"{method} {each}" for method in OBJECTIVES for each in (*LAMBDAS, "chosen")]
         rows = [
-            [row, *(spread([each[row] for each in column]) for column in columns)]
+            [
+                row,
+                *(
+                    spread([each[row] for each in column]) if row in column[0] else ""
+                    for column in columns
+                ),
+            ]
             for row in ("nothing", *runs, "sites")
         ]
         print_table([name, *header], rows)
@@ -99,7 +109,7 @@ def paper(data):
             for column in columns
             for each in column
             for run in runs
-            if "chosen" not in run
+            if f"{run} passed" in each
         ]
     ratios, passed = np.array(guarded).T
     for title, among in (
@@ -220,7 +230,13 @@ def sequence(data):
     cases = [(name, each) for name in ("moons", "banknote") for each in POSTERIORS]
     rows = []
     for name, posterior in [*cases, ("banknote, bayes_logistic", "full")]:
-        found = each_set(in_a_row, name, data, posterior)
+        found = each_set(
+            in_a_row,
+            name,
+            data,
+            posterior,
+            SEEDS[:FLOW_SEQUENCES] if posterior == "flow" else SEEDS,
+        )
         rows.append([f"{name}, {posterior}", *map(spread, np.concatenate(list(found.values())).T)])
     print_table(["", "with the rows", "without"], rows)
 
