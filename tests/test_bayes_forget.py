@@ -261,3 +261,37 @@ def test_an_agent_takes_no_method(train):
     run = train(TINY, "method=sharded", "unlearning.shards=2")
     with pytest.raises(UserError, match="for Bayesian runs"):
         trl_unlearn.forget(run, "0", method="sites")
+
+
+def test_rows_that_differ_in_the_tenth_digit_are_told_apart(train, tmp_path):
+    rows = [{"account": 10**9 + at, "bought": at % 2} for at in range(20)]
+    config = table_config(tmp_path, features=["account"], rows=rows)
+    run = train(config)
+    trl_unlearn.forget(run, rows=write_csv(tmp_path / "erased.csv", [rows[6]]), method="retrain")
+    assert model_bytes(run) == model_bytes(train(config, {"exclude_users": [6]}))
+
+
+def test_a_guessed_task_stays_when_the_rows_that_showed_it_go(train, tmp_path):
+    rows = [
+        row | {"spent": 3.5 if row["user_id"] == MARKED else at % 5}
+        for at, row in enumerate(people())
+    ]
+    run = train(table_config(tmp_path, "spent", rows=rows), FIXED_GP)
+    assert trl_unlearn.forget(run, MARKED)["guarantee"] == "exact"
+    assert trl_unlearn.load(run).classes == []
+    assert gap(run, train(run / "config.yaml")) < 1e-10
+
+
+def test_a_column_that_one_person_filled_keeps_no_value_of_theirs(train, tmp_path):
+    rows = [row if row["user_id"] == MARKED else row | {"income": ""} for row in people()]
+    config = table_config(tmp_path, features=WIDE, rows=rows)
+    run = train(config, NO_ROWS)
+    trl_unlearn.forget(run, MARKED, rows=config["data"]["path"])
+    assert not traces(run)
+
+
+def test_the_only_member_of_one_of_two_classes_can_go(train, tmp_path):
+    rows = [row if row["user_id"] == MARKED else row | {"tier": "low"} for row in people()]
+    run = train(table_config(tmp_path, "tier", rows=rows))
+    assert "class names" in trl_unlearn.forget(run, MARKED)["kept"]
+    assert not traces(run)

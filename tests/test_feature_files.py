@@ -70,10 +70,10 @@ def test_every_format_and_the_runs_own_copy_give_the_same_table(tmp_path):
 
 
 def test_dates_count_days_and_postcodes_can_be_categories(tmp_path):
-    text = "day,code,paid\n1970-01-03,10115,1\n1970/01/04 12:00,80331,0\n"
+    text = "day,code,paid\n1970-01-03,01067,1\n1970/01/04 12:00,NA,0\n"
     table = read(tmp_path / "rows.csv", text, categories=["code"])
     assert table.columns["day"].tolist() == [2, 3.5]
-    assert table.columns["code"].tolist() == ["10115", "80331"]
+    assert table.columns["code"].tolist() == ["01067", "NA"]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,7 @@ def test_dates_count_days_and_postcodes_can_be_categories(tmp_path):
         (["$1", "$2", "$3"], "'\\$1' is not a plain number"),
         (["01/02/2024", "03/02/2024"], "YYYY-MM-DD"),
         (['"1,234"', "12"], "thousands or a fraction"),
+        ([*"1234567", *["None"] * 9], "'None' is not a plain number"),
         (["1", "inf"], "is not within"),
     ],
 )

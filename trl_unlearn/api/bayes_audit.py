@@ -13,7 +13,7 @@ import torch
 
 from trl_unlearn.api.bayes_data import Source, admitted, labelled, stored_splits
 from trl_unlearn.api.bayes_plans import plan
-from trl_unlearn.api.bayes_requests import model_kinds, require_finished, rows_behind
+from trl_unlearn.api.bayes_requests import model_kinds, require_finished, rows_behind, with_its_task
 from trl_unlearn.api.bayes_revision import read_fitted
 from trl_unlearn.api.cohort import machine_for
 from trl_unlearn.api.provided import Provided
@@ -60,7 +60,8 @@ def audit_bayes(
         case = _case(config, folders[0], forgotten, device, data)
         for own, each in zip(folders, config.for_each_seed(), strict=True):
             require_as_checkpointed(own, each)
-            unlearner = plan(each, provided, device)
+            require_finished(own)
+            unlearner = plan(with_its_task(each, own), provided, device)
             result, models = _compare(
                 unlearner, read_fitted(own, unlearner), case, each.unlearning.keep_rows
             )

@@ -70,9 +70,12 @@ class Source:
         return _votes(generated.feature_preferences(*made, weights))
 
     def read(
-        self, file: str | os.PathLike[str], like: tuple[Kinds, bool] | None, split: str = ""
+        self, file: str | os.PathLike[str], like: tuple[Kinds, bool] | None, role: str = ""
     ) -> Table:
-        """`like` says which of the columns are text, and whether the target is."""
+        """`like` says which of the columns are text, and whether the target is.
+
+        `role` may be train, or erased for rows that will be matched with the run's.
+        """
         data, path = self._config.data, Path(file).expanduser()
         user_column = column_name(data.user_column)
         if self._config.has_votes:
@@ -95,9 +98,9 @@ class Source:
                 raise UserError("data.target is also data.user_column, or in data.ignore")
             kinds = like and like[0] | {self._target: like[1]}
             table = read_features(
-                path, Layout(self._target, user_column, kinds, ignore, categories)
+                path, Layout(self._target, user_column, kinds, ignore, categories, role == "erased")
             )
-        if split == "train" and not table.is_named and data.user_column != Data().user_column:
+        if role == "train" and not table.is_named and data.user_column != Data().user_column:
             raise UserError(f"{path} has no column {data.user_column!r} (data.user_column)")
         return table
 

@@ -25,6 +25,7 @@ from trl_unlearn.data.exchanges import as_exchanges
 from trl_unlearn.data.features import Layout, features_from, read_features
 from trl_unlearn.data.responses import read_responses
 from trl_unlearn.data.stored import load_table
+from trl_unlearn.data.tables import column_name
 from trl_unlearn.training.run_folder import RunFolder
 
 
@@ -45,6 +46,8 @@ class BayesModel:
         self._embed = (
             Source(config, frame.device, folder).embedder if config.reward.backbone else None
         )
+        literal = list(map(column_name, config.data.categories))
+        self._layout = Layout(None, kinds=frame.encoder.kinds, categories=literal)
         self.columns = list(frame.encoder.columns)
         self.classes = frame.encoder.classes
 
@@ -56,7 +59,7 @@ class BayesModel:
         """
         if self._model.frame.has_votes:
             return self.score(features, return_std=return_std)
-        mean, std = self._predict(features_from(features, self._model.frame.encoder.kinds))
+        mean, std = self._predict(features_from(features, self._layout))
         return (mean, std) if return_std else mean
 
     def _predict(self, table: Table) -> tuple[Array, Array]:
@@ -87,9 +90,7 @@ class BayesModel:
                 name = f"{side}_reward" if len(sides) > 1 else "reward"
                 columns[name], columns[f"{name}_std"] = self.score(responses, return_std=True)
             return {name: each.tolist() for name, each in columns.items()}
-        mean, std = self._predict(
-            read_features(path, Layout(None, kinds=self._model.frame.encoder.kinds))
-        )
+        mean, std = self._predict(read_features(path, self._layout))
         if mean.ndim == 1:
             columns = {"mean": mean, "std": std}
         else:

@@ -1,5 +1,6 @@
 """Whom a request to a Bayesian run is about, and which rows are theirs."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,8 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.table import Table
 from trl_unlearn.data.ledger import as_listed, find
 from trl_unlearn.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 METHODS = ("auto", "repair", "retrain", "subtract", "sites", "eubo", "reverse_kl")
 
@@ -62,6 +65,12 @@ def model_kinds(folder: RunFolder) -> tuple[Kinds, bool]:
     return encoder.kinds, encoder.target["is_text"]
 
 
+def with_its_task(config: BayesConfig, folder: RunFolder) -> BayesConfig:
+    """Guessed again from fewer rows, it could turn a regression into a classifier."""
+    task = folder.read_summary()["unlearning"]["task"]
+    return config.model_copy(update={"model": config.model.model_copy(update={"task": task})})
+
+
 def require_finished(folder: RunFolder) -> None:
     if not folder.read_summary().get("finished"):
         raise UserError(f"{folder.path} has not finished training: `resume` it first")
@@ -80,7 +89,7 @@ def read_request(
     require_finished(folder)
     splits, source, given = stored_splits(config, folder), Source(config, device, folder), None
     if rows is not None:
-        given = source.read(rows, model_kinds(folder))
+        given = source.read(rows, model_kinds(folder), "erased")
         asked = asked or _owners(config, splits["train"], given, rows)
     elif config.data.path is None and not config.unlearning.keep_rows:
         given = source.split("train")
@@ -112,5 +121,9 @@ def _owners(config: BayesConfig, stored: Table, given: Table, file: object) -> f
         raise UserError(
             f"{file}: {len(unknown):,} of its {len(given):,} rows are not among the run's, "
             f"first row {unknown[0]} (from 0). They have changed, or are already forgotten"
+        )
+    if twins := np.isin(stored.prints, given.prints).sum() - len(given):
+        logger.warning(
+            "%d more rows equal these and stay; the same request again would erase some", twins
         )
     return frozenset(stored.users[at] for at in places.tolist())

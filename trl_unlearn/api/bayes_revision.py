@@ -1,12 +1,14 @@
 """Erases people from a Bayesian run's model, in memory."""
 
+import logging
+
 import numpy as np
 import torch
 
 from trl_unlearn.api.bayes_assembly import bayes_setup, count_rows, measurer
 from trl_unlearn.api.bayes_data import labelled
 from trl_unlearn.api.bayes_plans import plan
-from trl_unlearn.api.bayes_requests import Request, require_finished
+from trl_unlearn.api.bayes_requests import Request, require_finished, with_its_task
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.bayes.job import BayesJob
@@ -19,6 +21,8 @@ from trl_unlearn.core.state import State, load_state
 from trl_unlearn.data.ledger import as_listed
 from trl_unlearn.training.run_folder import RunFolder
 
+logger = logging.getLogger(__name__)
+
 REASONS = {
     "repair": "The posterior was refitted to the remaining rows, starting from the old one.",
     **dict.fromkeys(
@@ -29,7 +33,6 @@ INHERITED = "It builds on an earlier deletion that was approximate."
 
 
 def read_fitted(folder: RunFolder, unlearner: Unlearner) -> Fitted:
-    require_finished(folder)
     blueprint, state = unlearner.blueprint, load_state(folder.checkpoint)["job"]["fitted"]
     return Fitted.from_state(state, blueprint.make_network, blueprint.device)
 
@@ -43,15 +46,14 @@ class BayesRevision:
         folder: RunFolder,
         request: Request,
     ) -> None:
-        self._config, self._request, self._unlearner = (
-            config,
-            request,
-            plan(config, provided, device),
-        )
+        require_finished(folder)
+        self._config, self._request = with_its_task(config, folder), request
+        self._unlearner = plan(self._config, provided, device)
         self._old = read_fitted(folder, self._unlearner)
         has_network = config.network.module or config.reward.backbone
-        self.relative_to = "training with the same config and seed on the other people's rows" + (
-            ", under the same frozen network, whatever that has seen" * bool(has_network)
+        self.relative_to = (
+            "training with the same config, seed and columns on the other people's rows"
+            + (", under the same frozen network, whatever that has seen" * bool(has_network))
         )
 
     def knows(self, users: frozenset[str]) -> set[str]:
@@ -79,6 +81,13 @@ class BayesRevision:
             )
         except CollapseError as error:
             raise UserError(f"{error}; nothing has changed") from error
+        before, after = (len(each.model.frame.encoder.classes) for each in (self._old, new.fitted))
+        if after != before:
+            logger.warning(
+                "the model had %d classes and now has %d, so its predictions change shape",
+                before,
+                after,
+            )
         job = BayesJob([new], config.updates, measurer(splits), count_rows(splits))
         setup = bayes_setup(
             config, job, "forgetting", lambda own: request.source.store(splits, own)

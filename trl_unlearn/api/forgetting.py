@@ -120,14 +120,14 @@ def _forget(
     require_no_links(folder, runs)
     for own in runs if config.seeds else ():
         cleanup.enter_context(own.locked())
-    forgotten, request = folder.read_forgotten(), None
+    forgotten, request, after = folder.read_forgotten(), None, config
     if isinstance(config, BayesConfig):
-        from trl_unlearn.api.bayes_requests import read_request
+        from trl_unlearn.api.bayes_requests import read_request, with_its_task
 
         request = read_request(
             config, runs[0], machine_for(config, cleanup, device), asked, erasure
         )
-        asked = request.users
+        asked, after = request.users, with_its_task(config, runs[0])
     elif erasure != Erasure():
         raise UserError("rows, method and lambda are for Bayesian runs")
     users = frozenset(user for user in asked if user not in forgotten)
@@ -161,7 +161,7 @@ def _forget(
     transaction = Transaction(folder)
     try:
         transaction.begin()
-        new = _unnamed(config, users), forgotten.adding(users)
+        new = _unnamed(after, users), forgotten.adding(users)
         _write_again(transaction.staged, *new, revised, device, progress)
         name = receipts.write_receipt(receipt, folder, transaction.staged)
         transaction.commit([folder, *runs], {path for each in revised for path in each.kept})

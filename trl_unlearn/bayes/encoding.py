@@ -49,6 +49,7 @@ class Encoder:
             "scaling": any(each.get("is_scaled") for each in (*codes, self.target)),
             "which columns have missing cells": any(each.get("marks_missing") for each in codes),
             "categories": any(each["kind"] == "category" for each in codes),
+            "which columns are free text": any(each["kind"] == "words" for each in codes),
             "class names": self.target["kind"] == "category",
         }
         return [name for name, is_so in found.items() if is_so]
@@ -159,7 +160,9 @@ def learn_encoder(table: Table, sample: Table, task: str, standardise: bool) -> 
     if is_text(table.target):
         raise UserError(f"regression needs a target of numbers, not {table.target[0]!r:.40}")
     target = _number_code(table.target, sample.target, standardise)
-    return Encoder(columns, target | {"factor": target["factor"] or 1.0, "is_text": False})
+    if not target["factor"]:
+        target |= {"centre": float(table.target[0]), "factor": 1.0}
+    return Encoder(columns, target | {"is_text": False})
 
 
 def _number_code(column: Array, sample: Array, standardise: bool) -> Code:
@@ -178,11 +181,7 @@ def _number_code(column: Array, sample: Array, standardise: bool) -> Code:
                 "factor": float(1 / spread),
                 "is_scaled": True,
             }
-    return code | {
-        "centre": float(values[0]) if len(values) else 0.0,
-        "factor": 0.0,
-        "is_scaled": True,
-    }
+    return code | {"centre": 0.0, "factor": 0.0, "is_scaled": True}
 
 
 def _tally(column: Array) -> dict[str, Counter[str]]:
@@ -222,7 +221,10 @@ def _class_code(target: Array) -> Code:
             "are supported; for a number, set model.task=regression"
         )
     if len(tally) == 1 and not tally.keys() <= {"0", "1"}:
-        raise UserError(f"every row has the class {next(iter(tally))!r:.40}, and a model needs two")
+        raise UserError(
+            f"every row with a target has the class {next(iter(tally))!r:.40}, and a model needs "
+            "two; if a mark such as - or NA is a class, list the target in data.categories"
+        )
     if len(tally) == 1:
         tally = {flag: Counter([flag]) for flag in "01"} | tally
     values = sorted(tally, key=str if is_text(target) else float)

@@ -10,7 +10,6 @@ from trl_unlearn.bayes.encoding import Counts
 from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.predictions import TINY, Prediction, predict
-from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 
@@ -45,8 +44,6 @@ class Model:
     def divergence_from(self, retrained: "Model", table: Table) -> float:
         """The mean of KL(retrained || self) between their predictions for the rows."""
         aim, own = retrained.predict(table), self.predict(table)
-        if retrained.frame.is_conjugate != self.frame.is_conjugate:
-            raise UserError("the task changes without these rows: set model.task")
         theirs, ours = (each.frame.encoder.target.get("values", []) for each in (retrained, self))
         if theirs != ours:  # A class has gone with the erased rows.
             places = torch.tensor([[ours.index(each) for each in theirs]]).expand(len(table), -1)

@@ -1,5 +1,6 @@
 """Takes erased rows' sites out of a Gaussian posterior, without the remaining rows."""
 
+import math
 from dataclasses import replace
 
 from trl_unlearn.bayes.design import Design
@@ -51,6 +52,16 @@ def remove_sites(gaussian: Gaussian, erased: Design) -> Gaussian:
     step overshoots. So no direction is then credited with more than `CAUTIOUS_SHARE` of the
     precision when the mean moves, and only `CAUTIOUS_WIDENING` of the curvature is taken out.
     """
+    try:
+        new = _held_back(gaussian, erased)
+        if math.isfinite(float(new.mean.sum() + new.scale.sum())):
+            return new
+    except LinAlgError:
+        pass
+    raise CollapseError("without these rows' sites, what is left is not a Gaussian")
+
+
+def _held_back(gaussian: Gaussian, erased: Design) -> Gaussian:
     sites = sites_of(erased, gaussian)
     parts, axes = shares(gaussian, sites.curvature)
 

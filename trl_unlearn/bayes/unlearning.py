@@ -64,7 +64,11 @@ class Unlearner:
             return Unlearned(old, "none")
         draft = None
         if remaining is not None and (self.relearn or method == "retrain"):
-            draft = Draft(self.blueprint, remaining)
+            try:
+                draft = Draft(self.blueprint, remaining)
+            except UserError:  # One class is left, say. The old frame still serves.
+                if method == "retrain":
+                    raise
         is_current = draft is not None and draft.origin == frame.origin
         if is_current:
             draft = None

@@ -11,6 +11,7 @@ import numpy as np
 
 from trl_unlearn.core.interfaces import Array
 
+BITS = 36
 FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
@@ -116,15 +117,16 @@ def mix(state: Array, more: Array) -> Array:
 
 
 def fingerprints(columns: list[Array]) -> Array:
-    """Numbers count to float32's precision, so that a spreadsheet may save them again."""
+    """A fraction counts to 11 digits, so that a spreadsheet may save it again."""
     state = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
         if is_text(column):
             values, which = distinct(column)
             words = digests(map(fold, values))[which]
         else:
-            rounded = np.nan_to_num(column, nan=np.inf).astype(np.float32) + np.float32(0)
-            words = rounded.view(np.uint32).astype(np.uint64)
+            parts, powers = np.frexp(exact := np.nan_to_num(column, nan=np.inf))
+            rounded = np.ldexp(np.round(parts * 2**BITS), powers - BITS)
+            words = (np.where(powers > BITS, exact, rounded) + 0.0).view(np.uint64)
         state = mix(state, words)
     return state
 

@@ -25,12 +25,15 @@ DRESSED_NUMBER = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+FEW_WORDS, MANY_NUMBERS = 5, 5
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
 class Cells:
-    def __init__(self, name: str) -> None:
-        self.marks, self._name = DecimalMarks(), name
+    """If they are `literal`, a text stays as it is, though it be 007 or NA."""
+
+    def __init__(self, name: str, literal: bool = False) -> None:
+        self.marks, self._name, self._literal = DecimalMarks(), name, literal
         self._numbers = array("d")
         self._text_rows, self._text_codes = array("q"), array("q")
         self._texts: dict[str, int] = {}
@@ -42,6 +45,9 @@ class Cells:
         self._numbers.extend([math.nan] * (rows - len(self._numbers)))
 
     def add(self, cell: Any, where: str) -> None:
+        if self._literal and isinstance(cell, str | int):
+            self._numbers.append(self._text(str(cell).strip()))
+            return
         try:
             number = float(cell)
         except (OverflowError, TypeError, ValueError):
@@ -69,6 +75,9 @@ class Cells:
                 return number
             if text.casefold() not in FLAGS:
                 self._faults.setdefault("text", (where, text))
+        return self._text(text)
+
+    def _text(self, text: str) -> float:
         self._text_rows.append(len(self._numbers))
         self._text_codes.append(self._texts.setdefault(text, len(self._texts)))
         return math.nan
@@ -87,11 +96,15 @@ class Cells:
         return number
 
     def looks_like_text(self) -> bool:
-        """One typo does not make a column of numbers text, and nor does a currency sign."""
+        """Numbers stay numbers beside a typo, a currency sign, or a word or two for "unknown"."""
         counts = np.bincount(np.asarray(self._text_codes), minlength=len(self._texts))
-        is_word = [len(text) > 40 or not DRESSED_NUMBER.fullmatch(text) for text in self._texts]
-        filled = counts.sum() + np.count_nonzero(~np.isnan(self._numbers))
-        return bool(2 * counts[np.array(is_word, bool)].sum() > filled)
+        is_word = np.array(
+            [len(text) > 40 or not DRESSED_NUMBER.fullmatch(text) for text in self._texts], bool
+        )
+        numbers = np.asarray(self._numbers)[~np.isnan(self._numbers)]
+        if is_word.sum() <= FEW_WORDS and len(np.unique(numbers)) > MANY_NUMBERS:
+            return False
+        return bool(2 * counts[is_word].sum() > counts.sum() + len(numbers))
 
     def numbers(self, remedy: str) -> Array:
         if "large" in self._faults:

@@ -30,7 +30,8 @@ class Layout:
     """Without a `target`, the rows are to be predicted.
 
     `kinds` says whether each column, the target too, is text. Without it, that is found out, and
-    every column that is not to `ignore` is read.
+    every column that is not to `ignore` is read. `is_checked` says that a misread number would be
+    noticed, so that 1,125 may be taken for a fraction.
     """
 
     target: str | None
@@ -38,6 +39,7 @@ class Layout:
     kinds: Mapping[str, bool] | None = None
     ignore: Collection[str] = ()
     categories: Collection[str] = ()
+    is_checked: bool = False
 
 
 def read_features(path: Path, layout: Layout) -> Table:
@@ -55,11 +57,12 @@ def read_features(path: Path, layout: Layout) -> Table:
     return _gather(str(path), _filled(rows, is_counted=layout.target is None), layout)
 
 
-def features_from(given: Any, kinds: Mapping[str, bool]) -> Table:
+def features_from(given: Any, layout: Layout) -> Table:
     """`[n, d]` in the columns' order, or a data frame, a mapping or records that name them."""
     given = given.detach().cpu().numpy() if hasattr(given, "detach") else given
     if hasattr(given, "columns") and all(isinstance(name, str) for name in given.columns):
         given = {name: given[name] for name in given.columns}
+    kinds = layout.kinds or {}
     names: list[Any] = list(kinds)
     try:
         if isinstance(given, Mapping):
@@ -85,7 +88,7 @@ def features_from(given: Any, kinds: Mapping[str, bool]) -> Table:
         Row(f"features, row {number} (from 0)", dict(zip(columns, row.tolist(), strict=True)))
         for number, row in enumerate(cells)
     )
-    return _gather("features", rows, Layout(None, kinds=kinds), may_be_empty=True)
+    return _gather("features", rows, layout, may_be_empty=True)
 
 
 def _npz_rows(path: Path) -> Iterator[Row]:
@@ -150,9 +153,10 @@ def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool
     require_one_spelling(source, set(users))
 
     columns = {name: _finish(name, cells[name], layout) for name in layout.kinds or cells}
-    DecimalMarks().require_no_doubt(
-        cells[name].marks for name, each in columns.items() if not is_text(each)
-    )
+    if not layout.is_checked:
+        DecimalMarks().require_no_doubt(
+            cells[name].marks for name, each in columns.items() if not is_text(each)
+        )
     target = np.zeros(count) if layout.target is None else columns.pop(layout.target)
     if not columns:
         raise UserError(f"{source} has no column of features beside the target")
@@ -177,7 +181,7 @@ def _new_columns(row: Row, met: set[str], layout: Layout, rows_before: int) -> d
         else:
             is_read = name != layout.user_column and name not in layout.ignore
         if is_read:
-            found[name] = Cells(name)
+            found[name] = Cells(name, name in layout.categories)
             found[name].pad(rows_before)
     return found
 
