@@ -69,6 +69,11 @@ def test_every_format_and_the_runs_own_copy_give_the_same_table(tmp_path):
         assert_clean(load_table(tmp_path / "copy"), tmp_path)
 
 
+def test_a_row_of_totals_is_pointed_out(tmp_path, caplog):
+    read(tmp_path / "rows.csv", CLEAN + "Total,-18.75,,\n")
+    assert "line 5 looks like a row of totals" in caplog.text
+
+
 def test_dates_count_days_and_postcodes_can_be_categories(tmp_path):
     text = "day,code,paid\n1970-01-03,01067,1\n1970/01/04 12:00,NA,0\n"
     table = read(tmp_path / "rows.csv", text, categories=["code"])

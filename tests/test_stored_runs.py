@@ -2,9 +2,10 @@
 
 import shutil
 
+import bayes_helpers
 import numpy as np
 import pytest
-from forgetting_helpers import MARKED, traces
+from forgetting_helpers import MARKED, traces, write_csv
 from helpers import TESTS, curves, summary
 
 import trl_unlearn
@@ -61,3 +62,22 @@ def test_a_run_of_format_1_that_forgot_someone_forgets_again_and_goes_on(stored,
     assert (receipt["guarantee"], receipt["already_forgotten"]) == ("exact", 1)
     assert summary(trl_unlearn.resume(run, steps=200))["step"] == 200
     assert not traces(run)
+
+
+def test_a_bayesian_flow_of_format_1_predicts_resumes_and_forgets(stored):
+    run = stored("format_1_bayes_flow")
+    (chances,) = trl_unlearn.load(run).predict([[0.5, 5e4, "York"]])
+    assert chances == pytest.approx([0.050283, 0.636526, 0.034076, 0.279115], abs=1e-5)
+    assert summary(trl_unlearn.resume(run))["finished"]
+    trl_unlearn.forget(run, bayes_helpers.MARKED, method="sites")
+    assert not bayes_helpers.traces(run)
+
+
+def test_a_bayesian_run_of_format_1_without_rows_still_knows_them(stored, tmp_path):
+    run = stored("format_1_bayes_no_rows")
+    (chances,) = trl_unlearn.load(run).predict([[0.5, 5e4, "York"]])
+    assert chances == pytest.approx([0.00638, 0.943849, 0.006344, 0.043428], abs=1e-5)
+    rows = write_csv(tmp_path / "people.csv", bayes_helpers.people(30))
+    receipt = trl_unlearn.forget(run, ["p0", bayes_helpers.MARKED], rows=rows)
+    assert (receipt["forgotten"], receipt["already_forgotten"]) == (1, 1)
+    assert not bayes_helpers.traces(run)

@@ -21,6 +21,7 @@ from trl_unlearn.data.tables import Row, column_name, read_table
 logger = logging.getLogger(__name__)
 
 MAX_COLUMNS = 20_000
+TOTALS = {"total", "totals", "grand total", "sum"}
 # What pandas and R write for row numbers, and spreadsheets for a column without a name.
 UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
@@ -142,6 +143,12 @@ def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool
         if layout.user_column in met:
             users.append(row.read(layout.user_column, parse_user))
         count += 1
+    if (
+        count
+        and layout.target
+        and TOTALS & {str(cell).strip().casefold() for cell in row.cells.values()}
+    ):
+        logger.warning("%s looks like a row of totals, and is read like any other", row.where)
     if not count and not may_be_empty:
         raise UserError(f"{source} has no rows")
     if not count:
