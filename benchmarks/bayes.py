@@ -9,7 +9,6 @@ retrained model over that of doing nothing, so 1 is no gain.
 import functools
 import math
 import sys
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -166,27 +165,22 @@ def two_modes(_data):
 
 def with_rows(own, kind, seed):
     erased, remaining = own.split(kind, seed)
-    full, start = own.full, time.perf_counter()
-    new = own.unlearner.without(full, erased, remaining)
-    middle = time.perf_counter()
-    retrained = own.unlearner.train(remaining).model
-    seconds = [middle - start, time.perf_counter() - middle]
-    models = full.model, new.fitted.model, reseeded(own.unlearner).train(remaining).model
-    return [*(model.divergence_from(retrained, erased) for model in models), *seconds]
+    new = own.unlearner.without(own.full, erased, remaining).fitted
+    retrained, again = (each.train(remaining) for each in (own.unlearner, reseeded(own.unlearner)))
+    return [each.model.divergence_from(retrained.model, erased) for each in (own.full, new, again)]
 
 
 def repair(data):
-    """Run it alone, since it is timed."""
+    """A set is met if the ratio is under 0.01, or no more than the noise floor's."""
     rows = []
     for name in ("moons", "banknote"):
         for posterior in POSTERIORS:
             for kind, found in each_set(with_rows, name, data, posterior).items():
-                nothing, ours, floor, seconds, to_retrain = np.transpose(found)
+                nothing, ours, floor = np.transpose(found)
                 is_met = (ours <= nothing / 100) | (ours <= floor)
-                times = (f"{np.median(each):.2g}" for each in (seconds, to_retrain))
-                cells = spread(ours / nothing), spread(floor / nothing), is_met.sum(), *times
+                cells = spread(ours / nothing), spread(floor / nothing), is_met.sum()
                 rows.append([f"{name}, {posterior}, {kind}", *cells])
-    print_table(["", "repair", "noise floor", "sets met", "seconds", "to retrain"], rows)
+    print_table(["", "repair", "noise floor", "sets met"], rows)
 
 
 def without_rows(own, kind, seed):

@@ -1,9 +1,10 @@
-"""What fitting and forgetting take, on banknote and on all of the flights.
+"""What fitting and forgetting take, on moons, banknote and all of the flights.
 
 python benchmarks/bayes_speed.py DATA
 """
 
 import gzip
+import itertools
 import shutil
 import sys
 import tempfile
@@ -11,7 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from bayes_cases import BANKNOTE, FLIGHTS, KINDS, SEEDS, Case
+from bayes_cases import BANKNOTE, FLIGHTS, KINDS, SEEDS, Case, case
 from common import measured_command, print_table
 
 import trl_unlearn
@@ -31,6 +32,23 @@ def timed(function, *arguments, **options):
 def ids_file(folder, marks):
     (folder / "ids.txt").write_text("\n".join(map(str, np.flatnonzero(marks))))
     return folder / "ids.txt"
+
+
+def repair(data):
+    """In memory. Medians over the erased sets, of which a flow gets two of each kind."""
+    rows = []
+    for name in ("moons", "banknote"):
+        for posterior in ("diagonal", "full", "flow"):
+            own, seconds = case(name, data, posterior), []
+            full = own.full
+            for kind, seed in itertools.product(KINDS, SEEDS[:2] if posterior == "flow" else SEEDS):
+                erased, remaining = own.split(kind, seed)
+                ours = timed(own.unlearner.without, full, erased, remaining)[1]
+                seconds.append([ours, timed(own.unlearner.train, remaining)[1]])
+            rows.append(
+                [f"{name}, {posterior}", *(f"{each:.2g}" for each in np.median(seconds, 0))]
+            )
+    print_table(["seconds", "repair", "retraining"], rows)
 
 
 def banknote(data, folder):
@@ -62,10 +80,13 @@ def flights(data, folder):
     full, run, refit = folder / "full", folder / "run", folder / "refit"
     _, train_seconds, train_peak = measured_command("train", folder / "flights.yaml", "--out", full)
     table = read_features(data / FLIGHTS, Layout("arr_delay"))
-    case, features = Case(None, table, len(table) // 20), np.stack(list(table.columns.values()), 1)
+    erasing, features = (
+        Case(None, table, len(table) // 20),
+        np.stack(list(table.columns.values()), 1),
+    )
 
     shutil.copytree(full, run)
-    users = ids_file(folder, case.marks("random", SEEDS[0]))
+    users = ids_file(folder, erasing.marks("random", SEEDS[0]))
     _, forget_seconds, forget_peak = measured_command("forget", run, "--users-file", users)
     print_table(
         ["command", "seconds, with start-up", "peak MB"],
@@ -83,7 +104,7 @@ def flights(data, folder):
             for old in (run, refit):
                 shutil.rmtree(old, ignore_errors=True)
             shutil.copytree(full, run)
-            erased = np.flatnonzero(case.marks(kind, seed))
+            erased = np.flatnonzero(erasing.marks(kind, seed))
             receipt, seconds = timed(trl_unlearn.forget, run, erased)
             (folder / "rest.csv").write_text("".join([header, *np.delete(lines, erased)]))
             rest = {"data.path": folder / "rest.csv"}
@@ -111,6 +132,7 @@ def flights(data, folder):
 
 
 if __name__ == "__main__":
+    repair(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:
         banknote(Path(sys.argv[1]), Path(scratch))
         flights(Path(sys.argv[1]), Path(scratch))
