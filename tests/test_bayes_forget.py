@@ -85,12 +85,21 @@ def test_twenty_subtractions_are_exact(train, tmp_path, more):
     assert not trl_unlearn.audit(run)["refuted"]
 
 
-def test_twenty_estimates_in_a_row_stay_better_than_nothing(train, tmp_path):
-    config = table_config(tmp_path, rows=people(150))
-    run = train(config, NO_ROWS)
-    for at in range(5, 25):
-        trl_unlearn.forget(run, f"p{at}", rows=config["data"]["path"])
-    assert ratio(run) < 0.2
+@pytest.mark.parametrize("is_capped", [True, False])
+def test_twenty_estimates_in_a_row_beat_nothing_and_would_not_without_the_cap(
+    train, tmp_path, monkeypatch, is_capped
+):
+    if not is_capped:
+        right = unlearning.remove_sites
+        monkeypatch.setattr(unlearning, "remove_sites", lambda old, rows, _: right(old, rows))
+    rows = sorted(people(300), key=lambda row: row["b"])
+    rows = [row | {"user_id": at // 8, "bought": int(row["a"] > 0)} for at, row in enumerate(rows)]
+    config = table_config(tmp_path, rows=rows)
+    run = train(config, NO_ROWS, "model.prior_scale=100", "data.standardise=false")
+    for user in range(20):
+        receipt = trl_unlearn.forget(run, user, rows=config["data"]["path"])
+    assert receipt["kept"] == ["class names", "each remaining row's pull on the posterior"]
+    assert (ratio(run) < 1) == is_capped
 
 
 @pytest.mark.parametrize("more", [NO_ROWS, {"unlearning.relearn": False}])

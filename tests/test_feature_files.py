@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from trl_unlearn import UserError
-from trl_unlearn.core.table import plain_table, sample_of
+from trl_unlearn.core.table import find, plain_table, sample_of
 from trl_unlearn.data.features import Layout, read_features
-from trl_unlearn.data.ledger import find
 from trl_unlearn.data.stored import load_table, save_table
 
 CLEAN = "user_id,size,town,paid\n007,1.5,Köln,yes\nNA,,York,no\na@b.c,-20.25,York,yes\n"

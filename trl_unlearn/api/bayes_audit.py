@@ -28,8 +28,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Readings
 from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.seeding import derive_seed, generator
-from trl_unlearn.core.table import Table, sample_of
-from trl_unlearn.data.ledger import find
+from trl_unlearn.core.table import Table, find, sample_of
 from trl_unlearn.training.events import EventLog
 from trl_unlearn.training.run_folder import RunFolder
 

@@ -13,8 +13,8 @@ from trl_unlearn.bayes.encoding import Encoder
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.table import Table
-from trl_unlearn.data.ledger import as_listed, find
+from trl_unlearn.core.table import Table, find
+from trl_unlearn.data.ledger import as_listed
 from trl_unlearn.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)

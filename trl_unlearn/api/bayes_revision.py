@@ -100,11 +100,11 @@ class BayesRevision:
 def _claim(new: Unlearned) -> State:
     fitted = new.fitted
     reasons = [] if fitted.is_refit else [REASONS.get(new.method, INHERITED)]
-    if fitted.kept:
-        reasons.append(f"Learned with the erased rows, and kept: {', '.join(fitted.kept)}.")
+    if fitted.all_kept:
+        reasons.append(f"Learned with the erased rows, and kept: {', '.join(fitted.all_kept)}.")
     return {
         **({"reason": " ".join(reasons)} if reasons else {}),
         "method": new.method,
         **({} if new.threshold is None else {"lambda": new.threshold}),
-        "kept": list(fitted.kept),
+        "kept": fitted.all_kept,
     }

@@ -71,7 +71,7 @@ class BayesJob:
         )
         return {
             "data": self._counts,
-            "unlearning": {"task": task, "learned": frame.learned, "kept": list(fitted.kept)},
+            "unlearning": {"task": task, "learned": frame.learned, "kept": fitted.all_kept},
         }
 
     def member_state(self, member: int) -> State:

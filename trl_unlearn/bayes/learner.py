@@ -1,5 +1,6 @@
 """One seed's model on its way from rows to a posterior."""
 
+import functools
 import logging
 from dataclasses import replace
 
@@ -7,6 +8,8 @@ from trl_unlearn.bayes.fitting import Fit, Recipe
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.models import Fitted, Model
+from trl_unlearn.bayes.pulls import Pulls
+from trl_unlearn.bayes.sites import pull_strengths
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 
@@ -27,17 +30,25 @@ class Learner:
     ) -> None:
         if frame.is_conjugate and recipe.family == "flow":
             recipe = replace(recipe, family="full")  # The true posterior is that Gaussian.
-        self._frame, self._rows, self._tuning_visits = frame, len(table), tuning_visits
-        self._counts, design = frame.encoder.counts(table), frame.design(table)
+        self._frame, self._prints, self._tuning_visits = frame, table.prints, tuning_visits
+        self._counts = frame.encoder.counts(table)
+        self._design = design = frame.design(table)
         if start is not None and saved is not None:
             self.fit = Fit.resumed(design, recipe, start, saved)
         else:
             self.fit = Fit(design, recipe, start)
 
+    @functools.cached_property
+    def _last_pulls(self) -> Pulls:
+        strengths = pull_strengths(self._design, self.fit.posterior.gaussian)
+        return Pulls(self._prints, strengths.cpu().numpy())
+
     @property
     def fitted(self) -> Fitted:
-        model, passes = Model(self._frame, self.fit.posterior), self.fit.rows_visited / self._rows
-        return Fitted(model, self.fit.elbo, self._counts, passes, self._tuning_visits)
+        fit, frame = self.fit, self._frame
+        pulls = self._last_pulls if fit.is_done and not frame.is_conjugate else None
+        model, passes = Model(frame, fit.posterior), fit.rows_visited / len(self._design)
+        return Fitted(model, fit.elbo, self._counts, passes, self._tuning_visits, pulls)
 
     def step(self) -> float:
         """Returns the ELBO."""

@@ -10,6 +10,7 @@ from trl_unlearn.bayes.encoding import Counts
 from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.predictions import TINY, Prediction, predict
+from trl_unlearn.bayes.pulls import Pulls
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 
@@ -64,7 +65,8 @@ class Fitted:
     """`is_refit` says that the posterior is what a fit to the rows gives in this frame, and `kept`
     names what the frame learned from rows that are gone. `elbo` is NaN where it is not known.
 
-    `passes` over the rows and `tuning_visits` are what the last training took.
+    `passes` over the rows and `tuning_visits` are what the last training took. `pulls` is None
+    in regression, and until the fit ends.
     """
 
     model: Model
@@ -72,15 +74,23 @@ class Fitted:
     counts: Counts
     passes: float
     tuning_visits: int
+    pulls: Pulls | None
     is_refit: bool = True
     kept: tuple[str, ...] = ()
+    has_old_pulls: bool = False
+
+    @property
+    def all_kept(self) -> list[str]:
+        return [*self.kept, *["each remaining row's pull on the posterior"] * self.has_old_pulls]
 
     def state(self) -> State:
         own = {name: value for name, value in vars(self).items() if name != "model"}
+        own["pulls"] = self.pulls and self.pulls.state()
         return own | {"model": self.model.state() | {"origin": self.model.frame.origin}}
 
     @classmethod
     def from_state(cls, state: State, make_network: MakeNetwork, device: torch.device) -> "Fitted":
         model = Model.from_state(state["model"], make_network, device)
-        fields: State = state | {"model": model, "kept": tuple(state["kept"])}
+        pulls = state["pulls"] and Pulls.from_state(state["pulls"])
+        fields: State = state | {"model": model, "pulls": pulls, "kept": tuple(state["kept"])}
         return cls(**fields)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from torch import Tensor
+
 from trl_unlearn.bayes.design import Design
 from trl_unlearn.bayes.sites import marginals, sites_of
 from trl_unlearn.ops.gaussians import (
@@ -44,7 +46,7 @@ def subtract(gaussian: Gaussian, elbo: float, erased: Design) -> tuple[Gaussian,
     return new, elbo - sites.value + conjugate_gain(gaussian, new)
 
 
-def remove_sites(gaussian: Gaussian, erased: Design) -> Gaussian:
+def remove_sites(gaussian: Gaussian, erased: Design, strongest: Tensor | None = None) -> Gaussian:
     """Site removal, held back where the remaining rows would not stay as they were.
 
     Plain removal assumes that their sites do not change as the posterior moves and widens. That
@@ -53,7 +55,7 @@ def remove_sites(gaussian: Gaussian, erased: Design) -> Gaussian:
     precision when the mean moves, and only `CAUTIOUS_WIDENING` of the curvature is taken out.
     """
     try:
-        new = _held_back(gaussian, erased)
+        new = _held_back(gaussian, erased, strongest)
         if math.isfinite(float(new.mean.sum() + new.scale.sum())):
             return new
     except LinAlgError:
@@ -61,8 +63,8 @@ def remove_sites(gaussian: Gaussian, erased: Design) -> Gaussian:
     raise CollapseError("without these rows' sites, what is left is not a Gaussian")
 
 
-def _held_back(gaussian: Gaussian, erased: Design) -> Gaussian:
-    sites = sites_of(erased, gaussian)
+def _held_back(gaussian: Gaussian, erased: Design, strongest: Tensor | None) -> Gaussian:
+    sites = sites_of(erased, gaussian, strongest=strongest)
     parts, axes = shares(gaussian, sites.curvature)
 
     def capped(most: float) -> Sites:

@@ -43,10 +43,25 @@ def expected_log_likelihood(
     return total
 
 
+def pull_strengths(design: Design, gaussian: Gaussian) -> Tensor:
+    """How hard each row pulls on its latent values."""
+    slopes = (
+        _derivatives(design.likelihood, *marginals(gaussian, rows), rows.targets)[1]
+        for rows in design.passes()
+    )
+    return torch.cat([each.norm(dim=1) for each in slopes])
+
+
 def sites_of(
-    design: Design, gaussian: Gaussian, seen: tuple[Design, Gaussian] | None = None
+    design: Design,
+    gaussian: Gaussian,
+    seen: tuple[Design, Gaussian] | None = None,
+    strongest: Tensor | None = None,
 ) -> Sites:
-    """`seen` is the same rows in another basis, with a posterior there that gives the marginals."""
+    """`seen` is the same rows in another basis, with a posterior there that gives the marginals.
+
+    A row whose pull is over `strongest` is scaled down to it.
+    """
     if isinstance(design.likelihood, Noise):
         return _conjugate_sites(design, design.likelihood, gaussian)
     outputs, width = design.likelihood.outputs, design.basis.width
@@ -56,10 +71,13 @@ def sites_of(
     done = 0
     for rows in design.passes():
         here = moments = marginals(gaussian, rows)
+        part = slice(done, done := done + len(rows.targets))
         if elsewhere is not None:
-            part = slice(done, done := done + len(rows.targets))
             moments = elsewhere[0][part], elsewhere[1][part]
         own, slope, bend = _derivatives(design.likelihood, *moments, rows.targets)
+        if strongest is not None:
+            share = (strongest[part] / slope.norm(dim=1)).nan_to_num().clamp(max=1)[:, None]
+            slope, bend = share * slope, share[..., None] * bend
         slope = slope + (bend @ (moments[0] - here[0])[..., None])[..., 0]
         value += own
         gradient += slope.T @ rows.features

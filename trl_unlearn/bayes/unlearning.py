@@ -108,10 +108,12 @@ class Unlearner:
     ) -> Unlearned:
         """`frame` is the one that still knows the erased rows' categories."""
         design, posterior, elbo = frame.design(erased), old.model.posterior, math.nan
-        if frame.is_conjugate:
+        if old.pulls is None:
             gaussian, elbo = subtract(posterior.gaussian, old.elbo, design)
         else:
-            gaussian = remove_sites(posterior.gaussian, design)
+            strongest, others = old.pulls.split(erased.prints)
+            gaussian = remove_sites(posterior.gaussian, design, design.inputs.new_tensor(strongest))
+            old = replace(old, pulls=others, has_old_pulls=True)
         estimate = replace(posterior, gaussian=_without_unused(gaussian, old.model.frame))
 
         def with_posterior(new: Posterior, elbo: float) -> Fitted:

@@ -139,6 +139,12 @@ def numbered(prints: Array) -> Array:
     return mix(prints, earlier)
 
 
+def find(prints: Array, among: Array) -> Array:
+    """Where each is, or -1. A row that comes twice needs two."""
+    places = {each: at for at, each in enumerate(numbered(among).tolist())}
+    return np.array([places.get(each, -1) for each in numbered(prints).tolist()], np.int64)
+
+
 def sample_of(table: Table, size: int, seed: int) -> Table:
     """Rows are drawn by what they say, so erasing others leaves the sample as it was."""
     if len(table) <= size:

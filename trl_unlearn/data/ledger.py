@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.table import Table, digests, numbered
+from trl_unlearn.core.table import Table, digests
 
 
 def ledger_of(table: Table) -> Table:
@@ -24,9 +23,3 @@ def as_listed(stored: Table, users: Iterable[str]) -> dict[str, str]:
     users = list(users)
     is_hashed = stored.is_named and not stored.columns
     return dict(zip(_hashed(users) if is_hashed else users, users, strict=True))
-
-
-def find(prints: Array, among: Array) -> Array:
-    """Where each is, or -1. A row that comes twice needs two."""
-    places = {each: at for at, each in enumerate(numbered(among).tolist())}
-    return np.array([places.get(each, -1) for each in numbered(prints).tolist()], np.int64)
