@@ -27,7 +27,7 @@ POSTERIORS = ("diagonal", "full", "flow")
 OBJECTIVES = ("eubo", "reverse_kl")
 LAMBDAS = (0.1, 1e-3, 1e-5, 1e-9, 0)
 # Flows are slow, so they get fewer lambdas, and fewer sequences of requests.
-FLOW_LAMBDAS, FLOW_SEQUENCES = (1e-3, 1e-9, 0), 2
+FLOW_LAMBDAS, FLOW_SEQUENCES = (1e-3, 1e-9, 0), 1
 OTHERS = (
     "moons, bayes_gp",
     "moons, last layer",

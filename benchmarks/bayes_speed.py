@@ -12,10 +12,12 @@ import time
 from pathlib import Path
 
 import numpy as np
-from bayes_cases import BANKNOTE, FLIGHTS, KINDS, SEEDS, Case, case
+from bayes_cases import BANKNOTE, CPU, FLIGHTS, KINDS, SEEDS, Case, case
 from common import measured_command, print_table
 
 import trl_unlearn
+from trl_unlearn.api.bayes_plans import plan
+from trl_unlearn.api.provided import Provided
 from trl_unlearn.configs.loading import load_config, to_yaml
 from trl_unlearn.data.features import Layout, read_features
 
@@ -85,6 +87,15 @@ def flights(data, folder):
         np.stack(list(table.columns.values()), 1),
     )
 
+    unlearner, (erased, remaining) = (
+        plan(load_config(config), Provided(), CPU),
+        erasing.split("random", SEEDS[0]),
+    )
+    seconds = timed(unlearner.without, unlearner.train(table), erased, remaining)[1]
+    print(
+        f"In memory: {seconds:.2f} s, and {timed(unlearner.train, remaining)[1]:.1f} s to refit.\n"
+    )
+
     shutil.copytree(full, run)
     users = ids_file(folder, erasing.marks("random", SEEDS[0]))
     _, forget_seconds, forget_peak = measured_command("forget", run, "--users-file", users)
@@ -110,7 +121,7 @@ def flights(data, folder):
             rest = {"data.path": folder / "rest.csv"}
             _, to_refit = timed(trl_unlearn.train, config, rest, out=refit)
             assert receipt["guarantee"] == "exact"
-            some = np.concatenate([features[erased], features[::20]])
+            some = np.concatenate([features[erased[::10]], features[::100]])
             ours, theirs = (
                 trl_unlearn.load(each).predict(some, return_std=True) for each in (run, refit)
             )

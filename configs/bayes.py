@@ -20,11 +20,22 @@ from trl_unlearn.configs.common import (
 MAX_WEIGHTS = 8192
 
 Scale = Annotated[Positive, Field(ge=1e-12, le=1e12)]
-# Written as one text, since OmegaConf takes seconds over thousands of numbers.
-Point = Annotated[
-    list[FiniteFloat],
-    BeforeValidator(lambda point: point.split() if isinstance(point, str) else point),
-    PlainSerializer(lambda point: " ".join(map(repr, point)), str),
+
+
+def _from_text(points: object) -> object:
+    return [each.split() for each in points.split(";")] if isinstance(points, str) else points
+
+
+def _as_text(points: list[list[float]]) -> str:
+    """OmegaConf would take seconds over thousands of numbers."""
+    return "; ".join(" ".join(map(repr, each)) for each in points)
+
+
+Points = Annotated[
+    list[list[FiniteFloat]],
+    Field(min_length=1, max_length=MAX_WEIGHTS),
+    BeforeValidator(_from_text),
+    PlainSerializer(_as_text),
 ]
 
 
@@ -81,8 +92,8 @@ class Kernel(Section):
     """One for all inputs, or one for each. Null learns one for each."""
     inducing: Annotated[Count, Field(le=MAX_WEIGHTS)] = 64
     """How many inducing points are learned."""
-    points: Annotated[list[Point], Field(min_length=1, max_length=MAX_WEIGHTS)] | None = None
-    """Fixed inducing points, in place of those. Each is a list, or numbers with spaces between."""
+    points: Points | None = None
+    """Fixed inducing points, in place of those: `[[0, 1], [2, 3]]`, or the text `0 1; 2 3`."""
 
 
 class Network(Section):

@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from trl_unlearn.api.bayes_data import Source, admitted, kinds_of, labelled, stored_splits
@@ -20,7 +22,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Readings
 from trl_unlearn.core.people import Admits
 from trl_unlearn.core.state import State, load_state
-from trl_unlearn.core.table import Table, sample_of
+from trl_unlearn.core.table import Table
 from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.trainer import Schedule
 
@@ -147,5 +149,6 @@ def measurer(splits: dict[str, Table]) -> Callable[[Model, bool], Readings]:
         if table.columns and table.has_target.any()
     }
     if "train" in scored:
-        scored["train"] = sample_of(scored["train"], SCORED_ROWS, 0)
+        rows = len(scored["train"])
+        scored["train"] = scored["train"].take(np.arange(rows) % math.ceil(rows / SCORED_ROWS) == 0)
     return measure

@@ -39,9 +39,9 @@ class Request:
         listed = as_listed(table, users) if table.is_named or split == "train" else {}
         return table.owned_by(listed.__contains__)
 
-    def erased(self, users: frozenset[str]) -> Table:
-        """Their training rows that have a target."""
-        stored = labelled(self.splits["train"].take(self.owned("train", users)))
+    def erased(self, marks: Array) -> Table:
+        """Those of the marked training rows that have a target."""
+        stored = labelled(self.splits["train"].take(marks))
         if stored.columns or not len(stored):
             return stored
         if self.given is None:

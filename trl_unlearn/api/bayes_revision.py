@@ -61,7 +61,7 @@ class BayesRevision:
         for name, table in self._request.splits.items():
             if table.is_named or name == "train":
                 listed = as_listed(table, users)
-                known |= {listed[each] for each in listed.keys() & set(table.users)}
+                known |= {listed[each] for each in listed.keys() & table.users}
         return known
 
     def replays_alike(self, users: frozenset[str]) -> bool:
@@ -69,12 +69,11 @@ class BayesRevision:
 
     def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
         config, request = self._config, self._request
-        splits = {
-            name: each.take(~request.owned(name, users)) for name, each in request.splits.items()
-        }
+        owned = {name: request.owned(name, users) for name in request.splits}
+        splits = {name: each.take(~owned[name]) for name, each in request.splits.items()}
         if not len(remaining := labelled(splits["train"])):
             raise UserError("no row would be left: delete the run instead")
-        erased, at_hand = request.erased(users), remaining if remaining.columns else None
+        erased, at_hand = request.erased(owned["train"]), remaining if remaining.columns else None
         try:
             new = self._unlearner.without(
                 self._old, erased, at_hand, request.method, request.threshold

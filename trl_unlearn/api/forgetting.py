@@ -155,13 +155,14 @@ def _forget(
     )
     secret = _coin_secret(folder) if isinstance(config, NoisyConfig) else 0
     revised = [each.without(users, _coins(secret, at, users)) for at, each in enumerate(revisions)]
-    hashes = list(map(forgotten.hash_of, users))
+    all_forgotten = forgotten.adding(users)
+    hashes = list(all_forgotten.hashes - forgotten.hashes)
     receipt = receipts.make_receipt(hashes, replays_alike, revisions[0].relative_to, revised)
 
     transaction = Transaction(folder)
     try:
         transaction.begin()
-        new = _unnamed(after, users), forgotten.adding(users)
+        new = _unnamed(after, users), all_forgotten
         _write_again(transaction.staged, *new, revised, device, progress)
         name = receipts.write_receipt(receipt, folder, transaction.staged)
         transaction.commit([folder, *runs], {path for each in revised for path in each.kept})
