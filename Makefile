@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# pip would take minutes to compile modules that are never imported. Python caches the others.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint benchmarks
 
 demo: $(VENV)/.has-base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -31,9 +34,9 @@ benchmarks: $(VENV)/.has-benchmarks
 $(VENV)/.has-base: setup.cfg constraints.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable .
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable .
 	touch $@
 
 $(VENV)/.has-dev $(VENV)/.has-benchmarks: $(VENV)/.has-%: $(VENV)/.has-base
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[$*]'
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[$*]'
 	touch $@

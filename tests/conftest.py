@@ -55,6 +55,13 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
+def brief_tuning(monkeypatch):
+    """For Bayesian tests that need settings to be learned, but not well."""
+    monkeypatch.setattr("trl_unlearn.bayes.tuning.LONG", (15, 0.3))
+    monkeypatch.setattr("trl_unlearn.bayes.objectives.STEPS", 80)
+
+
+@pytest.fixture
 def seeded_noise(monkeypatch):
     """Privacy's randomness, made repeatable. Each learner still gets a stream of its own."""
     seeds = itertools.count()

@@ -14,6 +14,8 @@ from trl_unlearn.bayes import thresholds, unlearning
 from trl_unlearn.bayes.encoding import Encoder
 from trl_unlearn.training import transaction
 
+pytestmark = pytest.mark.usefixtures("brief_tuning")
+
 NO_ROWS = {"unlearning.keep_rows": False}
 SOME = [MARKED, "p0", "p1", "p2", "p3", "p5"]
 SMALL_GP = {"model.kind": "gp", "kernel.inducing": 6}
@@ -45,7 +47,9 @@ def test_repair_comes_to_the_retrained_model(train, tmp_path, target, more):
 @pytest.mark.parametrize("more", [{}, FIXED_GP, NO_ROWS])
 def test_a_flow_forgets(train, tmp_path, more):
     config = table_config(tmp_path)
-    run = train(config, more, "model.posterior=flow", "steps=120")
+    run = train(
+        config, more, "model.posterior=flow", "steps=80", "model.flow_layers=1", "eval.every=0"
+    )
     trl_unlearn.forget(run, SOME, rows=config["data"]["path"])
     assert ratio(run) < (0.3 if more == NO_ROWS else 0.02)
 

@@ -53,6 +53,7 @@ def test_the_bundled_configs_learn(train, name, more, tag, low, high):
         ({"unlearning.keep_rows": False}, 4),
     ],
 )
+@pytest.mark.usefixtures("brief_tuning")
 def test_a_stopped_run_resumes_to_the_same_model(train, tmp_path, more, stop):
     config = table_config(tmp_path)
     whole, stopped = train(config, more), train(config, more, callback=stop_at(stop))
@@ -73,12 +74,14 @@ def test_a_run_without_rows_does_not_resume_on_another_file(train, tmp_path):
         trl_unlearn.resume(run)
 
 
+@pytest.mark.usefixtures("brief_tuning")
 def test_a_seed_among_others_is_that_seed_alone(train, tmp_path):
     config = table_config(tmp_path)
     both, alone = train(config, SMALL_GP, "seeds=[1,2]"), train(config, SMALL_GP, "seed=2")
     assert gap(both / "seed_2", alone) == 0 < gap(both / "seed_1", alone)
 
 
+@pytest.mark.usefixtures("brief_tuning")
 def test_a_moved_model_needs_nothing_private_and_holds_no_row(train, tmp_path):
     run = train(table_config(tmp_path, features=("a", "income")), SMALL_GP, "kernel.inducing=90")
     moved = shutil.copytree(run, tmp_path / "moved", ignore=shutil.ignore_patterns("private"))

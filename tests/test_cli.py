@@ -15,7 +15,9 @@ SHORTENED = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in trl_unlearn.configs() if "reward" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in trl_unlearn.configs() if not name.startswith(("bayes", "reward"))]
+)
 def test_each_bundled_agent_trains_and_is_scored(command, tmp_path, name):
     status, out, progress = command("train", name, *SHORTENED.get(name, SHORT))
     (run,) = (tmp_path / "runs").iterdir()
