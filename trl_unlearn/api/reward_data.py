@@ -37,7 +37,7 @@ def find_pairs(config: RewardConfig, split: str, folder: RunFolder | None) -> Pr
         texts=config.reward.backbone is not None,
         user_column=config.data.user_column,
         needs_users=split == "train" and names_users,
-        excluded=config.exclude_users,
+        admits=lambda user: user not in config.exclude_users,
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.people import parse_user
+from trl_unlearn.core.people import Admits, parse_user
 from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.data.arrays import as_features, is_npz, read_arrays
 from trl_unlearn.data.exchanges import Content, make_pair, parse_content
@@ -31,12 +31,12 @@ def read_preferences(
     texts: bool,
     user_column: str = "user_id",
     needs_users: bool = False,
-    excluded: Collection[str] = (),
+    admits: Admits = lambda _user: True,
 ) -> Preferences:
     """Without the user column, each row is a person of its own, named by its number from 0."""
     require_kind(path, texts)
     read = _read_texts if texts else _read_features
-    preferences = read(path, column_name(user_column), needs_users, frozenset(excluded))
+    preferences = read(path, column_name(user_column), needs_users, admits)
     if not len(preferences):
         raise UserError(f"{path} has no pair with a winner and two different responses")
     return preferences
@@ -96,9 +96,7 @@ def _no_users(path: Path, column: str, found: str) -> UserError:
     )
 
 
-def _read_texts(
-    path: Path, user_column: str, needs_users: bool, excluded: Collection[str]
-) -> Preferences:
+def _read_texts(path: Path, user_column: str, needs_users: bool, admits: Admits) -> Preferences:
     wanted = "chosen and rejected, or response_a, response_b and winner"
     places: dict[Exchange, int] = {}
     pairs, users, has_users = [], [], False
@@ -112,7 +110,7 @@ def _read_texts(
         if user_column in row.cells and not has_users:
             raise UserError(f"{row.where}, column {user_column!r}: the first row lacks it")
         user = row.read(user_column, parse_user) if has_users else str(number)
-        if user in excluded:
+        if not admits(user):
             continue
         if (vote := _read_vote(row)) is None:
             counts["ties"] += 1
@@ -126,9 +124,7 @@ def _read_texts(
     return Preferences(list(places), chosen, rejected, users, counts, has_users)
 
 
-def _read_features(
-    path: Path, user_column: str, needs_users: bool, excluded: Collection[str]
-) -> Preferences:
+def _read_features(path: Path, user_column: str, needs_users: bool, admits: Admits) -> Preferences:
     arrays = read_arrays(path, {*RANKED, user_column})
     if not set(RANKED) <= set(arrays):
         raise UserError(f"{path} needs the arrays chosen and rejected, each [n, d]")
@@ -146,8 +142,7 @@ def _read_features(
         Row(f"{path}, row {number} (from 0)", {user_column: each}).read(user_column, parse_user)
         for number, each in enumerate(ids.tolist())
     ]
-    if excluded:
-        stays = np.array([user not in excluded for user in users], bool)
+    if not (stays := np.array([admits(user) for user in users], bool)).all():
         first, second, users = first[stays], second[stays], list(itertools.compress(users, stays))
     kept = np.flatnonzero((first != second).any(1))
     counts = {"equal_pairs": len(first) - len(kept)}

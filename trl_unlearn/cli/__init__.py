@@ -1,0 +1,87 @@
+"""The command line. It imports torch only inside the commands that need it."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Annotated, NoReturn
+
+import typer
+
+from trl_unlearn import printing
+from trl_unlearn.cli import comparing, forgetting, training, using
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.version import VERSION
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(VERSION)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    """Train agents that learn from people. Start with: trl-unlearn train rwt_dqn_grid"""
+
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": training.train,
+    "resume": training.resume,
+    "sweep": training.sweep,
+    "eval": using.evaluate,
+    "compare": comparing.compare,
+    "predict": using.predict,
+    "export": using.export,
+    "forget": forgetting.forget,
+    "audit": forgetting.audit,
+    "configs": training.configs,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
+
+
+def _exit(status: int, message: str) -> NoReturn:
+    print(printing.printable(" ".join(message.split())), file=sys.stderr)
+    sys.exit(status)
+
+
+class _Interrupted(BaseException):
+    """Not a KeyboardInterrupt, which typer would turn into an exit without a word."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _interrupt(number: int, _frame: FrameType | None) -> None:
+    raise _Interrupted(number)
+
+
+def main() -> None:
+    logging.basicConfig(format="warning: %(message)s")
+    # For `env.id=my_module:...`. At the end, so that no file here shadows an installed package.
+    sys.path.append(str(Path.cwd()))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        app(prog_name="trl-unlearn")
+    except UserError as error:
+        _exit(2, f"error: {error}")
+    except RunError as error:
+        _exit(1, f"error: {error}")
+    except _Interrupted as interrupt:
+        _exit(128 + interrupt.number, "; ".join(["stopped", *getattr(interrupt, "__notes__", [])]))

@@ -1,0 +1,5 @@
+"""The command that compares runs."""
+
+
+def compare() -> None:
+    """Compare runs over their seeds."""

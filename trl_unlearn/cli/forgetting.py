@@ -1,0 +1,73 @@
+"""The commands that delete, and that check a claim."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trl_unlearn import printing
+from trl_unlearn.cli.options import Json, OtherDevice, Quiet, Run
+
+
+def forget(
+    run: Run,
+    users: Annotated[
+        list[str] | None, typer.Option("--user", metavar="ID", help="Give it once for each person.")
+    ] = None,
+    users_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="An id on each line, or a table with a user_id column."),
+    ] = None,
+    rows: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="For a Bayesian run: these people's rows. Alone, it names them too.",
+        ),
+    ] = None,
+    method: Annotated[
+        str,
+        typer.Option(
+            help="For a Bayesian run: repair, retrain, subtract, sites, eubo or reverse_kl."
+        ),
+    ] = "auto",
+    threshold: Annotated[
+        float | None, typer.Option("--lambda", help="For eubo and reverse_kl. Chosen if left out.")
+    ] = None,
+    device: OtherDevice = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Leave a run as if these people had never come."""
+    from trl_unlearn.api import forgetting
+
+    receipt = forgetting.forget(
+        run,
+        users or [],
+        users_file=users_file,
+        rows=rows,
+        method=method,
+        threshold=threshold,
+        device=device,
+        progress=not quiet,
+    )
+    (printing.as_json if as_json else printing.receipt)(receipt)
+
+
+def audit(
+    run: Run,
+    trials: Annotated[
+        int | None, typer.Option(help="How many canaries, or people in the membership test.")
+    ] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Bayesian run's training file, as it was.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Test a privacy claim, or a run that forgets against retraining. Exits with 1 if it fails."""
+    from trl_unlearn.api import auditing
+
+    result = auditing.audit(run, trials=trials, data=data)
+    (printing.as_json if as_json else printing.audit)(result)
+    if result["refuted"]:
+        raise typer.Exit(1)

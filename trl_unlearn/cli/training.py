@@ -1,0 +1,122 @@
+"""The commands that train."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trl_unlearn import printing
+from trl_unlearn.api import listing
+from trl_unlearn.cli.options import Json, OtherDevice, Quiet, Run
+from trl_unlearn.configs.loading import load_config, to_yaml
+
+
+def train(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a bundled name.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=1000 or seeds=[0,1,2]."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="A new folder; runs/CONFIG-TIME if left out.")
+    ] = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Train a new run."""
+    load_config(config, overrides or [])  # A typo is reported without the wait for torch.
+    from trl_unlearn.api import training
+
+    run = training.train(
+        config, overrides or [], out=out, progress=not quiet, distributed=_is_one_of_several()
+    )
+    _report(run, as_json)
+
+
+def resume(
+    run: Run,
+    steps: Annotated[
+        int | None, typer.Option(help="Train on to this step, if the run's schedules allow.")
+    ] = None,
+    device: OtherDevice = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Continue a run from its last checkpoint."""
+    from trl_unlearn.api import training
+
+    run = training.resume(
+        run, steps=steps, device=device, progress=not quiet, distributed=_is_one_of_several()
+    )
+    _report(run, as_json)
+
+
+def _is_one_of_several() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _report(run: Path, as_json: bool) -> None:
+    if not _is_one_of_several() or os.environ["RANK"] == "0":
+        printing.run(run, as_json)
+
+
+def sweep(
+    config: Annotated[
+        str,
+        typer.Argument(metavar="CONFIG", help="A YAML file, a bundled name, or a stopped sweep."),
+    ],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For every run.")
+    ] = None,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=[A,B]", help="Values to try. Give it once for each key."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="runs/CONFIG-TIME if left out.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Runs at a time. As many as there are cores if left out.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="A Ray cluster's, whose machines share this folder.")
+    ] = None,
+    spread_shards: Annotated[
+        bool, typer.Option("--spread-shards", help="Share each sharded run among the workers.")
+    ] = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Train a run for each point of a grid, several at once. Exits with 1 if any fails."""
+    from trl_unlearn.api import sweeping
+
+    result = sweeping.sweep(
+        config,
+        overrides or [],
+        grid=grid or [],
+        out=out,
+        workers=workers,
+        address=address,
+        spread_shards=spread_shards,
+        progress=not quiet,
+    )
+    (printing.as_json if as_json else printing.sweep)(result)
+    if any(run["error"] for run in result["runs"]):
+        raise typer.Exit(1)
+
+
+def configs(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[CONFIG]", help="Print this one with every key.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the bundled configs, or print one."""
+    if name is not None:
+        config = load_config(name)
+        print(config.model_dump_json(indent=2) if as_json else to_yaml(config).rstrip())
+    elif as_json:
+        printing.as_json(listing.configs())
+    else:
+        printing.table(listing.configs())

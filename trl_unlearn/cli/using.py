@@ -1,0 +1,61 @@
+"""The commands that use a trained model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trl_unlearn import printing
+from trl_unlearn.cli.options import Device, Json, Run
+
+
+def evaluate(
+    run: Run,
+    episodes: Annotated[int, typer.Option(help="How many to play.")] = 100,
+    seed: Annotated[int, typer.Option(help="Chooses the episodes.")] = 0,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Rows to score a reward or Bayesian model on."),
+    ] = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Score a run's shipped model on new episodes, or on held-out rows."""
+    from trl_unlearn.api import evaluating
+
+    result = evaluating.evaluate(run, episodes=episodes, seed=seed, device=device, data=data)
+    (printing.as_json if as_json else printing.evaluation)(result)
+
+
+def predict(
+    run: Run,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table, or an NPZ.")],
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Print a reward, a prediction or an agent's action for each row of a file, as CSV."""
+    from trl_unlearn.api import predicting
+
+    columns = predicting.predict(run, file, device=device)
+    (printing.as_json if as_json else printing.as_csv)(columns)
+
+
+def export(
+    run: Run,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="A new folder; RUN-export if left out.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a text reward model as a one-label classifier for transformers and TRL."""
+    from trl_unlearn.api import exporting
+
+    folder = str(exporting.export(run, out=out))
+    if as_json:
+        printing.as_json({"folder": folder})
+    else:
+        print(
+            printing.printable(
+                f"Load it with AutoModelForSequenceClassification.from_pretrained({folder!r})"
+            )
+        )
