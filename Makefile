@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # pip would take minutes to compile modules that are never imported. Python caches the others.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test lint docs benchmarks
 
 demo: $(VENV)/.has-base
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict trl_unlearn
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-base
+	$(BIN)/python docs/generate.py
 
 benchmarks: $(VENV)/.has-benchmarks
 	$(BIN)/python benchmarks/speed.py

@@ -1,11 +1,11 @@
 import re
+import runpy
 
 import pytest
 from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.configs.loading import METHODS, load_config, schema_keys, to_yaml
 
@@ -98,48 +98,21 @@ def test_a_saved_config_reads_back_the_same(tmp_path_factory, kwargs):
     assert load_config(path) == config
 
 
-def test_the_bundled_configs():
-    assert list(trl_unlearn.configs()) == [
-        "ask_for_help_cartpole",
-        "ask_for_help_paper",
-        "ask_for_help_track",
-        "bayes_gp",
-        "bayes_logistic",
-        "bayes_reward",
-        "dqn",
-        "dqn_cartpole",
-        "exact_dqn_logged",
-        "exact_hills",
-        "exact_riverswim",
-        "exact_rwt_dqn_grid",
-        "reward_lora",
-        "reward_sparse",
-        "reward_text",
-        "rwt_dqn_cartpole",
-        "rwt_dqn_grid",
-        "rwt_kernel_grid",
-        "rwt_tabular_grid",
-    ]
+def test_the_reference_is_what_the_code_gives():
+    generator = runpy.run_path(str(ROOT / "docs" / "generate.py"))
+    written = generator["PAGE"].read_text(encoding="utf-8")
+    assert written == generator["page"](), "docs/configuration.md is stale: run `make docs`"
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_the_reference_lists_every_key_with_its_default(method):
+def test_the_reference_leads_to_every_key_with_its_default(method):
     page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-    planner = ["every agent", "agents that learn from rewards"]
-    agent = [*planner, "`method: dqn`"]
-    pupil = ["every agent", "agents that learn from answers"]
-    builds_on = {
-        "dqn": agent,
-        "sharded": agent,
-        "logged": [*agent, "`method: sharded`"],
-        "tabular": planner,
-        "kernel": [*planner, "`method: tabular`"],
-        "mentored": pupil,
-        "hedge": pupil,
-    }
-    titles = ("every method", *builds_on.get(method, []), f"`method: {method}`")
-    tables = "".join(part for part in page.split("## Keys of ") if part.startswith(titles))
-    documented = dict(re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", tables, re.MULTILINE))
+    sections = dict(part.split("\n", 1) for part in page.split("## Keys of ")[1:])
+    documented, titles = {}, [f"`method: {method}`"]
+    while titles:
+        section = sections[titles.pop()]
+        documented = dict(re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", section, re.M)) | documented
+        titles = re.findall(r"\[those of (.*?)\]", section)
     keys = schema_keys(METHODS[method])
     assert set(documented) == {key for key, is_section in keys.items() if not is_section}
     stated = [f"{key}={value}" for key, value in documented.items()]

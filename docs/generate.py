@@ -1,0 +1,136 @@
+"""Writes the tables of configuration.md from the schema and the bundled configs: `make docs`."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter
+from pydantic.fields import FieldInfo
+
+import trl_unlearn
+from trl_unlearn.configs.common import RunConfig, Section
+from trl_unlearn.configs.loading import METHODS, load_config
+
+PAGE = Path(__file__).with_name("configuration.md")
+MARK = "<!-- `make docs` writes the rest of this page from the code. -->\n"
+# Larger bounds only stop overflow, and would clutter the table.
+LARGEST_SHOWN = 10**9
+NOUNS = {
+    "boolean": "true or false",
+    "integer": "whole number",
+    "number": "number",
+    "object": "mapping",
+    "string": "text",
+}
+
+
+def page() -> str:
+    """The page as it should be. The text above the mark is kept."""
+    prose = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
+    return "\n".join([prose + MARK, bundled_configs(), *map(keys_of, schemas())])
+
+
+def bundled_configs() -> str:
+    rows = (
+        (f"`{name}`", f"[`{method}`](#keys-of-method-{method})", about)
+        for name, about in trl_unlearn.configs().items()
+        for method in [load_config(name).method]
+    )
+    return "## Bundled configs\n\n" + table(("name", "method", "what it trains"), rows)
+
+
+def schemas() -> list[type[RunConfig]]:
+    """Each method's schema, after those that it builds on."""
+    lineages = (reversed(schema.__mro__) for schema in METHODS.values())
+    found = (each for lineage in lineages for each in lineage if issubclass(each, RunConfig))
+    return list(dict.fromkeys(found))
+
+
+def title(schema: type[RunConfig]) -> str:
+    heirs = [name for name, each in METHODS.items() if issubclass(each, schema)]
+    if own := [name for name in heirs if METHODS[name] is schema]:
+        return f"`method: {own[0]}`"
+    if len(heirs) == len(METHODS):
+        return "every method"
+    return ", ".join(f"`{name}`" for name in heirs[:-1]) + f" and `{heirs[-1]}`"
+
+
+def keys_of(schema: type[RunConfig]) -> str:
+    """A section with the keys that `schema` adds to its parent's, or changes."""
+    parent = schema.__base__
+    inherited, lead = set(), ""
+    if issubclass(parent, RunConfig):
+        inherited = set(key_rows(parent))
+        link = f"[those of {title(parent)}](#{anchor(f'Keys of {title(parent)}')})"
+        lead = f"Besides or in place of {link}:\n\n"
+    rows = [row for row in key_rows(schema) if row not in inherited]
+    body = lead + table(("key", "default", "values", "meaning"), rows)
+    return f"## Keys of {title(schema)}\n\n" + (body if rows else f"Only {link}.\n")
+
+
+def key_rows(schema: type[Section], defaults: Any = None, prefix: str = "") -> Iterator[tuple]:
+    for name, field in schema.model_fields.items():
+        key = prefix + name
+        default = field.default if defaults is None else getattr(defaults, name)
+        if isinstance(default, Section):
+            yield from key_rows(type(default), default, f"{key}.")
+        elif key == "method":
+            meaning = "What is trained. RWT-DQN is `dqn` with `transfer.mode: rwt`."
+            yield "`method`", f"`{load_config({}).method}`", choices(METHODS), meaning
+        elif not field.description:
+            raise ValueError(f"{key} of {schema.__name__} needs a docstring")
+        else:
+            shown = default if isinstance(default, str) else json.dumps(default)
+            yield f"`{key}`", f"`{shown}`", values(field), " ".join(field.description.split())
+
+
+def values(field: FieldInfo) -> str:
+    kind = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
+    return describe(TypeAdapter(kind).json_schema())
+
+
+def describe(kind: dict[str, Any]) -> str:
+    """A JSON schema in a few words. Whether null is allowed is left to the key's meaning."""
+    if "anyOf" in kind:
+        return ", or ".join(describe(each) for each in kind["anyOf"] if each != {"type": "null"})
+    if "enum" in kind:
+        return choices(kind["enum"])
+    if kind["type"] == "array":
+        most = kind.get("maxItems")
+        size = f" of {'' if most == kind.get('minItems') else 'up to '}{most:,}" if most else ""
+        each = bounds(kind["items"])
+        return f"list{size}" + (f", each{each}" if each else "")
+    return NOUNS[kind["type"]] + bounds(kind)
+
+
+def bounds(kind: dict[str, Any]) -> str:
+    def tightest(pick: Any, *names: str) -> float | None:
+        found = [kind[name] for name in names if abs(kind.get(name, LARGEST_SHOWN)) < LARGEST_SHOWN]
+        return pick(found, default=None)
+
+    least, above = tightest(max, "minimum", "ge"), tightest(max, "exclusiveMinimum", "gt")
+    most, below = tightest(min, "maximum", "le"), tightest(min, "exclusiveMaximum", "lt")
+    signs = {"≥": least, ">": above if least is None else None, "≤": most, "<": below}
+    shown = [f"{sign} {bound:,.9g}" for sign, bound in signs.items() if bound is not None]
+    return " " + ", ".join(shown) if shown else ""
+
+
+def choices(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    lines = [header, ("---",) * len(header), *rows]
+    cells = ([cell.replace("|", r"\|") for cell in line] for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)
+
+
+def anchor(heading: str) -> str:
+    """As GitHub makes it."""
+    kept = (each for each in heading.lower() if each.isalnum() or each in " -_")
+    return "".join(kept).replace(" ", "-")
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
