@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.tensorflow_stub.errors import OpError
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import flush_to_disk
 from trl_unlearn.core.interfaces import Readings
 
@@ -67,3 +70,17 @@ class EventLog:
         """Put the events safely on the disk, and return the sizes for a checkpoint to keep."""
         flush_to_disk(self._path)
         return {path.name: path.stat().st_size for path in sorted(self._folder.glob(PREFIX + "*"))}
+
+
+def read_curve(folder: Path, tag: str) -> dict[int, float]:
+    """A tag's value at each step. A damaged file gives the points before the damage."""
+    curve = {}
+    for path in sorted(folder.glob(PREFIX + "*")):
+        try:
+            for event in LegacyEventFileLoader(str(path)).Load():
+                for value in event.summary.value:
+                    if value.tag == tag and value.HasField("simple_value"):
+                        curve[event.step] = value.simple_value
+        except (OSError, OpError) as error:
+            raise UserError(f"cannot read {path}: {error}") from error
+    return curve

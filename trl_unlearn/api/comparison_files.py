@@ -1,0 +1,59 @@
+"""A comparison as CSV, as JSON and as files."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.files import replacing, write_text
+from trl_unlearn.core.text import csv_text
+from trl_unlearn.training.run_folder import RunFolder
+
+PICTURES = (".png", ".svg", ".pdf")
+IN_A_FOLDER = ("compare.png", "compare.csv", "compare.json")
+
+
+def plan(out: Path) -> list[Path]:
+    """The files that `out` stands for."""
+    for place in (out.resolve(), *out.resolve().parents):
+        run = RunFolder(place)
+        if run.config.is_file() and (run.summary.exists() or (place / ".lock").exists()):
+            raise UserError(
+                f"{out} is inside the run {place}, where `forget` would not reach it: "
+                "choose another place"
+            )
+    if out.suffix.lower() in (*PICTURES, ".csv", ".json") and not out.is_dir():
+        return [out]
+    if out.is_file() or out.suffix.lower() in (".jpg", ".jpeg", ".html", ".txt", ".xlsx"):
+        raise UserError(f"{out} should be a folder, or end in {', '.join(PICTURES)}, .csv or .json")
+    return [out / name for name in IN_A_FOLDER]
+
+
+def table_csv(result: Mapping[str, Any]) -> str:
+    rows = [
+        row | {"metric": result["metric"], "seeds": len(row["seeds"])} for row in result["rows"]
+    ]
+    keys = ("name", "method", "metric", "seeds", "step", "finished", "iqm", "low", "high")
+    return csv_text({key: ["" if row[key] is None else row[key] for row in rows] for key in keys})
+
+
+def write(result: Mapping[str, Any], files: Sequence[Path]) -> None:
+    for path in files:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.suffix.lower() == ".json":
+                write_text(path, json.dumps(result, indent=2) + "\n")
+            elif path.suffix.lower() == ".csv":
+                write_text(path, table_csv(result))
+            else:
+                _write_plot(result, path)
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _write_plot(result: Mapping[str, Any], path: Path) -> None:
+    from trl_unlearn.api import comparison_plot  # matplotlib takes a second to import.
+
+    with replacing(path) as staged:
+        comparison_plot.save(comparison_plot.draw(result), staged)

@@ -1,0 +1,27 @@
+"""Users' text, made safe for a terminal and a spreadsheet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """One line, in which a user's text cannot steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def csv_text(columns: Mapping[str, Sequence[Any]]) -> str:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
+    return text.getvalue()
+
+
+def _cell(value: object) -> str:
+    """A text that a spreadsheet would take for a formula gets an apostrophe."""
+    if not isinstance(value, str):
+        return json.dumps(value)
+    return "'" * bool(re.match(r"[=@]|[-+](?![\d.]*$)", value)) + printable(value)

@@ -1,0 +1,24 @@
+"""Puts curves with points at different steps on the same ones."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def aligned(
+    curves: Sequence[Mapping[int, float]], most: int
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """At `most` so many steps, the last among them, and each curve's latest value at each.
+
+    They begin once every curve has a point. Nothing is interpolated, so each value was measured.
+    """
+    begins = max(map(min, curves))
+    steps = np.array(sorted({step for curve in curves for step in curve if step >= begins}))
+    if len(steps) > most:
+        steps = steps[np.linspace(0, len(steps) - 1, most).round().astype(int)]
+    values = []
+    for curve in curves:
+        own = sorted(curve)
+        values.append([curve[own[at - 1]] for at in np.searchsorted(own, steps, "right")])
+    return steps, np.array(values, float)
