@@ -13,6 +13,7 @@ from trl_unlearn.configs.common import (
     Places,
     RunConfig,
     Section,
+    StepFeatures,
     Whole,
 )
 from trl_unlearn.configs.mentor import Gate, Mentor
@@ -49,6 +50,13 @@ class Eval(Section):
     """Ship the weights with the best `eval/return`, and not the last. Needs `eval.every`."""
 
 
+class Reward(Section):
+    run: str | None = None
+    """A reward model that pays for the steps of training. Evaluations get `env`'s own reward."""
+    features: StepFeatures = "next_observation"
+    """What it reads of a step, flattened: `next_observation` or `observation_action`."""
+
+
 class Speed(Section):
     batched: bool | None = None
     """Step all copies of CartPole, the grid or the track at once. Null does so where it pays."""
@@ -79,6 +87,7 @@ class AgentConfig(ActingConfig):
     gamma: Fraction = 0.99
     """The discount."""
     exploration: Exploration = Exploration()
+    reward: Reward = Reward()
     transfer: Sources = Sources()
     speed: Speed = Speed()
 

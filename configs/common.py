@@ -1,7 +1,7 @@
 """The kinds of value, and the keys, that every method has."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -34,6 +34,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_n
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 Widths = Annotated[list[Annotated[Count, Field(le=16_384)]], Field(max_length=32)]
 Kwargs = dict[str, JsonValue]
+StepFeatures = Annotated[Literal["next_observation", "observation_action"], AnyCase]
 UserId = Annotated[str, BeforeValidator(parse_user)]
 Places = Annotated[list[UserId | None], Field(min_length=1, max_length=MAX_NAMED_PEOPLE)] | None
 

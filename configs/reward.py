@@ -8,11 +8,13 @@ from trl_unlearn.configs.common import (
     AnyCase,
     Checkpoint,
     Count,
+    Kwargs,
     Positive,
     Real,
     RunConfig,
     Section,
     Seed,
+    StepFeatures,
     Whole,
     Widths,
 )
@@ -26,11 +28,19 @@ class Generate(Section):
     users: Annotated[Count, Field(le=10**7)] = 2_000
     """The labellers that they are dealt among."""
     features: Annotated[Count, Field(le=10**6)] = 200
-    """Features of a response. Not used for texts."""
+    """Features of a response. Not used for texts, or with `env`."""
     nonzero: Count = 10
     """Features that the true reward depends on."""
     seed: Seed = 0
     """Fixes the true reward and the pairs."""
+    env: str | None = None
+    """As `env.id`. People then vote between segments of random play there, by its rewards."""
+    env_kwargs: Kwargs = {}
+    """Passed to that environment."""
+    env_features: StepFeatures = "next_observation"
+    """What the model reads of a step, as an agent's `reward.features`. A segment is their sum."""
+    segment: Annotated[Count, Field(le=10_000)] = 4
+    """Steps in a segment, unless its episode ends."""
 
 
 class Data(Section):
@@ -160,6 +170,8 @@ class RewardConfig(RunConfig):
             raise ValueError("the sparse estimators choose their own batches: set batch_size=null")
         if privacy.delta == 0 and self.mechanism not in ("none", "randomised_response"):
             raise ValueError("privacy.delta may be 0 only with privacy.unit=label")
+        if made_up.env and not self.data.path and (reward.backbone or self.network.hidden):
+            raise ValueError("data.generate.env sums the features of steps, for a linear reward")
         if made_up.nonzero > made_up.features:
             raise ValueError("data.generate.nonzero is more than data.generate.features")
         return self

@@ -53,8 +53,10 @@ class ShardedConfig(DqnConfig):
 
     @model_validator(mode="after")
     def _can_forget(self) -> Self:
-        if self.mentor.is_given:
-            raise ValueError(f"method {self.method} takes no mentor")
+        if self.mentor.demonstrations is not None:
+            raise ValueError(
+                "mentor.demonstrations would reach every shard: give them as transfer.source.path"
+            )
         if self.eval.keep_best:
             raise ValueError(
                 "eval.keep_best would let one shard's people choose the others' weights"
@@ -116,6 +118,10 @@ class LoggedConfig(ShardedConfig):
 
     @model_validator(mode="after")
     def _uses_the_whole_log(self) -> Self:
+        if self.mentor.is_given:
+            raise ValueError("method logged takes no mentor, since it takes no steps")
+        if self.reward.run is not None:
+            raise ValueError("reward.run: a log has its rewards")
         if self.roster is not None:
             raise ValueError("roster: a log says who came")
         if self.data.actions and self.env.id:

@@ -12,6 +12,23 @@ from gymnasium.utils import RecordConstructorArgs
 Features = Callable[[Any, Any, Any], Any]
 
 
+def step_width(env: gym.Env[Any, Any], kind: str) -> int:
+    observed, acted = map(gym.spaces.flatdim, (env.observation_space, env.action_space))
+    widths = {"next_observation": observed, "observation_action": observed + acted}
+    if kind not in widths:
+        raise ValueError(f"features should be {', '.join(widths)} or a function, not {kind!r}")
+    return widths[kind]
+
+
+def step_features(
+    env: gym.Env[Any, Any], kind: str, observation: Any, action: Any, reached: Any
+) -> Any:
+    if kind == "next_observation":
+        return flatten(env.observation_space, reached)
+    parts: Any = flatten(env.observation_space, observation), flatten(env.action_space, action)
+    return np.concatenate(parts)
+
+
 class LearnedReward(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     """The task's own reward moves to `info["task_reward"]`.
 
@@ -29,13 +46,7 @@ class LearnedReward(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
             raise ValueError(f"model should be a reward model, not a {type(model).__name__}")
         self._model, self._features, self._observation = model, features, np.empty(0)
         if not callable(features):
-            observed, acted = map(gym.spaces.flatdim, (env.observation_space, env.action_space))
-            widths = {"next_observation": observed, "observation_action": observed + acted}
-            if features not in widths:
-                raise ValueError(
-                    f"features should be {', '.join(widths)} or a function, not {features!r}"
-                )
-            model.score(np.zeros((1, widths[features])))  # A model that does not fit says so now.
+            model.score(np.zeros((1, step_width(env, features))))  # One that does not fit says so.
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -53,10 +64,4 @@ class LearnedReward(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     def _read(self, action: Any, reached: Any) -> Any:
         if callable(self._features):
             return self._features(self._observation, action, reached)
-        if self._features == "next_observation":
-            return flatten(self.observation_space, reached)
-        parts: Any = (
-            flatten(self.observation_space, self._observation),
-            flatten(self.action_space, action),
-        )
-        return np.concatenate(parts)
+        return step_features(self, self._features, self._observation, action, reached)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trl_unlearn.agents.policy import Agent
     from trl_unlearn.api.auditing import audit
     from trl_unlearn.api.bayes_models import BayesModel
+    from trl_unlearn.api.comparing import compare
     from trl_unlearn.api.evaluating import evaluate as eval
     from trl_unlearn.api.exporting import export
     from trl_unlearn.api.forgetting import forget
@@ -37,6 +38,7 @@ __all__ = [
     "RunError",
     "UserError",
     "audit",
+    "compare",
     "configs",
     "envs",
     "eval",
@@ -55,6 +57,7 @@ _LAZY = {
     "BayesModel": ("api.bayes_models", "BayesModel"),
     "RewardModel": ("api.reward_models", "RewardModel"),
     "audit": ("api.auditing", "audit"),
+    "compare": ("api.comparing", "compare"),
     "eval": ("api.evaluating", "evaluate"),
     "export": ("api.exporting", "export"),
     "forget": ("api.forgetting", "forget"),

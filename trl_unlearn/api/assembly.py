@@ -10,6 +10,7 @@ import torch
 from trl_unlearn.agents.plans import PlanPolicy
 from trl_unlearn.agents.policy import training_policy
 from trl_unlearn.api import planners
+from trl_unlearn.api.demonstrations import keep_demonstrations
 from trl_unlearn.api.environments import Copies
 from trl_unlearn.api.evaluators import make_evaluators
 from trl_unlearn.api.learners import build_learner, cadence_of
@@ -19,7 +20,8 @@ from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.setup import Setup, online_schedule
 from trl_unlearn.api.sources import OpenSource, keep_sources, open_sources, source_environments
 from trl_unlearn.api.starts import Pretraining, SharedStart
-from trl_unlearn.api.supervision import Supervised, Supervision
+from trl_unlearn.api.supervision import Supervised, Supervision, supervise_seeds
+from trl_unlearn.api.targets import open_targets
 from trl_unlearn.api.workshop import Workshop
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.planners import PlannerConfig
@@ -112,6 +114,8 @@ class _Makings:
 
         def furnish(folder: RunFolder) -> None:
             keep_sources(self.sources, folder)
+            if self.supervision:
+                keep_demonstrations(self.supervision.demonstrations, folder)
             if start:
                 start.keep_in(folder)
 
@@ -130,7 +134,7 @@ def assemble_agents(
 ) -> Setup:
     """A mistake in the set-up shows here, before a file is written."""
     roster = require_people(Roster(config.roster, admits))
-    targets = Copies(provided.target_factory(config), "env", cleanup)
+    targets = open_targets(config, provided, cleanup)
     environments = source_environments(config, provided, targets, cleanup)
     sources = open_sources(config, environments, targets, targets.codecs, admits, resumed)
     if isinstance(config, DqnConfig):
@@ -140,7 +144,7 @@ def assemble_agents(
     shop = Workshop(config, targets.codecs, device, config.steps, capacity)
     supervision = None
     if config.mentor.is_given:
-        supervision = Supervision(config, seeds, provided, targets, roster, resumed)
+        supervision = supervise_seeds(config, seeds, provided, targets, roster, resumed)
     makings = _Makings(shop, seeds, roster, targets, sources, supervision, resumed is None)
     if isinstance(config, DqnConfig):
         return _with_a_network(config, makings, provided, resumed)

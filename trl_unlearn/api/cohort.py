@@ -72,7 +72,7 @@ def assemble(
     else:
         from trl_unlearn.api.reward_assembly import assemble_rewards
 
-        setup = assemble_rewards(config, seeds, device, resumed, team)
+        setup = assemble_rewards(config, seeds, admits, device, resumed, team)
     return Cohort(configs, setup, device)
 
 

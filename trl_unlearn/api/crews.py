@@ -8,7 +8,7 @@ from trl_unlearn.agents.features import Standardised
 from trl_unlearn.agents.policy import training_policy
 from trl_unlearn.api.learners import build_learner, cadence_of
 from trl_unlearn.api.models import build_network
-from trl_unlearn.api.sharding import Sharding
+from trl_unlearn.api.sharding import Sharding, shard_seed
 from trl_unlearn.api.starts import start_from
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.people import Queue
@@ -22,10 +22,6 @@ from trl_unlearn.training.lessons import Bursts, Material
 from trl_unlearn.training.online import OnlineJob
 from trl_unlearn.training.shipping import Shipping
 from trl_unlearn.training.streams import Stream, rows_of
-
-
-def shard_seed(seed: int, number: int) -> int:
-    return derive_seed(seed, "member", number)
 
 
 class DqnCrew:
@@ -48,7 +44,9 @@ class DqnCrew:
         if sharding.log is None:
             assert sharding.targets is not None
             queues = [Queue(sharding.roster_of(*shard), shard[0]) for shard in shards]
-            target = shop.target(sharding.targets, queues, seeds, names, policy)
+            supervision = sharding.supervision(shards)
+            supervisor = supervision.over(policy).supervisor if supervision else None
+            target = shop.target(sharding.targets, queues, seeds, names, policy, supervisor)
         else:
             holds_out = config.transfer.is_guarded
             target = shop.logged_rows(sharding.log, shares(None), seeds, "log", holds_out)

@@ -21,13 +21,16 @@ logger = logging.getLogger(__name__)
 
 
 class Copies:
-    """The copy that the spaces are read from is handed out first, so that none is wasted."""
+    """The copy that the spaces are read from is handed out first, so that none is wasted.
+
+    `for_training` differs from it where a reward model pays in the environment's place.
+    """
 
     def __init__(self, factory: EnvFactory, role: str, cleanup: ExitStack) -> None:
         self.factory, self.role, self.cleanup = factory, role, cleanup
         self._made: set[int] = set()
         self.first = self._new()
-        self._spare = [self.first]
+        self._spare, self.for_training = [self.first], self
         try:
             self.codecs = Codecs.from_description(
                 {

@@ -1,5 +1,6 @@
 """Builds the job of an agent that learns from a mentor's answers alone."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -11,13 +12,14 @@ from trl_unlearn.agents.imitation import Imitator, Practice
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.api.assembly import require_people
 from trl_unlearn.api.collectors import local_fleet, target_routes
+from trl_unlearn.api.demonstrations import keep_demonstrations
 from trl_unlearn.api.environments import Copies
 from trl_unlearn.api.evaluators import make_evaluators
 from trl_unlearn.api.machine import require_memory
 from trl_unlearn.api.models import build_network
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.setup import Setup, online_schedule
-from trl_unlearn.api.supervision import Supervision
+from trl_unlearn.api.supervision import Supervision, supervise_seeds
 from trl_unlearn.configs.mentored import HedgeConfig, MentoredConfig, PupilConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Policy
@@ -46,7 +48,7 @@ def assemble_mentored(
     names, codecs = [f"seed {seed}" for seed in seeds], targets.codecs
     routes = target_routes([Queue(roster, seed) for seed in seeds], names)
     fleet = local_fleet(targets, routes, careful=True)
-    supervision = Supervision(config, seeds, provided, targets, roster, resumed)
+    supervision = supervise_seeds(config, seeds, provided, targets, roster, resumed)
     description: State = {"method": config.method, "spaces": codecs.description}
     pupil: Imitator | Hedger
     acting: Policy
@@ -74,7 +76,9 @@ def assemble_mentored(
         evaluators = make_evaluators(config, seeds, targets, supervised.gated, supervised.mentor)
     shipping = Shipping(pupil, description, config.eval.keep_best, supervised.shipped)
     job = MentoredJob(collector, len(seeds), shipping, evaluators)
-    return Setup(job, online_schedule(config), config.method, has_bar=not config.mentor.is_a_person)
+    furnish = functools.partial(keep_demonstrations, supervision.demonstrations)
+    has_bar = not config.mentor.is_a_person
+    return Setup(job, online_schedule(config), config.method, furnish, has_bar=has_bar)
 
 
 def _describe_network(config: MentoredConfig, targets: Copies) -> State:

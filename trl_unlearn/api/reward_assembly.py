@@ -12,6 +12,7 @@ from trl_unlearn.api.reward_inputs import FeatureProblem, Problem
 from trl_unlearn.api.setup import Setup
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.people import Admits
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.state import load_state
 from trl_unlearn.evaluation.preferences import ranking_metrics
@@ -30,12 +31,13 @@ logger = logging.getLogger(__name__)
 def assemble_rewards(
     config: RewardConfig,
     seeds: Sequence[int],
+    admits: Admits,
     device: torch.device,
     resumed: RunFolder | None,
     team: Team | None = None,
 ) -> Setup:
     """A mistake in the set-up or the data shows here, before a file is written."""
-    found = {split: find_pairs(config, split, resumed) for split in ("train", "test")}
+    found = {split: find_pairs(config, split, resumed, admits) for split in ("train", "test")}
     splits = {split: pairs for split, pairs in found.items() if pairs is not None}
 
     problem: Problem
@@ -84,7 +86,8 @@ def assemble_rewards(
 def _warn_of_the_data(config: RewardConfig) -> None:
     data = config.data
     if data.path is None:
-        logger.warning("there is no data.path, so the model trains on generated votes")
+        if data.generate.env is None:
+            logger.warning("there is no data.path, so the model trains on generated votes")
     elif data.test_path is None and config.eval.every != 0:
         logger.warning("there is no data.test_path, so the model is not evaluated")
     elif data.path == data.test_path and config.privacy.epsilon is not None:

@@ -1,31 +1,37 @@
 """Where a reward run's pairs come from: its own copy, the user's files, or the generator."""
 
-import logging
 from pathlib import Path
 
 import torch
 
 from trl_unlearn.api.machine import require_memory
+from trl_unlearn.api.segments import segment_preferences
 from trl_unlearn.configs.reward import Data, RewardConfig
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.people import Admits
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.data import generated
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_preferences, save_preferences
 from trl_unlearn.training.run_folder import RunFolder
 
-logger = logging.getLogger(__name__)
-
 
 def _path(config: RewardConfig, split: str) -> str | None:
     return config.data.path if split == "train" else config.data.test_path
 
 
-def find_pairs(config: RewardConfig, split: str, folder: RunFolder | None) -> Preferences | None:
+def find_pairs(
+    config: RewardConfig, split: str, folder: RunFolder | None, admits: Admits
+) -> Preferences | None:
     """`split` is train or test. Once a run has trained, the user's files are never read again."""
     path = _path(config, split)
     if path is None:
-        return None if config.data.path else _without(config, _generate(config, split))
+        if config.data.path:
+            return None
+        made = _generate(config, split)
+        if not all(map(admits, set(made.users))) and not len(made := made.only(admits)):
+            raise UserError(f"no one would be left in the {split} pairs")
+        return made
     if folder and folder.pairs(split).exists():
         return load_preferences(folder.pairs(split))
     if folder and folder.model.exists():
@@ -37,7 +43,7 @@ def find_pairs(config: RewardConfig, split: str, folder: RunFolder | None) -> Pr
         texts=config.reward.backbone is not None,
         user_column=config.data.user_column,
         needs_users=split == "train" and names_users,
-        admits=lambda user: user not in config.exclude_users,
+        admits=admits,
     )
 
 
@@ -48,17 +54,11 @@ def keep_pairs(config: RewardConfig, splits: dict[str, Preferences], folder: Run
             save_preferences(folder.pairs(split), preferences)
 
 
-def _without(config: RewardConfig, made: Preferences) -> Preferences:
-    excluded = set(config.exclude_users)
-    if not (rows := [row for row, user in enumerate(made.users) if user not in excluded]):
-        raise UserError("exclude_users leaves no pairs")
-    users = [made.users[row] for row in rows]
-    return Preferences(made.items, made.chosen[rows], made.rejected[rows], users, made.counts)
-
-
 def _generate(config: RewardConfig, split: str) -> Preferences:
     how = config.data.generate
     pairs = how.pairs if split == "train" else max(1, how.pairs // 4)
+    if how.env is not None:
+        return segment_preferences(how, split, pairs)
     if config.reward.backbone is not None:
         return generated.text_preferences(how.seed, split, pairs, how.users)
     require_memory(16 * pairs * how.features, torch.device("cpu"), "data.generate")

@@ -14,6 +14,7 @@ from trl_unlearn.api.runs import read_model, seed_folders
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.people import all_but
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.data.arrays import as_features
 from trl_unlearn.data.exchanges import as_exchanges
@@ -80,9 +81,10 @@ def evaluate_rewards(
     folder: RunFolder, config: RewardConfig, data: str | os.PathLike[str] | None
 ) -> dict[str, Any]:
     folders = seed_folders(folder, config)
+    admits = all_but(config.exclude_users, folder.read_forgotten())
     if data is not None:
         pairs = read_preferences(Path(data).expanduser(), texts=config.reward.backbone is not None)
-    elif (held_out := find_pairs(config, "test", folders[0])) is not None:
+    elif (held_out := find_pairs(config, "test", folders[0], admits)) is not None:
         pairs = held_out
     else:
         raise UserError(

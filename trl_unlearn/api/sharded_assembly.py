@@ -5,17 +5,13 @@ import logging
 import math
 from collections.abc import Sequence
 
-from trl_unlearn.agents.policy import AveragedPolicy
 from trl_unlearn.api.assembly import LABELS, try_out
-from trl_unlearn.api.crews import hire, shard_seed
-from trl_unlearn.api.evaluators import make_evaluators
-from trl_unlearn.api.models import build_network
+from trl_unlearn.api.crews import hire
+from trl_unlearn.api.ensembles import DqnEnsemble
 from trl_unlearn.api.setup import Setup
 from trl_unlearn.api.sharding import Sharding
 from trl_unlearn.api.sources import OpenSource, keep_sources
-from trl_unlearn.core.interfaces import Readings
 from trl_unlearn.core.people import Queue, require_one_spelling
-from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.data.stored import save_log
 from trl_unlearn.forgetting.sharded import ShardedJob
 from trl_unlearn.forgetting.snapshots import Snapshots
@@ -23,32 +19,6 @@ from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.trainer import Schedule
 
 logger = logging.getLogger(__name__)
-
-
-class DqnEnsemble:
-    def __init__(self, sharding: Sharding, seed: int) -> None:
-        self.numbers, self._description = sharding.shards(seed), sharding.description
-        seeds = [shard_seed(seed, number) for number in self.numbers]
-        network = build_network(self._description, seeds, sharding.provided).to(sharding.device)
-        self._weights = [network.member_weights(member) for member in range(len(seeds))]
-        self._evaluators = []
-        if sharding.targets and sharding.config.eval.every:
-            policy = AveragedPolicy(network, len(seeds), sharding.device)
-            self._evaluators = make_evaluators(sharding.config, [seed], sharding.targets, policy)
-
-    def load(self, snapshots: Sequence[State]) -> None:
-        for views, snapshot in zip(self._weights, snapshots, strict=True):
-            copy_into(views, snapshot["job"]["learner"]["weights"])
-
-    def evaluate(self) -> Readings:
-        readings = Readings()
-        for evaluator in self._evaluators:
-            readings.update(*evaluator())
-        return readings
-
-    def model(self) -> State:
-        shards = dict(zip(map(str, self.numbers), self._weights, strict=True))
-        return self._description | {"shards": shards}
 
 
 def sharded_job(sharding: Sharding, seeds: Sequence[int]) -> ShardedJob:
@@ -73,7 +43,8 @@ def assemble_sharded(sharding: Sharding, seeds: Sequence[int], is_new: bool) -> 
         keep_inputs(sharding, folder)
 
     label = f"sharded {LABELS[config.transfer.mode]}"
-    return Setup(job, sharded_schedule(sharding), label, furnish)
+    has_bar = not config.mentor.is_a_person
+    return Setup(job, sharded_schedule(sharding), label, furnish, has_bar=has_bar)
 
 
 def keep_inputs(sharding: Sharding, folder: RunFolder) -> None:

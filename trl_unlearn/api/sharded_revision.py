@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from trl_unlearn.api.crews import shard_seed
 from trl_unlearn.api.environments import Copies
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.api.setup import Setup
 from trl_unlearn.api.sharded_assembly import keep_inputs, sharded_job, sharded_schedule
-from trl_unlearn.api.sharding import Sharding
+from trl_unlearn.api.sharding import Sharding, shard_seed
 from trl_unlearn.api.workshop import source_visits
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
@@ -28,6 +27,8 @@ def _relative_to(sharding: Sharding) -> str:
     claim = "a run in the same environment, with the same config and seed, that they never came to"
     if sharding.log is not None:
         claim = "a run with the same config, seed and log that excludes their rows"
+    if sharding.config.mentor.is_given:
+        claim += ", under a mentor whose other answers owe nothing to them"
     if sharding.logs_of_people():
         claim += "; what others did because of them is still in the log"
     for source in sharding.sources:
@@ -110,7 +111,7 @@ class ShardedRevision:
                 shard, "target", Queue(sharding.roster_of(self.seed, shard), self.seed)
             )
             others = [episode for episode in played if episode.visit.user_id not in users]
-            if not self._check(sharding.targets, others):
+            if not self._check(sharding.targets.for_training, others):
                 return False
             checked += len(others)
         return True
@@ -167,5 +168,6 @@ class ShardedRevision:
             job.stores.append(Snapshots(folder.snapshots, kept))
             keep_inputs(rest, folder)
 
-        setup = Setup(job, sharded_schedule(rest), "forgetting", furnish)
+        has_bar = not rest.config.mentor.is_a_person
+        setup = Setup(job, sharded_schedule(rest), "forgetting", furnish, has_bar=has_bar)
         return Revised(setup, self.step, kept, cost, {})

@@ -2,26 +2,33 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
 
 from trl_unlearn.api.assembly import require_people
-from trl_unlearn.api.environments import Copies
 from trl_unlearn.api.logged_data import find_log, spaces_of
 from trl_unlearn.api.models import describe_model
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.sources import OpenSource, open_sources, source_environments
 from trl_unlearn.api.starts import Pretraining, SharedStart
+from trl_unlearn.api.supervision import Supervision
+from trl_unlearn.api.targets import open_targets
 from trl_unlearn.api.workshop import Workshop
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Admits, Roster, deal
+from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.data.slices import Share, deal_log
 from trl_unlearn.training.run_folder import RunFolder
+
+
+def shard_seed(seed: int, number: int) -> int:
+    return derive_seed(seed, "member", number)
 
 
 class Sharding:
@@ -40,7 +47,7 @@ class Sharding:
         self.roster = require_people(Roster(config.roster, admits))
         self.targets = None
         if config.env.id is not None:
-            self.targets = Copies(provided.target_factory(config), "env", cleanup)
+            self.targets = open_targets(config, provided, cleanup)
         environments = source_environments(config, provided, self.targets, cleanup)
         self._spaces = self.targets or next(iter(environments.values()), None)
         self.log: Log | None = None
@@ -100,6 +107,17 @@ class Sharding:
         capacity = min(max(config.dqn.buffer_size, least), config.shard_steps(config.steps))
         planned = config.shard_steps(config.planned_steps)
         return Workshop(config, self.codecs, self.device, planned, capacity)
+
+    def supervision(self, shards: Sequence[tuple[int, int]]) -> Supervision | None:
+        """For these pairs of a seed and a shard. Each has a gate and answers of its own."""
+        config = self.config
+        if not config.mentor.is_given:
+            return None
+        assert self.targets is not None
+        seeds = [shard_seed(*shard) for shard in shards]
+        people = [(self.roster_of(seed, number), seed) for seed, number in shards]
+        steps = config.shard_steps(config.planned_steps)
+        return Supervision(config, seeds, people, steps, self.provided, self.targets)
 
     def shard_of(self, seed: int, user: str) -> int:
         return deal(seed, "shard", user, self.config.unlearning.shards)

@@ -1,28 +1,27 @@
 """Puts any policy under a mentor and a gate."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from trl_unlearn.agents import metrics
 from trl_unlearn.agents.gate import FitMetrics, GatedPolicy, GateKeeper
+from trl_unlearn.api.demonstrations import find_demonstrations
 from trl_unlearn.api.environments import Copies
 from trl_unlearn.api.machine import require_memory, resolve_device
 from trl_unlearn.api.mentors import open_mentor
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.configs.agents import ActingConfig
-from trl_unlearn.configs.mentor import Mentor as MentorKeys
 from trl_unlearn.configs.mentored import HedgeConfig
 from trl_unlearn.core.answers import BEFORE_THE_RUN, Answers
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Follower, Mentor, Policy
+from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import NOBODY, Queue, Roster
 from trl_unlearn.core.seeding import Dice
 from trl_unlearn.core.spaces import ObservationCodec
 from trl_unlearn.core.state import State
-from trl_unlearn.data.demonstrations import read_demonstrations
 from trl_unlearn.ops.asking import Rates
 from trl_unlearn.training.lane import Lane
 from trl_unlearn.training.run_folder import RunFolder
@@ -40,50 +39,67 @@ class Supervised(NamedTuple):
     shipped: Callable[[int], State]
 
 
+def supervise_seeds(
+    config: ActingConfig,
+    seeds: Sequence[int],
+    provided: Provided,
+    targets: Copies,
+    roster: Roster,
+    resumed: RunFolder | None,
+) -> "Supervision":
+    shown = find_demonstrations(config, targets, roster.admits, resumed)
+    people = [(roster, seed) for seed in seeds]
+    return Supervision(config, seeds, people, config.steps, provided, targets, shown)
+
+
 class Supervision:
-    """Once a run has a checkpoint, its demonstrations are in that, and the file is not read."""
+    """Its members are seeds or shards, each of which takes `steps` steps with its own people."""
 
     def __init__(
         self,
         config: ActingConfig,
         seeds: Sequence[int],
+        people: Sequence[tuple[Roster, int]],
+        steps: int,
         provided: Provided,
         targets: Copies,
-        roster: Roster,
-        resumed: RunFolder | None,
+        demonstrations: Log | None = None,
     ) -> None:
-        self._config, self._seeds, self._targets, self._roster = config, seeds, targets, roster
+        self._config, self._seeds, self._targets, self._people = config, seeds, targets, people
         keys, codec = config.mentor, targets.codecs.observations
         _require_fitting(config, codec, len(seeds))
-        self._mentor = open_mentor(keys, provided, targets)
-        self.rates = Rates(config.steps, codec.size, keys.doubling, keys.checks, config.gate.radius)
+        self.mentor, self.demonstrations = open_mentor(keys, provided, targets), demonstrations
+        self.rates = Rates(steps, codec.size, keys.doubling, keys.checks, config.gate.radius)
         self.answers = [Answers(codec) for _ in seeds]
-        saved = resumed is not None and resumed.checkpoint.exists()
-        if keys.demonstrations is not None and not saved:
-            self._demonstrate(Path(keys.demonstrations).expanduser(), keys.user_column)
+        if demonstrations is not None:
+            self._demonstrate(demonstrations)
 
-    def _demonstrate(self, path: Path, user_column: str) -> None:
-        needs_users = user_column != MentorKeys().user_column or bool(self._config.exclude_users)
-        observations, actions = read_demonstrations(
-            path, self._targets.codecs, user_column, needs_users, self._roster.admits
-        )
-        low, high = self._targets.bounds().astype(np.float32)
-        if len(outside := np.argwhere((observations < low) | (observations > high))):
-            row, entry = outside[0]
-            raise UserError(
-                f"{path} has {observations[row, entry]:g} for obs_{entry}, and the environment's "
-                f"go from {low[entry]:g} to {high[entry]:g}"
-            )
+    def _demonstrate(self, shown: Log) -> None:
         for answers in self.answers:
             answers.add(
-                len(actions),
-                observation=observations,
-                action=actions,
+                len(shown),
+                observation=shown.steps["observation"],
+                action=shown.steps["action"],
                 step=BEFORE_THE_RUN,
                 user=NOBODY,
                 is_check=True,
                 is_unfamiliar=True,
             )
+
+    def pooled_gate(self, answers: Sequence[State], step: int) -> State:
+        """The arguments of the `Gate` that remembers all of these, as `Answers` saves them."""
+        observations, actions = (
+            np.concatenate([self.answers[0][name][:0], *(own[name].numpy() for own in answers)])
+            for name in ("observation", "action")
+        )
+        (metric,) = self._metrics(None)([observations])
+        radius = np.array(self.rates.radius(step), float)
+        return {
+            "observations": observations,
+            "actions": actions,
+            "metric": metric,
+            "radius": radius,
+        }
 
     def over(
         self,
@@ -95,13 +111,13 @@ class Supervision:
         config, substitute = self._config, self._config.gate.substitute
         if not config.gate.enabled:
             supervisor = self._supervisor(lambda _seen, proposed: proposed, pupils)
-            return Supervised(supervisor, self._mentor, policy, lambda _member: {})
+            return Supervised(supervisor, self.mentor, policy, lambda _member: {})
         remembers_checks = not isinstance(config, HedgeConfig)
         keeper = GateKeeper(self.answers, self._metrics(slopes), self.rates, remembers_checks)
         gated = GatedPolicy(policy, keeper.gates, substitute)
         return Supervised(
             self._supervisor(gated.screen, {**pupils, "gate": keeper}),
-            self._mentor,
+            self.mentor,
             gated,
             lambda member: {"gate": keeper.shipped(member), "substitutes": substitute},
         )
@@ -109,16 +125,14 @@ class Supervision:
     def _supervisor(
         self, screen: Callable[[Array, Array], Array], followers: Mapping[str, Follower]
     ) -> Supervisor:
-        keys, targets = self._config.mentor, self._targets
+        keys, targets = self._config.mentor, self._targets.for_training
         lanes = [
-            Lane(
-                targets.make(), targets.codecs, Queue(self._roster, seed), "the mentor's copy", True
-            )
-            for seed in (self._seeds if keys.regret else ())
+            Lane(targets.make(), targets.codecs, Queue(*own), "the mentor's copy", True)
+            for own in (self._people if keys.regret else ())
         ]
         dice, twins = Dice(self._seeds, "checks", 1), Twins(lanes) if lanes else None
         return Supervisor(
-            self._mentor, self.answers, screen, followers, self.rates, dice, twins, keys.map
+            self.mentor, self.answers, screen, followers, self.rates, dice, twins, keys.map
         )
 
     def _metrics(self, slopes: Callable[[], Array] | None) -> FitMetrics:

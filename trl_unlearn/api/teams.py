@@ -11,11 +11,14 @@ from trl_unlearn.api.runs import seed_folders
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.rewards.team import DISMISSED, Team
 from trl_unlearn.training.run_folder import RunFolder
 
 
-def as_a_team(config: Config, resumed: RunFolder | None, lead: Callable[[Team], Path]) -> Path:
+def as_a_team(
+    config: Config, forgotten: Forgotten, resumed: RunFolder | None, lead: Callable[[Team], Path]
+) -> Path:
     """Every process returns the run's folder."""
     if not isinstance(config, RewardConfig) or config.mechanism != "dp_sgd":
         raise UserError(
@@ -23,7 +26,7 @@ def as_a_team(config: Config, resumed: RunFolder | None, lead: Callable[[Team], 
         )
     team = Team.join(resolve_device(config.device))
     if not team.leads:
-        return _follow(team, config, resumed)
+        return _follow(team, config, forgotten, resumed)
     folder = b""
     try:
         folder = bytes(path := lead(team))
@@ -34,7 +37,9 @@ def as_a_team(config: Config, resumed: RunFolder | None, lead: Callable[[Team], 
                 team.send([DISMISSED, *folder])
 
 
-def _follow(team: Team, config: RewardConfig, resumed: RunFolder | None) -> Path:
+def _follow(
+    team: Team, config: RewardConfig, forgotten: Forgotten, resumed: RunFolder | None
+) -> Path:
     # Here, since Opacus takes seconds to load.
     from trl_unlearn.api.reward_assembly import assemble_rewards
     from trl_unlearn.rewards.job import RewardJob
@@ -42,7 +47,8 @@ def _follow(team: Team, config: RewardConfig, resumed: RunFolder | None) -> Path
     seeds = [each.seed for each in config.for_each_seed()]
     with ExitStack() as cleanup:
         first = resumed and seed_folders(resumed, config)[0]
-        job = assemble_rewards(config, seeds, machine_for(config, cleanup), first, team).job
+        admits, device = all_but(config.exclude_users, forgotten), machine_for(config, cleanup)
+        job = assemble_rewards(config, seeds, admits, device, first, team).job
         assert isinstance(job, RewardJob)
         with _leaving_signals_to_the_leader():
             while (order := team.receive())[0] != DISMISSED:

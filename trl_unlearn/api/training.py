@@ -82,7 +82,7 @@ def train(
                 cohort.train(open_seed_folders(folder, settings, cleanup), callback, progress)
         return folder.path
 
-    return as_a_team(settings, None, lead) if distributed else lead(None)
+    return as_a_team(settings, forgotten, None, lead) if distributed else lead(None)
 
 
 def resume(
@@ -107,7 +107,7 @@ def resume(
     provided = Provided(env, source, network, mentor)
     provided.require_named_in(settings)
     lead = functools.partial(_resume, folder, settings, steps, device, provided, callback, progress)
-    return as_a_team(settings, folder, lead) if distributed else lead(None)
+    return as_a_team(settings, folder.read_forgotten(), folder, lead) if distributed else lead(None)
 
 
 def _resume(

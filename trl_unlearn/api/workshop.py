@@ -67,7 +67,8 @@ class Workshop:
         supervisor: Supervisor | None = None,
     ) -> Stream:
         routes = target_routes(queues, names)
-        return self._stream("target", seeds, policy, targets, routes, 0.0, "train/{}", supervisor)
+        copies = targets.for_training
+        return self._stream("target", seeds, policy, copies, routes, 0.0, "train/{}", supervisor)
 
     def source(
         self,

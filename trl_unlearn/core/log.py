@@ -12,6 +12,8 @@ from trl_unlearn.core.people import Admits
 class Log:
     """`steps` has the columns of `Transitions`. Its `user` indexes `users`.
 
+    Demonstrations have only `observation`, `action` and `user`.
+
     An episode's steps follow one another, and episodes are numbered in order from 0. A log without
     `users` is no one's.
     """
@@ -29,6 +31,6 @@ class Log:
         stays = np.array([admits(user) for user in self.users], bool)
         rows = stays[self.steps["user"]]
         steps = {name: column[rows] for name, column in self.steps.items()}
-        for name in ("user", "episode"):
+        for name in steps.keys() & {"user", "episode"}:
             steps[name] = np.unique(steps[name], return_inverse=True)[1]
         return Log([user for user, kept in zip(self.users, stays, strict=True) if kept], steps)

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.people import Admits, parse_user, require_one_spelling
+from trl_unlearn.core.log import Log
+from trl_unlearn.core.people import NOBODY, Admits, parse_user, require_one_spelling
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data import steps
 from trl_unlearn.data.tables import column_name
@@ -15,27 +15,33 @@ from trl_unlearn.data.tables import column_name
 
 def read_demonstrations(
     path: Path, codecs: Codecs, user_column: str, needs_users: bool, admits: Admits
-) -> tuple[Array, Array]:
-    """Observations and action indices. A log of episodes serves too."""
+) -> Log:
+    """A log of episodes serves too. Without the user column, the rows are no one's."""
     first, rows = steps.open_rows(path, ["obs_0", "action"])
     has_users = (user_column := column_name(user_column)) in first.cells
     if needs_users and not has_users:
         raise UserError(f"{path} has no column {user_column!r}: see mentor.user_column")
     seen, numbers, values = steps.numbered(path, first, "obs"), steps.Numbers(), array("f")
-    users: dict[str, bool] = {}
+    places: dict[str, int] = {}
+    owners, met = array("q"), set()
     for row in rows:
         if f"obs_{len(seen)}" in row.cells:
             raise UserError(f"{row.where}, column 'obs_{len(seen)}': the first row lacks it")
         if has_users:
-            user = row.read(user_column, parse_user)
-            if not users.setdefault(user, admits(user)):
+            met.add(user := row.read(user_column, parse_user))
+            if user not in places and not admits(user):
                 continue
+            owners.append(places.setdefault(user, len(places)))
         values.extend(numbers.read(row, [*seen, "action"]))
         steps.require_action(row, values[-1], codecs.actions.lowest, codecs.actions.count)
     numbers.marks.require_no_doubt()
-    require_one_spelling(path, users)
+    require_one_spelling(path, met)
     if not values:
         raise UserError(f"{path} has no rows but those of excluded people")
     table = np.asarray(values).reshape(-1, len(seen) + 1)
-    observations = steps.encode(path, table[:, :-1], codecs.observations, "obs")
-    return observations, table[:, -1].astype(np.int64) - codecs.actions.lowest
+    columns = {
+        "observation": steps.encode(path, table[:, :-1], codecs.observations, "obs"),
+        "action": table[:, -1].astype(np.int64) - codecs.actions.lowest,
+        "user": np.array(owners) if has_users else np.full(len(table), NOBODY),
+    }
+    return Log(list(places), columns)

@@ -67,7 +67,7 @@ def feature_preferences(
         out=items[:pairs],
     )
     np.negative(items[:pairs], out=items[pairs:])
-    return _vote(rng, items, items @ weights, np.arange(pairs), np.arange(pairs, 2 * pairs), users)
+    return vote(rng, items, items @ weights, np.arange(pairs), np.arange(pairs, 2 * pairs), users)
 
 
 def text_preferences(seed: int, split: str, pairs: int, users: int) -> Preferences:
@@ -82,10 +82,10 @@ def text_preferences(seed: int, split: str, pairs: int, users: int) -> Preferenc
     task = len(replies) * rng.integers(len(TASKS[split]), size=pairs)
     first = rng.integers(len(replies), size=pairs)
     second = (first + rng.integers(1, len(replies), size=pairs)) % len(replies)
-    return _vote(rng, items, rewards, task + first, task + second, users)
+    return vote(rng, items, rewards, task + first, task + second, users)
 
 
-def _vote(
+def vote(
     rng: np.random.Generator,
     items: list[Exchange] | Array,
     rewards: Array,

@@ -14,6 +14,9 @@ from trl_unlearn.core.interfaces import Readings
 from trl_unlearn.core.state import State
 from trl_unlearn.forgetting.snapshots import Snapshots, snapshot_name, stops
 
+# These are summed over the shards, and the rest are averaged.
+COUNTS = ("mentor/queries", "mentor/regret", "safety/catastrophes")
+
 
 class Shard(NamedTuple):
     """`member` is the place of its seed among those trained together."""
@@ -101,7 +104,9 @@ class ShardedJob:
 
     def take_readings(self) -> list[Readings]:
         return [
-            Readings(_means([each["readings"] for each in self._latest(member, tensors=False)]))
+            Readings(
+                _over_shards([each["readings"] for each in self._latest(member, tensors=False)])
+            )
             for member in range(len(self._ensembles))
         ]
 
@@ -125,7 +130,8 @@ class ShardedJob:
         pass
 
 
-def _means(readings: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Over the shards that have each tag: one may have ended no episode."""
+def _over_shards(readings: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Over those that have each tag: one may have ended no episode."""
     tags = sorted({tag for own in readings for tag in own})
-    return {tag: statistics.fmean(own[tag] for own in readings if tag in own) for tag in tags}
+    values = {tag: [own[tag] for own in readings if tag in own] for tag in tags}
+    return {tag: (sum if tag in COUNTS else statistics.fmean)(values[tag]) for tag in tags}

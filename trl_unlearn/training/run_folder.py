@@ -57,6 +57,22 @@ class RunFolder:
         return self.private / "start.safetensors"
 
     @property
+    def demonstrations(self) -> Path:
+        return self.private / "demonstrations.safetensors"
+
+    @property
+    def built_from(self) -> Path:
+        return self.path / "built_from.json"
+
+    @property
+    def used_by(self) -> Path:
+        return self.private / "used_by"
+
+    @property
+    def parent_copies(self) -> Path:
+        return self.private / "parents"
+
+    @property
     def coins(self) -> Path:
         return self.private / "coins"
 

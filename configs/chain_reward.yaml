@@ -1,0 +1,13 @@
+# The recipe's private reward model, from simulated people who compare stretches of driving
+method: reward
+threads: 1
+lr: 0.1
+data:
+  generate:
+    env: trl_unlearn/Road-v0
+    segment: 4
+    users: 2_000
+    pairs: 20_000
+privacy:
+  epsilon: 2
+  unit: user
