@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
-from opacus.accountants import PRVAccountant
-from opacus.accountants.analysis import rdp
 from scipy import optimize, special
+
+from trl_unlearn.ops.from_opacus import PRVAccountant, rdp
 
 # Fractional orders are slow to compute under sampling, and matter only at a large epsilon.
 ORDERS = np.unique([1.05, 1.1, 1.25, 1.5, 1.75, 2.5, 3.5, *np.geomspace(2, 8192, 90).round()])

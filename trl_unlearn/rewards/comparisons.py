@@ -7,11 +7,11 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from opacus import GradSampleModule
 from torch import Tensor, nn
 from torch.nn import functional
 
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.ops.from_opacus import GradSampleModule
 from trl_unlearn.ops.losses import clipping_factor
 from trl_unlearn.ops.mechanisms import clipped_sum, sums_by_owner
 from trl_unlearn.rewards.labels import Labels, PairLoss
@@ -54,9 +54,8 @@ class LinearComparisons:
 
     def __init__(self, head: nn.Linear, differences: Tensor) -> None:
         self.differences = differences
-        self.weights = [
-            nn.Parameter(head.weight.detach()[0])
-        ]  # A view: training it trains the head.
+        # A view: training it trains the head.
+        self.weights = [nn.Parameter(head.weight.detach()[0])]
         self.pairs_per_pass = len(differences)
         self._norms = torch.linalg.vector_norm(differences, dim=1)
 

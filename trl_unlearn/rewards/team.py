@@ -82,7 +82,7 @@ class Team:
     @_talking()
     def add_gradients(self, optimiser: torch.optim.Optimizer) -> None:
         """They are clipped, and the leader's has the noise, so Opacus is left to do neither."""
-        from opacus.optimizers import DistributedDPOptimizer
+        from trl_unlearn.ops.from_opacus import DistributedDPOptimizer
 
         DistributedDPOptimizer(
             optimiser,

@@ -1,0 +1,18 @@
+"""All that we take from Opacus.
+
+Importing it calls `logging.basicConfig`, which would give the user's root logger Opacus's format
+and make their own later call do nothing. That call passes over a logger that has a handler.
+"""
+
+import logging
+
+logging.root.addHandler(_stand_in := logging.NullHandler())
+try:
+    from opacus import GradSampleModule
+    from opacus.accountants import PRVAccountant
+    from opacus.accountants.analysis import rdp
+    from opacus.optimizers import DistributedDPOptimizer
+finally:
+    logging.root.removeHandler(_stand_in)
+
+__all__ = ["DistributedDPOptimizer", "GradSampleModule", "PRVAccountant", "rdp"]
