@@ -112,12 +112,11 @@ class Encoder:
 
     def counts(self, table: Table) -> Counts:
         columns = table.columns | {TARGET: table.target}
-        return {
-            name: np.bincount(_places(code, columns[name]) + 1, minlength=_width(code) + 1)[
-                1:
-            ].tolist()
-            for name, code in self._listed().items()
-        }
+        counts = {}
+        for name, code in self._listed().items():
+            places = _places(code, columns[name])
+            counts[name] = np.bincount(places[places >= 0], minlength=_width(code)).tolist()
+        return counts
 
     def only(self, counts: Counts) -> "Encoder":
         """A category that no row has any more keeps its place, and loses its name."""
@@ -189,9 +188,8 @@ def _tally(column: Array) -> dict[str, Counter[str]]:
     cells, which = distinct(column)
     tally: dict[str, Counter[str]] = {}
     for cell, count in zip(cells, np.bincount(which).tolist(), strict=True):
-        tally.setdefault(fold(cell), Counter())[cell if isinstance(cell, str) else fold(cell)] += (
-            count
-        )
+        spelling = cell if isinstance(cell, str) else fold(cell)
+        tally.setdefault(fold(cell), Counter())[spelling] += count
     return tally
 
 
@@ -240,10 +238,8 @@ def _width(code: Code) -> int:
 
 def _places(code: Code, column: Array) -> Array:
     """-1 for a cell that is not listed."""
-    places, (cells, which) = (
-        {value: at for at, value in enumerate(code["values"])},
-        distinct(column),
-    )
+    places = {value: at for at, value in enumerate(code["values"])}
+    cells, which = distinct(column)
     found: Array = np.array([places.get(fold(cell), -1) for cell in cells], np.int64)[which]
     return found
 

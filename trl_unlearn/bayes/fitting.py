@@ -11,6 +11,7 @@ from trl_unlearn.bayes.natural import NaturalGradient
 from trl_unlearn.bayes.program import elbo
 from trl_unlearn.bayes.sites import sites_of
 from trl_unlearn.core.errors import RunError
+from trl_unlearn.core.moments import load_moments, moments_of
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State
 from trl_unlearn.ops.gaussians import LinAlgError
@@ -115,13 +116,12 @@ class Fit:
 
     def state(self) -> State:
         """All but the posterior."""
-        moments = {} if self._guide is None or self.is_done else self._adam.state_dict()["state"]
         return {
             "taken": self.taken,
             "elbo": self.elbo,
             "rows_visited": self.rows_visited,
             "natural": self._natural.state(),
-            "adam": {str(at): each for at, each in moments.items()},
+            "adam": {} if self._guide is None or self.is_done else moments_of(self._adam),
         }
 
     @classmethod
@@ -132,11 +132,7 @@ class Fit:
         fit._natural.load_state(state["natural"])
         if state["adam"]:
             fit._begin_flow()
-            moments = {
-                int(at): {name: value.clone() for name, value in each.items()}
-                for at, each in state["adam"].items()
-            }
-            fit._adam.load_state_dict(fit._adam.state_dict() | {"state": moments})
+            load_moments(fit._adam, state["adam"])
         return fit
 
 

@@ -94,9 +94,8 @@ class NaturalGradient:
             if divergence(aim, here.gaussian) < TOLERANCE:
                 self.has_converged = True
                 return
-            self._history = [*self._history, torch.stack([_flat(here.gaussian), _flat(aim)])][
-                -MEMORY:
-            ]
+            latest = torch.stack([_flat(here.gaussian), _flat(aim)])
+            self._history = [*self._history, latest][-MEMORY:]
             if len(self._history) > 1:
                 leap = self._measure(_extrapolated(here.gaussian, torch.stack(self._history)))
                 if _is_no_worse(leap, here):

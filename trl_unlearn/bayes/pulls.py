@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.state import State
+from trl_unlearn.core.state import State, as_arrays, as_tensors
 from trl_unlearn.core.table import find
 
 
@@ -28,13 +27,9 @@ class Pulls:
         return self.strengths[places], others
 
     def state(self) -> State:
-        return {
-            "prints": torch.tensor(self.prints.view(np.int64)),
-            "strengths": torch.tensor(self.strengths),
-        }
+        return as_tensors({"prints": self.prints.view(np.int64), "strengths": self.strengths})
 
     @classmethod
     def from_state(cls, state: State) -> "Pulls":
-        return cls(
-            state["prints"].numpy().view(np.uint64).copy(), state["strengths"].numpy().copy()
-        )
+        saved = as_arrays(state)
+        return cls(saved["prints"].view(np.uint64), saved["strengths"])

@@ -40,13 +40,8 @@ class Backbone:
     @property
     def head_name(self) -> str:
         layers = self.classifier.named_modules()
-        return str(
-            [
-                name
-                for name, each in layers
-                if isinstance(each, nn.Linear) and each.out_features == 1
-            ][-1]
-        )
+        linear = ((name, each) for name, each in layers if isinstance(each, nn.Linear))
+        return str([name for name, each in linear if each.out_features == 1][-1])
 
     def is_fixed(self, name: str) -> bool:
         return any(

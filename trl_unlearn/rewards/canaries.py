@@ -45,10 +45,8 @@ def _one_training(plan: Plan, tuning: Tuning, through_opacus: bool, present: Arr
     scorer = feature_scorer(directions.shape[1], [], tuning.seed)
     comparisons: Comparisons = LinearComparisons(scorer.head, chosen)
     if through_opacus:
-        take, rows = (
-            Inputs.from_features(torch.cat([chosen, -chosen]) / 2).take,
-            np.arange(len(owners)),
-        )
+        take = Inputs.from_features(torch.cat([chosen, -chosen]) / 2).take
+        rows = np.arange(len(owners))
         comparisons = NetworkComparisons(scorer, take, rows, rows + len(rows), PAIRS_PER_PASS)
     learner = RewardLearner(plan, scorer, comparisons, Units.from_keys(owners), tuning)
     for step in range(plan.steps):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.moments import load_moments, moments_of
 from trl_unlearn.core.seeding import derive_seed, generator
 from trl_unlearn.core.state import State
 from trl_unlearn.rewards.comparisons import Comparisons, passes
@@ -89,11 +90,7 @@ class DenseEstimator:
         return float(torch.stack(losses).sum().cpu()) / len(rows) if losses else None
 
     def state(self) -> State:
-        return {str(index): own for index, own in self._optimiser.state_dict()["state"].items()}
+        return moments_of(self._optimiser)
 
     def load_state(self, state: State) -> None:
-        moments = {
-            int(index): {name: value.clone() for name, value in own.items()}
-            for index, own in state.items()
-        }
-        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
+        load_moments(self._optimiser, state)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.state import State
+from trl_unlearn.core.state import State, as_arrays, as_tensors
 from trl_unlearn.ops.losses import clipping_factor
 from trl_unlearn.ops.mechanisms import gumbel_top_k, keep_largest, peel, project
 from trl_unlearn.rewards.comparisons import LinearComparisons, slopes
@@ -50,9 +50,8 @@ class BoundedGradients:
         """Each pair's share of the loss's slope at `weights`, and the mean loss."""
         support = np.flatnonzero(weights)
         margins = self._columns(support) @ self._on_device(weights[support].astype(np.float32))
-        return self._shares * slopes(self._loss, margins).nan_to_num(0.0), float(
-            self._loss(margins).mean().cpu()
-        )
+        loss = float(self._loss(margins).mean().cpu())
+        return self._shares * slopes(self._loss, margins).nan_to_num(0.0), loss
 
     def everywhere(self, pair_slopes: Tensor) -> Array:
         """One unit moves each entry by `clip` at most."""
@@ -111,10 +110,11 @@ class Pursuit:
         return others[gumbel_top_k(scores, self._sparsity, scale, self._secret)]
 
     def state(self) -> State:
-        return {"weights": torch.tensor(self._weights), "active": torch.tensor(self._active)}
+        return as_tensors({"weights": self._weights, "active": self._active})
 
     def load_state(self, state: State) -> None:
-        self._weights, self._active = (state[name].numpy().copy() for name in ("weights", "active"))
+        saved = as_arrays(state)
+        self._weights, self._active = saved["weights"], saved["active"]
 
 
 class DisjointBatches:
@@ -151,7 +151,7 @@ class DisjointBatches:
         return loss
 
     def state(self) -> State:
-        return {"step_of": torch.from_numpy(self._step_of)}
+        return as_tensors({"step_of": self._step_of})
 
     def load_state(self, state: State) -> None:
-        self._step_of = state["step_of"].numpy().copy()
+        self._step_of = as_arrays(state)["step_of"]

@@ -58,10 +58,8 @@ def text_scorer(
     head = copy.deepcopy(classifier.get_submodule(backbone.head_name))
     classifier.set_submodule(backbone.head_name, nn.Identity())
     if with_length:
-        head.weight, head.in_features = (
-            nn.Parameter(functional.pad(head.weight, (0, 1))),
-            head.in_features + 1,
-        )
+        head.weight = nn.Parameter(functional.pad(head.weight, (0, 1)))
+        head.in_features += 1
     head.requires_grad_(False).weight.requires_grad_()
     for weight in classifier.parameters():
         weight.requires_grad_(id(weight) not in frozen)
