@@ -78,9 +78,16 @@ class OptionalEnv(Env):
     """Gives the spaces, and is evaluated in. Null takes the spaces from the file."""
 
 
+class Added(Section):
+    path: str
+    step: Count
+
+
 class LoggedData(Section):
     path: str | None = None
     """The logged episodes. Null logs random play in `env.id`, or else in CartPole-v1."""
+    added: Annotated[list[Added], Field(max_length=10_000)] = []
+    """Later batches, each a `path` and the `step` at which it joins. `add` writes these."""
     user_column: str = "user_id"
     """The column that says whose each step is."""
     actions: Annotated[Count, Field(le=10_000)] | None = None
@@ -106,6 +113,10 @@ class LoggedConfig(ShardedConfig):
     def shard_steps(self, steps: int) -> int:
         """No environment is stepped, so `steps` is only a clock, and each shard has all of it."""
         return steps
+
+    def round_at(self, step: int) -> int:
+        """The snapshots that there are by then, the last of which may be a little later."""
+        return -(-step // self.snapshot_every)
 
     @model_validator(mode="before")
     @classmethod
@@ -134,7 +145,9 @@ class LoggedConfig(ShardedConfig):
             raise ValueError("with a logged source, set data.actions or env.id")
         if self.transfer.ratio_method == "known" and not self.env.id:
             raise ValueError("a known density ratio needs env.id")
-        if self.unlearning.slices > -(-self.steps // self.snapshot_every):
+        if any(self.round_at(each.step) >= self.round_at(self.steps) for each in self.data.added):
+            raise ValueError("data.added has a batch that would never join: raise steps")
+        if self.unlearning.slices > self.round_at(self.steps):
             raise ValueError(
                 "unlearning.slices is more than the snapshots, so some people would never join: "
                 "lower it, or raise steps"

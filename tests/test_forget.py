@@ -10,7 +10,7 @@ from toys import Clinic, Perceptron
 
 import trl_unlearn
 from trl_unlearn import RunError, UserError
-from trl_unlearn.api import forgetting
+from trl_unlearn.api import receipts
 from trl_unlearn.forgetting import replays
 from trl_unlearn.training import transaction
 from trl_unlearn.training.run_folder import RunFolder
@@ -222,7 +222,7 @@ def test_a_request_that_cannot_be_honoured_changes_nothing(train, settings, monk
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(forgetting.receipts, "write_receipt", full_disk)
+    monkeypatch.setattr(receipts, "write_receipt", full_disk)
     with pytest.raises(RunError, match=r"No space left on device; nothing in .* has changed"):
         trl_unlearn.forget(run, MARKED)
     assert contents(run) == before

@@ -235,7 +235,8 @@ def test_what_cannot_work_is_refused_before_any_folder(tmp_path):
         ([*PUPIL, {"mentor.demonstrations": wrong, "exclude_users": ["a"]}], "no column 'user_id'"),
         ([TINY, "gate.radius=1"], "need mentor.id"),
         ([TINY, GATED, "gate.distance=learned"], "needs method=mentored"),
-        ([TINY, GATED, "method=sharded"], "takes no mentor"),
+        ([TINY, GATED, "method=logged"], "takes no mentor"),
+        ([TINY, GATED, "method=sharded", {"mentor.demonstrations": wrong}], "every shard"),
         (["ask_for_help_cartpole", "method=hedge"], "needs a finite box"),
     ):
         with pytest.raises(UserError, match=cause):

@@ -17,6 +17,7 @@ from trl_unlearn.core.version import VERSION
 
 if TYPE_CHECKING:
     from trl_unlearn.agents.policy import Agent
+    from trl_unlearn.api.adding import add
     from trl_unlearn.api.auditing import audit
     from trl_unlearn.api.bayes_models import BayesModel
     from trl_unlearn.api.comparing import compare
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from trl_unlearn.api.forgetting import forget
     from trl_unlearn.api.loading import load
     from trl_unlearn.api.predicting import predict
+    from trl_unlearn.api.recipes import recipe
     from trl_unlearn.api.reward_models import RewardModel
     from trl_unlearn.api.sweeping import sweep
     from trl_unlearn.api.training import resume, train
@@ -37,6 +39,7 @@ __all__ = [
     "RewardModel",
     "RunError",
     "UserError",
+    "add",
     "audit",
     "compare",
     "configs",
@@ -46,6 +49,7 @@ __all__ = [
     "forget",
     "load",
     "predict",
+    "recipe",
     "resume",
     "sweep",
     "train",
@@ -56,6 +60,7 @@ _LAZY = {
     "Agent": ("agents.policy", "Agent"),
     "BayesModel": ("api.bayes_models", "BayesModel"),
     "RewardModel": ("api.reward_models", "RewardModel"),
+    "add": ("api.adding", "add"),
     "audit": ("api.auditing", "audit"),
     "compare": ("api.comparing", "compare"),
     "eval": ("api.evaluating", "evaluate"),
@@ -63,6 +68,7 @@ _LAZY = {
     "forget": ("api.forgetting", "forget"),
     "load": ("api.loading", "load"),
     "predict": ("api.predicting", "predict"),
+    "recipe": ("api.recipes", "recipe"),
     "resume": ("api.training", "resume"),
     "sweep": ("api.sweeping", "sweep"),
     "train": ("api.training", "train"),

@@ -119,6 +119,7 @@ def receipt(result: Mapping[str, Any]) -> None:
         print(f"People already forgotten: {result['already_forgotten']:,}.")
     if result["forgotten"]:
         print(f"People forgotten: {result['forgotten']:,}.")
+    if result["forgotten"] or result.get("was_out_of_date"):
         print(f"The guarantee is {result['guarantee']}, relative to {result['relative_to']}.")
         if "method" in result:
             at = f", at lambda {result['lambda']:.3g}" if "lambda" in result else ""
@@ -126,9 +127,49 @@ def receipt(result: Mapping[str, Any]) -> None:
         if "reason" in result:
             print(result["reason"])
         _cost(result)
-        print("Not reached:", *(f"  {each}" for each in result["outside"]), sep="\n")
+        if "privacy" in result:
+            _privacy_spent(result["privacy"])
+        print("Not reached:", *(f"  {printable(each)}" for each in result["outside"]), sep="\n")
     if result["receipt"]:
         print(f"Receipt: {printable(result['receipt'])}")
+    _descendants(result)
+
+
+def _privacy_spent(privacy: Mapping[str, Any]) -> None:
+    print(
+        f"The new model has epsilon {privacy['epsilon']:.4g} for each {privacy['unit']}. If all "
+        f"{privacy['fits']} fits were released, that adds up to epsilon "
+        f"{privacy['total_epsilon']:.4g} and delta {privacy['total_delta']:.3g}."
+    )
+
+
+def _descendants(result: Mapping[str, Any]) -> None:
+    for path, own in result["rebuilt"].items():
+        print(printable(f"Rebuilt {path}: {own['guarantee']}, in {own['cost']['steps']:,} steps."))
+    if result["out_of_date"]:
+        print("Out of date, until this command is given with --rebuild:")
+        table({f"  {path}": why for path, why in result["out_of_date"].items()})
+    for path in result["not_found"]:
+        print(printable(f"{path} was built from this run, and is no longer there."))
+
+
+def recipe(result: Mapping[str, Any]) -> None:
+    receipt(result["receipt"])
+    returns, share = result["returns"], result["share"]
+    print(f"\nReturns, with {result['people']:,} voters at epsilon {result['epsilon']:g}:")
+    table(
+        {
+            "  random play": f"{returns['random']:6.2f}    0%",
+            "  the agent on the true reward": f"{returns['true_reward']:6.2f}  100%",
+            "  on the private reward": f"{returns['before']:6.2f}  {share['before']:4.0%}",
+            "  on that, after the deletion": f"{returns['after']:6.2f}  {share['after']:4.0%}",
+        }
+    )
+    print(
+        f"It trained with {result['questions']:,.0f} questions to the mentor, and "
+        f"{result['catastrophes']:,.0f} catastrophes."
+    )
+    print(f"Curves: tensorboard --logdir {printable(shlex.quote(result['folder']))}")
 
 
 def _cost(result: Mapping[str, Any]) -> None:
@@ -137,6 +178,8 @@ def _cost(result: Mapping[str, Any]) -> None:
         print(
             f"It took {cost['updates']:,} updates; retraining takes {cost['updates_to_retrain']:,}."
         )
+    elif "steps" in cost:
+        print(f"It took all of the run's {cost['steps']:,} steps again.")
     elif "rows_visited" in cost:
         print(
             f"It visited {cost['rows_visited']:,} rows; retraining visits about "

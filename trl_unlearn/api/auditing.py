@@ -22,6 +22,7 @@ def audit(
     env: Any = None,
     source: Any = None,
     network: Any = None,
+    mentor: Any = None,
 ) -> dict[str, Any]:
     """Test what a run claims, and leave it as it is. `refuted` says whether the claim fails.
 
@@ -39,7 +40,7 @@ def audit(
     if data is not None:
         raise UserError("only a Bayesian run is audited on a file")
     if isinstance(config, ShardedConfig):
-        return audit_sharded(folder, config, Provided(env, source, network), trials)
+        return audit_sharded(folder, config, Provided(env, source, network, mentor), trials)
     if not isinstance(config, RewardConfig):
         raise UserError(
             f"{folder.path} is not a reward model, a sharded agent or a Bayesian model, and has no "

@@ -135,9 +135,13 @@ def stored_splits(config: BayesConfig, folder: RunFolder) -> dict[str, Table]:
     return {name: load_table(path) for name, path in paths.items()}
 
 
-def admitted(table: Table, admits: Admits, is_test: bool = False) -> Table:
+def names_people(table: Table, is_test: bool) -> bool:
     """A held-out row's number is not that of a training row."""
-    return table if is_test and not table.is_named else table.take(table.owned_by(admits))
+    return table.is_named or not is_test
+
+
+def admitted(table: Table, admits: Admits, is_test: bool = False) -> Table:
+    return table.take(table.owned_by(admits)) if names_people(table, is_test) else table
 
 
 def labelled(table: Table) -> Table:

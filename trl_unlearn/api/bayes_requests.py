@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from trl_unlearn.api.bayes_data import Kinds, Source, labelled, stored_splits
+from trl_unlearn.api.bayes_data import Kinds, Source, labelled, names_people, stored_splits
 from trl_unlearn.api.revisions import Erasure
 from trl_unlearn.api.runs import read_model
 from trl_unlearn.bayes.encoding import Encoder
@@ -24,8 +24,12 @@ METHODS = ("auto", "repair", "retrain", "subtract", "sites", "eubo", "reverse_kl
 
 @dataclass(frozen=True)
 class Request:
-    """`given` holds the rows of the operator's file, and `splits` those of the run."""
+    """`given` holds the rows of the operator's file, and `splits` those of the run.
 
+    `config` is the run's, with its task fixed.
+    """
+
+    config: BayesConfig
     users: frozenset[str]
     method: str
     threshold: float | None
@@ -33,11 +37,13 @@ class Request:
     given: Table | None
     source: Source
 
-    def owned(self, split: str, users: frozenset[str]) -> Array:
-        """Marks their rows. A held-out row's number is not that of a training row."""
+    def listed(self, split: str, users: frozenset[str]) -> dict[str, str]:
         table = self.splits[split]
-        listed = as_listed(table, users) if table.is_named or split == "train" else {}
-        return table.owned_by(listed.__contains__)
+        return as_listed(table, users) if names_people(table, split != "train") else {}
+
+    def owned(self, split: str, users: frozenset[str]) -> Array:
+        """Marks their rows."""
+        return self.splits[split].owned_by(self.listed(split, users).__contains__)
 
     def erased(self, marks: Array) -> Table:
         """Those of the marked training rows that have a target."""
@@ -93,7 +99,7 @@ def read_request(
         asked = asked or _owners(config, splits["train"], given, rows)
     elif config.data.path is None and not config.unlearning.keep_rows:
         given = source.split("train")
-    return Request(asked, method, threshold, splits, given, source)
+    return Request(with_its_task(config, folder), asked, method, threshold, splits, given, source)
 
 
 def _known_method(config: BayesConfig, method: str, threshold: float | None) -> str:

@@ -8,7 +8,7 @@ import torch
 from trl_unlearn.api.bayes_assembly import bayes_setup, count_rows, measurer
 from trl_unlearn.api.bayes_data import labelled
 from trl_unlearn.api.bayes_plans import plan
-from trl_unlearn.api.bayes_requests import Request, require_finished, with_its_task
+from trl_unlearn.api.bayes_requests import Request, require_finished
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.bayes.job import BayesJob
@@ -18,7 +18,6 @@ from trl_unlearn.bayes.unlearning import Unlearned, Unlearner
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State, load_state
-from trl_unlearn.data.ledger import as_listed
 from trl_unlearn.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -47,7 +46,8 @@ class BayesRevision:
         request: Request,
     ) -> None:
         require_finished(folder)
-        self._config, self._request = with_its_task(config, folder), request
+        self._request = request
+        self._config = config.model_copy(update={"model": request.config.model})
         self._unlearner = plan(self._config, provided, device)
         self._old = read_fitted(folder, self._unlearner)
         has_network = config.network.module or config.reward.backbone
@@ -59,13 +59,9 @@ class BayesRevision:
     def knows(self, users: frozenset[str]) -> set[str]:
         known = set()
         for name, table in self._request.splits.items():
-            if table.is_named or name == "train":
-                listed = as_listed(table, users)
-                known |= {listed[each] for each in listed.keys() & table.users}
+            listed = self._request.listed(name, users)
+            known |= {listed[each] for each in listed.keys() & table.users}
         return known
-
-    def replays_alike(self, users: frozenset[str]) -> bool:
-        return True
 
     def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
         config, request = self._config, self._request

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import torch
 
+from trl_unlearn.api.lineage import located
 from trl_unlearn.api.machine import library_versions, resolve_device, using_threads
 from trl_unlearn.api.progress import mean_metrics, progress_bar
 from trl_unlearn.api.provided import Provided
@@ -41,9 +42,14 @@ def assemble(
     cleanup: ExitStack,
     resumed: RunFolder | None = None,
     team: Team | None = None,
+    used: Config | None = None,
 ) -> "Cohort":
-    """It writes nothing. `resumed` is the folder of one of the seeds, unless the run is new."""
-    config, seeds, is_new = configs[0], [each.seed for each in configs], resumed is None
+    """It writes nothing. `resumed` is the folder of one of the seeds, unless the run is new.
+
+    `used` is the config with other places for its parents, or another device. It is not saved.
+    """
+    config = used.for_each_seed()[0] if used else located(configs[0], resumed)
+    seeds, is_new = [each.seed for each in configs], resumed is None
     device, admits = machine_for(config, cleanup), all_but(config.exclude_users, forgotten)
     # Each method is imported when it is needed, since its libraries take seconds to load.
     if isinstance(config, ShardedConfig):
@@ -80,7 +86,7 @@ class Cohort:
     """`configs` differ in their seed alone."""
 
     def __init__(self, configs: Sequence[Config], setup: Setup, device: torch.device) -> None:
-        self._configs, self._device = configs, device
+        self._configs, self._device, self.schedule = configs, device, setup.schedule
         self._setup, self._job, self._steps = setup, setup.job, setup.schedule.steps
 
     def train(
@@ -93,7 +99,7 @@ class Cohort:
         """Returns whether it reached the step `until`, which by default is the last."""
         job, setup, until = self._job, self._setup, self._steps if until is None else until
         recorders = [self._open(member, folder) for member, folder in enumerate(folders)]
-        trainer = Trainer(job, recorders, setup.schedule)
+        trainer = Trainer(job, recorders, self.schedule)
         if progress and setup.notice:
             print(setup.notice, file=sys.stderr)
 

@@ -9,7 +9,7 @@ from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.log import Log
+from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.people import Roster, all_but, deal
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, load_state
@@ -32,7 +32,10 @@ def steps_of_run(run: str) -> tuple[Log, Codecs]:
         raise UserError(f"{folder.path} has no private/ folder, which held its steps")
     codecs, config = Codecs.from_description(model["spaces"]), config.for_each_seed()[0]
     if isinstance(config, LoggedConfig):
-        return load_log(folder.log), codecs
+        log = load_log(folder.log)
+        return Log(
+            log.users, {name: log.steps[name] for name in log.steps if name != JOINS}
+        ), codecs
     roster = Roster(config.roster, all_but(config.exclude_users, folder.read_forgotten()))
     if isinstance(config, ShardedConfig):
         return _joined(_of_shards(folder, config, model, roster)), codecs

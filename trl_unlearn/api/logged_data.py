@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from trl_unlearn.api.environments import Copies
-from trl_unlearn.configs.sharded import LoggedConfig, LoggedData
+from trl_unlearn.configs.sharded import Added, LoggedConfig, LoggedData
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Admits, Queue, Roster
 from trl_unlearn.core.seeding import generator
-from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.training.lane import Lane, Step
@@ -28,25 +28,33 @@ def find_log(
         return load_log(folder.log)
     if folder and folder.model.exists():
         raise UserError(f"{folder.log} is missing")
-    data = config.data
     absent = set(config.exclude_users)
 
     def admits_and_notes(user: str) -> bool:
         absent.discard(user)
         return admits(user)
 
+    log = _first_batch(config, admits_and_notes, spaces)
+    for added in config.data.added:
+        codecs = spaces.codecs if spaces else spaces_of(log, config.data.actions or MAX_ACTIONS)
+        batch = read_batch(config, added, codecs).only(admits_and_notes)
+        log = log.followed_by(batch, config.round_at(added.step))
+    if absent and config.data.path is not None:
+        logger.warning("%s has no %.200s of exclude_users", config.data.path, sorted(absent))
+    return log
+
+
+def _first_batch(config: LoggedConfig, admits: Admits, spaces: Copies | None) -> Log:
+    data = config.data
     if data.path is not None:
-        log = read_log(
+        return read_log(
             Path(data.path).expanduser(),
             user_column=data.user_column,
             needs_users=data.user_column != LoggedData().user_column,
-            admits=admits_and_notes,
+            admits=admits,
             codecs=spaces.codecs if spaces else None,
             actions=data.actions,
         )
-        if absent:
-            logger.warning("%s has no %.200s of exclude_users", data.path, sorted(absent))
-        return log
     assert spaces is not None
     logger.warning("data.path is not set, so the log is of random play in %s", config.env.id)
     with spaces.first_use("in random play"):
@@ -54,6 +62,17 @@ def find_log(
     if not len(log):
         raise UserError("exclude_users leaves no one in the log")
     return log
+
+
+def read_batch(config: LoggedConfig, added: Added, codecs: Codecs) -> Log:
+    """Everyone's. It needs ids, since episodes counted from 0 would name the earlier people."""
+    return read_log(
+        Path(added.path).expanduser(),
+        user_column=config.data.user_column,
+        needs_users=True,
+        admits=lambda _user: True,
+        codecs=codecs,
+    )
 
 
 def _random_play(copies: Copies, episodes: int, max_steps: int) -> Log:

@@ -9,6 +9,7 @@ import torch
 from trl_unlearn.api.environments import Copies
 from trl_unlearn.api.noisy_assembly import assemble_noisy
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.receipts import NOT_REPLAYED
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.core.people import Admits, Roster, is_place_number
@@ -60,7 +61,7 @@ class NoisyRevision:
         places = len(self._learner.episodes.lengths)
         return {user for user in users if is_place_number(user) and int(user) < places}
 
-    def replays_alike(self, users: frozenset[str]) -> bool:
+    def _replays_alike(self, users: frozenset[str]) -> bool:
         episodes, checked = self._learner.episodes, set(replays.spread(self._learner.played))
         visits = self._roster.visits(self._config.seed, skip_empty=False)
         played = (
@@ -78,6 +79,7 @@ class NoisyRevision:
 
     def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
         """Any replay is over before a file is written, so no file's time shows whether one ran."""
+        claim = {} if self._replays_alike(users) else {"reason": NOT_REPLAYED}
         learner, played, self._gone = self._learner, self._learner.played, users
         owners = itertools.islice(self._roster.places(), played)
         places = [place for place, user in enumerate(owners) if user in users]
@@ -88,4 +90,4 @@ class NoisyRevision:
         is_finished = self._step == self._config.steps
         step = self._step if is_finished else played * self._config.planner.horizon
         setup = self._setup._replace(label="forgetting", notice="")
-        return Revised(setup, step, [], cost, {"episodes_replayed": replayed})
+        return Revised(setup, step, [], cost, {"episodes_replayed": replayed}, claim)

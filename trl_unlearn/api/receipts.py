@@ -2,11 +2,11 @@
 
 import datetime
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.api.revisions import Revised
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import write_text
 from trl_unlearn.training.run_folder import RunFolder
 
@@ -30,47 +30,79 @@ def totals(counts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def all_exact(run: RunFolder) -> bool:
-    """A later deletion builds on what the earlier ones left."""
-    stored = (json.loads(path.read_bytes()) for path in _receipts(run))
-    return all(receipt["guarantee"] == "exact" for receipt in stored)
-
-
-def _receipts(run: RunFolder) -> list[Path]:
+def receipt_files(run: RunFolder) -> list[Path]:
     numbered = (path for path in run.receipts.glob("*.json") if path.stem.isdecimal())
     return sorted(numbered, key=lambda path: int(path.stem))
 
 
+def read_receipt(path: Path) -> dict[str, Any]:
+    try:
+        receipt: dict[str, Any] = json.loads(path.read_bytes())
+        if lacking := {"guarantee", "users", "relative_to", "cost", "outside"} - set(receipt):
+            raise ValueError(f"it lacks {min(lacking)!r}")
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+    return receipt
+
+
+def all_exact(run: RunFolder) -> bool:
+    """A later deletion builds on what the earlier ones left, back to the last retraining."""
+    is_exact = True
+    for receipt in map(read_receipt, receipt_files(run)):
+        is_exact = (is_exact or "rebuilt_for" in receipt) and receipt["guarantee"] == "exact"
+    return is_exact
+
+
+def privacy_spent(run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """Plain composition over every fit so far. `old` and `new` are the last two's statements.
+
+    Each counts for its whole budget, which an unfinished one may yet spend.
+    """
+    earlier = [read_receipt(path).get("privacy") for path in receipt_files(run)]
+    first = {"fits": 1, "total_epsilon": old["budget"], "total_delta": old["delta"]}
+    so_far = next(filter(None, reversed(earlier)), first)
+    return {
+        "unit": new["unit"],
+        "epsilon": new["budget"],
+        "delta": new["delta"],
+        "fits": so_far["fits"] + 1,
+        "total_epsilon": so_far["total_epsilon"] + new["budget"],
+        "total_delta": so_far["total_delta"] + new["delta"],
+    }
+
+
 def make_receipt(
-    hashes: Sequence[str], replays_alike: bool, relative_to: str, revised: Sequence[Revised]
+    hashes: Collection[str],
+    claim: Mapping[str, Any],
+    relative_to: str,
+    cost: Mapping[str, Any],
+    outside: Sequence[str],
 ) -> dict[str, Any]:
-    """It has the weakest of the seeds' claims."""
-    claims = [each.claim for each in revised] if replays_alike else [{"reason": NOT_REPLAYED}]
-    claim = max(claims, key=lambda each: len(each.get("reason", "")))
+    """`claim` has a `reason` if it is not exact. `outside` is what else was not reached."""
     return {
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "users": sorted(hashes),
         "guarantee": "approximate" if "reason" in claim else "exact",
         **claim,
         "relative_to": relative_to,
-        "cost": totals([each.cost for each in revised]),
-        "outside": OUTSIDE,
+        "cost": cost,
+        "outside": [*OUTSIDE, *outside],
     }
 
 
 def write_receipt(receipt: dict[str, Any], run: RunFolder, staged: RunFolder) -> str:
     """Returns its name."""
-    numbers = (int(path.stem) for path in _receipts(run))
+    numbers = (int(path.stem) for path in receipt_files(run))
     name = f"{max(numbers, default=0) + 1:04d}.json"
     staged.receipts.mkdir()
     write_text(staged.receipts / name, json.dumps(receipt, indent=2) + "\n")
     return name
 
 
-def earlier_receipt(run: RunFolder, hashes: Sequence[str]) -> dict[str, Any]:
+def earlier_receipt(run: RunFolder, hashes: Collection[str]) -> dict[str, Any]:
     """The last that covers any of these people. A run started from another's config has none."""
-    for path in reversed(_receipts(run)):
-        receipt: dict[str, Any] = json.loads(path.read_bytes())
+    for path in reversed(receipt_files(run)):
+        receipt = read_receipt(path)
         if set(hashes) & set(receipt["users"]):
             return receipt | {"receipt": str(path)}
     return {"receipt": None}

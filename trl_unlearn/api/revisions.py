@@ -43,7 +43,4 @@ class Revision(Protocol):
     def knows(self, users: frozenset[str]) -> set[str]:
         """Those who have come, or are yet to."""
 
-    def replays_alike(self, users: frozenset[str]) -> bool:
-        """Whether other people's episodes can be played the same way again."""
-
     def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised: ...

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from trl_unlearn.agents.policy import AveragedPolicy
-from trl_unlearn.api.forgetting import open_revision
 from trl_unlearn.api.models import averaged_policy
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import read_model, seed_folders
 from trl_unlearn.api.sharded_assembly import sharded_job
 from trl_unlearn.api.sharded_revision import ShardedRevision
 from trl_unlearn.api.sharding import Sharding
+from trl_unlearn.api.unlearning import open_revision
 from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array

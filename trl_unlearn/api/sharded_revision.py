@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from trl_unlearn.api.environments import Copies
+from trl_unlearn.api.receipts import NOT_REPLAYED
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.api.setup import Setup
 from trl_unlearn.api.sharded_assembly import keep_inputs, sharded_job, sharded_schedule
 from trl_unlearn.api.sharding import Sharding, shard_seed
 from trl_unlearn.api.workshop import source_visits
+from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Queue, Visit, is_place_number
@@ -89,7 +91,7 @@ class ShardedRevision:
     def records(self, shard: int, role: str) -> dict[str, Array]:
         return self.store.records(shard, self._stops, role)
 
-    def replays_alike(self, users: frozenset[str]) -> bool:
+    def _replays_alike(self, users: frozenset[str]) -> bool:
         """The people's own shards are checked, and others if those hold no one else."""
         sharding, own = self.sharding, self._shards_of(users)
         if not self.step or not own:
@@ -151,17 +153,33 @@ class ShardedRevision:
         if rest.description != self.sharding.description:
             clean = {shard: [] for shard in shards}
         names = [snapshot_name(shard, step) for shard, steps in clean.items() for step in steps]
-        kept = [self.store.path(name) for name in (*names, PRETRAINED) if name in self.store]
         done = [max(steps, default=0) for steps in clean.values()]
         cost = {
             "shards_rewound": sum(step < self.step for step in done),
             "updates": sum(self._updates(self.step) - self._updates(step) for step in done),
             "updates_to_retrain": len(shards) * self._updates(self.step),
         }
-        return rest, kept, cost
+        return rest, self._stored(names), cost
 
     def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
+        claim = {} if self._replays_alike(users) else {"reason": NOT_REPLAYED}
         rest, kept, cost = self.rewind(users)
+        return self._revised(rest, kept, self.step, "forgetting")._replace(cost=cost, claim=claim)
+
+    def grown(self, log: Log, longer: ShardedConfig) -> Revised:
+        """Up to the last snapshot of a `longer` run. Only a shard that had no one must catch up."""
+        step = self.step - self.step % longer.snapshot_every
+        steps = stops(step, longer.snapshot_every)
+        names = [
+            snapshot_name(at, each) for at in self.sharding.shards(self.seed) for each in steps
+        ]
+        return self._revised(self.sharding.grown(log, longer), self._stored(names), step, "adding")
+
+    def _stored(self, names: list[str]) -> list[Path]:
+        return [self.store.path(name) for name in (*names, PRETRAINED) if name in self.store]
+
+    def _revised(self, rest: Sharding, kept: list[Path], step: int, label: str) -> Revised:
+        """It trains only what the `kept` snapshots lack."""
         job = sharded_job(rest, [self.seed])
 
         def furnish(folder: RunFolder) -> None:
@@ -169,5 +187,5 @@ class ShardedRevision:
             keep_inputs(rest, folder)
 
         has_bar = not rest.config.mentor.is_a_person
-        setup = Setup(job, sharded_schedule(rest), "forgetting", furnish, has_bar=has_bar)
-        return Revised(setup, self.step, kept, cost, {})
+        setup = Setup(job, sharded_schedule(rest), label, furnish, has_bar=has_bar)
+        return Revised(setup, step, kept, {}, {})

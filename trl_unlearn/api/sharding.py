@@ -74,6 +74,12 @@ class Sharding:
             raise UserError("no one would be left in the log: delete the run's folder instead")
         return rest
 
+    def grown(self, log: Log, config: ShardedConfig) -> "Sharding":
+        """With more rows, which fit the same spaces."""
+        more = copy.copy(self)
+        more.log, more.config, more._shares = log, config, {}
+        return more
+
     @functools.cached_property
     def codecs(self) -> Codecs:
         if self._spaces:

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 from trl_unlearn.api.cohort import machine_for
 from trl_unlearn.api.crews import hire
+from trl_unlearn.api.lineage import located
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import open_run, seed_folders
 from trl_unlearn.api.sharded_assembly import keep_inputs, sharded_job
@@ -23,7 +24,7 @@ def train_shards(run: str, part: int | None, parts: int) -> None:
     folder, settings = open_run(run)
     assert isinstance(settings, ShardedConfig)
     configs, folders = settings.for_each_seed(), seed_folders(folder, settings)
-    config, seeds = configs[0], [each.seed for each in configs]
+    config, seeds = located(configs[0], folders[0]), [each.seed for each in configs]
     stores = [Snapshots(own.snapshots) for own in folders]
     with ExitStack() as cleanup:
         admits = all_but(config.exclude_users, folder.read_forgotten())

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trl_unlearn.api import lineage
 from trl_unlearn.api.cohort import assemble
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import (
@@ -71,6 +72,7 @@ def train(
             with creating(out):
                 if chosen:
                     chosen.require_unused()
+            parents = lineage.trace(settings)  # First, in case one forgets while it is read.
             cohort = assemble(settings.for_each_seed(), provided, forgotten, cleanup, team=team)
             with creating(out):
                 folder = chosen or claim_default_folder(config)
@@ -79,7 +81,8 @@ def train(
                 folder.write_forgotten(forgotten)
                 write_text(folder.config, config_text)
             with _resumable(folder), _summarising_seeds(folder, settings):
-                cohort.train(open_seed_folders(folder, settings, cleanup), callback, progress)
+                folders = open_seed_folders(folder, settings, cleanup, parents)
+                cohort.train(folders, callback, progress)
         return folder.path
 
     return as_a_team(settings, forgotten, None, lead) if distributed else lead(None)
@@ -215,7 +218,9 @@ def _resumable(folder: RunFolder) -> Iterator[None]:
         raise
 
 
-def open_seed_folders(folder: RunFolder, settings: Config, cleanup: ExitStack) -> list[RunFolder]:
+def open_seed_folders(
+    folder: RunFolder, settings: Config, cleanup: ExitStack, parents: Sequence[lineage.Parent] = ()
+) -> list[RunFolder]:
     """Each is locked too, since a seed's folder is a run that can be resumed by itself."""
     folders = seed_folders(folder, settings)
     if settings.seeds:
@@ -227,6 +232,8 @@ def open_seed_folders(folder: RunFolder, settings: Config, cleanup: ExitStack) -
             ):
                 own.write_forgotten(folder.read_forgotten())
                 write_text(own.config, to_yaml(config))
+    if not folder.built_from.exists() and not any(own.checkpoint.exists() for own in folders):
+        lineage.begin(parents or lineage.trace(settings), folder, folders)
     return folders
 
 

@@ -42,6 +42,7 @@ def _root(
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": training.train,
     "resume": training.resume,
+    "add": training.add,
     "sweep": training.sweep,
     "eval": using.evaluate,
     "compare": comparing.compare,
@@ -49,6 +50,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": using.export,
     "forget": forgetting.forget,
     "audit": forgetting.audit,
+    "recipe": training.recipe,
     "configs": training.configs,
 }
 for name, command in COMMANDS.items():

@@ -1,5 +1,7 @@
 """The commands that delete, and that check a claim."""
 
+import functools
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +9,7 @@ import typer
 
 from trl_unlearn import printing
 from trl_unlearn.cli.options import Json, OtherDevice, Quiet, Run
+from trl_unlearn.core.errors import NeedsConsentError
 
 
 def forget(
@@ -18,6 +21,13 @@ def forget(
         Path | None,
         typer.Option(metavar="FILE", help="An id on each line, or a table with a user_id column."),
     ] = None,
+    retrain: Annotated[
+        bool,
+        typer.Option("--retrain", help="Agree to training the run again, if it needs that."),
+    ] = False,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="Also train again the runs built from this one.")
+    ] = False,
     rows: Annotated[
         Path | None,
         typer.Option(
@@ -41,17 +51,28 @@ def forget(
     """Leave a run as if these people had never come."""
     from trl_unlearn.api import forgetting
 
-    receipt = forgetting.forget(
+    request = functools.partial(
+        forgetting.forget,
         run,
         users or [],
         users_file=users_file,
+        rebuild=rebuild,
         rows=rows,
         method=method,
         threshold=threshold,
         device=device,
         progress=not quiet,
     )
+    try:
+        receipt = request(retrain=retrain)
+    except NeedsConsentError as error:
+        question = f"{printing.printable(error.offer)}. Go on?"
+        if as_json or not sys.stdin.isatty() or not typer.confirm(question, err=True):
+            raise
+        receipt = request(retrain=True)
     (printing.as_json if as_json else printing.receipt)(receipt)
+    if rebuild and receipt["out_of_date"]:
+        raise typer.Exit(1)
 
 
 def audit(

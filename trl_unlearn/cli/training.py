@@ -52,6 +52,42 @@ def resume(
     _report(run, as_json)
 
 
+def add(
+    run: Run,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Logged episodes, with user ids.")],
+    steps: Annotated[
+        int | None, typer.Option(help="How much further to train. Half the first run if left out.")
+    ] = None,
+    device: OtherDevice = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Give a logged run a new batch of episodes, and train on."""
+    from trl_unlearn.api import adding
+
+    printing.run(adding.add(run, file, steps=steps, device=device, progress=not quiet), as_json)
+
+
+def recipe(
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="runs/recipe-TIME if left out.")
+    ] = None,
+    people: Annotated[int, typer.Option(help="How many vote, ten times each.")] = 2_000,
+    epsilon: Annotated[float, typer.Option(help="The privacy of each of them.")] = 2.0,
+    steps: Annotated[int | None, typer.Option(help="In place of the agents' own.")] = None,
+    seed: Annotated[int, typer.Option(help="Chooses the votes and the agents' luck.")] = 0,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Run the chain: votes, a private reward model, a mentored agent, a deletion."""
+    from trl_unlearn.api import recipes
+
+    result = recipes.recipe(
+        out=out, people=people, epsilon=epsilon, steps=steps, seed=seed, progress=not quiet
+    )
+    (printing.as_json if as_json else printing.recipe)(result)
+
+
 def _is_one_of_several() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 

@@ -8,6 +8,14 @@ class UserError(ValueError):
     """A mistake in a config, an argument or a folder. The command line exits with 2."""
 
 
+class NeedsConsentError(UserError):
+    """The request can be met only at a cost, which `offer` states."""
+
+    def __init__(self, offer: str) -> None:
+        super().__init__(f"{offer}. Agree to that with --retrain, or retrain=True in Python")
+        self.offer = offer
+
+
 class RunError(RuntimeError):
     """Training cannot go on, and the last checkpoint is intact. The command line exits with 1."""
 

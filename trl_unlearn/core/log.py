@@ -7,6 +7,9 @@ import numpy as np
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import Admits
 
+# The column that a log has once a batch was added: the round in which a row joins, or else 0.
+JOINS = "joins"
+
 
 @dataclass(frozen=True)
 class Log:
@@ -23,6 +26,18 @@ class Log:
 
     def __len__(self) -> int:
         return len(self.steps["user"])
+
+    def followed_by(self, batch: "Log", joins: int) -> "Log":
+        """A person who is in both keeps one place."""
+        places = {user: at for at, user in enumerate(dict.fromkeys(self.users + batch.users))}
+        first = {JOINS: np.zeros(len(self), np.int64)} | self.steps
+        second = batch.steps | {
+            "user": np.array([places[user] for user in batch.users], np.int64)[batch.steps["user"]],
+            "episode": batch.steps["episode"] + self.steps["episode"][-1] + 1,
+            JOINS: np.full(len(batch), joins),
+        }
+        steps = {name: np.concatenate([first[name], second[name]]) for name in first}
+        return Log(list(places), steps)
 
     def only(self, admits: Admits) -> "Log":
         """Numbered afresh, as if the others' rows had not been in the file."""

@@ -6,7 +6,7 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trl_unlearn.core.errors import UserError
@@ -43,20 +43,34 @@ def require_one_spelling(source: object, users: Collection[str]) -> None:
 
 @dataclass(frozen=True)
 class Forgotten:
-    """People known by a keyed hash alone. Without the key, no guess at an id can be checked."""
+    """People known by a keyed hash alone. Without the key, no guess at an id can be checked.
+
+    Some hashes may be under `other_keys`, those of the runs that this one was rebuilt for.
+    """
 
     key: str = field(default_factory=lambda: secrets.token_hex(32))
     hashes: frozenset[str] = frozenset()
+    other_keys: frozenset[str] = frozenset()
 
-    def hash_of(self, user: str) -> str:
-        text = user.encode(errors="surrogatepass")
-        return hashlib.blake2b(text, key=bytes.fromhex(self.key), digest_size=16).hexdigest()
+    def hashes_of(self, users: Collection[str]) -> set[str]:
+        return {_keyed(key, user) for key in (self.key, *self.other_keys) for user in users}
 
     def __contains__(self, user: str) -> bool:
-        return bool(self.hashes) and self.hash_of(user) in self.hashes
+        return bool(self.hashes) and not self.hashes.isdisjoint(self.hashes_of([user]))
 
     def adding(self, users: Iterable[str]) -> "Forgotten":
-        return Forgotten(self.key, self.hashes.union(map(self.hash_of, users)))
+        return replace(self, hashes=self.hashes.union(_keyed(self.key, user) for user in users))
+
+    def joining(self, others: Iterable["Forgotten"]) -> "Forgotten":
+        hashes, keys = self.hashes, self.other_keys
+        for other in others:
+            hashes, keys = hashes | other.hashes, keys | other.other_keys | {other.key}
+        return Forgotten(self.key, hashes, keys - {self.key})
+
+
+def _keyed(key: str, user: str) -> str:
+    text = user.encode(errors="surrogatepass")
+    return hashlib.blake2b(text, key=bytes.fromhex(key), digest_size=16).hexdigest()
 
 
 def all_but(excluded: Collection[str], forgotten: Forgotten) -> Admits:

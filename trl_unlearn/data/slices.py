@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.log import Log
+from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.people import deal
 from trl_unlearn.core.records import Batch, Steps
 from trl_unlearn.core.state import State
@@ -40,6 +40,8 @@ def deal_log(log: Log, seed: int, shards: int, slices: int) -> dict[int, Share]:
         np.array([deal(seed, purpose, user, piles) for user in log.users])[log.steps["user"]]
         for purpose, piles in (("shard", shards), ("slice", slices))
     )
+    if JOINS in log.steps:
+        slice_of = np.where(log.steps[JOINS] > 0, log.steps[JOINS], slice_of)
     order, shares = np.lexsort((slice_of, shard_of)), {}
     numbers, firsts = np.unique(shard_of[order], return_index=True)
     for number, rows in zip(numbers.tolist(), np.split(order, firsts[1:]), strict=True):

@@ -110,7 +110,9 @@ class RunFolder:
             return Forgotten()
         try:
             stored = json.loads(self._forgotten.read_bytes())
-            return Forgotten(bytes.fromhex(stored["key"]).hex(), frozenset(stored["hashes"]))
+            keys = stored["key"], *stored.get("other_keys", ())
+            key, *others = (bytes.fromhex(each).hex() for each in keys)
+            return Forgotten(key, frozenset(stored["hashes"]), frozenset(others))
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self._forgotten} is damaged: {error}") from error
 
@@ -118,6 +120,7 @@ class RunFolder:
         if forgotten.hashes:
             self.make_private()
             stored = {"key": forgotten.key, "hashes": sorted(forgotten.hashes)}
+            stored["other_keys"] = sorted(forgotten.other_keys)
             write_text(self._forgotten, json.dumps(stored))
 
     @property

@@ -24,6 +24,7 @@ def _written(run: RunFolder) -> set[Path]:
     partial = [*run.path.glob(".*.partial"), *run.private.glob(".*.partial")]
     files = {path for folder in (run.snapshots, run.audit, *partial) for path in _files(folder)}
     files |= {run.rows("train"), run.rows("test"), *run.private.glob(run.source_log("*").name)}
+    files |= {run.pairs("train"), run.pairs("test"), run.demonstrations}
     return files | {*run.path.glob(PREFIX + "*"), run.checkpoint, run.log, run.coins}
 
 
@@ -38,6 +39,9 @@ def require_no_links(root: RunFolder, runs: Sequence[RunFolder]) -> None:
             run.config,
             run.summary,
             run.model,
+            run.start,
+            run.parent_copies,
+            *run.parent_copies.glob("*"),
         }
         for path in sorted((parts | _written(run)) - {root.path}):
             if path.is_symlink():

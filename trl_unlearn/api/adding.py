@@ -1,0 +1,115 @@
+"""`add`."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.api.logged_data import read_batch
+from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.revisions import Revised
+from trl_unlearn.api.rewriting import holding, rewriting, write_revised
+from trl_unlearn.api.runs import seed_folders
+from trl_unlearn.api.sharded_revision import ShardedRevision
+from trl_unlearn.api.training import resume
+from trl_unlearn.api.unlearning import open_revision
+from trl_unlearn.configs.loading import load_config
+from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.people import all_but
+from trl_unlearn.core.report import Callback
+from trl_unlearn.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def add(
+    run: str | os.PathLike[str],
+    file: str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    device: str | None = None,
+    env: Any = None,
+    source: Any = None,
+    network: Any = None,
+    callback: Callback | None = None,
+    progress: bool = False,
+) -> Path:
+    """Give a finished `logged` run more episodes, train it `steps` further, and return its folder.
+
+    That is half its first length by default. Once the episodes are in, `resume` continues it.
+    """
+    provided = Provided(env, source, network)
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
+        raise UserError(f"steps should be a whole number, 1 or more; got {steps!r}")
+    with holding(run, "add") as (folder, config, cleanup):
+        if not isinstance(config, LoggedConfig):
+            raise UserError(
+                f"{folder.path} is a {config.method} run, and only a logged one, such as "
+                "exact_dqn_logged, takes more episodes"
+            )
+        if not folder.read_summary().get("finished"):
+            raise UserError(f"{folder.path} has not finished training: `resume` it first")
+        provided.require_named_in(config)
+        longer = _with_a_batch(folder, config, os.fspath(file), steps)
+        revised = _revised(folder, config, longer, provided, device, cleanup)
+        kept = {path for each in revised for path in each.kept}
+        with rewriting(folder, longer, folder.read_forgotten(), kept) as staged:
+            write_revised(staged, revised, device, progress)
+    passed = {"env": env, "source": source, "network": network}
+    return resume(folder.path, device=device, callback=callback, progress=progress, **passed)
+
+
+def _with_a_batch(
+    folder: RunFolder, config: LoggedConfig, path: str, steps: int | None
+) -> LoggedConfig:
+    start = config.round_at(config.steps) * config.snapshot_every
+    added = [*(each.model_dump() for each in config.data.added), {"path": path, "step": start}]
+    total = start + (steps or -(-config.planned_steps // 2))
+    longer = load_config(folder.config, config.lengthening(total), {"data.added": added})
+    assert isinstance(longer, LoggedConfig)
+    return longer
+
+
+def _revised(
+    folder: RunFolder,
+    config: LoggedConfig,
+    longer: LoggedConfig,
+    provided: Provided,
+    device: str | None,
+    cleanup: ExitStack,
+) -> Sequence[Revised]:
+    """Each seed's run so far, with the batch in its log."""
+    forgotten, revised, log = folder.read_forgotten(), [], None
+    for each, own in zip(config.for_each_seed(), seed_folders(folder, config), strict=True):
+        revision = open_revision(each, own, provided, forgotten, device, cleanup)
+        assert isinstance(revision, ShardedRevision)
+        sharding = revision.sharding
+        if log is None:
+            assert sharding.log is not None
+            batch = read_batch(longer, longer.data.added[-1], sharding.codecs)
+            rest = batch.only(all_but(config.exclude_users, forgotten))
+            _require_new(rest, sharding.log, longer.data.added[-1].path)
+            if left_out := len(batch.users) - len(rest.users):
+                logger.warning("people who are forgotten or excluded stay out: %d", left_out)
+            log = sharding.log.followed_by(rest, longer.round_at(longer.data.added[-1].step))
+        revised.append(revision.grown(log, longer))
+    return revised
+
+
+def _require_new(batch: Log, log: Log, path: str) -> None:
+    """The same file twice would count its people twice."""
+    if not len(batch):
+        raise UserError(f"{path} has no rows but those of forgotten or excluded people")
+    joins = log.steps.get(JOINS, np.zeros(len(log), int))
+    for rows in (joins == each for each in np.unique(joins)):
+        names = "observation", "action", "reward"
+        if all(np.array_equal(log.steps[name][rows], batch.steps[name]) for name in names):
+            owners = np.array(log.users)[log.steps["user"][rows]]
+            if np.array_equal(owners, np.array(batch.users)[batch.steps["user"]]):
+                raise UserError(f"the run already has the episodes of {path}")

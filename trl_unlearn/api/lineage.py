@@ -1,0 +1,257 @@
+"""Which runs a run was built from, and which were built from it.
+
+Both ends of a link hold the same random token and the way to the other. A path alone would take
+an unrelated run in the same place for the one that has gone.
+"""
+
+import logging
+import os
+import secrets
+import shutil
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from trl_unlearn.api.parents import SomeConfig, parents_named, pays_rewards, with_paths
+from trl_unlearn.api.receipts import receipt_files
+from trl_unlearn.api.runs import only_seed, open_run, parent_run, seed_folders
+from trl_unlearn.configs.loading import Config, to_yaml
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.files import replacing, write_text
+from trl_unlearn.core.state import load_state
+from trl_unlearn.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+class Way(BaseModel):
+    """The relative one holds if both runs were moved, and the other if only this one was."""
+
+    relative: str
+    absolute: str
+
+    @classmethod
+    def between(cls, here: RunFolder, there: RunFolder) -> "Way":
+        absolute = relative = str(there.path.resolve())
+        with suppress(ValueError):  # Another drive.
+            relative = Path(os.path.relpath(absolute, here.path.resolve())).as_posix()
+        return cls(relative=relative, absolute=absolute)
+
+    def ends(self, here: RunFolder) -> list[RunFolder]:
+        paths = here.path.resolve() / self.relative, Path(self.absolute)
+        return [RunFolder(path.resolve()) for path in paths]
+
+
+class Link(BaseModel):
+    """`given` is the config's value for `key`, which may name one `seed` of the parent.
+
+    `deletions` counts the parent's receipts then, and is None if nothing of people was taken.
+    """
+
+    key: str = Field(pattern=r"^\w+(\.\w+)+$")
+    given: str
+    way: Way
+    seed: int | None
+    token: str = Field(pattern=r"^[0-9a-f]+$")
+    deletions: int | None
+
+    def inside(self, parent: RunFolder) -> RunFolder:
+        return parent if self.seed is None else parent.of_seed(self.seed)
+
+
+LINKS = TypeAdapter(list[Link])
+
+
+class Parent(NamedTuple):
+    """`folder` is None if it cannot be found."""
+
+    link: Link
+    folder: RunFolder | None
+
+
+def built_from(folder: RunFolder) -> list[Link]:
+    try:
+        return LINKS.validate_json(folder.built_from.read_bytes())
+    except FileNotFoundError:
+        return []
+    except ValidationError as error:
+        raise UserError(f"{folder.built_from} is damaged: {error.errors()[0]['msg']}") from None
+
+
+def _note(parent: RunFolder, token: str) -> Path:
+    return parent.used_by / f"{token}.json"
+
+
+def find_parents(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Parent]:
+    """`known` are further runs to try, for a parent that has been moved by itself."""
+
+    def find(link: Link) -> RunFolder | None:
+        places = [*link.way.ends(folder), *known]
+        return next((each for each in places if _note(each, link.token).is_file()), None)
+
+    return [Parent(link, find(link)) for link in built_from(folder)]
+
+
+def outdated_by(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Link]:
+    """The links to parents that have forgotten someone since, or are out of date themselves."""
+    return [
+        link
+        for link, parent in find_parents(folder, known)
+        if parent and link.deletions is not None
+        if len(receipt_files(parent)) > link.deletions or outdated_by(parent, known)
+    ]
+
+
+def trace(config: Config) -> list[Parent]:
+    """For a run that is about to read its parents. One that it cannot read is reported then."""
+    parents = []
+    for key, given in parents_named(config).items():
+        with suppress(UserError):
+            named, settings = open_run(given)
+            root = parent_run(named) or named
+            link = Link(
+                key=key,
+                given=given,
+                way=Way.between(root, root),
+                seed=None if root == named else settings.seed,
+                token=secrets.token_hex(16),
+                deletions=len(receipt_files(root)) if _lends_people(key, named, settings) else None,
+            )
+            parents.append(Parent(link, root))
+    return parents
+
+
+def _lends_people(key: str, parent: RunFolder, config: Config) -> bool:
+    start = seed_folders(parent, config)[0].start
+    if key == "transfer.start" and start.exists():
+        return bool(load_state(start, tensors=False)["has_people"])
+    return True
+
+
+def begin(parents: Sequence[Parent], folder: RunFolder, seeds: Sequence[RunFolder]) -> None:
+    """The record at the top comes last, and vouches for the rest."""
+    register(parents, folder)
+    for own in seeds:
+        copy_rewards({link.key: link.inside(run).path for link, run in parents if run}, own)
+    for own in dict.fromkeys([*seeds, folder]):
+        record(parents, own)
+
+
+def register(parents: Sequence[Parent], child: RunFolder) -> None:
+    for link, parent in parents:
+        assert parent is not None
+        try:
+            parent.make_private()
+            parent.used_by.mkdir(exist_ok=True)
+            write_text(_note(parent, link.token), Way.between(parent, child).model_dump_json())
+        except OSError as error:
+            logger.warning(
+                "%s cannot be written (%s), so `forget` there will not name this run",
+                parent.path,
+                error.strerror,
+            )
+
+
+def record(parents: Sequence[Parent], folder: RunFolder, staged: RunFolder | None = None) -> None:
+    """In `folder`, or in the one that is to replace it."""
+    links = [
+        link.model_copy(update={"way": Way.between(folder, parent)}) if parent else link
+        for link, parent in parents
+    ]
+    if links:
+        write_text((staged or folder).built_from, LINKS.dump_json(links, indent=2).decode() + "\n")
+
+
+def copy_rewards(sources: Mapping[str, Path], folder: RunFolder) -> None:
+    """A run keeps the reward models that pay it, so that it goes on with what it began with."""
+    for key, path in sources.items():
+        if pays_rewards(key):
+            parent, config = open_run(path)
+            own, config = only_seed(parent, config), config.for_each_seed()[0]
+            folder.make_private()
+            folder.parent_copies.mkdir(exist_ok=True)
+            shutil.rmtree(folder.parent_copies / key, ignore_errors=True)
+            with replacing(folder.parent_copies / key) as path:
+                (copy := RunFolder(path)).path.mkdir()
+                shutil.copyfile(own.model, copy.model)
+                write_text(copy.config, to_yaml(config.model_copy(update={"exclude_users": []})))
+
+
+def located(config: SomeConfig, folder: RunFolder | None) -> SomeConfig:
+    """With each parent where this stored run finds it today: its own copy, or the parent's folder.
+
+    A key that was edited since, as `mentor.run` may be, stands as it is.
+    """
+    paths, named = {}, parents_named(config)
+    for link, parent in find_parents(folder) if folder and named else ():
+        if folder and named.get(link.key) == link.given:
+            if (copy := folder.parent_copies / link.key).is_dir():
+                paths[link.key] = copy
+            elif parent:
+                paths[link.key] = link.inside(parent).path
+    return with_paths(config, paths)
+
+
+class Descendants(NamedTuple):
+    """Each run comes after its parents. `missing` are the last known places of others."""
+
+    found: list[RunFolder]
+    missing: list[Path]
+
+
+def descendants(root: RunFolder) -> Descendants:
+    """The runs that have something of this one's people, at first hand or through others."""
+    root, order = RunFolder(root.path.resolve()), list[RunFolder]()
+    seen, missing = {root}, list[Path]()
+
+    def visit(parent: RunFolder) -> None:
+        for child in _children(parent, missing):
+            if child not in seen:
+                seen.add(child)
+                visit(child)
+                order.append(child)
+
+    visit(root)
+    return Descendants(order[::-1], missing)
+
+
+def _children(parent: RunFolder, missing: list[Path]) -> Iterator[RunFolder]:
+    """Its neighbours are looked at too, which finds a child that was renamed or copied."""
+    ways = {}
+    for note in sorted(parent.used_by.glob("*.json")):
+        try:
+            ways[note.stem] = Way.model_validate_json(note.read_bytes()).ends(parent)
+        except ValidationError as error:
+            raise UserError(f"{note} is damaged: {error.errors()[0]['msg']}") from None
+    places = {place for ends in ways.values() for place in ends}
+    for around in {parent.path.parent, *(each.path.parent for each in places)} if ways else ():
+        beside = around.glob(f"*/{parent.built_from.name}")
+        places |= {RunFolder(path.parent.resolve()) for path in beside}
+    for place in sorted(places, key=lambda each: each.path, reverse=True):
+        with suppress(UserError, OSError):  # A stranger's folder, or one that counts as missing.
+            own = [] if parent_run(place) else find_parents(place, [parent])
+            for link, _ in own:
+                ways.pop(link.token, None)
+            if any(found == parent and link.deletions is not None for link, found in own):
+                yield place
+    missing += dict.fromkeys(ends[0].path for ends in ways.values())
+
+
+def relatives(folder: RunFolder, config: Config, renewed: Collection[str] = ()) -> list[str]:
+    """The other runs that a deletion here does not reach, in a receipt's words."""
+    links = {link.key: link for link in built_from(folder)}
+    found, missing = descendants(folder)
+    return [
+        *(
+            f"{given}, and what this run took from it as its {key}: forget there, and rebuild"
+            for key, given in parents_named(config).items()
+            if key not in renewed and (key not in links or links[key].deletions is not None)
+        ),
+        *(
+            f"{Way.between(folder, child).relative}, which was built from this run, until rebuilt"
+            for child in (*found, *map(RunFolder, missing))
+        ),
+    ]

@@ -1,0 +1,104 @@
+"""Writes a stored run again as one step, for the commands that change what it has learned from."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from trl_unlearn.api.cohort import Cohort, machine_for
+from trl_unlearn.api.revisions import Revised
+from trl_unlearn.api.runs import open_run, parent_run, seed_folders, summarise_seeds
+from trl_unlearn.configs.agents import ActingConfig
+from trl_unlearn.configs.loading import Config, to_yaml
+from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.files import write_text
+from trl_unlearn.core.people import Forgotten
+from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.transaction import Transaction, require_no_links
+
+
+@contextmanager
+def holding(
+    run: str | os.PathLike[str], command: str
+) -> Iterator[tuple[RunFolder, Config, ExitStack]]:
+    """Locks the run and its seeds. A failure says what state it leaves them in."""
+    folder, _ = open_run(run)
+    if parent := parent_run(folder):
+        raise UserError(
+            f"{folder.path} is one seed of {parent.path}: {command} there, in all of them"
+        )
+    with ExitStack() as cleanup:
+        try:
+            cleanup.enter_context(folder.locked())
+            _, config = open_run(folder.path)  # Again, now that no one else can change it.
+            require_no_links(folder, runs := seed_folders(folder, config))
+            for own in runs if config.seeds else ():
+                cleanup.enter_context(own.locked())
+            yield folder, config, cleanup
+        except BaseException as error:
+            if Transaction(folder).is_committed:
+                outcome = f"the next command on {folder.path} finishes the change"
+            else:
+                outcome = f"nothing in {folder.path} has changed: run `{command}` again"
+            if isinstance(error, OSError | RunError):
+                raise RunError(f"{error}; {outcome}") from error
+            if not isinstance(error, UserError):
+                error.add_note(outcome)
+            raise
+
+
+@contextmanager
+def rewriting(
+    folder: RunFolder, config: Config, forgotten: Forgotten, kept: Collection[Path] = ()
+) -> Iterator[RunFolder]:
+    """Yields a folder with `config`, whose files then replace all of the run's but those `kept`."""
+    transaction, config = Transaction(folder), _unnamed(config, forgotten)
+    staged, configs = transaction.staged, list[Config](config.for_each_seed())
+    try:
+        transaction.begin()
+        each_seeds = dict(zip(seed_folders(staged, config), configs, strict=True))
+        for own, own_config in ({staged: config} | each_seeds).items():
+            own.path.mkdir(exist_ok=True)
+            write_text(own.config, to_yaml(own_config))
+            own.write_forgotten(forgotten)
+        yield staged
+        summarise_seeds(staged, config)
+        transaction.commit([folder, *seed_folders(folder, config)], kept)
+    finally:
+        if not transaction.is_committed:
+            transaction.discard()
+    transaction.finish()
+
+
+def _unnamed(config: Config, forgotten: Forgotten) -> Config:
+    update: dict[str, object] = {
+        "exclude_users": [user for user in config.exclude_users if user not in forgotten]
+    }
+    if isinstance(config, ActingConfig | NoisyConfig) and config.roster:
+        update["roster"] = [None if user and user in forgotten else user for user in config.roster]
+    return config.model_copy(update=update)
+
+
+def train_through(cohort: Cohort, folders: Sequence[RunFolder], step: int, progress: bool) -> None:
+    """With no checkpoint on the way, since a rewrite that is stopped is thrown away."""
+    cohort.schedule = dataclasses.replace(
+        cohort.schedule, checkpoint_every=0, checkpoint_seconds=math.inf
+    )
+    if not cohort.train(folders, None, progress, until=step):
+        raise RunError("it was interrupted")
+
+
+def write_revised(
+    staged: RunFolder, revised: Sequence[Revised], device: str | None, progress: bool
+) -> None:
+    """Speed is not logged: most of the work is skipped, and how much could tell of a person."""
+    _, config = open_run(staged.path)
+    configs: Sequence[Config] = config.for_each_seed()
+    for own, own_config, each in zip(seed_folders(staged, config), configs, revised, strict=True):
+        with ExitStack() as cleanup:
+            cohort = Cohort([own_config], each.setup, machine_for(own_config, cleanup, device))
+            cohort.schedule = dataclasses.replace(cohort.schedule, is_timed=False)
+            train_through(cohort, [own], each.step, progress)
