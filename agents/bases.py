@@ -33,7 +33,7 @@ class Linear:
 
     def __init__(self, codec: ObservationCodec) -> None:
         self._is_category = codec.is_category
-        self._expand = None if is_one_category(codec) else Features(codec)
+        self.expand = None if is_one_category(codec) else Features(codec)
 
     def fit(self, states: Array) -> dict[str, Array]:
         return {
@@ -43,10 +43,10 @@ class Linear:
 
     def design(self, fitted: dict[str, Array], states: Array) -> Dense:
         constant = np.ones((len(states), 1))
-        if self._expand is None:
+        if self.expand is None:
             return Dense(constant)
         standard = torch.from_numpy((states - fitted["centre"]) / fitted["spread"])
-        return Dense(np.hstack([constant, self._expand.forward(standard[None])[0].numpy()]))
+        return Dense(np.hstack([constant, self.expand.forward(standard[None])[0].numpy()]))
 
 
 class Table:

@@ -33,6 +33,12 @@ class Gate:
         else:
             self._by_action[action] = Neighbours(point[None])
 
+    def remembered(self) -> tuple[Array, Array]:
+        """The points that distances are measured to, and the action at each."""
+        points = [known.points for known in self._by_action.values()]
+        actions = np.array(list(self._by_action), np.int64).repeat([len(own) for own in points])
+        return np.vstack([np.empty((0, self.metric.shape[1])), *points]), actions
+
     def allows(self, observation: Array, action: int) -> bool:
         known = self._by_action.get(action)
         return known is not None and known.has_within(observation @ self.metric, self.radius)
@@ -42,21 +48,21 @@ class GatedPolicy:
     """Any policy, whose action is `ASK` where its member's gate does not allow it."""
 
     def __init__(self, policy: Policy, gates: Sequence[Gate], substitutes: bool) -> None:
-        self._policy, self._gates, self._substitutes = policy, gates, substitutes
+        self.policy, self.gates, self.substitutes = policy, gates, substitutes
 
     def q_values(self, observations: Array, step: int = 0) -> Array:
-        return self._policy.q_values(observations, step)
+        return self.policy.q_values(observations, step)
 
     def act(self, observations: Array, step: int = 0) -> Array:
-        return self.screen(observations, self._policy.act(observations, step))
+        return self.screen(observations, self.policy.act(observations, step))
 
     def screen(self, observations: Array, proposed: Array) -> Array:
         actions, ranking = proposed.copy(), None
-        for member, gate in enumerate(self._gates):
+        for member, gate in enumerate(self.gates):
             for at, action in enumerate(proposed[member].tolist()):
                 if gate.allows(seen := observations[member, at], action):
                     continue
-                if self._substitutes and ranking is None:
+                if self.substitutes and ranking is None:
                     ranking = np.argsort(-self.q_values(observations), kind="stable")
                 others = () if ranking is None else ranking[member, at].tolist()
                 allowed = (each for each in others if each != action and gate.allows(seen, each))

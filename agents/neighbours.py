@@ -13,6 +13,11 @@ ROUNDING = 1e-9
 LEAST_RECENT = 256
 
 
+def reach_of(radius: float) -> float:
+    """A point is within the radius if its distance is below this."""
+    return radius * (1 + ROUNDING) + ROUNDING
+
+
 class Neighbours:
     def __init__(self, points: Array) -> None:
         self._plant(points)
@@ -24,14 +29,19 @@ class Neighbours:
         if self._tree is None:
             self._recent[: len(points)], self._count = points, len(points)
 
+    @property
+    def points(self) -> Array:
+        recent = self._recent[: self._count]
+        return np.vstack([self._tree.data, recent]) if self._tree else recent
+
     def add(self, point: Array) -> None:
         self._recent[self._count] = point
         self._count += 1
         if self._count == len(self._recent):
-            self._plant(np.vstack([self._tree.data, self._recent]) if self._tree else self._recent)
+            self._plant(self.points)
 
     def has_within(self, point: Array, radius: float) -> bool:
-        reach = radius * (1 + ROUNDING) + ROUNDING
+        reach = reach_of(radius)
         if self._tree and self._tree.query(point, distance_upper_bound=reach)[0] < reach:
             return True
         gaps = self._recent[: self._count] - point

@@ -76,11 +76,11 @@ class PlanPolicy:
     """`plans` has each member's, and may change. A `hopeful` policy follows the bonus."""
 
     def __init__(self, blueprint: Blueprint, plans: Sequence[State], hopeful: bool) -> None:
-        self._blueprint, self._plans, self._hopeful = blueprint, plans, hopeful
+        self.blueprint, self.plans, self._hopeful = blueprint, plans, hopeful
 
     def q_values(self, observations: Array, step: int = 0) -> Array:
-        paired = zip(self._plans, observations, strict=True)
-        return np.stack([self._blueprint.q_values(*own, self._hopeful) for own in paired])
+        paired = zip(self.plans, observations, strict=True)
+        return np.stack([self.blueprint.q_values(*own, self._hopeful) for own in paired])
 
     def act(self, observations: Array, step: int = 0) -> Array:
         actions: Array = self.q_values(observations).argmax(-1)

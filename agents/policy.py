@@ -18,10 +18,10 @@ class GreedyPolicy:
     """Every member at once, on encoded observations `[members, n, size]`."""
 
     def __init__(self, network: QNetwork, device: torch.device) -> None:
-        self._network, self._device = network, device
+        self.network, self._device = network, device
 
     def _q_values(self, rows: Tensor) -> Tensor:
-        return self._network.forward(self._network.features.forward(rows))
+        return self.network.forward(self.network.features.forward(rows))
 
     def choose(self, rows: Tensor) -> Tensor:
         """As `act`, with nothing leaving the device."""

@@ -182,7 +182,6 @@ def test_the_commands(command, pairs_file):
     assert "Not covered" in out
     assert "--data" in command("eval", "run")[2]
     assert "on 50 pairs" in command("eval", "run", "--data", pairs_file)[1]
-    assert "only text reward models" in command("export", "run")[2]
 
     predicted = json.loads(command("predict", "run", pairs_file, "--json")[1])
     assert predicted["chosen_reward"] == load("run").score(np.load(pairs_file)["chosen"]).tolist()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from export_helpers import all_bytes, same_answers
 from helpers import contents, model_bytes, run_python, stop_at, summary
 from hypothesis import given
 from hypothesis import strategies as st
@@ -87,8 +88,9 @@ def test_the_length_feature_learns_that_longer_wins(train, tiny_model, tmp_path)
     settings = {"data.path": votes, "reward.length_feature": True, "batch_size": None}
     run = train("reward_text", tiny_text(tiny_model("bert")), settings)
     assert (np.diff(load(run).score(["a" * n for n in (20, 40, 80, 150)])) > 0.05).all()
-    with pytest.raises(UserError, match="cannot count tokens"):
-        export(run)
+    same_answers(run, exported := export(run))
+    assert "needs `trl_unlearn`" in (exported / "README.md").read_text()
+    assert str(tmp_path.parent).encode() not in all_bytes(exported)
 
 
 def test_micro_batches_bound_a_pass_and_leave_the_result(train, tiny_model, monkeypatch):
@@ -226,6 +228,9 @@ def test_a_new_process_gives_the_same_scores_and_an_export_trains_on(train, tiny
     assert json.loads(result.stdout)["reward"] == pytest.approx(load(run).score(TEXTS), abs=1e-6)
 
     exported = export(run, out=tmp_path / "new" / "model")
+    assert "Differentially private" in (exported / "README.md").read_text()
+    assert str(tmp_path.parent).encode() not in all_bytes(exported)
+    same_answers(run, exported)
     assert json.loads((exported / "privacy.json").read_text()) == summary(run)["privacy"]
     with pytest.raises(UserError, match="not an empty folder"):
         export(run, out=exported)

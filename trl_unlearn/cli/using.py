@@ -45,17 +45,15 @@ def export(
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="A new folder; RUN-export if left out.")
     ] = None,
+    format: Annotated[str, typer.Option(help="pt2 for torch.export, or onnx.")] = "pt2",
     as_json: Json = False,
 ) -> None:
-    """Write a text reward model as a one-label classifier for transformers and TRL."""
+    """Write what may be shipped of a run, with a model card that has its guarantees."""
     from trl_unlearn.api import exporting
 
-    folder = str(exporting.export(run, out=out))
+    folder = exporting.export(run, out=out, format=format)
     if as_json:
-        printing.as_json({"folder": folder})
+        printing.as_json({"folder": str(folder)})
     else:
-        print(
-            printing.printable(
-                f"Load it with AutoModelForSequenceClassification.from_pretrained({folder!r})"
-            )
-        )
+        card = folder / "README.md"
+        print(printing.printable(f"Exported. {card} says how to load it, and what it holds."))

@@ -17,12 +17,12 @@ class StateCodes:
     def __init__(self, codec: ObservationCodec) -> None:
         if any(leaf.counts is None for leaf in codec.leaves):
             raise UserError("the states are not discrete: set encoder.codes, to 64 for a start")
-        self._sizes = [int(n) for leaf in codec.leaves for n in np.ravel(leaf.counts)]  # type: ignore[arg-type]
-        self.count = math.prod(self._sizes)
+        self.sizes = [int(n) for leaf in codec.leaves for n in np.ravel(leaf.counts)]  # type: ignore[arg-type]
+        self.count = math.prod(self.sizes)
 
     def of(self, observations: Array) -> Array:
         codes = observations[..., 0].astype(np.int64)
-        for axis, size in enumerate(self._sizes[1:], 1):
+        for axis, size in enumerate(self.sizes[1:], 1):
             codes = codes * size + observations[..., axis].astype(np.int64)
         return codes
 
@@ -47,10 +47,10 @@ class SoftCodes:
     """A code is the softmax of `logits`, so its norm is at most 1 whatever the encoder."""
 
     def __init__(self, logits: Callable[[Array], Array], count: int) -> None:
-        self._logits, self.count = logits, count
+        self.logits, self.count = logits, count
 
     def of(self, observations: Array) -> Array:
-        logits = self._logits(observations.reshape(1, -1, observations.shape[-1]))
+        logits = self.logits(observations.reshape(1, -1, observations.shape[-1]))
         if not np.isfinite(logits).all():
             raise UserError("the encoder's output is not finite")
         codes: Array = softmax(logits.astype(float), -1)
@@ -77,11 +77,11 @@ class TablePolicy:
     """Greedy on `q[step, action, code]`. Past the horizon it acts as at the first step."""
 
     def __init__(self, codes: Codes, q: Array) -> None:
-        self._codes, self.q = codes, q
+        self.codes, self.q = codes, q
 
     def q_values(self, observations: Array, step: int = 0) -> Array:
         table = self.q[step if step < len(self.q) else 0]
-        return self._codes.read(table, self._codes.of(observations))
+        return self.codes.read(table, self.codes.of(observations))
 
     def act(self, observations: Array, step: int = 0) -> Array:
         actions: Array = self.q_values(observations, step).argmax(-1)

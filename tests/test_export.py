@@ -1,0 +1,239 @@
+import json
+import re
+import shutil
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from bayes_helpers import HER_TOWN, MARKED, Frozen, people, table_config, traces
+from export_helpers import all_bytes, program_in, same_answers
+from gymnasium import spaces
+from helpers import ROOT, TESTS, TINY, TINY_PLANNER, TINY_TRANSFER, run_python
+from markdown_it import MarkdownIt
+from reward_helpers import DENSE, SMALL
+from torch import nn
+from toys import Perceptron, Quiz
+
+import trl_unlearn
+from trl_unlearn import RunError, UserError, export
+from trl_unlearn.exporting.cards import History, model_card
+from trl_unlearn.exporting.programs import pickled_members
+
+BRIEF = {"steps": 30, "eval.every": 0}
+TRACK = {"device": "cpu", "steps": 150, "eval.every": 0}
+ODD_KEY = "a `key` <b>\n```"
+NESTED = spaces.Dict(
+    {
+        "picture": spaces.Box(0, 255, (9, 7, 3), np.uint8),
+        ODD_KEY: spaces.Tuple([spaces.Discrete(4, start=-2), spaces.Box(-1, 1, ())]),
+        "dials": spaces.MultiDiscrete([2, 3], start=[5, 1]),
+    }
+)
+NESTED_ACTIONS = spaces.Dict({"to": spaces.Discrete(3, start=7), "on": spaces.MultiBinary(2)})
+
+
+def stored(name, tmp_path):
+    return shutil.copytree(TESTS / "stored_runs" / f"format_1_{name}", tmp_path / name)
+
+
+def card(exported):
+    return (exported / "README.md").read_text()
+
+
+def example_in(exported):
+    tokens = MarkdownIt().parse(card(exported))
+    (block,) = (token.content for token in tokens if token.type == "fence")
+    return block
+
+
+@pytest.fixture(scope="module")
+def nested(tmp_path_factory):
+    out = tmp_path_factory.mktemp("nested") / "run"
+    settings = TINY, BRIEF, "network.dueling=true"
+    return trl_unlearn.train("dqn", *settings, env=Quiz(NESTED, NESTED_ACTIONS), out=out)
+
+
+@pytest.fixture(scope="module")
+def gated(tmp_path_factory):
+    out = tmp_path_factory.mktemp("gated") / "run"
+    settings = {"env.id": "trl_unlearn/Track-v0", "mentor.id": "env", "gate.radius": 0.3}
+    return trl_unlearn.train("dqn", TINY, TRACK, settings, out=out)
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("rwt_dqn/seed_1", "only by training again"),
+        ("sharded", "Deletions so far: 1, all exact"),
+        ("logged", "mean and spread of each entry"),
+        ("noisy", "`step`, int64 `[n]`"),
+        ("reward_sparse", "each **pair**, with **ε = 0.7445** and **δ = 1e-05**"),
+        ("bayes_flow", "the inducing points, which come from training rows"),
+        ("bayes_no_rows", "of which **1 approximate**"),
+    ],
+)
+def test_a_stored_run_of_each_kind(tmp_path, name, says):
+    kind, _, seed = name.partition("/")
+    run = stored(kind, tmp_path) / seed
+    shutil.rmtree(run / "private")
+    same_answers(run, exported := export(run))
+    assert says in card(exported)
+    assert "Later deletions do not reach this export" in card(exported)
+    for path in (tmp_path, ROOT, sys.prefix):
+        assert str(path).encode() not in all_bytes(exported)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "says"),
+    [
+        ("rwt_dqn_grid", [TINY_TRANSFER, "transfer.guard=true"], "no training rows"),
+        ("rwt_tabular_grid", [TINY_PLANNER], "the states that were visited"),
+        ("rwt_kernel_grid", [TINY_PLANNER, "transfer.guard=true"], "landmarks"),
+        ("exact_riverswim", [{"steps": 200, "eval.every": 0}], "not differentially private"),
+        ("ask_for_help_track", [TRACK], "every state that the gate remembers"),
+        ("ask_for_help_paper", [TRACK], "Where `ask` is false"),
+        ("reward_sparse", [SMALL, DENSE, "network.hidden=[5]"], "held-out metrics"),
+        ("bayes_reward", ["data.generate.rows=60", "model.prior_scale=1"], "The mean reward"),
+    ],
+)
+def test_other_learners(train, config, settings, says):
+    run = train(config, *settings)
+    same_answers(run, exported := export(run))
+    assert says in card(exported)
+
+
+def test_cards_and_programs_work_without_this_package(nested, gated, tmp_path):
+    folders = [export(run, out=tmp_path / run.parent.name) for run in (nested, gated)]
+    for run, exported in zip((nested, gated), folders, strict=True):
+        same_answers(run, exported)
+        assert "<b>" not in MarkdownIt().render(card(exported))
+    script = "import os, sys\nsys.modules['trl_unlearn'] = None\n"
+    for exported in folders:
+        script += f"os.chdir({str(exported)!r})\n{example_in(exported)}\n"
+    script += (
+        "seen = torch.rand(300, 2, dtype=torch.float64)\n"
+        "print([each.tolist() for each in (seen, *policy(seen))])"
+    )
+    result = run_python("-c", script)
+    assert result.returncode == 0, result.stderr
+    seen, actions, asks = json.loads(result.stdout.lower())
+    agent = trl_unlearn.load(gated)
+    assert actions == [agent.act(each) for each in seen]
+    assert asks == [agent.act_or_ask(each) == "ask" for each in seen]
+    assert 0 < sum(asks) < len(asks)
+
+    policy = program_in(folders[1])
+    assert [len(each) for each in policy(np.zeros((0, 2)))] == [0, 0]
+    with pytest.raises(Exception, match="shape"):
+        policy(np.zeros((4, 3)))
+
+
+def test_onnx(nested, gated, tmp_path):
+    for run in (nested, gated):
+        exported = export(run, out=tmp_path / run.parent.name, format="onnx")
+        same_answers(run, exported)
+        assert str(ROOT).encode() not in all_bytes(exported)
+    result = run_python("-c", example_in(exported) + "print(ask.dtype)", cwd=exported)
+    assert result.stdout == "bool\n", result.stderr
+
+
+class Branches(nn.Linear):
+    def __init__(self, input_shape, outputs):
+        super().__init__(input_shape[0], outputs)
+
+    def forward(self, rows):
+        return super().forward(rows if rows.sum() > 0 else -rows)
+
+
+def test_own_networks(train, tmp_path):
+    def network(shape, outputs):
+        return Perceptron(shape, outputs)
+
+    run = train("dqn", TINY, BRIEF, env=Quiz(spaces.Discrete(5, start=3)), network=network)
+    with pytest.raises(UserError, match="`network=` again"):
+        export(run)
+    same_answers(run, export(run, network=network), network=network)
+
+    run = train("dqn", TINY, BRIEF, "env.id=CartPole-v1", network=Branches)
+    with pytest.raises(UserError, match="must not branch") as refused:
+        export(run, out=tmp_path / "new" / "export")
+    assert "\n" not in str(refused.value)
+    assert not list((tmp_path / "new").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("target", "settings"),
+    [
+        ("spent", {"model.kind": "gp", "kernel.name": "matern52", "kernel.inducing": 6}),
+        ("bought", {"model.kind": "gp", "kernel.name": "matern32", "kernel.inducing": 6}),
+        ("bought", {"network": {"module": f"bayes_helpers:{Frozen.__name__}", "outputs": 3}}),
+    ],
+)
+def test_bayesian_models_on_raw_cells(train, tmp_path, brief_tuning, target, settings):
+    rows = people()
+    rows[0]["a"] = ""
+    run = train(table_config(tmp_path, target, ("a", "town", "income"), rows), settings)
+    same_answers(run, exported := export(run))
+    assert "the names of categories" in card(exported)
+    unknown = program_in(exported)(np.array([[0.5, 5e4, -1]]))
+    wanted = trl_unlearn.load(run).predict([[0.5, 5e4, "Oz"]], return_std=True)
+    np.testing.assert_allclose(unknown, wanted, rtol=1e-5)
+
+
+def test_free_text_needs_the_package_and_a_forgotten_person_is_gone(train, tmp_path):
+    rows = [row | {"<i>note": f"note {at} of {row['tier']}"} for at, row in enumerate(people())]
+    config = table_config(tmp_path, features=("a", "town", "<i>note"), rows=rows)
+    run = train(config, {"exclude_users": ["p17"], "seeds": [3]})
+    assert traces(export(run, out=tmp_path / "before")) == {HER_TOWN}
+    trl_unlearn.forget(run, [MARKED])
+    same_answers(run, exported := export(run))
+    assert not traces(exported)
+    assert not re.search(rb"p17|people\.csv", all_bytes(exported))
+    assert "needs `trl_unlearn`" in card(exported)
+    assert "Deletions so far: 1" in card(exported)
+    assert "<i>" not in MarkdownIt().render(card(exported))
+    with pytest.raises(UserError, match="no ONNX form"):
+        export(run, out=tmp_path / "onnx", format="onnx")
+
+
+def test_the_card_adds_up_refits():
+    stated = {
+        "epsilon": 1.00001,
+        "delta": 1e-5,
+        "unit": "user",
+        "neighbours": "",
+        "not_covered": [],
+    }
+    totals = {"fits": 3, "total_epsilon": 3.0, "total_delta": 3 * 1e-5}
+    history = History({}, [{"guarantee": "exact", "privacy": totals}] * 2, None, [], [])
+    text = model_card({"method": "reward", "step": 5, "privacy": stated}, history, "")
+    assert "**ε = 1.001**" in text
+    assert re.search(r"fitted 3 times.*were released.*\*\*ε = 3\*\* and \*\*δ = 3e-05\*\*", text)
+
+
+def test_a_pickle_in_an_archive_is_found(tmp_path):
+    program = torch.export.export(nn.Linear(1, 1), (torch.zeros(2, 1),))
+    torch.export.save(program, path := tmp_path / "plain.pt2")
+    (member,) = pickled_members(path)
+    with zipfile.ZipFile(path) as archive:
+        assert b"data.pkl" in archive.read(member)
+
+
+def test_the_command_and_its_refusals(command, tmp_path, monkeypatch):
+    run = stored("rwt_dqn", tmp_path)
+    assert "name one, such as" in command("export", run)[2]
+    assert "pt2 or onnx" in command("export", run / "seed_0", "--format", "zip")[2]
+    status, out, _ = command("export", run / "seed_0", "--out", "shipped", "--json")
+    assert (status, json.loads(out)) == (0, {"folder": "shipped"})
+    assert {path.name for path in (tmp_path / "shipped").iterdir()} == {"README.md", "policy.pt2"}
+    assert "not an empty folder" in command("export", run / "seed_0", "--out", "shipped")[2]
+    with pytest.raises(RunError, match="cannot write"):
+        export(run / "seed_0", out="shipped/README.md/inside")
+
+    monkeypatch.delitem(sys.modules, "trl_unlearn.exporting.onnx_files", raising=False)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    status, _, error = command("export", run / "seed_0", "--format", "onnx")
+    assert status == 2
+    assert "pip install 'trl_unlearn[onnx]'" in error

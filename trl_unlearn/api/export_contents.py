@@ -1,0 +1,113 @@
+"""The form in which each kind of model is exported."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import yaml
+
+from trl_unlearn.api.models import load_policy
+from trl_unlearn.api.provided import Provided
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.state import State, copy_into, save_state
+from trl_unlearn.exporting import usage
+from trl_unlearn.exporting.policies import policy_program
+from trl_unlearn.exporting.programs import Program, save_pt2
+from trl_unlearn.training.run_folder import RunFolder
+
+CPU = torch.device("cpu")
+
+
+def write_model(
+    run: RunFolder, config: Config, model: State, provided: Provided, format: str, out: Path
+) -> str:
+    """Returns what the card says of its use."""
+    if isinstance(config, BayesConfig):
+        return _write_bayes(run, config, model, provided, format, out)
+    if not isinstance(config, RewardConfig):
+        return _write_program(policy_program(*load_policy(run, provided, CPU)), format, out)
+    provided.require_named_in(config)
+    if "tune" in model:
+        return _write_text_model(run, model, format, out)
+    from trl_unlearn.exporting.predictors import reward_program
+    from trl_unlearn.rewards.scorers import feature_scorer, trained_weights
+
+    scorer = feature_scorer(model["features"], model["hidden"], 0)
+    copy_into(trained_weights(scorer), model["weights"])
+    return _write_program(reward_program(scorer, model["features"]), format, out)
+
+
+def _write_program(program: Program, format: str, out: Path) -> str:
+    path = out / f"{program.name}.{format}"
+    if format == "onnx":
+        from trl_unlearn.exporting.onnx_files import save_onnx
+
+        save_onnx(program, path)
+    else:
+        save_pt2(program, path)
+    return usage.program_usage(program, path.name)
+
+
+def _refuse_onnx(format: str) -> None:
+    if format == "onnx":
+        raise UserError("a model that reads text has no ONNX form: leave out --format")
+
+
+def _write_text_model(run: RunFolder, model: State, format: str, out: Path) -> str:
+    _refuse_onnx(format)
+    if model["length_feature"]:
+        # A stock classifier without the length's term would load, and give other scores.
+        _write_loadable(run, model, {"method": "reward", "reward": {"backbone": "backbone"}}, out)
+        return usage.package_usage(
+            "it counts tokens (`reward.length_feature`), which a stock classifier cannot",
+            'reward = model.score(["A response."], ["Its prompt."])  # Only differences count.',
+        )
+    from trl_unlearn.api.reward_models import load_text_scorer
+    from trl_unlearn.rewards.text import merged
+
+    backbone = merged(*load_text_scorer(run, model))
+    backbone.tokenizer.model_max_length = model["max_length"]
+    backbone.save(out)
+    return usage.CLASSIFIER
+
+
+def _write_bayes(
+    run: RunFolder, config: BayesConfig, model: State, provided: Provided, format: str, out: Path
+) -> str:
+    from trl_unlearn.api.bayes_plans import network_maker
+    from trl_unlearn.bayes.models import Model
+    from trl_unlearn.exporting.predictors import bayes_program, describe_columns, has_program
+
+    fitted = Model.from_state(model, network_maker(config, provided, CPU), CPU)
+    encoder, reads_texts = fitted.frame.encoder, config.reward.backbone is not None
+    if has_program(encoder) and not reads_texts:
+        text = _write_program(bayes_program(fitted), format, out)
+    else:
+        _refuse_onnx(format)
+        keys = {"method": True, "network": True, "data": {"categories"}, "model": {"task"}}
+        settings = config.model_dump(mode="json", include=keys)  # type: ignore[arg-type]
+        call = "mean, std = model.predict(rows, return_std=True)  # Raw cells, [n, columns]."
+        if reads_texts:
+            settings["reward"] = {"backbone": "backbone", "max_length": config.reward.max_length}
+            call = 'mean, std = model.score(["A response."], ["Its prompt."], return_std=True)'
+        _write_loadable(run, model, settings, out)
+        text = usage.package_usage("it reads free text", call)
+    if fitted.frame.has_votes:
+        return text
+    columns = json.dumps(describe_columns(encoder), indent=2)
+    (out / "columns.json").write_text(columns + "\n")
+    listed = {"Columns": list(encoder.columns), "Classes from 0": encoder.classes}
+    return "\n\n".join([text, *(usage.names(*each) for each in listed.items() if each[1])])
+
+
+def _write_loadable(run: RunFolder, model: State, settings: State, out: Path) -> None:
+    """The least that `load` needs. The run's own config names files and people."""
+    shipped = RunFolder(out)
+    save_state(shipped.model, model)
+    shipped.config.write_text(yaml.safe_dump(settings), encoding="utf-8")
+    if "reward" in settings:
+        shutil.copytree(run.backbone, shipped.backbone)

@@ -1,0 +1,124 @@
+"""Traces a module, and writes it in a form that holds no pickle and no local path."""
+
+import json
+import logging
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trl_unlearn.core.errors import UserError
+
+# The tracer would take a size of 0 or 1 for a constant.
+EXAMPLE_ROWS = 2
+
+
+@dataclass(frozen=True)
+class Port:
+    """One tensor that goes in or comes out. `shape` follows the batch's axis."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    meaning: str
+
+
+@dataclass(frozen=True)
+class Program:
+    """`inputs` and `outputs` list the tensors in `example` and in the result, depth first.
+
+    `call` is how the module is called, as Python.
+    """
+
+    name: str
+    module: nn.Module
+    example: tuple[Any, ...]
+    inputs: list[Port]
+    outputs: list[Port]
+    call: str
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    if isinstance(nest, Tensor):
+        return [nest]
+    parts = nest.values() if isinstance(nest, dict) else nest
+    return [tensor for part in parts for tensor in tensors_in(part)]
+
+
+@contextmanager
+def quietly(*loggers: str) -> Iterator[None]:
+    """The exporters log pages about their own workings."""
+    levels = {each: each.level for each in map(logging.getLogger, loggers)}
+    try:
+        for each in levels:
+            each.setLevel(logging.CRITICAL)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for each, level in levels.items():
+            each.setLevel(level)
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+
+
+def traced(program: Program) -> torch.export.ExportedProgram:
+    shapes, rows = torch.export.ShapesCollection(), torch.export.Dim("n")
+    for tensor in tensors_in(program.example):
+        shapes[tensor] = {0: rows}
+    try:
+        with quietly("torch.export", "torch._export", "torch.fx"), torch.no_grad():
+            exported = torch.export.export(
+                program.module.eval().requires_grad_(False), program.example, dynamic_shapes=shapes
+            )
+    except Exception as error:
+        raise UserError(
+            f"torch.export cannot trace the network ({first_line(error)}); its forward must not "
+            "branch on a tensor's values or on the number of rows"
+        ) from error
+    exported.example_inputs = None  # They would be pickled.
+    for module in exported.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            _tidy(module)
+    return exported
+
+
+def _tidy(module: torch.fx.GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        node.meta.pop("stack_trace", None)  # It has this machine's paths, and the user's source.
+        # Each cast would otherwise refuse any dtype but the example's.
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            module.graph.erase_node(node)
+    module.recompile()
+
+
+def save_pt2(program: Program, path: Path) -> None:
+    exported = traced(program)
+    # Through a file object, so that a full disk raises an OSError.
+    with path.open("wb") as file, quietly():
+        torch.export.save(exported, file)
+    if pickled_members(path):
+        raise UserError(
+            "the network holds an object that torch.export can only pickle, such as a subclass "
+            "of Tensor; use plain tensors"
+        )
+
+
+def pickled_members(path: Path) -> list[str]:
+    """What `torch.export.load` would unpickle."""
+    found = []
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.filename.endswith("_config.json"):
+                payloads = json.loads(archive.read(member))["config"].values()
+                found += [each["path_name"] for each in payloads if each["use_pickle"]]
+            elif member.filename.endswith((".pt", ".pkl")) and member.file_size:
+                found.append(member.filename)
+    return found
