@@ -23,24 +23,13 @@ lint: $(VENV)/.has-dev
 docs: $(VENV)/.has-base
 	$(BIN)/python docs/generate.py
 
+BENCHMARKS := speed growth returns transfer transfer_shifts transfer_slip transfer_tasks \
+	transfer_rows mentor mentor_growth sparse shards noisy
+BENCHMARKS_ON_DATA := preferences sepsis bayes bayes_speed
+
 benchmarks: $(VENV)/.has-benchmarks
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/growth.py
-	$(BIN)/python benchmarks/returns.py
-	$(BIN)/python benchmarks/transfer.py
-	$(BIN)/python benchmarks/transfer_shifts.py
-	$(BIN)/python benchmarks/transfer_slip.py
-	$(BIN)/python benchmarks/transfer_tasks.py
-	$(BIN)/python benchmarks/transfer_rows.py
-	$(BIN)/python benchmarks/mentor.py
-	$(BIN)/python benchmarks/mentor_growth.py
-	$(BIN)/python benchmarks/sparse.py
-	$(BIN)/python benchmarks/shards.py
-	$(BIN)/python benchmarks/noisy.py
-	$(if $(DATA),$(BIN)/python benchmarks/preferences.py $(DATA))
-	$(if $(DATA),$(BIN)/python benchmarks/sepsis.py $(DATA))
-	$(if $(DATA),$(BIN)/python benchmarks/bayes.py $(DATA))
-	$(if $(DATA),$(BIN)/python benchmarks/bayes_speed.py $(DATA))
+	set -ex; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; done
+	$(if $(DATA),set -ex; for name in $(BENCHMARKS_ON_DATA); do $(BIN)/python benchmarks/$$name.py $(DATA); done)
 
 $(VENV)/.has-base: setup.cfg constraints.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'

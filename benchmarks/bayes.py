@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from bayes_cases import KINDS, SEEDS, case, divergences, reseeded
-from common import kept, print_table
+from common import kept, print_table, run_parts
 
 from trl_unlearn.bayes.guides import Guide, Posterior, mirrored_noise
 from trl_unlearn.bayes.objectives import Objectives
@@ -237,6 +237,4 @@ def sequence(data):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (paper, two_modes, repair, alone, sequence)}
-    for chosen in sys.argv[2:] or parts:
-        parts[chosen](sys.argv[1])
+    run_parts([paper, two_modes, repair, alone, sequence], sys.argv[2:], sys.argv[1])

@@ -8,12 +8,11 @@ import itertools
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from bayes_cases import BANKNOTE, CPU, FLIGHTS, KINDS, SEEDS, Case, case
-from common import measured_command, print_table
+from common import measured_command, print_table, timed
 
 import trl_unlearn
 from trl_unlearn.api.bayes_plans import plan
@@ -24,11 +23,6 @@ from trl_unlearn.data.features import Layout, read_features
 INDUCING = 512
 # Where each column lies, from the data's description and not from its rows.
 RANGES = [(1, 12), (1, 31), (0, 6), (0, 30), (20, 400), (80, 3000), (300, 1440), (0, 1440)]
-
-
-def timed(function, *arguments, **options):
-    start = time.perf_counter()
-    return function(*arguments, **options), time.perf_counter() - start
 
 
 def ids_file(folder, marks):

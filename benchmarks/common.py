@@ -28,6 +28,26 @@ def kept(name, measure):
     return json.loads(path.read_text())
 
 
+def digest(text):
+    """Names a kept result by its settings."""
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def run_parts(parts, names, *arguments):
+    """Call the functions that the command line `names`, or else all of them."""
+    known = {part.__name__: part for part in parts}
+    if unknown := [name for name in names if name not in known]:
+        sys.exit(f"there is no part {unknown[0]!r}; the parts are {', '.join(known)}")
+    for name in names or known:
+        known[name](*arguments)
+
+
+def timed(function, *arguments, **options):
+    """Its result, and the seconds that it took."""
+    start = time.perf_counter()
+    return function(*arguments, **options), time.perf_counter() - start
+
+
 def curves(tag, config, *overrides):
     """Train, and return the evaluated steps and `tag` at each, `[seeds, steps]`."""
     settings = load_config(config, *overrides, {"device": "cpu"})
@@ -44,8 +64,7 @@ def curves(tag, config, *overrides):
             trl_unlearn.train(settings.model_dump(), out=folder, callback=note)
         return points
 
-    digest = hashlib.sha256(settings.model_dump_json().encode()).hexdigest()
-    by_step = kept(f"curves-{digest[:16]}", measure)[tag]
+    by_step = kept(f"curves-{digest(settings.model_dump_json())}", measure)[tag]
     return np.array(list(map(int, by_step))), np.array(list(by_step.values())).T
 
 
@@ -99,9 +118,6 @@ def kept_run(measure, config, *overrides):
 
     def train_and_measure():
         with tempfile.TemporaryDirectory() as folder:
-            start = time.perf_counter()
-            run = trl_unlearn.train(settings.model_dump(), out=folder)
-            return {"train_seconds": time.perf_counter() - start} | measure(run)
+            return measure(trl_unlearn.train(settings.model_dump(), out=folder))
 
-    digest = hashlib.sha256(settings.model_dump_json().encode()).hexdigest()
-    return kept(f"{measure.__name__}-{digest[:16]}", train_and_measure)
+    return kept(f"{measure.__name__}-{digest(settings.model_dump_json())}", train_and_measure)

@@ -4,7 +4,6 @@ python benchmarks/mentor.py [track] [cartpole] [variants] [harm]
 """
 
 import bisect
-import hashlib
 import json
 import logging
 import sys
@@ -13,7 +12,7 @@ import tempfile
 import gymnasium as gym
 import numpy as np
 import torch
-from common import kept, print_table, with_interval
+from common import digest, kept, print_table, run_parts, with_interval
 from scipy.special import softmax
 
 import trl_unlearn
@@ -43,8 +42,8 @@ logging.disable(logging.WARNING)
 
 
 def cached(measure, *arguments):
-    digest = hashlib.sha256(json.dumps(arguments).encode()).hexdigest()[:16]
-    return np.array(kept(f"{measure.__name__}-{digest}", lambda: measure(*arguments)))
+    name = f"{measure.__name__}-{digest(json.dumps(arguments))}"
+    return np.array(kept(name, lambda: measure(*arguments)))
 
 
 def played(config, *overrides):
@@ -204,6 +203,4 @@ def harm():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {each.__name__: each for each in (track, cartpole, variants, harm)}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    run_parts([track, cartpole, variants, harm], sys.argv[1:])

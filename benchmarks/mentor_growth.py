@@ -8,7 +8,7 @@ import time
 
 import matplotlib.pyplot as plt
 import numpy as np
-from common import ROOT, half_width, kept_run, last_metrics, print_table
+from common import ROOT, half_width, kept_run, last_metrics, print_table, run_parts
 
 from trl_unlearn.agents.gate import Gate
 from trl_unlearn.core.state import load_state
@@ -88,5 +88,4 @@ def gate():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("paper", "gate"):
-        {"paper": paper, "gate": gate}[part]()
+    run_parts([paper, gate], sys.argv[1:])

@@ -13,12 +13,20 @@ from contextlib import ExitStack
 import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
-from common import ROOT, kept_run, last_metrics, measured_command, print_table, with_interval
+from common import (
+    ROOT,
+    kept_run,
+    last_metrics,
+    measured_command,
+    print_table,
+    run_parts,
+    with_interval,
+)
 
 import trl_unlearn
-from trl_unlearn.api.forgetting import open_revision
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import open_run
+from trl_unlearn.api.unlearning import open_revision
 from trl_unlearn.core.people import Forgotten
 
 RHOS, DELETIONS, TUNING_SEED = (0.01, 0.03, 0.1, 0.3, 0.6), 400, 100
@@ -155,6 +163,4 @@ def costs():
 
 
 if __name__ == "__main__":
-    parts = {"river": river, "hills": hills, "costs": costs}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    run_parts([river, hills, costs], sys.argv[1:])

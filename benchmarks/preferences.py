@@ -7,18 +7,23 @@ Run `speed` while nothing else runs.
 """
 
 import gzip
-import hashlib
 import itertools
-import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from unittest import mock
 
-from common import kept, print_table, with_interval
+from common import (
+    digest,
+    kept,
+    last_metrics,
+    measured_command,
+    print_table,
+    run_parts,
+    with_interval,
+)
 
 import trl_unlearn
 from trl_unlearn.api.machine import resolve_device
@@ -48,13 +53,10 @@ def metrics(config, *settings):
     def measure():
         with tempfile.TemporaryDirectory() as folder:
             run = trl_unlearn.train(resolved.model_dump(), out=folder)
-            return [
-                json.loads(path.read_text())["metrics"]
-                for path in sorted(run.glob("seed_*/summary.json"))
-            ]
+            return list(map(last_metrics, sorted(run.glob("seed_*"))))
 
     named = resolved.model_dump_json(exclude={"threads"})
-    return kept(f"preferences-{hashlib.sha256(named.encode()).hexdigest()[:16]}", measure)
+    return kept(f"preferences-{digest(named)}", measure)
 
 
 def embedding_once():
@@ -110,21 +112,9 @@ def lora(data):
 def speed(data):
     ukp = files(data, "ukpconvarg1")
     with tempfile.TemporaryDirectory() as folder:
-        overrides, start = [f"{key}={value}" for key, value in ukp.items()], time.perf_counter()
-        subprocess.run(
-            [
-                sys.executable,
-                "-m",
-                "trl_unlearn",
-                "train",
-                "reward_text",
-                *overrides,
-                "--out",
-                folder,
-            ],
-            check=True,
-        )
-        print(f"reward_text on ukpconvarg1: {time.perf_counter() - start:.0f} s")
+        overrides = [f"{key}={value}" for key, value in ukp.items()]
+        _, seconds, _ = measured_command("train", "reward_text", *overrides, "--out", folder)
+        print(f"reward_text on ukpconvarg1: {seconds:.0f} s")
 
     # Both take every pair of one small file, so that their steps read the same tokens.
     with tempfile.TemporaryDirectory() as folder, gzip.open(ukp["data.path"]) as rows:
@@ -153,6 +143,4 @@ def speed(data):
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "heads": heads, "lora": lora}
-    for part in sys.argv[2:] or parts:
-        parts[part](Path(sys.argv[1]))
+    run_parts([speed, heads, lora], sys.argv[2:], Path(sys.argv[1]))

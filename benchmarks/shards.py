@@ -12,7 +12,15 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import kept_run, last_metrics, measured_command, print_table, with_interval
+from common import (
+    kept_run,
+    last_metrics,
+    measured_command,
+    print_table,
+    run_parts,
+    timed,
+    with_interval,
+)
 
 import trl_unlearn
 
@@ -76,9 +84,9 @@ def costs():
             updates, seconds = [], []
             for person in people if ONE not in ARMS[title] else people[[1, -2]]:
                 copy = shutil.copytree(run, Path(folder, "copy"))
-                start = time.perf_counter()
-                cost = forget_or_nearest(copy, person)["cost"]
-                seconds.append(time.perf_counter() - start)
+                receipt, took = timed(forget_or_nearest, copy, person)
+                cost = receipt["cost"]
+                seconds.append(took)
                 updates.append(cost["updates"])
                 shutil.rmtree(copy)
             rows.append(
@@ -137,6 +145,4 @@ def log(people=10_000, steps=100, width=8):
 
 
 if __name__ == "__main__":
-    parts = {"grid": grid, "costs": costs, "log": log}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    run_parts([grid, costs, log], sys.argv[1:])

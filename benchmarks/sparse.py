@@ -4,7 +4,6 @@ python benchmarks/sparse.py
 """
 
 import functools
-import hashlib
 import itertools
 import json
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from common import ROOT, kept, print_table, with_interval
+from common import ROOT, digest, kept, print_table, with_interval
 
 from trl_unlearn.api.reward_assembly import make_plan, tuning
 from trl_unlearn.configs.loading import load_config
@@ -91,8 +90,7 @@ def squared_error(point, settings, seed):
             learner.update(step)
         return float(np.square(scorer.head.weight.detach().numpy()[0] - truth).sum())
 
-    digest = hashlib.sha256(json.dumps([point, settings, seed]).encode()).hexdigest()
-    return kept(f"sparse-{digest[:16]}", measure)
+    return kept(f"sparse-{digest(json.dumps([point, settings, seed]))}", measure)
 
 
 def tune(d, fixed, grid):

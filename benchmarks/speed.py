@@ -7,11 +7,10 @@ python benchmarks/speed.py [--threads N] [--steps N] [--flushing]
 import argparse
 import itertools
 import statistics
-import time
 
 import gymnasium as gym
 import torch
-from common import print_table
+from common import print_table, timed
 from racers import race
 
 from trl_unlearn.api.learners import build_learner
@@ -24,16 +23,10 @@ from trl_unlearn.core.spaces import Codecs, describe
 REPEATS, BATCH, UPDATES_PER_STEP = 3, 64, 0.5
 
 
-def seconds(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def matrix_rate():
     """The best float32 operations a second on large square matrices."""
     square = torch.randn(1024, 1024)
-    return 2 * 1024**3 / min(seconds(lambda: square @ square) for _ in range(30))
+    return 2 * 1024**3 / min(timed(lambda: square @ square)[1] for _ in range(30))
 
 
 def operations_per_step(width):
@@ -61,7 +54,7 @@ def update_seconds(width):
         learner = build_learner(config, build_network(description, [0], Provided()))
         sources = [Weighted(rows)] if transfer else []
         bursts.append(lambda learner=learner, sources=sources: learner.update(rows, sources, 16))
-    times = [[seconds(burst) / 16 for burst in bursts] for _ in range(60)]
+    times = [[timed(burst)[1] / 16 for burst in bursts] for _ in range(60)]
     return [statistics.median(own) for own in zip(*times, strict=True)]
 
 

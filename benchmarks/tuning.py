@@ -1,13 +1,12 @@
 """The random search that every way of using a source gets alike, and the tasks on the grid."""
 
-import hashlib
 import json
 import logging
 import sys
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from common import RESULTS, curves, half_width, print_table
+from common import RESULTS, curves, digest, half_width, print_table
 
 import trl_unlearn
 from trl_unlearn.configs.loading import load_config
@@ -86,7 +85,7 @@ def start_for(task, *settings):
     first_guess = next(trials(task, "finetune"))
     layers = [task.fixed, first_guess, same, task.pretraining, only_the_start]
     config = load_config(task.config, *layers).model_dump()
-    folder = RESULTS / f"start-{hashlib.sha256(json.dumps(config).encode()).hexdigest()[:16]}"
+    folder = RESULTS / f"start-{digest(json.dumps(config))}"
     if folder.exists():
         return str(trl_unlearn.resume(folder))
     return str(trl_unlearn.train(config, out=folder))
