@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from trl_unlearn.configs import limits
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.common import Section
 from trl_unlearn.configs.dqn import DqnConfig
@@ -40,8 +41,6 @@ METHODS: dict[str, type[Config]] = {
     "reward": RewardConfig,
     "bayes": BayesConfig,
 }
-MAX_CONFIG_BYTES = 5_000_000
-MAX_CONFIG_VALUES = 200_000
 # YAML would read the id 007 as the number 7, and the id `no` as false.
 LISTS_OF_PEOPLE = ("exclude_users", "roster")
 
@@ -73,8 +72,7 @@ def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
 def to_yaml(config: Config) -> str:
     with _parsing("the config"):
         text = OmegaConf.to_yaml(config.model_dump())
-    if len(text.encode()) > MAX_CONFIG_BYTES:
-        raise UserError(f"a config may have at most {MAX_CONFIG_BYTES:,} bytes")
+        limits.require_within_limits(text.encode())  # Or the run could not be opened again.
     return text
 
 
@@ -102,33 +100,41 @@ def find_config(source: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def _parsing(what: object) -> Iterator[None]:
+def _parsing(what: object, text: bytes = b"") -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"cannot read {what}{line}: {error.problem}") from error
+        if not (mark := error.problem_mark):
+            raise UserError(f"cannot read {what}: {error.problem}") from error
+        # The line is shown, since an editor hides a tab or a no-break space.
+        line = b"".join(text.splitlines()[mark.line : mark.line + 1]).decode(errors="replace")
+        shown = f", in {line[:60]!r}" if line else ""
+        raise UserError(
+            f"cannot read {what}, line {mark.line + 1}: {error.problem}{shown}"
+        ) from error
     except yaml.reader.ReaderError as error:
         raise UserError(f"cannot read {what}: it is not UTF-8 text ({error.reason})") from error
     except RecursionError:
         raise UserError(f"cannot read {what}: it is nested too deeply") from None
+    except (AttributeError, KeyError) as error:  # PyYAML's answer to `!!bool maybe`.
+        raise UserError(f"cannot read {what}: a value does not suit its !! tag") from error
     except (OmegaConfBaseException, OSError, ValueError) as error:
         raise UserError(f"cannot read {what}: {str(error).splitlines()[0]}") from error
 
 
 def _read(path: Path) -> Mapping[Any, Any]:
     with _parsing(path), path.open("rb") as file:
-        content = file.read(MAX_CONFIG_BYTES + 1)
-        if len(content) > MAX_CONFIG_BYTES:
-            raise ValueError(f"a config may have at most {MAX_CONFIG_BYTES:,} bytes")
+        content = file.read(limits.MAX_BYTES + 1)
+    with _parsing(path, content):
+        limits.require_within_limits(content)
         # Not resolved: `${...}` stays text, and cannot read the environment's variables.
-        loaded = OmegaConf.load(io.BytesIO(content), max_yaml_expanded_nodes=MAX_CONFIG_VALUES)
+        loaded = OmegaConf.load(io.BytesIO(content), max_yaml_expanded_nodes=limits.MAX_VALUES)
         values = OmegaConf.to_container(loaded, resolve=False)
     if not isinstance(values, dict) or not values:
         raise UserError(f"{path} should hold `key: value` lines")
     for key in LISTS_OF_PEOPLE:
         if values.get(key):
-            values[key] = _as_typed(values[key], yaml.load(content, yaml.BaseLoader).get(key))
+            values[key] = _as_typed(values[key], yaml.load(content, limits.TextLoader).get(key))
     return values
 
 
@@ -153,7 +159,7 @@ def _assignments(layer: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]
             if key in sections and isinstance(value, Mapping):
                 yield from _assignments(value, key + ".")
             else:
-                yield key, _plain(value)
+                yield key, _plain(value, key, key.count(".") + 1)
         return
     for override in [layer] if isinstance(layer, str) else layer:
         yield from _assignments(dict([parse_override(override)]))
@@ -162,20 +168,23 @@ def _assignments(layer: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]
 def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
-        raise UserError(f"an override is written key=value, not {override!r}")
-    with _parsing(f"the value of {key}"):
+        raise UserError(f"an override is written key=value, not {override!r:.80}")
+    with _parsing(f"the value of {key:.80}"):
+        limits.require_within_limits(text, limits.MAX_OVERRIDE_VALUES)
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
         if key.strip() in LISTS_OF_PEOPLE:
-            parsed["value"] = _as_typed(parsed["value"], yaml.load(text, yaml.BaseLoader))
+            parsed["value"] = _as_typed(parsed["value"], yaml.load(text, limits.TextLoader))
     return key.strip(), parsed["value"]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, key: str, depth: int) -> Any:
     """A copy in YAML's own types, since Python callers also write tuples, paths and arrays."""
+    if depth > limits.MAX_DEPTH:
+        raise UserError(f"{key:.80}: {limits.TOO_DEEP}")
     if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {name: _plain(inner, key, depth + 1) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
+        return [_plain(inner, key, depth + 1) for inner in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.tolist() if hasattr(value, "tolist") else value
@@ -205,6 +214,8 @@ def _explain(error: Mapping[str, Any], known: Mapping[str, bool]) -> str:
     given = reprlib.repr(error["input"])
     if error["type"] == "value_error":
         cause = str(error["ctx"]["error"])
+    elif error["type"] == "string_type" and isinstance(error["input"], int | float):
+        cause = f"should be a valid string; YAML read it as {given}, so put it in quotation marks"
     elif error["type"] == "model_type":
         inner = ", ".join(other for other in known if other.rpartition(".")[0] == key)
         cause = f"should hold keys ({inner}), not {given}"
