@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing
+from trl_unlearn.core.stored import Stored, damaged
 
 State = dict[str, Any]
 
@@ -46,17 +47,21 @@ def save_state(path: Path, state: State) -> None:
 
 
 def load_state(path: Path, *, tensors: bool = True) -> State:
+    if not path.exists():
+        raise UserError(f"{path} is missing")
     try:
         with safe_open(path, framework="pt") as file:
-            state: State = json.loads((file.metadata() or {})[_METADATA_KEY])
+            state = Stored(path, json.loads((file.metadata() or {})[_METADATA_KEY]))
             for name in file.keys() if tensors else ():
                 *parents, key = map(unquote, name.split("/"))
-                branch = state
+                branch: State = state
                 for parent in parents:
                     branch = branch[parent]
                 branch[key] = file.get_tensor(name)
-    except (SafetensorError, OSError, KeyError, ValueError) as error:
-        raise UserError(f"{path} is damaged or is not from a run: {error}") from error
+    except UserError:
+        raise
+    except (SafetensorError, OSError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise damaged(path, error) from error
     return state
 
 
