@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from trl_unlearn import UserError
-from trl_unlearn.data import tables
+from trl_unlearn.data import opening
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.responses import read_responses
 from trl_unlearn.data.stored import load_preferences, save_preferences
@@ -215,7 +215,7 @@ def test_privacy_for_users_needs_their_column(train, tmp_path):
 
 
 def test_a_file_that_unpacks_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_BYTES", 1000)
+    monkeypatch.setattr(opening, "MAX_BYTES", 1000)
     with pytest.raises(UserError, match="holds more than"):
         read("a.jsonl.gz", GOOD * 100)
 

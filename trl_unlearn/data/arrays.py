@@ -3,16 +3,19 @@
 import zipfile
 import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.data.tables import MAX_BYTES, column_name
+from trl_unlearn.data.numbers import LARGEST_FEATURE
+from trl_unlearn.data.opening import require_size
+from trl_unlearn.data.tables import column_name
 
-# Far above any real feature, and low enough that a row's norm fits in float32.
-LARGEST_FEATURE = 1e15
+# A damaged header may claim any size, and zipfile raises RuntimeError for a password.
+DAMAGE = (EOFError, MemoryError, OSError, RuntimeError, TokenError, ValueError)
 
 
 def is_npz(path: Path) -> bool:
@@ -23,12 +26,20 @@ def read_arrays(path: Path, names: set[str] | None = None) -> dict[str, Array]:
     """Those of `names` that it has, or else all."""
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise ValueError(f"it holds more than the {MAX_BYTES / 1e9:g} GB supported")
+            require_size(path, sum(member.file_size for member in archive.infolist()))
+        found: dict[str, Array] = {}
         with np.load(path, allow_pickle=False) as arrays:
-            keys = (key for key in arrays if names is None or column_name(key) in names)
-            return {column_name(key): arrays[key] for key in keys}
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+            for key in arrays:
+                if (name := column_name(key)) in found:
+                    raise ValueError(f"it has two arrays {name!r}")
+                if names is None or name in names:
+                    found[name] = arrays[key]
+                    if not isinstance(found[name], np.ndarray):
+                        raise ValueError(f"{key!r} in it is not an array")
+        return found
+    except UserError:
+        raise
+    except (*DAMAGE, zipfile.BadZipFile, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         if "allow_pickle" in str(error):
             cause = "it has an array of Python objects; save texts with .astype(str)"

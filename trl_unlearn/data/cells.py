@@ -11,8 +11,7 @@ import numpy as np
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.table import FLAGS, spell
-from trl_unlearn.data.arrays import LARGEST_FEATURE
-from trl_unlearn.data.numbers import DecimalMarks
+from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks, as_number
 
 MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "?", "-", "--", ".", "\\n"}
 ISO_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d(?!\d)")
@@ -29,6 +28,18 @@ FEW_WORDS, MANY_NUMBERS = 5, 5
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
+def _days(text: str) -> float | None:
+    """Of a date with the year first."""
+    if not ISO_DATE.match(text):
+        return None
+    try:
+        moment = datetime.datetime.fromisoformat(text.replace("/", "-"))
+    except ValueError:
+        return None
+    since = moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - EPOCH
+    return since / datetime.timedelta(days=1)
+
+
 class Cells:
     """If they are `literal`, a text stays as it is, though it be 007 or NA."""
 
@@ -42,26 +53,27 @@ class Cells:
 
     def pad(self, rows: int) -> None:
         """A JSON row may leave a key out."""
-        self._numbers.extend([math.nan] * (rows - len(self._numbers)))
+        if rows > len(self._numbers):
+            self._numbers.extend(array("d", [math.nan]) * (rows - len(self._numbers)))
 
     def add(self, cell: Any, where: str) -> None:
         if self._literal and isinstance(cell, str | int):
             self._numbers.append(self._text(str(cell).strip()))
             return
-        try:
-            number = float(cell)
-        except (OverflowError, TypeError, ValueError):
+        if cell is True or cell is False:
+            number = self._other(str(cell).lower(), where)
+        elif (plain := as_number(cell)) is None:
             number = self._other(cell, where)
         else:
-            if cell is True or cell is False:
-                number = self._other(str(cell).lower(), where)
-            elif "." not in self.marks.shown:
-                self.marks.note(".", cell, where, self._name)
+            number = plain
+            self.marks.note(cell, where, self._name)
         if abs(number) > LARGEST_FEATURE:
             self._faults.setdefault("large", (where, cell))
         self._numbers.append(number)
 
     def _other(self, cell: Any, where: str) -> float:
+        if isinstance(cell, int):  # Too large for a float.
+            return math.inf
         if isinstance(cell, list | dict | tuple):
             raise UserError(
                 f"{where}, column {self._name!r}: a cell should be one number or text, not a "
@@ -71,8 +83,8 @@ class Cells:
         if text not in self._texts:
             if text.casefold() in MISSING:
                 return math.nan
-            if (number := self._spelt_otherwise(text, where)) is not None:
-                return number
+            if (days := _days(text)) is not None:
+                return days
             if text.casefold() not in FLAGS:
                 self._faults.setdefault("text", (where, text))
         return self._text(text)
@@ -81,19 +93,6 @@ class Cells:
         self._text_rows.append(len(self._numbers))
         self._text_codes.append(self._texts.setdefault(text, len(self._texts)))
         return math.nan
-
-    def _spelt_otherwise(self, text: str, where: str) -> float | None:
-        """With a decimal comma, or a date with the year first, which counts days."""
-        try:
-            if ISO_DATE.match(text):
-                moment = datetime.datetime.fromisoformat(text.replace("/", "-"))
-                since = moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - EPOCH
-                return since / datetime.timedelta(days=1)
-            number = float(text.replace(",", "."))
-        except ValueError:
-            return None
-        self.marks.note(",", text, where, self._name)
-        return number
 
     def looks_like_text(self) -> bool:
         """Numbers stay numbers beside a typo, a currency sign, or a word or two for "unknown"."""

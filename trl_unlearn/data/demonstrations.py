@@ -7,9 +7,10 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.people import NOBODY, Admits, parse_user, require_one_spelling
+from trl_unlearn.core.people import NOBODY, Admits, parse_user
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data import steps
+from trl_unlearn.data.ids import check_ids
 from trl_unlearn.data.tables import column_name
 
 
@@ -17,16 +18,15 @@ def read_demonstrations(
     path: Path, codecs: Codecs, user_column: str, needs_users: bool, admits: Admits
 ) -> Log:
     """A log of episodes serves too. Without the user column, the rows are no one's."""
-    first, rows = steps.open_rows(path, ["obs_0", "action"])
-    has_users = (user_column := column_name(user_column)) in first.cells
+    user_column = column_name(user_column)
+    first, rows = steps.open_rows(path, ["obs_0", "action"], [user_column], codecs)
+    has_users = user_column in first.cells
     if needs_users and not has_users:
         raise UserError(f"{path} has no column {user_column!r}: see mentor.user_column")
     seen, numbers, values = steps.numbered(path, first, "obs"), steps.Numbers(), array("f")
     places: dict[str, int] = {}
     owners, met = array("q"), set()
     for row in rows:
-        if f"obs_{len(seen)}" in row.cells:
-            raise UserError(f"{row.where}, column 'obs_{len(seen)}': the first row lacks it")
         if has_users:
             met.add(user := row.read(user_column, parse_user))
             if user not in places and not admits(user):
@@ -35,7 +35,7 @@ def read_demonstrations(
         values.extend(numbers.read(row, [*seen, "action"]))
         steps.require_action(row, values[-1], codecs.actions.lowest, codecs.actions.count)
     numbers.marks.require_no_doubt()
-    require_one_spelling(path, met)
+    check_ids(path, met)
     if not values:
         raise UserError(f"{path} has no rows but those of excluded people")
     table = np.asarray(values).reshape(-1, len(seen) + 1)

@@ -11,11 +11,13 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError, suggestion
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.people import parse_user, require_one_spelling
+from trl_unlearn.core.people import parse_user
 from trl_unlearn.core.table import Table, is_text, plain_table
-from trl_unlearn.data.arrays import LARGEST_FEATURE, is_npz, read_arrays
+from trl_unlearn.data.arrays import is_npz, read_arrays
 from trl_unlearn.data.cells import Cells
-from trl_unlearn.data.numbers import DecimalMarks
+from trl_unlearn.data.ids import check_ids, warn_of_near_miss
+from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks
+from trl_unlearn.data.opening import require_width
 from trl_unlearn.data.tables import Row, column_name, read_table
 
 logger = logging.getLogger(__name__)
@@ -100,6 +102,9 @@ def _npz_rows(path: Path) -> Iterator[Row]:
     ):
         shapes = ", ".join(f"{name} {list(each.shape)}" for name, each in arrays.items())
         raise UserError(f"{path} should hold arrays [n] or [n, d] of one n; it has {shapes:.200}")
+    if not any(each.size for each in arrays.values()):
+        raise UserError(f"{path} has no rows")
+    require_width(path, sum(each[0].size for each in arrays.values()), MAX_COLUMNS)
     names = [
         name if each.shape[1:] in ((), (1,)) else f"{name}_{at}"
         for name, each in arrays.items()
@@ -131,18 +136,17 @@ def _filled(rows: Iterable[Row], is_counted: bool) -> Iterator[Row]:
 def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool = False) -> Table:
     cells: dict[str, Cells] = {}
     met: set[str] = set()
-    users, count = [], 0
+    users, count, separator = [], 0, ""
     for row in rows:
-        if row.cells.keys() != met:
+        if not met.issuperset(row.cells):
             cells |= _new_columns(row, met, layout, count)
-            for name in cells.keys() - row.cells.keys():
-                cells[name].pad(count + 1)
-        for name, column in cells.items():
-            if name in row.cells:
-                column.add(row.cells[name], row.where)
+        for name, cell in row.cells.items():
+            if column := cells.get(name):
+                column.pad(count)
+                column.add(cell, row.where)
         if layout.user_column in met:
             users.append(row.read(layout.user_column, parse_user))
-        count += 1
+        count, separator = count + 1, row.separator
     if (
         count
         and layout.target
@@ -157,11 +161,15 @@ def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool
     needed = [layout.target, *(layout.kinds or (*layout.ignore, *layout.categories))]
     if absent := next((name for name in needed if name is not None and name not in met), None):
         raise UserError(f"{source} has no column {absent!r}{suggestion(absent, met)}")
-    require_one_spelling(source, set(users))
+    if layout.user_column and layout.user_column not in met:
+        warn_of_near_miss(source, layout.user_column, met)
+    check_ids(source, set(users))
 
+    for column in cells.values():
+        column.pad(count)
     columns = {name: _finish(name, cells[name], layout) for name in layout.kinds or cells}
     if not layout.is_checked:
-        DecimalMarks().require_no_doubt(
+        DecimalMarks(separator).require_no_doubt(
             cells[name].marks for name, each in columns.items() if not is_text(each)
         )
     target = np.zeros(count) if layout.target is None else columns.pop(layout.target)
@@ -173,8 +181,7 @@ def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool
 def _new_columns(row: Row, met: set[str], layout: Layout, rows_before: int) -> dict[str, Cells]:
     new = [name for name in row.cells if name not in met]
     met.update(new)
-    if len(met) > MAX_COLUMNS:
-        raise UserError(f"{row.where}: there are more than the {MAX_COLUMNS:,} columns supported")
+    require_width(row.where, len(met), MAX_COLUMNS)
     if rows_before and layout.user_column in new:
         raise UserError(f"{row.where}, column {layout.user_column!r}: the first row lacks it")
     found = {}
@@ -189,7 +196,6 @@ def _new_columns(row: Row, met: set[str], layout: Layout, rows_before: int) -> d
             is_read = name != layout.user_column and name not in layout.ignore
         if is_read:
             found[name] = Cells(name, name in layout.categories)
-            found[name].pad(rows_before)
     return found
 
 

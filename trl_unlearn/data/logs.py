@@ -1,4 +1,4 @@
-"""Reads a table of logged steps."""
+"""Reads a table of logged steps, or a Minari data set."""
 
 import logging
 from array import array
@@ -10,8 +10,9 @@ import numpy as np
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.people import NOBODY, Admits, parse_user, require_one_spelling
+from trl_unlearn.core.people import NOBODY, Admits, parse_user
 from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs, ObservationCodec
+from trl_unlearn.data.ids import check_ids
 from trl_unlearn.data.steps import Numbers, encode, numbered, open_rows, require_action
 from trl_unlearn.data.tables import column_name
 
@@ -31,7 +32,7 @@ def _parse_flag(cell: Any) -> bool:
 
 
 def read_observations(path: Path, codec: ObservationCodec) -> Array:
-    first, rows = open_rows(path, ["obs_0"])
+    first, rows = open_rows(path, ["obs_0"], (), None)
     columns, numbers, values = numbered(path, first, "obs"), Numbers(), array("f")
     for row in rows:
         values.extend(numbers.read(row, columns))
@@ -53,8 +54,9 @@ def read_log(
 
     A source's episodes are then no one's, since those numbers would name the target's people.
     """
-    first, rows = open_rows(path, NEEDED)
     user_column, key = column_name(user_column), f"{source_key or 'data'}.user_column"
+    optional = (user_column, "episode", "truncated")
+    first, rows = open_rows(path, NEEDED, optional, codecs)
     if needs_users and user_column not in first.cells:
         raise UserError(f"{path} has no column {user_column!r}: see {key}")
     seen, reached = numbered(path, first, "obs"), numbered(path, first, "next_obs")
@@ -62,10 +64,8 @@ def read_log(
         raise UserError(f"{path} has {len(seen)} obs columns and {len(reached)} next_obs columns")
     lowest = codecs.actions.lowest if codecs else 0
     count = codecs.actions.count if codecs else actions or MAX_ACTIONS
-    optional = (user_column, "episode", "truncated")
     has_users, has_episodes, has_truncated = (name in first.cells for name in optional)
     is_no_ones = source_key is not None and not has_users
-    lacking = {*optional, f"obs_{len(seen)}", f"next_obs_{len(seen)}"} - set(first.cells)
 
     columns, numbers = [*seen, *reached, "action", "reward"], Numbers()
     values, marks, ended = array("f"), array("q"), 0
@@ -73,10 +73,6 @@ def read_log(
     users: list[str] = []
     episodes: dict[tuple[int, str], int] = {}
     for row in rows:
-        if not lacking.isdisjoint(row.cells):
-            raise UserError(
-                f"{row.where}, column {min(lacking & set(row.cells))!r}: the first row lacks it"
-            )
         terminated = row.read("terminated", _parse_flag)
         truncated = has_truncated and row.read("truncated", _parse_flag)
         episode = row.read("episode", parse_user) if has_episodes else ""
@@ -95,9 +91,10 @@ def read_log(
     numbers.marks.require_no_doubt()
     if not users:
         raise UserError(f"{path} has no rows but those of excluded people")
-    require_one_spelling(path, places)
+    check_ids(path, places)
     if not has_users:
-        unread = [name for name in first.cells if name not in {*columns, *optional, "terminated"}]
+        known = {*columns, *optional, "terminated"}
+        unread = [name for name in first.cells if name not in known]
         outcome = (
             "its rows are no one's, and cannot be excluded or forgotten"
             if is_no_ones

@@ -1,11 +1,30 @@
-"""Whether a file's commas and points mark fractions or thousands."""
+"""Numbers as people write them, and whether commas and points mark fractions or thousands."""
 
+import logging
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from trl_unlearn.core.errors import UserError
 
-THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[,.]\d{3}\s*")
+logger = logging.getLogger(__name__)
+
+# Far above any real feature, and low enough that a row's norm fits in float32.
+LARGEST_FEATURE = 1e15
+THOUSANDS = re.compile(r"\s*[-+\u2212]?[1-9]\d{0,2}[,.]\d{3}\s*")
+UNDERSCORED = re.compile(r"\s*[-+]?\d{1,3}(_\d{3})+(\.\d*)?\s*")
+
+
+def as_number(cell: Any) -> float | None:
+    """A comma is taken for a decimal mark: `DecimalMarks` says whether that is safe."""
+    if isinstance(cell, str):
+        if "_" in cell and not UNDERSCORED.fullmatch(cell):  # Python reads the band 18_25 as 1825.
+            return None
+        cell = cell.replace(",", ".").replace("\u2212", "-")
+    try:
+        return float(cell)
+    except (OverflowError, TypeError, ValueError):
+        return None
 
 
 class DecimalMarks:
@@ -14,25 +33,38 @@ class DecimalMarks:
     Beside decimal commas, the same goes for 1.234 and points.
     """
 
-    def __init__(self) -> None:
-        self.shown: set[str] = set()
+    def __init__(self, separator: str = "") -> None:
+        self.separator = separator
+        self._shown: set[str] = set()
         self._doubts: dict[str, str] = {}
 
-    def note(self, mark: str, cell: object, where: str, column: str) -> None:
-        if isinstance(cell, str) and mark in cell:
+    def unsettled(self, text: str) -> bool:
+        """Whether `note` could learn anything from these cells."""
+        return ("." in text and "." not in self._shown) or ("," in text and "," not in self._shown)
+
+    def note(self, cell: object, where: str, column: str) -> None:
+        """For a cell that has been read as a number."""
+        if isinstance(cell, str) and self.unsettled(cell):
+            mark = "," if "," in cell else "."
             if not THOUSANDS.fullmatch(cell):
-                self.shown.add(mark)
+                self._shown.add(mark)
             elif mark not in self._doubts:
                 self._doubts[mark] = f"{where}, column {column!r}: {cell.strip()}"
 
     def require_no_doubt(self, others: Iterable["DecimalMarks"] = ()) -> None:
         """`others` are those of more columns in the same file."""
-        shown, doubts = set(self.shown), self._doubts
+        shown, doubts = set(self._shown), self._doubts
         for other in others:
-            shown, doubts = shown | other.shown, other._doubts | doubts
+            shown, doubts = shown | other._shown, other._doubts | doubts
         mark = "." if "," in shown else ","
         if mark in doubts and mark not in shown:
             raise UserError(
                 f"{doubts[mark]} has a {mark!r} that may mark thousands or a fraction: "
                 "save it without"
+            )
+        # Spreadsheets write semicolons where the decimal mark is a comma.
+        if self.separator == ";" and "." in doubts and not shown:
+            logger.warning(
+                "%s is read as a fraction; if the point marks thousands, save it without",
+                doubts["."],
             )

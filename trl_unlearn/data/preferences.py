@@ -13,6 +13,7 @@ from trl_unlearn.core.people import Admits, parse_user
 from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.data.arrays import as_features, is_npz, read_arrays
 from trl_unlearn.data.exchanges import Content, make_pair, parse_content
+from trl_unlearn.data.ids import check_ids, warn_of_near_miss
 from trl_unlearn.data.tables import Row, column_name, read_table
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ def read_preferences(
     preferences = read(path, column_name(user_column), needs_users, admits)
     if not len(preferences):
         raise UserError(f"{path} has no pair with a winner and two different responses")
+    check_ids(path, set(preferences.users))
     return preferences
 
 
@@ -105,8 +107,10 @@ def _read_texts(path: Path, user_column: str, needs_users: bool, admits: Admits)
     for number, row in enumerate(rows):
         if number == 0:
             warn_of_unread_prompts(path, row)
-        if number == 0 and not (has_users := user_column in row.cells) and needs_users:
-            raise _no_users(path, user_column, f" to one of {', '.join(row.cells)}")
+        if number == 0 and not (has_users := user_column in row.cells):
+            if needs_users:
+                raise _no_users(path, user_column, f" to one of {', '.join(row.cells)}")
+            warn_of_near_miss(path, user_column, row.cells)
         if user_column in row.cells and not has_users:
             raise UserError(f"{row.where}, column {user_column!r}: the first row lacks it")
         user = row.read(user_column, parse_user) if has_users else str(number)

@@ -1,9 +1,9 @@
 """The columns that every table of steps has: numbered observations, and an action."""
 
 import itertools
-import math
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.spaces import ObservationCodec
-from trl_unlearn.data.arrays import LARGEST_FEATURE
-from trl_unlearn.data.numbers import DecimalMarks
+from trl_unlearn.core.spaces import Codecs, ObservationCodec
+from trl_unlearn.data.minari_sets import is_minari, minari_rows
+from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks, as_number
 from trl_unlearn.data.tables import Row, read_table
 
 
@@ -22,27 +22,21 @@ class Numbers:
         self.marks = DecimalMarks()
 
     def read(self, row: Row, columns: list[str]) -> list[float]:
-        self._note(".", row, columns)
-        try:
-            values = [float(row.cells[name]) for name in columns]
-            if sum(map(abs, values)) <= LARGEST_FEATURE:
-                return values
-        except (KeyError, OverflowError, TypeError, ValueError):
-            pass
-        self._note(",", row, columns)
-        return [row.read(name, _parse_number) for name in columns]
-
-    def _note(self, mark: str, row: Row, columns: list[str]) -> None:
-        if mark not in self.marks.shown:
+        text = "".join([cell for name in columns if type(cell := row.cells.get(name)) is str])
+        if self.marks.unsettled(text):
+            self.marks.separator = row.separator
             for name in columns:
-                self.marks.note(mark, row.cells.get(name), row.where, name)
+                self.marks.note(row.cells.get(name), row.where, name)
+        with suppress(KeyError, OverflowError, TypeError, ValueError):
+            values = [float(row.cells[name]) for name in columns]
+            if sum(map(abs, values)) <= LARGEST_FEATURE and "_" not in text:
+                return values
+        return [row.read(name, _parse_number) for name in columns]
 
 
 def _parse_number(cell: Any) -> float:
-    try:
-        value = float(cell.replace(",", ".") if isinstance(cell, str) else cell)
-    except (OverflowError, TypeError, ValueError):
-        value = math.nan
+    if (value := as_number(cell)) is None:
+        raise ValueError(f"it should be a number, with no unit or thousands mark, not {cell!r:.40}")
     if not abs(value) <= LARGEST_FEATURE:
         raise ValueError(f"it should be a number within ±{LARGEST_FEATURE:g}, not {cell!r:.40}")
     return value
@@ -56,13 +50,30 @@ def numbered(path: Path, row: Row, prefix: str) -> list[str]:
     return columns
 
 
-def open_rows(path: Path, needed: Collection[str]) -> tuple[Row, Iterator[Row]]:
-    """The first row, and all of them."""
-    table = read_table(path, lambda columns: set(needed) <= set(columns), ", ".join(needed))
+def open_rows(
+    path: Path, needed: Collection[str], optional: Collection[str], codecs: Codecs | None
+) -> tuple[Row, Iterator[Row]]:
+    """The first row, and all of them. A Minari data set's spaces are compared with `codecs`."""
+    table = (
+        minari_rows(path, codecs)
+        if is_minari(path)
+        else read_table(path, lambda columns: set(needed) <= set(columns), ", ".join(needed))
+    )
     rows = (row for row in table if not row.is_empty)
     if (first := next(rows, None)) is None:
         raise UserError(f"{path} has no rows")
-    return first, itertools.chain([first], rows)
+    width = len(numbered(path, first, "obs"))
+    further = (f"{prefix}_{width}" for prefix in ("obs", "next_obs") if f"{prefix}_0" in needed)
+    lacking = {*optional, *further} - first.cells.keys()
+    return first, _without(lacking, itertools.chain([first], rows))
+
+
+def _without(columns: set[str], rows: Iterator[Row]) -> Iterator[Row]:
+    """The first row decides what is read, and a later JSON row may have more."""
+    for row in rows:
+        if late := row.cells.keys() & columns:
+            raise UserError(f"{row.where}, column {min(late)!r}: the first row lacks it")
+        yield row
 
 
 def encode(path: Path, values: Array, codec: ObservationCodec, prefix: str) -> Array:

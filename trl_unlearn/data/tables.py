@@ -2,23 +2,29 @@
 
 import csv
 import functools
-import gzip
 import itertools
 import json
 import logging
 import re
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.data.opening import (
+    MAX_LINE,
+    lines_of,
+    next_line,
+    opened,
+    require_size,
+    require_width,
+    size_of,
+)
 
 logger = logging.getLogger(__name__)
 
-MAX_BYTES = 8 * 10**9
-MAX_LINE = 10**9
+MAX_JSON_LIST = 2 * 10**9  # It is parsed whole, where other tables are read a row at a time.
 LINES_ABOVE_HEADER = 20
 JSON_KINDS = ("json", "jsonl", "ndjson")
 SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
@@ -29,18 +35,14 @@ HeaderTest = Callable[[Collection[str]], bool]
 
 def column_name(name: object) -> str:
     """`Response A`, `response-a` and `response_a` are one column."""
-    return _plain_name(str(name))
-
-
-@functools.lru_cache(maxsize=2**14)  # JSON and Parquet name the columns again in every row.
-def _plain_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s-]+", "_", str(name).strip().casefold())
 
 
 @dataclass(frozen=True)
 class Row:
     where: str
     cells: dict[str, Any]
+    separator: str = ""
 
     @property
     def is_empty(self) -> bool:
@@ -73,12 +75,6 @@ def read_table(path: Path, has_columns: HeaderTest, wanted: str) -> Iterator[Row
     except _NoHeaderError as error:
         found = ", ".join(name[:40] for name in list(error.args[0])[:12])
         raise UserError(f"{path} needs the columns {wanted}; it has {found}") from None
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 30) : error.end]
-        raise UserError(f"{path} is not UTF-8 text, at {near!r}: save it as that") from error
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"cannot read {path}: {cause}") from error
 
 
 class _NoHeaderError(Exception):
@@ -94,39 +90,26 @@ def is_table(path: Path) -> bool:
 
 
 def _rows(path: Path, has_columns: HeaderTest) -> Iterator[Row]:
-    opener: Callable[..., IO[Any]] = gzip.open if path.name.lower().endswith(".gz") else open
     kind = _kind(path)
-    _require_size(path, path.stat().st_size)
     if kind == "parquet":
-        with opener(path, "rb") as file:
+        with opened(path, "rb") as file:
             yield from _parquet_rows(path, file)
     elif kind in JSON_KINDS:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            yield from _json_rows(path, _lines(path, file))
+        with opened(path) as file:
+            yield from _json_rows(path, file)
     elif kind in SEPARATORS:
-        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-            yield from _separated_rows(path, _lines(path, file), SEPARATORS[kind], has_columns)
+        with opened(path, newline="") as file:
+            yield from _separated_rows(path, lines_of(path, file), SEPARATORS[kind], has_columns)
+    elif not path.exists():
+        raise UserError(f"cannot read {path}: No such file or directory")
     else:
         raise UserError(
             f"{path} should end in .csv, .tsv, .jsonl, .json or .parquet, or that and .gz"
         )
 
 
-def _require_size(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise UserError(f"{path} holds more than the {MAX_BYTES / 1e9:g} GB supported")
-
-
-def _lines(path: Path, file: IO[str]) -> Iterator[str]:
-    size = 0
-    while line := file.readline(MAX_LINE):
-        if len(line) == MAX_LINE:
-            raise UserError(f"{path} has a line of more than {MAX_LINE:,} characters")
-        _require_size(path, size := size + len(line))
-        yield line
-
-
-def _named(where: str, names: Iterable[object]) -> list[str]:
+def _named(where: str, names: Collection[object]) -> list[str]:
+    require_width(where, len(names))
     columns = [column_name(name) for name in names]
     if len(set(named := [column for column in columns if column])) < len(named):
         twice = next(a for a, b in itertools.pairwise(sorted(named)) if a == b)
@@ -135,11 +118,15 @@ def _named(where: str, names: Iterable[object]) -> list[str]:
 
 
 def _records(placed: Iterable[tuple[str, Any]]) -> Iterator[Row]:
+    names: list[str] = []
+    columns: list[str] = []
     for where, record in placed:
         if not isinstance(record, dict):
             raise UserError(f"{where}: a row should be an object, not {type(record).__name__}")
+        if list(record) != names:
+            names, columns = list(record), _named(where, record)
         if record:
-            yield Row(where, dict(zip(_named(where, record), record.values(), strict=True)))
+            yield Row(where, dict(zip(columns, record.values(), strict=True)))
 
 
 def _parquet_rows(path: Path, file: IO[bytes]) -> Iterator[Row]:
@@ -148,28 +135,35 @@ def _parquet_rows(path: Path, file: IO[bytes]) -> Iterator[Row]:
 
     try:
         table = parquet.ParquetFile(file)
+        _named(str(path), table.schema_arrow.names)
         groups = map(table.metadata.row_group, range(table.num_row_groups))
-        _require_size(path, sum(group.total_byte_size for group in groups))
+        require_size(path, sum(group.total_byte_size for group in groups))
+        # Equal cells take next to no room there, so each counts as in the tersest CSV.
+        require_size(path, 2 * table.metadata.num_rows * table.metadata.num_columns)
         records = (record for batch in table.iter_batches(1024) for record in batch.to_pylist())
         yield from _records((f"{path}, row {n}", each) for n, each in enumerate(records, 1))
     except pyarrow.ArrowException as error:
         raise UserError(f"cannot read {path}: {error}") from error
 
 
-def _json_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
+def _json_rows(path: Path, file: IO[str]) -> Iterator[Row]:
     """Either ending may hold either form: `datasets` writes JSON Lines to a .json file."""
-    numbered = itertools.dropwhile(lambda each: each[1].isspace(), enumerate(lines, 1))
-    if (first := next(numbered, None)) is None:
-        return
-    if first[1].lstrip().startswith("["):
-        records = _parse_json(path, first[0], first[1] + "".join(lines))
-        yield from _records((f"{path}, record {n}", each) for n, each in enumerate(records, 1))
-    else:
+    start = 1
+    while (first := next_line(file)).isspace() and len(first) <= MAX_LINE:
+        start += 1
+    if not first.lstrip().startswith("["):
         yield from _records(
             (f"{path}, line {number}", _parse_json(path, number, line.rstrip()))
-            for number, line in itertools.chain([first], numbered)
+            for number, line in enumerate(lines_of(path, file, first), start)
             if not line.isspace()
         )
+    elif size_of(path, MAX_JSON_LIST) > MAX_JSON_LIST:
+        raise UserError(
+            f"{path} is one JSON list of more than {MAX_JSON_LIST / 1e9:g} GB: use JSON Lines"
+        )
+    else:
+        records = _parse_json(path, start, first + file.read())
+        yield from _records((f"{path}, record {n}", each) for n, each in enumerate(records, 1))
 
 
 def _parse_json(path: Path, first_line: int, text: str) -> Any:
@@ -180,13 +174,18 @@ def _parse_json(path: Path, first_line: int, text: str) -> Any:
             f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: {error.msg}; "
             "the file should hold one list of objects, or one object on each line"
         ) from error
-    except (RecursionError, ValueError) as error:
+    except RecursionError:
+        raise UserError(f"{path}, line {first_line}: it is nested too deeply") from None
+    except ValueError as error:
         raise UserError(f"{path}, line {first_line}: {error}") from error
 
 
-def _find_header(top: list[str], separators: str, has_columns: HeaderTest) -> tuple[int, str]:
+def _find_header(
+    path: Path, top: list[str], separators: str, has_columns: HeaderTest
+) -> tuple[int, str]:
     """The header's line, from 0, and the separator that finds the most columns in it."""
 
+    @functools.lru_cache(len(separators))
     def names(line: str, separator: str) -> list[str]:
         return list(map(column_name, next(csv.reader([line], delimiter=separator), [])))
 
@@ -194,6 +193,7 @@ def _find_header(top: list[str], separators: str, has_columns: HeaderTest) -> tu
         return max(separators, key=lambda each: (has_columns(cut := names(line, each)), len(cut)))
 
     for index, line in enumerate(top):
+        require_width(f"{path}, line {index + 1}", max(map(line.count, separators)))
         found = names(line, separator := separator_of(line))
         # One word, such as "text", in a row as wide as those above it is data, and not a header.
         is_data = any(has_columns([name]) for name in found) and any(
@@ -212,7 +212,7 @@ def _separated_rows(
     top = list(itertools.islice(lines, LINES_ABOVE_HEADER + 1))
     if not any(line.strip() for line in top):
         return
-    skipped, separator = _find_header(top, separators, has_columns)
+    skipped, separator = _find_header(path, top, separators, has_columns)
     if any(line.strip() for line in top[:skipped]):
         logger.warning("%s: the header is on line %d; what is above is not read", path, skipped + 1)
 
@@ -227,12 +227,13 @@ def _separated_rows(
         columns = _named(where, header := next(reader))
         where = f"{path}, line {skipped + reader.line_num + 1}"
         for cells in reader:
-            if cells == header:
+            # Files that were joined may have a byte-order mark before it.
+            if cells[1:] == header[1:] and cells and cells[0].strip('\ufeff"') == header[0]:
                 raise UserError(f"{where}: the header comes again")
             if separator == "\t":
                 _require_no_swallowed_rows(where, columns, cells)
-            if any(cell.strip() for cell in cells):
-                yield _matched(where, columns, cells)
+            if "".join(cells).strip():
+                yield Row(where, _matched(where, columns, cells), separator)
             elif cells:
                 yield Row(where, dict.fromkeys(columns, ""))
             where = f"{path}, line {skipped + reader.line_num + 1}"
@@ -252,7 +253,7 @@ def _require_no_swallowed_rows(where: str, columns: list[str], cells: list[str])
             )
 
 
-def _matched(where: str, columns: list[str], cells: list[str]) -> Row:
+def _matched(where: str, columns: list[str], cells: list[str]) -> dict[str, str]:
     if len(cells) < len(columns):
         raise UserError(f"{where}, column {columns[len(cells)]!r}: the row ends before it")
     if any(cells[len(columns) :]):
@@ -260,4 +261,4 @@ def _matched(where: str, columns: list[str], cells: list[str]) -> Row:
             f"{where}, column {len(columns) + 1}: the header has only {len(columns)}; "
             "put quotation marks around a text that holds the separator"
         )
-    return Row(where, dict(zip(columns, cells, strict=False)))
+    return dict(zip(columns, cells, strict=False))

@@ -1,0 +1,173 @@
+"""The steps of a Minari data set, as the rows of a log."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.spaces import Codecs, Leaf, describe
+from trl_unlearn.data.opening import require_size, require_width
+from trl_unlearn.data.tables import Row, column_name
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "minari:"
+# Minari's own notes on an episode, and what would pass for a part of the observation.
+NOT_COLUMNS = re.compile(r"id|total_steps|rewards_(sum|mean|std|max|min)|(next_)?obs_\d+")
+# Minari checks a file with assertions, and lets its libraries' errors through.
+DAMAGE = (AssertionError, AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError)
+
+
+def is_minari(path: Path) -> bool:
+    return str(path).startswith(PREFIX) or path.is_dir()
+
+
+def minari_rows(path: Path, wanted: Codecs | None) -> Iterator[Row]:
+    """An episode's metadata, reset options and infos are further columns."""
+    try:
+        storage = _open(path)
+        codecs = _codecs(path, storage)
+        if wanted:
+            _require_same_parts(path, codecs, wanted)
+        width = 2 * codecs.observations.size
+        require_width(path, width)
+        require_size(path, storage.total_steps * width * np.float32().nbytes)
+        numbers, count = range(storage.total_episodes), 0
+        episodes = zip(
+            storage.get_episodes(numbers), storage.get_episode_metadata(numbers), strict=True
+        )
+        for episode, metadata in episodes:
+            yield from _steps(f"{path}, episode {episode['id']}", episode, metadata, codecs)
+            count += len(episode["rewards"])
+        if count != storage.total_steps:
+            raise UserError(f"{path} lists {storage.total_steps:,} steps, but {count:,} were found")
+    except ImportError as error:
+        raise UserError(
+            f"{path} is a Minari data set, which needs `pip install 'trl_unlearn[minari]'`: {error}"
+        ) from error
+    except UserError:
+        raise
+    except DAMAGE as error:
+        raise UserError(f"cannot read the Minari data set {path}: {error!r:.300}") from error
+
+
+def _find(path: Path) -> Path:
+    folder, remedy = path, "name a data set's folder, or a file"
+    if str(path).startswith(PREFIX):
+        from minari.storage.datasets_root_dir import get_dataset_path
+
+        name = path.as_posix().removeprefix(PREFIX)
+        folder, remedy = get_dataset_path(name), f"`minari download {name}` fetches it"
+    for data in (folder / "data", folder):
+        if (data / "metadata.json").is_file():
+            return data
+    raise UserError(f"there is no Minari data set in {folder}: {remedy}")
+
+
+def _open(path: Path) -> Any:
+    data = _find(path)
+    import minari
+    from minari.dataset.minari_storage import MinariStorage
+
+    require_size(path, sum(file.stat().st_size for file in data.rglob("*")))
+    metadata = MinariStorage.read_raw_metadata(data)
+    if not {"observation_space", "action_space"} <= metadata.keys():
+        # Minari would make the environment to find them, importing whatever the data set names.
+        raise UserError(
+            f"{path} does not state its spaces, and its environment is never run to find them: "
+            "if you trust it, load it with Minari and save it again"
+        )
+    if (version := metadata["minari_version"]) not in minari.supported_dataset_versions:
+        raise UserError(
+            f"{path} is from Minari {version}, which Minari {minari.__version__} cannot read"
+        )
+    return MinariStorage.read(data)
+
+
+def _codecs(path: Path, storage: Any) -> Codecs:
+    observed = storage.observation_space
+    if isinstance(observed, spaces.Dict):
+        parts = {key: part for key, part in observed.items() if not isinstance(part, spaces.Text)}
+        for key in sorted(observed.keys() - parts.keys()):
+            logger.warning("%s: the observation's %r is text, and is not read", path, key)
+        observed = spaces.Dict(parts)
+    try:
+        described = {"observations": describe(observed), "actions": describe(storage.action_space)}
+        return Codecs.from_description(described)
+    except UserError as error:
+        # What follows is advice on wrapping an environment.
+        raise UserError(f"{path}: {str(error).partition(';')[0]}") from error
+
+
+def _require_same_parts(path: Path, found: Codecs, wanted: Codecs) -> None:
+    """Rows of the right width, or actions in range, could still mean something else."""
+    theirs, ours = (
+        [(leaf.path, leaf.shape) for leaf in each.observations.leaves] for each in (found, wanted)
+    )
+    is_flat = any(len(parts) == 1 and len(parts[0][1]) <= 1 for parts in (theirs, ours))
+    if theirs != ours and not is_flat:
+        raise UserError(
+            f"{path}: an observation's keys and shapes are {theirs!r:.200}, and the "
+            f"environment's are {ours!r:.200}"
+        )
+    given, taken = found.actions.description, wanted.actions.description
+    if given != taken and "Discrete" not in (given["type"], taken["type"]):
+        raise UserError(
+            f"{path}: its actions are {given!r:.200}, and the environment's are {taken!r:.200}"
+        )
+
+
+def _steps(
+    where: str, episode: Mapping[str, Any], metadata: Mapping[str, Any], codecs: Codecs
+) -> Iterator[Row]:
+    count, actions = len(episode["rewards"]), codecs.actions
+    parts = [_part(episode["observations"], leaf) for leaf in codecs.observations.leaves]
+    seen = np.concatenate(parts, 1)
+    columns = _further_columns(episode["infos"] or {}, metadata, count) | {
+        "episode": [int(episode["id"])] * count,
+        "action": [
+            actions.encode(_at(episode["actions"], step)) + actions.lowest for step in range(count)
+        ],
+        "reward": np.ravel(episode["rewards"]).tolist(),
+        "terminated": np.ravel(episode["terminations"]).tolist(),
+        "truncated": np.ravel(episode["truncations"]).tolist(),
+    }
+    if len(seen) != count + 1:
+        raise UserError(f"{where}: {count} steps need {count + 1} observations, not {len(seen)}")
+    names = [*columns]
+    names += [f"{prefix}_{at}" for prefix in ("obs", "next_obs") for at in range(seen.shape[1])]
+    for step, cells in enumerate(zip(*columns.values(), strict=True)):
+        values = (*cells, *seen[step : step + 2].ravel().tolist())
+        yield Row(f"{where}, step {step}", dict(zip(names, values, strict=True)))
+
+
+def _part(observations: Any, leaf: Leaf) -> Array:
+    for key in leaf.path:
+        observations = observations[key]
+    return np.reshape(observations, (len(observations), leaf.size))
+
+
+def _at(values: Any, step: int) -> Any:
+    if isinstance(values, dict):
+        return {key: _at(part, step) for key, part in values.items()}
+    return tuple(_at(part, step) for part in values) if isinstance(values, tuple) else values[step]
+
+
+def _further_columns(
+    infos: Mapping[str, Any], metadata: Mapping[str, Any], count: int
+) -> dict[str, list[Any]]:
+    columns = {}
+    for name, value in {**infos, **(metadata.get("options") or {}), **metadata}.items():
+        if isinstance(value, Mapping) or NOT_COLUMNS.fullmatch(column := column_name(name)):
+            continue
+        if (cells := np.ravel(value)).size == 1:
+            columns[column] = cells.tolist() * count
+        elif cells.size in (count, count + 1):  # The reset has an info too.
+            columns[column] = cells[cells.size - count :].tolist()
+    return columns
