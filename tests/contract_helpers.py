@@ -22,7 +22,7 @@ SMALL = {
     "ask_for_help_cartpole": _PUPIL | _NETWORK,
     "ask_for_help_paper": _PUPIL,
     "ask_for_help_track": _PUPIL | _NETWORK,
-    "bayes_gp": _BAYES | {"model.inducing": 6},
+    "bayes_gp": _BAYES | {"kernel.inducing": 6},
     "bayes_logistic": _BAYES,
     "bayes_reward": _BAYES,
     "chain_agent": _DQN | _SOURCE | _SHARDS | {"steps": 120},

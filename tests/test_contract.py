@@ -13,10 +13,24 @@ import trl_unlearn
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core import seeding
 from trl_unlearn.core.errors import NeedsConsentError
+from trl_unlearn.rewards.learner import RewardLearner
 
-pytestmark = pytest.mark.usefixtures("brief_tuning")
+pytestmark = pytest.mark.usefixtures("brief_tuning", "noise_by_step")
 
 OWN_METHODS = ("sharded", "logged", "noisy", "bayes")
+
+
+@pytest.fixture
+def noise_by_step(monkeypatch):
+    """Sets secret noise aside: each step's is then the same in every run."""
+    secret, update = np.random.default_rng(0), RewardLearner.update
+
+    def seeded_update(learner, step):
+        secret.bit_generator.state = np.random.PCG64(step).state
+        return update(learner, step)
+
+    monkeypatch.setattr(seeding, "secret_generator", lambda: secret)
+    monkeypatch.setattr(RewardLearner, "update", seeded_update)
 
 
 def test_every_bundled_config_is_under_contract():
@@ -24,16 +38,13 @@ def test_every_bundled_config_is_under_contract():
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model, monkeypatch):
+def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model):
     """One test, so that each clause builds on the runs of the last."""
     config = load_config(name, SMALL[name])
     is_text = config.method == "reward" and config.reward.backbone is not None
     folders = (tmp_path / f"run{number}" for number in itertools.count())
 
     def train(*more, **options):
-        # Secret noise aside: it is one stream for each run, which a resumed run goes on with.
-        secret = np.random.default_rng(0)
-        monkeypatch.setattr(seeding, "secret_generator", lambda: secret)
         backbone = {"reward.backbone": tiny_model("bert")} if is_text else {}
         return trl_unlearn.train(name, SMALL[name], backbone, *more, out=next(folders), **options)
 
@@ -51,7 +62,6 @@ def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model
         with pytest.raises(NeedsConsentError, match="steps"):
             trl_unlearn.forget(run, "0")
         assert contents(run) == before
-    monkeypatch.setattr(seeding, "secret_generator", lambda: np.random.default_rng(0))
     method = {"method": "retrain"} if config.method == "bayes" else {}
     receipt = trl_unlearn.forget(run, "0", retrain=True, **method)
     assert (receipt["forgotten"], receipt["guarantee"]) == (1, "exact")

@@ -90,7 +90,7 @@ def test_a_mentor_that_fails_leaves_the_run_as_it_was(train):
     answers = iter([0] * 40)
     run = train(PUPIL, CLINIC, "gate.radius=0", mentor=lambda _seen: next(answers))
     before = contents(run)
-    with pytest.raises(RunError, match="nothing in .* has changed"):
+    with pytest.raises(RunError, match=r"nothing in .* has changed"):
         trl_unlearn.forget(run, MARKED, retrain=True, mentor=lambda _seen: next(answers))
     assert contents(run) == before
 

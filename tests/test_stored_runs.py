@@ -9,6 +9,7 @@ from forgetting_helpers import MARKED, traces, write_csv
 from helpers import TESTS, curves, summary
 
 import trl_unlearn
+from trl_unlearn.configs.loading import METHODS
 
 
 @pytest.fixture
@@ -81,3 +82,55 @@ def test_a_bayesian_run_of_format_1_without_rows_still_knows_them(stored, tmp_pa
     receipt = trl_unlearn.forget(run, ["p0", bayes_helpers.MARKED], rows=rows)
     assert (receipt["forgotten"], receipt["already_forgotten"]) == (1, 1)
     assert not bayes_helpers.traces(run)
+
+
+def test_every_method_has_a_stored_run():
+    configs = (TESTS / "stored_runs").glob("format_1_*/**/summary.json")
+    assert {summary(path.parent)["method"] for path in configs} == set(METHODS)
+
+
+@pytest.mark.parametrize(
+    ("name", "observation", "q_values"),
+    [
+        ("format_1_tabular", [1, 0], [2.029345, 2.08128]),
+        ("format_1_kernel", [0.2, 0.6], [1.624744, 0.224347]),
+        ("format_1_mentored", [0.2, 0.6], [0.038896, 0.672957, 0.489336]),
+        ("format_1_hedge", [0.2, 0.6], [0.003465, 0.992826, 0.002382]),
+        ("format_1_gated_dqn", [0.2, 0.6], [-0.16892, -0.179497, -0.010845]),
+    ],
+)
+def test_a_planner_or_pupil_of_format_1_acts_resumes_and_forgets(
+    stored, name, observation, q_values
+):
+    run = stored(name)
+    assert trl_unlearn.load(run).q_values(observation) == pytest.approx(q_values, abs=1e-5)
+    assert summary(run)["step"] < summary(trl_unlearn.resume(run))["step"] == 120
+    assert "id" in traces(run)
+    assert trl_unlearn.forget(run, MARKED, retrain=True)["guarantee"] == "exact"
+    assert not traces(run)
+
+
+def test_a_gp_and_a_bayesian_reward_of_format_1_predict_and_forget(stored):
+    gp, reward = stored("format_1_bayes_gp"), stored("format_1_bayes_reward")
+    assert trl_unlearn.load(gp).predict([[0.2, 0.6]]) == pytest.approx([0.124841], abs=1e-5)
+    assert trl_unlearn.load(reward).score([[1] * 20]) == pytest.approx([-1.430698], abs=1e-5)
+    for run in (gp, reward):
+        assert trl_unlearn.forget(run, "1", method="sites")["forgotten"] == 1
+
+
+def test_a_run_of_format_1_with_an_added_batch_forgets_someone_in_it(stored):
+    run = stored("format_1_added")
+    q_values = trl_unlearn.load(run).q_values([0.2, 0.6])
+    assert q_values == pytest.approx([-0.015988, 0.561399], abs=1e-5)
+    assert trl_unlearn.forget(run, MARKED)["cost"]["shards_rewound"] == 1
+    assert not traces(run)
+
+
+def test_a_chain_of_format_1_keeps_its_links_and_its_privacy_account(stored):
+    chain = stored("format_1_chain")
+    q_values = trl_unlearn.load(chain / "agent").q_values(7)
+    assert q_values == pytest.approx([0.195326, 0.714532, 0.245398], abs=1e-5)
+    assert trl_unlearn.forget(chain / "agent", "0")["already_forgotten"] == 1
+    receipt = trl_unlearn.forget(chain / "reward", "1", retrain=True, rebuild=True)
+    assert receipt["privacy"]["total_epsilon"] == 6
+    assert list(receipt["rebuilt"]) == [str(chain / "agent")]

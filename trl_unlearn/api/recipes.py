@@ -14,7 +14,7 @@ from trl_unlearn.api.forgetting import forget
 from trl_unlearn.api.training import claim_default_folder, creating, train
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.loading import load_config
-from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.envs.models import scorable_model
 from trl_unlearn.ops.planning import policy_value
 from trl_unlearn.training.run_folder import RunFolder
@@ -64,6 +64,8 @@ def recipe(
     returns = {"random": random, "true_reward": _played(reference), "before": _played(agent)}
     tell("forget", reward, "--user", PERSON, "--retrain", "--rebuild")
     receipt = forget(reward, PERSON, retrain=True, rebuild=True, progress=progress)
+    if why := receipt["out_of_date"].get(str(agent.resolve())):
+        raise RunError(f"{agent} is out of date: {why}")
     returns["after"] = _played(agent)
     room = returns["true_reward"] - random
     metrics = RunFolder(agent).read_summary()["metrics"]

@@ -119,10 +119,10 @@ class Retraining:
         config, renewed = self._config, self._renewed
         new.make_private()
         logs = {old.log: new.log, old.demonstrations: new.demonstrations}
-        for number in range(len(config.transfer.used)) if isinstance(config, AgentConfig) else ():
-            assert isinstance(config, AgentConfig)
-            if f"{source_key(config, number)}.run" not in renewed:
-                logs[_present(old.source_log(number))] = new.source_log(number)
+        if isinstance(config, AgentConfig):
+            for number, source in enumerate(config.transfer.used.values()):
+                if source.is_logged and f"{source_key(config, number)}.run" not in renewed:
+                    logs[_present(old.source_log(number))] = new.source_log(number)
         for path, target in logs.items():
             if path.exists():
                 save_log(target, _not_empty(load_log(path).only(admits), path))
