@@ -10,12 +10,13 @@ import numpy as np
 
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.seeding import generator
+from trl_unlearn.envs import drawing
 
 MAX_TABLE_ENTRIES = 20_000_000
 MAX_DIMS = 20
 
 
-class RandomRewardGrid(gym.Env[Array, np.int64]):
+class RandomRewardGrid(drawing.Drawn):
     """Walk a `size ** dims` grid for `horizon` steps, from a uniformly random cell.
 
     An observation is the cell's coordinates and then the steps taken. Action `2k` goes down axis
@@ -36,7 +37,9 @@ class RandomRewardGrid(gym.Env[Array, np.int64]):
         shift_kind: Literal["structured", "independent"] = "structured",
         slip: float = 0.0,
         reward_noise: float = 0.0,
+        render_mode: str | None = None,
     ) -> None:
+        super().__init__(render_mode)
         whole_numbers = {
             "size": (size, 2),
             "dims": (dims, 1),
@@ -80,6 +83,14 @@ class RandomRewardGrid(gym.Env[Array, np.int64]):
         self._time += 1
         # The clock is part of the state, so the horizon is a true ending and not a time limit.
         return self._observation(), reward, self._time >= self.horizon, False, {}
+
+    def draw(self) -> Array:
+        """The first two axes through the agent's cell, shaded by each cell's best reward."""
+        place = self.coordinates[self.cell].tolist()
+        x, y, *rest = place if self.dims > 1 else [*place, 0]
+        plane = self.rewards.reshape(self.size, -1, *[self.size] * len(rest), 2 * self.dims)
+        best = plane[:, :, *rest].max(-1).T[::-1]
+        return drawing.cells(best, len(best) - 1 - y, x, f"Step {self._time}, at {place}")
 
     def luck(self, rng: np.random.Generator) -> tuple[float, int]:
         """A step's reward noise, and the move that it slips into, or -1."""

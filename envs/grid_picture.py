@@ -29,7 +29,7 @@ def draw_panels(panels: dict[str, Array]) -> NDArray[np.uint8]:
     for index, (title, q) in enumerate(panels.items()):
         left = MARGIN + index * (PANEL_PIXELS + MARGIN)
         pen.text((left, 5), title, "black", font)
-        shades = Image.fromarray(_colours((values[index].T[::-1] - low) / (high - low or 1)))
+        shades = Image.fromarray(colours((values[index].T[::-1] - low) / (high - low or 1)))
         image.paste(
             shades.resize((PANEL_PIXELS, height), Image.Resampling.NEAREST), (left, TITLE_HEIGHT)
         )
@@ -48,7 +48,7 @@ def draw_panels(panels: dict[str, Array]) -> NDArray[np.uint8]:
     return np.asarray(image)
 
 
-def _colours(shares: Array) -> NDArray[np.uint8]:
+def colours(shares: Array) -> NDArray[np.uint8]:
     positions = np.linspace(0, 1, len(COLOUR_STOPS))
     channels = [np.interp(shares, positions, stops) for stops in COLOUR_STOPS.T]
     return np.stack(channels, -1).astype(np.uint8)

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.envs import drawing
 
 MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
 STRIDE, JITTER, WIDTH = 0.12, 0.03, 0.15
@@ -14,10 +15,11 @@ STRIDE, JITTER, WIDTH = 0.12, 0.03, 0.15
 HILLS = ((0.8, 0.75, 1.0), (0.2, 0.25, 0.3))
 
 
-class TwoHills(gym.Env[Array, np.int64]):
+class TwoHills(drawing.Drawn):
     """Walk the unit square from a random point. A step pays the height that it reaches."""
 
-    def __init__(self, horizon: int = 10) -> None:
+    def __init__(self, horizon: int = 10, render_mode: str | None = None) -> None:
+        super().__init__(render_mode)
         if not isinstance(horizon, int) or horizon < 1:
             raise ValueError(f"horizon must be a whole number, 1 or more, not {horizon!r}")
         self.horizon = horizon
@@ -42,3 +44,13 @@ class TwoHills(gym.Env[Array, np.int64]):
             for at_x, at_y, top in HILLS
         )
         return np.array((x, y), np.float32), height, False, self._time >= self.horizon, {}
+
+    def draw(self) -> Array:
+        return drawing.field(_heights, self._x, self._y, f"Step {self._time}")
+
+
+def _heights(x: Array, y: Array) -> Array:
+    """As in `step`, which NumPy would slow down and round in another way."""
+    each = [top * np.exp(-((x - a) ** 2 + (y - b) ** 2) / (2 * WIDTH**2)) for a, b, top in HILLS]
+    heights: Array = np.max(each, 0)
+    return heights

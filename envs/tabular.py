@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.envs import drawing
 
 
 class Tables:
@@ -59,10 +60,17 @@ def _cumulative(name: str, chances: Array, unused: Array) -> Array:
     return sums
 
 
-class TabularMdp(gym.Env[Any, np.int64]):
+class TabularMdp(drawing.Drawn):
     """The observation is the state's number or, with `features`, its row of those."""
 
-    def __init__(self, tables: Tables, horizon: int, features: Array | None = None) -> None:
+    def __init__(
+        self,
+        tables: Tables,
+        horizon: int,
+        features: Array | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        super().__init__(render_mode)
         self.tables, self.horizon, self.features = tables, _whole("horizon", horizon, 1), features
         self._states, self._actions, _ = tables.transitions.shape
         self.action_space = gym.spaces.Discrete(self._actions)
@@ -93,6 +101,11 @@ class TabularMdp(gym.Env[Any, np.int64]):
         )
         return self._observation(), reward, ended, not ended and self._time >= self.horizon, {}
 
+    def draw(self) -> Array:
+        """Each state is shaded by its best action's mean reward."""
+        best = np.einsum("san,san->sa", self.tables.transitions, self.tables.rewards).max(1)
+        return drawing.states(best, self._state, f"Step {self._time}, in state {self._state}")
+
     def _observation(self) -> Any:
         return self._state if self.features is None else self.features[self._state].astype("f")
 
@@ -103,7 +116,7 @@ def _whole(name: str, value: object, least: int, most: int = 10**9) -> int:
     return value
 
 
-def river_swim(states: int = 6, horizon: int = 20) -> TabularMdp:
+def river_swim(states: int = 6, horizon: int = 20, render_mode: str | None = None) -> TabularMdp:
     """Action 0 drifts to the bank, which pays little. Action 1 fights the current to the source."""
     at = np.arange(_whole("states", states, 2, 1000))
     transitions, rewards = np.zeros((states, 2, states)), np.zeros((states, 2))
@@ -112,4 +125,4 @@ def river_swim(states: int = 6, horizon: int = 20) -> TabularMdp:
         transitions[at[1:-1], 1, at[1:-1] + move] = chance
     transitions[0, 1, :2] = transitions[-1, 1, -2:] = 0.4, 0.6
     rewards[0, 0], rewards[-1, 1] = 0.005, 1
-    return TabularMdp(Tables(transitions, rewards, at == 0), horizon)
+    return TabularMdp(Tables(transitions, rewards, at == 0), horizon, render_mode=render_mode)

@@ -7,16 +7,26 @@ import gymnasium as gym
 import numpy as np
 
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.envs import drawing
 
 SPEED, STEER, WIND = 0.01, 0.03, 0.01
 GOLDEN = (math.sqrt(5) - 1) / 2
 MAX_DIMS = 1024
 
 
-class Track(gym.Env[Array, np.int64]):
+class Track(drawing.Drawn):
     """The last coordinate goes across the track. The others go along it, round and round."""
 
-    def __init__(self, dims: int = 2, bend: float = 0.25, half_width: float = 0.2) -> None:
+    metadata = drawing.Drawn.metadata | {"render_fps": 25}
+
+    def __init__(
+        self,
+        dims: int = 2,
+        bend: float = 0.25,
+        half_width: float = 0.2,
+        render_mode: str | None = None,
+    ) -> None:
+        super().__init__(render_mode)
         if not isinstance(dims, int) or not 1 <= dims <= MAX_DIMS:
             raise ValueError(f"dims must be a whole number from 1 to {MAX_DIMS:,}, not {dims!r}")
         if not (0 <= bend <= 0.25 and STEER < half_width <= 0.25):
@@ -59,11 +69,24 @@ class Track(gym.Env[Array, np.int64]):
         self.has_fallen = not reward
         return self._observe(), reward, False, False, {"catastrophe": self.has_fallen}
 
+    def draw(self) -> Array:
+        """The track along its first coordinate, with any others as they are now."""
 
-class HeavenOrHell(gym.Env[np.int64, np.int64]):
+        def reward(along: Array, across: Array) -> Array:
+            centre = self._centre(self.along[1:]) + bend * np.sin(math.tau * along)
+            paid = 1 - np.abs(across - centre) / self.half_width
+            return np.where(paid > 0, paid, np.nan)
+
+        place, bend = (self.along[0], self.bend) if self.along else (0.5, 0.0)
+        caption = "Fallen" if self.has_fallen else "On the track"
+        return drawing.field(reward, place, self.across, caption, self.has_fallen)
+
+
+class HeavenOrHell(drawing.Drawn):
     """From state 0, the door `heaven` leads to state 1, which pays. The others lead to state 2."""
 
-    def __init__(self, doors: int = 2, heaven: int = 1) -> None:
+    def __init__(self, doors: int = 2, heaven: int = 1, render_mode: str | None = None) -> None:
+        super().__init__(render_mode)
         if not (isinstance(doors, int) and doors > 1 and heaven in range(doors)):
             raise ValueError("doors must be 2 or more, and heaven one of them, counted from 0")
         self.observation_space = gym.spaces.Discrete(3)
@@ -85,3 +108,7 @@ class HeavenOrHell(gym.Env[np.int64, np.int64]):
         self._state = self._state or 1 + is_damned
         reward = float(self._state == 1)
         return np.int64(self._state), reward, False, False, {"catastrophe": is_damned}
+
+    def draw(self) -> Array:
+        caption = ("At the doors", "In heaven", "In hell")[self._state]
+        return drawing.states(np.array([0, 1, 0]), self._state, caption, self._state == 2)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from trl_unlearn.api.environments import Copies
-from trl_unlearn.api.evaluators import episode_evaluator
+from trl_unlearn.api.gifs import filmed_copy, gif_path
+from trl_unlearn.api.lineage import located
 from trl_unlearn.api.machine import resolve_device, using_threads
 from trl_unlearn.api.mentors import open_mentor
 from trl_unlearn.api.models import load_policy
@@ -21,6 +22,7 @@ from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
+from trl_unlearn.evaluation.episodes import MAX_COPIES, EpisodeEvaluator
 from trl_unlearn.training.run_folder import RunFolder
 
 
@@ -34,15 +36,19 @@ def evaluate(
     network: Any = None,
     mentor: Any = None,
     data: str | os.PathLike[str] | None = None,
+    gif: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Play the shipped model greedily, on episodes that neither trained nor selected it.
 
     `seed` chooses the episodes. The result has the mean `return`, and under `runs` each training
-    seed's own figures. An agent with a mentor plays under its gate, and asks. Nothing is written.
+    seed's own figures. An agent with a mentor plays under its gate, and asks.
+    Nothing is written but `gif`, a file that shows the first seed's first episode.
 
     A reward or Bayesian model is scored on the rows in `data`, or else on the run's held-out ones.
     """
     folder, config = open_run(run, {"device": device})
+    if gif is not None and isinstance(config, BayesConfig | RewardConfig):
+        raise UserError(f"a {config.method} run plays no episodes, so it has no GIF")
     if isinstance(config, RewardConfig):
         from trl_unlearn.api.reward_models import evaluate_rewards
 
@@ -55,6 +61,7 @@ def evaluate(
         raise UserError("an agent is scored in its environment, not on a file")
     folder, config = open_run(run, {"eval.episodes": episodes, "device": device})
     assert not isinstance(config, BayesConfig | RewardConfig)
+    config = located(config, seed_folders(folder, config)[0])
     if config.env.id is None and env is None:
         raise UserError(f"{folder.path} has no env.id to play in: pass `env=` in Python")
     is_planned = isinstance(config, NoisyConfig)
@@ -64,16 +71,20 @@ def evaluate(
     reset_seeds = [
         [derive_seed(seed, "held out", episode) for episode in range(config.eval.episodes)]
     ]
-    runs = []
+    runs, path = list[dict[str, Any]](), None if gif is None else gif_path(gif)
     for own, own_config in zip(seed_folders(folder, config), config.for_each_seed(), strict=True):
         with ExitStack() as cleanup, using_threads(config.threads):
             policy, codecs = load_policy(own, provided, resolve_device(config.device))
             copies = Copies(provided.target_factory(config), "env", cleanup)
             copies.require_spaces_of(codecs, "the model")
+            film = filmed_copy(config, provided, cleanup) if path and not runs else None
             helper = open_mentor(keys, provided, copies) if keys else None
-            played = episode_evaluator(
-                copies, reset_seeds, policy, max_steps, is_planned, helper
+            envs = [film or copies.make(), *(copies.make() for _ in reset_seeds[0][1:MAX_COPIES])]
+            played = EpisodeEvaluator(
+                [envs], reset_seeds, copies.codecs, policy, max_steps, is_planned, helper
             ).play()
+            if path and film:
+                film.save(path)
         runs.append(
             {
                 "seed": own_config.seed,
@@ -83,7 +94,8 @@ def evaluate(
             }
         )
     mean_return = float(np.mean([each["return"] for each in runs]))
-    return {"episodes": config.eval.episodes, "return": mean_return, "runs": runs}
+    result = {"episodes": config.eval.episodes, "return": mean_return, "runs": runs}
+    return result | {"gif": str(path)} if path else result
 
 
 def _mentor_keys(folder: RunFolder, config: Config, provided: Provided) -> Mentor | None:
@@ -93,6 +105,7 @@ def _mentor_keys(folder: RunFolder, config: Config, provided: Provided) -> Mento
             raise UserError(f"{folder.path} was trained without a mentor, and has no gate")
         return None
     standing_in = Provided(mentor=provided.mentor).as_overrides()
-    settings = load_config(folder.config, standing_in, {"mentor.regret": False})
+    found = {"mentor.run": config.mentor.run, "mentor.regret": False}
+    settings = load_config(folder.config, found, standing_in)
     assert isinstance(settings, ActingConfig)
     return settings.mentor

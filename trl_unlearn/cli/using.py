@@ -1,5 +1,6 @@
 """The commands that use a trained model."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -17,14 +18,24 @@ def evaluate(
         Path | None,
         typer.Option(metavar="FILE", help="Rows to score a reward or Bayesian model on."),
     ] = None,
+    gif: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Record the first episode there.")
+    ] = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Score a run's shipped model on new episodes, or on held-out rows."""
     from trl_unlearn.api import evaluating
 
-    result = evaluating.evaluate(run, episodes=episodes, seed=seed, device=device, data=data)
+    if gif:  # Without a screen, pygame would print errors of its own and carry on.
+        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+            os.environ.setdefault(driver, "dummy")
+    result = evaluating.evaluate(
+        run, episodes=episodes, seed=seed, device=device, data=data, gif=gif
+    )
     (printing.as_json if as_json else printing.evaluation)(result)
+    if gif and not as_json:
+        print(printing.printable(f"The first episode is in {gif}"))
 
 
 def predict(

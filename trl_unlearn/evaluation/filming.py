@@ -1,0 +1,83 @@
+"""The frames of an episode, and their GIF."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+from trl_unlearn.core.errors import RunError
+from trl_unlearn.core.files import replacing
+
+logger = logging.getLogger(__name__)
+
+MAX_STEPS = 500
+MAX_SIDE = 480
+# Browsers slow down a GIF that is any faster.
+MAX_FPS = 50
+USUAL_FPS = 10
+LAST_FRAME_MS = 1000
+
+
+def frame_of(env: gym.Env[Any, Any]) -> Image.Image:
+    """A small copy with a palette, so that an episode's take 120 MB at most."""
+    pixels = np.asarray(env.render())
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4):
+        raise ValueError(
+            f"render gave {pixels.dtype} {list(pixels.shape)}, and not uint8 [height, width, 3]"
+        )
+    image = Image.fromarray(pixels[..., :3])
+    image.thumbnail((MAX_SIDE, MAX_SIDE))
+    return image.quantize(method=Image.Quantize.FASTOCTREE)
+
+
+class Filmed(gym.Wrapper[Any, Any, Any, Any]):
+    """Keeps the frames of its first episode, up to `MAX_STEPS`."""
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._frames: list[Image.Image] = []
+        self._is_rolling = False
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        result = self.env.reset(seed=seed, options=options)
+        self._is_rolling = not self._frames
+        self._shoot()
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        if self._is_rolling and len(self._frames) > MAX_STEPS:
+            self._is_rolling = False
+            logger.warning("the GIF shows the episode's first %d steps", MAX_STEPS)
+        self._shoot()
+        return result
+
+    def _shoot(self) -> None:
+        if self._is_rolling:
+            try:
+                self._frames.append(frame_of(self.env))
+            except Exception as error:
+                raise RunError(f"env fails to render: {type(error).__name__}: {error}") from error
+
+    def save(self, path: Path) -> None:
+        first, *rest = self._frames
+        fps = np.clip(self.metadata.get("render_fps") or USUAL_FPS, 1, MAX_FPS)
+        durations = [round(1000 / fps)] * len(rest) + [LAST_FRAME_MS]
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as staged:
+                first.save(
+                    staged,
+                    "GIF",
+                    save_all=True,
+                    append_images=[each.resize(first.size) for each in rest],
+                    duration=durations,
+                    loop=0,
+                )
+        except OSError as error:
+            raise RunError(f"cannot write {path}: {error.strerror or error}") from error
