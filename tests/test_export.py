@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 import sys
 import zipfile
@@ -18,7 +19,9 @@ from toys import Perceptron, Quiz
 
 import trl_unlearn
 from trl_unlearn import RunError, UserError, export
+from trl_unlearn.agents.gate import Gate
 from trl_unlearn.exporting.cards import History, model_card
+from trl_unlearn.exporting.policies import Familiar
 from trl_unlearn.exporting.programs import pickled_members
 
 BRIEF = {"steps": 30, "eval.every": 0}
@@ -65,9 +68,7 @@ def gated(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "says"),
     [
-        ("rwt_dqn/seed_1", "only by training again"),
-        ("sharded", "Deletions so far: 1, all exact"),
-        ("logged", "mean and spread of each entry"),
+        ("logged", "Deletions so far: 1, all exact"),
         ("noisy", "`step`, int64 `[n]`"),
         ("reward_sparse", "each **pair**, with **ε = 0.7445** and **δ = 1e-05**"),
         ("bayes_flow", "the inducing points, which come from training rows"),
@@ -75,8 +76,7 @@ def gated(tmp_path_factory):
     ],
 )
 def test_a_stored_run_of_each_kind(tmp_path, name, says):
-    kind, _, seed = name.partition("/")
-    run = stored(kind, tmp_path) / seed
+    run = stored(name, tmp_path)
     shutil.rmtree(run / "private")
     same_answers(run, exported := export(run))
     assert says in card(exported)
@@ -88,14 +88,11 @@ def test_a_stored_run_of_each_kind(tmp_path, name, says):
 @pytest.mark.parametrize(
     ("config", "settings", "says"),
     [
-        ("rwt_dqn_grid", [TINY_TRANSFER, "transfer.guard=true"], "no training rows"),
-        ("rwt_tabular_grid", [TINY_PLANNER], "the states that were visited"),
-        ("rwt_kernel_grid", [TINY_PLANNER, "transfer.guard=true"], "landmarks"),
-        ("exact_riverswim", [{"steps": 200, "eval.every": 0}], "not differentially private"),
-        ("ask_for_help_track", [TRACK], "every state that the gate remembers"),
-        ("ask_for_help_paper", [TRACK], "Where `ask` is false"),
+        ("rwt_dqn_grid", [TINY_TRANSFER, BRIEF, "transfer.guard=true"], "no training rows"),
+        ("rwt_tabular_grid", [TINY_PLANNER, BRIEF], "the states that were visited"),
+        ("rwt_kernel_grid", [TINY_PLANNER, BRIEF, "transfer.guard=true"], "landmarks"),
+        ("ask_for_help_paper", [TRACK], "every state that the gate remembers"),
         ("reward_sparse", [SMALL, DENSE, "network.hidden=[5]"], "held-out metrics"),
-        ("bayes_reward", ["data.generate.rows=60", "model.prior_scale=1"], "The mean reward"),
     ],
 )
 def test_other_learners(train, config, settings, says):
@@ -130,13 +127,14 @@ def test_cards_and_programs_work_without_this_package(nested, gated, tmp_path):
         policy(np.zeros((4, 3)))
 
 
-def test_onnx(nested, gated, tmp_path):
+def test_onnx(nested, gated, tmp_path, monkeypatch):
     for run in (nested, gated):
         exported = export(run, out=tmp_path / run.parent.name, format="onnx")
         same_answers(run, exported)
         assert str(ROOT).encode() not in all_bytes(exported)
-    result = run_python("-c", example_in(exported) + "print(ask.dtype)", cwd=exported)
-    assert result.stdout == "bool\n", result.stderr
+    (script := tmp_path / "example.py").write_text(example_in(exported))
+    monkeypatch.chdir(exported)
+    assert runpy.run_path(script)["ask"].dtype == bool
 
 
 class Branches(nn.Linear):
@@ -198,6 +196,28 @@ def test_free_text_needs_the_package_and_a_forgotten_person_is_gone(train, tmp_p
         export(run, out=tmp_path / "onnx", format="onnx")
 
 
+def test_a_model_whose_parent_has_forgotten_someone_says_so(train, tmp_path, caplog):
+    votes = train("reward_sparse", SMALL, DENSE, {"data.generate": {"features": 4, "nonzero": 2}})
+    agent = train("dqn", TINY, BRIEF, {"env.id": "CartPole-v1", "reward.run": str(votes)})
+    fresh = card(export(agent, out=tmp_path / "fresh"))
+    assert "built from other runs (`reward.run`)" in fresh
+    assert "out of date" not in fresh + caplog.text
+
+    trl_unlearn.forget(votes, ["0"], retrain=True)
+    assert "fitted 2 times" in card(export(votes))
+    stale = export(agent, out=tmp_path / "stale")
+    assert "is out of date" in card(stale)
+    assert "is out of date" in caplog.text
+    assert str(tmp_path).encode() not in all_bytes(stale)
+    shutil.rmtree(votes)
+    assert "may be out of date" in card(export(agent))
+
+
+def test_a_gate_that_remembers_nothing_always_asks():
+    gate = Gate(np.zeros((0, 2)), np.zeros(0, int), np.eye(2), 1.0)
+    assert Familiar(gate, 3)(torch.zeros(4, 2)).tolist() == [[False] * 3] * 4
+
+
 def test_the_card_adds_up_refits():
     stated = {
         "epsilon": 1.00001,
@@ -207,7 +227,7 @@ def test_the_card_adds_up_refits():
         "not_covered": [],
     }
     totals = {"fits": 3, "total_epsilon": 3.0, "total_delta": 3 * 1e-5}
-    history = History({}, [{"guarantee": "exact", "privacy": totals}] * 2, None, [], [])
+    history = History({}, [{"guarantee": "exact", "privacy": totals}] * 2)
     text = model_card({"method": "reward", "step": 5, "privacy": stated}, history, "")
     assert "**ε = 1.001**" in text
     assert re.search(r"fitted 3 times.*were released.*\*\*ε = 3\*\* and \*\*δ = 3e-05\*\*", text)

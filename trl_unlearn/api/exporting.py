@@ -6,8 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from trl_unlearn.api import lineage
 from trl_unlearn.api.export_contents import write_model
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.receipts import all_exact, read_receipt, receipt_files
 from trl_unlearn.api.runs import only_seed, open_run, parent_run, read_model
 from trl_unlearn.configs.agents import FROM_PYTHON
 from trl_unlearn.configs.bayes import BayesConfig
@@ -56,19 +58,21 @@ def export(
             (staged / "README.md").write_text(model_card(model, history, usage), encoding="utf-8")
     except OSError as error:
         raise RunError(f"cannot write {target}: {error.strerror or error}") from error
-    if history.outdated:
-        logger.warning("%s is out of date: %s", folder.path, history.warning)
+    for warning in history.warnings:
+        logger.warning("%s", warning)
     return target
 
 
 def _history(own: RunFolder, config: Config) -> History:
     whole = parent_run(own) or own
     env = None if isinstance(config, BayesConfig | RewardConfig) else config.env.id
-    numbered = [path for path in whole.receipts.glob("*.json") if path.stem.isdecimal()]
+    parents = lineage.find_parents(whole)
     return History(
         own.read_summary(),
-        [json.loads(path.read_bytes()) for path in sorted(numbered, key=lambda p: int(p.stem))],
-        None if env == FROM_PYTHON else env,
-        [],
-        [],
+        [read_receipt(path) for path in receipt_files(whole)],
+        is_exact=all_exact(whole),
+        env=None if env == FROM_PYTHON else env,
+        built_from=[link.key for link, _ in parents],
+        outdated=[link.key for link in lineage.outdated_by(whole)],
+        not_found=[link.key for link, run in parents if not run and link.deletions is not None],
     )

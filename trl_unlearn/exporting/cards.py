@@ -24,10 +24,11 @@ KINDS = {
     "bayes": "Bayesian model",
 }
 BY_SHARD = "exactly, by training their shard again without them"
+IF_REPEATABLE = ". That needs an environment that plays an episode the same way again"
 WAYS_TO_FORGET = {
-    "sharded": BY_SHARD,
+    "sharded": BY_SHARD + IF_REPEATABLE,
     "logged": BY_SHARD,
-    "noisy": "exactly in distribution, by mending its noisy counts and replaying where it must",
+    "noisy": "exactly in distribution, by mending its noisy counts" + IF_REPEATABLE,
     "bayes": "by taking their rows out of the posterior, exactly where the model allows it",
 }
 BY_RETRAINING = "only by training again without them (`--retrain`)"
@@ -35,35 +36,45 @@ BY_RETRAINING = "only by training again without them (`--retrain`)"
 
 @dataclass(frozen=True)
 class History:
-    """`built_from` has the config's keys that name other runs. `outdated` has those of them whose
-    run has forgotten someone since.
+    """`built_from` has the config's keys that name other runs, and the two after it some of those.
+
+    `is_exact` may hold despite an approximate deletion, if the run was trained again after it.
     """
 
     summary: State
     receipts: Sequence[dict[str, Any]]
-    env: str | None
-    built_from: Sequence[str]
-    outdated: Sequence[str]
+    is_exact: bool = True
+    env: str | None = None
+    built_from: Sequence[str] = ()
+    outdated: Sequence[str] = ()
+    not_found: Sequence[str] = ()
 
     @property
-    def warning(self) -> str:
-        return (
-            f"it was built from a run ({', '.join(self.outdated)}) that has forgotten someone "
-            "since, and this model still reflects them: rebuild it, and export it again"
-        )
+    def warnings(self) -> list[str]:
+        return [
+            *(
+                f"This model is out of date: through its {code(key)}, it still reflects someone "
+                "who has been forgotten since. Rebuild it, and export it again."
+                for key in self.outdated
+            ),
+            *(
+                f"This model may be out of date: its {code(key)} was not found, and may have "
+                "forgotten someone."
+                for key in self.not_found
+            ),
+        ]
 
 
 def model_card(model: State, history: History, usage: str) -> str:
     sections = {
         "Use": usage,
-        "Privacy": _privacy(model.get("privacy"), history.receipts),
+        "Privacy": _privacy(model.get("privacy"), history),
         "Training data in these files": _held(model),
         "Forgetting": _forgetting(model["method"], history),
         "The mentor's gate": _gate(model),
     }
     parts = [f"# {KINDS[model['method']]}", _origin(model, history)]
-    if history.outdated:
-        parts.append(f"**Out of date:** {history.warning}.")
+    parts += [f"**{warning}**" for warning in history.warnings]
     parts += [f"## {title}\n\n{text}" for title, text in sections.items() if text]
     return "\n\n".join(parts) + "\n"
 
@@ -81,19 +92,22 @@ def _origin(model: State, history: History) -> str:
     return f"{text} Exported by trl_unlearn {VERSION} with torch {torch.__version__}."
 
 
-def _privacy(stated: State | None, receipts: Sequence[dict[str, Any]]) -> str:
+def _privacy(stated: State | None, history: History) -> str:
     if not stated or stated["epsilon"] is None:
-        return "This model is not differentially private. It may reveal what it was trained on."
+        text = "This model is not differentially private. It may reveal what it was trained on."
+        if "reward.run" in history.built_from:
+            text += " The votes behind its reward model keep whatever privacy that model has."
+        return text
     parts = [
         f"Differentially private for each **{stated['unit']}**, with "
         f"{_budget(stated['epsilon'], stated['delta'])}. Two data sets are neighbours if "
         f"{stated['neighbours']}. `privacy.json` has the account."
     ]
-    if refits := [each["privacy"] for each in receipts if each.get("privacy")]:
+    if refits := [each["privacy"] for each in history.receipts if each.get("privacy")]:
         last = refits[-1]
         parts.append(
-            f"The run has been fitted {last['fits']} times, to forget people. If the earlier fits "
-            "were released too, what holds for those who remain is the total: "
+            f"The run has been fitted {last['fits']} times: each deletion fits it again. If the "
+            "earlier fits were released too, what holds for those who remain is the total: "
             f"{_budget(last['total_epsilon'], last['total_delta'])}."
         )
     listed = "\n".join(f"- {each}" for each in stated["not_covered"])
@@ -147,6 +161,8 @@ def _forgetting(method: str, history: History) -> str:
     record = f"Deletions so far: {count}"
     if count:
         record += f", of which **{inexact} approximate**" if inexact else ", all exact"
+    if inexact and history.is_exact:
+        record += ". After those, it was trained again from the start"
     way = WAYS_TO_FORGET.get(method, BY_RETRAINING)
     text = f"With `trl-unlearn forget`, the run can forget a person {way}. {record}."
     if kept := history.summary.get("unlearning", {}).get("kept"):

@@ -47,7 +47,7 @@ class Acting(nn.Module):
         self.familiar, self._substitutes = None, False
         if isinstance(policy, GatedPolicy):
             self.familiar = Familiar(policy.gates[0], codecs.actions.count)
-            policy, self._substitutes = policy.policy, policy.substitutes
+            self._substitutes, policy = policy.substitutes, policy.policy
         self.values = values_of(policy)
         actions = [codecs.actions.decode(index) for index in range(codecs.actions.count)]
         self.tables = [

@@ -99,7 +99,8 @@ class Predicting(nn.Module):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         inputs, likelihood = self.columns.forward(features.double()), self._likelihood
-        values, weights = self._latents(Rows(*self.basis(inputs), inputs[:, 0]))
+        design, residual = self.basis(inputs)
+        values, weights = self._latents(Rows(design, residual, targets=inputs[:, 0]))
         if isinstance(likelihood, Classes) and not self._is_number:
             values = likelihood.probabilities(values)
         mean = (weights[:, None, None] * values).sum(0)
@@ -132,7 +133,7 @@ class Columns(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         cells = features.index_select(1, self.column)
         present = (cells - self.centre) * self.factor + (cells == self.place).double()
-        return self.mark.where(cells.isnan(), present)
+        return torch.where(cells.isnan(), self.mark, present)
 
 
 def has_program(encoder: Encoder) -> bool:

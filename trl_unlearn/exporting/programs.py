@@ -1,5 +1,6 @@
 """Traces a module, and writes it in a form that holds no pickle and no local path."""
 
+import io
 import json
 import logging
 import warnings
@@ -66,18 +67,19 @@ def quietly(*loggers: str) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+    line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {line:.200}"
 
 
 def traced(program: Program) -> torch.export.ExportedProgram:
-    shapes, rows = torch.export.ShapesCollection(), torch.export.Dim("n")
+    shapes: Any = torch.export.ShapesCollection()
+    rows = torch.export.Dim("n")
     for tensor in tensors_in(program.example):
         shapes[tensor] = {0: rows}
+    module = program.module.eval().requires_grad_(False)
     try:
         with quietly("torch.export", "torch._export", "torch.fx"), torch.no_grad():
-            exported = torch.export.export(
-                program.module.eval().requires_grad_(False), program.example, dynamic_shapes=shapes
-            )
+            exported = torch.export.export(module, program.example, dynamic_shapes=shapes)
     except Exception as error:
         raise UserError(
             f"torch.export cannot trace the network ({first_line(error)}); its forward must not "
@@ -92,7 +94,7 @@ def traced(program: Program) -> torch.export.ExportedProgram:
 
 def _tidy(module: torch.fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
-        node.meta.pop("stack_trace", None)  # It has this machine's paths, and the user's source.
+        node.meta.pop("stack_trace", None)  # It has local paths, and the user's source.
         # Each cast would otherwise refuse any dtype but the example's.
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
             module.graph.erase_node(node)
@@ -100,10 +102,10 @@ def _tidy(module: torch.fx.GraphModule) -> None:
 
 
 def save_pt2(program: Program, path: Path) -> None:
-    exported = traced(program)
-    # Through a file object, so that a full disk raises an OSError.
-    with path.open("wb") as file, quietly():
-        torch.export.save(exported, file)
+    exported, buffer = traced(program), io.BytesIO()
+    with quietly():
+        torch.export.save(exported, buffer)
+    path.write_bytes(buffer.getbuffer())  # Torch's own writer gives no OSError on a full disk.
     if pickled_members(path):
         raise UserError(
             "the network holds an object that torch.export can only pickle, such as a subclass "

@@ -83,11 +83,12 @@ def _pt2(program: Program, file: str) -> list[str]:
         return next(ports).name
 
     first = program.example[0]
+    order = "  # Keep this order."  # Torch checks a dict's shapes by position.
     return [
         "import torch\n",
         f'{program.name} = torch.export.load("{file}").module()',
         *_fills(program, "torch"),
-        *([f"observation = {written(first)}"] if isinstance(first, dict | tuple) else []),
+        *([f"observation = {written(first)}{order}"] if isinstance(first, dict | tuple) else []),
         program.call,
     ]
 
