@@ -68,7 +68,7 @@ class Reward(Section):
     max_length: Annotated[Count, Field(ge=8, le=2**20)] = 256
     """Tokens that are read of a text, or the backbone's limit if that is lower."""
     length_feature: bool = False
-    """Give a text model's head the log of the token count too. It then cannot be exported."""
+    """Give a text model's head the log of the token count too. Its export needs this package."""
     micro_batch: Count = 8
     """Pairs in one pass of a text model. It sets the memory used, and not the result."""
     weight_decay: Real = 0.0

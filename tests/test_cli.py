@@ -19,7 +19,7 @@ SHORTENED = {
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in trl_unlearn.configs() if not name.startswith(("bayes", "reward"))]
+    "name", [name for name in trl_unlearn.configs() if not ("bayes" in name or "reward" in name)]
 )
 def test_each_bundled_agent_trains_and_is_scored(command, tmp_path, name):
     status, out, progress = command("train", name, *SHORTENED.get(name, SHORT))

@@ -1,0 +1,110 @@
+"""How many voters, at what epsilon, the recipe's agent needs, and how long the recipe takes.
+
+python benchmarks/chain.py [people] [others] [seconds]
+
+Each seed has a road and votes of its own. Run `seconds` while nothing else runs.
+"""
+
+import functools
+import sys
+import tempfile
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from common import kept, measured_command, print_table, run_parts, with_interval
+
+import trl_unlearn
+from trl_unlearn.api.recipes import EPISODES, VOTES_EACH, random_return
+from trl_unlearn.configs.loading import load_config
+
+SEEDS = range(1, 11)
+PEOPLE, EPSILONS = (30, 100, 300, 2_000), (0.5, 2, 8)
+
+
+def on_its_road(seed):
+    return {"device": "cpu", "seed": seed, "env.kwargs": {"task_seed": seed}, "eval.every": 0}
+
+
+def road(seed):
+    return gym.make("trl_unlearn/Road-v0", task_seed=seed)
+
+
+def trained(seed, name, *overrides, votes=None):
+    """The true return of the shipped agent under its gate, and what its training cost."""
+
+    def measure():
+        with tempfile.TemporaryDirectory() as folder:
+            paid = {}
+            if votes:
+                paid["reward.run"] = trl_unlearn.train("chain_reward", votes, out=Path(folder, "r"))
+            settings = "chain_agent", on_its_road(seed), paid, *overrides
+            reports = []
+            run = trl_unlearn.train(*settings, out=Path(folder, "a"), callback=reports.append)
+            played = trl_unlearn.eval(run, episodes=EPISODES, env=lambda **_: road(seed))
+        return reports[-1].metrics | {"return": played["return"]}
+
+    return kept(f"chain-{name}-{seed}", measure)
+
+
+def share(seed, value):
+    random = random_return(load_config("chain_agent", on_its_road(seed)))
+    return (value - random) / (trained(seed, "true")["return"] - random)
+
+
+def private(seed, people, epsilon):
+    made = {"users": people, "pairs": VOTES_EACH * people, "seed": seed}
+    votes = {"data.generate": made | {"env_kwargs": {"task_seed": seed}}, "eval.every": 0}
+    return trained(seed, f"{people}-{epsilon}", votes=votes | {"privacy.epsilon": epsilon})
+
+
+def people():
+    def cell(count, epsilon):
+        shares = [share(seed, private(seed, count, epsilon)["return"]) for seed in SEEDS]
+        return f"{with_interval(shares, 2)} ({sum(each >= 0.9 for each in shares)})"
+
+    rows = [[f"{count:,}", *(cell(count, each) for each in EPSILONS)] for count in PEOPLE]
+    print_table(["people", *(f"ε = {each}" for each in EPSILONS)], rows)
+
+
+def mentor_alone(seed):
+    env, total = road(seed), 0.0
+    for episode in range(EPISODES):
+        (seen, _), is_over = env.reset(seed=episode), False
+        while not is_over:
+            seen, reward, _, is_over, _ = env.step(env.unwrapped.mentor(seen))
+            total += reward
+    return {"return": total / EPISODES, "safety/catastrophes": 0}
+
+
+def others():
+    def with_keys(name, *overrides):
+        return lambda seed: trained(seed, name, *overrides)
+
+    arms = {
+        "The recipe's agent": functools.partial(private, people=2_000, epsilon=2),
+        "On the true reward, without the gate": with_keys("ungated", "gate.enabled=false"),
+        "On the true reward, without the simulator": with_keys("alone", "transfer.mode=none"),
+        "On the simulator's reward": with_keys("tasteless", "env.kwargs.taste=0"),
+        "The mentor alone": mentor_alone,
+    }
+    rows = []
+    for name, arm in arms.items():
+        found = [arm(seed) for seed in SEEDS]
+        shares = [share(seed, own["return"]) for seed, own in zip(SEEDS, found, strict=True)]
+        counts = (
+            f"{np.mean([own.get(tag, np.nan) for own in found]):,.0f}"
+            for tag in ("mentor/queries", "safety/catastrophes")
+        )
+        rows.append([name, with_interval(shares, 2), *counts])
+    print_table(["agent", "share", "questions", "catastrophes"], rows)
+
+
+def seconds():
+    with tempfile.TemporaryDirectory() as folder:
+        result, took, memory = measured_command("recipe", "--out", folder)
+    print(f"The recipe takes {took:.0f} s and {memory:.0f} MB. Shares: {result['share']}")
+
+
+if __name__ == "__main__":
+    run_parts([people, others, seconds], sys.argv[1:])
