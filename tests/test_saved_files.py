@@ -223,6 +223,14 @@ def test_a_column_that_only_later_rows_have_is_not_passed_over(saved, read, colu
         read(saved("a.json", json.dumps([first, *others])))
 
 
+def test_json_rows_may_each_leave_out_other_keys(saved):
+    rows = [{"a": 1}, {"a": 2}, {"b": "x"}, {"b": "y", "a": 3}, {}, {"b": "x"}, {}]
+    path = saved("a.json", json.dumps([row | {"paid": 0} for row in rows]))
+    columns = read_features(path, Layout("paid")).columns
+    assert np.nan_to_num(columns["a"], nan=-1).tolist() == [1, 2, -1, 3, -1, -1, -1]
+    assert columns["b"].tolist() == ["", "", "x", "y", "", "x", ""]
+
+
 def test_a_plain_list_of_people(saved):
     text = "\ufeffUser ID\r\n\r\n" + " \r\n\ufeff".join(IDS)
     assert read_user_list(saved("ids.txt", text)) == set(IDS)

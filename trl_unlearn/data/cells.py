@@ -48,13 +48,20 @@ class Cells:
         self._numbers = array("d")
         self._text_rows, self._text_codes = array("q"), array("q")
         self._texts: dict[str, int] = {}
+        # Rows that leave the key out take no room until the end: where they go, and how many.
+        self._gap_places, self._gap_sizes, self._left_out = array("q"), array("q"), 0
         # The first cell of each kind that a column of numbers cannot have, and where it stood.
         self._faults: dict[str, tuple[str, Any]] = {}
 
     def pad(self, rows: int) -> None:
         """A JSON row may leave a key out."""
-        if rows > len(self._numbers):
-            self._numbers.extend(array("d", [math.nan]) * (rows - len(self._numbers)))
+        if size := rows - len(self._numbers) - self._left_out:
+            self._gap_places.append(len(self._numbers))
+            self._gap_sizes.append(size)
+            self._left_out += size
+
+    def _padded(self, column: Array, gap: float | str) -> Array:
+        return np.insert(column, np.repeat(self._gap_places, self._gap_sizes), gap)
 
     def add(self, cell: Any, where: str) -> None:
         if self._literal and isinstance(cell, str | int):
@@ -121,7 +128,7 @@ class Cells:
         column = np.array(self._numbers)
         flags = np.array([float(FLAGS[text.casefold()]) for text in self._texts])
         column[np.asarray(self._text_rows)] = flags[np.asarray(self._text_codes)]
-        return column
+        return self._padded(column, math.nan)
 
     def texts(self) -> Array:
         numbers, which = np.unique(self._numbers, return_inverse=True)
@@ -131,4 +138,4 @@ class Cells:
         column[np.asarray(self._text_rows)] = np.array(list(self._texts), object)[
             np.asarray(self._text_codes)
         ]
-        return column
+        return self._padded(column, "")

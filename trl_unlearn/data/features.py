@@ -17,7 +17,7 @@ from trl_unlearn.data.arrays import is_npz, read_arrays
 from trl_unlearn.data.cells import Cells
 from trl_unlearn.data.ids import check_ids, warn_of_near_miss
 from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks
-from trl_unlearn.data.opening import require_width
+from trl_unlearn.data.opening import require_cells, require_width
 from trl_unlearn.data.tables import Row, column_name, read_table
 
 logger = logging.getLogger(__name__)
@@ -136,14 +136,17 @@ def _filled(rows: Iterable[Row], is_counted: bool) -> Iterator[Row]:
 def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool = False) -> Table:
     cells: dict[str, Cells] = {}
     met: set[str] = set()
+    before: Collection[str] = ()
     users, count, separator = [], 0, ""
     for row in rows:
-        if not met.issuperset(row.cells):
+        if row.cells.keys() != before:
             cells |= _new_columns(row, met, layout, count)
-        for name, cell in row.cells.items():
-            if column := cells.get(name):
+            before = row.cells.keys()
+            present = [(name, cells[name]) for name in before if name in cells]
+            for _, column in present:
                 column.pad(count)
-                column.add(cell, row.where)
+        for name, column in present:
+            column.add(row.cells[name], row.where)
         if layout.user_column in met:
             users.append(row.read(layout.user_column, parse_user))
         count, separator = count + 1, row.separator
@@ -165,6 +168,7 @@ def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool
         warn_of_near_miss(source, layout.user_column, met)
     check_ids(source, set(users))
 
+    require_cells(source, count * len(cells))
     for column in cells.values():
         column.pad(count)
     columns = {name: _finish(name, cells[name], layout) for name in layout.kinds or cells}

@@ -17,14 +17,13 @@ UNDERSCORED = re.compile(r"\s*[-+]?\d{1,3}(_\d{3})+(\.\d*)?\s*")
 
 def as_number(cell: Any) -> float | None:
     """A comma is taken for a decimal mark: `DecimalMarks` says whether that is safe."""
-    if isinstance(cell, str):
-        if "_" in cell and not UNDERSCORED.fullmatch(cell):  # Python reads the band 18_25 as 1825.
-            return None
-        cell = cell.replace(",", ".").replace("\u2212", "-")
+    if isinstance(cell, str) and "_" in cell and not UNDERSCORED.fullmatch(cell):
+        return None  # Python would read the band 18_25 as 1825.
     try:
         return float(cell)
     except (OverflowError, TypeError, ValueError):
-        return None
+        is_respelt = isinstance(cell, str) and ("," in cell or "\u2212" in cell)
+    return as_number(cell.replace(",", ".").replace("\u2212", "-")) if is_respelt else None
 
 
 class DecimalMarks:
@@ -44,8 +43,9 @@ class DecimalMarks:
 
     def note(self, cell: object, where: str, column: str) -> None:
         """For a cell that has been read as a number."""
-        if isinstance(cell, str) and self.unsettled(cell):
-            mark = "," if "," in cell else "."
+        if not isinstance(cell, str):
+            return
+        if (mark := "," if "," in cell else ".") not in self._shown and mark in cell:
             if not THOUSANDS.fullmatch(cell):
                 self._shown.add(mark)
             elif mark not in self._doubts:

@@ -50,6 +50,12 @@ def require_size(path: Path, size: int) -> None:
         raise UserError(f"{path} holds more than the {MAX_BYTES / 1e9:g} GB supported")
 
 
+def require_cells(path: object, cells: int) -> None:
+    """Equal or absent cells may take no room in a file, so each counts as in the tersest CSV."""
+    if cells > MAX_BYTES // 2:
+        raise UserError(f"{path} holds more than the {MAX_BYTES // 2:,} cells supported")
+
+
 def require_width(where: object, columns: int, most: int = MAX_COLUMNS) -> None:
     if columns > most:
         raise UserError(f"{where}: there are more than the {most:,} columns supported")

@@ -17,6 +17,7 @@ from trl_unlearn.data.opening import (
     lines_of,
     next_line,
     opened,
+    require_cells,
     require_size,
     require_width,
     size_of,
@@ -28,6 +29,7 @@ MAX_JSON_LIST = 2 * 10**9  # It is parsed whole, where other tables are read a r
 LINES_ABOVE_HEADER = 20
 JSON_KINDS = ("json", "jsonl", "ndjson")
 SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
+GAPS = re.compile(r"[\s-]+")
 
 Value = TypeVar("Value")
 HeaderTest = Callable[[Collection[str]], bool]
@@ -35,7 +37,7 @@ HeaderTest = Callable[[Collection[str]], bool]
 
 def column_name(name: object) -> str:
     """`Response A`, `response-a` and `response_a` are one column."""
-    return re.sub(r"[\s-]+", "_", str(name).strip().casefold())
+    return GAPS.sub("_", str(name).strip().casefold())
 
 
 @dataclass(frozen=True)
@@ -138,8 +140,7 @@ def _parquet_rows(path: Path, file: IO[bytes]) -> Iterator[Row]:
         _named(str(path), table.schema_arrow.names)
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         require_size(path, sum(group.total_byte_size for group in groups))
-        # Equal cells take next to no room there, so each counts as in the tersest CSV.
-        require_size(path, 2 * table.metadata.num_rows * table.metadata.num_columns)
+        require_cells(path, table.metadata.num_rows * table.metadata.num_columns)
         records = (record for batch in table.iter_batches(1024) for record in batch.to_pylist())
         yield from _records((f"{path}, row {n}", each) for n, each in enumerate(records, 1))
     except pyarrow.ArrowException as error:
@@ -195,11 +196,13 @@ def _find_header(
     for index, line in enumerate(top):
         require_width(f"{path}, line {index + 1}", max(map(line.count, separators)))
         found = names(line, separator := separator_of(line))
+        if not has_columns(found):
+            continue
         # One word, such as "text", in a row as wide as those above it is data, and not a header.
         is_data = any(has_columns([name]) for name in found) and any(
             1 < len(found) <= sum(map(bool, names(above, separator))) for above in top[:index]
         )
-        if has_columns(found) and not is_data:
+        if not is_data:
             return index, separator
     first = next(line for line in top if line.strip())
     raise _NoHeaderError(names(first, separator_of(first)))
