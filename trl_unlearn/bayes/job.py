@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from trl_unlearn.bayes.learner import Learner
-from trl_unlearn.bayes.models import Fitted, Model
+from trl_unlearn.bayes.models import Model
 from trl_unlearn.bayes.unlearning import Unlearned
 from trl_unlearn.core.interfaces import Readings
 from trl_unlearn.core.state import State
@@ -26,6 +26,7 @@ class BayesJob:
         rows: str = "",
     ) -> None:
         self.step = 0
+        self._converged_at: int | None = None
         self._members, self._steps = dict(enumerate(members)), steps
         self._measure, self._counts, self._restore, self._rows = measure, counts, restore, rows
 
@@ -35,14 +36,22 @@ class BayesJob:
             at: each for at, each in learners if isinstance(each, Learner) and not each.fit.is_done
         }
 
-    def _fitted(self) -> list[Fitted]:
-        return [each.fitted for each in self._members.values()]
-
     def advance(self, limit: int) -> None:
         unfinished = self._unfinished()
         for learner in unfinished.values():
             learner.step()
+        if not unfinished:
+            self._converged_at = self.step + 1
         self.step = self.step + 1 if unfinished else self._steps
+
+    def _placed(self, readings: Readings, member: Learner | Unlearned) -> Readings:
+        """Last values go where the fit ended. At `steps`, they would squash each curve."""
+        if (step := self._converged_at) is None:
+            return readings
+        if isinstance(member, Unlearned):
+            step = max([step, *map(len, member.curves.values())])
+        last = {tag: [math.nan] * (step - 1) + [value] for tag, value in readings.scalars.items()}
+        return Readings({}, readings.images, last | readings.series)
 
     def take_readings(self) -> list[Readings]:
         readings = [Readings() for _ in self._members]
@@ -51,10 +60,13 @@ class BayesJob:
                 own.scalars["train/elbo"] = elbo
             if isinstance(member, Unlearned):
                 own.series |= member.curves
-        return readings
+        return list(map(self._placed, readings, self._members.values()))
 
     def evaluate(self) -> list[Readings]:
-        return [self._measure(each.model, self.step == self._steps) for each in self._fitted()]
+        return [
+            self._placed(self._measure(each.fitted.model, self.step == self._steps), each)
+            for each in self._members.values()
+        ]
 
     def model(self, member: int) -> State:
         return {"method": "bayes", "step": self.step} | self._members[member].fitted.model.state()

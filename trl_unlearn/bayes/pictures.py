@@ -1,6 +1,6 @@
 """Pictures of what models predict over two inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
@@ -9,9 +9,13 @@ from trl_unlearn.bayes.models import Model
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.table import Table, plain_table
 
-CELLS, SIDE, MARGIN = 64, 320, 28
-BLUE, ORANGE = (49, 104, 176), (226, 116, 36)
-BANDS = 10
+CELLS = 64
+# TensorBoard's card shows a picture at about 345 by 200, so this is twice that, with large text.
+WIDTH, HEIGHT, SIDE, GAP, LINE, TEXT_SIZE = 690, 400, 272, 10, 30, 24
+BLACK, BLUE, ORANGE = (0, 0, 0), (49, 104, 176), (226, 116, 36)
+BANDS, MOST_NAMED = 10, 6
+
+Colour = tuple[int, ...]
 
 
 def is_planar(model: Model) -> bool:
@@ -28,21 +32,42 @@ def side_by_side(models: Mapping[str, Model], rows: Table) -> Array:
     means = [model.predict(grid).mean.numpy() for model in models.values()]
     low, high = min(each.min() for each in means), max(each.max() for each in means)
 
-    canvas = Image.new("RGB", (len(models) * (SIDE + MARGIN) + MARGIN, SIDE + 3 * MARGIN), "white")
-    draw, font = ImageDraw.Draw(canvas), ImageFont.load_default(13)
+    side = min(SIDE, (WIDTH - GAP) // len(models) - GAP)
+    canvas = Image.new("RGB", (WIDTH, HEIGHT - SIDE + side), "white")
+    draw, font = ImageDraw.Draw(canvas), ImageFont.load_default(TEXT_SIZE)
     for at, (title, mean) in enumerate(zip(models, means, strict=True)):
         if mean.ndim == 1:
             share = (mean - low) / ((high - low) or 1)
             mean = np.stack([1 - share, share], 1)
-        canvas.paste(_panel(mean), (start := MARGIN + at * (SIDE + MARGIN), MARGIN))
-        draw.text((start + SIDE / 2, MARGIN / 2), title, "black", font, "mm")
-    key = f"blue {low:.3g}, orange {high:.3g}" if means[0].ndim == 1 else "a colour for each class"
-    caption = (
-        f"right: {across!r:.24} {left:g} to {right:g}; up: {up!r:.24} {bottom:g} to {top:g}\n"
-        f"{key}, in bands of a tenth"
+        canvas.paste(_panel(mean, side), (start := GAP + at * (side + GAP), LINE + 2))
+        draw.text((start, 0), title, "black", font)
+    lines: tuple[list[tuple[str, Colour]], ...] = (
+        [(f"Across: {across!r:.24}, {left:g} to {right:g}", BLACK)],
+        [(f"Up: {up!r:.24}, {bottom:g} to {top:g}", BLACK)],
+        _key(list(models.values()), low, high),
     )
-    draw.multiline_text((MARGIN, SIDE + MARGIN + 8), caption, "black", font)
+    for at, words in enumerate(lines):
+        x = float(GAP)
+        for text, colour in words:
+            draw.text((x, side + 4 + (at + 1) * LINE), text, colour, font)
+            x += draw.textlength(text + "  ", font)
     return np.asarray(canvas)
+
+
+def _key(models: Sequence[Model], low: float, high: float) -> list[tuple[str, Colour]]:
+    """What the colours stand for, each written in its own."""
+    classes, *others = (list(model.frame.encoder.classes) for model in models)
+    if not classes:
+        return [("Mean:", BLACK), (f"{low:.3g}", BLUE), ("to", BLACK), (f"{high:.3g}", ORANGE)]
+    if len(classes) > MOST_NAMED or any(each != classes for each in others):
+        return [("A colour for each class, paler where less sure", BLACK)]
+    names = (f"{name!s:.{36 // len(classes)}}" for name in classes)
+    return [("Likeliest:", BLACK), *zip(names, _colours(len(classes)), strict=True)]
+
+
+def _colours(count: int) -> list[Colour]:
+    hues = (f"hsl({(215 + 360 * at // count) % 360},60%,45%)" for at in range(count))
+    return [BLUE, ORANGE] if count == 2 else [ImageColor.getrgb(hue) for hue in hues]
 
 
 def _span(column: Array) -> tuple[float, float]:
@@ -53,17 +78,14 @@ def _span(column: Array) -> tuple[float, float]:
     return round(centre - 3 * spread, digits) + 0.0, round(centre + 3 * spread, digits) + 0.0
 
 
-def _panel(chances: Array) -> Image.Image:
+def _panel(chances: Array, side: int) -> Image.Image:
     """The likeliest class's colour, paler where it is less sure."""
     count = chances.shape[1]
     layers = (Image.fromarray(each.reshape(CELLS, CELLS).astype(np.float32)) for each in chances.T)
     smooth = np.stack(
-        [np.array(each.resize((SIDE, SIDE), Image.Resampling.BICUBIC)) for each in layers], -1
+        [np.array(each.resize((side, side), Image.Resampling.BICUBIC)) for each in layers], -1
     )
-    hues = (
-        ImageColor.getrgb(f"hsl({(215 + 360 * at // count) % 360},60%,45%)") for at in range(count)
-    )
-    colours = np.array([BLUE, ORANGE] if count == 2 else list(hues))[smooth.argmax(-1)]
+    colours = np.array(_colours(count))[smooth.argmax(-1)]
     band = (np.floor(smooth.max(-1).clip(0, 0.999) * BANDS) + 1) / BANDS
     strength = ((band - 1 / count) / (1 - 1 / count)).clip(0, 1)[..., None]
     return Image.fromarray((255 + strength * (colours - 255)).astype(np.uint8))

@@ -8,8 +8,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from trl_unlearn.core.interfaces import Array
 
-SIDE, MARGIN, TITLE_HEIGHT, CAPTION_HEIGHT, DOT = 300, 12, 26, 46, 3
-EARLY, LATE, PAPER = np.array([[120, 170, 230], [200, 20, 20], [244, 244, 244]])
+# TensorBoard's card shows a picture at about half this size, so the text is large.
+SIDE, MARGIN, TITLE_HEIGHT, CAPTION_HEIGHT, DOT, TEXT_SIZE = 300, 12, 34, 66, 4, 24
+EARLY, LATE, PAPER, INK = np.array([[90, 150, 230], [200, 20, 20], [244, 244, 244], [0, 0, 0]])
 ANSWERS = np.array([[0, 114, 178], [230, 159, 0], [0, 158, 115], [204, 121, 167], [60, 60, 60]])
 
 
@@ -24,26 +25,34 @@ def draw_map(
         else observations[:, across],
         f"obs_{up}": observations[:, up],
     }
-    colours = {
-        f"Asked from step 0 (blue) to {now:,} (red)": EARLY
-        + (LATE - EARLY) * steps[:, None] // now,
-        "The answers, each in its own colour": ANSWERS[actions % len(ANSWERS)],
-    }
+    answers = np.unique(actions).tolist()
+    has_own_colours = len({each % len(ANSWERS) for each in answers}) == len(answers)
+    key = [(str(each), ANSWERS[each % len(ANSWERS)]) for each in answers if has_own_colours]
+    # A title is its panel's key: each word is written in the colour that it stands for.
+    panels = [
+        (
+            [("Asked at", INK), ("0", EARLY), ("to", INK), (f"{now:,}", LATE)],
+            EARLY + (LATE - EARLY) * steps[:, None] // now,
+        ),
+        ([("Answers", INK), *key], ANSWERS[actions % len(ANSWERS)]),
+    ]
     size = 2 * (SIDE + MARGIN) + MARGIN, TITLE_HEIGHT + SIDE + CAPTION_HEIGHT
-    image, font = Image.new("RGB", size, "white"), ImageFont.load_default(14)
+    image, font = Image.new("RGB", size, "white"), ImageFont.load_default(TEXT_SIZE)
     pen = ImageDraw.Draw(image)
     x, y = (_pixels(values.astype(float)) for values in places.values())
-    for index, (title, own) in enumerate(colours.items()):
+    for index, (title, own) in enumerate(panels):
         panel, left = np.tile(PAPER, (SIDE, SIDE, 1)), MARGIN + index * (SIDE + MARGIN)
         down, right = np.indices((DOT, DOT)).reshape(2, -1)
         panel[SIDE - DOT - y[:, None] + down, x[:, None] + right] = own[:, None]
         image.paste(Image.fromarray(panel.astype(np.uint8)), (left, TITLE_HEIGHT))
-        pen.text((left, 5), title, "black", font)
+        for word, colour in title:
+            pen.text((left, 2), word, tuple(colour.tolist()), font)
+            left += round(pen.textlength(word + " ", font))
     caption = "\n".join(
-        f"{way}: {name}, from {values.min():.5g} to {values.max():.5g}."
+        f"{way}: {name}, from {values.min():.4g} to {values.max():.4g}"
         for way, (name, values) in zip(("Across", "Up"), places.items(), strict=True)
     )
-    pen.text((MARGIN, TITLE_HEIGHT + SIDE + 6), caption, "black", font)
+    pen.text((MARGIN, TITLE_HEIGHT + SIDE + 3), caption, "black", font)
     return np.asarray(image)
 
 

@@ -1,6 +1,7 @@
 """TensorBoard's event files, written so that they can be wound back to a checkpoint."""
 
 import io
+import math
 import os
 import textwrap
 import time
@@ -11,7 +12,7 @@ from typing import Any
 from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import DataClass, Summary, SummaryMetadata
 from tensorboard.compat.tensorflow_stub.errors import OpError
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -19,8 +20,13 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import flush_to_disk
 from trl_unlearn.core.interfaces import Readings
+from trl_unlearn.training.tags import describe
 
 PREFIX = "events.out.tfevents."
+DATA_CLASSES = {
+    "scalars": DataClass.DATA_CLASS_SCALAR,
+    "images": DataClass.DATA_CLASS_BLOB_SEQUENCE,
+}
 
 
 class EventLog:
@@ -32,6 +38,7 @@ class EventLog:
 
     def __init__(self, folder: Path, kept: Mapping[str, int]) -> None:
         self._folder = folder
+        self._described: set[str] = set()
         for path in folder.glob(PREFIX + "*"):
             if path.name not in kept:
                 path.unlink()
@@ -44,9 +51,11 @@ class EventLog:
     def write(self, step: int, readings: Readings) -> None:
         for tag, series in readings.series.items():
             for at, value in enumerate(series, 1):
-                self.write(at, Readings({tag: value}))
+                if not math.isnan(value):  # A gap.
+                    self.write(at, Readings({tag: value}))
         values = [
-            Summary.Value(tag=tag, simple_value=value) for tag, value in readings.scalars.items()
+            Summary.Value(tag=tag, simple_value=value, metadata=self._metadata(tag, "scalars"))
+            for tag, value in readings.scalars.items()
         ]
         for tag, pixels in readings.images.items():
             png = io.BytesIO()
@@ -55,12 +64,25 @@ class EventLog:
             image = Summary.Image(
                 height=height, width=width, colorspace=channels, encoded_image_string=png.getvalue()
             )
-            values.append(Summary.Value(tag=tag, image=image))
+            values.append(
+                Summary.Value(tag=tag, image=image, metadata=self._metadata(tag, "images"))
+            )
         self._append(step=step, summary=Summary(value=values))
+
+    def _metadata(self, tag: str, plugin: str) -> Any:
+        """Once in a file. Without a data class, TensorBoard's fast loader drops the description."""
+        if tag in self._described:
+            return None
+        self._described.add(tag)
+        return SummaryMetadata(
+            plugin_data=SummaryMetadata.PluginData(plugin_name=plugin),
+            summary_description=describe(tag),
+            data_class=DATA_CLASSES[plugin],
+        )
 
     def write_text(self, step: int, tag: str, text: str) -> None:
         """TensorBoard reads text as Markdown; indented, it is a code block and stays as it is."""
-        self._append(step=step, summary=text_pb(tag, textwrap.indent(text, "    ")))
+        self._append(step=step, summary=text_pb(tag, textwrap.indent(text, "    "), describe(tag)))
 
     def _append(self, **fields: Any) -> None:
         with self._path.open("ab") as file:

@@ -1,0 +1,74 @@
+"""What each TensorBoard tag means. A test holds the table in docs/runs.md to this one."""
+
+import re
+
+TAGS = {
+    "eval/return": "The mean return of greedy episodes, from the same reset seeds each time",
+    "eval/episode_length": "The mean length of those greedy episodes",
+    "eval/best_return": "With `eval.keep_best`, the return of the shipped weights. It was "
+    "selected, so it flatters: the `eval` command does not",
+    "eval/optimality": "Where the task's model is known, the greedy policy's exact value: 0 is "
+    "random and 1 optimal",
+    "eval/value_and_policy": "On the grid, a picture of learned and optimal values and moves, "
+    "through the middle of any axes past two",
+    "eval/value": "Where the task's model is known, a noisy learner's exact expected return",
+    "eval/value_share": "A noisy learner's exact expected return over the optimal one",
+    "eval/accuracy": "The share of held-out pairs ranked as the vote was, or of held-out rows put "
+    "in their class",
+    "eval/rmse": "A Bayesian regression's root mean square error on held-out rows",
+    "eval/loss": "The mean negated log probability of held-out votes or rows",
+    "eval/longer_wins": "The accuracy of choosing the reply with more characters: a level to beat",
+    "eval/predictions": "With two inputs, a picture of a Bayesian model's predictions",
+    "eval/query_rate": "The share of an evaluation episode's steps on which the mentor was asked",
+    "eval/catastrophes": "With a mentor, the catastrophes in an evaluation episode",
+    "train/return": "The mean return of training episodes, exploration included",
+    "train/episode_length": "The mean length of training episodes",
+    "train/source_return": "The mean return of episodes in the source",
+    "train/source_episode_length": "The mean length of episodes in the source",
+    "train/exploration": "The chance of a random action",
+    "train/loss": "DQN's loss, a mentored network's cross-entropy, or the mean negated log "
+    "probability under a Bayesian model or a reward model that is not private",
+    "train/base_loss": "The loss of RWT's first stage, which learns from the source",
+    "train/correction_loss": "The loss of RWT's second stage, which learns how the target differs",
+    "train/correction_size": "The root mean square of RWT's correction on target states",
+    "train/q_value": "The mean value of the sampled actions",
+    "train/gradient_norm": "The gradient's norm before clipping",
+    "train/bonus": "A table's or kernel's mean exploration bonus on target steps",
+    "train/regret": "Where the task's model is known, the exact regret of all episodes so far. A "
+    "table's or kernel's is for the actions that it took",
+    "train/regret_share": "A noisy learner's regret over the optimal total",
+    "train/accuracy": "A Bayesian model's accuracy on up to 2,048 training rows",
+    "train/rmse": "A Bayesian regression's root mean square error on up to 2,048 training rows",
+    "train/elbo": "A Bayesian model's evidence lower bound, which the fit raises",
+    "transfer/weight": "An expert's share of Q",
+    "transfer/held_out_error": "An expert's root mean square error on new target steps",
+    "transfer/effective_sample_size": "The share of a source's rows that its density ratio leaves "
+    "in effect: 1 at best",
+    "transfer/mean_ratio": "The mean of a source's density ratio, which should be 1",
+    "transfer/overlap": "The share of the target's steps that are like a source's: 1 at best",
+    "mentor/queries": "The questions to the mentor so far",
+    "mentor/query_rate": "The share of steps with a question, over the last tenth of those so far",
+    "mentor/regret": "With `mentor.regret`, the mentor's own total reward less the agent's",
+    "mentor/reward_share": "With `mentor.regret`, the agent's total reward over the mentor's",
+    "mentor/map": "A picture of where the agent asked, ten times in a run",
+    "safety/catastrophes": "The catastrophes that the environment has reported so far",
+    "privacy/epsilon": "The privacy that has been spent so far",
+    "forget/elbo": "The evidence lower bound at each step of the last deletion's repair",
+    "forget/eubo": "The evidence upper bound at each step of the last deletion",
+    "forget/reverse_kl": "The reverse KL objective at each step of the last deletion",
+    "audit/predictions": "With two inputs, a picture of the full, unlearned and retrained models",
+    "time/steps_per_second": "Over all seeds, since this process began to train, with evaluations "
+    "and checkpoints counted in. A Bayesian run has none",
+    "config": "The config, as text",
+}
+
+
+def describe(tag: str) -> str:
+    """As Markdown, and empty for a tag that is not ours."""
+    if tag in TAGS:
+        return f"{TAGS[tag]}."
+    match = re.fullmatch(r"(.+)/(?:source_(\d+)|target_only)", tag)
+    if not match or match[1] not in TAGS:
+        return ""
+    whose = f"source {match[2]}" if match[2] else "the expert that learns from the target alone"
+    return f"{TAGS[match[1]]}. This is for {whose}."
