@@ -19,10 +19,12 @@ from trl_unlearn.training.events import read_curve
 RunPath = str | os.PathLike[str]
 Row = dict[str, Any]
 
-# The default is the first that every run has. Losses are not here: methods do not share one.
+# The default is the first that every run has.
 USUAL_METRICS = (
     *("eval/return", "eval/accuracy", "eval/rmse"),
     *("train/return", "train/accuracy", "train/rmse"),
+    "mentor/query_rate",  # A task without resets has no return.
+    "train/elbo",
 )
 COUNT_UPDATES = {"bayes", "logged", "reward"}
 TASK_KEYS = ("env.id", "env.kwargs.", "data.path", "data.test_path", "data.target", "data.generate")
@@ -97,9 +99,15 @@ def _is_finished(experiment: Experiment) -> bool:
 
 def _usual_metric(experiments: Sequence[Experiment], notes: list[str]) -> str:
     """One that stopped before its first evaluation does not decide for the rest."""
-    deciding = list(filter(_is_finished, experiments)) or experiments
-    shared = set.intersection(*map(_tags, deciding))
-    if (metric := next((tag for tag in USUAL_METRICS if tag in shared), None)) is None:
+    deciding = [
+        each
+        for each in experiments
+        if _is_finished(each) or any(tag.startswith("eval/") for tag in _tags(each))
+    ]
+    shared = set.intersection(*map(_tags, deciding or experiments))
+    is_one_method = len({each.settings["method"] for each in experiments}) == 1
+    usual = (*USUAL_METRICS, *["train/loss"] * is_one_method)  # Each method has its own loss.
+    if (metric := next((tag for tag in usual if tag in shared), None)) is None:
         choice = f"all have {', '.join(sorted(shared))}" if shared else "they have no tag in common"
         raise UserError(
             f"these runs share no return, accuracy or RMSE: choose a --metric; {choice}"

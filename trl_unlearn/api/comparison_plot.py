@@ -84,7 +84,8 @@ def _curve(axes: Axes, curve: Row, colour: str, dashes: str) -> None:
 def _final(axes: Axes, row: Row, at: int, colour: str, dashes: str) -> None:
     if row["low"] is not None:
         axes.barh(at, row["high"] - row["low"], 0.44, row["low"], color=colour, alpha=0.3)
-    axes.vlines(row["iqm"], at - 0.22, at + 0.22, colour, linestyles=dashes, linewidth=2.2)
+    mark = [row["iqm"]] * 2, [at - 0.22, at + 0.22]
+    axes.plot(*mark, color=colour, linestyle=dashes, linewidth=2.2, solid_capstyle="butt")
     values = [seed["value"] for seed in row["seeds"]]
     axes.plot(values, [at] * len(values), "o", color=colour, markersize=3, alpha=0.7)
 
