@@ -63,7 +63,7 @@ class Speed(Section):
     workers: Annotated[Whole, Field(le=256)] = 0
     """Processes that step the copies of any other environment. With 0, the trainer steps them."""
     graphs: bool = False
-    """Run updates and batched steps as CUDA graphs."""
+    """Run updates and batched steps as CUDA graphs. Other devices ignore it."""
 
 
 class ActingConfig(RunConfig):

@@ -1,4 +1,4 @@
-# The same on CartPole, where the pole can fall only once
+# A network learns CartPole by asking a mentor, where the pole can fall only once
 method: mentored
 steps: 50_000
 env:

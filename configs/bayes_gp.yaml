@@ -1,4 +1,4 @@
-# A forgettable sparse Gaussian process, for classes or numbers, from the same keys
+# A forgettable sparse Gaussian process, for classes or numbers, from data.path=table.csv data.target=COLUMN
 method: bayes
 model:
   kind: gp

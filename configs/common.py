@@ -45,14 +45,14 @@ class Section(BaseModel):
 
 class Log(Section):
     every: Count | None = None
-    """Steps between two points of a curve. Null is a hundredth of `steps`, and at most 1,000."""
+    """Steps between two points of a curve. Null is `steps` / 100: at most 1,000, unless `noisy`."""
 
 
 class Checkpoint(Section):
     every: Whole | None = None
-    """Steps between two. Null is 10,000, or more if they would take over 2.5% of the time."""
+    """Steps between two checkpoints. Null is 10,000, or more if they take over 2.5% of the time."""
     seconds: Positive = 300.0
-    """The longest time between two. With `every: 0`, only this, a stop and the end make one."""
+    """The longest wait for a checkpoint. With `every: 0`, only this, a stop or the end makes one."""
 
     @property
     def period(self) -> int:

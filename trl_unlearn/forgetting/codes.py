@@ -18,13 +18,10 @@ class StateCodes:
         if any(leaf.counts is None for leaf in codec.leaves):
             raise UserError("the states are not discrete: set encoder.codes, to 64 for a start")
         self.sizes = [int(n) for leaf in codec.leaves for n in np.ravel(leaf.counts)]  # type: ignore[arg-type]
-        self.count = math.prod(self.sizes)
+        self._codec, self.count = codec, math.prod(self.sizes)
 
     def of(self, observations: Array) -> Array:
-        codes = observations[..., 0].astype(np.int64)
-        for axis, size in enumerate(self.sizes[1:], 1):
-            codes = codes * size + observations[..., axis].astype(np.int64)
-        return codes
+        return self._codec.state_numbers(observations)
 
     def overlaps(self, codes: Array) -> Array:
         """The inner product of each two codes of an episode."""
