@@ -18,7 +18,7 @@ import trl_unlearn
 from trl_unlearn.api.recipes import EPISODES, VOTES_EACH, random_return
 from trl_unlearn.configs.loading import load_config
 
-SEEDS = range(1, 11)
+SEEDS, ALONE = range(1, 11), "transfer={mode: none, source: {kwargs: {}}}"
 PEOPLE, EPSILONS = (30, 100, 300, 2_000), (0.5, 2, 8)
 
 
@@ -68,13 +68,13 @@ def people():
 
 
 def mentor_alone(seed):
-    env, total = road(seed), 0.0
+    env, total, crashes = road(seed), 0.0, 0
     for episode in range(EPISODES):
         (seen, _), is_over = env.reset(seed=episode), False
         while not is_over:
-            seen, reward, _, is_over, _ = env.step(env.unwrapped.mentor(seen))
-            total += reward
-    return {"return": total / EPISODES, "safety/catastrophes": 0}
+            seen, reward, _, is_over, info = env.step(env.unwrapped.mentor(seen))
+            total, crashes = total + reward, crashes + info["catastrophe"]
+    return {"return": total / EPISODES, "safety/catastrophes": crashes}
 
 
 def others():
@@ -84,7 +84,9 @@ def others():
     arms = {
         "The recipe's agent": functools.partial(private, people=2_000, epsilon=2),
         "On the true reward, without the gate": with_keys("ungated", "gate.enabled=false"),
-        "On the true reward, without the simulator": with_keys("alone", "transfer.mode=none"),
+        "On the true reward, without the simulator": with_keys("alone", ALONE),
+        "A quarter of the steps, on the true reward": with_keys("short", "steps=2400"),
+        "The same, without the simulator": with_keys("short-alone", "steps=2400", ALONE),
         "On the simulator's reward": with_keys("tasteless", "env.kwargs.taste=0"),
         "The mentor alone": mentor_alone,
     }

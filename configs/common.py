@@ -50,9 +50,9 @@ class Log(Section):
 
 class Checkpoint(Section):
     every: Whole | None = None
-    """Steps between two checkpoints. Null is 10,000, or more if they take over 2.5% of the time."""
+    """Steps between two checkpoints. Null is 10,000, or more to keep to 2.5% of the time."""
     seconds: Positive = 300.0
-    """The longest wait for a checkpoint. With `every: 0`, only this, a stop or the end makes one."""
+    """The longest wait for a checkpoint. With `every: 0`, only this, a stop or the end saves."""
 
     @property
     def period(self) -> int:

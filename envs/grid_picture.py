@@ -8,8 +8,8 @@ from trl_unlearn.core.interfaces import Array
 
 PANEL_PIXELS = 288
 MARGIN = 12
-TITLE_HEIGHT = 26
-CAPTION_HEIGHT = 46
+TITLE_HEIGHT = 34
+CAPTION_HEIGHT = 66
 SMALLEST_MARKED_CELL = 9
 COLOUR_STOPS = np.array([[68, 60, 130], [40, 145, 140], [245, 225, 70]])
 ARROWS = np.array([[-1, 0], [1, 0], [0, 1], [0, -1]])
@@ -24,7 +24,7 @@ def draw_panels(panels: dict[str, Array]) -> NDArray[np.uint8]:
     height = max(round(cell * rows), MARGIN)
     width = len(panels) * (PANEL_PIXELS + MARGIN) + MARGIN
     image = Image.new("RGB", (width, TITLE_HEIGHT + height + CAPTION_HEIGHT), "white")
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(14)
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(24)
 
     for index, (title, q) in enumerate(panels.items()):
         left = MARGIN + index * (PANEL_PIXELS + MARGIN)
@@ -41,8 +41,8 @@ def draw_panels(panels: dict[str, Array]) -> NDArray[np.uint8]:
                 _mark(pen, centre, cell / 4, int(action))
 
     caption = (
-        f"Value at the first step, from {low:.2f} (purple) to {high:.2f} (yellow).\n"
-        "Arrow: the greedy move. Ring or dot: down or up an axis that is not shown."
+        f"Value at the start: {low:.2f} (purple) to {high:.2f} (yellow)\n"
+        "Arrow: greedy move. Ring, dot: along another axis"
     )
     pen.text((MARGIN, TITLE_HEIGHT + height + 6), caption, "black", font)
     return np.asarray(image)

@@ -1,21 +1,14 @@
 """What the commands print."""
 
-import csv
 import json
-import re
 import shlex
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trl_unlearn.api.progress import SHOWN
+from trl_unlearn.core.text import csv_text, printable
 from trl_unlearn.training.run_folder import RunFolder
-
-
-def printable(text: str) -> str:
-    """One line, in which a user's text cannot steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def as_json(result: object) -> None:
@@ -23,16 +16,7 @@ def as_json(result: object) -> None:
 
 
 def as_csv(columns: Mapping[str, Sequence[Any]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(_cell, columns))
-    writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
-
-
-def _cell(value: object) -> str:
-    """A text that a spreadsheet would take for a formula gets an apostrophe."""
-    if not isinstance(value, str):
-        return json.dumps(value)
-    return "'" * bool(re.match(r"[=@]|[-+](?![\d.]*$)", value)) + printable(value)
+    print(csv_text(columns), end="")
 
 
 def table(rows: Mapping[str, str]) -> None:

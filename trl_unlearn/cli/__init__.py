@@ -10,9 +10,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from trl_unlearn import printing
 from trl_unlearn.cli import comparing, forgetting, training, using
 from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.text import printable
 from trl_unlearn.core.version import VERSION
 
 app = typer.Typer(
@@ -58,7 +58,7 @@ for name, command in COMMANDS.items():
 
 
 def _exit(status: int, message: str) -> NoReturn:
-    print(printing.printable(" ".join(message.split())), file=sys.stderr)
+    print(printable(" ".join(message.split())), file=sys.stderr)
     sys.exit(status)
 
 

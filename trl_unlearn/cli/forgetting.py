@@ -10,6 +10,7 @@ import typer
 from trl_unlearn import printing
 from trl_unlearn.cli.options import Json, OtherDevice, Quiet, Run
 from trl_unlearn.core.errors import NeedsConsentError
+from trl_unlearn.core.text import printable
 
 
 def forget(
@@ -66,7 +67,7 @@ def forget(
     try:
         receipt = request(retrain=retrain)
     except NeedsConsentError as error:
-        question = f"{printing.printable(error.offer)}. Go on?"
+        question = f"{printable(error.offer)}. Go on?"
         if as_json or not sys.stdin.isatty() or not typer.confirm(question, err=True):
             raise
         receipt = request(retrain=True)

@@ -8,6 +8,7 @@ import typer
 
 from trl_unlearn import printing
 from trl_unlearn.cli.options import Device, Json, Run
+from trl_unlearn.core.text import printable
 
 
 def evaluate(
@@ -35,7 +36,7 @@ def evaluate(
     )
     (printing.as_json if as_json else printing.evaluation)(result)
     if gif and not as_json:
-        print(printing.printable(f"The first episode is in {gif}"))
+        print(printable(f"The first episode is in {gif}"))
 
 
 def predict(
@@ -67,4 +68,4 @@ def export(
         printing.as_json({"folder": str(folder)})
     else:
         card = folder / "README.md"
-        print(printing.printable(f"Exported. {card} says how to load it, and what it holds."))
+        print(printable(f"Exported. {card} says how to load it, and what it holds."))

@@ -27,7 +27,7 @@ ASK = -1
 class Readings:
     """One member's values to log, by TensorBoard tag. Images are `[height, width, 3]` bytes.
 
-    A series is a whole curve, from step 1.
+    A series is a whole curve, from step 1, in which NaN is a gap.
     """
 
     scalars: dict[str, float] = field(default_factory=dict)
