@@ -228,3 +228,10 @@ def test_the_commands_print_what_a_user_needs(command):
     assert "on 400 rows" in command("eval", "run")[1]
     status, printed, _ = command("audit", "run", "--json")
     assert (status, json.loads(printed)["erased_rows"]) == (0, 40)
+
+
+def test_a_run_that_was_killed_before_its_summary_is_finished_by_resume(train):
+    run = train("bayes_logistic", "data.generate.rows=40")
+    before = summary(run), model_bytes(run)
+    (run / "summary.json").unlink()
+    assert (summary(trl_unlearn.resume(run)), model_bytes(run)) == before

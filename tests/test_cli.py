@@ -122,6 +122,8 @@ def test_nothing_is_overwritten(command, train, tmp_path):
     [
         ("eval", "model.safetensors", "junk", "model.safetensors is damaged"),
         ("eval", "summary.json", '{"format_version": 99}', "upgrade trl_unlearn"),
+        ("eval", "summary.json", '{"format_version": 1}', "it has no 'step'"),
+        ("eval", "config.yaml", "lr: fas", "config.yaml is damaged: lr"),
         ("resume", "summary.json", "[", "summary.json is damaged"),
         ("resume", "private/checkpoint.safetensors", "", "checkpoint.safetensors is damaged"),
         ("resume", "private/checkpoint.safetensors", None, "checkpoint.safetensors is missing"),

@@ -112,6 +112,7 @@ def test_a_refitted_reward_model_adds_up_its_privacy(train, tmp_path, command):
     assert "adds up to epsilon 3 and delta 2e-06" in output
     assert not traces(run)
     assert summary(run)["privacy"]["units"] == len(set(ROSTER)) - 1
+    (run / "receipts" / "0001.json").rename(tmp_path / "handed to the person.json")
     trl_unlearn.forget(run, "ann", retrain=True)
     stored = json.loads((run / "receipts" / "0002.json").read_text())["privacy"]
     assert (stored["fits"], stored["total_epsilon"]) == (3, 4.5)

@@ -17,6 +17,7 @@ from trl_unlearn.bayes.learner import Learner
 from trl_unlearn.bayes.models import Fitted, Model
 from trl_unlearn.bayes.pictures import is_planar, side_by_side
 from trl_unlearn.bayes.tuning import Draft
+from trl_unlearn.bayes.unlearning import Unlearned
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Readings
@@ -58,8 +59,10 @@ def assemble_bayes(
         ]
         _tell_of_the_data(config, splits, members[0].fitted.model)
 
-    def restore(member: int, state: State) -> Learner:
+    def restore(member: int, state: State) -> Learner | Unlearned:
         old = Fitted.from_state(state["fitted"], plans[member].blueprint.make_network, device)
+        if "fit" not in state:  # It was killed between its last checkpoint and its summary.
+            return Unlearned(old, "none", 0)
         frame, recipe = old.model.frame, plans[member].recipe
         return Learner(table, frame, old.tuning_visits, recipe, old.model.posterior, state["fit"])
 

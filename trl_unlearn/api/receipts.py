@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import write_text
+from trl_unlearn.core.stored import read_json
 from trl_unlearn.training.run_folder import RunFolder
 
 OUTSIDE = [
@@ -31,18 +31,14 @@ def totals(counts: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def receipt_files(run: RunFolder) -> list[Path]:
-    numbered = (path for path in run.receipts.glob("*.json") if path.stem.isdecimal())
-    return sorted(numbered, key=lambda path: int(path.stem))
+    """A copy stands in for one that was handed on: lineage and the privacy total rest on them."""
+    paths = *run.receipt_copies.glob("*.json"), *run.receipts.glob("*.json")
+    numbered = {int(path.stem): path for path in paths if path.stem.isdecimal()}
+    return [numbered[number] for number in sorted(numbered)]
 
 
 def read_receipt(path: Path) -> dict[str, Any]:
-    try:
-        receipt: dict[str, Any] = json.loads(path.read_bytes())
-        if lacking := {"guarantee", "users", "relative_to", "cost", "outside"} - set(receipt):
-            raise ValueError(f"it lacks {min(lacking)!r}")
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{path} is damaged: {error}") from error
-    return receipt
+    return read_json(path, guarantee=str, users=list, relative_to=str, cost=dict, outside=list)
 
 
 def all_exact(run: RunFolder) -> bool:
@@ -94,8 +90,10 @@ def write_receipt(receipt: dict[str, Any], run: RunFolder, staged: RunFolder) ->
     """Returns its name."""
     numbers = (int(path.stem) for path in receipt_files(run))
     name = f"{max(numbers, default=0) + 1:04d}.json"
-    staged.receipts.mkdir()
-    write_text(staged.receipts / name, json.dumps(receipt, indent=2) + "\n")
+    staged.make_private()
+    for folder in (staged.receipts, staged.receipt_copies):
+        folder.mkdir()
+        write_text(folder / name, json.dumps(receipt, indent=2) + "\n")
     return name
 
 

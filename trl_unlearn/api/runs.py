@@ -23,7 +23,24 @@ def open_run(run: str | os.PathLike[str], *overrides: dict[str, Any]) -> tuple[R
     folder = RunFolder(Path(run).expanduser())
     folder.require_run()
     finish_deletion(folder)
-    return folder, load_config(folder.config, *overrides)
+    try:
+        config = load_config(folder.config, *overrides)
+    except UserError:
+        _require_sound_config(folder)
+        raise
+    if config.seeds:
+        for own in seed_folders(folder, config):
+            own.read_summary()
+    return folder, config
+
+
+def _require_sound_config(folder: RunFolder) -> None:
+    if folder.model.exists():  # A newer release's keys are no damage.
+        load_state(folder.model, tensors=False)
+    try:
+        load_config(folder.config)
+    except UserError as error:
+        raise UserError(f"{folder.config} is damaged: {error}") from error
 
 
 def finish_deletion(folder: RunFolder) -> None:
@@ -71,12 +88,12 @@ def require_as_checkpointed(folder: RunFolder, config: Config) -> int:
             )
         return 0
     saved = load_state(folder.checkpoint, tensors=False)
+    old = load_config(saved["config"])
     if saved.get("forgotten", 0) != len(folder.read_forgotten().hashes):
         raise UserError(
             f"{folder.path} mixes files from before and after a deletion: restore the backup into "
             "an empty folder, and `forget` those people again there"
         )
-    old = load_config(saved["config"])
     if (
         old.steps
         and (config.steps or 0) > old.steps

@@ -22,7 +22,7 @@ class BayesJob:
         steps: int,
         measure: Callable[[Model, bool], Readings],
         counts: State,
-        restore: Callable[[int, State], Learner] | None = None,
+        restore: Callable[[int, State], Learner | Unlearned] | None = None,
         rows: str = "",
     ) -> None:
         self.step = 0
@@ -30,15 +30,10 @@ class BayesJob:
         self._members, self._steps = dict(enumerate(members)), steps
         self._measure, self._counts, self._restore, self._rows = measure, counts, restore, rows
 
-    def _unfinished(self) -> dict[int, Learner]:
-        learners = self._members.items()
-        return {
-            at: each for at, each in learners if isinstance(each, Learner) and not each.fit.is_done
-        }
-
     def advance(self, limit: int) -> None:
-        unfinished = self._unfinished()
-        for learner in unfinished.values():
+        learners = (each for each in self._members.values() if isinstance(each, Learner))
+        unfinished = [each for each in learners if not each.fit.is_done]
+        for learner in unfinished:
             learner.step()
         if not unfinished:
             self._converged_at = self.step + 1

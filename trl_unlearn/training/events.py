@@ -1,6 +1,7 @@
 """TensorBoard's event files, written so that they can be wound back to a checkpoint."""
 
 import io
+import logging
 import math
 import os
 import textwrap
@@ -22,6 +23,8 @@ from trl_unlearn.core.files import flush_to_disk
 from trl_unlearn.core.interfaces import Readings
 from trl_unlearn.training.tags import describe
 
+logger = logging.getLogger(__name__)
+
 PREFIX = "events.out.tfevents."
 DATA_CLASSES = {
     "scalars": DataClass.DATA_CLASS_SCALAR,
@@ -39,6 +42,9 @@ class EventLog:
     def __init__(self, folder: Path, kept: Mapping[str, int]) -> None:
         self._folder = folder
         self._described: set[str] = set()
+        for name, size in kept.items():
+            if not (path := folder / name).exists() or path.stat().st_size < size:
+                logger.warning("%s is missing or cut short, so the curves have a gap", path)
         for path in folder.glob(PREFIX + "*"):
             if path.name not in kept:
                 path.unlink()

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import staging_folder, write_text
 from trl_unlearn.core.people import Forgotten
+from trl_unlearn.core.stored import read_json
 from trl_unlearn.core.version import FORMAT_VERSION
 
 
@@ -79,6 +80,10 @@ class RunFolder:
     @property
     def receipts(self) -> Path:
         return self.path / "receipts"
+
+    @property
+    def receipt_copies(self) -> Path:
+        return self.private / "receipts"
 
     @property
     def staging(self) -> Path:
@@ -168,17 +173,8 @@ class RunFolder:
         """Empty until the first checkpoint."""
         if not self.summary.exists():
             return {}
-        try:
-            summary: dict[str, Any] = json.loads(self.summary.read_bytes())
-            newer = summary["format_version"] > FORMAT_VERSION
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self.summary} is damaged: {error}") from error
-        if newer:
-            raise UserError(
-                f"{self.path} has format {summary['format_version']}, and this release reads up "
-                f"to {FORMAT_VERSION}: upgrade trl_unlearn"
-            )
-        return summary
+        needed = {"format_version": int, "step": int, "finished": bool, "metrics": dict}
+        return read_json(self.summary, **needed)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_text(
