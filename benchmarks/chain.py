@@ -83,6 +83,9 @@ def others():
 
     arms = {
         "The recipe's agent": functools.partial(private, people=2_000, epsilon=2),
+        "On 30 voters at ε = 0.01, which is noise": functools.partial(
+            private, people=30, epsilon=0.01
+        ),
         "On the true reward, without the gate": with_keys("ungated", "gate.enabled=false"),
         "On the true reward, without the simulator": with_keys("alone", ALONE),
         "A quarter of the steps, on the true reward": with_keys("short", "steps=2400"),

@@ -40,6 +40,9 @@ def test_it_trains_on_and_any_person_is_still_forgotten_exactly(first, train, fi
     trl_unlearn.forget(run, "ann")
     never = train(again / "config.yaml", {"exclude_users": [MARKED, "ann"]})
     assert model_bytes(run) == model_bytes(never) != model_bytes(again)
+    if first is not FIRST:
+        trl_unlearn.forget(run, first)
+        assert model_bytes(run) == model_bytes(train(run / "config.yaml"))
 
 
 def test_a_batch_that_joined_with_the_first_slices_would_differ_from_retraining(
@@ -70,7 +73,9 @@ def test_a_batch_that_cannot_be_added_changes_nothing(train, files, tmp_path, co
     nameless = [{name: row[name] for name in row if name != "user_id"} for row in rows]
     wider = [row | {"obs_2": 0, "next_obs_2": 0} for row in rows]
     for file, cause in (
-        (files("same", FIRST), "already has the episodes"),
+        (files("same", FIRST), "already has 11 of the 11 episodes"),
+        (files("cumulative", FIRST + LATER), "11 of the 18"),
+        (write_csv(tmp_path / "float.csv", [rows[0] | {"user_id": "7.0"}]), "spell them alike"),
         (write_csv(tmp_path / "nameless.csv", nameless), "no column 'user_id'"),
         (write_csv(tmp_path / "wider.csv", wider), "3 obs columns"),
         (write_csv(tmp_path / "action.csv", [rows[0] | {"action": 2}]), "from 0 to 1"),
@@ -79,5 +84,6 @@ def test_a_batch_that_cannot_be_added_changes_nothing(train, files, tmp_path, co
         status, _, error = command("add", run, file)
         assert (status, cause in error) == (2, True), error
     assert contents(run) == before
+    assert command("add", run, files("same", FIRST), "--allow-repeats", "--steps", 1)[0] == 0
     with pytest.raises(UserError, match="only a logged one"):
         trl_unlearn.add(train(TINY), files("later", LATER))

@@ -107,6 +107,48 @@ def test_a_start_that_learned_from_them_makes_a_deletion_approximate(train):
     assert model_bytes(second) == model_bytes(train(second / "config.yaml"))
 
 
+def test_a_doubt_about_a_start_passes_down_the_line(train):
+    second = train(CLINIC, {"transfer.start": (first := train(CLINIC))})
+    third = train(CLINIC, {"transfer.start": second})
+    aside = train(CLINIC, {"transfer.start": first, "mentor.run": (mentor := train(CLINIC))})
+    for run, child in ((second, third), (mentor, aside)):
+        rebuilt = trl_unlearn.forget(run, MARKED, retrain=True, rebuild=True)["rebuilt"]
+        assert rebuilt[str(child)]["guarantee"] == "approximate"
+
+
+def test_a_start_that_a_reward_model_paid_for_is_trained_again(train):
+    paid = {"task": "trl_unlearn/Road-v0", "run": str(reward := train(*REWARD))}
+    source = {"id": "trl_unlearn/LearnedReward-v0", "kwargs": paid}
+    first = train(ROAD, {"transfer": {"source": source, "ratio": 1, "pretrain": 20}})
+    second = train(ROAD, {"transfer.start": first})
+    assert len(trl_unlearn.forget(reward, "1", retrain=True, rebuild=True)["rebuilt"]) == 2
+    for run in (first, second):
+        assert model_bytes(run) == model_bytes(train(run / "config.yaml"))
+
+
+def test_a_child_follows_a_mentor_that_was_moved_and_outlasts_its_own_copy(train, tmp_path):
+    child = train(CLINIC, {"mentor.run": (mentor := train(CLINIC))})
+    moved = shutil.move(mentor, tmp_path / "far" / "mentor")
+    config = child / "config.yaml"
+    config.write_text(config.read_text().replace(str(mentor), str(moved)))
+    assert list(trl_unlearn.forget(moved, MARKED, retrain=True, rebuild=True)["rebuilt"])
+    assert not traces(child)
+    assert trl_unlearn.forget(moved, MARKED, rebuild=True)["rebuilt"] == {}
+
+    copy = shutil.copytree(child, tmp_path / "else" / "where")
+    trl_unlearn.forget(copy, "ann", retrain=True)
+    outdated = trl_unlearn.forget(moved, "bob", retrain=True)["out_of_date"]
+    assert outdated.keys() == {str(child), str(copy)}
+
+
+def test_a_parent_that_was_restored_from_a_backup_still_outdates_its_child(train, tmp_path):
+    train(CLINIC, {"transfer.source.run": (first := train(CLINIC))})
+    backup = shutil.copytree(first, tmp_path / "backups" / "first")
+    trl_unlearn.forget(first, "ann", retrain=True, rebuild=True)
+    shutil.rmtree(first)
+    assert trl_unlearn.forget(backup.rename(first), ["ann", "bob"], retrain=True)["out_of_date"]
+
+
 def test_a_start_from_a_simulator_never_goes_out_of_date(train):
     first = train(CLINIC, {"transfer": {"source.id": "toys:Clinic", "ratio": 1, "pretrain": 20}})
     train(CLINIC, {"transfer.start": first})
@@ -159,6 +201,7 @@ def test_the_recipe_learns_from_private_votes_and_forgets(command, tmp_path, see
     status, output, _ = command("recipe", "--out", tmp_path / "chain", *options, "--json", "-q")
     result = json.loads(output)
     assert (status, result["catastrophes"]) == (0, 0)
+    assert result["returns"]["true_reward"] > 38  # Random play gets 20, and the mentor 30.
     assert min(result["share"].values()) > 0.85
     assert result["receipt"]["privacy"]["total_epsilon"] == 16
     assert list(result["receipt"]["rebuilt"]) == [str(tmp_path / "chain" / "agent")]

@@ -129,7 +129,7 @@ def test_a_run_of_format_1_with_an_added_batch_forgets_someone_in_it(stored):
 def test_a_chain_of_format_1_keeps_its_links_and_its_privacy_account(stored):
     chain = stored("format_1_chain")
     q_values = trl_unlearn.load(chain / "agent").q_values(7)
-    assert q_values == pytest.approx([0.195326, 0.714532, 0.245398], abs=1e-5)
+    assert q_values == pytest.approx([0.195961, 0.70833, 0.304244], abs=1e-5)
     assert trl_unlearn.forget(chain / "agent", "0")["already_forgotten"] == 1
     receipt = trl_unlearn.forget(chain / "reward", "1", retrain=True, rebuild=True)
     assert receipt["privacy"]["total_epsilon"] == 6

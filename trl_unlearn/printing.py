@@ -134,7 +134,11 @@ def _descendants(result: Mapping[str, Any]) -> None:
         print("Out of date, until this command is given with --rebuild:")
         table({f"  {path}": why for path, why in result["out_of_date"].items()})
     for path in result["not_found"]:
-        print(printable(f"{path} was built from this run, and is no longer there."))
+        print(
+            printable(
+                f"Not found, or damaged: {path}. It is out of date, as is any run built from it."
+            )
+        )
 
 
 def recipe(result: Mapping[str, Any]) -> None:

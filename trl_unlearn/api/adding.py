@@ -1,15 +1,17 @@
 """`add`."""
 
+import hashlib
+import itertools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trl_unlearn.api.logged_data import read_batch
+from trl_unlearn.api.logged_data import read_batch, with_batch
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.api.rewriting import holding, rewriting, write_revised
@@ -20,12 +22,14 @@ from trl_unlearn.api.unlearning import open_revision
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import all_but
 from trl_unlearn.core.report import Callback
 from trl_unlearn.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+COMPARED = "observation", "action", "reward", "next_observation"
 
 
 def add(
@@ -33,6 +37,7 @@ def add(
     file: str | os.PathLike[str],
     *,
     steps: int | None = None,
+    allow_repeats: bool = False,
     device: str | None = None,
     env: Any = None,
     source: Any = None,
@@ -43,9 +48,10 @@ def add(
     """Give a finished `logged` run more episodes, train it `steps` further, and return its folder.
 
     That is half its first length by default. Once the episodes are in, `resume` continues it.
+    An episode that the run already has, from the same person, needs `allow_repeats`.
     """
     provided = Provided(env, source, network)
-    if steps is not None and (not isinstance(steps, int) or steps < 1):
+    if steps is not None and (type(steps) is not int or steps < 1):
         raise UserError(f"steps should be a whole number, 1 or more; got {steps!r}")
     with holding(run, "add") as (folder, config, cleanup):
         if not isinstance(config, LoggedConfig):
@@ -57,7 +63,7 @@ def add(
             raise UserError(f"{folder.path} has not finished training: `resume` it first")
         provided.require_named_in(config)
         longer = _with_a_batch(folder, config, os.fspath(file), steps)
-        revised = _revised(folder, config, longer, provided, device, cleanup)
+        revised = _revised(folder, config, longer, allow_repeats, provided, device, cleanup)
         kept = {path for each in revised for path in each.kept}
         with rewriting(folder, longer, folder.read_forgotten(), kept) as staged:
             write_revised(staged, revised, device, progress)
@@ -80,6 +86,7 @@ def _revised(
     folder: RunFolder,
     config: LoggedConfig,
     longer: LoggedConfig,
+    allow_repeats: bool,
     provided: Provided,
     device: str | None,
     cleanup: ExitStack,
@@ -92,24 +99,31 @@ def _revised(
         sharding = revision.sharding
         if log is None:
             assert sharding.log is not None
-            batch = read_batch(longer, longer.data.added[-1], sharding.codecs)
-            rest = batch.only(all_but(config.exclude_users, forgotten))
-            _require_new(rest, sharding.log, longer.data.added[-1].path)
+            batch = read_batch(longer, added := longer.data.added[-1], sharding.codecs)
+            if not len(rest := batch.only(all_but(config.exclude_users, forgotten))):
+                raise UserError(f"{added.path} has only rows of forgotten or excluded people")
+            if not allow_repeats:
+                _require_new(rest, sharding.log, added.path)
             if left_out := len(batch.users) - len(rest.users):
                 logger.warning("people who are forgotten or excluded stay out: %d", left_out)
-            log = sharding.log.followed_by(rest, longer.round_at(longer.data.added[-1].step))
+            log = with_batch(sharding.log, rest, longer, added)
         revised.append(revision.grown(log, longer))
     return revised
 
 
 def _require_new(batch: Log, log: Log, path: str) -> None:
-    """The same file twice would count its people twice."""
-    if not len(batch):
-        raise UserError(f"{path} has no rows but those of forgotten or excluded people")
-    joins = log.steps.get(JOINS, np.zeros(len(log), int))
-    for rows in (joins == each for each in np.unique(joins)):
-        names = "observation", "action", "reward"
-        if all(np.array_equal(log.steps[name][rows], batch.steps[name]) for name in names):
-            owners = np.array(log.users)[log.steps["user"][rows]]
-            if np.array_equal(owners, np.array(batch.users)[batch.steps["user"]]):
-                raise UserError(f"the run already has the episodes of {path}")
+    """An export that also has the earlier episodes would count them twice, for good."""
+    known, episodes = set(_episodes(log)), list(_episodes(batch))
+    if repeats := sum(each in known for each in episodes):
+        raise UserError(
+            f"the run already has {repeats:,} of the {len(episodes):,} episodes in {path}: take "
+            "them out or, if those people really did the same again, give --allow-repeats"
+        )
+
+
+def _episodes(log: Log) -> Iterator[tuple[str, bytes]]:
+    """Each one's owner, and a digest of its steps."""
+    starts = np.flatnonzero(np.diff(log.steps["episode"], prepend=-1)).tolist()
+    for start, end in itertools.pairwise([*starts, len(log)]):
+        held = (log.steps[name][start:end].tobytes() for name in COMPARED)
+        yield log.users[log.steps["user"][start]], hashlib.blake2b(b"".join(held)).digest()

@@ -10,6 +10,7 @@ from trl_unlearn.api.bayes_data import labelled
 from trl_unlearn.api.bayes_plans import plan
 from trl_unlearn.api.bayes_requests import Request, require_finished
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.receipts import INHERITED
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.bayes.job import BayesJob
 from trl_unlearn.bayes.models import Fitted
@@ -28,7 +29,6 @@ REASONS = {
         ("sites", "eubo", "reverse_kl"), "The posterior was estimated from the erased rows alone."
     ),
 }
-INHERITED = "It builds on an earlier deletion that was approximate."
 
 
 def read_fitted(folder: RunFolder, unlearner: Unlearner) -> Fitted:

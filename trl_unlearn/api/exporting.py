@@ -74,5 +74,5 @@ def _history(own: RunFolder, config: Config) -> History:
         env=None if env == FROM_PYTHON else env,
         built_from=[link.key for link, _ in parents],
         outdated=[link.key for link in lineage.outdated_by(whole)],
-        not_found=[link.key for link, run in parents if not run and link.deletions is not None],
+        not_found=[link.key for link, run in parents if not run and link.revision],
     )

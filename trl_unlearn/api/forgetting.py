@@ -8,6 +8,7 @@ from typing import Any
 
 from trl_unlearn.api import lineage, receipts
 from trl_unlearn.api.cohort import machine_for
+from trl_unlearn.api.descendants import descendants
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.retraining import Retraining
 from trl_unlearn.api.revisions import Erasure
@@ -46,7 +47,7 @@ def forget(
 
     Besides what is stored, the result has `receipt`, the file's path; the counts `forgotten` and
     `already_forgotten`; `rebuilt`, those runs' receipts by folder; `out_of_date`, why each of the
-    others still is; and `not_found`, those that have been moved or deleted. For a noisy run it has
+    others still is; and `not_found`, those that are gone or cannot be read. For a noisy run it has
     `episodes_replayed`, which depends on the deleted data.
 
     A Bayesian run also takes the people's `rows` as a file, a `method`, and its lambda as
@@ -58,11 +59,11 @@ def forget(
     provided = Provided(env, source, network, mentor)
     with holding(run, "forget") as (folder, config, cleanup):
         provided.require_named_in(config)
-        lineage.descendants(folder)  # A damaged record is met before anything changes.
+        descendants(folder)  # A damaged record is met before anything changes.
         receipt = _forget(
             folder, config, asked, erasure, retrain, provided, device, cleanup, progress
         )
-    return receipt | _see_to_descendants(folder, rebuild, progress)
+    return receipt | _see_to_descendants(folder, rebuild, device, progress)
 
 
 def _requested(users: Any, users_file: str | os.PathLike[str] | None) -> frozenset[str]:
@@ -130,15 +131,17 @@ def _require_known(folder: RunFolder, unknown: frozenset[str]) -> None:
         raise UserError(f"{folder.path} has no {named}{more}; nothing has changed")
 
 
-def _see_to_descendants(folder: RunFolder, rebuild: bool, progress: bool) -> dict[str, Any]:
+def _see_to_descendants(
+    folder: RunFolder, rebuild: bool, device: str | None, progress: bool
+) -> dict[str, Any]:
     """Each is rebuilt as a whole or not at all, and one that fails does not stop the others."""
-    found, missing = lineage.descendants(folder)
+    found, missing = descendants(folder)
     known, rebuilt, left = [RunFolder(folder.path.resolve()), *found], {}, {}
     for child in found:
         if links := lineage.outdated_by(child, known):
             try:
                 if rebuild:
-                    rebuilt[str(child.path)] = _rebuild(child, known, progress)
+                    rebuilt[str(child.path)] = _rebuild(child, known, device, progress)
                 else:
                     left[str(child.path)] = f"by its {', '.join(link.key for link in links)}"
             except (UserError, RunError) as error:
@@ -146,6 +149,8 @@ def _see_to_descendants(folder: RunFolder, rebuild: bool, progress: bool) -> dic
     return {"rebuilt": rebuilt, "out_of_date": left, "not_found": list(map(str, missing))}
 
 
-def _rebuild(child: RunFolder, known: Sequence[RunFolder], progress: bool) -> dict[str, Any]:
+def _rebuild(
+    child: RunFolder, known: Sequence[RunFolder], device: str | None, progress: bool
+) -> dict[str, Any]:
     with holding(child.path, "forget") as (folder, config, _):
-        return Retraining(folder, config, known).without(frozenset(), Provided(), None, progress)
+        return Retraining(folder, config, known).without(frozenset(), Provided(), device, progress)

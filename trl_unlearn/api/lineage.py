@@ -1,14 +1,15 @@
-"""Which runs a run was built from, and which were built from it.
+"""Which runs a run was built from.
 
 Both ends of a link hold the same random token and the way to the other. A path alone would take
 an unrelated run in the same place for the one that has gone.
 """
 
+import hashlib
 import logging
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -48,7 +49,7 @@ class Way(BaseModel):
 class Link(BaseModel):
     """`given` is the config's value for `key`, which may name one `seed` of the parent.
 
-    `deletions` counts the parent's receipts then, and is None if nothing of people was taken.
+    `revision` is what the parent had forgotten by then, or None if nothing of people was taken.
     """
 
     key: str = Field(pattern=r"^\w+(\.\w+)+$")
@@ -56,7 +57,7 @@ class Link(BaseModel):
     way: Way
     seed: int | None
     token: str = Field(pattern=r"^[0-9a-f]+$")
-    deletions: int | None
+    revision: str | None
 
     def inside(self, parent: RunFolder) -> RunFolder:
         return parent if self.seed is None else parent.of_seed(self.seed)
@@ -81,18 +82,40 @@ def built_from(folder: RunFolder) -> list[Link]:
         raise UserError(f"{folder.built_from} is damaged: {error.errors()[0]['msg']}") from None
 
 
-def _note(parent: RunFolder, token: str) -> Path:
-    return parent.used_by / f"{token}.json"
+def read_notes(parent: RunFolder) -> list[tuple[str, Way]]:
+    """Each token, with the way to a child that has it. A copy of a child has the same."""
+    notes = []
+    for path in sorted(parent.used_by.glob("*.json")):
+        try:
+            notes.append((path.stem.partition("-")[0], Way.model_validate_json(path.read_bytes())))
+        except ValidationError as error:
+            raise UserError(f"{path} is damaged: {error.errors()[0]['msg']}") from None
+    return notes
 
 
 def find_parents(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Parent]:
-    """`known` are further runs to try, for a parent that has been moved by itself."""
+    """A parent that has left its place is sought among those `known`, and then beside it."""
+
+    def places(link: Link) -> Iterator[RunFolder]:
+        yield from (ends := link.way.ends(folder))
+        yield from known
+        for end in ends:
+            yield from (RunFolder(path.resolve()) for path in sorted(end.path.parent.glob("*/")))
 
     def find(link: Link) -> RunFolder | None:
-        places = [*link.way.ends(folder), *known]
-        return next((each for each in places if _note(each, link.token).is_file()), None)
+        return next((at for at in places(link) if any(at.used_by.glob(f"{link.token}-*"))), None)
 
     return [Parent(link, find(link)) for link in built_from(folder)]
+
+
+def revision_of(parent: RunFolder) -> str:
+    """A count alone could come round again, once a backup was restored."""
+    hashes = sorted(parent.read_forgotten().hashes)
+    return f"{len(receipt_files(parent))}-{_digest(''.join(hashes))}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def outdated_by(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Link]:
@@ -100,8 +123,8 @@ def outdated_by(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Link
     return [
         link
         for link, parent in find_parents(folder, known)
-        if parent and link.deletions is not None
-        if len(receipt_files(parent)) > link.deletions or outdated_by(parent, known)
+        if parent and link.revision
+        if revision_of(parent) != link.revision or outdated_by(parent, known)
     ]
 
 
@@ -118,17 +141,23 @@ def trace(config: Config) -> list[Parent]:
                 way=Way.between(root, root),
                 seed=None if root == named else settings.seed,
                 token=secrets.token_hex(16),
-                deletions=len(receipt_files(root)) if _lends_people(key, named, settings) else None,
+                revision=revision_of(root) if _lends_people(key, named, settings) else None,
             )
             parents.append(Parent(link, root))
     return parents
 
 
 def _lends_people(key: str, parent: RunFolder, config: Config) -> bool:
-    start = seed_folders(parent, config)[0].start
-    if key == "transfer.start" and start.exists():
-        return bool(load_state(start, tensors=False)["has_people"])
-    return True
+    """All but a start from a simulator that no reward model paid."""
+    own = seed_folders(parent, config)[0]
+    if key != "transfer.start" or not own.start.exists() or start_has_people(own):
+        return True
+    behind = (link for link in built_from(parent) if link.revision)
+    return any(link.key == "transfer.start" or link.key.endswith(".kwargs.run") for link in behind)
+
+
+def start_has_people(folder: RunFolder) -> bool:
+    return bool(load_state(folder.start, tensors=False)["has_people"])
 
 
 def begin(parents: Sequence[Parent], folder: RunFolder, seeds: Sequence[RunFolder]) -> None:
@@ -142,11 +171,13 @@ def begin(parents: Sequence[Parent], folder: RunFolder, seeds: Sequence[RunFolde
 
 def register(parents: Sequence[Parent], child: RunFolder) -> None:
     for link, parent in parents:
-        assert parent is not None
+        if parent is None:
+            continue
+        way = Way.between(parent, child).model_dump_json()
         try:
             parent.make_private()
             parent.used_by.mkdir(exist_ok=True)
-            write_text(_note(parent, link.token), Way.between(parent, child).model_dump_json())
+            write_text(parent.used_by / f"{link.token}-{_digest(way)}.json", way)
         except OSError as error:
             logger.warning(
                 "%s cannot be written (%s), so `forget` there will not name this run",
@@ -161,7 +192,7 @@ def record(parents: Sequence[Parent], folder: RunFolder, staged: RunFolder | Non
         link.model_copy(update={"way": Way.between(folder, parent)}) if parent else link
         for link, parent in parents
     ]
-    if links:
+    if links or folder.built_from.exists():
         write_text((staged or folder).built_from, LINKS.dump_json(links, indent=2).decode() + "\n")
 
 
@@ -193,65 +224,3 @@ def located(config: SomeConfig, folder: RunFolder | None) -> SomeConfig:
             elif parent:
                 paths[link.key] = link.inside(parent).path
     return with_paths(config, paths)
-
-
-class Descendants(NamedTuple):
-    """Each run comes after its parents. `missing` are the last known places of others."""
-
-    found: list[RunFolder]
-    missing: list[Path]
-
-
-def descendants(root: RunFolder) -> Descendants:
-    """The runs that have something of this one's people, at first hand or through others."""
-    root, order = RunFolder(root.path.resolve()), list[RunFolder]()
-    seen, missing = {root}, list[Path]()
-
-    def visit(parent: RunFolder) -> None:
-        for child in _children(parent, missing):
-            if child not in seen:
-                seen.add(child)
-                visit(child)
-                order.append(child)
-
-    visit(root)
-    return Descendants(order[::-1], missing)
-
-
-def _children(parent: RunFolder, missing: list[Path]) -> Iterator[RunFolder]:
-    """Its neighbours are looked at too, which finds a child that was renamed or copied."""
-    ways = {}
-    for note in sorted(parent.used_by.glob("*.json")):
-        try:
-            ways[note.stem] = Way.model_validate_json(note.read_bytes()).ends(parent)
-        except ValidationError as error:
-            raise UserError(f"{note} is damaged: {error.errors()[0]['msg']}") from None
-    places = {place for ends in ways.values() for place in ends}
-    for around in {parent.path.parent, *(each.path.parent for each in places)} if ways else ():
-        beside = around.glob(f"*/{parent.built_from.name}")
-        places |= {RunFolder(path.parent.resolve()) for path in beside}
-    for place in sorted(places, key=lambda each: each.path, reverse=True):
-        with suppress(UserError, OSError):  # A stranger's folder, or one that counts as missing.
-            own = [] if parent_run(place) else find_parents(place, [parent])
-            for link, _ in own:
-                ways.pop(link.token, None)
-            if any(found == parent and link.deletions is not None for link, found in own):
-                yield place
-    missing += dict.fromkeys(ends[0].path for ends in ways.values())
-
-
-def relatives(folder: RunFolder, config: Config, renewed: Collection[str] = ()) -> list[str]:
-    """The other runs that a deletion here does not reach, in a receipt's words."""
-    links = {link.key: link for link in built_from(folder)}
-    found, missing = descendants(folder)
-    return [
-        *(
-            f"{given}, and what this run took from it as its {key}: forget there, and rebuild"
-            for key, given in parents_named(config).items()
-            if key not in renewed and (key not in links or links[key].deletions is not None)
-        ),
-        *(
-            f"{Way.between(folder, child).relative}, which was built from this run, until rebuilt"
-            for child in (*found, *map(RunFolder, missing))
-        ),
-    ]

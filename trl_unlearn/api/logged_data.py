@@ -12,6 +12,7 @@ from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Admits, Queue, Roster
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs
+from trl_unlearn.data.ids import check_ids
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.training.lane import Lane, Step
@@ -34,11 +35,15 @@ def find_log(
         absent.discard(user)
         return admits(user)
 
-    log = _first_batch(config, admits_and_notes, spaces)
+    # The first batch may be left with no one, as long as a later one is not.
+    log = _first_batch(
+        config, (lambda _user: True) if config.data.added else admits_and_notes, spaces
+    )
     for added in config.data.added:
         codecs = spaces.codecs if spaces else spaces_of(log, config.data.actions or MAX_ACTIONS)
-        batch = read_batch(config, added, codecs).only(admits_and_notes)
-        log = log.followed_by(batch, config.round_at(added.step))
+        log = with_batch(log, read_batch(config, added, codecs), config, added)
+    if config.data.added and not len(log := log.only(admits_and_notes)):
+        raise UserError("exclude_users leaves no one in the log")
     if absent and config.data.path is not None:
         logger.warning("%s has no %.200s of exclude_users", config.data.path, sorted(absent))
     return log
@@ -73,6 +78,12 @@ def read_batch(config: LoggedConfig, added: Added, codecs: Codecs) -> Log:
         admits=lambda _user: True,
         codecs=codecs,
     )
+
+
+def with_batch(log: Log, batch: Log, config: LoggedConfig, added: Added) -> Log:
+    joined = log.followed_by(batch, config.round_at(added.step))
+    check_ids(f"{added.path}, with the earlier episodes,", set(joined.users))
+    return joined
 
 
 def _random_play(copies: Copies, episodes: int, max_steps: int) -> Log:

@@ -20,6 +20,8 @@ NOT_REPLAYED = (
     "The environment does not play stored episodes the same way again, so the others' episodes "
     "are not known to be those of a run without these people. Their own data is gone."
 )
+OTHER_MENTOR = "Its mentor.run has forgotten someone since, so its answers may differ."
+INHERITED = "It builds on an earlier deletion that was approximate."
 
 
 def totals(counts: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -42,11 +44,14 @@ def read_receipt(path: Path) -> dict[str, Any]:
 
 
 def all_exact(run: RunFolder) -> bool:
-    """A later deletion builds on what the earlier ones left, back to the last retraining."""
-    is_exact = True
+    """A later deletion builds on what the earlier ones left, but a rebuild plays all afresh."""
+    doubts: set[str | None] = set()
     for receipt in map(read_receipt, receipt_files(run)):
-        is_exact = (is_exact or "rebuilt_for" in receipt) and receipt["guarantee"] == "exact"
-    return is_exact
+        if "rebuilt_for" in receipt:
+            doubts -= {NOT_REPLAYED, OTHER_MENTOR, INHERITED}
+        if receipt["guarantee"] != "exact":
+            doubts.add(receipt.get("reason"))
+    return not doubts
 
 
 def privacy_spent(run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

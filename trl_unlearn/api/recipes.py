@@ -67,6 +67,8 @@ def recipe(
     if why := receipt["out_of_date"].get(str(agent.resolve())):
         raise RunError(f"{agent} is out of date: {why}")
     returns["after"] = _played(agent)
+    tell("forget", reference, "--user", PERSON)
+    forget(reference, PERSON, progress=progress)
     room = returns["true_reward"] - random
     metrics = RunFolder(agent).read_summary()["metrics"]
     return {

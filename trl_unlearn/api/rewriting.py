@@ -9,10 +9,8 @@ from pathlib import Path
 
 from trl_unlearn.api.cohort import Cohort, machine_for
 from trl_unlearn.api.revisions import Revised
-from trl_unlearn.api.runs import open_run, parent_run, seed_folders, summarise_seeds
-from trl_unlearn.configs.agents import ActingConfig
+from trl_unlearn.api.runs import open_run, parent_run, seed_folders, summarise_seeds, unnamed
 from trl_unlearn.configs.loading import Config, to_yaml
-from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import write_text
 from trl_unlearn.core.people import Forgotten
@@ -55,7 +53,7 @@ def rewriting(
     folder: RunFolder, config: Config, forgotten: Forgotten, kept: Collection[Path] = ()
 ) -> Iterator[RunFolder]:
     """Yields a folder with `config`, whose files then replace all of the run's but those `kept`."""
-    transaction, config = Transaction(folder), _unnamed(config, forgotten)
+    transaction, config = Transaction(folder), unnamed(config, forgotten)
     staged, configs = transaction.staged, list[Config](config.for_each_seed())
     try:
         transaction.begin()
@@ -71,15 +69,6 @@ def rewriting(
         if not transaction.is_committed:
             transaction.discard()
     transaction.finish()
-
-
-def _unnamed(config: Config, forgotten: Forgotten) -> Config:
-    update: dict[str, object] = {
-        "exclude_users": [user for user in config.exclude_users if user not in forgotten]
-    }
-    if isinstance(config, ActingConfig | NoisyConfig) and config.roster:
-        update["roster"] = [None if user and user in forgotten else user for user in config.roster]
-    return config.model_copy(update=update)
 
 
 def train_through(cohort: Cohort, folders: Sequence[RunFolder], step: int, progress: bool) -> None:

@@ -7,7 +7,9 @@ from typing import Any
 from trl_unlearn.api.progress import mean_metrics
 from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.loading import Config, load_config
+from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.people import Forgotten
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.transaction import Transaction
@@ -109,6 +111,16 @@ def require_as_checkpointed(folder: RunFolder, config: Config) -> int:
             "undo that, or train a new run from it"
         )
     return int(saved["step"])
+
+
+def unnamed(config: Config, forgotten: Forgotten) -> Config:
+    """As a run stores it once it has forgotten these people."""
+    update: dict[str, object] = {
+        "exclude_users": [user for user in config.exclude_users if user not in forgotten]
+    }
+    if isinstance(config, ActingConfig | NoisyConfig) and config.roster:
+        update["roster"] = [None if user and user in forgotten else user for user in config.roster]
+    return config.model_copy(update=update)
 
 
 def summarise_seeds(folder: RunFolder, settings: Config) -> None:

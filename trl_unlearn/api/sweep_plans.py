@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.api.runs import MAY_CHANGE
+from trl_unlearn.api.runs import MAY_CHANGE, unnamed
 from trl_unlearn.configs.loading import Config, load_config, parse_override, to_yaml
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing, write_text
@@ -89,7 +89,10 @@ class SweepFolder:
         return keys, runs, began_in if began_in.is_dir() else Path.cwd()
 
     def require_same(self, configs: Sequence[Config]) -> None:
-        stored = [load_config(run.config) for run in self.read()[1]]
+        runs = self.read()[1]
+        stored = [load_config(run.config) for run in runs]
+        if len(runs) == len(configs):
+            configs = list(map(unnamed, configs, (run.read_forgotten() for run in runs)))
         ours, theirs = (
             [each.model_dump(exclude=MAY_CHANGE) for each in side] for side in (configs, stored)
         )

@@ -11,6 +11,7 @@ import numpy as np
 
 from trl_unlearn.api import lineage, receipts
 from trl_unlearn.api.cohort import machine_for
+from trl_unlearn.api.descendants import relatives
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.revisions import Revision
 from trl_unlearn.api.rewriting import rewriting, write_revised
@@ -60,13 +61,15 @@ class Unlearning:
         claims = [each.claim for each in revised]
         # A Bayesian model knows for itself what earlier deletions left in it.
         if not isinstance(config, BayesConfig) and not receipts.all_exact(folder):
-            claims.append({"reason": receipts.NOT_REPLAYED})
+            claims.append({"reason": receipts.INHERITED})
+        if any(link.key == "mentor.run" for link in lineage.outdated_by(folder)):
+            claims.append({"reason": receipts.OTHER_MENTOR})
         receipt = receipts.make_receipt(
             forgotten.hashes - self._before.hashes,
             max(claims, key=lambda each: len(each.get("reason", ""))),
             self._revisions[0].relative_to,
             receipts.totals([each.cost for each in revised]),
-            lineage.relatives(folder, config),
+            relatives(folder, config),
         )
         kept = {path for each in revised for path in each.kept}
         with rewriting(folder, config, forgotten, kept) as staged:

@@ -58,6 +58,9 @@ def add(
     steps: Annotated[
         int | None, typer.Option(help="How much further to train. Half the first run if left out.")
     ] = None,
+    allow_repeats: Annotated[
+        bool, typer.Option("--allow-repeats", help="Take episodes that equal earlier ones too.")
+    ] = False,
     device: OtherDevice = None,
     as_json: Json = False,
     quiet: Quiet = False,
@@ -65,7 +68,10 @@ def add(
     """Give a logged run a new batch of episodes, and train on."""
     from trl_unlearn.api import adding
 
-    printing.run(adding.add(run, file, steps=steps, device=device, progress=not quiet), as_json)
+    run = adding.add(
+        run, file, steps=steps, allow_repeats=allow_repeats, device=device, progress=not quiet
+    )
+    printing.run(run, as_json)
 
 
 def recipe(

@@ -1,0 +1,72 @@
+"""Copies a run's inputs, less some people's, into the folder where it is trained again."""
+
+import shutil
+from collections.abc import Sized
+from pathlib import Path
+from typing import TypeVar
+
+from trl_unlearn.api import lineage
+from trl_unlearn.api.parents import parents_named, pays_rewards, source_key
+from trl_unlearn.api.renewal import Renewal
+from trl_unlearn.configs.agents import AgentConfig
+from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.people import Admits
+from trl_unlearn.data.stored import load_log, load_preferences, save_log, save_preferences
+from trl_unlearn.training.run_folder import RunFolder
+
+Rows = TypeVar("Rows", bound=Sized)
+
+
+def stage_inputs(
+    old: RunFolder, new: RunFolder, config: Config, admits: Admits, renewal: Renewal
+) -> None:
+    """What is left out is made again: from a parent, or by pretraining."""
+    new.make_private()
+    renewed = renewal.renewed
+    logs = {old.log: new.log, old.demonstrations: new.demonstrations}
+    if isinstance(config, AgentConfig):
+        for number, source in enumerate(config.transfer.used.values()):
+            if source.is_logged and f"{source_key(config, number)}.run" not in renewed:
+                logs[_present(old.source_log(number))] = new.source_log(number)
+    for path, target in logs.items():
+        if path.exists():
+            save_log(target, _not_empty(load_log(path).only(admits), path))
+    if isinstance(config, RewardConfig):
+        _stage_votes(old, new, config, admits)
+    if old.start.exists() and _start_holds(old, config, renewal):
+        shutil.copyfile(old.start, new.start)
+    for key in filter(pays_rewards, parents_named(config)):
+        if key in renewed:
+            lineage.copy_rewards({key: renewal.paths[key]}, new)
+        elif (copy := old.parent_copies / key).is_dir():
+            lineage.copy_rewards({key: copy}, new)
+
+
+def _stage_votes(old: RunFolder, new: RunFolder, config: RewardConfig, admits: Admits) -> None:
+    for split, given in (("train", config.data.path), ("test", config.data.test_path)):
+        if given is not None:
+            pairs = load_preferences(path := _present(old.pairs(split)))
+            save_preferences(new.pairs(split), _not_empty(pairs.only(admits), path))
+    if config.reward.backbone is not None:
+        shutil.copytree(_present(old.backbone), new.backbone)
+
+
+def _start_holds(old: RunFolder, config: Config, renewal: Renewal) -> bool:
+    """One of its own may have learned from a parent too, through a source's reward."""
+    if "transfer.start" in parents_named(config):
+        return "transfer.start" not in renewal.renewed
+    return not renewal.renewed and not lineage.start_has_people(old)
+
+
+def _present(path: Path) -> Path:
+    if not path.exists():
+        raise UserError(f"{path} is missing")
+    return path
+
+
+def _not_empty(rest: Rows, path: Path) -> Rows:
+    if not len(rest):
+        raise UserError(f"no one would be left in {path}: delete the run, or train without that")
+    return rest
