@@ -148,7 +148,7 @@ def _same_predictions(state, model, exported, provided):
         else:
             listed = code.get("values", ["some words", "and more"])
             places = rng.choice([at for at, each in enumerate(listed) if each is not None], ROWS)
-            numbers.append(places.astype(float))
+            numbers.append(np.where(np.array(listed, object)[places] == "", np.nan, places))
             cells.append([listed[at] for at in places])
     numbers, rows = np.column_stack(numbers), list(zip(*cells, strict=True))
     if (exported / "config.yaml").exists():

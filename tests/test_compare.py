@@ -282,3 +282,13 @@ def test_it_needs_no_torch():
         "print({'torch', 'matplotlib'} & set(sys.modules))"
     )
     assert run_python("-c", script, STORED / "format_1_rwt_dqn").stdout == "set()\n"
+
+
+@pytest.mark.parametrize("name", ["table.csv", "table.json"])
+def test_it_overwrites_its_own_table_and_no_other(made, tmp_path, name):
+    run, out = made("a", 1), tmp_path / name
+    assert compare(run, out=out) == compare(run, out=out)
+    out.write_text("user_id,age\nann,30\n")
+    with pytest.raises(UserError, match="is not a comparison"):
+        compare(run, out=out)
+    assert "ann" in out.read_text()

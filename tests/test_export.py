@@ -171,10 +171,10 @@ def test_own_networks(train, tmp_path):
 )
 def test_bayesian_models_on_raw_cells(train, tmp_path, brief_tuning, target, settings):
     rows = people()
-    rows[0]["a"] = ""
+    rows[0]["a"] = rows[1]["town"] = rows[2]["town"] = rows[3]["town"] = ""
     run = train(table_config(tmp_path, target, ("a", "town", "income"), rows), settings)
     same_answers(run, exported := export(run))
-    assert "the names of categories" in card(exported)
+    assert "every value in the columns `town`" in card(exported)
     unknown = program_in(exported)(np.array([[0.5, 5e4, -1]]))
     wanted = trl_unlearn.load(run).predict([[0.5, 5e4, "Oz"]], return_std=True)
     np.testing.assert_allclose(unknown, wanted, rtol=1e-5)
@@ -257,3 +257,12 @@ def test_the_command_and_its_refusals(command, tmp_path, monkeypatch):
     status, _, error = command("export", run / "seed_0", "--format", "onnx")
     assert status == 2
     assert "pip install 'trl_unlearn[onnx]'" in error
+
+
+def test_a_seed_is_exported_outside_the_run_and_an_agent_tells_of_its_votes(tmp_path):
+    run = stored("rwt_dqn", tmp_path)
+    assert export(run / "seed_0") == tmp_path / "rwt_dqn-seed_0-export"
+    chain = stored("chain", tmp_path)
+    assert "2 fits of that model, the total is **ε = 4**" in card(export(chain / "agent"))
+    account = json.loads((export(chain / "reward") / "privacy.json").read_text())
+    assert account["refits"]["total_epsilon"] == 4

@@ -153,3 +153,9 @@ def test_training_from_the_config_of_a_reward_run_keeps_them_out(train, tmp_path
     trl_unlearn.forget(run, MARKED, retrain=True)
     again = train(run / "config.yaml")
     assert (model_bytes(again), traces(again)) == (model_bytes(run), set())
+
+
+def test_an_id_that_only_looks_the_same_is_explained(train):
+    run = train(TINY, {"roster": ["zo\u00eb", "ann"], "steps": 20})
+    with pytest.raises(UserError, match=r"accents may be encoded .* 'zo\\xeb'"):
+        trl_unlearn.forget(run, "zoe\u0308", retrain=True)

@@ -77,7 +77,7 @@ def evaluation(result: Mapping[str, Any]) -> None:
     for each in result["runs"]:
         if score == "return":
             rest = (
-                f"over {result['episodes']} episodes "
+                f"over {result['episodes']} episode{'s' * (result['episodes'] > 1)} "
                 f"(standard deviation {each['return_std']:.3g}, "
                 f"length {each['episode_length']:.4g})"
             )

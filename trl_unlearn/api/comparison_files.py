@@ -8,21 +8,24 @@ from typing import Any
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing, write_text
 from trl_unlearn.core.text import csv_text
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.run_folder import enclosing_run
 
 PICTURES = (".png", ".svg", ".pdf")
+# How ours begin, so that a file of data is not overwritten.
+STARTS = {".csv": b"name,method,metric,", ".json": b'{\n  "metric":'}
 IN_A_FOLDER = ("compare.png", "compare.csv", "compare.json")
 
 
 def plan(out: Path) -> list[Path]:
     """The files that `out` stands for."""
-    for place in (out.resolve(), *out.resolve().parents):
-        run = RunFolder(place)
-        if run.config.is_file() and (run.summary.exists() or (place / ".lock").exists()):
-            raise UserError(
-                f"{out} is inside the run {place}, where `forget` would not reach it: "
-                "choose another place"
-            )
+    if run := enclosing_run(out):
+        raise UserError(
+            f"{out} is inside the run {run}, where `forget` would not reach it: choose another"
+        )
+    if out.is_file() and (start := STARTS.get(out.suffix.lower())):
+        with out.open("rb") as file:
+            if file.read(len(start)) not in (start, b""):
+                raise UserError(f"{out} exists and is not a comparison: choose another name")
     if out.suffix.lower() in (*PICTURES, ".csv", ".json") and not out.is_dir():
         return [out]
     if out.is_file() or out.suffix.lower() in (".jpg", ".jpeg", ".html", ".txt", ".xlsx"):

@@ -63,7 +63,9 @@ def evaluate(
     assert not isinstance(config, BayesConfig | RewardConfig)
     config = located(config, seed_folders(folder, config)[0])
     if config.env.id is None and env is None:
-        raise UserError(f"{folder.path} has no env.id to play in: pass `env=` in Python")
+        raise UserError(
+            f"{folder.path} has no env.id to play in: train with one, or pass `env=` in Python"
+        )
     is_planned = isinstance(config, NoisyConfig)
     max_steps = config.planner.horizon if isinstance(config, NoisyConfig) else config.eval.max_steps
     provided = Provided(env=env, network=network, mentor=mentor)

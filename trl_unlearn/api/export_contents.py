@@ -1,6 +1,7 @@
 """The form in which each kind of model is exported."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 
@@ -15,9 +16,12 @@ from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State, copy_into, save_state
 from trl_unlearn.exporting import usage
+from trl_unlearn.exporting.markdown import code
 from trl_unlearn.exporting.policies import policy_program
 from trl_unlearn.exporting.programs import Program, save_pt2
 from trl_unlearn.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 
@@ -90,16 +94,27 @@ def _write_bayes(
         _refuse_onnx(format)
         keys = {"method": True, "network": True, "data": {"categories"}, "model": {"task"}}
         settings = config.model_dump(mode="json", include=keys)  # type: ignore[arg-type]
-        call = "mean, std = model.predict(rows, return_std=True)  # Raw cells, [n, columns]."
+        row = ["some words" if is_text else 0.0 for is_text in encoder.kinds.values()]
+        call = f"mean, std = model.predict([{row!r}], return_std=True)  # Raw cells."
         if reads_texts:
             settings["reward"] = {"backbone": "backbone", "max_length": config.reward.max_length}
             call = 'mean, std = model.score(["A response."], ["Its prompt."], return_std=True)'
         _write_loadable(run, model, settings, out)
         text = usage.package_usage("it reads free text", call)
+        if module := config.network.module:
+            text += f"\n\nIt also imports {code(module)}, with the arguments in `config.yaml`."
+            if config.network.kwargs:
+                logger.warning(
+                    "the export's config.yaml has network.kwargs, with any paths in them"
+                )
     if fitted.frame.has_votes:
         return text
     columns = json.dumps(describe_columns(encoder), indent=2)
     (out / "columns.json").write_text(columns + "\n")
+    if named := [name for name, each in encoder.columns.items() if "values" in each]:
+        logger.warning(
+            "the export lists every value in %.200s: see that none names a person", named
+        )
     listed = {"Columns": list(encoder.columns), "Classes from 0": encoder.classes}
     return "\n\n".join([text, *(usage.names(*each) for each in listed.items() if each[1])])
 

@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,9 @@ from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import replacing
+from trl_unlearn.core.state import State
 from trl_unlearn.exporting.cards import History, model_card
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.run_folder import RunFolder, enclosing_run
 
 logger = logging.getLogger(__name__)
 
@@ -42,25 +45,50 @@ def export(
         raise UserError(f"the format should be {' or '.join(FORMATS)}, not {format!r:.40}")
     folder, config = open_run(run, {"device": "cpu"})
     own = only_seed(folder, config)
-    target = Path(f"{folder.path.resolve()}-export") if out is None else Path(out).expanduser()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} exists and is not an empty folder: choose another")
+    own.require_no_export()
     # Before the model, so that the card never claims a deletion that the model lacks.
     history = _history(own, config)
     model = read_model(own)
+    target = _default_place(folder, model) if out is None else Path(out).expanduser()
+    if target.suffix.lower()[1:] in FORMATS:
+        raise UserError(f"{target} would be a folder: name one, and choose the file with --format")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder: delete it, or choose another")
+    if inside := enclosing_run(target):
+        logger.warning("%s is inside the run %s, but `forget` will not reach it", target, inside)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with replacing(target.resolve()) as staged:
             staged.mkdir()
             usage = write_model(own, config, model, Provided(network=network), format, staged)
             if "privacy" in model:
-                (staged / "privacy.json").write_text(json.dumps(model["privacy"], indent=2) + "\n")
+                account = model["privacy"] | ({"refits": history.refits} if history.refits else {})
+                (staged / "privacy.json").write_text(json.dumps(account, indent=2) + "\n")
             (staged / "README.md").write_text(model_card(model, history, usage), encoding="utf-8")
     except OSError as error:
         raise RunError(f"cannot write {target}: {error.strerror or error}") from error
     for warning in history.warnings:
         logger.warning("%s", warning)
     return target
+
+
+def _default_place(folder: RunFolder, model: State) -> Path:
+    """Outside the whole run. Scripts expect a seed's text model beside that seed."""
+    path = folder.path.resolve()
+    if parent_run(folder) and "tune" not in model:
+        return Path(f"{path.parent}-{path.name}-export")
+    return Path(f"{path}-export")
+
+
+def _paid_by(own: RunFolder, parents: Sequence[lineage.Parent]) -> State | None:
+    """The guarantee of the reward model that paid it, with that one's total if it can be found."""
+    copy = RunFolder(own.parent_copies / "reward.run")
+    if not copy.model.exists() or not (stated := read_model(copy, tensors=False).get("privacy")):
+        return None
+    run = next((run for link, run in parents if link.key == "reward.run"), None)
+    receipts = map(read_receipt, receipt_files(run)) if run else ()
+    totals = [each["privacy"] for each in receipts if "privacy" in each]
+    return dict(stated) | {"refits": totals[-1] if totals else None}
 
 
 def _history(own: RunFolder, config: Config) -> History:
@@ -70,9 +98,18 @@ def _history(own: RunFolder, config: Config) -> History:
     return History(
         own.read_summary(),
         [read_receipt(path) for path in receipt_files(whole)],
+        paid_by=_paid_by(own, parents),
+        backbone=_backbone(config),
         is_exact=all_exact(whole),
         env=None if env == FROM_PYTHON else env,
         built_from=[link.key for link, _ in parents],
         outdated=[link.key for link in lineage.outdated_by(whole)],
         not_found=[link.key for link, run in parents if not run and link.revision],
     )
+
+
+def _backbone(config: Config) -> str | None:
+    """Its name on a hub, and not a folder's path."""
+    name = config.reward.backbone if isinstance(config, BayesConfig | RewardConfig) else None
+    is_on_a_hub = name and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+    return name if name and is_on_a_hub and not Path(name).exists() else None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from trl_unlearn.api import lineage, receipts
 from trl_unlearn.api.cohort import machine_for
@@ -128,6 +129,9 @@ def _require_known(folder: RunFolder, unknown: frozenset[str]) -> None:
     if unknown:
         named = ", ".join(map(repr, sorted(unknown)[:20]))
         more = f" and {len(unknown) - 20:,} more" * (len(unknown) > 20)
+        # They look alike, so the operator would conclude that the person is not there.
+        if spelt := sorted({normalize(f, u) for u in unknown for f in ("NFC", "NFD")} - unknown):
+            more += f" (accents may be encoded another way in the run, as {spelt[0]!a})"
         raise UserError(f"{folder.path} has no {named}{more}; nothing has changed")
 
 

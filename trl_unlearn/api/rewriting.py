@@ -24,6 +24,7 @@ def holding(
 ) -> Iterator[tuple[RunFolder, Config, ExitStack]]:
     """Locks the run and its seeds. A failure says what state it leaves them in."""
     folder, _ = open_run(run)
+    folder.require_no_export()
     if parent := parent_run(folder):
         raise UserError(
             f"{folder.path} is one seed of {parent.path}: {command} there, in all of them"

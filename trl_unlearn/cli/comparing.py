@@ -15,7 +15,7 @@ from trl_unlearn.core.text import printable
 
 
 def compare(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run or sweep folders.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run or sweep folders.")],
     metric: Annotated[
         str | None,
         typer.Option(metavar="TAG", help="The evaluation's return, accuracy or RMSE if left out."),
@@ -33,7 +33,7 @@ def compare(
     as_json: Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")] = False,
 ) -> None:
-    """Compare runs: the interquartile mean over seeds, with bootstrap intervals."""
+    """Compare runs over their seeds, with intervals and a plot."""
     if as_json and as_csv:
         raise UserError("choose --json or --csv; --out FOLDER writes both")
     from trl_unlearn.api import comparing, comparison_files

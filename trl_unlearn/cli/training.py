@@ -85,7 +85,7 @@ def recipe(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Run the chain: votes, a private reward model, a mentored agent, a deletion."""
+    """Run the chain from private votes to an agent and a deletion."""
     from trl_unlearn.api import recipes
 
     result = recipes.recipe(

@@ -45,7 +45,7 @@ def predict(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Print a reward, a prediction or an agent's action for each row of a file, as CSV."""
+    """Print a reward, prediction or action for each row, as CSV."""
     from trl_unlearn.api import predicting
 
     columns = predicting.predict(run, file, device=device)
@@ -60,7 +60,7 @@ def export(
     format: Annotated[str, typer.Option(help="pt2 for torch.export, or onnx.")] = "pt2",
     as_json: Json = False,
 ) -> None:
-    """Write what may be shipped of a run, with a model card that has its guarantees."""
+    """Write what may be shipped of a run, with a model card."""
     from trl_unlearn.api import exporting
 
     folder = exporting.export(run, out=out, format=format)

@@ -71,16 +71,18 @@ def read_table(path: Path, has_columns: HeaderTest, wanted: str) -> Iterator[Row
         if first is None:
             raise UserError(f"{path} has no rows")
         if not has_columns(first.cells):
-            raise _NoHeaderError(first.cells)
+            raise _NoHeaderError(first.cells, "")
         yield first
         yield from rows
     except _NoHeaderError as error:
         found = ", ".join(name[:40] for name in list(error.args[0])[:12])
-        raise UserError(f"{path} needs the columns {wanted}; it has {found}") from None
+        raise UserError(
+            f"{path} needs the columns {wanted}; it has {found}{error.args[1]}"
+        ) from None
 
 
 class _NoHeaderError(Exception):
-    """Holds the names that stood where the header should."""
+    """Holds the names that stood where the header should, and any advice."""
 
 
 def _kind(path: Path) -> str:
@@ -193,6 +195,7 @@ def _find_header(
     def separator_of(line: str) -> str:
         return max(separators, key=lambda each: (has_columns(cut := names(line, each)), len(cut)))
 
+    doubtful = 0
     for index, line in enumerate(top):
         require_width(f"{path}, line {index + 1}", max(map(line.count, separators)))
         found = names(line, separator := separator_of(line))
@@ -204,8 +207,12 @@ def _find_header(
         )
         if not is_data:
             return index, separator
+        doubtful = doubtful or index + 1
     first = next(line for line in top if line.strip())
-    raise _NoHeaderError(names(first, separator_of(first)))
+    raise _NoHeaderError(
+        names(first, separator_of(first)),
+        f"; if line {doubtful} is the header, remove what is above it" if doubtful else "",
+    )
 
 
 def _separated_rows(

@@ -39,15 +39,23 @@ class History:
     """`built_from` has the config's keys that name other runs, and the two after it some of those.
 
     `is_exact` may hold despite an approximate deletion, if the run was trained again after it.
+    `paid_by` is the privacy statement of its reward model.
     """
 
     summary: State
     receipts: Sequence[dict[str, Any]]
+    paid_by: State | None = None
+    backbone: str | None = None
     is_exact: bool = True
     env: str | None = None
     built_from: Sequence[str] = ()
     outdated: Sequence[str] = ()
     not_found: Sequence[str] = ()
+
+    @property
+    def refits(self) -> State | None:
+        """The total over a private model's fits."""
+        return next((each["privacy"] for each in self.receipts[::-1] if "privacy" in each), None)
 
     @property
     def warnings(self) -> list[str]:
@@ -86,6 +94,8 @@ def _origin(model: State, history: History) -> str:
         text += " **Training had not finished.**"
     if model.get("correction") or "correction" in model.get("bases", ()):
         text += " It adds a correction to what it learned in a source task (RWT)."
+    if history.backbone:
+        text += f" It builds on {code(history.backbone)}, whose licence applies."
     if history.built_from:
         keys = ", ".join(map(code, history.built_from))
         text += f" It was built from other runs ({keys}), which have guarantees of their own."
@@ -95,16 +105,21 @@ def _origin(model: State, history: History) -> str:
 def _privacy(stated: State | None, history: History) -> str:
     if not stated or stated["epsilon"] is None:
         text = "This model is not differentially private. It may reveal what it was trained on."
-        if "reward.run" in history.built_from:
-            text += " The votes behind its reward model keep whatever privacy that model has."
+        if (votes := history.paid_by) and votes["epsilon"] is not None:
+            text += (
+                " It saw the votes behind its reward model only through that model, which has "
+                f"{_budget(votes['epsilon'], votes['delta'])} for each {votes['unit']}."
+            )
+            if last := votes["refits"]:
+                total = _budget(last["total_epsilon"], last["total_delta"])
+                text += f" Over all {last['fits']} fits of that model, the total is {total}."
         return text
     parts = [
         f"Differentially private for each **{stated['unit']}**, with "
         f"{_budget(stated['epsilon'], stated['delta'])}. Two data sets are neighbours if "
         f"{stated['neighbours']}. `privacy.json` has the account."
     ]
-    if refits := [each["privacy"] for each in history.receipts if each.get("privacy")]:
-        last = refits[-1]
+    if last := history.refits:
         parts.append(
             f"The run has been fitted {last['fits']} times: each deletion fits it again. If the "
             "earlier fits were released too, what holds for those who remain is the total: "
@@ -139,19 +154,22 @@ def _held(model: State) -> str:
     if frame := model.get("frame"):
         encoder = frame["encoder"]
         codes = [*encoder["columns"].values(), encoder["target"]]
+        listed = [name for name, each in encoder["columns"].items() if "values" in each]
+        if listed:
+            held.append(f"every value in the columns {', '.join(map(code, listed))}")
         found = {
             "the inducing points, which come from training rows and may equal them": (
                 "the inducing points" in frame["tuned"]
             ),
-            "the names of categories or classes": any("values" in each for each in codes),
+            "the names of the classes": "values" in encoder["target"],
             "each column's mean and spread": any(each.get("is_scaled") for each in codes),
         }
         held += [what for what, is_so in found.items() if is_so]
     if not held:
         return "They hold weights, and no training rows."
-    listed = "\n".join(f"- {each}" for each in held)
+    items = "\n".join(f"- {each}" for each in held)
     return (
-        f"**Share them only as you would share the data.** Besides weights, they hold:\n\n{listed}"
+        f"**Share them only as you would share the data.** Besides weights, they hold:\n\n{items}"
     )
 
 

@@ -122,7 +122,9 @@ class Columns(nn.Module):
         parts: list[tuple[int, float, float, float, float]] = []
         for at, code in enumerate(encoder.columns.values()):
             if code["kind"] == "category":
-                parts += [(at, 0, 0, 0, place) for place in range(len(code["values"]))]
+                parts += [
+                    (at, 0, 0, name == "", place) for place, name in enumerate(code["values"])
+                ]
             else:
                 parts.append((at, code["centre"], code["factor"], 0, math.nan))
                 parts += [(at, 0, 0, 1, math.nan)] * code["marks_missing"]
@@ -161,7 +163,8 @@ def bayes_program(model: Model) -> Program:
         if any(frame.encoder.kinds.values()):
             rows += (
                 ". A category is its place in the column's list there, from 0, or -1 if it is not "
-                "listed. The lists are in lower case, with yes and true as 1, and no and false as 0"
+                "listed. The lists are folded (Unicode NFC, Python's `casefold`, single spaces), "
+                "with yes and true as 1, and no and false as 0"
             )
         mean, std = "The probability of class 1", "Its spread over the posterior"
         if frame.is_conjugate:

@@ -129,7 +129,7 @@ class RunFolder:
             write_text(self._forgotten, json.dumps(stored))
 
     @property
-    def _lock(self) -> Path:
+    def lock(self) -> Path:
         return self.path / ".lock"
 
     def of_seed(self, seed: int) -> "RunFolder":
@@ -141,11 +141,16 @@ class RunFolder:
             raise UserError(
                 f"{self.path} already holds a run: `resume` it, or choose another folder"
             )
-        leftovers = {self._lock, staging_folder(self.config)}
+        leftovers = {self.lock, staging_folder(self.config)}
         if self.private.is_dir() and set(self.private.iterdir()) <= {self._forgotten}:
             leftovers.add(self.private)
         if self.path.exists() and (not self.path.is_dir() or set(self.path.iterdir()) - leftovers):
             raise UserError(f"{self.path} exists and is not an empty folder: choose another")
+
+    def require_no_export(self) -> None:
+        """An export that needs this package has a config and a model too, but no history."""
+        if self.model.exists() and not self.summary.exists() and not self.checkpoint.exists():
+            raise UserError(f"{self.path} is an export, or has lost its summary.json and private/")
 
     def require_run(self) -> None:
         if not self.config.is_file():
@@ -155,6 +160,8 @@ class RunFolder:
                     "each of the run_ folders in it"
                 )
             reason = "it has no config.yaml" if self.path.exists() else "it does not exist"
+            if inner := min(self.path.glob("*/config.yaml"), default=None):
+                reason += f"; name the runs in it, such as {inner.parent}"
             raise UserError(f"{self.path} is not a run folder: {reason}")
         self.read_summary()
 
@@ -163,7 +170,7 @@ class RunFolder:
         """Make the folder and be its one writer. The system lets go if the process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            held = FileLock(self._lock).acquire(blocking=False)
+            held = FileLock(self.lock).acquire(blocking=False)
         except Timeout:
             raise UserError(f"{self.path} is being written by another process") from None
         with held:
@@ -180,3 +187,12 @@ class RunFolder:
         write_text(
             self.summary, json.dumps(summary | {"format_version": FORMAT_VERSION}, indent=2) + "\n"
         )
+
+
+def enclosing_run(path: Path) -> Path | None:
+    """The run that a new file there would be part of."""
+    for place in (path.resolve(), *path.resolve().parents):
+        run = RunFolder(place)
+        if run.config.is_file() and (run.summary.exists() or run.lock.exists()):
+            return place
+    return None
