@@ -13,6 +13,7 @@ import trl_unlearn
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core import seeding
 from trl_unlearn.core.errors import NeedsConsentError
+from trl_unlearn.forgetting.sums import NoisySums
 from trl_unlearn.rewards.learner import RewardLearner
 
 pytestmark = pytest.mark.usefixtures("brief_tuning", "noise_by_step")
@@ -22,13 +23,18 @@ OWN_METHODS = ("sharded", "logged", "noisy", "bayes")
 
 @pytest.fixture
 def noise_by_step(monkeypatch):
-    """Sets secret noise aside: each step's is then the same in every run."""
-    secret, update = np.random.default_rng(0), RewardLearner.update
+    """Sets secret noise aside: each step's or release's is then the same in every run."""
+    secret, update, release = np.random.default_rng(0), RewardLearner.update, NoisySums.release
 
     def seeded_update(learner, step):
         secret.bit_generator.state = np.random.PCG64(step).state
         return update(learner, step)
 
+    def seeded_release(sums):
+        secret.bit_generator.state = np.random.PCG64(len(sums.nodes)).state
+        release(sums)
+
+    monkeypatch.setattr(NoisySums, "release", seeded_release)
     monkeypatch.setattr(seeding, "secret_generator", lambda: secret)
     monkeypatch.setattr(RewardLearner, "update", seeded_update)
 
