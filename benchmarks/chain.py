@@ -1,6 +1,6 @@
 """How many voters, at what epsilon, the recipe's agent needs, and how long the recipe takes.
 
-python benchmarks/chain.py [people] [others] [seconds]
+python benchmarks/chain.py [people] [others] [repeats] [seconds]
 
 Each seed has a road and votes of its own. Run `seconds` while nothing else runs.
 """
@@ -19,7 +19,7 @@ from trl_unlearn.api.recipes import EPISODES, VOTES_EACH, random_return
 from trl_unlearn.configs.loading import load_config
 
 SEEDS, ALONE = range(1, 11), "transfer={mode: none, source: {kwargs: {}}}"
-PEOPLE, EPSILONS = (30, 100, 300, 2_000), (0.5, 2, 8)
+PEOPLE, EPSILONS = (30, 100, 300, 2_000, 5_000), (0.5, 2, 8)
 
 
 def on_its_road(seed):
@@ -82,7 +82,7 @@ def others():
         return lambda seed: trained(seed, name, *overrides)
 
     arms = {
-        "The recipe's agent": functools.partial(private, people=2_000, epsilon=2),
+        "The recipe's agent": functools.partial(private, people=5_000, epsilon=2),
         "On 30 voters at ε = 0.01, which is noise": functools.partial(
             private, people=30, epsilon=0.01
         ),
@@ -105,6 +105,18 @@ def others():
     print_table(["agent", "share", "questions", "catastrophes"], rows)
 
 
+def repeats():
+    """The recipe as bundled, which differs from run to run by its secret noise alone."""
+
+    def measure():
+        with tempfile.TemporaryDirectory() as folder:
+            return list(trl_unlearn.recipe(out=folder)["share"].values())
+
+    shares = np.array([kept(f"chain-recipe-{number}", measure) for number in range(10)])
+    for when, own in zip(("before", "after"), shares.T, strict=True):
+        print(f"{when} the deletion: {with_interval(own, 2)}, and at least {own.min():.2f}")
+
+
 def seconds():
     with tempfile.TemporaryDirectory() as folder:
         result, took, memory = measured_command("recipe", "--out", folder)
@@ -112,4 +124,4 @@ def seconds():
 
 
 if __name__ == "__main__":
-    run_parts([people, others, seconds], sys.argv[1:])
+    run_parts([people, others, repeats, seconds], sys.argv[1:])

@@ -6,8 +6,8 @@ data:
   generate:
     env: trl_unlearn/Road-v0
     segment: 4
-    users: 2_000
-    pairs: 20_000
+    users: 5_000
+    pairs: 50_000
 privacy:
   epsilon: 2
   unit: user

@@ -201,7 +201,7 @@ def test_the_recipe_learns_from_private_votes_and_forgets(command, tmp_path, see
     status, output, _ = command("recipe", "--out", tmp_path / "chain", *options, "--json", "-q")
     result = json.loads(output)
     assert (status, result["catastrophes"]) == (0, 0)
-    assert result["returns"]["true_reward"] > 38  # Random play gets 20, and the mentor 30.
+    assert result["returns"]["true_reward"] > 38  # Random play gets 21.
     assert min(result["share"].values()) > 0.85
     assert result["receipt"]["privacy"]["total_epsilon"] == 16
     assert list(result["receipt"]["rebuilt"]) == [str(tmp_path / "chain" / "agent")]

@@ -25,7 +25,7 @@ VOTES_EACH, EPISODES, PERSON = 10, 500, "0"
 def recipe(
     *,
     out: str | os.PathLike[str] | None = None,
-    people: int = 2_000,
+    people: int = 5_000,
     epsilon: float = 2.0,
     steps: int | None = None,
     seed: int = 0,

@@ -78,7 +78,7 @@ def recipe(
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="runs/recipe-TIME if left out.")
     ] = None,
-    people: Annotated[int, typer.Option(help="How many vote, ten times each.")] = 2_000,
+    people: Annotated[int, typer.Option(help="How many vote, ten times each.")] = 5_000,
     epsilon: Annotated[float, typer.Option(help="The privacy of each of them.")] = 2.0,
     steps: Annotated[int | None, typer.Option(help="In place of the agents' own.")] = None,
     seed: Annotated[int, typer.Option(help="Chooses the votes and the agents' luck.")] = 0,
