@@ -12,6 +12,7 @@ import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.api import supervision
 from trl_unlearn.core.state import load_state
+from trl_unlearn.training.transaction import Transaction
 
 REWARD = "chain_reward", SMALL["chain_reward"], {"privacy.epsilon": None}
 AGENT = "chain_agent", SMALL["chain_agent"], {"eval.every": 0}
@@ -147,6 +148,17 @@ def test_a_parent_that_was_restored_from_a_backup_still_outdates_its_child(train
     trl_unlearn.forget(first, "ann", retrain=True, rebuild=True)
     shutil.rmtree(first)
     assert trl_unlearn.forget(backup.rename(first), ["ann", "bob"], retrain=True)["out_of_date"]
+
+
+def test_asking_again_finishes_a_rebuild_that_was_stopped_after_its_commit(train, monkeypatch):
+    child = train(CLINIC, {"transfer.source.run": (first := train(CLINIC))})
+    trl_unlearn.forget(first, MARKED, retrain=True)
+    with monkeypatch.context() as stopped:
+        stopped.setattr(Transaction, "finish", None)
+        with pytest.raises(TypeError):
+            trl_unlearn.forget(first, MARKED, rebuild=True)
+    assert trl_unlearn.forget(first, MARKED)["out_of_date"] == {}
+    assert not traces(child)
 
 
 def test_a_start_from_a_simulator_never_goes_out_of_date(train):

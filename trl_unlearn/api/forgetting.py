@@ -14,7 +14,7 @@ from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.retraining import Retraining
 from trl_unlearn.api.revisions import Erasure
 from trl_unlearn.api.rewriting import holding
-from trl_unlearn.api.runs import require_as_checkpointed, seed_folders
+from trl_unlearn.api.runs import finish_deletion, require_as_checkpointed, seed_folders
 from trl_unlearn.api.unlearning import Forgettable, Unlearning
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config
@@ -142,14 +142,14 @@ def _see_to_descendants(
     found, missing = descendants(folder)
     known, rebuilt, left = [RunFolder(folder.path.resolve()), *found], {}, {}
     for child in found:
-        if links := lineage.outdated_by(child, known):
-            try:
-                if rebuild:
-                    rebuilt[str(child.path)] = _rebuild(child, known, device, progress)
-                else:
-                    left[str(child.path)] = f"by its {', '.join(link.key for link in links)}"
-            except (UserError, RunError) as error:
-                left[str(child.path)] = f"it could not be rebuilt: {error}"
+        try:
+            finish_deletion(child)  # A rebuild that was killed after its commit.
+            if (links := lineage.outdated_by(child, known)) and rebuild:
+                rebuilt[str(child.path)] = _rebuild(child, known, device, progress)
+            elif links:
+                left[str(child.path)] = f"by its {', '.join(link.key for link in links)}"
+        except (UserError, RunError) as error:
+            left[str(child.path)] = f"it could not be rebuilt: {error}"
     return {"rebuilt": rebuilt, "out_of_date": left, "not_found": list(map(str, missing))}
 
 

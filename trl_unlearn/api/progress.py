@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from rich import progress as bars
 from rich.console import Console
+from rich.table import Column
 
 SHOWN = {
     "train/return": "return",
@@ -33,9 +34,9 @@ def progress_bar(
     display = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(bar_width=None),
-        bars.MofNCompleteColumn(),
-        bars.TimeRemainingColumn(elapsed_when_finished=True),
-        bars.TextColumn("{task.fields[returns]}", markup=False),
+        bars.MofNCompleteColumn(table_column=Column(no_wrap=True)),
+        bars.TimeRemainingColumn(elapsed_when_finished=True, table_column=Column(no_wrap=True)),
+        bars.TextColumn("{task.fields[returns]}", markup=False, table_column=Column()),  # Wraps.
         console=Console(stderr=True),
         refresh_per_second=4,
         redirect_stdout=False,

@@ -12,11 +12,13 @@ from trl_unlearn.envs.tabular import Tables, TabularMdp
 NAMES = {"transitions": "tx_mat", "rewards": "r_mat", "start": "d_0"}
 
 
-def tabular_mdp(path: str, horizon: int = 100, features: str | None = None) -> TabularMdp:
+def tabular_mdp(
+    path: str, horizon: int = 100, features: str | None = None, render_mode: str | None = None
+) -> TabularMdp:
     """`features` names an array with a row for each state, to be observed in its place."""
     file = Path(path).expanduser().resolve()
     tables, rows = _read(file, file.stat().st_mtime_ns, features and column_name(features))
-    return TabularMdp(tables, horizon, rows)
+    return TabularMdp(tables, horizon, rows, render_mode)
 
 
 @functools.lru_cache(maxsize=1)  # A run makes many copies of one task.
