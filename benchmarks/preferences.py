@@ -122,12 +122,10 @@ def speed(data):
         path.write_bytes(b"".join(itertools.islice(rows, 0, 48_000, 750)))
         settings = {"data.path": path, "batch_size": None, "eval.every": 0}
         device = resolve_device("auto")
-        jobs = [
-            assemble_rewards(
-                load_config("reward_lora", settings, {"privacy.epsilon": each}), [0], device, None
-            ).job
-            for each in (8, None)
+        configs = [
+            load_config("reward_lora", settings, {"privacy.epsilon": each}) for each in (8, None)
         ]
+        jobs = [assemble_rewards(each, [0], lambda _: True, device, None).job for each in configs]
     seconds = [[], []]
     for _ in range(8):
         for job, own in zip(jobs, seconds, strict=True):
