@@ -227,7 +227,7 @@ def test_the_card_adds_up_refits():
         "not_covered": [],
     }
     totals = {"fits": 3, "total_epsilon": 3.0, "total_delta": 3 * 1e-5}
-    history = History({}, [{"guarantee": "exact", "privacy": totals}] * 2)
+    history = History({}, [{"guarantee": "exact", "privacy": totals}] * 2, refits=totals)
     text = model_card({"method": "reward", "step": 5, "privacy": stated}, history, "")
     assert "**ε = 1.001**" in text
     assert re.search(r"fitted 3 times.*were released.*\*\*ε = 3\*\* and \*\*δ = 3e-05\*\*", text)

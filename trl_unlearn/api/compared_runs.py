@@ -96,13 +96,7 @@ def _of_run(path: Path, name: str) -> Experiment:
 
 def _read_summary(folder: RunFolder) -> Mapping[str, Any]:
     summary = folder.read_summary()
-    metrics = summary.get("metrics")
-    if summary and not (
-        isinstance(summary.get("step"), int)
-        and isinstance(summary.get("finished"), bool)
-        and isinstance(metrics, dict)
-        and all(isinstance(value, int | float) for value in metrics.values())
-    ):
+    if summary and not all(isinstance(each, int | float) for each in summary["metrics"].values()):
         raise UserError(f"{folder.summary} is damaged: it lacks its step or its metrics")
     return summary
 

@@ -33,9 +33,8 @@ def steps_of_run(run: str) -> tuple[Log, Codecs]:
     codecs, config = Codecs.from_description(model["spaces"]), config.for_each_seed()[0]
     if isinstance(config, LoggedConfig):
         log = load_log(folder.log)
-        return Log(
-            log.users, {name: log.steps[name] for name in log.steps if name != JOINS}
-        ), codecs
+        steps = {name: column for name, column in log.steps.items() if name != JOINS}
+        return Log(log.users, steps), codecs
     roster = Roster(config.roster, all_but(config.exclude_users, folder.read_forgotten()))
     if isinstance(config, ShardedConfig):
         return _joined(_of_shards(folder, config, model, roster)), codecs

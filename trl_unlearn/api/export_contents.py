@@ -14,7 +14,7 @@ from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.state import State, copy_into, save_state
+from trl_unlearn.core.state import State, save_state
 from trl_unlearn.exporting import usage
 from trl_unlearn.exporting.markdown import code
 from trl_unlearn.exporting.policies import policy_program
@@ -37,11 +37,10 @@ def write_model(
     provided.require_named_in(config)
     if "tune" in model:
         return _write_text_model(run, model, format, out)
+    from trl_unlearn.api.reward_models import load_feature_scorer
     from trl_unlearn.exporting.predictors import reward_program
-    from trl_unlearn.rewards.scorers import feature_scorer, trained_weights
 
-    scorer = feature_scorer(model["features"], model["hidden"], 0)
-    copy_into(trained_weights(scorer), model["weights"])
+    scorer = load_feature_scorer(model)
     return _write_program(reward_program(scorer, model["features"]), format, out)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from trl_unlearn.api import lineage
 from trl_unlearn.api.export_contents import write_model
 from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.receipts import all_exact, read_receipt, receipt_files
+from trl_unlearn.api.receipts import all_exact, privacy_total, read_receipt, receipt_files
 from trl_unlearn.api.runs import only_seed, open_run, parent_run, read_model
 from trl_unlearn.configs.agents import FROM_PYTHON
 from trl_unlearn.configs.bayes import BayesConfig
@@ -86,9 +86,7 @@ def _paid_by(own: RunFolder, parents: Sequence[lineage.Parent]) -> State | None:
     if not copy.model.exists() or not (stated := read_model(copy, tensors=False).get("privacy")):
         return None
     run = next((run for link, run in parents if link.key == "reward.run"), None)
-    receipts = map(read_receipt, receipt_files(run)) if run else ()
-    totals = [each["privacy"] for each in receipts if "privacy" in each]
-    return dict(stated) | {"refits": totals[-1] if totals else None}
+    return dict(stated) | {"refits": privacy_total(run) if run else None}
 
 
 def _history(own: RunFolder, config: Config) -> History:
@@ -98,6 +96,7 @@ def _history(own: RunFolder, config: Config) -> History:
     return History(
         own.read_summary(),
         [read_receipt(path) for path in receipt_files(whole)],
+        refits=privacy_total(whole),
         paid_by=_paid_by(own, parents),
         backbone=_backbone(config),
         is_exact=all_exact(whole),

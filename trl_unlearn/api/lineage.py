@@ -205,8 +205,8 @@ def copy_rewards(sources: Mapping[str, Path], folder: RunFolder) -> None:
             folder.make_private()
             folder.parent_copies.mkdir(exist_ok=True)
             shutil.rmtree(folder.parent_copies / key, ignore_errors=True)
-            with replacing(folder.parent_copies / key) as path:
-                (copy := RunFolder(path)).path.mkdir()
+            with replacing(folder.parent_copies / key) as staged:
+                (copy := RunFolder(staged)).path.mkdir()
                 shutil.copyfile(own.model, copy.model)
                 write_text(copy.config, to_yaml(config.model_copy(update={"exclude_users": []})))
 
@@ -216,9 +216,11 @@ def located(config: SomeConfig, folder: RunFolder | None) -> SomeConfig:
 
     A key that was edited since, as `mentor.run` may be, stands as it is.
     """
-    paths, named = {}, parents_named(config)
-    for link, parent in find_parents(folder) if folder and named else ():
-        if folder and named.get(link.key) == link.given:
+    if folder is None or not (named := parents_named(config)):
+        return config
+    paths = {}
+    for link, parent in find_parents(folder):
+        if named.get(link.key) == link.given:
             if (copy := folder.parent_copies / link.key).is_dir():
                 paths[link.key] = copy
             elif parent:

@@ -54,14 +54,19 @@ def all_exact(run: RunFolder) -> bool:
     return not doubts
 
 
+def privacy_total(run: RunFolder) -> dict[str, Any] | None:
+    """Over a private model's fits, as the last refit's receipt has it. None before any."""
+    totals = [read_receipt(path).get("privacy") for path in receipt_files(run)]
+    return next(filter(None, reversed(totals)), None)
+
+
 def privacy_spent(run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     """Plain composition over every fit so far. `old` and `new` are the last two's statements.
 
     Each counts for its whole budget, which an unfinished one may yet spend.
     """
-    earlier = [read_receipt(path).get("privacy") for path in receipt_files(run)]
     first = {"fits": 1, "total_epsilon": old["budget"], "total_delta": old["delta"]}
-    so_far = next(filter(None, reversed(earlier)), first)
+    so_far = privacy_total(run) or first
     return {
         "unit": new["unit"],
         "epsilon": new["budget"],

@@ -30,6 +30,12 @@ if TYPE_CHECKING:
 TEXTS_PER_PASS = 16
 
 
+def load_feature_scorer(model: State) -> Scorer:
+    scorer = feature_scorer(model["features"], model["hidden"], 0)
+    copy_into(trained_weights(scorer), model["weights"])
+    return scorer
+
+
 def load_text_scorer(folder: RunFolder, model: State) -> tuple[Scorer, "Backbone"]:
     from trl_unlearn.rewards.backbone import load_backbone
     from trl_unlearn.rewards.text import text_scorer
@@ -50,8 +56,7 @@ class RewardModel:
             scorer, backbone = load_text_scorer(folder, model)
             self._tokenizer, self._max_length = backbone.tokenizer, model["max_length"]
         else:
-            scorer = feature_scorer(self._width, model["hidden"], 0)
-            copy_into(trained_weights(scorer), model["weights"])
+            scorer = load_feature_scorer(model)
         self._scorer = scorer.to(device)
 
     def score(self, responses: Any, prompts: Any = None) -> Array:

@@ -39,11 +39,12 @@ class History:
     """`built_from` has the config's keys that name other runs, and the two after it some of those.
 
     `is_exact` may hold despite an approximate deletion, if the run was trained again after it.
-    `paid_by` is the privacy statement of its reward model.
+    `refits` is the privacy total over its own fits, and `paid_by` its reward model's statement.
     """
 
     summary: State
     receipts: Sequence[dict[str, Any]]
+    refits: State | None = None
     paid_by: State | None = None
     backbone: str | None = None
     is_exact: bool = True
@@ -51,11 +52,6 @@ class History:
     built_from: Sequence[str] = ()
     outdated: Sequence[str] = ()
     not_found: Sequence[str] = ()
-
-    @property
-    def refits(self) -> State | None:
-        """The total over a private model's fits."""
-        return next((each["privacy"] for each in self.receipts[::-1] if "privacy" in each), None)
 
     @property
     def warnings(self) -> list[str]:
