@@ -88,8 +88,8 @@ class LoggedData(Section):
     """The logged episodes. Null logs random play in `env.id`, or else in CartPole-v1."""
     added: Annotated[list[Added], Field(max_length=10_000)] = []
     """Later batches, each a `path` and the `step` at which it joins. `add` writes these."""
-    user_column: str = "user_id"
-    """The column that says whose each step is."""
+    user_column: str | None = "user_id"
+    """The column that says whose each step is. Null says that the file has no ids."""
     actions: Annotated[Count, Field(le=10_000)] | None = None
     """How many actions there are, without `env.id`. Null is one more than the largest logged."""
     standardise: bool = True

@@ -1,6 +1,7 @@
 """Saved state: a nested dict of tensors and JSON values, kept in one safetensors file."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from safetensors.torch import save_file
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing
-from trl_unlearn.core.stored import Stored, damaged
+from trl_unlearn.core.stored import MISMATCH, TENSOR_CHECKSUM, Stored, damaged, with_checksum
 
 State = dict[str, Any]
 
@@ -21,7 +22,7 @@ _METADATA_KEY = "trl_unlearn"
 
 
 def save_state(path: Path, state: State) -> None:
-    """Write `state` atomically. A tensor's name in the file is its keys joined by `/`."""
+    """Write `state` atomically, with checksums. A tensor's name is its keys joined by `/`."""
     tensors: dict[str, torch.Tensor] = {}
 
     def without_tensors(branch: State, prefix: str) -> State:
@@ -35,7 +36,9 @@ def save_state(path: Path, state: State) -> None:
                 rest[key] = value
         return rest
 
-    metadata = {_METADATA_KEY: json.dumps(without_tensors(state, ""))}
+    entries = without_tensors(state, "")
+    entries[TENSOR_CHECKSUM] = _checksum(tensors)
+    metadata = {_METADATA_KEY: json.dumps(with_checksum(entries))}
     with replacing(path) as staged:
         staged.touch()
         usual_mode = staged.stat().st_mode  # safetensors would let only the owner read a model.
@@ -47,22 +50,42 @@ def save_state(path: Path, state: State) -> None:
 
 
 def load_state(path: Path, *, tensors: bool = True) -> State:
-    if not path.exists():
-        raise UserError(f"{path} is missing")
+    """Read and verify a saved state or, without `tensors`, just its JSON values."""
+    try:
+        path.open("rb").close()  # safetensors reports any failure to open as a missing file.
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing") from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
     try:
         with safe_open(path, framework="pt") as file:
             state = Stored(path, json.loads((file.metadata() or {})[_METADATA_KEY]))
-            for name in file.keys() if tensors else ():
-                *parents, key = map(unquote, name.split("/"))
-                branch: State = state
-                for parent in parents:
-                    branch = branch[parent]
-                branch[key] = file.get_tensor(name)
+            found = {name: file.get_tensor(name) for name in (file.keys() if tensors else ())}
+        expected = state.pop(TENSOR_CHECKSUM, None)
+        if tensors and expected is not None and expected != _checksum(found):
+            raise damaged(path, MISMATCH)
+        for name, tensor in found.items():
+            *parents, key = map(unquote, name.split("/"))
+            branch: State = state
+            for parent in parents:
+                branch = branch[parent]
+            branch[key] = tensor
     except UserError:
         raise
     except (SafetensorError, OSError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
     return state
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:
+    """The CRC-32 of names, types, shapes and values. It is quick enough for a replay buffer."""
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        if tensor.numel():
+            values = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+            checksum = zlib.crc32(values.numpy().data, checksum)
+    return checksum
 
 
 def as_tensors(arrays: State) -> State:

@@ -1,4 +1,4 @@
-VERSION = "0.3.0"
+VERSION = "0.4.0"
 
 # Raise this, and add a migration with a stored run to test it, when a stored file changes meaning.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2

@@ -1,6 +1,5 @@
 """The files of a run, and who may write them."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +9,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.files import staging_folder, write_text
+from trl_unlearn.core.files import staging_folder
 from trl_unlearn.core.people import Forgotten
-from trl_unlearn.core.stored import read_json
-from trl_unlearn.core.version import FORMAT_VERSION
+from trl_unlearn.core.stored import damaged, read_json, write_json
+
+
+class BusyError(UserError):
+    """Another process holds the run's lock."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,15 @@ class RunFolder:
     @property
     def private(self) -> Path:
         return self.path / "private"
+
+    @property
+    def model_rows(self) -> Path:
+        """The parts of the model that are people's rows, such as a gate's remembered states."""
+        return self.private / "model_rows.safetensors"
+
+    @property
+    def exports(self) -> Path:
+        return self.private / "exports"
 
     @property
     def checkpoint(self) -> Path:
@@ -113,20 +124,20 @@ class RunFolder:
     def read_forgotten(self) -> Forgotten:
         if not self._forgotten.exists():
             return Forgotten()
+        stored = read_json(self._forgotten, key=str, hashes=list)
         try:
-            stored = json.loads(self._forgotten.read_bytes())
             keys = stored["key"], *stored.get("other_keys", ())
             key, *others = (bytes.fromhex(each).hex() for each in keys)
             return Forgotten(key, frozenset(stored["hashes"]), frozenset(others))
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self._forgotten} is damaged: {error}") from error
+        except (ValueError, TypeError) as error:
+            raise damaged(self._forgotten, error) from error
 
     def write_forgotten(self, forgotten: Forgotten) -> None:
         if forgotten.hashes:
             self.make_private()
             stored = {"key": forgotten.key, "hashes": sorted(forgotten.hashes)}
             stored["other_keys"] = sorted(forgotten.other_keys)
-            write_text(self._forgotten, json.dumps(stored))
+            write_json(self._forgotten, stored)
 
     @property
     def lock(self) -> Path:
@@ -166,13 +177,18 @@ class RunFolder:
         self.read_summary()
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Make the folder and be its one writer. The system lets go if the process dies."""
+    def locked(self, wait: float = 0) -> Iterator[None]:
+        """Make the folder and be its one writer, after waiting up to `wait` seconds for another.
+
+        The system lets go if the process dies.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            held = FileLock(self.lock).acquire(blocking=False)
+            held = FileLock(self.lock).acquire(timeout=wait)
         except Timeout:
-            raise UserError(f"{self.path} is being written by another process") from None
+            raise BusyError(f"{self.path} is being written by another process") from None
+        except OSError as error:
+            raise UserError(f"{self.path} cannot be written: {error.strerror}") from error
         with held:
             yield
 
@@ -184,9 +200,7 @@ class RunFolder:
         return read_json(self.summary, **needed)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_text(
-            self.summary, json.dumps(summary | {"format_version": FORMAT_VERSION}, indent=2) + "\n"
-        )
+        write_json(self.summary, summary)
 
 
 def enclosing_run(path: Path) -> Path | None:

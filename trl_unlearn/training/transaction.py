@@ -4,13 +4,14 @@ The new files are written in a folder inside the run. Writing the list of files 
 commit. Before it the run is as it was; after it, whoever next opens the run finishes the moves.
 """
 
-import json
 import shutil
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.files import flush_folder, write_text
+from trl_unlearn.core.files import flush_folder
+from trl_unlearn.core.format_1.files import commit_record
+from trl_unlearn.core.stored import read_json, write_json
 from trl_unlearn.training.events import PREFIX
 from trl_unlearn.training.run_folder import RunFolder
 
@@ -24,7 +25,7 @@ def _written(run: RunFolder) -> set[Path]:
     partial = [*run.path.glob(".*.partial"), *run.private.glob(".*.partial")]
     files = {path for folder in (run.snapshots, run.audit, *partial) for path in _files(folder)}
     files |= {run.rows("train"), run.rows("test"), *run.private.glob(run.source_log("*").name)}
-    files |= {run.pairs("train"), run.pairs("test"), run.demonstrations}
+    files |= {run.pairs("train"), run.pairs("test"), run.demonstrations, run.model_rows}
     return files | {*run.path.glob(PREFIX + "*"), run.checkpoint, run.log, run.coins}
 
 
@@ -79,12 +80,12 @@ class Transaction:
         new = {path.relative_to(self.staged.path) for path in _files(self.staged.path)}
         for folder in {(self.staged.path / path).parent for path in new}:
             flush_folder(folder)
-        write_text(self._commit, json.dumps(sorted(path.as_posix() for path in old - new)))
+        write_json(self._commit, {"remove": sorted(path.as_posix() for path in old - new)})
         flush_folder(self._area)
 
     def finish(self) -> None:
         """It may be stopped anywhere and called again."""
-        names = [Path(name) for name in json.loads(self._commit.read_bytes())]
+        names = list(map(Path, read_json(self._commit, commit_record, remove=list)["remove"]))
         if any(name.is_absolute() or ".." in name.parts for name in names):
             raise UserError(f"{self._commit} is damaged: it names a file outside the run")
         changed = set()
