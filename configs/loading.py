@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from omegaconf import OmegaConf
@@ -21,6 +21,7 @@ from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.mentored import HedgeConfig, MentoredConfig, PupilConfig
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.planners import KernelConfig, PlannerConfig, TabularConfig
+from trl_unlearn.configs.private_keys import drop_private_keys, restore_private_keys
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError, suggestion
@@ -49,15 +50,19 @@ def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
 
-def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
-    """`source` is a bundled name, a YAML path or a mapping. Later overrides win."""
+def load_config(source: ConfigSource, *overrides: Overrides, private: bool = True) -> Config:
+    """Read a bundled name, a YAML path or a mapping, and apply the overrides. Later ones win.
+
+    Without `private`, the keys that a run keeps in its private/ folder get their defaults.
+    """
     values: dict[str, Any] = {}
-    for layer in (
-        source if isinstance(source, Mapping) else _read(find_config(source)),
-        *overrides,
-    ):
+    path = None if isinstance(source, Mapping) else find_config(source)
+    for layer in (_read(path) if path else cast(Mapping[str, Any], source), *overrides):
         for key, value in _assignments(layer):
             _assign(values, key, value)
+    if not private:
+        drop_private_keys(values)
+    restore_private_keys(values, path)
     method = values.get("method", "dqn")
     if (schema := METHODS.get(str(method).lower())) is None:
         raise UserError(
@@ -69,9 +74,9 @@ def load_config(source: ConfigSource, *overrides: Overrides) -> Config:
         raise UserError(_explain(error.errors()[0], schema_keys(schema))) from None
 
 
-def to_yaml(config: Config) -> str:
+def to_yaml(config: Config | dict[str, Any]) -> str:
     with _parsing("the config"):
-        text = OmegaConf.to_yaml(config.model_dump())
+        text = OmegaConf.to_yaml(config if isinstance(config, dict) else config.model_dump())
         limits.require_within_limits(text.encode())  # Or the run could not be opened again.
     return text
 

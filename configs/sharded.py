@@ -79,7 +79,7 @@ class OptionalEnv(Env):
 
 
 class Added(Section):
-    path: str
+    path: str | None
     step: Count
 
 

@@ -1,6 +1,5 @@
 """Short runs, and ways to look inside them."""
 
-import json
 import os
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from trl_unlearn.core.state import flattened, load_state
+from trl_unlearn.core.stored import read_json
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -49,7 +49,7 @@ def stop_at(step):
 
 
 def summary(run):
-    return json.loads((run / "summary.json").read_text())
+    return dict(read_json(run / "summary.json"))
 
 
 def model_bytes(run):
@@ -96,9 +96,10 @@ def curves(run):
 
 
 def start_python(*arguments, **options):
+    path = os.pathsep.join(filter(None, (str(TESTS), os.environ.get("PYTHONPATH"))))
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": str(TESTS)},
+        env=os.environ | {"PYTHONPATH": path},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -266,7 +266,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(made, command, tmp_path, ar
         ("summary.json", '{"format_version": 1, "metrics": []}', "summary.json is damaged"),
         ("summary.json", '{"format_version": 99}', "upgrade"),
         ("config.yaml", "steps: many", r"config\.yaml"),
-        (".forgetting/remove.json", "[]", "a deletion in .* has not ended"),
+        (".forgetting/remove.json", "[", r"remove\.json is damaged"),
     ],
 )
 def test_a_folder_that_cannot_be_trusted_is_refused(made, file, text, message):

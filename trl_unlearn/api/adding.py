@@ -15,11 +15,11 @@ from trl_unlearn.api.logged_data import read_batch, with_batch
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.api.rewriting import holding, rewriting, write_revised
+from trl_unlearn.api.run_configs import read_config
 from trl_unlearn.api.runs import seed_folders
 from trl_unlearn.api.sharded_revision import ShardedRevision
 from trl_unlearn.api.training import resume
 from trl_unlearn.api.unlearning import open_revision
-from trl_unlearn.configs.loading import load_config
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
@@ -77,7 +77,7 @@ def _with_a_batch(
     start = config.round_at(config.steps) * config.snapshot_every
     added = [*(each.model_dump() for each in config.data.added), {"path": path, "step": start}]
     total = start + (steps or -(-config.planned_steps // 2))
-    longer = load_config(folder.config, config.lengthening(total), {"data.added": added})
+    longer = read_config(folder, config.lengthening(total), {"data.added": added})
     assert isinstance(longer, LoggedConfig)
     return longer
 

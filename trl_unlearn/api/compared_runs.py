@@ -1,6 +1,6 @@
 """Finds the runs that `compare` is given, and says which are seeds of one experiment.
 
-It only reads, and needs no torch.
+It needs no torch.
 """
 
 import json
@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.configs.loading import load_config
+from trl_unlearn.api.run_configs import read_config
+from trl_unlearn.configs.private_keys import PRIVATE_KEYS
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.training.run_folder import RunFolder
-from trl_unlearn.training.transaction import Transaction
+from trl_unlearn.training.transaction import finish_deletion
 
 # Runs that differ only in these are repeats of one experiment.
 INCIDENTAL = {"seed", "seeds", "device", "threads", "speed", "log", "checkpoint"}
@@ -81,11 +82,9 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
 def _of_run(path: Path, name: str) -> Experiment:
     folder = RunFolder(path)
     folder.require_run()
-    for each in (folder, RunFolder(path.resolve().parent)):
-        if Transaction(each).is_committed:  # Its files are part old and part new.
-            raise UserError(f"a deletion in {each.path} has not ended: `resume` finishes it")
+    finish_deletion(folder)
     try:
-        config = load_config(folder.config)
+        config = read_config(folder)
     except UserError as error:
         raise UserError(f"{folder.config} is damaged: {error}") from error
     folders = {seed: folder.of_seed(seed) for seed in config.seeds or ()} or {config.seed: folder}
@@ -125,7 +124,10 @@ def _of_sweep(path: Path, prefix: str) -> list[Experiment]:
         keys = [key for key in keys if all(key in run.settings for run in runs)]
 
     def point(run: Experiment) -> str:
-        return " ".join(f"{key}={_as_typed(run.settings.get(key))}" for key in keys)
+        # The names go into tables and plots, which no deletion reaches.
+        hidden = {key: f"({run.path.name})" for key in PRIVATE_KEYS if run.settings.get(key)}
+        shown = {**run.settings, **hidden}
+        return " ".join(f"{key}={_as_typed(shown.get(key))}" for key in keys)
 
     return [replace(run, name=prefix + point(run)) for run in runs] if keys else runs
 

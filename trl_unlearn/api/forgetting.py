@@ -14,7 +14,7 @@ from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.retraining import Retraining
 from trl_unlearn.api.revisions import Erasure
 from trl_unlearn.api.rewriting import holding
-from trl_unlearn.api.runs import finish_deletion, require_as_checkpointed, seed_folders
+from trl_unlearn.api.runs import require_as_checkpointed, seed_folders
 from trl_unlearn.api.unlearning import Forgettable, Unlearning
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config
@@ -22,6 +22,7 @@ from trl_unlearn.core.errors import NeedsConsentError, RunError, UserError
 from trl_unlearn.core.people import parse_user
 from trl_unlearn.data.user_lists import read_user_list
 from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.transaction import finish_deletion
 
 
 def forget(

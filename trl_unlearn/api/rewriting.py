@@ -8,11 +8,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from trl_unlearn.api.cohort import Cohort, machine_for
+from trl_unlearn.api.mentions import unnamed
 from trl_unlearn.api.revisions import Revised
-from trl_unlearn.api.runs import open_run, parent_run, seed_folders, summarise_seeds, unnamed
-from trl_unlearn.configs.loading import Config, to_yaml
+from trl_unlearn.api.run_configs import save_config
+from trl_unlearn.api.runs import open_run, parent_run, seed_folders, summarise_seeds
+from trl_unlearn.configs.loading import Config
 from trl_unlearn.core.errors import RunError, UserError
-from trl_unlearn.core.files import write_text
 from trl_unlearn.core.people import Forgotten
 from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.transaction import Transaction, require_no_links
@@ -32,6 +33,7 @@ def holding(
     with ExitStack() as cleanup:
         try:
             cleanup.enter_context(folder.locked())
+            Transaction(folder).settle()
             _, config = open_run(folder.path)  # Again, now that no one else can change it.
             require_no_links(folder, runs := seed_folders(folder, config))
             for own in runs if config.seeds else ():
@@ -61,7 +63,7 @@ def rewriting(
         each_seeds = dict(zip(seed_folders(staged, config), configs, strict=True))
         for own, own_config in ({staged: config} | each_seeds).items():
             own.path.mkdir(exist_ok=True)
-            write_text(own.config, to_yaml(own_config))
+            save_config(own, own_config)
             own.write_forgotten(forgotten)
         yield staged
         summarise_seeds(staged, config)

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from trl_unlearn.api.progress import mean_metrics
+from trl_unlearn.api.run_configs import read_config
 from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.loading import Config, load_config
-from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.people import Forgotten
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.training.run_folder import RunFolder
-from trl_unlearn.training.transaction import Transaction
+from trl_unlearn.training.transaction import finish_deletion
 
 # Changing any other key would make the saved config untrue of the steps already taken.
 MAY_CHANGE: dict[str, Any] = {
@@ -26,7 +25,7 @@ def open_run(run: str | os.PathLike[str], *overrides: dict[str, Any]) -> tuple[R
     folder.require_run()
     finish_deletion(folder)
     try:
-        config = load_config(folder.config, *overrides)
+        config = read_config(folder, *overrides)
     except UserError:
         _require_sound_config(folder)
         raise
@@ -40,18 +39,9 @@ def _require_sound_config(folder: RunFolder) -> None:
     if folder.model.exists():  # A newer release's keys are no damage.
         load_state(folder.model, tensors=False)
     try:
-        load_config(folder.config)
+        load_config(folder.config, private=False)
     except UserError as error:
         raise UserError(f"{folder.config} is damaged: {error}") from error
-
-
-def finish_deletion(folder: RunFolder) -> None:
-    """One that was killed after its commit, here or in the run that this is a seed of."""
-    for each in (folder, RunFolder(folder.path.resolve().parent)):
-        if (transaction := Transaction(each)).is_committed:
-            with each.locked():
-                if transaction.is_committed:
-                    transaction.finish()
 
 
 def seed_folders(folder: RunFolder, config: Config) -> list[RunFolder]:
@@ -77,7 +67,7 @@ def parent_run(folder: RunFolder) -> RunFolder | None:
     parent = RunFolder(path.parent)
     if not path.name.startswith("seed_") or not parent.config.is_file():
         return None
-    return parent if RunFolder(path) in seed_folders(parent, load_config(parent.config)) else None
+    return parent if RunFolder(path) in seed_folders(parent, read_config(parent)) else None
 
 
 def require_as_checkpointed(folder: RunFolder, config: Config) -> int:
@@ -111,16 +101,6 @@ def require_as_checkpointed(folder: RunFolder, config: Config) -> int:
             "undo that, or train a new run from it"
         )
     return int(saved["step"])
-
-
-def unnamed(config: Config, forgotten: Forgotten) -> Config:
-    """As a run stores it once it has forgotten these people."""
-    update: dict[str, object] = {
-        "exclude_users": [user for user in config.exclude_users if user not in forgotten]
-    }
-    if isinstance(config, ActingConfig | NoisyConfig) and config.roster:
-        update["roster"] = [None if user and user in forgotten else user for user in config.roster]
-    return config.model_copy(update=update)
 
 
 def summarise_seeds(folder: RunFolder, settings: Config) -> None:

@@ -1,20 +1,22 @@
 """A sweep's folder: a run for each point of a grid, whose config is all that it needs."""
 
 import itertools
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.api.runs import MAY_CHANGE, unnamed
-from trl_unlearn.configs.loading import Config, load_config, parse_override, to_yaml
+from trl_unlearn.api.mentions import unnamed
+from trl_unlearn.api.run_configs import read_config, save_config
+from trl_unlearn.api.runs import MAY_CHANGE
+from trl_unlearn.configs.loading import Config, parse_override
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.files import replacing, write_text
+from trl_unlearn.core.files import replacing
 from trl_unlearn.core.people import Forgotten
-from trl_unlearn.core.version import FORMAT_VERSION
+from trl_unlearn.core.stored import read_json, write_json
 from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.transaction import finish_deletion
 
 MAX_RUNS = 10_000
 
@@ -52,7 +54,7 @@ class SweepFolder:
 
     @property
     def _plan(self) -> Path:
-        return self.path / "sweep.json"
+        return RunFolder(self.path).sweep_plan
 
     def exists(self) -> bool:
         return self._plan.is_file()
@@ -67,30 +69,24 @@ class SweepFolder:
                 run = RunFolder(staged / self._run(number, len(configs)))
                 run.path.mkdir(parents=True)
                 run.write_forgotten(forgotten)
-                write_text(run.config, to_yaml(config))
-            plan = {"format_version": FORMAT_VERSION, "keys": list(keys), "runs": len(configs)}
-            plan["working_folder"] = str(Path.cwd())
-            write_text(staged / self._plan.name, json.dumps(plan) + "\n")
+                save_config(run, config)
+            plan = {"keys": list(keys), "runs": len(configs), "working_folder": str(Path.cwd())}
+            write_json(staged / self._plan.name, plan)
 
     def read(self) -> tuple[list[str], list[RunFolder], Path]:
         """The grid's keys, the runs, and the folder that their relative paths start from."""
-        try:
-            plan = json.loads(self._plan.read_bytes())
-            keys, count = [str(key) for key in plan["keys"]], min(int(plan["runs"]), MAX_RUNS)
-            began_in = Path(plan["working_folder"])
-            is_newer = plan["format_version"] > FORMAT_VERSION
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self._plan} is damaged: {error}") from error
-        if is_newer:
-            raise UserError(f"{self.path} is from a later release: upgrade trl_unlearn")
+        plan = read_json(self._plan, keys=list, runs=int, working_folder=str)
+        keys, count = [str(key) for key in plan["keys"]], min(plan["runs"], MAX_RUNS)
+        began_in = Path(plan["working_folder"])
         runs = [RunFolder(self.path / self._run(number, count)) for number in range(count)]
         for run in runs:
             run.require_run()
+            finish_deletion(run)
         return keys, runs, began_in if began_in.is_dir() else Path.cwd()
 
     def require_same(self, configs: Sequence[Config]) -> None:
         runs = self.read()[1]
-        stored = [load_config(run.config) for run in runs]
+        stored = [read_config(run) for run in runs]
         if len(runs) == len(configs):
             configs = list(map(unnamed, configs, (run.read_forgotten() for run in runs)))
         ours, theirs = (

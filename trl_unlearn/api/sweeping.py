@@ -17,6 +17,7 @@ from trl_unlearn.api.cohort import assemble
 from trl_unlearn.api.hands import Hands, LocalHands, RayHands, WorkerLostError
 from trl_unlearn.api.progress import progress_bar
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.run_configs import read_config
 from trl_unlearn.api.sweep_plans import Grid, SweepFolder, points, read_grid
 from trl_unlearn.api.training import (
     claim_default_folder,
@@ -66,7 +67,7 @@ def sweep(
         folder = _open(config, overrides, read_grid(grid), out, spread_shards)
         cleanup.enter_context(RunFolder(folder.path).locked())
         keys, runs, working_folder = folder.read()
-        configs = {run: load_config(run.config) for run in runs}
+        configs = {run: read_config(run) for run in runs}
         workers = workers or _usual_workers(hands, list(configs.values()))
         pool = cleanup.enter_context(ThreadPoolExecutor(workers))
         cleanup.callback(hands.stop)

@@ -14,8 +14,8 @@ import torch
 from trl_unlearn.api import lineage
 from trl_unlearn.api.cohort import assemble
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.run_configs import read_config, save_config
 from trl_unlearn.api.runs import (
-    finish_deletion,
     open_run,
     parent_run,
     require_as_checkpointed,
@@ -32,11 +32,11 @@ from trl_unlearn.configs.loading import (
     to_yaml,
 )
 from trl_unlearn.core.errors import MentorError, RunError, UserError
-from trl_unlearn.core.files import write_text
 from trl_unlearn.core.people import Forgotten
 from trl_unlearn.core.report import Callback
 from trl_unlearn.rewards.team import Team
 from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.transaction import Transaction, finish_deletion
 
 
 def train(
@@ -64,7 +64,7 @@ def train(
     """
     provided, forgotten = Provided(env, source, network, mentor), forgotten_beside(config)
     settings = load_config(config, *overrides, provided.as_overrides())
-    config_text = to_yaml(settings)
+    to_yaml(settings)  # A config that could not be stored is refused before any work.
     chosen = None if out is None else RunFolder(Path(out).expanduser())
 
     def lead(team: Team | None) -> Path:
@@ -79,7 +79,7 @@ def train(
                 cleanup.enter_context(folder.locked())
                 folder.require_unused()  # Another process may have got here first.
                 folder.write_forgotten(forgotten)
-                write_text(folder.config, config_text)
+                save_config(folder, settings)
             with _resumable(folder), _summarising_seeds(folder, settings):
                 folders = open_seed_folders(folder, settings, cleanup, parents)
                 cohort.train(folders, callback, progress)
@@ -125,6 +125,7 @@ def _resume(
 ) -> Path:
     with ExitStack() as locks, _resumable(folder):
         locks.enter_context(folder.locked())
+        Transaction(folder).settle()
         if steps is not None and steps != settings.steps:
             settings = _lengthen(folder, steps, provided, device)
         # A kill while the seeds were being saved leaves some a checkpoint behind the others.
@@ -162,18 +163,18 @@ def _lengthen(folder: RunFolder, steps: int, provided: Provided, device: str | N
     """Schedules and noise stay as they were planned, so the steps so far are the longer run's."""
     if parent := parent_run(folder):
         raise UserError(f"{folder.path} is one seed of {parent.path}: lengthen that")
-    old = load_config(folder.config)
+    old = read_config(folder)
     if (longer := old.lengthening(steps)) is None or old.steps is None:
         raise UserError(f"a {old.method} run's schedules depend on steps, so it cannot be changed")
     if steps < old.steps:
         raise UserError(f"steps can only be raised, from {old.steps:,}")
     stored, used = (
-        load_config(folder.config, longer, more) for more in ({}, {"device": device or old.device})
+        read_config(folder, longer, more) for more in ({}, {"device": device or old.device})
     )
     with ExitStack() as cleanup:  # What cannot fit is refused while the config is as it was.
         first = seed_folders(folder, used)[0]
         assemble(used.for_each_seed(), provided, folder.read_forgotten(), cleanup, first)
-    write_text(folder.config, to_yaml(stored))
+    save_config(folder, stored)
     return used
 
 
@@ -227,11 +228,9 @@ def open_seed_folders(
         configs: Sequence[Config] = settings.for_each_seed()
         for own, config in zip(folders, configs, strict=True):
             cleanup.enter_context(own.locked())
-            if not own.config.exists() or (load_config(own.config).steps or 0) < (
-                config.steps or 0
-            ):
+            if not own.config.exists() or (read_config(own).steps or 0) < (config.steps or 0):
                 own.write_forgotten(folder.read_forgotten())
-                write_text(own.config, to_yaml(config))
+                save_config(own, config)
     if not folder.built_from.exists() and not any(own.checkpoint.exists() for own in folders):
         lineage.begin(parents or lineage.trace(settings), folder, folders)
     return folders

@@ -83,7 +83,7 @@ def main() -> None:
         app(prog_name="trl-unlearn")
     except UserError as error:
         _exit(2, f"error: {error}")
-    except RunError as error:
+    except (OSError, RunError) as error:
         _exit(1, f"error: {error}")
     except _Interrupted as interrupt:
         _exit(128 + interrupt.number, "; ".join(["stopped", *getattr(interrupt, "__notes__", [])]))

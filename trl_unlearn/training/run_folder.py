@@ -41,6 +41,11 @@ class RunFolder:
         return self.path / "private"
 
     @property
+    def private_config(self) -> Path:
+        """The keys of the config that name people."""
+        return self.private / "config.json"
+
+    @property
     def model_rows(self) -> Path:
         """The parts of the model that are people's rows, such as a gate's remembered states."""
         return self.private / "model_rows.safetensors"
@@ -140,6 +145,11 @@ class RunFolder:
             write_json(self._forgotten, stored)
 
     @property
+    def sweep_plan(self) -> Path:
+        """Only a sweep's folder has it."""
+        return self.path / "sweep.json"
+
+    @property
     def lock(self) -> Path:
         return self.path / ".lock"
 
@@ -153,7 +163,9 @@ class RunFolder:
                 f"{self.path} already holds a run: `resume` it, or choose another folder"
             )
         leftovers = {self.lock, staging_folder(self.config)}
-        if self.private.is_dir() and set(self.private.iterdir()) <= {self._forgotten}:
+        earlier = {self._forgotten, self.private_config}
+        earlier |= set(map(staging_folder, earlier))
+        if self.private.is_dir() and set(self.private.iterdir()) <= earlier:
             leftovers.add(self.private)
         if self.path.exists() and (not self.path.is_dir() or set(self.path.iterdir()) - leftovers):
             raise UserError(f"{self.path} exists and is not an empty folder: choose another")
@@ -165,10 +177,10 @@ class RunFolder:
 
     def require_run(self) -> None:
         if not self.config.is_file():
-            if (self.path / "sweep.json").exists():
+            if self.sweep_plan.exists():
                 raise UserError(
-                    f"{self.path} is a sweep: `sweep` continues it, and other commands take "
-                    "each of the run_ folders in it"
+                    f"{self.path} is a sweep: `sweep`, `compare` and `forget` take it whole, and "
+                    "other commands each of the run_ folders in it"
                 )
             reason = "it has no config.yaml" if self.path.exists() else "it does not exist"
             if inner := min(self.path.glob("*/config.yaml"), default=None):
@@ -204,9 +216,15 @@ class RunFolder:
 
 
 def enclosing_run(path: Path) -> Path | None:
-    """The run that a new file there would be part of."""
+    """Return the run that a new file there would be part of."""
     for place in (path.resolve(), *path.resolve().parents):
         run = RunFolder(place)
         if run.config.is_file() and (run.summary.exists() or run.lock.exists()):
             return place
     return None
+
+
+def enclosing_sweep(path: Path) -> Path | None:
+    """Return the sweep that a new file there would be part of."""
+    places = (path.resolve(), *path.resolve().parents)
+    return next((place for place in places if RunFolder(place).sweep_plan.is_file()), None)

@@ -5,6 +5,7 @@ commit. Before it the run is as it was; after it, whoever next opens the run fin
 """
 
 import shutil
+import time
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from trl_unlearn.core.files import flush_folder
 from trl_unlearn.core.format_1.files import commit_record
 from trl_unlearn.core.stored import read_json, write_json
 from trl_unlearn.training.events import PREFIX
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.training.run_folder import BusyError, RunFolder
+
+# How long a reader waits for another process to move a committed change into place.
+COMMIT_SECONDS = 30
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -26,7 +30,8 @@ def _written(run: RunFolder) -> set[Path]:
     files = {path for folder in (run.snapshots, run.audit, *partial) for path in _files(folder)}
     files |= {run.rows("train"), run.rows("test"), *run.private.glob(run.source_log("*").name)}
     files |= {run.pairs("train"), run.pairs("test"), run.demonstrations, run.model_rows}
-    return files | {*run.path.glob(PREFIX + "*"), run.checkpoint, run.log, run.coins}
+    files |= {run.checkpoint, run.log, run.coins, run.private_config}
+    return files | set(run.path.glob(PREFIX + "*"))
 
 
 def require_no_links(root: RunFolder, runs: Sequence[RunFolder]) -> None:
@@ -73,6 +78,12 @@ class Transaction:
         if self._area.exists():
             shutil.rmtree(self._area)
 
+    def settle(self) -> None:
+        """Finish what a killed process committed, or else remove the rows that it had staged."""
+        if self.is_committed:
+            self.finish()
+        self.discard()
+
     def commit(self, runs: Sequence[RunFolder], kept: Collection[Path]) -> None:
         """Of what training wrote in `runs`, only the files in `kept` stay."""
         written = {path for run in runs for path in _written(run) if path.exists()}
@@ -106,3 +117,24 @@ class Transaction:
             flush_folder(folder)
         self._commit.unlink()
         self.discard()
+
+
+def finish_deletion(folder: RunFolder) -> None:
+    """Wait for a committed change to the run's files, or finish it if its process was killed.
+
+    The change may be to the run that this is a seed of.
+    """
+    deadline = time.monotonic() + COMMIT_SECONDS
+    for each in (folder, RunFolder(folder.path.resolve().parent)):
+        transaction = Transaction(each)
+        while transaction.is_committed:
+            try:
+                with each.locked(wait=0.05):
+                    transaction.settle()
+            except BusyError:
+                if time.monotonic() > deadline:
+                    raise
+            except OSError as error:
+                raise UserError(
+                    f"a change to {each.path} cannot be finished: {error.strerror}"
+                ) from error

@@ -1,0 +1,57 @@
+"""The keys that name people, which a run keeps in private/ and not in its config.yaml."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.stored import read_json
+
+# Where they are kept, from the run's folder. It stands in config.yaml as their value, so that a
+# copy of that file cannot silently train on people who were excluded.
+PRIVATE_CONFIG = "private/config.json"
+# A batch's file is often named after its person.
+PRIVATE_KEYS = ("exclude_users", "roster", "data.added")
+
+
+def take_private_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """Move the private keys that are set out of `values`, and return them."""
+    taken = {}
+    for key, section, name in _private_keys(values):
+        if section[name]:
+            taken[key], section[name] = section[name], PRIVATE_CONFIG
+    return taken
+
+
+def restore_private_keys(values: dict[str, Any], config_file: Path | None) -> None:
+    """Put the private keys of the run whose config this is back into `values`."""
+    for key, section, name in _private_keys(values):
+        if section[name] != PRIVATE_CONFIG:
+            continue
+        if config_file is None or not (config_file.parent / PRIVATE_CONFIG).is_file():
+            raise UserError(
+                f"{key} is kept in the run's {PRIVATE_CONFIG}, which is not beside this config: "
+                f"train from the config.yaml in the run's own folder, or set {key} yourself"
+            )
+        section[name] = read_json(config_file.parent / PRIVATE_CONFIG, **{key: list})[key]
+
+
+def drop_private_keys(values: dict[str, Any]) -> None:
+    """Give the keys that are kept in private/ their defaults."""
+    for _, section, name in _private_keys(values):
+        if section[name] == PRIVATE_CONFIG:
+            del section[name]
+
+
+def _private_keys(values: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each one that `values` has, with the section that holds it and its name there."""
+    for key in PRIVATE_KEYS:
+        *parents, name = key.split(".")
+        try:
+            section = functools.reduce(operator.getitem, parents, values)
+        except (KeyError, TypeError):
+            continue
+        if isinstance(section, dict) and name in section:
+            yield key, section, name

@@ -1,0 +1,69 @@
+"""Takes forgotten people's ids out of a config, and finds them in other text."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+from trl_unlearn.configs.loading import Config
+from trl_unlearn.core.people import Forgotten
+
+FILE_KEYS = ("path", "test_path", "demonstrations")
+REMOVED_PATH = "path_removed_by_forget"
+# An id is looked for among runs of up to this many words and separators.
+LONGEST_ID = 24
+
+
+def mentions(text: str, forgotten: Forgotten, *, short_ids: bool = False) -> bool:
+    """Return whether `text` spells a forgotten id as whole words, in the usual letter cases.
+
+    An id such as `7` or `a` is in much text by chance, and counts only with `short_ids`.
+    """
+    if not forgotten.hashes:
+        return False
+    words = re.findall(r"[^\W\d_]+|\d+|.", text, re.DOTALL)
+    phrases = {
+        phrase
+        for start in range(len(words))
+        for phrase in itertools.accumulate(words[start : start + LONGEST_ID])
+        if short_ids or len(phrase) >= (5 if phrase.isdecimal() else 3)
+    }
+    spellings = {case(each) for each in phrases for case in (str, str.lower, str.upper, str.title)}
+    return not forgotten.hashes.isdisjoint(forgotten.hashes_of(spellings))
+
+
+def unnamed(config: Config, forgotten: Forgotten) -> Config:
+    """Return the config as a run stores it once it has forgotten these people.
+
+    The run has its own copy of each file, so it does not need a path that names one of them.
+    """
+    if not forgotten.hashes:
+        return config
+    values = config.model_dump()
+    values["exclude_users"] = [user for user in config.exclude_users if user not in forgotten]
+    if values.get("roster"):
+        values["roster"] = [None if u and u in forgotten else u for u in values["roster"]]
+    for key, section, name in _texts(values):
+        if name in FILE_KEYS and ".kwargs." not in key:
+            path, is_batch = PurePath(section[name]), key.startswith("data.added.")
+            if mentions(str(path), forgotten) or (
+                is_batch and mentions(path.stem, forgotten, short_ids=True)
+            ):
+                section[name] = REMOVED_PATH
+    return config.model_validate(values)
+
+
+def keys_that_mention(config: Config, forgotten: Forgotten) -> list[str]:
+    """Return the keys that the user set to a text with a forgotten id in it."""
+    values = config.model_dump(exclude_defaults=True, exclude={"roster", "exclude_users"})
+    return [key for key, section, name in _texts(values) if mentions(section[name], forgotten)]
+
+
+def _texts(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each text's dotted key, with the mapping or list that holds it and its name there."""
+    for name, value in section.items() if isinstance(section, dict) else enumerate(section):
+        if isinstance(value, str):
+            yield f"{prefix}{name}", section, name
+        elif isinstance(value, dict | list):
+            yield from _texts(value, f"{prefix}{name}.")
