@@ -48,8 +48,10 @@ class Data(Section):
     """The preference file. Null trains on generated data."""
     test_path: str | None = None
     """Held-out preferences. A file without them is trained on but not evaluated."""
-    user_column: str = "user_id"
-    """The column, or NPZ array, that says who gave each vote."""
+    test_is_public: bool = False
+    """The held-out votes need no protection, so a private run's metrics are exact and free."""
+    user_column: str | None = "user_id"
+    """The column, or NPZ array, that says who gave each vote. Null says that the file has none."""
     generate: Generate = Generate()
 
 

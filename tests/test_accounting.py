@@ -143,6 +143,8 @@ def test_secret_draws_follow_no_seed():
         torch.manual_seed(0)
         np.random.seed(0)
         secret = seeding.secret_generator()
-        assert secret.bit_generator.seed_seq.entropy.bit_length() > 128
+        state = secret.bit_generator.state
+        assert ("ChaCha" in state["bit_generator"], state["state"]["rounds"]) == (True, 20)
+        assert np.count_nonzero(state["state"]["keysetup"]) == 8  # All 256 bits are filled.
         draws.add(secret.random())
     assert len(draws) == 2

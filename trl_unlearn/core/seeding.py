@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from randomgen import ChaCha
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
@@ -41,5 +42,8 @@ class Dice:
 
 
 def secret_generator() -> np.random.Generator:
-    """For the draws that privacy rests on. Its seed and state must never be stored or shown."""
-    return np.random.default_rng(secrets.randbits(256))
+    """Return a ChaCha20 generator with a key from the system, for the draws that privacy rests on.
+
+    Its key and state must never be stored or shown.
+    """
+    return np.random.Generator(ChaCha(key=secrets.randbits(256), rounds=20))
