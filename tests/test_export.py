@@ -247,7 +247,12 @@ def test_the_command_and_its_refusals(command, tmp_path, monkeypatch):
     assert "pt2 or onnx" in command("export", run / "seed_0", "--format", "zip")[2]
     status, out, _ = command("export", run / "seed_0", "--out", "shipped", "--json")
     assert (status, json.loads(out)) == (0, {"folder": "shipped"})
-    assert {path.name for path in (tmp_path / "shipped").iterdir()} == {"README.md", "policy.pt2"}
+    assert {path.name for path in (tmp_path / "shipped").iterdir()} == {
+        "README.md",
+        "policy.pt2",
+        "export.json",
+        "checksums.json",
+    }
     assert "not an empty folder" in command("export", run / "seed_0", "--out", "shipped")[2]
     with pytest.raises(RunError, match="cannot write"):
         export(run / "seed_0", out="shipped/README.md/inside")

@@ -32,7 +32,7 @@ def chain(tmp_path):
 
 def test_forget_names_what_is_out_of_date_and_later_rebuilds_it(chain, train, command):
     reward, agent, last = chain
-    assert json.loads((agent / "built_from.json").read_text())[0]["key"] == "reward.run"
+    assert json.loads((agent / "built_from.json").read_text())["links"][0]["key"] == "reward.run"
     before = contents(agent)
     status, output, _ = command("forget", reward, "--user", "1", "--retrain", "-q")
     assert (status, str(agent) in output, str(last) in output) == (0, True, True)

@@ -4,12 +4,15 @@ import json
 import logging
 import os
 import re
+import secrets
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from trl_unlearn.api import lineage
 from trl_unlearn.api.export_contents import write_model
+from trl_unlearn.api.export_records import MANIFEST, OvertakenError, before_any_receipt, recording
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.receipts import all_exact, privacy_total, read_receipt, receipt_files
 from trl_unlearn.api.runs import only_seed, open_run, parent_run, read_model
@@ -20,12 +23,16 @@ from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import replacing
 from trl_unlearn.core.state import State
+from trl_unlearn.core.stored import seal_folder, write_json
+from trl_unlearn.core.version import VERSION
 from trl_unlearn.exporting.cards import History, model_card
 from trl_unlearn.training.run_folder import RunFolder, enclosing_run
 
 logger = logging.getLogger(__name__)
 
 FORMATS = ("pt2", "onnx")
+# An export that a deletion overtakes begins again, with the new model.
+ATTEMPTS = 3
 
 
 def export(
@@ -43,28 +50,40 @@ def export(
     """
     if (format := str(format).lower()) not in FORMATS:
         raise UserError(f"the format should be {' or '.join(FORMATS)}, not {format!r:.40}")
+    for _ in range(ATTEMPTS):
+        with suppress(OvertakenError):
+            return _export(run, out, format, Provided(network=network))
+    raise UserError(f"{run} keeps being changed by another process: export it once that is done")
+
+
+def _export(
+    run: str | os.PathLike[str], out: str | os.PathLike[str] | None, format: str, provided: Provided
+) -> Path:
     folder, config = open_run(run, {"device": "cpu"})
     own = only_seed(folder, config)
     own.require_no_export()
-    # Before the model, so that the card never claims a deletion that the model lacks.
-    history = _history(own, config)
-    model = read_model(own)
-    target = _default_place(folder, model) if out is None else Path(out).expanduser()
-    if target.suffix.lower()[1:] in FORMATS:
-        raise UserError(f"{target} would be a folder: name one, and choose the file with --format")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} exists and is not an empty folder: delete it, or choose another")
-    if inside := enclosing_run(target):
-        logger.warning("%s is inside the run %s, but `forget` will not reach it", target, inside)
+    whole = parent_run(own) or own
+    revision = lineage.revision_of(whole)  # First, so that any later deletion is noticed.
+    history, model = _history(own, config), read_model(own)
+    target = _default_place(folder) if out is None else Path(out).expanduser()
+    _require_free(target)
+    token = secrets.token_hex(16)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(target.resolve()) as staged:
-            staged.mkdir()
-            usage = write_model(own, config, model, Provided(network=network), format, staged)
-            if "privacy" in model:
-                account = model["privacy"] | ({"refits": history.refits} if history.refits else {})
-                (staged / "privacy.json").write_text(json.dumps(account, indent=2) + "\n")
-            (staged / "README.md").write_text(model_card(model, history, usage), encoding="utf-8")
+        # The locks are let go after the folder has taken its place.
+        with recording(own, target, token, revision) as date, ExitStack() as locks:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target.resolve()) as staged:
+                staged.mkdir()
+                usage = write_model(own, config, model, provided, format, staged)
+                if "privacy" in model:
+                    refits = {"refits": history.refits} if history.refits else {}
+                    account = json.dumps(model["privacy"] | refits, indent=2)
+                    (staged / "privacy.json").write_text(account + "\n")
+                write_json(staged / MANIFEST, {"token": token, "date": date, "version": VERSION})
+                seal_folder(staged)  # Before the card, which its owner may add to.
+                card = model_card(model, history, usage)
+                (staged / "README.md").write_text(card, encoding="utf-8")
+                locks.enter_context(before_any_receipt(own, whole, revision))
     except OSError as error:
         raise RunError(f"cannot write {target}: {error.strerror or error}") from error
     for warning in history.warnings:
@@ -72,12 +91,33 @@ def export(
     return target
 
 
-def _default_place(folder: RunFolder, model: State) -> Path:
-    """Outside the whole run. Scripts expect a seed's text model beside that seed."""
+def _require_free(target: Path) -> None:
+    if target.suffix.lower()[1:] in FORMATS:
+        raise UserError(f"{target} would be a folder: name one, and choose the file with --format")
+    if inside := _outermost(target):
+        raise UserError(
+            f"{target} is inside {inside}, which must hold no old model after a deletion: "
+            "choose a folder outside every run and sweep"
+        )
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder: delete it, or choose another")
+
+
+def _outermost(path: Path) -> Path | None:
+    """Find the outermost run or sweep that a path is part of."""
+    for place in (*reversed(path.resolve().parents), path.resolve()):
+        # Other tools have a sweep.json too.
+        is_sweep = (place / "sweep.json").is_file() and any(place.glob("run_*/config.yaml"))
+        if is_sweep or enclosing_run(place):
+            return place
+    return None
+
+
+def _default_place(folder: RunFolder) -> Path:
+    """Name a folder beside the whole run or sweep, as in `grid-run_3-seed_0-export`."""
     path = folder.path.resolve()
-    if parent_run(folder) and "tune" not in model:
-        return Path(f"{path.parent}-{path.name}-export")
-    return Path(f"{path}-export")
+    top = _outermost(path) or path
+    return Path("-".join([str(top), *path.relative_to(top).parts, "export"]))
 
 
 def _paid_by(own: RunFolder, parents: Sequence[lineage.Parent]) -> State | None:

@@ -22,7 +22,9 @@ from trl_unlearn.api.runs import only_seed, open_run, parent_run, seed_folders
 from trl_unlearn.configs.loading import Config, to_yaml
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing, write_text
+from trl_unlearn.core.format_1.lineage import links_record
 from trl_unlearn.core.state import load_state
+from trl_unlearn.core.stored import damaged, read_json, write_json
 from trl_unlearn.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -74,23 +76,20 @@ class Parent(NamedTuple):
 
 
 def built_from(folder: RunFolder) -> list[Link]:
-    try:
-        return LINKS.validate_json(folder.built_from.read_bytes())
-    except FileNotFoundError:
+    if not folder.built_from.exists():
         return []
+    try:
+        return LINKS.validate_python(read_json(folder.built_from, links_record)["links"])
     except ValidationError as error:
-        raise UserError(f"{folder.built_from} is damaged: {error.errors()[0]['msg']}") from None
+        raise damaged(folder.built_from, error.errors()[0]["msg"]) from None
 
 
 def read_notes(parent: RunFolder) -> list[tuple[str, Way]]:
     """Each token, with the way to a child that has it. A copy of a child has the same."""
-    notes = []
-    for path in sorted(parent.used_by.glob("*.json")):
-        try:
-            notes.append((path.stem.partition("-")[0], Way.model_validate_json(path.read_bytes())))
-        except ValidationError as error:
-            raise UserError(f"{path} is damaged: {error.errors()[0]['msg']}") from None
-    return notes
+    return [
+        (path.stem.partition("-")[0], Way(**read_json(path, relative=str, absolute=str)))
+        for path in sorted(parent.used_by.glob("*.json"))
+    ]
 
 
 def find_parents(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Parent]:
@@ -173,11 +172,12 @@ def register(parents: Sequence[Parent], child: RunFolder) -> None:
     for link, parent in parents:
         if parent is None:
             continue
-        way = Way.between(parent, child).model_dump_json()
+        way = Way.between(parent, child)
+        name = f"{link.token}-{_digest(way.model_dump_json())}.json"
         try:
             parent.make_private()
             parent.used_by.mkdir(exist_ok=True)
-            write_text(parent.used_by / f"{link.token}-{_digest(way)}.json", way)
+            write_json(parent.used_by / name, way.model_dump())
         except OSError as error:
             logger.warning(
                 "%s cannot be written (%s), so `forget` there will not name this run",
@@ -193,7 +193,7 @@ def record(parents: Sequence[Parent], folder: RunFolder, staged: RunFolder | Non
         for link, parent in parents
     ]
     if links or folder.built_from.exists():
-        write_text((staged or folder).built_from, LINKS.dump_json(links, indent=2).decode() + "\n")
+        write_json((staged or folder).built_from, {"links": LINKS.dump_python(links)})
 
 
 def copy_rewards(sources: Mapping[str, Path], folder: RunFolder) -> None:
