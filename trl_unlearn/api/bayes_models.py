@@ -12,8 +12,9 @@ from trl_unlearn.api.bayes_data import Source, admitted, feature_columns, labell
 from trl_unlearn.api.bayes_plans import network_maker
 from trl_unlearn.api.bayes_requests import model_kinds
 from trl_unlearn.api.machine import resolve_device
+from trl_unlearn.api.models import read_whole_model
 from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.runs import read_model, seed_folders
+from trl_unlearn.api.runs import seed_folders
 from trl_unlearn.bayes.models import Model
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
@@ -31,7 +32,8 @@ from trl_unlearn.training.run_folder import RunFolder
 
 def _read(folder: RunFolder, config: BayesConfig, provided: Provided) -> Model:
     device = resolve_device(config.device)
-    return Model.from_state(read_model(folder), network_maker(config, provided, device), device)
+    make_network = network_maker(config, provided, device)
+    return Model.from_state(read_whole_model(folder), make_network, device)
 
 
 class BayesModel:

@@ -1,4 +1,4 @@
-"""What an agent's model file says of its network, and the way back from that to a network."""
+"""Reads a stored model, describes an agent's network, and builds one from that description."""
 
 from collections.abc import Sequence
 
@@ -14,11 +14,24 @@ from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import read_model
 from trl_unlearn.configs.dqn import DqnConfig, Network
 from trl_unlearn.core.interfaces import Policy
+from trl_unlearn.core.personal import ROWS_APART, personal_parts
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, as_arrays, copy_into
 from trl_unlearn.forgetting.codes import TablePolicy
 from trl_unlearn.ops.slabs import Cover
+from trl_unlearn.training.model_files import load_model
 from trl_unlearn.training.run_folder import RunFolder
+
+
+def read_whole_model(folder: RunFolder) -> State:
+    """Read a run's or an export's model, with the parts that a run keeps under private/."""
+    read_model(folder, tensors=False)  # It says why, if there is no model yet.
+    return load_model(folder)
+
+
+def personal_contents(model: State) -> list[str]:
+    """Describe the people's rows that a whole model cannot work without. Most have none."""
+    return list(model.get(ROWS_APART) or personal_parts(model))
 
 
 def describe_model(config: DqnConfig, codecs: Codecs) -> State:
@@ -61,8 +74,12 @@ def averaged_policy(model: State, provided: Provided, device: torch.device) -> A
 def load_policy(
     folder: RunFolder, provided: Provided, device: torch.device
 ) -> tuple[Policy, Codecs]:
-    """Under any gate that it shipped with, so its action may be `ASK`."""
-    model = read_model(folder)
+    """Load an agent's policy, under any gate that it has, so its action may be `ASK`."""
+    return policy_of(read_whole_model(folder), provided, device)
+
+
+def policy_of(model: State, provided: Provided, device: torch.device) -> tuple[Policy, Codecs]:
+    """As `load_policy`, from a whole model that is already read."""
     codecs = Codecs.from_description(model["spaces"])
     policy = _ungated(model, provided, device)
     if "gate" in model:

@@ -4,6 +4,7 @@ from trl_unlearn.core.interfaces import Readings
 from trl_unlearn.core.state import State, save_state
 from trl_unlearn.core.version import FORMAT_VERSION
 from trl_unlearn.training.events import EventLog
+from trl_unlearn.training.model_files import save_model
 from trl_unlearn.training.run_folder import RunFolder
 
 
@@ -50,7 +51,7 @@ class Recorder:
         if self._withheld:
             self._events.write(step, Readings(self._withheld))
             self._withheld = {}
-        save_state(self._folder.model, version | model)
+        save_model(self._folder, model)
         progress = {"step": step, "finished": finished, "model_step": model["step"]}
         self._folder.write_summary(
             self._facts | facts | progress | {"metrics": dict(sorted(self.metrics.items()))}

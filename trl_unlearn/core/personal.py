@@ -1,0 +1,95 @@
+"""Which parts of a model are people's rows, and how they are taken out of it and put back."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from trl_unlearn.core.state import State
+
+# The keys that lead to one value in a model.
+Place = tuple[str, ...]
+
+# What fewer people than this have in common may single one of them out.
+CROWD = 5
+# In a model whose rows were taken out, this entry describes them.
+ROWS_APART = "rows_apart"
+
+GATE = "the states in which the mentor or a demonstration chose an action, which its gate remembers"
+SLABS = "where the mentor's answers lie along each direction of its cover"
+TABLE = "the states that people were in, by which its table is keyed"
+LANDMARKS = "some of the states that people were in, which are its kernel's landmarks"
+POINTS = "inducing points that lie near single people's rows"
+
+
+def personal_parts(model: State) -> dict[str, list[Place]]:
+    """Find the values of a whole model that are people's rows, grouped by their description."""
+    parts: dict[str, list[Place]] = {}
+    for find in (_of_supervision, _of_planner, _of_frame):
+        for description, place in find(model):
+            parts.setdefault(description, []).append(place)
+    return parts
+
+
+def _of_supervision(model: State) -> Iterator[tuple[str, Place]]:
+    if "gate" in model and len(model["gate"]["actions"]):
+        # The metric comes from the same rows, and from two of them it is their difference.
+        yield from ((GATE, ("gate", name)) for name in ("observations", "actions", "metric"))
+        if "features.mean" in model.get("weights", ()):
+            yield from ((GATE, ("weights", f"features.{name}")) for name in ("mean", "scale"))
+    if model.get("method") == "hedge":
+        yield SLABS, ("weights", "claims")
+
+
+def _of_planner(model: State) -> Iterator[tuple[str, Place]]:
+    """A basis goes with its coefficients, which say what was done in each state."""
+    for stage, _expert, _rows, basis, *_ in model.get("stages", ()):
+        description = {"cells": TABLE, "kernel": LANDMARKS}.get(model["bases"][basis]["kind"])
+        for name in model["weights"] if description else ():
+            if name.startswith(f"bases.{basis}.") or name == f"greedy.{stage}.detail":
+                yield str(description), ("weights", name)
+
+
+def _of_frame(model: State) -> Iterator[tuple[str, Place]]:
+    if not (frame := model.get("frame")):
+        return
+    encoder = frame["encoder"]
+    codes = {f"the column {name!r}": ("columns", name) for name in encoder["columns"]}
+    for label, keys in (codes | {"the target": ("target",)}).items():
+        if (code := _at(encoder, keys)).get("is_personal"):
+            description = (
+                f"the mean and spread of {label}, which may come from fewer than {CROWD} people"
+                if code["kind"] == "number"
+                else f"values of {label} that may be those of fewer than {CROWD} people"
+            )
+            for name in sorted(code.keys() & {"values", "names", "centre", "factor"}):
+                yield description, ("frame", "encoder", *keys, name)
+    if "the inducing points" in frame["tuned"]:
+        yield POINTS, ("frame", "values", "points")
+
+
+def split(model: State) -> tuple[State, State]:
+    """Split a model into what may be shown and people's rows, which are empty for most."""
+    if not (parts := personal_parts(model)):
+        return model, {}
+    places = list(dict.fromkeys(place for own in parts.values() for place in own))
+    values = {str(at): _at(model, place) for at, place in enumerate(places)}
+    for place in places:
+        model = _with(model, place, None)
+    return model | {ROWS_APART: list(parts)}, {"places": places, "values": values}
+
+
+def rejoin(model: State, rows: State) -> None:
+    """Undo `split`, in place."""
+    del model[ROWS_APART]
+    for at, (*parents, key) in enumerate(rows["places"]):
+        _at(model, tuple(parents))[key] = rows["values"][str(at)]
+
+
+def _at(state: State, place: Place) -> Any:
+    return functools.reduce(operator.getitem, place, state)
+
+
+def _with(state: State, place: Place, value: Any) -> State:
+    first, rest = place[0], place[1:]
+    return state | {first: _with(state[first], rest, value) if rest else value}
