@@ -13,10 +13,12 @@ from scipy.spatial.distance import cdist
 import trl_unlearn
 from trl_unlearn.agents import neighbours
 from trl_unlearn.agents.gate import Gate, GatedPolicy
+from trl_unlearn.api.models import read_whole_model
 from trl_unlearn.core.interfaces import ASK
 from trl_unlearn.envs.track import Track
 from trl_unlearn.ops.asking import LEAST_STRETCH, Rates, inverse_spread, stretch_along
 from trl_unlearn.ops.slabs import HALVING_RATE, Cover, claims
+from trl_unlearn.training.run_folder import RunFolder
 
 ON_THE_TRACK = {"env.id": "trl_unlearn/Track-v0", "mentor.id": "env", "eval.every": 0}
 HEAVEN = {"env": {"id": "trl_unlearn/HeavenOrHell-v0", "kwargs": {"doors": 9, "heaven": 4}}}
@@ -190,7 +192,7 @@ def test_the_reference_learns_from_checks_and_remembers_the_rest(train, rule):
         "env.kwargs.dims=1",
         "hedge.cuts=256",
     )
-    told, model = answers(run), trl_unlearn.core.state.load_state(run / "model.safetensors")
+    told, model = answers(run), read_whole_model(RunFolder(run))
     assert told["is_check"].sum() == pytest.approx(1024**0.75, abs=40)
     assert len(model["gate"]["actions"]) == told["is_unfamiliar"].sum() < 40
     assert float(model["gate"]["radius"]) == pytest.approx(1 / 32)

@@ -11,11 +11,13 @@ from numpy.testing import assert_allclose
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.agents.bases import Gaussian
+from trl_unlearn.api.models import read_whole_model
 from trl_unlearn.api.planners import build_blueprint
-from trl_unlearn.core.state import as_arrays, load_state
+from trl_unlearn.core.state import as_arrays
 from trl_unlearn.envs import RandomRewardGrid
 from trl_unlearn.ops.kernels import gaussian_kernel
 from trl_unlearn.ops.ridge import Cells, Dense, tally
+from trl_unlearn.training.run_folder import RunFolder
 
 SMALL = {"size": 3, "dims": 2, "horizon": 3}
 GRID = {
@@ -99,7 +101,7 @@ def test_the_bonus_has_a_part_for_each_stage_and_is_not_shipped(train):
     how = {"source.kwargs.pay": [0, 1], "ratio": 3, "correction": {"bonus": 5, "ridge": 2}}
     settings = {"method": "tabular", "env.id": "ToyFork-v0", "steps": 20, "transfer": how}
     run = train(settings, {"planner": {"every": 20, "bonus": 3, "ridge": 1, "horizon": 2}})
-    model, plan = load_state(run / "model.safetensors"), as_arrays(job_state(run)["learner"])
+    model, plan = read_whole_model(RunFolder(run)), as_arrays(job_state(run)["learner"])
     blueprint = build_blueprint(model)
     bonus = blueprint.bonus(blueprint.designs(plan["bases"], np.zeros((1, 1), np.uint8)), plan)
 

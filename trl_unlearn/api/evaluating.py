@@ -13,10 +13,11 @@ from trl_unlearn.api.machine import resolve_device, using_threads
 from trl_unlearn.api.mentors import open_mentor
 from trl_unlearn.api.models import load_policy
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.run_configs import read_config
 from trl_unlearn.api.runs import open_run, seed_folders
 from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.bayes import BayesConfig
-from trl_unlearn.configs.loading import Config, load_config
+from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.mentor import Mentor
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.reward import RewardConfig
@@ -108,6 +109,6 @@ def _mentor_keys(folder: RunFolder, config: Config, provided: Provided) -> Mento
         return None
     standing_in = Provided(mentor=provided.mentor).as_overrides()
     found = {"mentor.run": config.mentor.run, "mentor.regret": False}
-    settings = load_config(folder.config, found, standing_in)
+    settings = read_config(folder, found, standing_in)
     assert isinstance(settings, ActingConfig)
     return settings.mentor

@@ -24,6 +24,7 @@ ATTEMPTS, PAUSE = 4, 0.05
 
 
 def waiting_rows(folder: RunFolder) -> Path:
+    """Return where new rows lie until their model is written."""
     return folder.model_rows.with_suffix(".next.safetensors")
 
 
