@@ -55,8 +55,8 @@ class Data(Section):
     """Held-out rows, in the same form."""
     target: str = "target"
     """The column to predict."""
-    user_column: str = "user_id"
-    """The column that says whose each row is."""
+    user_column: str | None = "user_id"
+    """The column that says whose each row is. Null says that the files have no ids."""
     ignore: list[str] = []
     """Columns that are not features."""
     categories: list[str] = []

@@ -22,8 +22,8 @@ class Mentor(Section):
     """Work in epochs of 1, 2, 4, ... steps, so that nothing depends on `steps`."""
     demonstrations: str | None = None
     """A table of `obs_0`... and `action`, whose rows count as answers."""
-    user_column: str = "user_id"
-    """The column of that table that says whose each row is."""
+    user_column: str | None = "user_id"
+    """The column of that table that says whose each row is. Null says that it has no ids."""
     regret: bool = False
     """Have the mentor play a copy of the environment alone, and log the difference in reward."""
     map: Annotated[list[int], Field(min_length=2, max_length=2)] = [0, -1]

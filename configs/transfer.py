@@ -27,8 +27,8 @@ class Source(Section):
     """Passed to the source."""
     path: str | None = None
     """A file of logged episodes, in place of an environment."""
-    user_column: str = "user_id"
-    """The column of that file that says whose each step is."""
+    user_column: str | None = "user_id"
+    """The column of that file that says whose each step is. Null says that it has no ids."""
     run: str | None = None
     """An earlier run, whose own steps stand in place of an environment."""
 

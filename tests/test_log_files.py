@@ -86,9 +86,9 @@ def test_without_ids_each_episode_is_a_person(read):
 def test_a_missing_user_column_is_pointed_out(read, caplog):
     read(CLEAN)
     assert not caplog.text
-    read(CLEAN.replace("user_id", "Patient"))
+    read(CLEAN.replace("user_id", "Kunde"))
     assert "each episode is a person" in caplog.text
-    assert "if one of ['patient'] says who" in caplog.text
+    assert "if one of ['kunde'] says who" in caplog.text
 
 
 def test_a_point_beside_decimal_commas_is_not_guessed_at(read):

@@ -207,10 +207,8 @@ def test_a_bad_file_names_the_place_and_the_cause(read, name, content, cause):
 
 
 def test_privacy_for_users_needs_their_column(train, tmp_path):
-    (tmp_path / "a.jsonl").write_text(GOOD.replace("}", ', "worker": 1}'))
-    with pytest.raises(
-        UserError, match=r"set data\.user_column to one of chosen, rejected, worker"
-    ):
+    (tmp_path / "a.jsonl").write_text(GOOD.replace("}", ', "wer": 1}'))
+    with pytest.raises(UserError, match=r"set data\.user_column to one of chosen, rejected, wer"):
         train("reward_text", {"data.path": tmp_path / "a.jsonl", "privacy.unit": "user"})
 
 

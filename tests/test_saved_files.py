@@ -183,8 +183,8 @@ def test_one_person_spelt_in_two_ways_is_refused(saved, read, twin):
     ("read", "old", "new", "warning"),
     [
         (votes, "007", "1.23457E+11", "a spreadsheet has rounded"),
-        (votes, "user_id", "UserId", "if 'userid' says who"),
-        (table, "user_id", "UserId", "if 'userid' says who"),
+        (votes, "007", "B", "differ only in spelling, such as 'B', 'b'"),
+        (table, "007", "B", "differ only in spelling, such as 'B', 'b'"),
     ],
 )
 def test_doubtful_ids_are_pointed_out(saved, caplog, read, old, new, warning):
@@ -316,8 +316,8 @@ def test_a_runs_file_that_is_newer_or_lacks_an_entry_is_named(tmp_path):
     save_state(path := tmp_path / "model.safetensors", {"format_version": 1})
     with pytest.raises(UserError, match=r"model\.safetensors is damaged .*it has no 'step'"):
         load_state(path)["step"]
-    save_state(path, {"format_version": 2})
-    with pytest.raises(UserError, match=r"has format 2, .* upgrade trl_unlearn"):
+    save_state(path, {"format_version": 3})
+    with pytest.raises(UserError, match=r"has format 3, .* upgrade trl_unlearn"):
         load_state(path)
 
 

@@ -24,6 +24,12 @@ from trl_unlearn.core.interfaces import Readings
 from trl_unlearn.core.people import Admits
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.core.table import Table
+from trl_unlearn.data.ids import (
+    check_exclusions,
+    require_ids_in_both_or_neither,
+    require_none_passed_over,
+    settle_ids,
+)
 from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.trainer import Schedule
 
@@ -47,7 +53,7 @@ def assemble_bayes(
     if resumed and is_started and config.unlearning.keep_rows:
         splits = stored_splits(config, resumed)
     else:
-        splits = _read_splits(config, source, admits)
+        splits = _read_splits(config, source, admits, is_new=not is_started)
     table, members = labelled(splits["train"]), []
     rows = hashlib.blake2b(splits["train"].prints.tobytes(), digest_size=16).hexdigest()
     if resumed and is_started:
@@ -91,26 +97,44 @@ def bayes_setup(
     return Setup(job, schedule, label, furnish, libraries)
 
 
-def _read_splits(config: BayesConfig, source: Source, admits: Admits) -> dict[str, Table]:
-    everyone = source.split("train")
-    assert everyone is not None
-    splits, listed = {"train": admitted(everyone, admits)}, set(everyone.users)
+def _read_splits(
+    config: BayesConfig, source: Source, admits: Admits, is_new: bool
+) -> dict[str, Table]:
+    train = source.split("train", is_new=is_new)
+    assert train is not None
+    test = source.split("test", kinds_of(train), is_new=is_new)
+    if is_new:
+        _settle(config, train, test, admits)
+    splits = {"train": admitted(train, admits)}
     if not splits["train"].has_target.any():
         raise UserError("there is no row with a target to train on")
-    if (test := source.split("test", kinds_of(everyone))) is not None:
+    if test is not None:
         splits["test"] = admitted(test, admits, is_test=True)
-        listed.update(test.users)
-    if unknown := [user for user in config.exclude_users if user not in listed]:
-        logger.warning("exclude_users names %r, who has no row", unknown[0])
     return {name: source.ready(each) for name, each in splits.items()}
+
+
+def _settle(config: BayesConfig, train: Table, test: Table | None, admits: Admits) -> None:
+    """Check the ids of both files against each other, and against those who are kept out."""
+    data = config.data
+    people = {(name := data.path or "the generated data"): set(train.users)}
+    if test is not None:
+        require_ids_in_both_or_neither(name, data.test_path, (train.is_named, test.is_named))
+        if test.is_named:
+            people[data.test_path or "its held-out rows"] = set(test.users)
+    lacks_ids = not train.is_named and None not in (data.path, data.user_column)
+    check_exclusions(name, config.exclude_users, set().union(*people.values()), lacks_ids)
+    settle_ids(people)
+    for path, users in people.items():
+        require_none_passed_over(path, users, admits)
 
 
 def _tell_of_the_data(config: BayesConfig, splits: dict[str, Table], model: Model) -> None:
     if config.data.path is None:
         logger.warning("there is no data.path, so the model trains on generated rows")
-    elif not splits["train"].is_named:
+    elif not splits["train"].is_named and config.data.user_column is not None:
         logger.warning(
-            "%s has no column %r, so each row is a person, named by its number from 0",
+            "%s has no column %r, so each row is a person, whom `forget --by-row` takes by its "
+            "number from 0",
             config.data.path,
             config.data.user_column,
         )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from trl_unlearn.configs.bayes import BayesConfig, Data
+from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing
 from trl_unlearn.core.interfaces import Array
@@ -55,12 +55,14 @@ class Source:
         where = folder.backbone.absolute() if folder and is_stored else reward.backbone
         return Embedder(where, reward.max_length, self._device)
 
-    def split(self, name: str, like: tuple[Kinds, bool] | None = None) -> Table | None:
-        """The config's `train` or `test` rows, everyone's."""
+    def split(
+        self, name: str, like: tuple[Kinds, bool] | None = None, *, is_new: bool = False
+    ) -> Table | None:
+        """Return everyone's `train` or `test` rows. `is_new` says that training has not begun."""
         data, how = self._config.data, self._config.data.generate
         if data.path is not None:
             path = data.path if name == "train" else data.test_path
-            return None if path is None else self.read(path, like, name)
+            return None if path is None else self.read(path, like, "new" if is_new else "")
         if not self._config.has_votes:
             return generated.points(how.shape, how.seed, name, how.rows)
         made = how.seed, name, how.rows, max(2, how.rows // VOTES_PER_PERSON)
@@ -74,13 +76,14 @@ class Source:
     ) -> Table:
         """`like` says which of the columns are text, and whether the target is.
 
-        `role` may be train, or erased for rows that will be matched with the run's.
+        `role` is new for a file that a run is about to train on, which must not hide its ids, and
+        erased for rows that will be matched with the run's.
         """
         data, path = self._config.data, Path(file).expanduser()
-        user_column = column_name(data.user_column)
+        user_column, is_new = data.user_column and column_name(data.user_column), role == "new"
         if self._config.has_votes:
             texts = self._config.reward.backbone is not None
-            pairs = read_preferences(path, texts=texts, user_column=user_column)
+            pairs = read_preferences(path, texts=texts, user_column=user_column, seeks_users=is_new)
             if left_out := sum(pairs.counts.get(name, 0) for name in ("ties", "equal_pairs")):
                 logger.warning(
                     "%s: ties and pairs of equal responses are left out: %d", path, left_out
@@ -97,11 +100,10 @@ class Source:
             if self._target in (user_column, *ignore):
                 raise UserError("data.target is also data.user_column, or in data.ignore")
             kinds = like and like[0] | {self._target: like[1]}
-            table = read_features(
-                path, Layout(self._target, user_column, kinds, ignore, categories, role == "erased")
+            layout = Layout(
+                self._target, user_column, kinds, ignore, categories, role == "erased", is_new
             )
-        if role == "train" and not table.is_named and data.user_column != Data().user_column:
-            raise UserError(f"{path} has no column {data.user_column!r} (data.user_column)")
+            table = read_features(path, layout)
         return table
 
     def ready(self, table: Table) -> Table:
@@ -165,4 +167,4 @@ def _votes(pairs: Preferences) -> Table:
         prints = fingerprints(list(columns.values()))
     votes = mix(mix(prints[pairs.chosen], np.zeros(1, np.uint64)), prints[pairs.rejected])
     index = np.stack([pairs.chosen, pairs.rejected], 1)
-    return Table(columns, index, np.ones(len(pairs)), pairs.users, votes, pairs.is_named)
+    return Table(columns, index, np.ones(len(pairs)), pairs.users, votes, bool(pairs.is_named))

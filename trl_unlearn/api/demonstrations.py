@@ -6,11 +6,11 @@ import numpy as np
 
 from trl_unlearn.api.environments import Copies
 from trl_unlearn.configs.agents import ActingConfig
-from trl_unlearn.configs.mentor import Mentor
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Admits
 from trl_unlearn.data.demonstrations import read_demonstrations
+from trl_unlearn.data.ids import settle_ids
 from trl_unlearn.data.stored import load_log, save_log
 from trl_unlearn.training.run_folder import RunFolder
 
@@ -25,8 +25,9 @@ def find_demonstrations(
     if folder and folder.demonstrations.exists():
         return load_log(folder.demonstrations)
     path = Path(keys.demonstrations).expanduser()
-    needs_users = keys.user_column != Mentor().user_column or bool(config.exclude_users)
+    needs_users = keys.user_column is not None and bool(config.exclude_users)
     shown = read_demonstrations(path, targets.codecs, keys.user_column, needs_users, admits)
+    settle_ids({"roster": [*filter(None, config.roster or ())], str(path): shown.users})
     observations, (low, high) = shown.steps["observation"], targets.bounds().astype(np.float32)
     if len(outside := np.argwhere((observations < low) | (observations > high))):
         row, entry = outside[0]

@@ -4,17 +4,17 @@ import itertools
 
 import numpy as np
 
+from trl_unlearn.api.logged_data import stored_log
 from trl_unlearn.api.runs import only_seed, open_run, read_model
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import JOINS, Log
-from trl_unlearn.core.people import Roster, all_but, deal
+from trl_unlearn.core.people import NOBODY, Roster, all_but, deal
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.data.logs import unbroken
-from trl_unlearn.data.stored import load_log
 from trl_unlearn.forgetting.snapshots import Snapshots, stops
 from trl_unlearn.training.run_folder import RunFolder
 
@@ -32,9 +32,11 @@ def steps_of_run(run: str) -> tuple[Log, Codecs]:
         raise UserError(f"{folder.path} has no private/ folder, which held its steps")
     codecs, config = Codecs.from_description(model["spaces"]), config.for_each_seed()[0]
     if isinstance(config, LoggedConfig):
-        log = load_log(folder.log)
+        log = stored_log(config, folder)
         steps = {name: column for name, column in log.steps.items() if name != JOINS}
-        return Log(log.users, steps), codecs
+        if log.is_named is False:  # Its episodes' numbers would name the new run's people.
+            return Log([], steps | {"user": np.full(len(log), NOBODY)}, False), codecs
+        return Log(log.users, steps, log.is_named), codecs
     roster = Roster(config.roster, all_but(config.exclude_users, folder.read_forgotten()))
     if isinstance(config, ShardedConfig):
         return _joined(_of_shards(folder, config, model, roster)), codecs

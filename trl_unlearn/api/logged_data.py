@@ -1,18 +1,22 @@
 """Where a logged run's steps come from: its own copy, the user's file, or random play."""
 
 import logging
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from trl_unlearn.api.environments import Copies
-from trl_unlearn.configs.sharded import Added, LoggedConfig, LoggedData
+from trl_unlearn.configs.sharded import Added, LoggedConfig
 from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.format_1.ids import file_confirms
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Admits, Queue, Roster
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs
-from trl_unlearn.data.ids import check_ids
+from trl_unlearn.data.id_columns import USUAL_COLUMN
+from trl_unlearn.data.ids import check_exclusions, require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.training.lane import Lane, Step
@@ -29,23 +33,41 @@ def find_log(
         return load_log(folder.log)
     if folder and folder.model.exists():
         raise UserError(f"{folder.log} is missing")
-    absent = set(config.exclude_users)
+    data, met = config.data, set[str]()
+    batches = [added for added in data.added if added.path is not None]
 
-    def admits_and_notes(user: str) -> bool:
-        absent.discard(user)
-        return admits(user)
+    def notes(user: str) -> bool:
+        met.add(user)
+        # The first batch may be left with no one, as long as a later one is not.
+        return bool(batches) or admits(user)
 
-    # The first batch may be left with no one, as long as a later one is not.
-    log = _first_batch(
-        config, (lambda _user: True) if config.data.added else admits_and_notes, spaces
-    )
-    for added in config.data.added:
-        codecs = spaces.codecs if spaces else spaces_of(log, config.data.actions or MAX_ACTIONS)
+    log = _first_batch(config, notes, spaces)
+    for added in batches:
+        codecs = spaces.codecs if spaces else spaces_of(log, data.actions or MAX_ACTIONS)
         log = with_batch(log, read_batch(config, added, codecs), config, added)
-    if config.data.added and not len(log := log.only(admits_and_notes)):
+    source, is_numbered = data.path or "the generated log", not log.is_named
+    met.update(log.users)
+    check_exclusions(
+        source, config.exclude_users, met, is_numbered and data.user_column is not None
+    )
+    require_none_passed_over(source, met, admits)
+    if batches and not len(log := log.only(admits)):
         raise UserError("exclude_users leaves no one in the log")
-    if absent and config.data.path is not None:
-        logger.warning("%s has no %.200s of exclude_users", config.data.path, sorted(absent))
+    return log
+
+
+def stored_log(config: LoggedConfig, folder: RunFolder) -> Log:
+    """Load the run's copy. If it does not say whether its ids are real, the config or file may."""
+    log, data = load_log(folder.log), config.data
+    if log.is_named is not None:
+        return log
+    if data.path is None or data.user_column not in (USUAL_COLUMN, None):
+        return replace(log, is_named=True)
+    with suppress(UserError):
+        path = Path(data.path).expanduser()
+        filed = read_log(path, user_column=USUAL_COLUMN, needs_users=True, admits=bool, codecs=None)
+        if file_confirms(log, filed):
+            return replace(log, is_named=True)
     return log
 
 
@@ -55,7 +77,6 @@ def _first_batch(config: LoggedConfig, admits: Admits, spaces: Copies | None) ->
         return read_log(
             Path(data.path).expanduser(),
             user_column=data.user_column,
-            needs_users=data.user_column != LoggedData().user_column,
             admits=admits,
             codecs=spaces.codecs if spaces else None,
             actions=data.actions,
@@ -69,21 +90,39 @@ def _first_batch(config: LoggedConfig, admits: Admits, spaces: Copies | None) ->
     return log
 
 
-def read_batch(config: LoggedConfig, added: Added, codecs: Codecs) -> Log:
-    """Everyone's. It needs ids, since episodes counted from 0 would name the earlier people."""
-    return read_log(
+def read_batch(
+    config: LoggedConfig, added: Added, codecs: Codecs, admits: Admits = lambda _user: True
+) -> Log:
+    """Read everyone's rows, and refuse another spelling of someone whom `admits` keeps out.
+
+    A batch needs ids, since episodes counted from 0 would name the earlier people.
+    """
+    assert added.path is not None
+    if config.data.user_column is None:
+        raise _cannot_grow(added)
+    batch = read_log(
         Path(added.path).expanduser(),
         user_column=config.data.user_column,
         needs_users=True,
         admits=lambda _user: True,
         codecs=codecs,
     )
+    require_none_passed_over(added.path, batch.users, admits)
+    return batch
 
 
 def with_batch(log: Log, batch: Log, config: LoggedConfig, added: Added) -> Log:
-    joined = log.followed_by(batch, config.round_at(added.step))
-    check_ids(f"{added.path}, with the earlier episodes,", set(joined.users))
-    return joined
+    if log.is_named is False:
+        raise _cannot_grow(added)
+    settle_ids({str(added.path): batch.users, "the earlier episodes": log.users})
+    return log.followed_by(batch, config.round_at(added.step))
+
+
+def _cannot_grow(added: Added) -> UserError:
+    return UserError(
+        f"{added.path} cannot join a log without ids, in which a deletion would miss its people: "
+        "train on files that all have a column of ids"
+    )
 
 
 def _random_play(copies: Copies, episodes: int, max_steps: int) -> Log:

@@ -1,16 +1,26 @@
 """Where a reward run's pairs come from: its own copy, the user's files, or the generator."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from trl_unlearn.api.machine import require_memory
 from trl_unlearn.api.segments import segment_preferences
-from trl_unlearn.configs.reward import Data, RewardConfig
+from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.format_1.ids import file_confirms
 from trl_unlearn.core.people import Admits
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.data import generated
+from trl_unlearn.data.id_columns import USUAL_COLUMN
+from trl_unlearn.data.ids import (
+    check_exclusions,
+    require_ids_in_both_or_neither,
+    require_none_passed_over,
+    settle_ids,
+)
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_preferences, save_preferences
 from trl_unlearn.training.run_folder import RunFolder
@@ -20,31 +30,93 @@ def _path(config: RewardConfig, split: str) -> str | None:
     return config.data.path if split == "train" else config.data.test_path
 
 
+def find_splits(
+    config: RewardConfig, folder: RunFolder | None, admits: Admits
+) -> dict[str, Preferences]:
+    """Return the `train` pairs and any `test` pairs, with the ids of both files settled."""
+    data = config.data
+    if folder and (folder.pairs("train").exists() or folder.model.exists()):
+        found = {split: find_pairs(config, split, folder, admits) for split in ("train", "test")}
+        return {split: pairs for split, pairs in found.items() if pairs is not None}
+    if data.path is None:
+        splits = {split: _generate(config, split) for split in ("train", "test")}
+    else:
+        splits = {each: _read(config, each) for each in ("train", "test") if _path(config, each)}
+    train, test = splits["train"], splits.get("test")
+    if test is not None and not (train.is_named and data.test_is_public):
+        named = bool(train.is_named), bool(test.is_named)
+        require_ids_in_both_or_neither(data.path, data.test_path, named)
+    people = {
+        _path(config, split) or "the generated data": set(pairs.owners)
+        for split, pairs in splits.items()
+        if split == "train" or (pairs.is_named and data.path)
+    }
+    lacks_ids = not train.is_named and data.user_column is not None
+    check_exclusions(
+        next(iter(people)), config.exclude_users, set().union(*people.values()), lacks_ids
+    )
+    settle_ids(people)
+    for path, users in people.items():
+        require_none_passed_over(path, users, admits)
+    return {split: _admitted(pairs, split, admits) for split, pairs in splits.items()}
+
+
 def find_pairs(
     config: RewardConfig, split: str, folder: RunFolder | None, admits: Admits
 ) -> Preferences | None:
     """`split` is train or test. Once a run has trained, the user's files are never read again."""
-    path = _path(config, split)
-    if path is None:
-        if config.data.path:
-            return None
-        made = _generate(config, split)
-        if not all(map(admits, set(made.users))) and not len(made := made.only(admits)):
-            raise UserError(f"no one would be left in the {split} pairs")
-        return made
+    if _path(config, split) is None:
+        return None if config.data.path else _admitted(_generate(config, split), split, admits)
     if folder and folder.pairs(split).exists():
         return load_preferences(folder.pairs(split))
     if folder and folder.model.exists():
         raise UserError(f"{folder.pairs(split)} is missing")
-    # Numbering the rows in place of a missing column would protect a vote, and not a person.
-    names_users = config.privacy.unit == "user" or config.data.user_column != Data().user_column
+    return _admitted(_read(config, split), split, admits)
+
+
+def _read(config: RewardConfig, split: str) -> Preferences:
     return read_preferences(
-        Path(path).expanduser(),
+        Path(str(_path(config, split))).expanduser(),
         texts=config.reward.backbone is not None,
         user_column=config.data.user_column,
-        needs_users=split == "train" and names_users,
-        admits=admits,
+        # Numbering the rows in place of a missing column would protect a vote, and not a person.
+        needs_users=split == "train" and config.privacy.unit == "user",
+        seeks_users=split == "train" or not config.data.test_is_public,
     )
+
+
+def _admitted(pairs: Preferences, split: str, admits: Admits) -> Preferences:
+    """A held-out row's number is not that of a training row."""
+    if (split == "test" and not pairs.is_named) or all(map(admits, set(pairs.owners))):
+        return pairs
+    if not len(rest := pairs.only(admits)):
+        raise UserError(f"no one would be left in the {split} pairs")
+    return rest
+
+
+def stored_pairs(config: RewardConfig, split: str, folder: RunFolder) -> Preferences:
+    """Load the run's copy. If it does not say whether its ids are real, the config or file may."""
+    pairs, column = load_preferences(folder.pairs(split)), config.data.user_column
+    if pairs.is_named is not None:
+        return pairs
+    if split == "train" and (config.privacy.unit == "user" or column != USUAL_COLUMN):
+        return replace(pairs, is_named=True)
+    with suppress(UserError):
+        path, texts = Path(str(_path(config, split))).expanduser(), isinstance(pairs.items, list)
+        filed = read_preferences(path, texts=texts, user_column=column, needs_users=True)
+        if file_confirms(pairs, filed):
+            return replace(pairs, is_named=True)
+    return pairs
+
+
+def remaining_pairs(
+    config: RewardConfig, split: str, folder: RunFolder, admits: Admits
+) -> Preferences:
+    """Return the run's copy of a file as it is after a deletion."""
+    pairs = stored_pairs(config, split, folder)
+    rest = _admitted(pairs, split, admits)
+    # Counts that were stored without their owners may include these people's.
+    return rest.only(bool) if pairs.is_named or split == "train" else rest
 
 
 def keep_pairs(config: RewardConfig, splits: dict[str, Preferences], folder: RunFolder) -> None:

@@ -11,11 +11,13 @@ from trl_unlearn.api.earlier_runs import steps_of_run
 from trl_unlearn.api.environments import Copies, require_same_spaces
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.configs.agents import AgentConfig
+from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.configs.transfer import Source
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.people import Admits
+from trl_unlearn.core.people import Admits, Forgotten, all_but
 from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.data.ids import require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.stored import load_log, save_log
 from trl_unlearn.envs.models import known_dynamics
@@ -66,9 +68,13 @@ def open_sources(
     codecs: Codecs,
     admits: Admits,
     folder: RunFolder | None,
+    log: Log | None = None,
 ) -> list[OpenSource]:
-    """Once a run has its copy of a log, the user's file or earlier run is never read again."""
-    opened = []
+    """Open each source. Once a run has its copy of a log, the original is never read again.
+
+    `log` is the target's, if the run learns from one.
+    """
+    opened, fresh = [], {}
     for number, (key, source) in enumerate(config.transfer.used.items()):
         experience: Copies | Log
         if key in environments:
@@ -78,10 +84,28 @@ def open_sources(
         elif folder and folder.model.exists():
             raise UserError(f"{folder.source_log(number)} is missing")
         else:
-            experience = _read(key, source, codecs, admits)
+            experience = _read(config, key, source, codecs, admits)
+            fresh[key] = experience.users
         estimator = _estimator(config, key, experience, targets, codecs)
         opened.append(OpenSource(number, key, experience, estimator))
+    if any(fresh.values()):
+        _settle_with_the_target(config, log, fresh)
     return opened
+
+
+def _settle_with_the_target(
+    config: AgentConfig, log: Log | None, sources: dict[str, list[str]]
+) -> None:
+    people = {"roster": [*filter(None, config.roster or ())]}
+    if isinstance(config, LoggedConfig) and log is not None:
+        if log.is_named is False and config.data.user_column is not None:
+            raise UserError(
+                f"{config.data.path} has no ids and a source has, so a deletion would miss a "
+                "person's episodes in it: give it a column of ids, or set data.user_column=null "
+                "if it holds none of the source's people"
+            )
+        people["data.path"] = log.users if log.is_named else []
+    settle_ids(people | sources)
 
 
 def keep_sources(sources: Sequence[OpenSource], folder: RunFolder) -> None:
@@ -91,12 +115,11 @@ def keep_sources(sources: Sequence[OpenSource], folder: RunFolder) -> None:
             save_log(folder.source_log(source.number), source.experience)
 
 
-def _read(key: str, source: Source, codecs: Codecs, admits: Admits) -> Log:
+def _read(config: AgentConfig, key: str, source: Source, codecs: Codecs, admits: Admits) -> Log:
     if source.path is not None:
         return read_log(
             Path(source.path).expanduser(),
             user_column=source.user_column,
-            needs_users=source.user_column != Source().user_column,
             admits=admits,
             codecs=codecs,
             source_key=key,
@@ -107,6 +130,7 @@ def _read(key: str, source: Source, codecs: Codecs, admits: Admits) -> Log:
     except UserError as error:
         raise UserError(f"{key}.run: {error}") from error
     require_same_spaces(theirs, source.run, codecs, "this run")
+    require_none_passed_over(source.run, log.users, all_but(config.exclude_users, Forgotten()))
     if not len(log := log.only(admits)):
         raise UserError(f"{source.run} has no steps but those of excluded people")
     return log

@@ -18,11 +18,13 @@ class Log:
     Demonstrations have only `observation`, `action` and `user`.
 
     An episode's steps follow one another, and episodes are numbered in order from 0. A log without
-    `users` is no one's.
+    `users` is no one's. Unless it `is_named`, its `users` are the numbers of the file's episodes,
+    and None says that this was not recorded.
     """
 
     users: list[str]
     steps: dict[str, Array]
+    is_named: bool | None = True
 
     def __len__(self) -> int:
         return len(self.steps["user"])
@@ -37,15 +39,21 @@ class Log:
             JOINS: np.full(len(batch), joins),
         }
         steps = {name: np.concatenate([first[name], second[name]]) for name in first}
-        return Log(list(places), steps)
+        return Log(list(places), steps, self.is_named)
 
     def only(self, admits: Admits) -> "Log":
         """Numbered afresh, as if the others' rows had not been in the file."""
         if not self.users:
             return self
         stays = np.array([admits(user) for user in self.users], bool)
-        rows = stays[self.steps["user"]]
+        return self.take(stays[self.steps["user"]])
+
+    def take(self, rows: Array) -> "Log":
+        """Return the marked rows, with nothing left of the others or of a batch that they made."""
         steps = {name: column[rows] for name, column in self.steps.items()}
+        users = [self.users[at] for at in np.unique(steps["user"]).tolist()]
         for name in steps.keys() & {"user", "episode"}:
             steps[name] = np.unique(steps[name], return_inverse=True)[1]
-        return Log([user for user, kept in zip(self.users, stays, strict=True) if kept], steps)
+        if JOINS in steps and not steps[JOINS].any():
+            del steps[JOINS]
+        return Log(users, steps, self.is_named)

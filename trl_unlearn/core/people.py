@@ -11,6 +11,7 @@ from typing import Any
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
+from trl_unlearn.core.spellings import WHOLE_FLOAT, likeness, usual_spellings
 
 NOBODY = -1
 
@@ -34,9 +35,9 @@ def parse_user(value: Any) -> str:
 def require_one_spelling(source: object, users: Collection[str]) -> None:
     """Exports that were joined may spell one person both ways, and half would be forgotten."""
     for user in users:
-        if user[:-2] in users and re.fullmatch(r"\d+[.,]0", user):
+        if (whole := WHOLE_FLOAT.fullmatch(user)) and whole[1] in users:
             raise UserError(
-                f"{source} has the ids {user[:-2]!r} and {user!r}: spell them alike if they are "
+                f"{source} has the ids {whole[1]!r} and {user!r}: spell them alike if they are "
                 "one person, and rename one if not"
             )
 
@@ -46,11 +47,13 @@ class Forgotten:
     """People known by a keyed hash alone. Without the key, no guess at an id can be checked.
 
     Some hashes may be under `other_keys`, those of the runs that this one was rebuilt for.
+    `likenesses` are hashes of what an id shares with its other spellings, where that is not the id.
     """
 
     key: str = field(default_factory=lambda: secrets.token_hex(32))
     hashes: frozenset[str] = frozenset()
     other_keys: frozenset[str] = frozenset()
+    likenesses: frozenset[str] = frozenset()
 
     def hashes_of(self, users: Collection[str]) -> set[str]:
         return {_keyed(key, user) for key in (self.key, *self.other_keys) for user in users}
@@ -58,14 +61,28 @@ class Forgotten:
     def __contains__(self, user: str) -> bool:
         return bool(self.hashes) and not self.hashes.isdisjoint(self.hashes_of([user]))
 
+    def resembles(self, user: str) -> bool:
+        """Whether this id, in some spelling, is that of someone who was forgotten."""
+        if not self.hashes:
+            return False
+        tried = self.hashes_of(usual_spellings(user) | {likeness(user)})
+        return not (self.hashes.isdisjoint(tried) and self.likenesses.isdisjoint(tried))
+
     def adding(self, users: Iterable[str]) -> "Forgotten":
-        return replace(self, hashes=self.hashes.union(_keyed(self.key, user) for user in users))
+        named = set(users)
+        alike = set(map(likeness, named)) - named
+        return replace(
+            self,
+            hashes=self.hashes.union(_keyed(self.key, user) for user in named),
+            likenesses=self.likenesses.union(_keyed(self.key, user) for user in alike),
+        )
 
     def joining(self, others: Iterable["Forgotten"]) -> "Forgotten":
-        hashes, keys = self.hashes, self.other_keys
+        hashes, keys, alike = self.hashes, self.other_keys, self.likenesses
         for other in others:
             hashes, keys = hashes | other.hashes, keys | other.other_keys | {other.key}
-        return Forgotten(self.key, hashes, keys - {self.key})
+            alike |= other.likenesses
+        return Forgotten(self.key, hashes, keys - {self.key}, alike)
 
 
 def _keyed(key: str, user: str) -> str:
@@ -73,9 +90,19 @@ def _keyed(key: str, user: str) -> str:
     return hashlib.blake2b(text, key=bytes.fromhex(key), digest_size=16).hexdigest()
 
 
+@dataclass(frozen=True)
+class Exclusions:
+    """Admits everyone but the people who are excluded or forgotten."""
+
+    excluded: frozenset[str]
+    forgotten: Forgotten
+
+    def __call__(self, user: str) -> bool:
+        return user not in self.excluded and user not in self.forgotten
+
+
 def all_but(excluded: Collection[str], forgotten: Forgotten) -> Admits:
-    named = frozenset(excluded)
-    return lambda user: user not in named and user not in forgotten
+    return Exclusions(frozenset(excluded), forgotten)
 
 
 @dataclass(frozen=True)

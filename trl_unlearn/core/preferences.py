@@ -29,22 +29,32 @@ class Exchange(NamedTuple):
 class Preferences:
     """`chosen` and `rejected` index `items`: distinct exchanges, or the rows of an array.
 
-    `counts` says what was met in the file, such as ties. Without `is_named`, a user
-    is a row's number.
+    `noted` lists whose each tie, equal pair and empty reply in the file was. Unless the file
+    `is_named`, a user is a row's number, and None says that this was not recorded.
     """
 
     items: list[Exchange] | Array
     chosen: Array
     rejected: Array
     users: list[str]
-    counts: dict[str, int] = field(default_factory=dict)
-    is_named: bool = True
+    noted: dict[str, list[str]] = field(default_factory=dict)
+    is_named: bool | None = True
 
     def __len__(self) -> int:
         return len(self.chosen)
 
+    @property
+    def counts(self) -> dict[str, int]:
+        return {name: len(users) for name, users in self.noted.items()}
+
+    @property
+    def owners(self) -> list[str]:
+        """Whose each row of the file was, with the ties and equal pairs that were left out."""
+        left_out = (*self.noted.get("ties", ()), *self.noted.get("equal_pairs", ()))
+        return [*self.users, *filter(None, left_out)]
+
     def only(self, admits: Admits) -> "Preferences":
-        """With no item that only the others voted on, and without `counts`, which have theirs."""
+        """Return what a file without the other people would give."""
         rows = [row for row, user in enumerate(self.users) if admits(user)]
         met = np.column_stack([self.chosen[rows], self.rejected[rows]]).ravel().tolist()
         places = {item: at for at, item in enumerate(dict.fromkeys(met))}
@@ -52,4 +62,8 @@ class Preferences:
         kept, old = list(places), self.items
         items = [old[at] for at in kept] if isinstance(old, list) else old[kept]
         users = [self.users[row] for row in rows]
-        return Preferences(items, chosen, rejected, users, {}, self.is_named)
+        # A note without an owner could be theirs, so that count goes.
+        noted = {
+            name: list(filter(admits, owners)) for name, owners in self.noted.items() if all(owners)
+        }
+        return Preferences(items, chosen, rejected, users, noted, self.is_named)

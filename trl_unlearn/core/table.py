@@ -50,12 +50,13 @@ class Table:
         """The rows that are marked, with nothing left of the others."""
         if stays.all():
             return self
-        is_used = np.zeros(self.index.max() + 1, bool)
-        is_used[self.index[stays]] = True
-        used = np.flatnonzero(is_used)
+        # In the order in which the rows use them, as a file of these rows alone would give.
+        used, firsts = np.unique(self.index[stays], return_index=True)
+        used, places = used[np.argsort(firsts)], np.zeros(self.index.max() + 1, np.int64)
+        places[used] = np.arange(len(used))
         return Table(
             {name: column[used] for name, column in self.columns.items()},
-            (is_used.cumsum() - 1)[self.index[stays]],
+            places[self.index[stays]],
             self.target[stays],
             list(itertools.compress(self.users, stays.tolist())),
             self.prints[stays],

@@ -46,6 +46,12 @@ def read_arrays(path: Path, names: set[str] | None = None) -> dict[str, Array]:
         raise UserError(f"cannot read {path}: {cause}") from error
 
 
+def array_names(path: Path) -> list[str]:
+    """List the arrays of a file that `read_arrays` has read."""
+    with zipfile.ZipFile(path) as archive:
+        return [column_name(name.removesuffix(".npy")) for name in archive.namelist()]
+
+
 def as_features(values: Any, what: str, width: int | None = None) -> Array:
     """`[n, d]` in float32. `what` names the array in a message."""
     try:

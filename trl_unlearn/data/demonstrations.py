@@ -10,25 +10,28 @@ from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import NOBODY, Admits, parse_user
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data import steps
-from trl_unlearn.data.ids import check_ids
+from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
+from trl_unlearn.data.ids import check_ids, require_none_passed_over
 from trl_unlearn.data.tables import column_name
 
 
 def read_demonstrations(
-    path: Path, codecs: Codecs, user_column: str, needs_users: bool, admits: Admits
+    path: Path, codecs: Codecs, user_column: str | None, needs_users: bool, admits: Admits
 ) -> Log:
     """A log of episodes serves too. Without the user column, the rows are no one's."""
-    user_column = column_name(user_column)
-    first, rows = steps.open_rows(path, ["obs_0", "action"], [user_column], codecs)
+    user_column, key = user_column and column_name(user_column), "mentor.user_column"
+    optional = [] if user_column is None else [user_column]
+    first, rows = steps.open_rows(path, ["obs_0", "action"], optional, codecs)
     has_users = user_column in first.cells
     if needs_users and not has_users:
-        raise UserError(f"{path} has no column {user_column!r}: see mentor.user_column")
+        raise no_such_column(path, user_column, key, first.cells)
+    rows = with_no_hidden_ids(path, rows, user_column, key)
     seen, numbers, values = steps.numbered(path, first, "obs"), steps.Numbers(), array("f")
     places: dict[str, int] = {}
     owners, met = array("q"), set()
     for row in rows:
         if has_users:
-            met.add(user := row.read(user_column, parse_user))
+            met.add(user := row.read(optional[0], parse_user))
             if user not in places and not admits(user):
                 continue
             owners.append(places.setdefault(user, len(places)))
@@ -36,6 +39,7 @@ def read_demonstrations(
         steps.require_action(row, values[-1], codecs.actions.lowest, codecs.actions.count)
     numbers.marks.require_no_doubt()
     check_ids(path, met)
+    require_none_passed_over(path, met, admits)
     if not values:
         raise UserError(f"{path} has no rows but those of excluded people")
     table = np.asarray(values).reshape(-1, len(seen) + 1)
@@ -44,4 +48,4 @@ def read_demonstrations(
         "action": table[:, -1].astype(np.int64) - codecs.actions.lowest,
         "user": np.array(owners) if has_users else np.full(len(table), NOBODY),
     }
-    return Log(list(places), columns)
+    return Log(list(places), columns, has_users)

@@ -15,7 +15,8 @@ from trl_unlearn.core.people import parse_user
 from trl_unlearn.core.table import Table, is_text, plain_table
 from trl_unlearn.data.arrays import is_npz, read_arrays
 from trl_unlearn.data.cells import Cells
-from trl_unlearn.data.ids import check_ids, warn_of_near_miss
+from trl_unlearn.data.id_columns import with_no_hidden_ids
+from trl_unlearn.data.ids import check_ids
 from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks
 from trl_unlearn.data.opening import require_cells, require_width
 from trl_unlearn.data.tables import Row, column_name, read_table
@@ -34,7 +35,8 @@ class Layout:
 
     `kinds` says whether each column, the target too, is text. Without it, that is found out, and
     every column that is not to `ignore` is read. `is_checked` says that a misread number would be
-    noticed, so that 1,125 may be taken for a fraction.
+    noticed, so that 1,125 may be taken for a fraction. With `seeks_users`, a file that seems to
+    have ids in another column than the user column is refused.
     """
 
     target: str | None
@@ -43,6 +45,7 @@ class Layout:
     ignore: Collection[str] = ()
     categories: Collection[str] = ()
     is_checked: bool = False
+    seeks_users: bool = False
 
 
 def read_features(path: Path, layout: Layout) -> Table:
@@ -57,7 +60,12 @@ def read_features(path: Path, layout: Layout) -> Table:
         rows = read_table(
             path, lambda names: len(known & set(names)) >= least, ", ".join(layout.kinds or ())
         )
-    return _gather(str(path), _filled(rows, is_counted=layout.target is None), layout)
+    rows = _filled(rows, is_counted=layout.target is None)
+    if layout.seeks_users:
+        rows = with_no_hidden_ids(
+            path, rows, layout.user_column, "data.user_column", [layout.target]
+        )
+    return _gather(str(path), rows, layout)
 
 
 def features_from(given: Any, layout: Layout) -> Table:
@@ -164,8 +172,6 @@ def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool
     needed = [layout.target, *(layout.kinds or (*layout.ignore, *layout.categories))]
     if absent := next((name for name in needed if name is not None and name not in met), None):
         raise UserError(f"{source} has no column {absent!r}{suggestion(absent, met)}")
-    if layout.user_column and layout.user_column not in met:
-        warn_of_near_miss(source, layout.user_column, met)
     check_ids(source, set(users))
 
     require_cells(source, count * len(cells))

@@ -1,19 +1,22 @@
-"""Faults in a file's ids that would split one person, or join several."""
+"""Faults in a run's ids that would split one person, or join several."""
 
 import logging
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.people import require_one_spelling
+from trl_unlearn.core.people import Admits, Exclusions, require_one_spelling
+from trl_unlearn.core.spellings import likeness, listed, other_spellings
 
 logger = logging.getLogger(__name__)
 
 ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d")
+PADDED = re.compile(r"0+([1-9][0-9]*)")
 
 
 def check_ids(source: object, users: Collection[str]) -> None:
+    """Refuse ids that are surely one person's, and warn of those that may be."""
     require_one_spelling(source, users)
     for user in users:
         if (composed := unicodedata.normalize("NFC", user)) != user and composed in users:
@@ -28,16 +31,75 @@ def check_ids(source: object, users: Collection[str]) -> None:
             source,
             rounded,
         )
-
-
-def warn_of_near_miss(source: object, user_column: str, columns: Iterable[str]) -> None:
-    """For a file without the user column. `UserId` was surely meant to be it."""
-    for name in columns:
-        if re.sub(r"[\W_]", "", name) == user_column.replace("_", ""):
+    firsts: dict[str, str] = {}
+    for user in users:
+        if (first := firsts.setdefault(likeness(user), user)) != user:
             logger.warning(
-                "%s has no column %r, so each row is a person; if %r says who, set "
-                "data.user_column to it",
+                "%s has ids that differ only in spelling, such as %s: `forget` will ask whether "
+                "they are one person",
                 source,
-                user_column,
-                name,
+                listed([first, user]),
             )
+            break
+
+
+def settle_ids(files: Mapping[str, Collection[str]]) -> None:
+    """Check the ids of a run's files, by name, against each other."""
+    named = {name: set(users) for name, users in files.items() if users}
+    if len(named) < 2:
+        return
+    check_ids(" with ".join(named), set().union(*named.values()))
+    padded = {name: sorted(filter(PADDED.fullmatch, users)) for name, users in named.items()}
+    for bare in (name for name in named if not padded[name]):
+        for name, users in padded.items():
+            for user in users:
+                if (short := user.lstrip("0")) in named[bare] and short not in named[name]:
+                    raise UserError(
+                        f"{name} has the id {user!r}, and {bare} has {short!r} and no leading "
+                        "zeros: spell them alike if they are one person, and rename one if not"
+                    )
+
+
+def check_exclusions(
+    source: object, excluded: Collection[str], met: Collection[str], lacks_ids: bool
+) -> None:
+    """Check `exclude_users` against everyone `met` in a run's data.
+
+    `lacks_ids` says that the file has none, and that the config does not say so.
+    """
+    if excluded and lacks_ids:
+        raise UserError(
+            f"{source} has no ids, so exclude_users would leave out rows by their number, whoever "
+            "they belong to: set data.user_column to the column of ids, or to null if numbers "
+            "are meant"
+        )
+    if absent := set(excluded).difference(met):
+        logger.warning("%s has no %.200s of exclude_users", source, sorted(absent))
+
+
+def require_ids_in_both_or_neither(train: object, test: object, named: tuple[bool, bool]) -> None:
+    """Refuse a training and a held-out file of which a deletion could reach only one."""
+    if named[0] != named[1]:
+        has, lacks = (train, test) if named[0] else (test, train)
+        remedy = "leave out data.test_path and give it to `eval --data`"
+        raise UserError(
+            f"{has} has ids and {lacks} has none, so a deletion would miss a person's rows in it: "
+            f"give it the same column, or {remedy if named[0] else 'set data.user_column=null'}"
+        )
+
+
+def require_none_passed_over(source: object, users: Collection[str], admits: Admits) -> None:
+    """Refuse another spelling of someone who is excluded or forgotten, which would let them in."""
+    if not isinstance(admits, Exclusions) or not (admits.excluded or admits.forgotten.hashes):
+        return
+    staying = set(filter(admits, users))
+    if found := other_spellings(admits.excluded, staying):
+        raise UserError(
+            f"{source} has {listed(found)}, spelt almost like an id in exclude_users: exclude "
+            "that too if it is the same person, and rename it if not"
+        )
+    if found := list(filter(admits.forgotten.resembles, staying)):
+        raise UserError(
+            f"{source} has {listed(found)}, spelt almost like the id of someone who was "
+            "forgotten: take that id out if it is the same person, and rename it if not"
+        )

@@ -12,7 +12,8 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import NOBODY, Admits, parse_user
 from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs, ObservationCodec
-from trl_unlearn.data.ids import check_ids
+from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
+from trl_unlearn.data.ids import check_ids, require_none_passed_over
 from trl_unlearn.data.steps import Numbers, encode, numbered, open_rows, require_action
 from trl_unlearn.data.tables import column_name
 
@@ -43,8 +44,8 @@ def read_observations(path: Path, codec: ObservationCodec) -> Array:
 def read_log(
     path: Path,
     *,
-    user_column: str,
-    needs_users: bool,
+    user_column: str | None,
+    needs_users: bool = False,
     admits: Admits,
     codecs: Codecs | None,
     actions: int | None = None,
@@ -53,18 +54,25 @@ def read_log(
     """Without the user column, each episode is a person, named by `episode` or counted from 0.
 
     A source's episodes are then no one's, since those numbers would name the target's people.
+    A file that seems to have ids in another column is refused, unless `user_column` is None.
     """
-    user_column, key = column_name(user_column), f"{source_key or 'data'}.user_column"
-    optional = (user_column, "episode", "truncated")
+    user_column, key = (
+        user_column and column_name(user_column),
+        f"{source_key or 'data'}.user_column",
+    )
+    optional = ("episode", "truncated", *([] if user_column is None else [user_column]))
     first, rows = open_rows(path, NEEDED, optional, codecs)
     if needs_users and user_column not in first.cells:
-        raise UserError(f"{path} has no column {user_column!r}: see {key}")
+        raise no_such_column(path, user_column, key, first.cells)
+    rows = with_no_hidden_ids(path, rows, user_column, key)
     seen, reached = numbered(path, first, "obs"), numbered(path, first, "next_obs")
     if len(seen) != len(reached):
         raise UserError(f"{path} has {len(seen)} obs columns and {len(reached)} next_obs columns")
     lowest = codecs.actions.lowest if codecs else 0
     count = codecs.actions.count if codecs else actions or MAX_ACTIONS
-    has_users, has_episodes, has_truncated = (name in first.cells for name in optional)
+    has_users, has_episodes, has_truncated = (
+        name in first.cells for name in (user_column, "episode", "truncated")
+    )
     is_no_ones = source_key is not None and not has_users
 
     columns, numbers = [*seen, *reached, "action", "reward"], Numbers()
@@ -76,7 +84,7 @@ def read_log(
         terminated = row.read("terminated", _parse_flag)
         truncated = has_truncated and row.read("truncated", _parse_flag)
         episode = row.read("episode", parse_user) if has_episodes else ""
-        user = row.read(user_column, parse_user) if has_users else episode or str(ended)
+        user = row.read(str(user_column), parse_user) if has_users else episode or str(ended)
         ended += terminated or truncated
         if user not in places:
             places[user] = len(users) if is_no_ones or admits(user) else None
@@ -91,14 +99,16 @@ def read_log(
     numbers.marks.require_no_doubt()
     if not users:
         raise UserError(f"{path} has no rows but those of excluded people")
-    check_ids(path, places)
-    if not has_users:
+    if not is_no_ones:
+        check_ids(path, places)
+        require_none_passed_over(path, places, admits)
+    if not has_users and user_column is not None:
         known = {*columns, *optional, "terminated"}
         unread = [name for name in first.cells if name not in known]
         outcome = (
             "its rows are no one's, and cannot be excluded or forgotten"
             if is_no_ones
-            else "each episode is a person, and `forget` removes one episode for an id"
+            else "each episode is a person, whom `forget --by-row` takes by its number"
         )
         advice = f"; if one of {unread!r:.200} says who, set {key}" if unread else ""
         logger.warning("%s has no column %r, so %s%s", path, user_column, outcome, advice)
@@ -122,7 +132,7 @@ def read_log(
     }
     if is_no_ones:
         users, steps["user"] = [], np.full_like(owner, NOBODY)
-    return Log(users, steps | {"episode": unbroken(episode_of, steps)})
+    return Log(users, steps | {"episode": unbroken(episode_of, steps)}, has_users)
 
 
 def unbroken(episode: Array, steps: dict[str, Array]) -> Array:

@@ -1,23 +1,24 @@
 """Reads a file of preferences between texts, or between rows of features."""
 
-import itertools
 import logging
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Admits, parse_user
 from trl_unlearn.core.preferences import Exchange, Preferences
-from trl_unlearn.data.arrays import as_features, is_npz, read_arrays
+from trl_unlearn.data.arrays import array_names, as_features, is_npz, read_arrays
 from trl_unlearn.data.exchanges import Content, make_pair, parse_content
-from trl_unlearn.data.ids import check_ids, warn_of_near_miss
+from trl_unlearn.data.id_columns import no_such_column, require_no_hidden_ids, with_no_hidden_ids
+from trl_unlearn.data.ids import check_ids, require_none_passed_over
 from trl_unlearn.data.tables import Row, column_name, read_table
 
 logger = logging.getLogger(__name__)
 
+KEY = "data.user_column"
 OTHER_PROMPTS = ("question", "instruction", "input", "query", "context", "system")
 RANKED, SIDES = ("chosen", "rejected"), ("response_a", "response_b")
 WINNERS = {
@@ -26,21 +27,34 @@ WINNERS = {
 }
 
 
+class _Ids(NamedTuple):
+    column: str | None
+    is_needed: bool
+    is_sought: bool
+    admits: Admits
+
+
 def read_preferences(
     path: Path,
     *,
     texts: bool,
-    user_column: str = "user_id",
+    user_column: str | None = "user_id",
     needs_users: bool = False,
+    seeks_users: bool = False,
     admits: Admits = lambda _user: True,
 ) -> Preferences:
-    """Without the user column, each row is a person of its own, named by its number from 0."""
+    """Read votes. Without the user column, each row is a person, named by its number from 0.
+
+    With `seeks_users`, a file that seems to have ids in another column is refused.
+    """
     require_kind(path, texts)
-    read = _read_texts if texts else _read_features
-    preferences = read(path, column_name(user_column), needs_users, admits)
+    ids = _Ids(user_column and column_name(user_column), needs_users, seeks_users, admits)
+    preferences = _read_texts(path, ids) if texts else _read_features(path, ids)
     if not len(preferences):
         raise UserError(f"{path} has no pair with a winner and two different responses")
-    check_ids(path, set(preferences.users))
+    if preferences.is_named:
+        check_ids(path, set(preferences.owners))
+    require_none_passed_over(path, set(preferences.owners), admits)
     return preferences
 
 
@@ -92,44 +106,42 @@ def _read_vote(row: Row) -> tuple[Exchange, Exchange] | None:
     return make_pair(read_prompt(row), *((first, second) if winner == "a" else (second, first)))
 
 
-def _no_users(path: Path, column: str, found: str) -> UserError:
-    return UserError(
-        f"{path} has no {column!r} to say who gave each vote: set data.user_column{found}"
-    )
-
-
-def _read_texts(path: Path, user_column: str, needs_users: bool, admits: Admits) -> Preferences:
+def _read_texts(path: Path, ids: _Ids) -> Preferences:
     wanted = "chosen and rejected, or response_a, response_b and winner"
     places: dict[Exchange, int] = {}
-    pairs, users, has_users = [], [], False
-    counts = dict.fromkeys(("ties", "equal_pairs", "empty_replies"), 0)
+    pairs, users, has_users, labels = [], [], False, set[str]()
+    noted: dict[str, list[str]] = {"ties": [], "equal_pairs": [], "empty_replies": []}
     rows = (row for row in read_table(path, _has_a_pair, wanted) if not row.is_empty)
-    for number, row in enumerate(rows):
+    key = KEY if ids.is_sought else None
+    for number, row in enumerate(with_no_hidden_ids(path, rows, ids.column, key, ["id"])):
         if number == 0:
             warn_of_unread_prompts(path, row)
-        if number == 0 and not (has_users := user_column in row.cells):
-            if needs_users:
-                raise _no_users(path, user_column, f" to one of {', '.join(row.cells)}")
-            warn_of_near_miss(path, user_column, row.cells)
-        if user_column in row.cells and not has_users:
-            raise UserError(f"{row.where}, column {user_column!r}: the first row lacks it")
-        user = row.read(user_column, parse_user) if has_users else str(number)
-        if not admits(user):
+            if not (has_users := ids.column in row.cells) and ids.is_needed:
+                raise no_such_column(path, ids.column, KEY, row.cells)
+        if ids.column in row.cells and not has_users:
+            raise UserError(f"{row.where}, column {ids.column!r}: the first row lacks it")
+        # Many published sets number their votes in `id`. One that recurs is more likely a voter's.
+        if key and ids.column and not has_users and row.cells.get("id") not in (None, ""):
+            if (label := str(row.cells["id"])) in labels:
+                require_no_hidden_ids(path, {"id": label}, key)
+            labels.add(label)
+        user = row.read(str(ids.column), parse_user) if has_users else str(number)
+        if not ids.admits(user):
             continue
         if (vote := _read_vote(row)) is None:
-            counts["ties"] += 1
+            noted["ties"].append(user)
         elif vote[0] == vote[1]:
-            counts["equal_pairs"] += 1
+            noted["equal_pairs"].append(user)
         else:
-            counts["empty_replies"] += sum(not each.reply_text.strip() for each in vote)
+            noted["empty_replies"] += [user for each in vote if not each.reply_text.strip()]
             pairs.append([places.setdefault(each, len(places)) for each in vote])
             users.append(user)
     chosen, rejected = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-    return Preferences(list(places), chosen, rejected, users, counts, has_users)
+    return Preferences(list(places), chosen, rejected, users, noted, has_users)
 
 
-def _read_features(path: Path, user_column: str, needs_users: bool, admits: Admits) -> Preferences:
-    arrays = read_arrays(path, {*RANKED, user_column})
+def _read_features(path: Path, ids: _Ids) -> Preferences:
+    arrays = read_arrays(path, {*RANKED, *filter(None, [ids.column])})
     if not set(RANKED) <= set(arrays):
         raise UserError(f"{path} needs the arrays chosen and rejected, each [n, d]")
     first, second = (as_features(arrays.pop(name), f"{path}, {name}") for name in RANKED)
@@ -137,19 +149,25 @@ def _read_features(path: Path, user_column: str, needs_users: bool, admits: Admi
         raise UserError(
             f"{path}: chosen is {list(first.shape)} and rejected is {list(second.shape)}"
         )
-    if needs_users and user_column not in arrays:
-        raise _no_users(path, user_column, "")
-    ids = arrays.get(user_column, np.arange(len(first)))
-    if ids.shape != (len(first),):
-        raise UserError(f"{path}: {user_column} should be [{len(first)}], not {list(ids.shape)}")
+    if not (has_users := ids.column in arrays):
+        names = array_names(path)
+        if ids.is_sought:
+            header = Row(str(path), dict.fromkeys(names))
+            next(with_no_hidden_ids(path, [header], ids.column, KEY))
+        if ids.is_needed:
+            raise no_such_column(path, ids.column, KEY, names)
+    column = str(ids.column)
+    cells = arrays[column] if has_users else np.arange(len(first))
+    if cells.shape != (len(first),):
+        raise UserError(f"{path}: {column} should be [{len(first)}], not {list(cells.shape)}")
     users = [
-        Row(f"{path}, row {number} (from 0)", {user_column: each}).read(user_column, parse_user)
-        for number, each in enumerate(ids.tolist())
+        Row(f"{path}, row {number} (from 0)", {column: each}).read(column, parse_user)
+        for number, each in enumerate(cells.tolist())
     ]
-    if not (stays := np.array([admits(user) for user in users], bool)).all():
-        first, second, users = first[stays], second[stays], list(itertools.compress(users, stays))
-    kept = np.flatnonzero((first != second).any(1))
-    counts = {"equal_pairs": len(first) - len(kept)}
-    items = np.concatenate([first, second])
-    users = [users[row] for row in kept]
-    return Preferences(items, kept, kept + len(first), users, counts, user_column in arrays)
+    stays, differs = np.array(list(map(ids.admits, users)), bool), (first != second).any(1)
+    kept, equal = (np.flatnonzero(stays & each) for each in (differs, ~differs))
+    # Each pair's rows stand together, which is how a deletion leaves them.
+    items = np.empty((2 * len(kept), first.shape[1]), first.dtype)
+    items[0::2], items[1::2] = first[kept], second[kept]
+    chosen, noted = 2 * np.arange(len(kept)), {"equal_pairs": [users[row] for row in equal]}
+    return Preferences(items, chosen, chosen + 1, [users[row] for row in kept], noted, has_users)

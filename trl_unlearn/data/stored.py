@@ -1,12 +1,14 @@
 """A run's own copy of its data, so that it needs no file outside its folder."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from trl_unlearn.core.format_1 import ids as format_1
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.preferences import Exchange, Preferences
@@ -25,7 +27,8 @@ def save_preferences(path: Path, preferences: Preferences) -> None:
         "chosen": torch.tensor(preferences.chosen),
         "rejected": torch.tensor(preferences.rejected),
         "users": _as_bytes(preferences.users),
-        "counts": preferences.counts,
+        "noted": _as_bytes(preferences.noted),
+        "is_named": preferences.is_named,
     }
     save_state(path, state | kind)
 
@@ -38,18 +41,22 @@ def load_preferences(path: Path) -> Preferences:
         else state["features"].numpy()
     )
     pairs = state["chosen"].numpy(), state["rejected"].numpy()
-    return Preferences(items, *pairs, _from_bytes(state["users"]), state["counts"])
+    users = _from_bytes(state["users"])
+    noted = _from_bytes(state["noted"]) if "noted" in state else format_1.notes_of(state["counts"])
+    is_named = state["is_named"] if "is_named" in state else format_1.votes_are_named(users)
+    return Preferences(items, *pairs, users, noted, is_named)
 
 
 def save_log(path: Path, log: Log) -> None:
     steps = {name: torch.from_numpy(column) for name, column in log.steps.items()}
-    save_state(path, {"users": _as_bytes(log.users), "steps": steps})
+    save_state(path, {"users": _as_bytes(log.users), "steps": steps, "is_named": log.is_named})
 
 
 def load_log(path: Path) -> Log:
     state = load_state(path)
     steps = {name: column.numpy() for name, column in state["steps"].items()}
-    return Log(_from_bytes(state["users"]), steps)
+    log = Log(_from_bytes(state["users"]), steps, state.get("is_named"))
+    return log if "is_named" in state else replace(log, is_named=format_1.log_is_named(log))
 
 
 def save_table(path: Path, table: Table) -> None:

@@ -10,18 +10,26 @@ from trl_unlearn.data.tables import column_name, is_table, read_table
 COLUMN = "user_id"
 
 
-def read_user_list(path: Path) -> set[str]:
-    """A table with a `user_id` column, or a file with any other ending and an id on each line."""
+def read_user_list(path: Path, column: str | None = None) -> set[str]:
+    """Read a table with a user column, or a file with any other ending and an id on each line.
+
+    `column` is the run's own user column, which comes before `user_id`.
+    """
+    names = list(dict.fromkeys([column_name(column or COLUMN), COLUMN]))
     if is_table(path):
-        wanted = f"{COLUMN} (a plain list, one id a line, goes in a .txt file)"
-        rows = read_table(path, lambda columns: COLUMN in columns, wanted)
-        users = {row.read(COLUMN, parse_user) for row in rows if not row.is_empty}
+        wanted = f"{' or '.join(names)} (a plain list, one id a line, goes in a .txt file)"
+        table = read_table(path, lambda columns: any(name in columns for name in names), wanted)
+        users = {
+            row.read(next((name for name in names if name in row.cells), names[0]), parse_user)
+            for row in table
+            if not row.is_empty
+        }
     else:
         with opened(path) as file:
             # Lists that were joined have a byte-order mark where each began.
             lines = filter(None, (line.lstrip("\ufeff").strip() for line in lines_of(path, file)))
             first = next(lines, COLUMN)
-            users = set(lines) if column_name(first) == COLUMN else {first, *lines}
+            users = set(lines) if column_name(first) in names else {first, *lines}
     if not users:
         raise UserError(f"{path} has no ids")
     return users

@@ -1,0 +1,60 @@
+"""Works out whether a format 1 copy of the data has real ids, which it did not record.
+
+A file without ids had its rows or episodes numbered. True means that the ids are real, and None
+that they could be either.
+"""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.preferences import Preferences
+
+NUMBER = re.compile(r"-?\d+([.,]0+)?")
+
+
+def votes_are_named(users: Sequence[str]) -> bool | None:
+    """Row numbers rise from each vote to the next, so any other ids are real."""
+    if not all(re.fullmatch(r"0|[1-9][0-9]{0,17}", user) for user in users):
+        return True
+    return any(int(a) >= int(b) for a, b in itertools.pairwise(users)) or None
+
+
+def log_is_named(log: Log) -> bool | None:
+    """Numbers prove nothing, even if they recur: they may be from the file's `episode` column."""
+    if not log.users:
+        return False
+    first = first_batch(log).users
+    return not (first and all(map(NUMBER.fullmatch, first))) or None
+
+
+def first_batch(log: Log) -> Log:
+    """Return the rows of `data.path`. Added batches always had real ids."""
+    return log.take(log.steps[JOINS] == 0) if JOINS in log.steps else log
+
+
+def notes_of(counts: dict[str, int]) -> dict[str, list[str]]:
+    """Ties and the like were counted without their owners."""
+    return {name: [""] * count for name, count in counts.items()}
+
+
+def file_confirms(stored: Log | Preferences, filed: Log | Preferences) -> bool:
+    """Whether the user's file, read with ids, gives each id that they share the stored records.
+
+    The file may since have lost or gained people.
+    """
+    stored = first_batch(stored) if isinstance(stored, Log) else stored
+    shared = set(stored.users).intersection(filed.users).__contains__
+    ours, theirs = (_records(each.only(shared)) for each in (stored, filed))
+    return any(map(shared, stored.users)) and all(map(np.array_equal, ours, theirs))
+
+
+def _records(data: Log | Preferences) -> list[Any]:
+    if isinstance(data, Log):
+        return [data.users, data.steps["user"], data.steps["reward"], data.steps["terminated"]]
+    items = list(map(ascii, data.items)) if isinstance(data.items, list) else data.items
+    return [data.users, data.chosen, items]
