@@ -121,8 +121,8 @@ def _settle(config: BayesConfig, train: Table, test: Table | None, admits: Admit
         require_ids_in_both_or_neither(name, data.test_path, (train.is_named, test.is_named))
         if test.is_named:
             people[data.test_path or "its held-out rows"] = set(test.users)
-    lacks_ids = not train.is_named and None not in (data.path, data.user_column)
-    check_exclusions(name, config.exclude_users, set().union(*people.values()), lacks_ids)
+    is_named = train.is_named or data.path is None
+    check_exclusions(name, set().union(*people.values()), admits, is_named, data.user_column)
     settle_ids(people)
     for path, users in people.items():
         require_none_passed_over(path, users, admits)

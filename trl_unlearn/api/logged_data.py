@@ -1,6 +1,7 @@
 """Where a logged run's steps come from: its own copy, the user's file, or random play."""
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -45,11 +46,9 @@ def find_log(
     for added in batches:
         codecs = spaces.codecs if spaces else spaces_of(log, data.actions or MAX_ACTIONS)
         log = with_batch(log, read_batch(config, added, codecs), config, added)
-    source, is_numbered = data.path or "the generated log", not log.is_named
+    source = data.path or "the generated log"
     met.update(log.users)
-    check_exclusions(
-        source, config.exclude_users, met, is_numbered and data.user_column is not None
-    )
+    check_exclusions(source, met, admits, bool(log.is_named), data.user_column)
     require_none_passed_over(source, met, admits)
     if batches and not len(log := log.only(admits)):
         raise UserError("exclude_users leaves no one in the log")
@@ -91,11 +90,16 @@ def _first_batch(config: LoggedConfig, admits: Admits, spaces: Copies | None) ->
 
 
 def read_batch(
-    config: LoggedConfig, added: Added, codecs: Codecs, admits: Admits = lambda _user: True
+    config: LoggedConfig,
+    added: Added,
+    codecs: Codecs,
+    admits: Admits = lambda _user: True,
+    known: Collection[str] = (),
 ) -> Log:
     """Read everyone's rows, and refuse another spelling of someone whom `admits` keeps out.
 
-    A batch needs ids, since episodes counted from 0 would name the earlier people.
+    Ids that the run has `known` all along pass. A batch needs ids, since episodes counted from 0
+    would name the earlier people.
     """
     assert added.path is not None
     if config.data.user_column is None:
@@ -107,7 +111,7 @@ def read_batch(
         admits=lambda _user: True,
         codecs=codecs,
     )
-    require_none_passed_over(added.path, batch.users, admits)
+    require_none_passed_over(added.path, set(batch.users).difference(known), admits)
     return batch
 
 

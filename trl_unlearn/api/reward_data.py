@@ -51,10 +51,8 @@ def find_splits(
         for split, pairs in splits.items()
         if split == "train" or (pairs.is_named and data.path)
     }
-    lacks_ids = not train.is_named and data.user_column is not None
-    check_exclusions(
-        next(iter(people)), config.exclude_users, set().union(*people.values()), lacks_ids
-    )
+    source, met = next(iter(people)), set().union(*people.values())
+    check_exclusions(source, met, admits, bool(train.is_named), data.user_column)
     settle_ids(people)
     for path, users in people.items():
         require_none_passed_over(path, users, admits)

@@ -1,10 +1,11 @@
 """Works out whom a request to forget is about, and refuses one that could hit the wrong person."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from trl_unlearn.api.holdings import UNREADABLE, Holding, holdings, visits
-from trl_unlearn.api.runs import seed_folders
+from trl_unlearn.api.runs import open_run, seed_folders
 from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config
@@ -171,12 +172,32 @@ def unowned_logs(folder: RunFolder, config: Config) -> list[str]:
     return [each.key for each in held if not each.is_named and not each.records]
 
 
+def _has_ids(folder: RunFolder, config: Config) -> bool | None:
+    if not _learns_from_a_file(config):
+        return True
+    return next(holdings(seed_folders(folder, config)[0], config, frozenset())).is_named
+
+
 def is_numbered(folder: RunFolder, config: Config) -> bool:
     """Whether the run forgets by row, so that whom it has forgotten means nothing to another."""
-    if not _learns_from_a_file(config):
-        return False
-    first = next(holdings(seed_folders(folder, config)[0], config, frozenset()), None)
-    return first is not None and first.is_named is False
+    return _has_ids(folder, config) is False
+
+
+def carried_over(folder: RunFolder) -> Forgotten:
+    """Return whom a run has forgotten, for a new run that is trained from its config."""
+    forgotten = folder.read_forgotten()
+    if not (forgotten.hashes and folder.model.exists()):
+        return forgotten
+    has_ids = _has_ids(*open_run(folder.path))
+    return replace(forgotten, are_rows=None if has_ids is None else not has_ids)
+
+
+def holds_another_spelling(folder: RunFolder, config: Config, forgotten: Forgotten) -> bool:
+    """Whether the run has an id that differs only in spelling from one of those `forgotten`."""
+    held = holdings(seed_folders(folder, config)[0], config, frozenset())
+    known = {user for each in held if each.is_named for user in each.records}
+    others = (user for user in known.union(_roster(config)) if user not in forgotten)
+    return any(map(forgotten.resembles, others))
 
 
 def user_column(config: Config) -> str | None:

@@ -61,19 +61,25 @@ def settle_ids(files: Mapping[str, Collection[str]]) -> None:
 
 
 def check_exclusions(
-    source: object, excluded: Collection[str], met: Collection[str], lacks_ids: bool
+    source: object, met: Collection[str], admits: Admits, is_named: bool, user_column: str | None
 ) -> None:
-    """Check `exclude_users` against everyone `met` in a run's data.
-
-    `lacks_ids` says that the file has none, and that the config does not say so.
-    """
-    if excluded and lacks_ids:
+    """Check those whom a new run keeps out against everyone `met` in its data."""
+    if not isinstance(admits, Exclusions):
+        return
+    if admits.excluded and not is_named and user_column is not None:
         raise UserError(
             f"{source} has no ids, so exclude_users would leave out rows by their number, whoever "
             "they belong to: set data.user_column to the column of ids, or to null if numbers "
             "are meant"
         )
-    if absent := set(excluded).difference(met):
+    if admits.forgotten.are_rows == is_named:
+        forgot, has = ("rows by number", "ids") if is_named else ("people by id", "no ids")
+        raise UserError(
+            f"the config's run forgot {forgot} and {source} has {has}, so the wrong rows would be "
+            "left out: take the forgotten rows out of the file, and train from a copy of the "
+            "config outside that run"
+        )
+    if absent := admits.excluded.difference(met):
         logger.warning("%s has no %.200s of exclude_users", source, sorted(absent))
 
 
