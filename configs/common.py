@@ -70,7 +70,7 @@ class RunConfig(Section):
     seeds: Annotated[list[Seed], Field(min_length=1, max_length=MAX_SEEDS)] | None = None
     """Train one run for each, together, in `RUN/seed_N`."""
     device: Annotated[str, AnyCase] = "auto"
-    """`auto` (CUDA if there is one, or else the CPU), `cpu`, `cuda`, `cuda:N` or `mps`."""
+    """`cpu`, `cuda`, `cuda:N`, `mps` or `auto`: CUDA if there is one, but the CPU for shards."""
     exclude_users: Annotated[list[UserId], Field(max_length=MAX_NAMED_PEOPLE)] = []
     """Train as if these people had never come."""
 
@@ -88,6 +88,10 @@ class RunConfig(Section):
         if self.seeds and self.seed:
             raise ValueError("seed and seeds are both set; seeds=null trains the one seed")
         return self
+
+    @property
+    def training_device(self) -> str:
+        return self.device
 
     def lengthening(self, steps: int) -> dict[str, Any] | None:
         """The overrides that make it longer and leave the steps so far as they were, if any do."""

@@ -28,6 +28,11 @@ class ShardedConfig(DqnConfig):
     unlearning: Shards = Shards()
 
     @property
+    def training_device(self) -> str:
+        """Only the CPU repeats a shard bit for bit, which is how a deletion is verified."""
+        return "cpu" if self.device == "auto" else self.device
+
+    @property
     def planned_steps(self) -> int:
         return self.unlearning.planned_steps or self.steps
 

@@ -1,4 +1,20 @@
-"""What shrinks each bundled config to a run of a moment, with all of its parts still in use."""
+"""Each bundled config shrunk to a run of a moment, and a way to compare two runs' every value."""
+
+import re
+from pathlib import Path
+
+import torch
+import yaml
+from helpers import events
+
+from trl_unlearn.core.state import flattened, load_state
+from trl_unlearn.core.stored import read_json
+
+READERS = {
+    ".safetensors": load_state,
+    ".json": read_json,
+    ".yaml": lambda path: yaml.safe_load(path.read_text()),
+}
 
 _AGENT = {"device": "cpu", "eval": {"every": 40, "episodes": 2}, "log.every": 20}
 _NETWORK = {"batch_size": 8, "network.hidden": [12]}
@@ -41,3 +57,57 @@ SMALL = {
     "rwt_kernel_grid": _PLANNER | {"kernel.landmarks": 16},
     "rwt_tabular_grid": _PLANNER,
 }
+
+# All that may differ between a run that forgot someone exactly and one that never met them.
+MAY_DIFFER = [
+    # The receipts, and the keyed hashes that keep the person out from now on.
+    r"(private/)?receipts/",
+    r"private/forgotten\.json",
+    r"checkpoint\.safetensors:forgotten$",
+    # Times, which the names and sizes of event files hold too.
+    r"time/steps_per_second",
+    r"checkpoint\.safetensors:(private_)?events\.",
+    # How the fresh run was told to leave the person out.
+    r"exclude_users",
+    # The random tokens that link runs.
+    r"built_from\.json:links$",
+]
+
+
+def stored_values(run):
+    """Every value in the folder, by its file and its dotted name there."""
+    values = {}
+    for path in filter(Path.is_file, run.rglob("*")):
+        name = path.relative_to(run).as_posix()
+        if path.name.startswith("events.out."):
+            name, entries = str(Path(name).with_name("events")), _logged(path.parent)
+        elif "backbone/" in name or path.suffix not in READERS:
+            entries = {"bytes": path.read_bytes()}
+        else:
+            entries = flattened(READERS[path.suffix](path))
+        values |= {f"{name}:{key}": _comparable(value) for key, value in entries.items()}
+    return values
+
+
+def _logged(folder):
+    logged = {
+        tag: [
+            (step, value.simple_value, value.image.encoded_image_string) for step, value in points
+        ]
+        for tag, points in events(folder).items()
+    }
+    for _, value in events(folder).get("config", []):
+        logged["config"] = yaml.safe_load(value.tensor.string_val[0])
+    return flattened(logged)
+
+
+def _comparable(value):
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, value.numpy().tobytes()
+    return repr(value)
+
+
+def differences(run, fresh, but=MAY_DIFFER):
+    ours, theirs = stored_values(run), stored_values(fresh)
+    names = (name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+    return sorted(name for name in names if not any(re.search(each, name) for each in but))

@@ -53,7 +53,8 @@ def summary(run):
 
 
 def model_bytes(run):
-    return (run / "model.safetensors").read_bytes()
+    rows = run / "private" / "model_rows.safetensors"
+    return (run / "model.safetensors").read_bytes() + (rows.read_bytes() if rows.exists() else b"")
 
 
 def job_state(run):

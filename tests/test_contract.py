@@ -5,16 +5,20 @@ import shutil
 
 import numpy as np
 import pytest
-from contract_helpers import SMALL
+from contract_helpers import SMALL, differences
 from export_helpers import same_answers
-from helpers import contents, curves, model_bytes, summary
+from forgetting_helpers import KINDS, MARKED, ROSTER, SETTINGS, logged_rows, write_csv
+from helpers import TINY, contents, curves, model_bytes, summary
+from reward_helpers import write_rows
 
 import trl_unlearn
+from trl_unlearn.api.sharded_revision import ShardedRevision
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core import seeding
 from trl_unlearn.core.errors import NeedsConsentError
 from trl_unlearn.forgetting.sums import NoisySums
 from trl_unlearn.rewards.learner import RewardLearner
+from trl_unlearn.training.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("brief_tuning", "noise_by_step")
 
@@ -34,8 +38,12 @@ def noise_by_step(monkeypatch):
         secret.bit_generator.state = np.random.PCG64(len(sums.nodes)).state
         release(sums)
 
+    def fresh():
+        secret.bit_generator.state = np.random.PCG64(0).state
+        return secret
+
     monkeypatch.setattr(NoisySums, "release", seeded_release)
-    monkeypatch.setattr(seeding, "secret_generator", lambda: secret)
+    monkeypatch.setattr(seeding, "secret_generator", fresh)
     monkeypatch.setattr(RewardLearner, "update", seeded_update)
 
 
@@ -72,11 +80,58 @@ def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model
     receipt = trl_unlearn.forget(run, "0", retrain=True, **method)
     assert (receipt["forgotten"], receipt["guarantee"]) == (1, "exact")
     if config.method != "noisy":  # That is equal in distribution: see test_coupling.
-        assert model_bytes(run) == model_bytes(train({"exclude_users": ["0"]}))
+        assert not differences(run, train({"exclude_users": ["0"]}))
         assert model_bytes(run) != model_bytes(first)
     assert trl_unlearn.forget(run, "0")["already_forgotten"] == 1
 
-    shutil.rmtree(run / "private")
-    exported = trl_unlearn.export(run)
+    # A model that is made of people's rows needs them, and any other does without private/.
+    if not (has_rows := RunFolder(run).model_rows.exists()):
+        shutil.rmtree(run / "private")
+    exported = trl_unlearn.export(run, with_personal_data=has_rows)
     assert (exported / "README.md").read_text().strip()
     same_answers(run, exported)
+
+
+def _votes(path, users):
+    rows = [
+        {"user_id": user, "chosen": [len(user), turn], "rejected": [turn % 2, ord(user[0]) / 100]}
+        for turn, user in enumerate(ROSTER * 2)
+    ]
+    return str(write_rows(path, [row for row in rows if row["user_id"] in users]))
+
+
+def _without(kind, folder, absent):
+    """Settings, and files at the same paths each time, in which these people never were."""
+    roster = [None if user in absent else user for user in ROSTER]
+    rows = [row for row in logged_rows() if row["user_id"] not in absent]
+    log = write_csv(folder / "log.csv", rows)
+    acting = {"env.id": "toys:Clinic", "roster": roster}
+    if kind == "logged":
+        return SETTINGS[kind] | {"data.path": log}
+    if kind == "source":
+        return TINY | acting | {"transfer": {"source.path": log, "pretrain": 20}}
+    if kind == "votes":
+        files = {key: _votes(folder / f"{key}.jsonl", roster) for key in ("path", "test_path")}
+        return {"method": "reward", "device": "cpu", "steps": 3, "data": files}
+    return SETTINGS[kind] | acting
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "source", "votes"])
+def test_every_stored_value_is_that_of_a_run_on_inputs_without_the_person(kind, train, tmp_path):
+    run = train(_without(kind, tmp_path, []), "seeds=[0,1]")
+    fresh = train(_without(kind, tmp_path, [MARKED]), "seeds=[0,1]")
+    assert differences(run, fresh)
+    assert trl_unlearn.forget(run, MARKED, retrain=True)["guarantee"] == "exact"
+    assert not differences(run, fresh)
+
+
+def test_the_comparison_finds_a_snapshot_that_was_left(train, tmp_path, monkeypatch):
+    run, fresh = (train(_without("logged", tmp_path, absent)) for absent in ([], [MARKED]))
+    clean_stops = ShardedRevision._clean_stops
+    monkeypatch.setattr(
+        ShardedRevision,
+        "_clean_stops",
+        lambda own, *how: own._stops[: len(clean_stops(own, *how)) + 1],
+    )
+    trl_unlearn.forget(run, MARKED)
+    assert any("snapshots" in name for name in differences(run, fresh))

@@ -10,7 +10,7 @@ from toys import Clinic, Perceptron
 
 import trl_unlearn
 from trl_unlearn import RunError, UserError
-from trl_unlearn.api import receipts
+from trl_unlearn.api import filing, rewriting
 from trl_unlearn.forgetting import replays
 from trl_unlearn.training import transaction
 from trl_unlearn.training.run_folder import RunFolder
@@ -49,7 +49,7 @@ def test_requests_in_turn_and_further_training_equal_a_run_without_those_people(
     longer = {"steps": 245, "unlearning.planned_steps": 150, "exclude_users": [*gone, "di"]}
     assert model_bytes(run) == model_bytes(train(settings, longer))
     assert not traces(run)
-    assert len(list((run / "receipts").iterdir())) == 3
+    assert len(list((run / "receipts").glob("*.json"))) == 3
 
 
 def test_a_stopped_run_forgets_and_the_person_stays_away(train, settings):
@@ -79,8 +79,8 @@ def test_no_file_keeps_the_persons_id_or_values(train, kind, settings, tmp_path)
     assert trl_unlearn.load(run / "seed_1").act([0.5, 0.5]) in (0, 1)
 
 
-def test_the_search_finds_curves_that_were_left(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(transaction, "PREFIX", "nothing")
+def test_the_search_finds_a_roster_that_was_left(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(rewriting, "unnamed", lambda config, _forgotten: config)
     run = train(settings_of("sharded", tmp_path))
     trl_unlearn.forget(run, MARKED)
     assert "id" in traces(run)
@@ -111,13 +111,11 @@ def test_an_unknown_id_is_named_and_a_repeat_is_harmless(train, settings, comman
 
     status, out, _ = command("forget", run, "--user", MARKED, "--json")
     first, before = json.loads(out), contents(run)
-    stored = json.loads((run / "receipts" / "0001.json").read_text())
-    assert {"guarantee", "relative_to", "cost", "outside", "users"} <= set(stored) <= set(first)
-    assert not {"episodes_replayed", "receipt"} & set(stored)
+    assert first["forgotten"] == 1
     status, out, _ = command("forget", run, "--user", MARKED)
     assert (status, contents(run)) == (0, before)
     assert "already forgotten: 1" in out
-    assert "The guarantee is exact" in command("forget", run, "--user", MARKED, "--user", "7")[1]
+    assert "The deletion is exact" in command("forget", run, "--user", MARKED, "--user", "7")[1]
 
 
 @pytest.mark.parametrize("kind", ["sharded", "noisy"])
@@ -152,7 +150,7 @@ def test_an_environment_that_remembers_people_is_not_called_exact(train, setting
 def test_no_deletion_is_exact_after_one_that_was_not(train, settings, monkeypatch):
     run = train(settings)
     with monkeypatch.context() as patch:
-        patch.setattr(replays, "replays_alike", lambda *_: False)
+        patch.setattr(replays, "replays_alike", lambda *_, **__: False)
         trl_unlearn.forget(run, "bob")
     assert trl_unlearn.forget(run, MARKED)["guarantee"] == "approximate"
 
@@ -222,7 +220,7 @@ def test_a_request_that_cannot_be_honoured_changes_nothing(train, settings, monk
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(receipts, "write_receipt", full_disk)
+    monkeypatch.setattr(filing, "write_receipt", full_disk)
     with pytest.raises(RunError, match=r"No space left on device; nothing in .* has changed"):
         trl_unlearn.forget(run, MARKED)
     assert contents(run) == before
@@ -252,14 +250,14 @@ def test_a_plain_run_says_that_it_cannot_forget_but_takes_exclude_users(train):
 def test_a_file_of_ids(train, tmp_path, command, name, text):
     run = train(settings_of("noisy", tmp_path))
     (tmp_path / name).write_bytes(text.encode())
-    assert "People forgotten: 2." in command("forget", run, "--users-file", name)[1]
+    assert "People forgotten: 2\n" in command("forget", run, "--users-file", name)[1]
     assert trl_unlearn.forget(run, ["007", "ann", "7"])["already_forgotten"] == 2
 
 
-def test_an_empty_file_of_ids_is_refused(tmp_path):
+def test_an_empty_file_of_ids_is_refused(train, tmp_path):
     (tmp_path / "ids.txt").write_text("user_id\n")
     with pytest.raises(UserError, match="has no ids"):
-        trl_unlearn.forget(tmp_path, "ann", users_file=tmp_path / "ids.txt")
+        trl_unlearn.forget(train(TINY), "ann", users_file=tmp_path / "ids.txt")
 
 
 @pytest.mark.parametrize("kind", ["logged", "noisy"])
@@ -280,6 +278,6 @@ def test_a_kill_at_any_change_to_the_disk_leaves_the_old_run_or_the_new(train, s
         trl_unlearn.forget(killed, MARKED)
         assert_same_run(killed, fresh)
         assert not traces(killed)
-        assert len(list((killed / "receipts").iterdir())) == 1
+        assert len(list((killed / "receipts").glob("*.json"))) == 1
     assert found == sorted(found)
     assert min(found.count(False), found.count(True)) > 10

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from forgetting_helpers import MARKED, SETTINGS, settings_of, traces
+from forgetting_helpers import MARKED, ROSTER, SETTINGS, logged_rows, settings_of, traces, write_csv
 from helpers import (
     TESTS,
     TINY,
@@ -25,6 +25,7 @@ from helpers import (
 import trl_unlearn
 from trl_unlearn import UserError, sweep
 from trl_unlearn.api import chores, hands, sweeping
+from trl_unlearn.training.transaction import Transaction
 
 
 @pytest.fixture
@@ -203,3 +204,55 @@ def test_ray_loses_a_worker_and_gives_the_local_results(train, tmp_path, ray_add
     assert (tmp_path / "marker").exists()
     for run in ("run_0", "run_1"):
         assert_as_trained(train, tmp_path / "all" / run)
+
+
+def test_a_whole_sweep_forgets(command, train, tmp_path, here):
+    settings, folder = settings_of("logged", tmp_path), tmp_path / "all"
+    others = write_csv(tmp_path / "others.csv", logged_rows(["ann", "bob", "cy"]))
+    grid = {"lr": [1e-3, 1e30], "data.path": [settings["data.path"], others]}
+    runs = sweep(settings, grid=grid, out=folder)["runs"]
+    assert [bool(run["error"]) for run in runs] == [False, False, True, True]
+    assert all(traces(folder / name) for name in ("run_0", "run_2"))
+    before = contents(folder)
+    with pytest.raises(UserError, match="has no 'nobody'; nothing has changed"):
+        trl_unlearn.forget(folder, [MARKED, "nobody"])
+    assert contents(folder) == before
+
+    status, out, _ = command("forget", folder, "--user", MARKED, "--reference", "R-1")
+    assert (status, out.count("Reference: R-1"), out.count("None of these people")) == (0, 3, 1)
+    assert not traces(folder)
+    assert model_bytes(folder / "run_0") == model_bytes(
+        train(settings, {"exclude_users": [MARKED], "lr": 1e-3})
+    )
+    sweep(settings, grid=grid, out=folder)
+    assert not traces(folder)
+
+
+def test_a_run_names_the_others_of_its_sweep_that_still_hold_the_person(tmp_path, here):
+    folder = tmp_path / "all"
+    sweep(settings_of("logged", tmp_path), grid={"seed": [0, 1, 2]}, out=folder)
+    trl_unlearn.forget(folder / "run_1", MARKED)
+    outside = trl_unlearn.forget(folder / "run_0", MARKED)["outside"]
+    assert "run_2 of the same sweep: give `forget` the sweep's folder" in outside
+
+
+def test_a_sweep_asks_before_it_retrains_and_a_failure_stops_no_other(
+    command, tmp_path, here, monkeypatch
+):
+    folder = tmp_path / "all"
+    sweep(TINY | {"env.id": "toys:Clinic", "roster": ROSTER}, grid={"seed": [0, 1]}, out=folder)
+    status, _, error = command("forget", folder, "--user", MARKED)
+    assert (status, "2 of the runs" in error, "--retrain" in error) == (2, True, True)
+
+    def commit(own, runs, kept, commit=Transaction.commit):
+        if runs[0].path.name == "run_0":
+            raise OSError("No space left on device")
+        commit(own, runs, kept)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Transaction, "commit", commit)
+        status, out, _ = command("forget", folder, "--user", MARKED, "--retrain")
+    assert (status, f"NOT FORGOTTEN in {folder / 'run_0'}" in out) == (1, True)
+    assert (bool(traces(folder / "run_0")), bool(traces(folder / "run_1"))) == (True, False)
+    assert command("forget", folder, "--user", MARKED, "--retrain")[0] == 0
+    assert not traces(folder)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_unlearn.api.progress import SHOWN
+from trl_unlearn.api.receipt_text import result_text
 from trl_unlearn.core.text import csv_text, printable
 from trl_unlearn.training.run_folder import RunFolder
 
@@ -44,6 +45,8 @@ def run(path: Path, in_json: bool) -> None:
     if summary["method"] == "bayes":
         print(f"The task is {summary['unlearning']['task']}.")
     if "privacy" in summary:
+        if summary["privacy"]["epsilon"] is not None:
+            print("Exact counts, such as of ties and cut texts, are in private/counts.json.")
         _guarantee(summary["privacy"])
         if seeds and summary["privacy"]["epsilon"] is not None:
             print("That is for one seed's model. Releasing several spends it once for each.")
@@ -68,6 +71,8 @@ def _guarantee(privacy: Mapping[str, Any]) -> None:
         f"Privacy: epsilon {privacy['epsilon']:.4g} and delta {privacy['delta']:.3g} "
         f"for each {privacy['unit']}."
     )
+    if privacy["unit"] != "user":
+        print("A person with many votes is not protected at this epsilon.")
     table({"  neighbours": privacy["neighbours"], "  accountant": privacy["accountant"]})
     print("Not covered:", *(f"  {each}" for each in privacy["not_covered"]), sep="\n")
 
@@ -99,46 +104,7 @@ def evaluation(result: Mapping[str, Any]) -> None:
 
 
 def receipt(result: Mapping[str, Any]) -> None:
-    if result["already_forgotten"]:
-        print(f"People already forgotten: {result['already_forgotten']:,}.")
-    if result["forgotten"]:
-        print(f"People forgotten: {result['forgotten']:,}.")
-    if result["forgotten"] or result.get("was_out_of_date"):
-        print(f"The guarantee is {result['guarantee']}, relative to {result['relative_to']}.")
-        if "method" in result:
-            at = f", at lambda {result['lambda']:.3g}" if "lambda" in result else ""
-            print(f"Method: {result['method']}{at}.")
-        if "reason" in result:
-            print(result["reason"])
-        _cost(result)
-        if "privacy" in result:
-            _privacy_spent(result["privacy"])
-        print("Not reached:", *(f"  {printable(each)}" for each in result["outside"]), sep="\n")
-    if result["receipt"]:
-        print(f"Receipt: {printable(result['receipt'])}")
-    _descendants(result)
-
-
-def _privacy_spent(privacy: Mapping[str, Any]) -> None:
-    print(
-        f"The new model has epsilon {privacy['epsilon']:.4g} for each {privacy['unit']}. If all "
-        f"{privacy['fits']} fits were released, that adds up to epsilon "
-        f"{privacy['total_epsilon']:.4g} and delta {privacy['total_delta']:.3g}."
-    )
-
-
-def _descendants(result: Mapping[str, Any]) -> None:
-    for path, own in result["rebuilt"].items():
-        print(printable(f"Rebuilt {path}: {own['guarantee']}, in {own['cost']['steps']:,} steps."))
-    if result["out_of_date"]:
-        print("Out of date, until this command is given with --rebuild:")
-        table({f"  {path}": why for path, why in result["out_of_date"].items()})
-    for path in result["not_found"]:
-        print(
-            printable(
-                f"Not found, or damaged: {path}. It is out of date, as is any run built from it."
-            )
-        )
+    print(result_text(result), end="")
 
 
 def recipe(result: Mapping[str, Any]) -> None:
@@ -160,31 +126,13 @@ def recipe(result: Mapping[str, Any]) -> None:
     print(f"Curves: tensorboard --logdir {printable(shlex.quote(result['folder']))}")
 
 
-def _cost(result: Mapping[str, Any]) -> None:
-    cost = result["cost"]
-    if "updates" in cost:
-        print(
-            f"It took {cost['updates']:,} updates; retraining takes {cost['updates_to_retrain']:,}."
-        )
-    elif "steps" in cost:
-        print(f"It took all of the run's {cost['steps']:,} steps again.")
-    elif "rows_visited" in cost:
-        print(
-            f"It visited {cost['rows_visited']:,} rows; retraining visits about "
-            f"{cost['rows_visited_to_retrain']:,}."
-        )
-    else:
-        print(
-            f"It replayed {result['episodes_replayed']:,} of {cost['episodes_to_retrain']:,} "
-            "episodes. That number depends on the deleted data: do not keep it with the run."
-        )
-
-
 def audit(result: Mapping[str, Any]) -> None:
     if "rehearsal" in result:
         _bayes_audit(result)
     else:
         (_sharded_audit if "equals_retraining" in result else _privacy_audit)(result)
+    if result["receipt"]:
+        print(printable(f"The finding is on the receipt: {result['receipt']}"))
 
 
 def _bayes_audit(result: Mapping[str, Any]) -> None:
@@ -218,6 +166,11 @@ def _sharded_audit(result: Mapping[str, Any]) -> None:
         verdict = "DIFFERS from retraining" + (f", by up to {gap:.3g}" if gap else "")
         if each["equals_retraining"]:
             verdict = "equals retraining, bit for bit"
+        elif not each["refuted"]:
+            verdict = (
+                "cannot be verified here: it differs from retraining, as another device, machine, "
+                "version or number of threads would make it"
+            )
         print(f"seed {each['seed']}: the model {verdict}.")
         if test := each["membership"]:
             print(
@@ -239,6 +192,13 @@ def _privacy_audit(result: Mapping[str, Any]) -> None:
             "  lower bound with the noise removed": f"{result['lower_bound_without_noise']:.3g}",
         }
     )
+    if files := result.get("files"):
+        source = f", from {files['telling']}" * (files["lower_bound"] > files["epsilon"])
+        print(
+            f"The files of {files['trials']:,} small runs at epsilon {files['epsilon']:.4g}, "
+            f"with and without one {result['unit']}: lower bound {files['lower_bound']:.3g}"
+            + printable(f"{source}.")
+        )
     if result["refuted"]:
         print("The claim is REFUTED: do not release this model.")
     elif claim is not None and result["lower_bound_without_noise"] <= claim:

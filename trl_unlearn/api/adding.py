@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from trl_unlearn.api.logged_data import read_batch, with_batch
+from trl_unlearn.api.mentions import unnamed
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.api.rewriting import holding, rewriting, write_revised
@@ -65,7 +66,8 @@ def add(
         longer = _with_a_batch(folder, config, os.fspath(file), steps)
         revised = _revised(folder, config, longer, allow_repeats, provided, device, cleanup)
         kept = {path for each in revised for path in each.kept}
-        with rewriting(folder, longer, folder.read_forgotten(), kept) as staged:
+        forgotten = folder.read_forgotten()
+        with rewriting(folder, unnamed(longer, forgotten), forgotten, kept) as staged:
             write_revised(staged, revised, device, progress)
     passed = {"env": env, "source": source, "network": network}
     return resume(folder.path, device=device, callback=callback, progress=progress, **passed)
@@ -99,11 +101,12 @@ def _revised(
         sharding = revision.sharding
         if log is None:
             assert sharding.log is not None
-            batch = read_batch(longer, added := longer.data.added[-1], sharding.codecs)
-            if not len(rest := batch.only(all_but(config.exclude_users, forgotten))):
+            added, admits = longer.data.added[-1], all_but(config.exclude_users, forgotten)
+            batch = read_batch(longer, added, sharding.codecs, admits)
+            if not len(rest := batch.only(admits)):
                 raise UserError(f"{added.path} has only rows of forgotten or excluded people")
             if not allow_repeats:
-                _require_new(rest, sharding.log, added.path)
+                _require_new(rest, sharding.log, str(added.path))
             if left_out := len(batch.users) - len(rest.users):
                 logger.warning("people who are forgotten or excluded stay out: %d", left_out)
             log = with_batch(sharding.log, rest, longer, added)

@@ -1,15 +1,22 @@
 """`audit`."""
 
+import logging
 import os
 from typing import Any
 
+from trl_unlearn.api import findings
+from trl_unlearn.api.filing import file_audit, model_hashes, now
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import open_run
 from trl_unlearn.api.sharded_audit import audit_sharded
 from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.configs.sharded import ShardedConfig
-from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 TRIAL_LIMITS = (100, 10**6)
 
@@ -24,29 +31,64 @@ def audit(
     network: Any = None,
     mentor: Any = None,
 ) -> dict[str, Any]:
-    """Test what a run claims, and leave it as it is. `refuted` says whether the claim fails.
+    """Test what a run claims. `refuted` says whether the claim fails.
 
     A reward run gets an empirical lower bound on its epsilon. A sharded run is compared with
     retraining, and gets a membership test before and after some of its people are forgotten.
     A Bayesian run is compared with retraining too, and `data` is its training file as it was.
+    If the model is that of the last deletion, the finding is added to its `receipt`.
     """
-    folder, config = open_run(run)
     if trials is not None and not TRIAL_LIMITS[0] <= trials <= TRIAL_LIMITS[1]:
         raise UserError("trials should be from {:,} to {:,}".format(*TRIAL_LIMITS))
-    if isinstance(config, BayesConfig):
-        from trl_unlearn.api.bayes_audit import audit_bayes
+    return _audit_and_file(run, Provided(env, source, network, mentor), trials, data)
 
-        return audit_bayes(folder, config, Provided(env, source, network), data)
-    if data is not None:
-        raise UserError("only a Bayesian run is audited on a file")
-    if isinstance(config, ShardedConfig):
-        return audit_sharded(folder, config, Provided(env, source, network, mentor), trials)
-    if not isinstance(config, RewardConfig):
+
+def audit_deletion(folder: RunFolder, provided: Provided) -> dict[str, Any]:
+    """Audit a run that has just forgotten someone, and return the entry for its receipt."""
+    try:
+        entry: dict[str, Any] = _audit_and_file(folder.path, provided, None, None)["audit"]
+    except (UserError, RunError) as error:
+        return {"date": now(), "passed": None, "finding": f"It could not be made: {error}."}
+    return entry
+
+
+def require_auditable(folder: RunFolder, config: Config) -> None:
+    if not isinstance(config, BayesConfig | ShardedConfig | RewardConfig):
         raise UserError(
             f"{folder.path} is not a reward model, a sharded agent or a Bayesian model, and has no "
             "claim to audit that one run could show"
         )
-    # Imported here, since Opacus takes seconds to load.
-    from trl_unlearn.api.reward_audit import audit_rewards
 
-    return audit_rewards(folder, config, trials)
+
+def _audit_and_file(
+    run: str | os.PathLike[str],
+    provided: Provided,
+    trials: int | None,
+    data: str | os.PathLike[str] | None,
+) -> dict[str, Any]:
+    folder, config = open_run(run)
+    require_auditable(folder, config)
+    if data is not None and not isinstance(config, BayesConfig):
+        raise UserError("only a Bayesian run is audited on a file")
+    audited = model_hashes(folder)
+    # Each is imported here, since Pyro and Opacus take seconds to load.
+    if isinstance(config, BayesConfig):
+        from trl_unlearn.api.bayes_audit import audit_bayes
+
+        result = audit_bayes(folder, config, provided, data)
+        passed, finding = findings.of_bayes(result)
+    elif isinstance(config, ShardedConfig):
+        result = audit_sharded(folder, config, provided, trials)
+        passed, finding = findings.of_shards(result)
+    else:
+        from trl_unlearn.api.reward_audit import audit_rewards
+
+        assert isinstance(config, RewardConfig)
+        result = audit_rewards(folder, config, trials)
+        passed, finding = findings.of_privacy(result)
+    entry, filed = {"date": now(), "passed": passed, "finding": finding}, None
+    try:
+        filed = file_audit(folder, audited, entry)
+    except (OSError, UserError) as error:
+        logger.warning("the finding is not on the receipt: %s", error)
+    return result | {"audit": entry, "receipt": filed and str(filed)}

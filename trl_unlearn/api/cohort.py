@@ -11,6 +11,7 @@ from trl_unlearn.api.machine import library_versions, resolve_device, using_thre
 from trl_unlearn.api.progress import mean_metrics, progress_bar
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.setup import Setup
+from trl_unlearn.api.whose import check_roster
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.loading import Config
@@ -32,7 +33,8 @@ from trl_unlearn.training.trainer import Trainer
 def machine_for(config: Config, cleanup: ExitStack, device: str | None = None) -> torch.device:
     """Set the threads until `cleanup`, and return the device."""
     cleanup.enter_context(using_threads(config.threads))
-    return resolve_device(device or config.device)
+    chosen = config.model_copy(update={"device": device or config.device})
+    return resolve_device(chosen.training_device)
 
 
 def assemble(
@@ -51,6 +53,8 @@ def assemble(
     config = used.for_each_seed()[0] if used else located(configs[0], resumed)
     seeds, is_new = [each.seed for each in configs], resumed is None
     device, admits = machine_for(config, cleanup), all_but(config.exclude_users, forgotten)
+    if used is None and not (resumed and resumed.checkpoint.exists()):
+        check_roster(config, forgotten)
     # Each method is imported when it is needed, since its libraries take seconds to load.
     if isinstance(config, ShardedConfig):
         from trl_unlearn.api.sharded_assembly import assemble_sharded

@@ -58,9 +58,13 @@ def build_collector(
         return BatchedCollector(task, routes, generators, act, codecs, graphs)
     if speed.batched:
         logger.warning("%s has no batched form, so each copy is stepped by itself", copies.role)
+    # A task with a batched form is a simulator, whose stored state must suit both collectors.
+    careful = batched_form(copies.first, Backend()) is None
     if not speed.workers:
-        return Collector(local_fleet(copies, routes), generators, policy, codecs)
-    fleet = WorkerFleet(lambda at: Lane(factory(), codecs, *routes[at]), len(routes), speed.workers)
+        return Collector(local_fleet(copies, routes, careful), generators, policy, codecs)
+    fleet = WorkerFleet(
+        lambda at: Lane(factory(), codecs, *routes[at], careful), len(routes), speed.workers
+    )
     collector = Collector(fleet, generators, policy, codecs)
     # Pretraining and crews of shards are dropped before the run ends, and their workers with them.
     copies.cleanup.callback(weakref.finalize(collector, fleet.close))

@@ -6,11 +6,13 @@ import torch
 
 from trl_unlearn.agents.features import Standardised
 from trl_unlearn.agents.policy import training_policy
+from trl_unlearn.api.arithmetic import arithmetic
 from trl_unlearn.api.learners import build_learner, cadence_of
 from trl_unlearn.api.models import build_network
 from trl_unlearn.api.sharding import Sharding, shard_seed
 from trl_unlearn.api.starts import start_from
 from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.core.format_1.snapshots import arithmetic_of
 from trl_unlearn.core.people import Queue
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State, copy_into
@@ -68,6 +70,8 @@ class DqnCrew:
         self._replays = [name for name, part in parts.items() if isinstance(part, Replay)]
         self._logs = [part for part in parts.values() if isinstance(part, SlicedRows)]
         self._saved = 0
+        self._here = arithmetic(config, shop.device)
+        self._arithmetic: list[list[State | None]] = [[self._here] for _ in shards]
 
     def restore(self, member: int, store: Snapshots, number: int, steps: Sequence[int]) -> None:
         """Each snapshot has only the records that came since the one before."""
@@ -75,7 +79,9 @@ class DqnCrew:
         self._job.step = self._saved = config.shard_steps(steps[-1])
         reach = self._saved - capacity if self._replays else self._saved - 1
         needed = [step for step in steps if config.shard_steps(step) > reach]
-        jobs = [store.load(snapshot_name(number, step))["job"] for step in needed]
+        loaded = [store.load(snapshot_name(number, step)) for step in needed]
+        jobs, earlier = [each["job"] for each in loaded], arithmetic_of(loaded[-1])
+        self._arithmetic[member] = earlier + [self._here] * (self._here not in earlier)
         replays = {name: rejoin([job[name] for job in jobs], capacity) for name in self._replays}
         self._job.load_member_state(member, jobs[-1] | replays)
 
@@ -104,7 +110,8 @@ class DqnCrew:
             job |= {name: records_since(job[name], self._saved) for name in self._replays}
             lane = job.get("target", {}).get("lanes", {}).get("0")
             begun = lane and lane["episode"] + ("actions" in lane)
-            taken.append({"readings": readings.scalars, "episodes_begun": begun, "job": job})
+            facts = {"episodes_begun": begun, "arithmetic": self._arithmetic[member]}
+            taken.append({"readings": readings.scalars, **facts, "job": job})
         self._saved = self._job.step
         return taken
 

@@ -1,28 +1,32 @@
 """`forget`."""
 
+import json
+import logging
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
-from trl_unlearn.api import lineage, receipts
-from trl_unlearn.api.cohort import machine_for
+from trl_unlearn.api import auditing, lineage
+from trl_unlearn.api.deletion import Deletion, require_known
 from trl_unlearn.api.descendants import descendants
+from trl_unlearn.api.filing import Particulars, operators_file
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.receipt_text import result_text
+from trl_unlearn.api.requests import DeletionRequest, read_reference, read_users
 from trl_unlearn.api.retraining import Retraining
 from trl_unlearn.api.revisions import Erasure
 from trl_unlearn.api.rewriting import holding
-from trl_unlearn.api.runs import require_as_checkpointed, seed_folders
-from trl_unlearn.api.unlearning import Forgettable, Unlearning
-from trl_unlearn.configs.bayes import BayesConfig
-from trl_unlearn.configs.loading import Config
+from trl_unlearn.api.runs import open_run
+from trl_unlearn.api.sweep_forgetting import forget_in_sweep, siblings_with
+from trl_unlearn.api.sweep_plans import SweepFolder
+from trl_unlearn.api.whose import user_column
 from trl_unlearn.core.errors import NeedsConsentError, RunError, UserError
-from trl_unlearn.core.people import parse_user
-from trl_unlearn.data.user_lists import read_user_list
+from trl_unlearn.core.files import write_text
 from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.transaction import finish_deletion
+
+logger = logging.getLogger(__name__)
 
 
 def forget(
@@ -30,8 +34,13 @@ def forget(
     users: str | int | Iterable[str | int] = (),
     *,
     users_file: str | os.PathLike[str] | None = None,
+    by_row: bool = False,
+    exact_spelling: bool = False,
     retrain: bool = False,
     rebuild: bool = False,
+    reference: str | None = None,
+    audit: bool = False,
+    out: str | os.PathLike[str] | None = None,
     rows: str | os.PathLike[str] | None = None,
     method: str = "auto",
     threshold: float | None = None,
@@ -42,102 +51,77 @@ def forget(
     mentor: Any = None,
     progress: bool = False,
 ) -> dict[str, Any]:
-    """Leave the run as if these people had never come, and return the receipt.
+    """Leave a run, or all of a sweep's, as if these people had never come.
 
+    `by_row` says that `users` are row or episode numbers, in a run whose file had no ids.
+    `exact_spelling` says that ids which differ from these only in spelling are other people's.
     `retrain` agrees to training the run again, if it has no method of its own or is out of date.
-    `rebuild` also trains again the runs that were built from this one.
+    `rebuild` also trains again the runs that were built from this one. `reference` goes on the
+    receipt, and so does the finding of an `audit`. A Bayesian run also takes the people's `rows`
+    as a file, a `method`, and its lambda as `threshold`.
 
-    Besides what is stored, the result has `receipt`, the file's path; the counts `forgotten` and
-    `already_forgotten`; `rebuilt`, those runs' receipts by folder; `out_of_date`, why each of the
-    others still is; and `not_found`, those that are gone or cannot be read. For a noisy run it has
-    `episodes_replayed`, which depends on the deleted data.
-
-    A Bayesian run also takes the people's `rows` as a file, a `method`, and its lambda as
-    `threshold`.
+    Returns the operator's copy of the receipt, which `out` also gets, as text or as `.json`. It
+    adds to the stored one the `records` removed, the `cost` and `replaced_model_sha256`; `receipt`,
+    the stored file's path; the counts `forgotten` and `already_forgotten`; `rebuilt`, those runs'
+    receipts by folder; `out_of_date`, why each of the others still is; and `not_found`, those that
+    are gone or cannot be read. For a sweep, `runs` has each one's receipt, and `failed` the errors.
     """
-    asked, erasure = _requested(users, users_file), Erasure(rows, method, threshold)
-    if not asked and rows is None:
+    sweep = SweepFolder(Path(run).expanduser())
+    runs = [open_run(each.path) for each in sweep.read()[1]] if sweep.exists() else [open_run(run)]
+    request = DeletionRequest(
+        read_users(users, users_file, user_column(runs[0][1])),
+        by_row,
+        exact_spelling,
+        Erasure(rows, method, threshold),
+        retrain,
+        read_reference(reference),
+        Provided(env, source, network, mentor),
+        device,
+        progress,
+    )
+    if not request.asked and rows is None:
         raise UserError("name someone to forget, with --user, --users-file or --rows")
-    provided = Provided(env, source, network, mentor)
-    with holding(run, "forget") as (folder, config, cleanup):
-        provided.require_named_in(config)
-        descendants(folder)  # A damaged record is met before anything changes.
-        receipt = _forget(
-            folder, config, asked, erasure, retrain, provided, device, cleanup, progress
-        )
-    return receipt | _see_to_descendants(folder, rebuild, device, progress)
+    copy = None if out is None else operators_file(out)
+    for folder, config in runs if audit else ():
+        auditing.require_auditable(folder, config)
+
+    def follow_up(folder: RunFolder, receipt: dict[str, Any]) -> dict[str, Any]:
+        if audit and receipt["receipt"]:
+            receipt |= {"audit": auditing.audit_deletion(folder, request.provided)}
+        return receipt | _see_to_descendants(folder, rebuild, request)
+
+    if sweep.exists():
+        result = forget_in_sweep(sweep, request, follow_up)
+    else:
+        result = follow_up(RunFolder(sweep.path), _forget_in_run(sweep.path, request))
+    if copy:
+        _write_copy(copy, result)
+    return result
 
 
-def _requested(users: Any, users_file: str | os.PathLike[str] | None) -> frozenset[str]:
-    users = users.tolist() if hasattr(users, "tolist") else users
+def _forget_in_run(path: Path, request: DeletionRequest) -> dict[str, Any]:
+    with holding(path, "forget") as (folder, config, cleanup):
+        deletion = Deletion(folder, config, request, cleanup)
+        require_known(folder.path, deletion.unknown)
+        if deletion.price and not request.retrain:
+            raise NeedsConsentError(
+                f"{folder.path} is a {config.method} run, which cannot forget but by training "
+                f"again: {deletion.price}"
+            )
+        return deletion.carry_out(siblings_with(folder, deletion.asked))
+
+
+def _write_copy(path: Path, result: dict[str, Any]) -> None:
+    """A failure is only logged, since the caller has the one copy that is left."""
+    is_json = path.suffix.lower() == ".json"
     try:
-        many = isinstance(users, Iterable) and not isinstance(users, str | bytes)
-        asked = {parse_user(user) for user in (users if many else [users])}
-    except ValueError as error:
-        raise UserError(f"users: {error}") from error
-    if users_file is not None:
-        asked |= read_user_list(Path(users_file).expanduser())
-    return frozenset(asked)
-
-
-def _forget(
-    folder: RunFolder,
-    config: Config,
-    asked: frozenset[str],
-    erasure: Erasure,
-    retrain: bool,
-    provided: Provided,
-    device: str | None,
-    cleanup: ExitStack,
-    progress: bool,
-) -> dict[str, Any]:
-    runs, forgotten, request = seed_folders(folder, config), folder.read_forgotten(), None
-    if isinstance(config, BayesConfig):
-        from trl_unlearn.api.bayes_requests import read_request
-
-        request = read_request(
-            config, runs[0], machine_for(config, cleanup, device), asked, erasure
-        )
-        asked = request.users
-    elif erasure != Erasure():
-        raise UserError("rows, method and lambda are for Bayesian runs; others take --retrain")
-    users = frozenset(user for user in asked if user not in forgotten)
-    counts = {"forgotten": len(users), "already_forgotten": len(asked) - len(users)}
-    is_renewed = retrain and bool(lineage.outdated_by(folder))
-    if not users and not is_renewed:
-        configs: Sequence[Config] = config.for_each_seed()
-        for each, own in zip(configs, runs, strict=True):
-            require_as_checkpointed(own, each)
-        return receipts.earlier_receipt(folder, forgotten.hashes_of(asked)) | counts
-
-    if isinstance(config, Forgettable) and not is_renewed:
-        unlearning = Unlearning(folder, config, provided, device, cleanup, request)
-        _require_known(folder, users - set(config.exclude_users) - unlearning.knows(users))
-        return unlearning.without(users, progress) | counts
-    retraining = Retraining(folder, config)
-    retraining.recover_demonstrations(provided, cleanup)
-    _require_known(folder, users - set(config.exclude_users) - retraining.knows(users))
-    if not retrain:
-        raise NeedsConsentError(
-            f"{folder.path} is a {config.method} run, which cannot forget but by training again: "
-            + retraining.cost()
-        )
-    told = counts | {"was_out_of_date": is_renewed}
-    return retraining.without(users, provided, device, progress) | told
-
-
-def _require_known(folder: RunFolder, unknown: frozenset[str]) -> None:
-    if unknown:
-        named = ", ".join(map(repr, sorted(unknown)[:20]))
-        more = f" and {len(unknown) - 20:,} more" * (len(unknown) > 20)
-        # They look alike, so the operator would conclude that the person is not there.
-        if spelt := sorted({normalize(f, u) for u in unknown for f in ("NFC", "NFD")} - unknown):
-            more += f" (accents may be encoded another way in the run, as {spelt[0]!a})"
-        raise UserError(f"{folder.path} has no {named}{more}; nothing has changed")
+        write_text(path, json.dumps(result, indent=2) + "\n" if is_json else result_text(result))
+    except OSError as error:
+        logger.error("the deletion is done, but %s was not written: %s", path, error.strerror)
 
 
 def _see_to_descendants(
-    folder: RunFolder, rebuild: bool, device: str | None, progress: bool
+    folder: RunFolder, rebuild: bool, request: DeletionRequest
 ) -> dict[str, Any]:
     """Each is rebuilt as a whole or not at all, and one that fails does not stop the others."""
     found, missing = descendants(folder)
@@ -146,7 +130,7 @@ def _see_to_descendants(
         try:
             finish_deletion(child)  # A rebuild that was killed after its commit.
             if (links := lineage.outdated_by(child, known)) and rebuild:
-                rebuilt[str(child.path)] = _rebuild(child, known, device, progress)
+                rebuilt[str(child.path)] = _rebuild(child, known, request)
             elif links:
                 left[str(child.path)] = f"by its {', '.join(link.key for link in links)}"
         except (UserError, RunError) as error:
@@ -155,7 +139,9 @@ def _see_to_descendants(
 
 
 def _rebuild(
-    child: RunFolder, known: Sequence[RunFolder], device: str | None, progress: bool
+    child: RunFolder, known: Sequence[RunFolder], request: DeletionRequest
 ) -> dict[str, Any]:
+    own = DeletionRequest(device=request.device, progress=request.progress)
     with holding(child.path, "forget") as (folder, config, _):
-        return Retraining(folder, config, known).without(frozenset(), Provided(), device, progress)
+        retraining = Retraining(folder, config, own, known)
+        return retraining.without(frozenset(), Particulars(request.reference))

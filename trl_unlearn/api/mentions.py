@@ -6,7 +6,11 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.people import Forgotten
 
 FILE_KEYS = ("path", "test_path", "demonstrations")
@@ -52,6 +56,16 @@ def unnamed(config: Config, forgotten: Forgotten) -> Config:
             ):
                 section[name] = REMOVED_PATH
     return config.model_validate(values)
+
+
+def without_emptied_batches(config: LoggedConfig, log: Log) -> LoggedConfig:
+    """Drop the path of each added file that has no rows in `log`, as it may be a person's name."""
+    rounds = set(np.unique(log.steps.get(JOINS, [])).tolist())
+    added = [
+        each if config.round_at(each.step) in rounds else each.model_copy(update={"path": None})
+        for each in config.data.added
+    ]
+    return config.model_copy(update={"data": config.data.model_copy(update={"added": added})})
 
 
 def keys_that_mention(config: Config, forgotten: Forgotten) -> list[str]:

@@ -75,7 +75,7 @@ class NoisyRevision:
             for at, visit in enumerate(itertools.islice(visits, self._learner.played))
             if at in checked and visit and visit.user_id not in users
         )
-        return replays.replays_alike(self._copies.make(), self._copies.codecs, played)
+        return replays.replays_alike(self._copies.make(), self._copies.codecs, played, exactly=True)
 
     def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
         """Any replay is over before a file is written, so no file's time shows whether one ran."""

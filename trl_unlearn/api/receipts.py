@@ -1,21 +1,12 @@
-"""The record of a deletion."""
+"""Reads a run's receipts, and what they add up to."""
 
-import datetime
-import json
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.core.files import write_text
 from trl_unlearn.core.stored import read_json
 from trl_unlearn.training.run_folder import RunFolder
 
-OUTSIDE = [
-    "your own files: the data, the config that the run was started from, and any that you put in "
-    "its folder",
-    "backups and other copies of the run, and what the file system keeps of a deleted file",
-    "models that were already copied or exported, and what a running TensorBoard has read",
-]
 NOT_REPLAYED = (
     "The environment does not play stored episodes the same way again, so the others' episodes "
     "are not known to be those of a run without these people. Their own data is gone."
@@ -40,7 +31,7 @@ def receipt_files(run: RunFolder) -> list[Path]:
 
 
 def read_receipt(path: Path) -> dict[str, Any]:
-    return read_json(path, guarantee=str, users=list, relative_to=str, cost=dict, outside=list)
+    return read_json(path, guarantee=str, users=list, relative_to=str, outside=list)
 
 
 def all_exact(run: RunFolder) -> bool:
@@ -52,6 +43,11 @@ def all_exact(run: RunFolder) -> bool:
         if receipt["guarantee"] != "exact":
             doubts.add(receipt.get("reason"))
     return not doubts
+
+
+def all_equal_bits(run: RunFolder) -> bool:
+    """Return whether no deletion so far has disclaimed the bits of a run without its people."""
+    return all(read_receipt(path).get("equal_bits", True) for path in receipt_files(run))
 
 
 def privacy_total(run: RunFolder) -> dict[str, Any] | None:
@@ -75,36 +71,6 @@ def privacy_spent(run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any]
         "total_epsilon": so_far["total_epsilon"] + new["budget"],
         "total_delta": so_far["total_delta"] + new["delta"],
     }
-
-
-def make_receipt(
-    hashes: Collection[str],
-    claim: Mapping[str, Any],
-    relative_to: str,
-    cost: Mapping[str, Any],
-    outside: Sequence[str],
-) -> dict[str, Any]:
-    """`claim` has a `reason` if it is not exact. `outside` is what else was not reached."""
-    return {
-        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "users": sorted(hashes),
-        "guarantee": "approximate" if "reason" in claim else "exact",
-        **claim,
-        "relative_to": relative_to,
-        "cost": cost,
-        "outside": [*OUTSIDE, *outside],
-    }
-
-
-def write_receipt(receipt: dict[str, Any], run: RunFolder, staged: RunFolder) -> str:
-    """Returns its name."""
-    numbers = (int(path.stem) for path in receipt_files(run))
-    name = f"{max(numbers, default=0) + 1:04d}.json"
-    staged.make_private()
-    for folder in (staged.receipts, staged.receipt_copies):
-        folder.mkdir()
-        write_text(folder / name, json.dumps(receipt, indent=2) + "\n")
-    return name
 
 
 def earlier_receipt(run: RunFolder, hashes: Collection[str]) -> dict[str, Any]:

@@ -9,13 +9,14 @@ from trl_unlearn.api.cohort import assemble
 from trl_unlearn.api.demonstrations import find_demonstrations
 from trl_unlearn.api.descendants import relatives
 from trl_unlearn.api.environments import Copies
+from trl_unlearn.api.filing import Outcome, Particulars, file_receipt
 from trl_unlearn.api.parents import parents_named, with_paths
-from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.renewal import Renewal
-from trl_unlearn.api.rewriting import rewriting, train_through
+from trl_unlearn.api.requests import DeletionRequest
+from trl_unlearn.api.rewriting import rewriting_without, train_through
 from trl_unlearn.api.runs import open_run, require_as_checkpointed, seed_folders
 from trl_unlearn.api.staging import stage_inputs
-from trl_unlearn.api.whose import people_in, unowned_logs
+from trl_unlearn.api.whose import people_in
 from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.core.errors import UserError
@@ -27,7 +28,14 @@ from trl_unlearn.training.run_folder import RunFolder
 class Retraining:
     """It also reads afresh each parent that has forgotten someone, and forgets those people too."""
 
-    def __init__(self, folder: RunFolder, config: Config, known: Sequence[RunFolder] = ()) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: Config,
+        request: DeletionRequest,
+        known: Sequence[RunFolder] = (),
+    ) -> None:
+        self._request = request
         self._folder, self._config, self._runs = folder, config, seed_folders(folder, config)
         configs: Sequence[Config] = config.for_each_seed()
         self._step = min(map(require_as_checkpointed, self._runs, configs))
@@ -36,11 +44,11 @@ class Retraining:
         self._demonstrators: list[str] = []
         self._renewal = Renewal(folder, config, known)
 
-    def recover_demonstrations(self, provided: Provided, cleanup: ExitStack) -> None:
+    def recover_demonstrations(self, cleanup: ExitStack) -> None:
         """A run from before version 0.3 has them without their owners, so the file is read."""
         config, has_copy = self._config, self._runs[0].demonstrations.exists()
         if isinstance(config, ActingConfig) and config.mentor.demonstrations and not has_copy:
-            targets = Copies(provided.target_factory(config), "env", cleanup)
+            targets = Copies(self._request.provided.target_factory(config), "env", cleanup)
             shown = find_demonstrations(config, targets, all_but((), Forgotten()), None)
             self._demonstrators = shown.users if shown else []
 
@@ -63,13 +71,12 @@ class Retraining:
             phrase += f", and epsilon {epsilon:g} once more if the present model was released"
         return phrase
 
-    def without(
-        self, users: frozenset[str], provided: Provided, device: str | None, progress: bool
-    ) -> dict[str, Any]:
-        """Returns the receipt, with its path."""
+    def without(self, users: frozenset[str], particulars: Particulars) -> dict[str, Any]:
+        """Train the run again without these people, and return the operator's receipt."""
+        provided, device = self._request.provided, self._request.device
         folder, renewal, parents = self._folder, self._renewal, self._renewal.as_of_now()
         forgotten = folder.read_forgotten().adding(users).joining(renewal.forgotten())
-        with rewriting(folder, self._config, forgotten) as staged, ExitStack() as cleanup:
+        with rewriting_without(folder, self._config, forgotten) as staged, ExitStack() as cleanup:
             _, config = open_run(staged.path)
             runs, admits = seed_folders(staged, config), all_but(config.exclude_users, forgotten)
             lineage.record(parents, folder, staged)
@@ -82,13 +89,13 @@ class Retraining:
             cohort = assemble(
                 config.for_each_seed(), provided, forgotten, cleanup, runs[0], used=used
             )
-            train_through(cohort, runs, self._step, progress)
-            receipt = self._receipt(forgotten, users, runs[0])
-            name = receipts.write_receipt(receipt, folder, staged)
+            train_through(cohort, runs, self._step, self._request.progress)
+            outcome = self._outcome(forgotten, users, runs[0])
+            receipt = file_receipt(folder, staged, outcome, particulars)
         lineage.register(parents, folder)
-        return receipt | {"receipt": str(folder.receipts / name)}
+        return receipt
 
-    def _receipt(self, forgotten: Forgotten, users: frozenset[str], new: RunFolder) -> State:
+    def _outcome(self, forgotten: Forgotten, users: frozenset[str], new: RunFolder) -> Outcome:
         before, renewed = self._folder.read_forgotten(), list(self._renewal.renewed)
         hashes, summary = forgotten.hashes - before.hashes, new.read_summary()
         claim: State = {"method": "retrain"}
@@ -101,11 +108,8 @@ class Retraining:
         if summary.get("privacy", {}).get("epsilon") is not None:
             earlier = self._runs[0].read_summary()["privacy"]
             claim["privacy"] = receipts.privacy_spent(self._folder, earlier, summary["privacy"])
-        relative_to = "a run with the same config and seed that they never came to" + "".join(
-            f"; {key} has no user ids, so any rows of theirs in it remain"
-            for key in unowned_logs(new, self._config)
-        )
+        relative_to = "a run with the same config and seed that they never came to"
         steps = len(self._runs) * summary["step"]
         cost = {"steps": steps, "steps_to_retrain": steps}
         outside = relatives(self._folder, self._config, renewed)
-        return receipts.make_receipt(hashes, claim, relative_to, cost, outside)
+        return Outcome(claim, relative_to, {"cost": cost}, outside)

@@ -22,9 +22,8 @@ class Erasure(NamedTuple):
 class Revised(NamedTuple):
     """`setup` writes the run again from step 0 to `step`. `kept` are the old files that hold.
 
-    `cost` goes into the receipt, and `told` to the operator alone. Both have counts to be summed
-    over seeds, but for a `replay_probability`. `claim` goes into the receipt as it is, and has a
-    `reason` if the result is not exact.
+    `cost` and `told` go to the operator alone. Both have counts to be summed over seeds, but for a
+    `replay_probability`. `claim` goes into the receipt, and has a `reason` if it is not exact.
     """
 
     setup: Setup

@@ -8,13 +8,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from trl_unlearn.api.cohort import Cohort, machine_for
-from trl_unlearn.api.mentions import unnamed
+from trl_unlearn.api.mentions import unnamed, without_emptied_batches
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.api.run_configs import save_config
 from trl_unlearn.api.runs import open_run, parent_run, seed_folders, summarise_seeds
 from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.errors import RunError, UserError
-from trl_unlearn.core.people import Forgotten
+from trl_unlearn.core.people import Forgotten, all_but
+from trl_unlearn.data.stored import load_log
 from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.transaction import Transaction, require_no_links
 
@@ -52,11 +54,23 @@ def holding(
 
 
 @contextmanager
+def rewriting_without(
+    folder: RunFolder, config: Config, forgotten: Forgotten, kept: Collection[Path] = ()
+) -> Iterator[RunFolder]:
+    """As `rewriting`, with all that names a `forgotten` person taken out of the config."""
+    log = seed_folders(folder, config)[0].log
+    if isinstance(config, LoggedConfig) and config.data.added and log.exists():
+        config = without_emptied_batches(config, load_log(log).only(all_but((), forgotten)))
+    with rewriting(folder, unnamed(config, forgotten), forgotten, kept) as staged:
+        yield staged
+
+
+@contextmanager
 def rewriting(
     folder: RunFolder, config: Config, forgotten: Forgotten, kept: Collection[Path] = ()
 ) -> Iterator[RunFolder]:
     """Yields a folder with `config`, whose files then replace all of the run's but those `kept`."""
-    transaction, config = Transaction(folder), unnamed(config, forgotten)
+    transaction = Transaction(folder)
     staged, configs = transaction.staged, list[Config](config.for_each_seed())
     try:
         transaction.begin()

@@ -5,13 +5,15 @@ import logging
 import math
 from collections.abc import Sequence
 
+import torch
+
 from trl_unlearn.api.assembly import LABELS, try_out
 from trl_unlearn.api.crews import hire
 from trl_unlearn.api.ensembles import DqnEnsemble
 from trl_unlearn.api.setup import Setup
 from trl_unlearn.api.sharding import Sharding
 from trl_unlearn.api.sources import OpenSource, keep_sources
-from trl_unlearn.core.people import Queue, require_one_spelling
+from trl_unlearn.core.people import Queue
 from trl_unlearn.data.stored import save_log
 from trl_unlearn.forgetting.sharded import ShardedJob
 from trl_unlearn.forgetting.snapshots import Snapshots
@@ -19,6 +21,11 @@ from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.trainer import Schedule
 
 logger = logging.getLogger(__name__)
+
+ON_THE_CPU = (
+    "Training on the CPU, where `audit` can verify a deletion bit for bit. With device=cuda, "
+    "deletions remove the person all the same, but cannot be verified that way."
+)
 
 
 def sharded_job(sharding: Sharding, seeds: Sequence[int]) -> ShardedJob:
@@ -44,7 +51,8 @@ def assemble_sharded(sharding: Sharding, seeds: Sequence[int], is_new: bool) -> 
 
     label = f"sharded {LABELS[config.transfer.mode]}"
     has_bar = not config.mentor.is_a_person
-    return Setup(job, sharded_schedule(sharding), label, furnish, has_bar=has_bar)
+    notice = ON_THE_CPU if config.device == "auto" and torch.cuda.is_available() else ""
+    return Setup(job, sharded_schedule(sharding), label, furnish, has_bar=has_bar, notice=notice)
 
 
 def keep_inputs(sharding: Sharding, folder: RunFolder) -> None:
@@ -68,12 +76,6 @@ def _try_out(sharding: Sharding, seed: int) -> None:
     if targets and sharding.log is None:
         targets.try_a_visit(Queue(sharding.roster, seed)(0))
     try_out(config, targets, sharding.sources, config.shard_steps(config.steps))
-    logs = sharding.logs_of_people().values()
-    if any(source.people for source in sharding.fed):
-        named = {user for log in logs for user in log.users}.union(
-            filter(None, config.roster or ())
-        )
-        require_one_spelling("the target with its sources", named)
     for source in sharding.fed:
         if source.people:
             _warn_of_uneven_shares(sharding, seed, source)

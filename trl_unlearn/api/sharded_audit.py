@@ -45,7 +45,8 @@ def audit_sharded(
             assert isinstance(revision, ShardedRevision)
             runs.append({"seed": each.seed} | _audit_seed(revision, own, trials or TESTED_PEOPLE))
     equal = all(each["equals_retraining"] for each in runs)
-    return {"equals_retraining": equal, "refuted": not equal, "runs": runs}
+    refuted = any(each["refuted"] for each in runs)
+    return {"equals_retraining": equal, "refuted": refuted, "runs": runs}
 
 
 def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> dict[str, Any]:
@@ -62,6 +63,11 @@ def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> di
     shipped = read_model(folder)
     gap = _largest_difference(shipped["shards"], train(revision.sharding)["shards"])
     result: State = {"equals_retraining": gap == 0, "largest_difference": gap, "membership": None}
+    # Where rounding may differ, a gap proves nothing. The model must still be its snapshots'.
+    result["refuted"] = gap != 0 and (
+        revision.is_repeatable
+        or _largest_difference(shipped["shards"], _model_of(revision, folder)["shards"]) != 0
+    )
     if len(shipped["shards"]) > 1 and (people := _some_people(revision, trials)):
         rest, kept, _ = revision.rewind(frozenset(people))
         if (
@@ -70,6 +76,14 @@ def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> di
         ):
             result["membership"] = _membership(revision, people, shipped, train(rest, kept))
     return result
+
+
+def _model_of(revision: ShardedRevision, folder: RunFolder) -> State:
+    """Return the model that the run's last snapshots make."""
+    job = sharded_job(revision.sharding, [revision.seed])
+    job.stores.append(Snapshots(folder.snapshots))
+    job.step = revision.step
+    return job.model(0)
 
 
 def _largest_difference(shipped: State, retrained: State) -> float | None:

@@ -1,23 +1,26 @@
 """Which of a sharded run's snapshots a person had no part in."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from trl_unlearn.api.arithmetic import arithmetic, is_repeatable
 from trl_unlearn.api.environments import Copies
-from trl_unlearn.api.receipts import NOT_REPLAYED
+from trl_unlearn.api.receipts import NOT_REPLAYED, all_equal_bits
 from trl_unlearn.api.revisions import Revised
 from trl_unlearn.api.setup import Setup
 from trl_unlearn.api.sharded_assembly import keep_inputs, sharded_job, sharded_schedule
 from trl_unlearn.api.sharding import Sharding, shard_seed
 from trl_unlearn.api.workshop import source_visits
 from trl_unlearn.configs.sharded import ShardedConfig
+from trl_unlearn.core.format_1.snapshots import arithmetic_of
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Queue, Visit, is_place_number
-from trl_unlearn.core.state import load_state
+from trl_unlearn.core.state import State, load_state
 from trl_unlearn.forgetting import replays
 from trl_unlearn.forgetting.snapshots import PRETRAINED, Snapshots, snapshot_name, stops
 from trl_unlearn.ops.schedules import bursts_by
@@ -33,9 +36,6 @@ def _relative_to(sharding: Sharding) -> str:
         claim += ", under a mentor whose other answers owe nothing to them"
     if sharding.logs_of_people():
         claim += "; what others did because of them is still in the log"
-    for source in sharding.sources:
-        if isinstance(source.experience, Log) and not source.people:
-            claim += f"; {source.key} has no user ids, so any rows of theirs in it remain"
     return claim
 
 
@@ -47,7 +47,20 @@ class ShardedRevision:
         self._is_finished = step == config.steps
         self.step = step if self._is_finished else step - step % config.snapshot_every
         self._stops = stops(self.step, config.snapshot_every)
-        self.relative_to = _relative_to(sharding)
+        self.relative_to, self._folder = _relative_to(sharding), folder
+
+    @functools.cached_property
+    def is_repeatable(self) -> bool:
+        """Whether training from nothing, in this process, would give the same bits."""
+        sharding, config = self.sharding, self.sharding.config
+        last = [snapshot_name(at, self.step) for at in sharding.shards(self.seed) if self.step]
+        used = [
+            each for name in last for each in arithmetic_of(self.store.load(name, tensors=False))
+        ]
+        # A start outlives the snapshots that would say where it was trained.
+        if config.has_start and not all_equal_bits(self._folder):
+            return False
+        return is_repeatable(used, arithmetic(config, sharding.device))
 
     def _begun(self, shard: int, step: int) -> int:
         return int(self.store.load(snapshot_name(shard, step), tensors=False)["episodes_begun"])
@@ -119,7 +132,8 @@ class ShardedRevision:
         return True
 
     def _check(self, copies: Copies, episodes: list[replays.Played]) -> bool:
-        return replays.replays_alike(copies.make(), self.sharding.codecs, episodes)
+        env, codecs = copies.make(), self.sharding.codecs
+        return replays.replays_alike(env, codecs, episodes, exactly=self.is_repeatable)
 
     def _played(
         self, shard: int, role: str, visits: Callable[[int], Visit]
@@ -162,7 +176,8 @@ class ShardedRevision:
         return rest, self._stored(names), cost
 
     def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
-        claim = {} if self._replays_alike(users) else {"reason": NOT_REPLAYED}
+        claim: State = {} if self._replays_alike(users) else {"reason": NOT_REPLAYED}
+        claim["equal_bits"] = self.is_repeatable and not self.sharding.config.mentor.is_a_person
         rest, kept, cost = self.rewind(users)
         return self._revised(rest, kept, self.step, "forgetting")._replace(cost=cost, claim=claim)
 

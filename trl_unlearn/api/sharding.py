@@ -53,7 +53,9 @@ class Sharding:
         self.log: Log | None = None
         if isinstance(config, LoggedConfig):
             self.log = find_log(config, admits, self._spaces, folder)
-        self.sources = open_sources(config, environments, self.targets, self.codecs, admits, folder)
+        self.sources = open_sources(
+            config, environments, self.targets, self.codecs, admits, folder, self.log
+        )
         self.start = None
         if config.transfer.has_start:
             self.start = SharedStart(config, self.pretraining, self.sources, folder)

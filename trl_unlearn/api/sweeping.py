@@ -91,7 +91,7 @@ def sweep(
 
 def _usual_workers(hands: Hands, configs: Sequence[Config]) -> int:
     workers = max(1, hands.cores() // max(each.threads or 1 for each in configs))
-    on_a_gpu = torch.cuda.is_available() and any(each.device != "cpu" for each in configs)
+    on_a_gpu = torch.cuda.is_available() and any(each.training_device != "cpu" for each in configs)
     return min(workers, MOST_ON_A_GPU) if on_a_gpu and isinstance(hands, LocalHands) else workers
 
 

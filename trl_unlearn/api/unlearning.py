@@ -12,9 +12,11 @@ import numpy as np
 from trl_unlearn.api import lineage, receipts
 from trl_unlearn.api.cohort import machine_for
 from trl_unlearn.api.descendants import relatives
+from trl_unlearn.api.filing import Outcome, Particulars, file_receipt
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.requests import DeletionRequest
 from trl_unlearn.api.revisions import Revision
-from trl_unlearn.api.rewriting import rewriting, write_revised
+from trl_unlearn.api.rewriting import rewriting_without, write_revised
 from trl_unlearn.api.runs import require_as_checkpointed, seed_folders
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.noisy import NoisyConfig
@@ -34,49 +36,52 @@ class Unlearning:
         self,
         folder: RunFolder,
         config: Forgettable,
-        provided: Provided,
-        device: str | None,
+        request: DeletionRequest,
         cleanup: ExitStack,
-        request: "Request | None",
+        erased: "Request | None",
     ) -> None:
-        self._folder, self._device, self._before = folder, device, folder.read_forgotten()
-        self._config = request.config if request else config
+        self._folder, self._request, self._before = folder, request, folder.read_forgotten()
+        self._config = config
         configs: Sequence[Forgettable] = config.for_each_seed()
         self._revisions = [
-            open_revision(each, own, provided, self._before, device, cleanup, request)
+            open_revision(
+                each, own, request.provided, self._before, request.device, cleanup, erased
+            )
             for each, own in zip(configs, seed_folders(folder, config), strict=True)
         ]
 
     def knows(self, users: frozenset[str]) -> set[str]:
         return {user for each in self._revisions for user in each.knows(users)}
 
-    def without(self, users: frozenset[str], progress: bool) -> dict[str, Any]:
-        """Returns the receipt, with its path and what is told but not stored."""
+    def without(self, users: frozenset[str], particulars: Particulars) -> dict[str, Any]:
+        """Rewrite the run without these people, and return the operator's receipt."""
         folder, config, forgotten = self._folder, self._config, self._before.adding(users)
         secret = _coin_secret(folder) if isinstance(config, NoisyConfig) else 0
         revised = [
             each.without(users, _coins(secret, member, users))
             for member, each in enumerate(self._revisions)
         ]
-        claims = [each.claim for each in revised]
+        doubts = [each.claim["reason"] for each in revised if "reason" in each.claim]
         # A Bayesian model knows for itself what earlier deletions left in it.
         if not isinstance(config, BayesConfig) and not receipts.all_exact(folder):
-            claims.append({"reason": receipts.INHERITED})
+            doubts.append(receipts.INHERITED)
         if any(link.key == "mentor.run" for link in lineage.outdated_by(folder)):
-            claims.append({"reason": receipts.OTHER_MENTOR})
-        receipt = receipts.make_receipt(
-            forgotten.hashes - self._before.hashes,
-            max(claims, key=lambda each: len(each.get("reason", ""))),
-            self._revisions[0].relative_to,
-            receipts.totals([each.cost for each in revised]),
-            relatives(folder, config),
+            doubts.append(receipts.OTHER_MENTOR)
+        claim = dict(
+            max((each.claim for each in revised), key=lambda own: len(own.get("reason", "")))
         )
+        if doubts:
+            claim["reason"] = max(doubts, key=len)
+        if "equal_bits" in claim:
+            claim["equal_bits"] = all(each.claim["equal_bits"] for each in revised)
+        told = {"cost": receipts.totals([each.cost for each in revised])}
+        told |= receipts.totals([each.told for each in revised])
+        outcome = Outcome(claim, self._revisions[0].relative_to, told, relatives(folder, config))
         kept = {path for each in revised for path in each.kept}
-        with rewriting(folder, config, forgotten, kept) as staged:
-            write_revised(staged, revised, self._device, progress)
-            name = receipts.write_receipt(receipt, folder, staged)
-        told = receipts.totals([each.told for each in revised])
-        return receipt | {"receipt": str(folder.receipts / name)} | told
+        with rewriting_without(folder, config, forgotten, kept) as staged:
+            write_revised(staged, revised, self._request.device, self._request.progress)
+            receipt = file_receipt(folder, staged, outcome, particulars)
+        return receipt
 
 
 def open_revision(

@@ -22,6 +22,29 @@ def forget(
         Path | None,
         typer.Option(metavar="FILE", help="An id on each line, or a table with a user_id column."),
     ] = None,
+    by_row: Annotated[
+        bool,
+        typer.Option("--by-row", help="Each ID is a row or episode number of a file without ids."),
+    ] = False,
+    exact_spelling: Annotated[
+        bool,
+        typer.Option(
+            "--exact-spelling", help="Ids that are spelt nearly alike are other people's."
+        ),
+    ] = False,
+    reference: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Your name for the request, for the receipt.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Save the operator's copy of the receipt: text or .json."
+        ),
+    ] = None,
+    audit: Annotated[
+        bool,
+        typer.Option("--audit", help="Then audit the run, and put the finding on the receipt."),
+    ] = False,
     retrain: Annotated[
         bool,
         typer.Option("--retrain", help="Agree to training the run again, if it needs that."),
@@ -49,7 +72,7 @@ def forget(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Leave a run as if these people had never come."""
+    """Leave a run, or a whole sweep, as if these people had never come."""
     from trl_unlearn.api import forgetting
 
     request = functools.partial(
@@ -57,6 +80,11 @@ def forget(
         run,
         users or [],
         users_file=users_file,
+        by_row=by_row,
+        exact_spelling=exact_spelling,
+        reference=reference,
+        out=out,
+        audit=audit,
         rebuild=rebuild,
         rows=rows,
         method=method,
@@ -72,7 +100,12 @@ def forget(
             raise
         receipt = request(retrain=True)
     (printing.as_json if as_json else printing.receipt)(receipt)
-    if rebuild and receipt["out_of_date"]:
+    receipts = receipt["runs"].values() if "failed" in receipt else [receipt]
+    is_refuted = audit and any(
+        (each.get("audit") or {}).get("passed") is False for each in receipts
+    )
+    is_behind = rebuild and any(each["out_of_date"] for each in receipts)
+    if receipt.get("failed") or is_refuted or is_behind:
         raise typer.Exit(1)
 
 

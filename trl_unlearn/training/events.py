@@ -6,21 +6,22 @@ import math
 import os
 import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import DataClass, Summary, SummaryMetadata
-from tensorboard.compat.tensorflow_stub.errors import OpError
+from tensorboard.compat.tensorflow_stub.errors import DataLossError, OpError, OutOfRangeError
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import flush_to_disk
 from trl_unlearn.core.interfaces import Readings
+from trl_unlearn.core.stored import MISMATCH, damaged
 from trl_unlearn.training.tags import describe
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class EventLog:
     def __init__(self, folder: Path, kept: Mapping[str, int]) -> None:
         self._folder = folder
         self._described: set[str] = set()
+        self._stopped_at: float | None = None
         for name, size in kept.items():
             if not (path := folder / name).exists() or path.stat().st_size < size:
                 logger.warning("%s is missing or cut short, so the curves have a gap", path)
@@ -53,6 +55,10 @@ class EventLog:
         # TensorBoard reads the files in the order of their names.
         self._path = folder / f"{PREFIX}{len(kept):06d}.{time.time_ns()}"
         self._append(file_version="brain.Event:2")
+
+    def stop_clock(self) -> None:
+        """Give all later events one time, where the time of a step tells how much data there is."""
+        self._stopped_at = time.time()
 
     def write(self, step: int, readings: Readings) -> None:
         for tag, series in readings.series.items():
@@ -91,8 +97,9 @@ class EventLog:
         self._append(step=step, summary=text_pb(tag, textwrap.indent(text, "    "), describe(tag)))
 
     def _append(self, **fields: Any) -> None:
+        event = Event(wall_time=self._stopped_at or time.time(), **fields)
         with self._path.open("ab") as file:
-            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+            RecordWriter(file).write(event.SerializeToString())
 
     def commit(self) -> dict[str, int]:
         """Put the events safely on the disk, and return the sizes for a checkpoint to keep."""
@@ -101,14 +108,28 @@ class EventLog:
 
 
 def read_curve(folder: Path, tag: str) -> dict[int, float]:
-    """A tag's value at each step. A damaged file gives the points before the damage."""
-    curve = {}
-    for path in sorted(folder.glob(PREFIX + "*")):
-        try:
-            for event in LegacyEventFileLoader(str(path)).Load():
-                for value in event.summary.value:
-                    if value.tag == tag and value.HasField("simple_value"):
-                        curve[event.step] = value.simple_value
-        except (OSError, OpError) as error:
-            raise UserError(f"cannot read {path}: {error}") from error
-    return curve
+    """Return a tag's value at each step."""
+    return {
+        event.step: value.simple_value
+        for path in sorted(folder.glob(PREFIX + "*"))
+        for event in _read_events(path)
+        for value in event.summary.value
+        if value.tag == tag and value.HasField("simple_value")
+    }
+
+
+def _read_events(path: Path) -> Iterator[Any]:
+    """TensorBoard's own loader stops in silence at a record that fails its checksum."""
+    try:
+        reader = PyRecordReader_New(str(path))
+        while True:
+            reader.GetNext()
+            yield Event.FromString(reader.record())
+    except OutOfRangeError:
+        return
+    except DataLossError as error:
+        # The other kind is a last record that is cut short, and may still be being written.
+        if error.message.endswith("crc32 check"):
+            raise damaged(path, MISMATCH) from error
+    except (OSError, OpError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error

@@ -133,7 +133,8 @@ class RunFolder:
         try:
             keys = stored["key"], *stored.get("other_keys", ())
             key, *others = (bytes.fromhex(each).hex() for each in keys)
-            return Forgotten(key, frozenset(stored["hashes"]), frozenset(others))
+            alike = frozenset(stored.get("likenesses", ()))
+            return Forgotten(key, frozenset(stored["hashes"]), frozenset(others), alike)
         except (ValueError, TypeError) as error:
             raise damaged(self._forgotten, error) from error
 
@@ -142,6 +143,7 @@ class RunFolder:
             self.make_private()
             stored = {"key": forgotten.key, "hashes": sorted(forgotten.hashes)}
             stored["other_keys"] = sorted(forgotten.other_keys)
+            stored["likenesses"] = sorted(forgotten.likenesses)
             write_json(self._forgotten, stored)
 
     @property

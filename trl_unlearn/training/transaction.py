@@ -27,10 +27,12 @@ def _files(folder: Path) -> Iterator[Path]:
 def _written(run: RunFolder) -> set[Path]:
     """What training writes but may not write again, and what a killed write leaves behind."""
     partial = [*run.path.glob(".*.partial"), *run.private.glob(".*.partial")]
-    files = {path for folder in (run.snapshots, run.audit, *partial) for path in _files(folder)}
+    folders = run.snapshots, run.audit, run.private / "events", *partial
+    files = {path for folder in folders for path in _files(folder)}
     files |= {run.rows("train"), run.rows("test"), *run.private.glob(run.source_log("*").name)}
-    files |= {run.pairs("train"), run.pairs("test"), run.demonstrations, run.model_rows}
-    files |= {run.checkpoint, run.log, run.coins, run.private_config}
+    files |= {run.pairs("train"), run.pairs("test"), run.demonstrations}
+    files |= set(run.private.glob(f"{run.model_rows.stem}*.safetensors"))
+    files |= {run.checkpoint, run.log, run.coins, run.private_config, run.start}
     return files | set(run.path.glob(PREFIX + "*"))
 
 
@@ -42,6 +44,9 @@ def require_no_links(root: RunFolder, runs: Sequence[RunFolder]) -> None:
             run.private,
             run.snapshots,
             run.audit,
+            run.private / "events",
+            run.receipts,
+            run.receipt_copies,
             run.config,
             run.summary,
             run.model,

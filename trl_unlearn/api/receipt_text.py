@@ -1,0 +1,168 @@
+"""A deletion's receipt in plain words, for a reader who is not an engineer."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from trl_unlearn.core.text import printable
+
+Receipt = Mapping[str, Any]
+
+WIDTH = 100
+METHODS = {
+    "retrain": "The model was trained again from the start, without them.",
+    "subtract": "Their records' share was subtracted from the model.",
+    "repair": "The model was fitted again to the remaining records.",
+    "reset": "The run had no model yet. Its copies of the data were removed.",
+}
+
+
+def result_text(result: Receipt) -> str:
+    """Write out all that `forget` returns, for a run or a sweep."""
+    if "failed" in result:
+        runs = [f"{printable(path)}\n{result_text(own)}" for path, own in result["runs"].items()]
+        failed = (f"NOT FORGOTTEN in {path}: {why}" for path, why in result["failed"].items())
+        return "\n".join([*runs, *(printable(line) + "\n" for line in failed)])
+    is_new = result["forgotten"] or result.get("was_out_of_date")
+    lines = []
+    if result["already_forgotten"]:
+        lines.append(f"People already forgotten: {result['already_forgotten']:,}.")
+    elif not is_new:
+        lines.append("None of these people is in this run.")
+    if result.get("audit") and not is_new:
+        lines.append(f"Audit: {_audit(result['audit'])}")
+    if result["receipt"]:
+        lines.append(f"The run's own receipt: {result['receipt']}")
+    lines += _descendants(result)
+    text = "".join(printable(line) + "\n" for line in lines)
+    return f"{receipt_text(result)}\n{text}" if is_new else text
+
+
+def _descendants(result: Receipt) -> Iterator[str]:
+    for path, own in result["rebuilt"].items():
+        yield f"Rebuilt {path}: {own['guarantee']}, in {own['cost']['steps']:,} steps."
+        yield from (f"  Export to recall: {each['path']}" for each in own["exports_to_recall"])
+    if result["out_of_date"]:
+        yield "Out of date, until this command is given with --rebuild:"
+        yield from (f"  {path}  {why}" for path, why in result["out_of_date"].items())
+    for path in result["not_found"]:
+        yield f"Not found, or damaged: {path}. It is out of date, as is any run built from it."
+
+
+def receipt_text(receipt: Receipt) -> str:
+    """Write out a stored receipt, or the operator's copy, which has more entries."""
+    sections = {
+        "DELETION RECEIPT": _particulars(receipt),
+        "Result": _wrapped(_result(receipt)),
+        "Audit": _wrapped([_audit(receipt.get("audit"))]),
+        "Exports to recall": _exports(receipt.get("exports_to_recall", [])),
+        "Not reached by this deletion": _wrapped(receipt["outside"], "- "),
+        "For the operator alone: keep this part away from the run": _for_the_operator(receipt),
+    }
+    blocks = ([title, *lines] for title, lines in sections.items())
+    return "\n\n".join("\n".join(block) for block in blocks if len(block) > 1) + "\n"
+
+
+def _wrapped(sentences: Iterable[str], bullet: str = "") -> Iterator[str]:
+    for sentence in sentences:
+        yield from textwrap.wrap(
+            printable(sentence),
+            WIDTH,
+            initial_indent="  " + bullet,
+            subsequent_indent="  " + " " * len(bullet),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+
+def _particulars(receipt: Receipt) -> Iterator[str]:
+    version = receipt.get("version")
+    entries = {
+        "Reference": receipt.get("reference"),
+        "Date": receipt.get("date"),
+        "Run": receipt.get("run"),
+        "Software": version and f"trl_unlearn {version}",
+        "People forgotten": f"{len(receipt['users']):,}",
+    }
+    yield from (printable(f"  {name}: {value}") for name, value in entries.items() if value)
+    yield from _fingerprints("The new model", receipt.get("model_sha256", {}))
+
+
+def _fingerprints(model: str, hashes: Mapping[str, str]) -> Iterator[str]:
+    if hashes:
+        yield f"  {model}'s fingerprint (SHA-256):"
+        yield from (f"    {digest}  {name}" for name, digest in hashes.items())
+
+
+def _result(receipt: Receipt) -> Iterator[str]:
+    yield from filter(None, [receipt.get("meaning")])
+    if rebuilt_for := receipt.get("rebuilt_for"):
+        yield f"This run was rebuilt because people were forgotten in its {', '.join(rebuilt_for)}."
+    yield "These people's records were removed from the run's folder."
+    if receipt["guarantee"] == "exact":
+        yield f"The deletion is exact. The model is now that of {receipt['relative_to']}."
+    else:
+        yield (
+            "The deletion is approximate: the model is not proven to be that of "
+            f"{receipt['relative_to']}. {receipt['reason']}"
+        )
+    if method := receipt.get("method"):
+        yield METHODS.get(method, f"Their effect on the model was estimated, by {method}.")
+    if receipt.get("equal_bits") and receipt["guarantee"] == "exact":
+        yield "Training again on this machine gives this model bit for bit, as `audit` can check."
+    elif receipt.get("equal_bits") is False:
+        yield (
+            "Nothing that they had a part in was used for the new model. Training again may "
+            "still give other numbers, since the run was not all computed on one CPU thread of "
+            "one machine and version, or a person was its mentor."
+        )
+    if privacy := receipt.get("privacy"):
+        yield (
+            f"The new model has a privacy loss (epsilon, where less is safer) of "
+            f"{privacy['epsilon']:.4g} for each {privacy['unit']}. If all {privacy['fits']} fits "
+            f"were released, that adds up to epsilon {privacy['total_epsilon']:.4g} and delta "
+            f"{privacy['total_delta']:.3g}."
+        )
+
+
+def _audit(audit: Receipt | None) -> str:
+    return f"{audit['date']}: {audit['finding']}" if audit else "None has been made."
+
+
+def _exports(exports: Iterable[Receipt]) -> list[str]:
+    lines = [
+        printable(f"  - {each['path']}, exported {each['date']}")
+        + " (no longer there: find where it went)" * (not each["present"])
+        for each in exports
+    ]
+    if not lines:
+        return ["  None is recorded."]
+    return ["  These hold an earlier model. Recall them, and all that was made from them.", *lines]
+
+
+def _for_the_operator(receipt: Receipt) -> Iterator[str]:
+    if receipt.get("records") is not None:
+        yield f"  Records removed: {receipt['records']:,}"
+    if "cost" in receipt:
+        yield f"  {_cost(receipt)}"
+    if "lambda" in receipt:
+        yield f"  The method's lambda was {receipt['lambda']:.3g}."
+    yield from _fingerprints("The replaced model", receipt.get("replaced_model_sha256", {}))
+
+
+def _cost(receipt: Receipt) -> str:
+    cost = receipt["cost"]
+    if "updates" in cost:
+        return (
+            f"It took {cost['updates']:,} updates; retraining takes {cost['updates_to_retrain']:,}."
+        )
+    if "steps" in cost:
+        return f"It took all of the run's {cost['steps']:,} steps again."
+    if "rows_visited" in cost:
+        return (
+            f"It visited {cost['rows_visited']:,} rows; retraining visits about "
+            f"{cost['rows_visited_to_retrain']:,}."
+        )
+    return (
+        f"It replayed {receipt['episodes_replayed']:,} of {cost['episodes_to_retrain']:,} episodes."
+    )
