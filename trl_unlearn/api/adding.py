@@ -102,7 +102,7 @@ def _revised(
         if log is None:
             assert sharding.log is not None
             added, admits = longer.data.added[-1], all_but(config.exclude_users, forgotten)
-            batch = read_batch(longer, added, sharding.codecs, admits)
+            batch = read_batch(longer, added, sharding.codecs, admits, sharding.log.users)
             if not len(rest := batch.only(admits)):
                 raise UserError(f"{added.path} has only rows of forgotten or excluded people")
             if not allow_repeats:

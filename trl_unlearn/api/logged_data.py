@@ -31,7 +31,7 @@ def find_log(
 ) -> Log:
     """Once a run has its copy, the user's file is never read again."""
     if folder and folder.log.exists():
-        return load_log(folder.log)
+        return stored_log(config, folder)
     if folder and folder.model.exists():
         raise UserError(f"{folder.log} is missing")
     data, met = config.data, set[str]()

@@ -166,12 +166,6 @@ def people_in(folder: RunFolder, config: Config, users: frozenset[str]) -> set[s
     return known | users.intersection(visits(folder, config))
 
 
-def unowned_logs(folder: RunFolder, config: Config) -> list[str]:
-    """Return the keys of the files that the run cannot take a person out of."""
-    held = holdings(folder, config, frozenset())
-    return [each.key for each in held if not each.is_named and not each.records]
-
-
 def _has_ids(folder: RunFolder, config: Config) -> bool | None:
     if not _learns_from_a_file(config):
         return True
