@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import numpy as np
 from trl_unlearn.api.environments import Copies
 from trl_unlearn.configs.sharded import Added, LoggedConfig
 from trl_unlearn.core.errors import RunError, UserError
-from trl_unlearn.core.format_1.ids import file_confirms
+from trl_unlearn.core.format_1.ids import settled_by_file
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Admits, Queue, Roster
 from trl_unlearn.core.seeding import generator
@@ -62,12 +61,13 @@ def stored_log(config: LoggedConfig, folder: RunFolder) -> Log:
         return log
     if data.path is None or data.user_column not in (USUAL_COLUMN, None):
         return replace(log, is_named=True)
-    with suppress(UserError):
-        path = Path(data.path).expanduser()
-        filed = read_log(path, user_column=USUAL_COLUMN, needs_users=True, admits=bool, codecs=None)
-        if file_confirms(log, filed):
-            return replace(log, is_named=True)
-    return log
+    path = Path(data.path).expanduser()
+
+    def read(column: str | None) -> Log:
+        needed = column is not None
+        return read_log(path, user_column=column, needs_users=needed, admits=bool, codecs=None)
+
+    return settled_by_file(log, data.user_column, read)
 
 
 def _first_batch(config: LoggedConfig, admits: Admits, spaces: Copies | None) -> Log:

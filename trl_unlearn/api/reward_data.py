@@ -1,6 +1,5 @@
 """Where a reward run's pairs come from: its own copy, the user's files, or the generator."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from trl_unlearn.api.machine import require_memory
 from trl_unlearn.api.segments import segment_preferences
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.format_1.ids import file_confirms
+from trl_unlearn.core.format_1.ids import settled_by_file
 from trl_unlearn.core.people import Admits
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.data import generated
@@ -99,12 +98,10 @@ def stored_pairs(config: RewardConfig, split: str, folder: RunFolder) -> Prefere
         return pairs
     if split == "train" and (config.privacy.unit == "user" or column != USUAL_COLUMN):
         return replace(pairs, is_named=True)
-    with suppress(UserError):
-        path, texts = Path(str(_path(config, split))).expanduser(), isinstance(pairs.items, list)
-        filed = read_preferences(path, texts=texts, user_column=column, needs_users=True)
-        if file_confirms(pairs, filed):
-            return replace(pairs, is_named=True)
-    return pairs
+    path, texts = Path(str(_path(config, split))).expanduser(), isinstance(pairs.items, list)
+    return settled_by_file(
+        pairs, column, lambda by: read_preferences(path, texts=texts, user_column=by)
+    )
 
 
 def remaining_pairs(

@@ -6,13 +6,18 @@ that they could be either.
 
 import itertools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.preferences import Preferences
+
+Data = TypeVar("Data", Log, Preferences)
 
 NUMBER = re.compile(r"-?\d+([.,]0+)?")
 
@@ -42,11 +47,19 @@ def notes_of(counts: dict[str, int]) -> dict[str, list[str]]:
     return {name: [""] * count for name, count in counts.items()}
 
 
-def file_confirms(stored: Log | Preferences, filed: Log | Preferences) -> bool:
-    """Whether the user's file, read with ids, gives each id that they share the stored records.
+def settled_by_file(
+    stored: Data, user_column: str | None, read: Callable[[str | None], Data]
+) -> Data:
+    """Settle a doubt by the user's file, which `read` reads by a user column or by row numbers."""
+    for column in (user_column, None):
+        with suppress(UserError):
+            if _agree(stored, filed := read(column)):
+                return replace(stored, is_named=filed.is_named)
+    return stored
 
-    The file may since have lost or gained people.
-    """
+
+def _agree(stored: Log | Preferences, filed: Log | Preferences) -> bool:
+    """Whether each id that both have has the same records. People may have come or gone."""
     stored = first_batch(stored) if isinstance(stored, Log) else stored
     shared = set(stored.users).intersection(filed.users).__contains__
     ours, theirs = (_records(each.only(shared)) for each in (stored, filed))
