@@ -87,9 +87,11 @@ class Privacy(Section):
     epsilon: Annotated[Positive, Field(ge=0.01, le=1000)] | None = 2.0
     """The budget of the whole run, from 0.01 to 1,000. Null is not private."""
     delta: Annotated[Real, Field(lt=1)] | None = None
-    """Null is a tenth of one over the number of units, and at most 1e-5. `label` also takes 0."""
-    unit: Annotated[Literal["pair", "label", "user"], AnyCase] = "pair"
-    """What is protected: a whole `pair`, its `label` alone, or all of a `user`'s votes."""
+    """Null is 1e-7. Keep it below one over the number of units. `label` also takes 0."""
+    unit: Annotated[Literal["auto", "pair", "label", "user"], AnyCase] = "auto"
+    """Protect a `user`'s votes, a `pair`, or its `label`. `auto` is `user` if the file has ids."""
+    votes_per_user: Count | None = None
+    """The most of a user's votes that a step of DP-SGD reads, drawn afresh. Null is all."""
     clip: Positive = 1.0
     """The bound on a unit's gradient: its norm or, with `reward.sparsity`, each entry."""
 
@@ -172,6 +174,11 @@ class RewardConfig(RunConfig):
             raise ValueError("the sparse estimators choose their own batches: set batch_size=null")
         if privacy.delta == 0 and self.mechanism not in ("none", "randomised_response"):
             raise ValueError("privacy.delta may be 0 only with privacy.unit=label")
+        data = self.data
+        if privacy.epsilon and data.test_is_public and data.path and data.path == data.test_path:
+            raise ValueError("data.test_is_public would declare the training file public")
+        if privacy.unit == "user" and privacy.epsilon and data.path and data.user_column is None:
+            raise ValueError("privacy.unit=user needs ids, and data.user_column=null has none")
         if made_up.env and not self.data.path and (reward.backbone or self.network.hidden):
             raise ValueError("data.generate.env sums the features of steps, for a linear reward")
         if made_up.nonzero > made_up.features:

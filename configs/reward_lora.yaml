@@ -7,3 +7,4 @@ reward:
   tune: lora
 privacy:
   epsilon: 8
+  votes_per_user: 1

@@ -9,15 +9,15 @@ import torch
 SMALL = {"device": "cpu", "steps": 6, "data.generate": {"pairs": 300, "users": 30, "features": 12}}
 DENSE = {"reward.sparsity": None, "lr": 0.05}
 FEATURE_CASES = {
-    "pursuit": ["reward.sparsity=3"],
+    "pursuit": ["reward.sparsity=3", "privacy.unit=pair"],
     "pursuit by user": ["reward.sparsity=3", "privacy.unit=user"],
     "pursuit by label": ["reward.sparsity=3", "privacy.unit=label"],
-    "paper": ["reward.sparsity=3", "reward.estimator=paper"],
+    "paper": ["reward.sparsity=3", "reward.estimator=paper", "privacy.unit=pair"],
     "paper by label": ["reward.sparsity=3", "reward.estimator=paper", "privacy.unit=label"],
-    "dense": [DENSE],
+    "dense": [DENSE, "privacy.unit=pair"],
     "dense by user": [DENSE, "privacy.unit=user", "batch_size=10"],
     "dense by label": [DENSE, "privacy.unit=label"],
-    "mlp": [DENSE, "network.hidden=[5]", "batch_size=100"],
+    "mlp": [DENSE, "network.hidden=[5]", "batch_size=100", "privacy.unit=pair"],
     "mlp by user": [DENSE, "network.hidden=[5]", "privacy.unit=user"],
 }
 TEXTS = ["a", "the cat sat on the mat", "", "two [SEP] parts </s> end </s>", "Ünï ☃ " * 3]

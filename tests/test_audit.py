@@ -41,7 +41,9 @@ def test_too_little_noise_is_refuted_by_the_command(train, command, monkeypatch)
     assert "The claim stands" in command("audit", train("reward_sparse", SMALL, DENSE))[1]
     calibrate = accounting.calibrate
     monkeypatch.setattr(accounting, "calibrate", lambda *how: calibrate(*how) / 10)
-    status, out, _ = command("audit", train("reward_sparse", SMALL, DENSE), "--json")
+    status, out, _ = command(
+        "audit", train("reward_sparse", SMALL, DENSE, "eval.every=0"), "--json"
+    )
     assert (status, json.loads(out)["refuted"]) == (1, True)
 
 

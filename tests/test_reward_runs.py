@@ -26,13 +26,14 @@ pytestmark = pytest.mark.usefixtures("seeded_noise")
     ("settings", "most"),
     [
         ([], 0.05),
+        (["privacy.unit=pair"], 0.05),
         (["privacy.unit=label"], 0.05),
         (["privacy.unit=label", "privacy.delta=0"], 0.2),
         (["privacy.unit=label", "reward.estimator=paper"], 0.2),
         (["reward.estimator=paper", "privacy.epsilon=4"], 1),
-        (["privacy.unit=user"], 0.2),
+        (["data.generate.users=2000", "privacy.delta=1e-5"], 0.2),
         (["privacy.epsilon=null"], 0.05),
-        ([DENSE, "privacy.clip=10"], 1),
+        ([DENSE, "privacy.clip=10", "privacy.unit=pair"], 1),
     ],
 )
 def test_the_true_reward_is_found(train, settings, most):
@@ -43,8 +44,9 @@ def test_the_true_reward_is_found(train, settings, most):
 
 
 def test_weight_decay_shrinks_the_reward(train):
+    config = ["reward_sparse", SMALL, *FEATURE_CASES["dense"], "steps=50"]
     plain, decayed = (
-        np.linalg.norm(weights_of(load(train("reward_sparse", SMALL, DENSE, "steps=50", each))))
+        np.linalg.norm(weights_of(load(train(*config, each))))
         for each in ([], "reward.weight_decay=1")
     )
     assert decayed < plain / 2
@@ -81,7 +83,7 @@ def test_the_account_survives_a_stop_and_ends_at_the_budget(train, monkeypatch, 
     assert {"delta", "unit", "neighbours", "accountant", "not_covered"} < set(after)
     assert torch.equal(job_state(run)["signs"], signs)
     logged = curves(run)
-    assert set(logged) == {"privacy/epsilon", "eval/accuracy", "eval/loss"}
+    assert set(logged) == {"privacy/epsilon", "eval/accuracy", "eval/accuracy_noise", "eval/loss"}
     for points in logged.values():
         assert [step for step, _ in points] == [1, 2, 3, 4, 5, 6]
     assert sorted(spent := [value for _, value in logged["privacy/epsilon"]]) == spent
@@ -165,11 +167,13 @@ def test_excluded_people_are_as_if_not_in_the_file(train, pairs_file, tiny_model
 
 
 def test_a_run_needs_no_file_outside_its_folder(train, pairs_file, tmp_path):
-    data = {"data": {"path": pairs_file, "test_path": pairs_file}, "privacy.unit": "user"}
+    held_out = shutil.copy(pairs_file, tmp_path / "held_out.npz")
+    data = {"data": {"path": pairs_file, "test_path": held_out, "test_is_public": True}}
     run = train("reward_sparse", SMALL, data, callback=stop_at(2))
     pairs_file.unlink()
+    held_out.unlink()
     run = resume(shutil.move(run, tmp_path / "moved"))
-    assert summary(run)["privacy"]["units"] == 2
+    assert summary(run)["privacy"]["unit"] == "user"
     assert trl_unlearn.eval(run)["accuracy"] == summary(run)["metrics"]["eval/accuracy"]
     shutil.rmtree(run / "private")
     assert load(run).score(np.ones((3, 12))).shape == (3,)
@@ -178,7 +182,7 @@ def test_a_run_needs_no_file_outside_its_folder(train, pairs_file, tmp_path):
 def test_the_commands(command, pairs_file):
     status, out, _ = command("train", "reward_sparse", f"data.path={pairs_file}", "--out", "run")
     assert status == 0
-    assert "for each pair" in out
+    assert "for each user" in out
     assert "Not covered" in out
     assert "--data" in command("eval", "run")[2]
     assert "on 50 pairs" in command("eval", "run", "--data", pairs_file)[1]
@@ -198,13 +202,15 @@ def test_the_commands(command, pairs_file):
         ("epsilon=1", "did you mean 'privacy.epsilon'"),
         ("privacy.delta=0", "may be 0 only with privacy.unit=label"),
         ("privacy.unit=person", "'pair', 'label' or 'user'"),
+        ("data.path=pairs.npz data.user_column=null privacy.unit=user", "needs ids"),
+        ("data={path: a.npz, test_path: a.npz, test_is_public: true}", "the training file public"),
         ("network.hidden=[4]", "only a linear reward can be sparse"),
         ("batch_size=8", "batch_size=null"),
         ("reward.tune=lora", "needs reward.backbone"),
         ("method=ppo", "method: should be one of dqn, tabular, kernel, mentored, hedge, sharded"),
         ("data.path=gone.npz", "cannot read gone.npz: No such file"),
         ("data.path=pairs.csv", "is not an NPZ"),
-        ("data.path=pairs.npz data.user_column=who", "has no 'who'"),
+        ("data.path=pairs.npz data.user_column=who", "has no column 'who'"),
         ("data.test_path=pairs.npz", "the test pairs have 12 features"),
         ("reward.backbone=./nowhere", "there is no such folder"),
         ("data.generate={pairs: 1e7, features: 1e6}", "data.generate needs"),

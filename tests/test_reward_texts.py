@@ -39,7 +39,9 @@ def stock_scores(folder, texts):
 @pytest.mark.parametrize("tune", ["head", "lora", "full"])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_plain_transformers_gives_the_same_scores(train, tiny_model, architecture, tune):
-    run = train("reward_text", tiny_text(tiny_model(architecture), tune))
+    run = train(
+        "reward_text", tiny_text(tiny_model(architecture), tune), "data.test_is_public=true"
+    )
     model, texts = load(run), [*TEXTS, "long " * 99]
     scores = model.score([*texts, CHAT])
     assert len(set(scores.round(4))) > 4
@@ -101,7 +103,7 @@ def test_micro_batches_bound_a_pass_and_leave_the_result(train, tiny_model, monk
     config = [
         "reward_lora",
         tiny_text(tiny_model("bert"), "lora"),
-        "privacy.unit=user",
+        "privacy.votes_per_user=null",
         "batch_size=null",
     ]
     scores = []
@@ -111,7 +113,7 @@ def test_micro_batches_bound_a_pass_and_leave_the_result(train, tiny_model, monk
         )
         rows.clear()
         run = train(*config, f"reward.micro_batch={pairs}")
-        assert max(rows) == 2 * pairs
+        assert 2 * min(pairs, 9) <= max(rows) <= 2 * pairs
         scores.append(load(run).score(TEXTS))
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 
@@ -161,6 +163,7 @@ def test_the_prompt_is_cut_first_and_all_is_counted(command, tiny_model, tmp_pat
     ]
     votes = write_rows(tmp_path / "votes.jsonl", rows)
     settings = [f"reward.backbone={tiny_model('bert')}", "reward.max_length=16", "steps=2"]
+    settings.append("privacy.epsilon=null")
     _, out, _ = command(
         "train",
         "reward_text",

@@ -54,7 +54,7 @@ def assert_equal_to_a_loop(comparisons, owners):
     assert clip > 0
     slow = sum(mean * min(1, clip / (mean.norm() + 1e-12)) for mean in means)
     torch.testing.assert_close(
-        fast_sum(comparisons, owners, clip), slow, rtol=1e-3, atol=1e-4 * clip
+        fast_sum(comparisons, owners, clip), slow.double(), rtol=1e-3, atol=1e-4 * clip
     )
 
 
@@ -165,13 +165,17 @@ def test_votes_that_each_counted_in_full_would_be_noticed(monkeypatch):
     assert max(max(sparse_movements(seed, "user", 100)) for seed in range(5)) > 2
 
 
-@pytest.mark.parametrize("fault", [np.nan, np.inf, 1e30])
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
 def test_a_unit_that_is_not_finite_counts_as_zero(fault):
     total = clipped_sum(torch.tensor([[0.3, 0.4], [fault, 1.0]]), 1.0)
     assert total.tolist() == pytest.approx([0.3, 0.4])
 
 
-def test_clipping_is_in_float32():
+def test_a_unit_whose_square_overflows_is_clipped():
+    assert clipped_sum(torch.tensor([[1e30, 0.0]]), 1.0).tolist() == pytest.approx([1, 0])
+
+
+def test_clipping_is_not_in_half_precision():
     row = torch.full((1, 999), 0.3, dtype=torch.bfloat16)
     assert clipped_sum(row, 1.0).norm() == pytest.approx(1, abs=1e-5)
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trl_unlearn.core.format_1 import privacy as format_1
 from trl_unlearn.core.stored import read_json
 from trl_unlearn.training.run_folder import RunFolder
 
@@ -31,7 +32,9 @@ def receipt_files(run: RunFolder) -> list[Path]:
 
 
 def read_receipt(path: Path) -> dict[str, Any]:
-    return read_json(path, guarantee=str, users=list, relative_to=str, outside=list)
+    return read_json(
+        path, format_1.receipt, guarantee=str, users=list, relative_to=str, outside=list
+    )
 
 
 def all_exact(run: RunFolder) -> bool:
@@ -61,9 +64,11 @@ def privacy_spent(run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any]
 
     Each counts for its whole budget, which an unfinished one may yet spend.
     """
+    old = format_1.shippable_statement(dict(old))
     first = {"fits": 1, "total_epsilon": old["budget"], "total_delta": old["delta"]}
-    so_far = privacy_total(run) or first
+    so_far = privacy_total(run) or old | first
     return {
+        "count_is_public": so_far.get("count_is_public", False),  # For any of the fits.
         "unit": new["unit"],
         "epsilon": new["budget"],
         "delta": new["delta"],

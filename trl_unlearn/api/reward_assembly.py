@@ -1,21 +1,30 @@
 """Builds the job that a reward config describes."""
 
-import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from trl_unlearn.api.reward_data import find_pairs, keep_pairs
+from trl_unlearn.api.reward_data import find_splits, keep_pairs
 from trl_unlearn.api.reward_inputs import FeatureProblem, Problem
+from trl_unlearn.api.reward_plans import (
+    eval_period,
+    keep_plan,
+    make_plan,
+    protected_unit,
+    stored_plan,
+    warn_of_the_plan,
+)
 from trl_unlearn.api.setup import Setup
 from trl_unlearn.configs.reward import RewardConfig
-from trl_unlearn.core.errors import UserError
+from trl_unlearn.core import seeding
 from trl_unlearn.core.people import Admits
 from trl_unlearn.core.preferences import Preferences
-from trl_unlearn.core.state import load_state
-from trl_unlearn.evaluation.preferences import ranking_metrics
+from trl_unlearn.core.spellings import likeness
+from trl_unlearn.core.state import State
+from trl_unlearn.evaluation.preferences import margins_of, ranking_metrics
+from trl_unlearn.rewards.held_out import private_metrics
 from trl_unlearn.rewards.job import RewardJob
 from trl_unlearn.rewards.learner import RewardLearner, Tuning
 from trl_unlearn.rewards.plan import Plan
@@ -37,8 +46,8 @@ def assemble_rewards(
     team: Team | None = None,
 ) -> Setup:
     """A mistake in the set-up or the data shows here, before a file is written."""
-    found = {split: find_pairs(config, split, resumed, admits) for split in ("train", "test")}
-    splits = {split: pairs for split, pairs in found.items() if pairs is not None}
+    splits = find_splits(config, resumed, admits)
+    unit = protected_unit(config, splits["train"])
 
     problem: Problem
     if config.reward.backbone is None:
@@ -48,12 +57,9 @@ def assemble_rewards(
 
         problem = TextProblem(config, splits, device, resumed)
     units = _units(config, splits["train"], problem.pair_sizes)
-    if resumed and resumed.checkpoint.exists():
-        # The noise that the steps so far had, whatever this version would calibrate.
-        plan = Plan(**load_state(resumed.checkpoint, tensors=False)["job"]["plan"])
-    else:
-        plan = make_plan(config, units.count, problem.width)
-
+    plan = (resumed and stored_plan(resumed)) or make_plan(
+        config, unit, units.count, problem.width, _held_out_kind(config, splits.get("test"), unit)
+    )
     learners = [
         RewardLearner(plan, *problem.build(seed), units, tuning(config, seed), team)
         for seed in seeds
@@ -64,23 +70,54 @@ def assemble_rewards(
         | problem.counts(split)
         for split, pairs in splits.items()
     }
-    held_out = functools.partial(_held_out, problem, splits["test"]) if "test" in splits else None
-    job = RewardJob(learners, held_out, {"method": config.method} | problem.description, counts)
+    is_evaluated = "test" in splits and (not plan.is_private or plan.held_out is not None)
+    metrics = _evaluator(problem, splits["test"], plan) if is_evaluated else None
+    description = {"method": config.method} | problem.description
+    job = RewardJob(learners, metrics, description, _shown_counts(plan, counts))
 
-    if resumed is None and (team is None or team.leads):
+    owes_warning = resumed is None and (team is None or team.leads)
+    if owes_warning:
         _warn_of_the_data(config)
 
     def furnish(folder: RunFolder) -> None:
+        nonlocal owes_warning
         keep_pairs(config, splits, folder)
         problem.furnish(folder)
+        if plan.is_private:
+            keep_plan(plan, counts, folder)
+            if owes_warning:  # It shows the noisy count, which `resume` must find and not redraw.
+                warn_of_the_plan(plan, sum(map(torch.numel, learners[0].weights().values())))
+            owes_warning = False
 
     return Setup(
         job,
-        _schedule(config, plan, "test" in splits),
+        _schedule(config, plan, is_evaluated),
         "reward model",
         furnish,
         ("opacus", *problem.libraries),
     )
+
+
+def _held_out_kind(config: RewardConfig, pairs: Preferences | None, unit: str) -> str | None:
+    """Say whether a private run's metrics are `private` or `public`, if it has any."""
+    if pairs is None or config.privacy.epsilon is None or config.eval.every == 0:
+        return None
+    if config.data.test_is_public:
+        return "public"
+    if unit != "user" or pairs.is_named:
+        return "private"
+    logger.warning("the held-out votes have no ids to protect people by, so they are not used")
+    return None
+
+
+def _shown_counts(plan: Plan, exact: State) -> State:
+    """What the summary may say of the data."""
+    if not plan.is_private:
+        return exact
+    if plan.count_is_public:
+        return {}
+    name = "users" if plan.unit == "user" else "pairs"
+    return {"train": {name if plan.unit == "label" else f"estimated_{name}": plan.units}}
 
 
 def _warn_of_the_data(config: RewardConfig) -> None:
@@ -90,8 +127,6 @@ def _warn_of_the_data(config: RewardConfig) -> None:
             logger.warning("there is no data.path, so the model trains on generated votes")
     elif data.test_path is None and config.eval.every != 0:
         logger.warning("there is no data.test_path, so the model is not evaluated")
-    elif data.path == data.test_path and config.privacy.epsilon is not None:
-        logger.warning("data.test_path is the training file, and metrics on it are not private")
 
 
 def tuning(config: RewardConfig, seed: int) -> Tuning:
@@ -102,55 +137,49 @@ def tuning(config: RewardConfig, seed: int) -> Tuning:
 
 
 def _units(config: RewardConfig, pairs: Preferences, sizes: np.ndarray) -> Units:
-    if config.privacy.unit == "user" and config.privacy.epsilon is not None:
-        numbers: dict[str, int] = {}
-        return Units.from_keys(
-            np.array([numbers.setdefault(user, len(numbers)) for user in pairs.users])
+    if protected_unit(config, pairs) == "user" and config.privacy.epsilon is not None:
+        return _people(
+            pairs, config.privacy.votes_per_user if config.mechanism == "dp_sgd" else None
         )
     # Numbered by size, so that the pairs in one pass need little padding.
     return Units.from_keys(np.argsort(np.argsort(sizes, kind="stable")))
 
 
-def make_plan(config: RewardConfig, units: int, width: int) -> Plan:
-    privacy, sparsity = config.privacy, config.reward.sparsity
-    if config.mechanism in ("none", "randomised_response"):
-        delta = 0.0
-    elif (delta := privacy.delta or min(1e-5, 0.1 / units)) * units >= 1:
-        logger.warning(
-            "privacy.delta=%g is not below 1/%d, so it would allow one %s to be exposed outright",
-            delta,
-            units,
-            privacy.unit,
-        )
-    if config.mechanism == "disjoint_batches" and config.updates > units:
-        raise UserError(f"steps={config.updates} is more batches than there are units ({units})")
-    return Plan(
-        mechanism=config.mechanism,
-        unit=privacy.unit,
-        budget=privacy.epsilon,
-        delta=delta,
-        units=units,
-        steps=config.updates,
-        sample_rate=min(1.0, (config.batch_size or units) / units),
-        clip=privacy.clip,
-        sparsity=sparsity and min(sparsity, width),
-    ).calibrated()
+def _people(pairs: Preferences, most_sampled: int | None = None) -> Units:
+    """Ids that may be two spellings of one person are one unit."""
+    numbers: dict[str, int] = {}
+    number_of = {
+        user: numbers.setdefault(likeness(user), len(numbers))
+        for user in dict.fromkeys(pairs.users)
+    }
+    return Units.from_keys(np.array([number_of[user] for user in pairs.users]), most_sampled)
 
 
-def _held_out(problem: Problem, pairs: Preferences, scorer: Scorer) -> dict[str, float]:
-    metrics = ranking_metrics(problem.test_rewards(scorer), pairs)
-    return {f"eval/{name}": value for name, value in metrics.items()}
+def _evaluator(
+    problem: Problem, pairs: Preferences, plan: Plan
+) -> Callable[[Scorer, int], dict[str, float]]:
+    owners = _people(pairs).owners if plan.unit == "user" else np.arange(len(pairs))
+    secret = seeding.secret_generator() if plan.held_out == "private" else None
+
+    def evaluate(scorer: Scorer, step: int) -> dict[str, float]:
+        rewards = problem.test_rewards(scorer)
+        if secret is None:
+            metrics = ranking_metrics(rewards, pairs)
+        else:
+            metrics = private_metrics(*margins_of(rewards, pairs), owners, plan, step, secret)
+        return {f"eval/{name}": value for name, value in metrics.items()}
+
+    return evaluate
 
 
-def _schedule(config: RewardConfig, plan: Plan, has_test: bool) -> Schedule:
-    tenth = max(1, plan.steps // 10)
-    eval_every = tenth if config.eval.every is None else config.eval.every
+def _schedule(config: RewardConfig, plan: Plan, is_evaluated: bool) -> Schedule:
     return Schedule(
         steps=plan.steps,
-        log_every=config.log.every or tenth,
-        eval_every=eval_every if has_test else 0,
+        log_every=config.log.every or max(1, plan.steps // 10),
+        eval_every=eval_period(config) if is_evaluated else 0,
         checkpoint_every=config.checkpoint.period,
         checkpoint_share=config.checkpoint.share,
         checkpoint_seconds=config.checkpoint.seconds,
         is_private=plan.is_private,
+        is_timed=not plan.is_private,  # The speed tells how many votes there are.
     )

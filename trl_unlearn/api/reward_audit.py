@@ -8,9 +8,13 @@ import numpy as np
 
 from trl_unlearn.api.machine import using_threads
 from trl_unlearn.api.reward_assembly import tuning
+from trl_unlearn.api.reward_plans import stored_plan
 from trl_unlearn.api.runs import read_model, seed_folders
 from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.format_1 import privacy as format_1
 from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.state import State
 from trl_unlearn.ops.auditing import CONFIDENCE, epsilon_lower_bound
 from trl_unlearn.rewards.canaries import canary_scores
 from trl_unlearn.rewards.plan import Plan
@@ -26,8 +30,9 @@ def audit_rewards(folder: RunFolder, config: RewardConfig, trials: int | None) -
     `refuted` says whether the bound is above the claim. The same test without the noise shows
     whether it could have been.
     """
-    stated = read_model(seed_folders(folder, config)[0], tensors=False)["privacy"]
-    plan = Plan(**{field.name: stated[field.name] for field in dataclasses.fields(Plan)})
+    first = seed_folders(folder, config)[0]
+    stated = read_model(first, tensors=False)["privacy"]
+    plan = _plan(first, stated)
     present = generator(config.seed, "canaries").random(trials or _enough_trials(plan)) < 0.5
 
     def lower_bound(tested: Plan) -> float:
@@ -50,6 +55,16 @@ def audit_rewards(folder: RunFolder, config: RewardConfig, trials: int | None) -
         else found,
         "refuted": plan.budget is not None and found > plan.budget,
     }
+
+
+def _plan(folder: RunFolder, stated: State) -> Plan:
+    """Return the plan as the model states it, or from private/ if the model may not show it all."""
+    if "units" in stated:
+        names = {field.name for field in dataclasses.fields(Plan)}
+        return Plan(**format_1.plan({name: stated[name] for name in names & stated.keys()}))
+    if (plan := stored_plan(folder)) is None:
+        raise UserError(f"{folder.checkpoint} is missing, and only it has this model's noise")
+    return plan
 
 
 def _enough_trials(plan: Plan) -> int:

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 from trl_unlearn.configs.reward import RewardConfig
-from trl_unlearn.core.files import replacing
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.state import State
@@ -54,6 +53,7 @@ class TextProblem:
         }
         self._test_features: Tensor | None = None
         self._differences: Tensor | None = None
+        # Sequences are sorted by length, so this is each pair's longer one.
         self.pair_sizes: Array = np.maximum(*self._sequences("train"))
         self.width: int = (
             self._backbone.classifier.get_submodule(self._backbone.head_name).in_features
@@ -82,8 +82,13 @@ class TextProblem:
     def build(self, seed: int) -> tuple[Scorer, Comparisons]:
         scorer, pairs = self._scorer(seed), self._sequences("train")
         if self._reward.tune != "head":
+            tokens = self._tokens["train"]
+            take, lengths = (
+                tokens.padding_take(self._device),
+                tokens.padded_lengths[self.pair_sizes],
+            )
             return scorer, NetworkComparisons(
-                scorer, self._inputs["train"].take, *pairs, self._reward.micro_batch
+                scorer, take, *pairs, self._reward.micro_batch, lengths
             )
         if self._differences is None:
             self._differences = differences(self._inputs["train"].through(scorer.body), *pairs)
@@ -104,6 +109,4 @@ class TextProblem:
         }
 
     def furnish(self, folder: RunFolder) -> None:
-        if not folder.backbone.exists():
-            with replacing(folder.backbone) as staged:
-                self._backbone.save(staged)
+        self._backbone.keep(folder.backbone)

@@ -11,8 +11,7 @@ try:
     from opacus import GradSampleModule
     from opacus.accountants import PRVAccountant
     from opacus.accountants.analysis import rdp
-    from opacus.optimizers import DistributedDPOptimizer
 finally:
     logging.root.removeHandler(_stand_in)
 
-__all__ = ["DistributedDPOptimizer", "GradSampleModule", "PRVAccountant", "rdp"]
+__all__ = ["GradSampleModule", "PRVAccountant", "rdp"]

@@ -1,5 +1,6 @@
 """Bounding what one unit adds, and the noisy choices that hide it."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -9,12 +10,44 @@ from torch import Tensor
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.ops.losses import clipping_factor
 
+# Rows are widened a block at a time: one that fits a CPU's cache, or keeps a GPU busy.
+CPU_BLOCK_FLOATS, GPU_BLOCK_FLOATS = 2**18, 2**24
+
+
+def widened(values: Tensor) -> Tensor:
+    """Convert to float64, on the CPU if the device has none.
+
+    Near a sum of millions, two float32 numbers are a good part of the clip apart, so one unit
+    could move a rounded sum further than the noise allows for.
+    """
+    return (values.cpu() if values.is_mps else values).double()
+
+
+def _block_rows(rows: Tensor) -> int:
+    return max(1, (GPU_BLOCK_FLOATS if rows.is_cuda else CPU_BLOCK_FLOATS) // max(1, rows.shape[1]))
+
+
+def row_products(rows: Tensor, vector: Tensor) -> Tensor:
+    """`rows @ vector`, in float64."""
+    vector = widened(vector)
+    return torch.cat([widened(block) @ vector for block in rows.split(_block_rows(rows))])
+
+
+def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:
+    """`weights @ rows`, in float64."""
+    size, total = _block_rows(rows), widened(rows.new_zeros(rows.shape[1]))
+    for part, block in zip(widened(weights).split(size), rows.split(size), strict=True):
+        total += part @ widened(block)
+    return total
+
 
 def clipped_sum(gradients: Tensor, bound: float) -> Tensor:
-    """The sum of the rows, each cut to a norm of `bound`. One that is not finite counts as zero."""
-    gradients = gradients.float()
-    factors = clipping_factor(torch.linalg.vector_norm(gradients, dim=1), bound)
-    return factors.nan_to_num(0.0) @ gradients.nan_to_num(0.0, 0.0, 0.0)
+    """The float64 sum of the rows, each cut to a norm of `bound`. One that is not finite is 0."""
+    total = widened(gradients.new_zeros(gradients.shape[1]))
+    for block in map(widened, gradients.split(_block_rows(gradients))):
+        factors = clipping_factor(torch.linalg.vector_norm(block, dim=1), bound)
+        total += factors.nan_to_num(0.0) @ block.nan_to_num(0.0, 0.0, 0.0)
+    return total
 
 
 def sums_by_owner(blocks: Iterable[tuple[Tensor, Array]]) -> Iterator[Tensor]:
@@ -35,6 +68,15 @@ def sums_by_owner(blocks: Iterable[tuple[Tensor, Array]]) -> Iterator[Tensor]:
         held, held_owner = sums[-1:], distinct[-1]
     if held is not None:
         yield held
+
+
+def noisy_count(count: int, epsilon: float, rng: np.random.Generator) -> int:
+    """Add discrete Laplace noise, which is epsilon-DP where one unit moves the count by 1.
+
+    The result is at least the noise's scale, since sums are divided by it.
+    """
+    up, down = rng.geometric(-math.expm1(-epsilon), 2)
+    return max(count + int(up) - int(down), math.ceil(1 / epsilon))
 
 
 def gumbel_top_k(scores: Array, count: int, scale: float, rng: np.random.Generator) -> Array:

@@ -13,7 +13,9 @@ from safetensors import SafetensorError
 from torch import nn
 
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.files import replacing
 from trl_unlearn.core.modules import initialising
+from trl_unlearn.core.stored import seal_folder, verify_folder
 from trl_unlearn.rewards.pooling import pool_by_mean
 
 try:
@@ -67,6 +69,13 @@ class Backbone:
         for weights in folder.glob("*.safetensors"):
             weights.chmod((folder / "config.json").stat().st_mode)
 
+    def keep(self, folder: Path) -> None:
+        """Save a run's own copy atomically, with checksums, unless the run has one."""
+        if not folder.exists():
+            with replacing(folder) as staged:
+                self.save(staged)
+                seal_folder(staged)
+
 
 @contextmanager
 def _quietly() -> Iterator[None]:
@@ -84,10 +93,15 @@ def _quietly() -> Iterator[None]:
 
 
 def load_backbone(source: str | Path) -> Backbone:
-    """A model with a one-label head keeps it. Any other gets one that starts at zero."""
+    """Load a model by its name or folder. A run's own copy, or an export, is verified first.
+
+    A model with a one-label head keeps it. Any other gets one that starts at zero.
+    """
     name = os.path.expanduser(source)  # noqa: PTH111 (a hub name is not a path)
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise UserError(f"cannot load the backbone {name!r}: there is no such folder")
+    if Path(name).is_dir():
+        verify_folder(Path(name))
     try:
         with _quietly(), initialising(0, "reward model"):
             classifier, report = transformers.AutoModelForSequenceClassification.from_pretrained(

@@ -13,7 +13,13 @@ from torch.nn import functional
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.ops.from_opacus import GradSampleModule
 from trl_unlearn.ops.losses import clipping_factor
-from trl_unlearn.ops.mechanisms import clipped_sum, sums_by_owner
+from trl_unlearn.ops.mechanisms import (
+    clipped_sum,
+    row_products,
+    sums_by_owner,
+    weighted_sum,
+    widened,
+)
 from trl_unlearn.rewards.labels import Labels, PairLoss
 from trl_unlearn.rewards.units import Units
 
@@ -22,6 +28,8 @@ Take = Callable[[Array], Tensor]
 
 # The most floats of per-response gradients that one pass may hold.
 GRADIENT_FLOATS = 2**27
+# Text pairs are sorted into passes of one padded length, this many passes' worth at a time.
+PASSES_SORTED = 32
 
 
 class Comparisons(Protocol):
@@ -31,7 +39,7 @@ class Comparisons(Protocol):
     def margins(self, rows: Array) -> Tensor: ...
 
     def sum_of_clipped(self, rows: Array, labels: Labels, units: Units, clip: float) -> Tensor:
-        """The sum of the units' gradients, flat. Each is a mean over its pairs, cut to `clip`."""
+        """Sum the units' gradients, flat and in float64. Each is its pairs' mean, cut to `clip`."""
 
 
 def passes(rows: Array, size: int) -> Iterator[Array]:
@@ -62,35 +70,55 @@ class LinearComparisons:
     def _on_device(self, values: Array) -> Tensor:
         return torch.from_numpy(values).to(self.differences.device)
 
+    def _among(self, rows: Array) -> tuple[Tensor, Array]:
+        """Return differences and the places of `rows` in them. Only a few rows are worth a copy."""
+        if 4 * len(rows) > len(self.differences):
+            return self.differences, rows
+        return self.differences[self._on_device(rows)], np.arange(len(rows))
+
     def margins(self, rows: Array) -> Tensor:
-        if 4 * len(rows) > len(self.differences):  # Then copying the rows costs more than it saves.
-            return (self.differences @ self.weights[0])[self._on_device(rows)]
-        return self.differences[self._on_device(rows)] @ self.weights[0]
+        among, places = self._among(rows)
+        return (among @ self.weights[0])[self._on_device(places)]
 
     def sum_of_clipped(self, rows: Array, labels: Labels, units: Units, clip: float) -> Tensor:
-        margins, picked = self.margins(rows), self._on_device(rows)
-        factors = slopes(labels.loss_on(rows), margins).nan_to_num(0.0)
+        among, places = self._among(rows)
+        margins = row_products(among, self.weights[0].detach())
+        picked = torch.from_numpy(places).to(margins.device)
+        factors = slopes(labels.loss_on(rows), margins[picked]).nan_to_num(0.0)
         if units.are_pairs:
-            factors *= clipping_factor(factors.abs() * self._norms[picked], clip).nan_to_num(0.0)
-            return torch.autograd.grad(margins, self.weights, factors)[0]
+            norms = factors.abs() * widened(self._norms[self._on_device(rows)])
+            factors *= clipping_factor(norms, clip).nan_to_num(0.0)
+            return weighted_sum(torch.zeros_like(margins).index_copy_(0, picked, factors), among)
         starts = self._on_device(np.unique(units.owners[rows], return_index=True)[1])
-        factors *= self._on_device(units.shares[rows])
+        shares = factors.float().to(among.device) * self._on_device(units.shares[rows])
         by_unit = functional.embedding_bag(
-            picked, self.differences, starts, mode="sum", per_sample_weights=factors
+            self._on_device(places), among, starts, mode="sum", per_sample_weights=shares
         )
         return clipped_sum(by_unit, clip)
 
 
 class NetworkComparisons:
-    """Opacus gives each response's gradient. A pair's two are added before anything is clipped."""
+    """Opacus gives each response's gradient. A pair's two are added before anything is clipped.
+
+    `padded_lengths` has the length that `take` pads each pair to, were it alone. Only equal ones
+    share a pass: some models read their padding, and one unit would then move others' gradients.
+    """
 
     def __init__(
-        self, scorer: nn.Module, take: Take, chosen: Array, rejected: Array, most_pairs: int
+        self,
+        scorer: nn.Module,
+        take: Take,
+        chosen: Array,
+        rejected: Array,
+        most_pairs: int,
+        padded_lengths: Array | None = None,
     ) -> None:
         self._scorer, self._take, self._chosen, self._rejected = scorer, take, chosen, rejected
         self.weights = [weight for weight in scorer.parameters() if weight.requires_grad]
-        floats = 2 * sum(weight.numel() for weight in self.weights)
-        self.pairs_per_pass = max(1, min(most_pairs, GRADIENT_FLOATS // floats))
+        self._floats = sum(weight.numel() for weight in self.weights)
+        room = max(1, GRADIENT_FLOATS // (2 * self._floats))
+        self.pairs_per_pass, self._padded_lengths = min(most_pairs, room), padded_lengths
+        self._pairs_held = min(most_pairs * (1 if padded_lengths is None else PASSES_SORTED), room)
 
     def margins(self, rows: Array) -> Tensor:
         both = np.concatenate([self._chosen[rows], self._rejected[rows]])
@@ -98,15 +126,26 @@ class NetworkComparisons:
         return rewards[0] - rewards[1]
 
     def sum_of_clipped(self, rows: Array, labels: Labels, units: Units, clip: float) -> Tensor:
-        total = self.weights[0].new_zeros(sum(weight.numel() for weight in self.weights))
+        total = widened(self.weights[0].new_zeros(self._floats))
 
         def shares_of(part: Array) -> tuple[Tensor, Array]:
-            shares = torch.from_numpy(units.shares[part, None]).to(total.device)
-            return self.pair_gradients(part, labels.loss_on(part)).mul_(shares), units.owners[part]
+            shares = torch.from_numpy(units.shares[part, None]).to(self.weights[0].device)
+            return self._gradients_by_length(part, labels).mul_(shares), units.owners[part]
 
-        for by_unit in sums_by_owner(map(shares_of, passes(rows, self.pairs_per_pass))):
+        for by_unit in sums_by_owner(map(shares_of, passes(rows, self._pairs_held))):
             total += clipped_sum(by_unit, clip)
         return total
+
+    def _gradients_by_length(self, rows: Array, labels: Labels) -> Tensor:
+        if self._padded_lengths is None:
+            return self.pair_gradients(rows, labels.loss_on(rows))
+        lengths = self._padded_lengths[rows]
+        gradients = self.weights[0].new_empty(len(rows), self._floats)
+        for length in np.unique(lengths):
+            for places in passes(np.flatnonzero(lengths == length), self.pairs_per_pass):
+                found = self.pair_gradients(rows[places], labels.loss_on(rows[places]))
+                gradients[torch.from_numpy(places).to(found.device)] = found
+        return gradients
 
     def pair_gradients(self, rows: Array, loss: PairLoss) -> Tensor:
         """`[rows, all weights]`."""

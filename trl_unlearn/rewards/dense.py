@@ -52,33 +52,33 @@ class DenseEstimator:
         rows = self._units.sample(self._plan.sample_rate, self._secret)
         if self._team:
             self._team.send(np.r_[self._signature, rows])
-        self._set_gradient(rows)
+        plan, weights, total = self._plan, self._comparisons.weights, self._clipped_sum(rows)
+        noise = torch.from_numpy(self._secret.standard_normal(len(total)))
+        total += plan.noise * plan.clip * noise.to(total.device)
+        parts = (total / plan.expected_batch).split([weight.numel() for weight in weights])
+        for weight, part in zip(weights, parts, strict=True):
+            weight.grad = part.to(weight).view_as(weight)  # Rounded only once it has its noise.
 
     def helps_with(self, order: Array) -> bool:
         if is_ours := bool(order[0] == self._signature):
-            self._set_gradient(order[1:])
+            self._clipped_sum(order[1:])
         return is_ours
 
     @cached_property
     def _signature(self) -> int:
         """A process that had other owners or another clip would void the guarantee."""
-        owners, plan = zlib.crc32(self._units.owners.tobytes()), self._plan
-        return derive_seed(self._seed, owners, repr((plan.clip, plan.sample_rate)))
+        return derive_seed(
+            self._seed, zlib.crc32(self._units.owners.tobytes()), repr(self._plan.clip)
+        )
 
-    def _set_gradient(self, rows: Array) -> None:
-        plan, weights, team = self._plan, self._comparisons.weights, self._team
-        if team:
-            team.take_the_leaders(weights)
+    def _clipped_sum(self, rows: Array) -> torch.Tensor:
+        if team := self._team:
+            team.take_the_leaders(self._comparisons.weights)
             rows = team.share(rows, self._units.owners)
-        total = self._comparisons.sum_of_clipped(rows, self._labels, self._units, plan.clip)
-        if team is None or team.leads:
-            noise = torch.from_numpy(self._secret.standard_normal(len(total), np.float32))
-            total += plan.noise * plan.clip * noise.to(total.device)
-        parts = (total / plan.expected_batch).split([weight.numel() for weight in weights])
-        for weight, part in zip(weights, parts, strict=True):
-            weight.grad = part.view_as(weight)
+        total = self._comparisons.sum_of_clipped(rows, self._labels, self._units, self._plan.clip)
         if team:
-            team.add_gradients(self._optimiser)
+            team.add_up(total)
+        return total
 
     def _gradient(self, step: int) -> float | None:
         rows = self._units.sample(self._plan.sample_rate, generator(self._seed, "batch", step))

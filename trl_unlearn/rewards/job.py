@@ -13,12 +13,16 @@ from trl_unlearn.rewards.scorers import Scorer
 
 
 class RewardJob:
-    """`description` goes in the model file, and `counts` in the summary."""
+    """Trains the learners in step.
+
+    `held_out` gives a scorer's metrics at a step. `description` goes in the model file, and
+    `counts` in the summary.
+    """
 
     def __init__(
         self,
         learners: Sequence[RewardLearner],
-        held_out: Callable[[Scorer], dict[str, float]] | None,
+        held_out: Callable[[Scorer, int], dict[str, float]] | None,
         description: State,
         counts: State,
     ) -> None:
@@ -56,7 +60,7 @@ class RewardJob:
 
     def evaluate(self) -> list[Readings]:
         assert self._held_out is not None
-        return [Readings(self._held_out(learner.scorer)) for learner in self._learners]
+        return [Readings(self._held_out(learner.scorer, self.step)) for learner in self._learners]
 
     def _sound_weights(self, member: int) -> dict[str, Tensor]:
         weights = self._learners[member].weights()

@@ -13,7 +13,15 @@ from torch import Tensor
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.state import State, as_arrays, as_tensors
 from trl_unlearn.ops.losses import clipping_factor
-from trl_unlearn.ops.mechanisms import gumbel_top_k, keep_largest, peel, project
+from trl_unlearn.ops.mechanisms import (
+    gumbel_top_k,
+    keep_largest,
+    peel,
+    project,
+    row_products,
+    weighted_sum,
+    widened,
+)
 from trl_unlearn.rewards.comparisons import LinearComparisons, slopes
 from trl_unlearn.rewards.labels import Labels
 from trl_unlearn.rewards.plan import Plan
@@ -28,9 +36,9 @@ class BoundedGradients:
     ) -> None:
         self._differences, self._weights = comparisons.differences, comparisons.weights[0].detach()
         self._loss, self._clip = labels.loss_on(slice(None)), clip
-        self._shares = self._on_device(units.shares)
+        self._shares = widened(self._on_device(units.shares))
         largest = torch.maximum(self._differences.amax(1), -self._differences.amin(1))
-        self._entry_factors = clipping_factor(largest, clip)
+        self._entry_factors = clipping_factor(widened(largest), clip)
 
     def _on_device(self, values: Array) -> Tensor:
         return torch.from_numpy(values).to(self._weights.device)
@@ -49,19 +57,21 @@ class BoundedGradients:
     def slopes(self, weights: Array) -> tuple[Tensor, float]:
         """Each pair's share of the loss's slope at `weights`, and the mean loss."""
         support = np.flatnonzero(weights)
-        margins = self._columns(support) @ self._on_device(weights[support].astype(np.float32))
+        margins = row_products(
+            self._columns(support), self._on_device(weights[support].astype(np.float32))
+        )
         loss = float(self._loss(margins).mean().cpu())
         return self._shares * slopes(self._loss, margins).nan_to_num(0.0), loss
 
     def everywhere(self, pair_slopes: Tensor) -> Array:
         """One unit moves each entry by `clip` at most."""
-        return ((pair_slopes * self._entry_factors) @ self._differences).cpu().numpy()
+        return weighted_sum(pair_slopes * self._entry_factors, self._differences).cpu().numpy()
 
     def among(self, entries: Array, pair_slopes: Tensor) -> tuple[Array, float]:
         """The sum on some entries, and the norm by which one unit can move it."""
         columns, bound = self._columns(entries), self._clip * math.sqrt(len(entries))
-        factors = clipping_factor(torch.linalg.vector_norm(columns, dim=1), bound)
-        return ((pair_slopes * factors) @ columns).cpu().numpy(), bound
+        factors = clipping_factor(widened(torch.linalg.vector_norm(columns, dim=1)), bound)
+        return weighted_sum(pair_slopes * factors, columns).cpu().numpy(), bound
 
 
 class Pursuit:

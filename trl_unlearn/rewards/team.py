@@ -1,7 +1,7 @@
 """The processes of one torchrun launch, which share each step of DP-SGD.
 
 The leader draws the batch and the noise, and is the only one to write. Each process clips the
-gradients of some whole units, and Opacus's distributed optimiser adds up the sums.
+gradients of some whole units, and their sums are added in float64 before the noise is.
 """
 
 import atexit
@@ -80,15 +80,7 @@ class Team:
             distributed.broadcast(weight.detach(), 0)
 
     @_talking()
-    def add_gradients(self, optimiser: torch.optim.Optimizer) -> None:
-        """They are clipped, and the leader's has the noise, so Opacus is left to do neither."""
-        from trl_unlearn.ops.from_opacus import DistributedDPOptimizer
-
-        DistributedDPOptimizer(
-            optimiser,
-            noise_multiplier=0.0,
-            max_grad_norm=float("inf"),
-            expected_batch_size=None,
-            loss_reduction="sum",
-        ).reduce_gradients()
+    def add_up(self, total: Tensor) -> None:
+        """Replace this process's sum with the sum over all the processes."""
+        distributed.all_reduce(total)
         self.is_mid_step = False

@@ -6,22 +6,27 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.preferences import Exchange
+from trl_unlearn.rewards.comparisons import Take
 from trl_unlearn.rewards.scorers import Inputs
 
 # Marks padding apart from any token, since a text may hold the token that pads.
 PADDING = -1
 TEXTS_PER_CALL = 256
+# In training, texts are padded to a multiple of this, so that many pairs share a length.
+PADDING_STEP = 16
 
 
 class Tokens:
     """`sequences` are distinct and sorted, so their order says nothing of which one was chosen.
 
     `places` gives each exchange's sequence, and `was_cut` whether it lost tokens.
+    `padded_lengths` has each sequence's length, rounded up.
     """
 
     def __init__(self, tokenizer: Any, exchanges: Sequence[Exchange], max_length: int) -> None:
@@ -31,13 +36,25 @@ class Tokens:
         self.sequences = [np.frombuffer(ids, np.int32) for ids in distinct]
         self.places = np.array([place_of[ids] for ids, _ in encoded], dtype=np.int64)
         self.was_cut = np.array([was_cut for _, was_cut in encoded], dtype=bool)
+        self._lengths = np.array([len(each) for each in self.sequences])
+        self.padded_lengths = np.minimum(self._lengths + -self._lengths % PADDING_STEP, max_length)
 
     def inputs(self, per_pass: int, device: torch.device) -> Inputs:
         def take(items: Array) -> Tensor:
             rows = [torch.tensor(self.sequences[item], dtype=torch.int64) for item in items]
             return pad_sequence(rows, batch_first=True, padding_value=PADDING).to(device)
 
-        return Inputs(take, np.array([len(each) for each in self.sequences]), per_pass)
+        return Inputs(take, self._lengths, per_pass)
+
+    def padding_take(self, device: torch.device) -> Take:
+        """Return a `take` that pads a batch to the greatest of its `padded_lengths`."""
+        take = self.inputs(1, device).take
+
+        def padded(items: Array) -> Tensor:
+            more = int(self.padded_lengths[items].max() - self._lengths[items].max())
+            return functional.pad(take(items), (0, more), value=PADDING)
+
+        return padded
 
 
 def _render(tokenizer: Any, exchange: Exchange) -> tuple[str, int]:

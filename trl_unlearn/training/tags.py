@@ -15,6 +15,7 @@ TAGS = {
     "eval/value_share": "A noisy learner's exact expected return over the optimal one",
     "eval/accuracy": "The share of held-out pairs ranked as the vote was, or of held-out rows put "
     "in their class",
+    "eval/accuracy_noise": "The standard deviation of the noise that keeps `eval/accuracy` private",
     "eval/rmse": "A Bayesian regression's root mean square error on held-out rows",
     "eval/loss": "The mean negated log probability of held-out votes or rows",
     "eval/longer_wins": "The accuracy of choosing the reply with more characters: a level to beat",
@@ -58,7 +59,7 @@ TAGS = {
     "forget/reverse_kl": "The reverse KL objective at each step of the last deletion",
     "audit/predictions": "With two inputs, a picture of the full, unlearned and retrained models",
     "time/steps_per_second": "Over all seeds, since this process began to train, with evaluations "
-    "and checkpoints counted in. A Bayesian run has none",
+    "and checkpoints counted in. A Bayesian run or a private reward run has none",
     "config": "The config, as text",
 }
 
