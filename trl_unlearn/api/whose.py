@@ -18,6 +18,11 @@ from trl_unlearn.core.spellings import likeness, listed, other_spellings
 from trl_unlearn.data.ids import check_ids, require_none_passed_over
 from trl_unlearn.training.run_folder import RunFolder
 
+MATCHED = (
+    "The run has no ids, so the rows erased are those that matched the file in the request. Any "
+    "other rows of the same people remain."
+)
+
 
 class Subjects(NamedTuple):
     """The people of a request, with what their receipt has to say.
@@ -48,12 +53,10 @@ def resolve_request(
     runs, configs = seed_folders(folder, config), list[Config](config.for_each_seed())
     held = list(holdings(runs[0], configs[0], asked))
     numbered = [each for each in held if not each.is_named and each.records]
-    if by_row is None:
-        by_row = bool(numbered)
-    elif asked:
+    if by_row is not None and asked:
         _require_the_right_kind(folder, config, held, asked, by_row)
     unreached = [_unreached(each) for each in held if not each.is_named and not each.records]
-    if not by_row:
+    if by_row is False:
         unreached += map(_unreached, numbered)
 
     known = {user for each in held for user in each.records}.union(_roster(config))
@@ -70,7 +73,9 @@ def resolve_request(
     if isinstance(config, ActingConfig | NoisyConfig):
         played = map(visits, runs, config.for_each_seed())
         records += max(sum(each[user] for user in asked) for each in played)
-    meaning = _meaning(held, numbered, asked) if by_row and numbered else None
+    meaning = None
+    if numbered and by_row is not False:
+        meaning = _meaning(held, numbered, asked) if by_row else MATCHED
     return Subjects(asked, meaning, unreached, records)
 
 
