@@ -57,7 +57,7 @@ def banknote(data, folder):
         run = folder / f"{config}-{posterior}"
         keys = f"data.path={data / BANKNOTE}", "data.target=class", f"model.posterior={posterior}"
         fit = measured_command("train", config, *keys, "device=cpu", "--out", run)[1]
-        forget = measured_command("forget", run, "--users-file", users)[1]
+        forget = measured_command("forget", run, "--by-row", "--users-file", users)[1]
         rows.append([f"{config}, {posterior}", f"{fit:.1f}", f"{forget:.1f}"])
     print_table(["seconds, with start-up", "train", "forget"], rows)
 
@@ -92,7 +92,9 @@ def flights(data, folder):
 
     shutil.copytree(full, run)
     users = ids_file(folder, erasing.marks("random", SEEDS[0]))
-    _, forget_seconds, forget_peak = measured_command("forget", run, "--users-file", users)
+    _, forget_seconds, forget_peak = measured_command(
+        "forget", run, "--by-row", "--users-file", users
+    )
     print_table(
         ["command", "seconds, with start-up", "peak MB"],
         [
@@ -110,7 +112,7 @@ def flights(data, folder):
                 shutil.rmtree(old, ignore_errors=True)
             shutil.copytree(full, run)
             erased = np.flatnonzero(erasing.marks(kind, seed))
-            receipt, seconds = timed(trl_unlearn.forget, run, erased)
+            receipt, seconds = timed(trl_unlearn.forget, run, erased, by_row=True)
             (folder / "rest.csv").write_text("".join([header, *np.delete(lines, erased)]))
             rest = {"data.path": folder / "rest.csv"}
             _, to_refit = timed(trl_unlearn.train, config, rest, out=refit)

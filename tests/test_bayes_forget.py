@@ -213,7 +213,7 @@ def test_the_audits_picture_is_private_and_goes_with_the_next_request(train, tmp
 def test_an_audit_without_the_erased_rows_is_a_rehearsal(train, tmp_path):
     unnamed = [{name: row[name] for name in ("a", "b", "bought")} for row in people()]
     run = train(table_config(tmp_path, rows=unnamed))
-    trl_unlearn.forget(run, [0, 1])
+    trl_unlearn.forget(run, [0, 1], by_row=True)
     table_config(tmp_path, rows=unnamed[2:])
     result = trl_unlearn.audit(run)
     assert (result["rehearsal"], result["erased_rows"], result["remaining_rows"]) == (True, 8, 80)
@@ -229,7 +229,10 @@ def test_rows_without_ids_are_found_by_what_they_say(train, tmp_path, more):
     run, erased = train(config, FIXED_GP, more), tmp_path / "erased.json"
     erased.write_text(json.dumps([dict(reversed(rows[at].items())) for at in (30, 8)]))
     assert trl_unlearn.forget(run, rows=erased)["forgotten"] == 2
-    assert gap(run, train(config, FIXED_GP, {"exclude_users": [8, 30]})) < 1e-10
+    assert (
+        gap(run, train(config, FIXED_GP, {"exclude_users": [8, 30], "data.user_column": None}))
+        < 1e-10
+    )
     with pytest.raises(UserError, match="1 of its 2 rows are not among the run's"):
         trl_unlearn.forget(run, rows=erased)
 
@@ -279,6 +282,7 @@ def test_an_agent_takes_no_method(train):
 def test_rows_that_differ_in_the_tenth_digit_are_told_apart(train, tmp_path):
     rows = [{"account": 10**9 + at, "bought": at % 2} for at in range(20)]
     config = table_config(tmp_path, features=["account"], rows=rows)
+    config["data"]["user_column"] = None
     run = train(config)
     trl_unlearn.forget(run, rows=write_csv(tmp_path / "erased.csv", [rows[6]]), method="retrain")
     assert model_bytes(run) == model_bytes(train(config, {"exclude_users": [6]}))

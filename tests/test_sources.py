@@ -157,7 +157,7 @@ def test_a_file_without_ids_is_no_ones(train, tmp_path, caplog):
     settings = SETTINGS["sharded"] | {"roster": None, "transfer": source}
     run = train(settings)
     assert "its rows are no one's" in caplog.text
-    assert "transfer.source has no user ids" in trl_unlearn.forget(run, "3")["relative_to"]
+    assert "transfer.source has no user ids" in str(trl_unlearn.forget(run, "3")["outside"])
     assert len(load_log(run / "private" / "source_0.safetensors")) == len(rows)
     assert model_bytes(run) == model_bytes(train(settings, "exclude_users=[3]"))
 

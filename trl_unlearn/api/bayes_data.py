@@ -12,7 +12,6 @@ import torch
 
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.files import replacing
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import Admits
 from trl_unlearn.core.preferences import Preferences
@@ -124,8 +123,7 @@ class Source:
 
     def store_backbone(self, folder: RunFolder) -> None:
         if self._config.reward.backbone and not folder.backbone.exists():
-            with replacing(folder.backbone) as staged:
-                self.embedder.backbone.save(staged)
+            self.embedder.backbone.keep(folder.backbone)
 
 
 def stored_splits(config: BayesConfig, folder: RunFolder) -> dict[str, Table]:

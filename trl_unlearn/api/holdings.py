@@ -79,7 +79,7 @@ def _tables(folder: RunFolder, config: BayesConfig, asked: frozenset[str]) -> It
 
 def _votes(folder: RunFolder, config: RewardConfig, asked: frozenset[str]) -> Iterator[Holding]:
     for split, key in _splits(config).items():
-        if config.data.path is None:
+        if (config.data.path if split == "train" else config.data.test_path) is None:
             how = config.data.generate
             pairs = how.pairs if split == "train" else max(1, how.pairs // 4)
             votes = {

@@ -37,18 +37,19 @@ def find_splits(
     if folder and (folder.pairs("train").exists() or folder.model.exists()):
         found = {split: find_pairs(config, split, folder, admits) for split in ("train", "test")}
         return {split: pairs for split, pairs in found.items() if pairs is not None}
-    if data.path is None:
-        splits = {split: _generate(config, split) for split in ("train", "test")}
-    else:
-        splits = {each: _read(config, each) for each in ("train", "test") if _path(config, each)}
+    splits = {
+        split: _read(config, split) if _path(config, split) else _generate(config, split)
+        for split in ("train", "test")
+        if _path(config, split) or data.path is None
+    }
     train, test = splits["train"], splits.get("test")
-    if test is not None and not (train.is_named and data.test_is_public):
+    if data.path and test is not None and not (train.is_named and data.test_is_public):
         named = bool(train.is_named), bool(test.is_named)
         require_ids_in_both_or_neither(data.path, data.test_path, named)
     people = {
         _path(config, split) or "the generated data": set(pairs.owners)
         for split, pairs in splits.items()
-        if split == "train" or (pairs.is_named and data.path)
+        if split == "train" or (pairs.is_named and data.test_path)
     }
     source, met = next(iter(people)), set().union(*people.values())
     check_exclusions(source, met, admits, bool(train.is_named), data.user_column)
