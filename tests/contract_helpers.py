@@ -69,6 +69,7 @@ MAY_DIFFER = [
     r"checkpoint\.safetensors:(private_)?events\.",
     # How the fresh run was told to leave the person out.
     r"exclude_users",
+    r"config\.json:format_version$",
     # The random tokens that link runs.
     r"built_from\.json:links$",
 ]

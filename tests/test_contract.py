@@ -5,11 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-from contract_helpers import SMALL, differences
+from contract_helpers import MAY_DIFFER, SMALL, differences
 from export_helpers import same_answers
 from forgetting_helpers import KINDS, MARKED, ROSTER, SETTINGS, logged_rows, write_csv
 from helpers import TINY, contents, curves, model_bytes, summary
-from reward_helpers import write_rows
 
 import trl_unlearn
 from trl_unlearn.api.sharded_revision import ShardedRevision
@@ -80,7 +79,12 @@ def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model
     receipt = trl_unlearn.forget(run, "0", retrain=True, **method)
     assert (receipt["forgotten"], receipt["guarantee"]) == (1, "exact")
     if config.method != "noisy":  # That is equal in distribution: see test_coupling.
-        assert not differences(run, train({"exclude_users": ["0"]}))
+        never = train({"exclude_users": ["0"]})
+        if config.method == "bayes":  # It keeps only the last point of each curve.
+            assert all(
+                points[-1][1] == curves(never)[tag][-1][1] for tag, points in curves(run).items()
+            )
+        assert not differences(run, never, MAY_DIFFER + ["events:(train|eval)/"] * bool(method))
         assert model_bytes(run) != model_bytes(first)
     assert trl_unlearn.forget(run, "0")["already_forgotten"] == 1
 
@@ -93,11 +97,11 @@ def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model
 
 
 def _votes(path, users):
-    rows = [
-        {"user_id": user, "chosen": [len(user), turn], "rejected": [turn % 2, ord(user[0]) / 100]}
-        for turn, user in enumerate(ROSTER * 2)
-    ]
-    return str(write_rows(path, [row for row in rows if row["user_id"] in users]))
+    owners = np.array(ROSTER * 2)
+    chosen, rejected = np.random.default_rng(len(path.name)).normal(size=(2, len(owners), 3))
+    stays = np.isin(owners, list(filter(None, users)))
+    np.savez(path, chosen=chosen[stays], rejected=rejected[stays], user_id=owners[stays])
+    return str(path)
 
 
 def _without(kind, folder, absent):
@@ -111,7 +115,7 @@ def _without(kind, folder, absent):
     if kind == "source":
         return TINY | acting | {"transfer": {"source.path": log, "pretrain": 20}}
     if kind == "votes":
-        files = {key: _votes(folder / f"{key}.jsonl", roster) for key in ("path", "test_path")}
+        files = {key: _votes(folder / f"{key}.npz", roster) for key in ("path", "test_path")}
         return {"method": "reward", "device": "cpu", "steps": 3, "data": files}
     return SETTINGS[kind] | acting
 

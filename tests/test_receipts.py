@@ -57,6 +57,7 @@ def test_the_operators_copy_has_all_that_is_filed(logged, command, tmp_path):
 
 def test_a_later_deletion_takes_its_people_out_of_earlier_receipts(logged):
     trl_unlearn.forget(logged, "bob", reference=f"sent by {MARKED.upper()}")
+    (logged / "receipts" / "0001.json").unlink()  # Handed on.
     with_them = sha256(logged)
     assert holding(logged, with_them)
     assert holding(logged, MARKED.upper())

@@ -111,7 +111,10 @@ def test_a_refitted_reward_model_adds_up_its_privacy(train, tmp_path, command):
     output = command("forget", run, "--user", MARKED, "--retrain")[1]
     assert "adds up to epsilon 3 and delta 2e-06" in output
     assert not traces(run)
-    assert summary(run)["privacy"]["units"] == len(set(ROSTER)) - 1
+    assert (
+        json.loads((run / "private/counts.json").read_text())["train"]["users"]
+        == len(set(ROSTER)) - 1
+    )
     (run / "receipts" / "0001.json").rename(tmp_path / "handed to the person.json")
     trl_unlearn.forget(run, "ann", retrain=True)
     stored = json.loads((run / "receipts" / "0002.json").read_text())["privacy"]
@@ -157,5 +160,5 @@ def test_training_from_the_config_of_a_reward_run_keeps_them_out(train, tmp_path
 
 def test_an_id_that_only_looks_the_same_is_explained(train):
     run = train(TINY, {"roster": ["zo\u00eb", "ann"], "steps": 20})
-    with pytest.raises(UserError, match=r"accents may be encoded .* 'zo\\xeb'"):
+    with pytest.raises(UserError, match=r"zo\\u00eb', which the request spells another way"):
         trl_unlearn.forget(run, "zoe\u0308", retrain=True)

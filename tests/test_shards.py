@@ -145,7 +145,8 @@ def test_the_audit_passes_a_deletion_and_fails_a_changed_model(train, tmp_path, 
     trl_unlearn.forget(run, MARKED)
     before = contents(run)
     status, out, _ = command("audit", run)
-    assert (status, contents(run)) == (0, before)
+    changed = {path.parent.name for path, held in contents(run).items() if before.get(path) != held}
+    assert (status, changed, contents(run).keys()) == (0, {"receipts"}, before.keys())
     assert "equals retraining, bit for bit" in out
     assert "Membership test" in out
 

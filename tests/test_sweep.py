@@ -111,7 +111,7 @@ def test_a_folder_keeps_to_its_own_sweep(tmp_path, here):
     with pytest.raises(UserError, match="not an empty folder"):
         sweep(TINY, out=tmp_path)
     with pytest.raises(UserError, match="is a sweep"):
-        trl_unlearn.forget(tmp_path / "all", "ann")
+        trl_unlearn.resume(tmp_path / "all")
 
 
 def test_a_sweep_that_goes_on_elsewhere_reads_the_same_files(tmp_path, here, monkeypatch):

@@ -97,7 +97,8 @@ def file_receipt(
     for path in earlier:
         # Its model held the people who are forgotten now.
         kept = _stored_part(read_receipt(path), forgotten, ["model_sha256"])
-        write_receipt(staged, path.name, kept, is_shown=(folder.receipts / path.name).exists())
+        left = [each.suffix for each in folder.receipts.glob(f"{path.stem}.*")]
+        write_receipt(staged, path.name, kept, left)
     name = f"{int(earlier[-1].stem) + 1 if earlier else 1:04d}.json"
     write_receipt(staged, name, _stored_part(receipt, forgotten))
     return receipt | {"receipt": str(folder.receipts / name)}
@@ -112,14 +113,17 @@ def _stored_part(receipt: State, forgotten: Forgotten, dropped: Collection[str] 
     return stored
 
 
-def write_receipt(run: RunFolder, name: str, receipt: State, is_shown: bool = True) -> None:
-    """Write the run's own copy and, unless it was handed on, the one to file, as JSON and text."""
+def write_receipt(
+    run: RunFolder, name: str, receipt: State, suffixes: Collection[str] = (".json", ".txt")
+) -> None:
+    """Write the run's own copy, and those to file. `suffixes` leaves out any that was handed on."""
     run.make_private()
-    run.receipt_copies.mkdir(exist_ok=True)
+    for folder in (run.receipt_copies, run.receipts):
+        folder.mkdir(exist_ok=True)
     write_json(run.receipt_copies / name, receipt)
-    if is_shown:
-        run.receipts.mkdir(exist_ok=True)
+    if ".json" in suffixes:
         write_json(run.receipts / name, receipt)
+    if ".txt" in suffixes:
         write_text((run.receipts / name).with_suffix(".txt"), receipt_text(receipt))
 
 

@@ -23,6 +23,7 @@ from trl_unlearn.api.runs import (
     summarise_seeds,
 )
 from trl_unlearn.api.teams import as_a_team
+from trl_unlearn.api.whose import carried_over
 from trl_unlearn.configs.loading import (
     Config,
     ConfigSource,
@@ -156,7 +157,7 @@ def forgotten_beside(config: ConfigSource) -> Forgotten:
         return Forgotten()
     folder = RunFolder(path.parent)
     finish_deletion(folder)
-    return folder.read_forgotten()
+    return carried_over(folder)
 
 
 def _lengthen(folder: RunFolder, steps: int, provided: Provided, device: str | None) -> Config:
