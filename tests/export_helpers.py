@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 import trl_unlearn
+from trl_unlearn.api.models import read_whole_model
 from trl_unlearn.core.spaces import ObservationCodec
-from trl_unlearn.core.state import flattened, load_state
+from trl_unlearn.core.state import flattened
 from trl_unlearn.exporting.programs import pickled_members
+from trl_unlearn.training.run_folder import RunFolder
 
 ROWS = 40
 TEXTS = ["a", "the cat sat on the mat", "no"]
@@ -19,7 +21,7 @@ def same_answers(run, exported, **provided):
     """For any kind of run and either format. `provided` is what `load` needs, as `network=`."""
     if not (run / "model.safetensors").exists():
         (run,) = run.glob("seed_*")
-    state, model = load_state(run / "model.safetensors"), trl_unlearn.load(run, **provided)
+    state, model = read_whole_model(RunFolder(run)), trl_unlearn.load(run, **provided)
     assert (exported / "README.md").read_text().startswith("# ")
     assert not (exported / "private").exists()
     if "spaces" in state:

@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import runpy
@@ -18,11 +19,13 @@ from torch import nn
 from toys import Perceptron, Quiz
 
 import trl_unlearn
-from trl_unlearn import RunError, UserError, export
+from trl_unlearn import RunError, UserError
 from trl_unlearn.agents.gate import Gate
-from trl_unlearn.exporting.cards import History, model_card
 from trl_unlearn.exporting.policies import Familiar
 from trl_unlearn.exporting.programs import pickled_members
+
+# tests/test_cards.py has what happens without this choice.
+export = functools.partial(trl_unlearn.export, with_personal_data=True)
 
 BRIEF = {"steps": 30, "eval.every": 0}
 TRACK = {"device": "cpu", "steps": 150, "eval.every": 0}
@@ -71,7 +74,7 @@ def gated(tmp_path_factory):
         ("logged", "Deletions so far: 1, all exact"),
         ("noisy", "`step`, int64 `[n]`"),
         ("reward_sparse", "each **pair**, with **ε = 0.7445** and **δ = 1e-05**"),
-        ("bayes_flow", "the inducing points, which come from training rows"),
+        ("bayes_flow", "inducing points"),
         ("bayes_no_rows", "of which **1 approximate**"),
     ],
 )
@@ -89,10 +92,10 @@ def test_a_stored_run_of_each_kind(tmp_path, name, says):
     ("config", "settings", "says"),
     [
         ("rwt_dqn_grid", [TINY_TRANSFER, BRIEF, "transfer.guard=true"], "no training rows"),
-        ("rwt_tabular_grid", [TINY_PLANNER, BRIEF], "the states that were visited"),
+        ("rwt_tabular_grid", [TINY_PLANNER, BRIEF], "by which its table is keyed"),
         ("rwt_kernel_grid", [TINY_PLANNER, BRIEF, "transfer.guard=true"], "landmarks"),
-        ("ask_for_help_paper", [TRACK], "every state that the gate remembers"),
-        ("reward_sparse", [SMALL, DENSE, "network.hidden=[5]"], "held-out metrics"),
+        ("ask_for_help_paper", [TRACK], "which its gate remembers"),
+        ("reward_sparse", [SMALL, DENSE, "network.hidden=[5]"], "In plain words"),
     ],
 )
 def test_other_learners(train, config, settings, says):
@@ -174,7 +177,7 @@ def test_bayesian_models_on_raw_cells(train, tmp_path, brief_tuning, target, set
     rows[0]["a"] = rows[1]["town"] = rows[2]["town"] = rows[3]["town"] = ""
     run = train(table_config(tmp_path, target, ("a", "town", "income"), rows), settings)
     same_answers(run, exported := export(run))
-    assert "every value in the columns `town`" in card(exported)
+    assert "the categories of the columns `town`" in card(exported)
     unknown = program_in(exported)(np.array([[0.5, 5e4, -1]]))
     wanted = trl_unlearn.load(run).predict([[0.5, 5e4, "Oz"]], return_std=True)
     np.testing.assert_allclose(unknown, wanted, rtol=1e-5)
@@ -218,21 +221,6 @@ def test_a_gate_that_remembers_nothing_always_asks():
     assert Familiar(gate, 3)(torch.zeros(4, 2)).tolist() == [[False] * 3] * 4
 
 
-def test_the_card_adds_up_refits():
-    stated = {
-        "epsilon": 1.00001,
-        "delta": 1e-5,
-        "unit": "user",
-        "neighbours": "",
-        "not_covered": [],
-    }
-    totals = {"fits": 3, "total_epsilon": 3.0, "total_delta": 3 * 1e-5}
-    history = History({}, [{"guarantee": "exact", "privacy": totals}] * 2, refits=totals)
-    text = model_card({"method": "reward", "step": 5, "privacy": stated}, history, "")
-    assert "**ε = 1.001**" in text
-    assert re.search(r"fitted 3 times.*were released.*\*\*ε = 3\*\* and \*\*δ = 3e-05\*\*", text)
-
-
 def test_a_pickle_in_an_archive_is_found(tmp_path):
     program = torch.export.export(nn.Linear(1, 1), (torch.zeros(2, 1),))
     torch.export.save(program, path := tmp_path / "plain.pt2")
@@ -268,6 +256,6 @@ def test_a_seed_is_exported_outside_the_run_and_an_agent_tells_of_its_votes(tmp_
     run = stored("rwt_dqn", tmp_path)
     assert export(run / "seed_0") == tmp_path / "rwt_dqn-seed_0-export"
     chain = stored("chain", tmp_path)
-    assert "2 fits of that model, the total is **ε = 4**" in card(export(chain / "agent"))
+    assert "deletions replaced, the total is **ε = 4**" in card(export(chain / "agent"))
     account = json.loads((export(chain / "reward") / "privacy.json").read_text())
     assert account["refits"]["total_epsilon"] == 4

@@ -1,13 +1,14 @@
 """A run knows its exports, and none of an old model appears after a receipt."""
 
 import datetime
+import re
 import shutil
 import threading
 
 import pytest
 import torch
 from export_helpers import same_answers
-from helpers import TESTS, TINY, run_python
+from helpers import TESTS, TINY, contents, run_python
 
 import trl_unlearn
 from trl_unlearn import UserError, export
@@ -57,6 +58,14 @@ def test_a_newer_export_replaces_an_older_once_a_receipt_has_named_that(run, tmp
     assert again() == 0
     records = "".join(path.read_text() for path in RunFolder(run).exports.iterdir())
     assert not any(each[:16] in records for each in hashes)
+
+
+def test_a_receipt_lists_an_export_and_the_run_keeps_no_id_of_its_path(run, tmp_path):
+    exported = export(run, out=tmp_path / "for ann" / "[1]" / "ann.v2")
+    for user in ("ann", "bob"):
+        (entry,) = trl_unlearn.forget(run, user)["exports_to_recall"]
+        assert (entry["path"], entry["present"]) == (str(exported), True)
+        assert not [path for path, held in contents(run).items() if re.search(rb"\bann\b", held)]
 
 
 def test_no_export_lands_in_a_run_or_a_sweep(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from contract_helpers import SMALL
 from forgetting_helpers import MARKED, ROSTER, traces
@@ -11,7 +12,8 @@ from helpers import TINY, contents, model_bytes, stop_at, summary
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.api import supervision
-from trl_unlearn.core.state import load_state
+from trl_unlearn.api.models import read_whole_model
+from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.transaction import Transaction
 
 REWARD = "chain_reward", SMALL["chain_reward"], {"privacy.epsilon": None}
@@ -161,6 +163,23 @@ def test_asking_again_finishes_a_rebuild_that_was_stopped_after_its_commit(train
     assert not traces(child)
 
 
+def test_a_rebuild_does_not_pass_over_another_spelling_in_silence(train):
+    first = train(CLINIC)
+    child = train(CLINIC, {"roster": ["Ann", "bob"], "transfer.source.run": first})
+    rebuilt = trl_unlearn.forget(first, "ann", retrain=True, rebuild=True)["rebuilt"]
+    assert "differs only in spelling" in rebuilt[str(child)]["reason"]
+    assert trl_unlearn.forget(child, "Ann", retrain=True)["guarantee"] == "exact"
+
+
+def test_a_parents_row_is_not_the_childs_person_of_that_number(train, tmp_path):
+    sides = np.random.default_rng(0).standard_normal((2, 9, 60))
+    np.savez(tmp_path / "votes.npz", chosen=sides[0], rejected=sides[1])
+    reward = train(*REWARD, "privacy.unit=pair", {"data.path": str(tmp_path / "votes.npz")})
+    child = train(ROAD, {"reward.run": reward})
+    assert trl_unlearn.forget(reward, "1", by_row=True, retrain=True, rebuild=True)["rebuilt"]
+    assert trl_unlearn.forget(child, "1", retrain=True)["forgotten"] == 1
+
+
 def test_a_start_from_a_simulator_never_goes_out_of_date(train):
     first = train(CLINIC, {"transfer": {"source.id": "toys:Clinic", "ratio": 1, "pretrain": 20}})
     train(CLINIC, {"transfer.start": first})
@@ -179,7 +198,7 @@ GATED = {"method": "sharded", "unlearning.shards": 3, "mentor.id": "test_retrain
 def test_shards_forget_what_the_mentor_said_of_a_person(train):
     settings = CLINIC, GATED, {"mentor": {"regret": True, "checks": 9}, "eval.every": 60}
     run, never = train(*settings), train(*settings, {"exclude_users": [MARKED]})
-    remembered = load_state(run / "model.safetensors")["gate"]["actions"]
+    remembered = read_whole_model(RunFolder(run))["gate"]["actions"]
     assert len(remembered) == summary(run)["metrics"]["mentor/queries"]
     assert "observation" in traces(run)
     receipt = trl_unlearn.forget(run, MARKED)

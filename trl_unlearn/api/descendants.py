@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from trl_unlearn.api.lineage import Way, built_from, find_parents, read_notes
-from trl_unlearn.api.parents import parents_named
+from trl_unlearn.api.lineage import Way, backbone_of, built_from, find_parents, read_notes
+from trl_unlearn.api.parents import BACKBONE, parents_named
 from trl_unlearn.api.runs import parent_run
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.core.errors import UserError
@@ -63,10 +63,15 @@ def relatives(folder: RunFolder, config: Config, renewed: Collection[str] = ()) 
     """The other runs that a deletion here does not reach, in a receipt's words."""
     harmless = {link.key for link in built_from(folder) if not link.revision}
     found, missing = descendants(folder)
+    named = parents_named(config)
+    if backbone := backbone_of(folder, config):
+        link, run = backbone
+        source = Way.between(folder, run).relative if run else f"the run behind {link.given}"
+        named[BACKBONE] = source
     return [
         *(
             f"{given}, and what this run took from it as its {key}: forget there, and rebuild"
-            for key, given in parents_named(config).items()
+            for key, given in named.items()
             if key not in renewed and key not in harmless
         ),
         *(

@@ -1,42 +1,76 @@
 """The form in which each kind of model is exported."""
 
 import json
-import logging
+import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import yaml
 
-from trl_unlearn.api.models import load_policy
+from trl_unlearn.api.models import personal_contents, policy_of
+from trl_unlearn.api.origins import ORIGIN_KEY, Origin
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State, save_state
+from trl_unlearn.core.stored import verify_folder
 from trl_unlearn.exporting import usage
 from trl_unlearn.exporting.markdown import code
 from trl_unlearn.exporting.policies import policy_program
 from trl_unlearn.exporting.programs import Program, save_pt2
 from trl_unlearn.training.run_folder import RunFolder
 
-logger = logging.getLogger(__name__)
-
 CPU = torch.device("cpu")
 
 
+def personal_data_in(model: State, config: Config) -> list[str]:
+    """Describe what an export of this model would hold of people's rows, or of their files."""
+    held = personal_contents(model)
+    if isinstance(config, BayesConfig) and _needs_package(model, config):
+        paths = (text for text in _texts(config.network.kwargs) if _is_path(text))
+        held += ["the name of a file, in network.kwargs"] * any(paths)
+    return held
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts(part)
+
+
+def _is_path(text: str) -> bool:
+    return text.startswith(("/", "./", "../", "~")) or os.path.exists(text)  # noqa: PTH110
+
+
+def _needs_package(model: State, config: BayesConfig) -> bool:
+    """A tensor cannot hold free text."""
+    columns = model["frame"]["encoder"]["columns"].values()
+    return bool(config.reward.backbone) or any(each["kind"] == "words" for each in columns)
+
+
 def write_model(
-    run: RunFolder, config: Config, model: State, provided: Provided, format: str, out: Path
+    run: RunFolder,
+    config: Config,
+    model: State,
+    origin: Origin,
+    provided: Provided,
+    format: str,
+    out: Path,
 ) -> str:
-    """Returns what the card says of its use."""
+    """Write a whole model in the form that suits it, and return what the card says of its use."""
     if isinstance(config, BayesConfig):
         return _write_bayes(run, config, model, provided, format, out)
     if not isinstance(config, RewardConfig):
-        return _write_program(policy_program(*load_policy(run, provided, CPU)), format, out)
+        return _write_program(policy_program(*policy_of(model, provided, CPU)), format, out)
     provided.require_named_in(config)
     if "tune" in model:
-        return _write_text_model(run, model, format, out)
+        return _write_text_model(run, model, origin, format, out)
     from trl_unlearn.api.reward_models import load_feature_scorer
     from trl_unlearn.exporting.predictors import reward_program
 
@@ -60,7 +94,7 @@ def _refuse_onnx(format: str) -> None:
         raise UserError("a model that reads text has no ONNX form: leave out --format")
 
 
-def _write_text_model(run: RunFolder, model: State, format: str, out: Path) -> str:
+def _write_text_model(run: RunFolder, model: State, origin: Origin, format: str, out: Path) -> str:
     _refuse_onnx(format)
     if model["length_feature"]:
         # A stock classifier without the length's term would load, and give other scores.
@@ -69,13 +103,19 @@ def _write_text_model(run: RunFolder, model: State, format: str, out: Path) -> s
             "it counts tokens (`reward.length_feature`), which a stock classifier cannot",
             'reward = model.score(["A response."], ["Its prompt."])  # Only differences count.',
         )
+    write_classifier(run, model, origin, out)
+    return usage.CLASSIFIER
+
+
+def write_classifier(run: RunFolder, model: State, origin: Origin, out: Path) -> None:
+    """Write a text reward model as a stock one-label classifier, with its adapters merged."""
     from trl_unlearn.api.reward_models import load_text_scorer
     from trl_unlearn.rewards.text import merged
 
     backbone = merged(*load_text_scorer(run, model))
     backbone.tokenizer.model_max_length = model["max_length"]
+    setattr(backbone.classifier.config, ORIGIN_KEY, origin.model_dump())
     backbone.save(out)
-    return usage.CLASSIFIER
 
 
 def _write_bayes(
@@ -83,11 +123,11 @@ def _write_bayes(
 ) -> str:
     from trl_unlearn.api.bayes_plans import network_maker
     from trl_unlearn.bayes.models import Model
-    from trl_unlearn.exporting.predictors import bayes_program, describe_columns, has_program
+    from trl_unlearn.exporting.predictors import bayes_program, describe_columns
 
     fitted = Model.from_state(model, network_maker(config, provided, CPU), CPU)
     encoder, reads_texts = fitted.frame.encoder, config.reward.backbone is not None
-    if has_program(encoder) and not reads_texts:
+    if not _needs_package(model, config):
         text = _write_program(bayes_program(fitted), format, out)
     else:
         _refuse_onnx(format)
@@ -102,18 +142,10 @@ def _write_bayes(
         text = usage.package_usage("it reads free text", call)
         if module := config.network.module:
             text += f"\n\nIt also imports {code(module)}, with the arguments in `config.yaml`."
-            if config.network.kwargs:
-                logger.warning(
-                    "the export's config.yaml has network.kwargs, with any paths in them"
-                )
     if fitted.frame.has_votes:
         return text
     columns = json.dumps(describe_columns(encoder), indent=2)
     (out / "columns.json").write_text(columns + "\n")
-    if named := [name for name, each in encoder.columns.items() if "values" in each]:
-        logger.warning(
-            "the export lists every value in %.200s: see that none names a person", named
-        )
     listed = {"Columns": list(encoder.columns), "Classes from 0": encoder.classes}
     return "\n\n".join([text, *(usage.names(*each) for each in listed.items() if each[1])])
 
@@ -124,4 +156,5 @@ def _write_loadable(run: RunFolder, model: State, settings: State, out: Path) ->
     save_state(shipped.model, model)
     shipped.config.write_text(yaml.safe_dump(settings), encoding="utf-8")
     if "reward" in settings:
+        verify_folder(run.backbone)
         shutil.copytree(run.backbone, shipped.backbone)

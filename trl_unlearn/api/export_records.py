@@ -4,15 +4,18 @@ A record says where and when, and nothing of the model: a hash of one would tell
 """
 
 import datetime
+import glob
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from trl_unlearn.api.lineage import Way, revision_of
+from trl_unlearn.api.mentions import mentions
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import flush_folder, staging_folder
 from trl_unlearn.core.format_1.lineage import unrecorded_exports
+from trl_unlearn.core.people import Forgotten
 from trl_unlearn.core.stored import read_json, write_json
 from trl_unlearn.training.run_folder import RunFolder
 from trl_unlearn.training.transaction import Transaction
@@ -20,6 +23,8 @@ from trl_unlearn.training.transaction import Transaction
 # The file in an export that has its record's token.
 MANIFEST = "export.json"
 WAIT_SECONDS = 30
+# In a recorded path, this stands for a name that spelt a forgotten id.
+WITHHELD = "*"
 
 
 class OvertakenError(Exception):
@@ -50,14 +55,41 @@ def exports_to_recall(folder: RunFolder) -> list[dict[str, Any]]:
 
 def _whereabouts(token: str, ends: list[RunFolder]) -> dict[Path, bool]:
     """Find an export in its place or, renamed or copied, beside that. Else give its last place."""
-    places = [end.path for end in ends]
+    places = [at for end in ends for at in _filled_in(end.path)]
     beside = {file.parent for at in places for file in at.parent.glob(f"*/{MANIFEST}")}
     found = {at: True for at in sorted(beside) if _token_in(at) == token}
     # A killed export leaves its files here.
     found |= {at: True for at in map(staging_folder, places) if at.exists()}
     # One whose manifest is lost or damaged may still hold the model.
-    unmarked = {at: True for at in places if any(at.glob("*")) and _token_in(at) is None}
-    return found or unmarked or {places[-1]: False}
+    kept = (end.path for end in ends if any(end.path.glob("*")))
+    unmarked = {at: True for at in kept if _token_in(at) is None}
+    return found or unmarked or {ends[-1].path: False}
+
+
+def _filled_in(path: Path) -> list[Path]:
+    """List the places that a path may mean, if a name above its last was withheld."""
+    if WITHHELD not in (above := path.parent.parts[1:]):
+        return [path]
+    pattern = "/".join(name if name == WITHHELD else glob.escape(name) for name in above)
+    return [folder / path.name for folder in Path(path.anchor).glob(pattern)]
+
+
+def without_ids(path: str, forgotten: Forgotten) -> str:
+    """Withhold each name in a path that spells a forgotten id."""
+    names = (WITHHELD if mentions(name, forgotten) else name for name in Path(path).parts)
+    return Path(*names).as_posix()
+
+
+def withhold_ids(folder: RunFolder, staged: RunFolder, forgotten: Forgotten) -> None:
+    """Stage each record again whose path spells a forgotten id. Its token still finds it."""
+    for own in (folder, *map(RunFolder, folder.path.glob("seed_*"))):
+        for file in own.exports.glob("*.json"):
+            record = read_json(file, relative=str, absolute=str)
+            way = {key: without_ids(record[key], forgotten) for key in Way.model_fields}
+            if any(Path(way[key]) != Path(record[key]) for key in way):
+                target = staged.path / file.relative_to(folder.path)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                write_json(target, record | way)
 
 
 def _token_in(export: Path) -> str | None:
@@ -101,7 +133,7 @@ def recording(own: RunFolder, target: Path, token: str, revision: str) -> Iterat
     except BaseException:
         if _token_in(target) != token:
             with RunFolder(own.exports).locked(WAIT_SECONDS):
-                file.unlink()
+                file.unlink(missing_ok=True)
         raise
 
 

@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from trl_unlearn.api import lineage
-from trl_unlearn.api.export_contents import write_model
+from trl_unlearn.api.export_contents import personal_data_in, write_model
 from trl_unlearn.api.export_records import MANIFEST, OvertakenError, before_any_receipt, recording
+from trl_unlearn.api.models import read_whole_model
+from trl_unlearn.api.origins import Origin, hints_to
+from trl_unlearn.api.parents import backbone_named
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.receipts import all_exact, privacy_total, read_receipt, receipt_files
 from trl_unlearn.api.runs import only_seed, open_run, parent_run, read_model
@@ -22,10 +25,12 @@ from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import replacing
+from trl_unlearn.core.format_1.privacy import shippable_model, shippable_summary
 from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import seal_folder, write_json
 from trl_unlearn.core.version import VERSION
 from trl_unlearn.exporting.cards import History, model_card
+from trl_unlearn.exporting.guarantees import Guarantee, composed, guarantee_of
 from trl_unlearn.training.run_folder import RunFolder, enclosing_run
 
 logger = logging.getLogger(__name__)
@@ -41,49 +46,78 @@ def export(
     out: str | os.PathLike[str] | None = None,
     format: str = "pt2",
     network: Any = None,
+    with_personal_data: bool = False,
 ) -> Path:
     """Write what may be shipped of a run, with a card in README.md, and return the folder.
 
-    `out` is a new folder, by default the run's with `-export` added. The model is a `torch.export`
-    program or an ONNX file, and a text reward model is a stock one-label sequence classifier.
+    `out` is a new folder outside any run, by default the run's with `-export` added. The model is a
+    `torch.export` program or an ONNX file, and a text reward model is a stock one-label sequence
+    classifier. The run records the export, so that a later deletion's receipt can recall it.
+    A model that cannot work without people's rows is exported only `with_personal_data`.
     Pass `network` again if the run was given one that cannot be imported.
     """
     if (format := str(format).lower()) not in FORMATS:
         raise UserError(f"the format should be {' or '.join(FORMATS)}, not {format!r:.40}")
     for _ in range(ATTEMPTS):
         with suppress(OvertakenError):
-            return _export(run, out, format, Provided(network=network))
+            return _export(run, out, format, Provided(network=network), with_personal_data)
     raise UserError(f"{run} keeps being changed by another process: export it once that is done")
 
 
 def _export(
-    run: str | os.PathLike[str], out: str | os.PathLike[str] | None, format: str, provided: Provided
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None,
+    format: str,
+    provided: Provided,
+    with_personal_data: bool,
 ) -> Path:
     folder, config = open_run(run, {"device": "cpu"})
     own = only_seed(folder, config)
     own.require_no_export()
     whole = parent_run(own) or own
     revision = lineage.revision_of(whole)  # First, so that any later deletion is noticed.
-    history, model = _history(own, config), read_model(own)
+    model = shippable_model(read_whole_model(own))
+    history = _history(own, config, model)
     target = _default_place(folder) if out is None else Path(out).expanduser()
     _require_free(target)
-    token = secrets.token_hex(16)
+    if (personal := personal_data_in(model, config)) and not with_personal_data:
+        raise UserError(
+            f"an export of {own.path} would hold personal data, which the model cannot work "
+            f"without: {'; '.join(personal)}. To ship that, give --with-personal-data "
+            "(with_personal_data=True in Python)"
+        )
+    origin = Origin(
+        token=(token := secrets.token_hex(16)),
+        hints=hints_to(whole, token),
+        seed=None if whole == own else config.for_each_seed()[0].seed,
+        revision=revision,
+        privacy=list(history.privacy),
+    )
     try:
         # The locks are let go after the folder has taken its place.
         with recording(own, target, token, revision) as date, ExitStack() as locks:
             target.parent.mkdir(parents=True, exist_ok=True)
             with replacing(target.resolve()) as staged:
                 staged.mkdir()
-                usage = write_model(own, config, model, provided, format, staged)
+                usage = write_model(own, config, model, origin, provided, format, staged)
                 if "privacy" in model:
-                    refits = {"refits": history.refits} if history.refits else {}
-                    account = json.dumps(model["privacy"] | refits, indent=2)
+                    account = json.dumps(_account(model["privacy"], history), indent=2)
                     (staged / "privacy.json").write_text(account + "\n")
-                write_json(staged / MANIFEST, {"token": token, "date": date, "version": VERSION})
+                write_json(
+                    staged / MANIFEST,
+                    {
+                        "token": token,
+                        "date": date,
+                        "version": VERSION,
+                        "has_personal_data": bool(personal),
+                    },
+                )
                 seal_folder(staged)  # Before the card, which its owner may add to.
-                card = model_card(model, history, usage)
+                card = model_card(model, config, history, usage, personal, date[:10])
                 (staged / "README.md").write_text(card, encoding="utf-8")
                 locks.enter_context(before_any_receipt(own, whole, revision))
+                if [link.key for link in lineage.outdated_by(whole)] != history.outdated:
+                    raise OvertakenError
     except OSError as error:
         raise RunError(f"cannot write {target}: {error.strerror or error}") from error
     for warning in history.warnings:
@@ -120,25 +154,37 @@ def _default_place(folder: RunFolder) -> Path:
     return Path("-".join([str(top), *path.relative_to(top).parts, "export"]))
 
 
-def _paid_by(own: RunFolder, parents: Sequence[lineage.Parent]) -> State | None:
+def _account(stated: State, history: History) -> State:
+    """Add to a model's statement the totals over its fits and with its backbones."""
+    account = stated | ({"refits": history.refits} if history.refits else {})
+    if behind := history.privacy[1:]:
+        whole = composed(history.privacy)
+        account["backbones"] = [each and each.model_dump() for each in behind]
+        account["with_backbones"] = whole and whole.model_dump()
+    return account
+
+
+def _paid_by(own: RunFolder, parents: Sequence[lineage.Parent]) -> Guarantee | None:
     """The guarantee of the reward model that paid it, with that one's total if it can be found."""
     copy = RunFolder(own.parent_copies / "reward.run")
-    if not copy.model.exists() or not (stated := read_model(copy, tensors=False).get("privacy")):
+    if not copy.model.exists():
         return None
+    stated = shippable_model(read_model(copy, tensors=False)).get("privacy")
     run = next((run for link, run in parents if link.key == "reward.run"), None)
-    return dict(stated) | {"refits": privacy_total(run) if run else None}
+    return guarantee_of(stated, privacy_total(run) if run else None)
 
 
-def _history(own: RunFolder, config: Config) -> History:
+def _history(own: RunFolder, config: Config, model: State) -> History:
     whole = parent_run(own) or own
     env = None if isinstance(config, BayesConfig | RewardConfig) else config.env.id
-    parents = lineage.find_parents(whole)
+    parents, backbone = lineage.find_parents(whole), lineage.backbone_of(whole, config)
     return History(
-        own.read_summary(),
+        shippable_summary(own.read_summary()),
         [read_receipt(path) for path in receipt_files(whole)],
         refits=privacy_total(whole),
+        privacy=lineage.privacy_of(own, config, model),
         paid_by=_paid_by(own, parents),
-        backbone=_backbone(config),
+        backbone=None if backbone else _name_on_a_hub(config),
         is_exact=all_exact(whole),
         env=None if env == FROM_PYTHON else env,
         built_from=[link.key for link, _ in parents],
@@ -147,8 +193,8 @@ def _history(own: RunFolder, config: Config) -> History:
     )
 
 
-def _backbone(config: Config) -> str | None:
-    """Its name on a hub, and not a folder's path."""
-    name = config.reward.backbone if isinstance(config, BayesConfig | RewardConfig) else None
+def _name_on_a_hub(config: Config) -> str | None:
+    """Return the backbone's name, unless that may be a folder's path."""
+    name = backbone_named(config)
     is_on_a_hub = name and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
     return name if name and is_on_a_hub and not Path(name).exists() else None

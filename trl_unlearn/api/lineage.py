@@ -16,15 +16,25 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from trl_unlearn.api.parents import SomeConfig, parents_named, pays_rewards, with_paths
-from trl_unlearn.api.receipts import receipt_files
+from trl_unlearn.api import origins
+from trl_unlearn.api.parents import (
+    BACKBONE,
+    SomeConfig,
+    backbone_named,
+    parents_named,
+    pays_rewards,
+    with_paths,
+)
+from trl_unlearn.api.receipts import privacy_total, receipt_files
 from trl_unlearn.api.runs import only_seed, open_run, parent_run, seed_folders
 from trl_unlearn.configs.loading import Config, to_yaml
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing, write_text
-from trl_unlearn.core.format_1.lineage import links_record
-from trl_unlearn.core.state import load_state
+from trl_unlearn.core.format_1 import lineage as format_1
+from trl_unlearn.core.format_1.privacy import shippable_model
+from trl_unlearn.core.state import State, load_state
 from trl_unlearn.core.stored import damaged, read_json, write_json
+from trl_unlearn.exporting.guarantees import Guarantee, guarantee_of
 from trl_unlearn.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -52,6 +62,7 @@ class Link(BaseModel):
     """`given` is the config's value for `key`, which may name one `seed` of the parent.
 
     `revision` is what the parent had forgotten by then, or None if nothing of people was taken.
+    `privacy` is a backbone's, as its `Origin` has it.
     """
 
     key: str = Field(pattern=r"^\w+(\.\w+)+$")
@@ -60,6 +71,7 @@ class Link(BaseModel):
     seed: int | None
     token: str = Field(pattern=r"^[0-9a-f]+$")
     revision: str | None
+    privacy: list[Guarantee | None] = []
 
     def inside(self, parent: RunFolder) -> RunFolder:
         return parent if self.seed is None else parent.of_seed(self.seed)
@@ -79,7 +91,7 @@ def built_from(folder: RunFolder) -> list[Link]:
     if not folder.built_from.exists():
         return []
     try:
-        return LINKS.validate_python(read_json(folder.built_from, links_record)["links"])
+        return LINKS.validate_python(read_json(folder.built_from, format_1.links_record)["links"])
     except ValidationError as error:
         raise damaged(folder.built_from, error.errors()[0]["msg"]) from None
 
@@ -128,7 +140,70 @@ def outdated_by(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Link
 
 
 def trace(config: Config) -> list[Parent]:
-    """For a run that is about to read its parents. One that it cannot read is reported then."""
+    """Link a new run to its parents. A backbone that holds someone forgotten is refused."""
+    if not (backbone := _trace_backbone(config)):
+        return trace_runs(config)
+    link, run = backbone
+    if run and not is_current(backbone):
+        first = "export that again" if not outdated_by(run) else "rebuild that, and export it again"
+        raise UserError(
+            f"{BACKBONE} {link.given} came from {run.path}, and still reflects someone who has "
+            f"been forgotten since: {first}"
+        )
+    return [backbone]
+
+
+def is_current(parent: Parent) -> bool:
+    """Whether the parent is found, and no one has been forgotten there or behind it since."""
+    link, run = parent
+    return run is not None and revision_of(run) == link.revision and not outdated_by(run)
+
+
+def backbone_of(folder: RunFolder, config: Config) -> Parent | None:
+    """Find a stored run's backbone if we exported it, by its link or else by its config."""
+    linked = (each for each in find_parents(folder) if each.link.key == BACKBONE)
+    return next(linked, None) or _trace_backbone(config)
+
+
+def _trace_backbone(config: Config) -> Parent | None:
+    if not (given := backbone_named(config)) or not (export := origins.backbone_folder(given)):
+        return None
+    if origin := origins.read_origin(export):
+        run = origins.find_run(origin, export)
+        seed, revision, privacy = origin.seed, origin.revision, origin.privacy
+    elif format_1.is_classifier(export):
+        stated, run, seed, revision = format_1.exported_privacy(export), None, None, "unknown"
+        privacy = [guarantee_of(stated, stated.get("refits"))]
+        if place := format_1.exported_from(export):
+            own, settings = open_run(place)
+            run = parent_run(own) or own
+            seed = None if run == own else settings.seed
+            if format_1.deletions_before(export) == len(receipt_files(run)):
+                revision = revision_of(run)
+    else:
+        return None
+    link = Link(
+        key=BACKBONE,
+        given=given,
+        way=Way.between(RunFolder(export), run or RunFolder(export)),
+        seed=seed,
+        token=secrets.token_hex(16),
+        revision=revision,
+        privacy=privacy,
+    )
+    return Parent(link, run)
+
+
+def privacy_of(own: RunFolder, config: Config, model: State) -> list[Guarantee | None]:
+    """List the guarantee of a seed's model, then that of its backbone, and so on."""
+    whole, backbone = parent_run(own) or own, backbone_of(own, config)
+    stated = shippable_model(model).get("privacy")
+    behind = backbone.link.privacy if backbone else []
+    return [guarantee_of(stated, privacy_total(whole)), *behind]
+
+
+def trace_runs(config: Config) -> list[Parent]:
+    """Link to each run that a config names. One that cannot be read is reported when it is."""
     parents = []
     for key, given in parents_named(config).items():
         with suppress(UserError):
@@ -162,6 +237,11 @@ def start_has_people(folder: RunFolder) -> bool:
 def begin(parents: Sequence[Parent], folder: RunFolder, seeds: Sequence[RunFolder]) -> None:
     """The record at the top comes last, and vouches for the rest."""
     register(parents, folder)
+    for link in (link for link, run in parents if run is None):
+        logger.warning(
+            "the run that exported %s is not found, so `forget` there will not name this run",
+            link.given,
+        )
     for own in seeds:
         copy_rewards({link.key: link.inside(run).path for link, run in parents if run}, own)
     for own in dict.fromkeys([*seeds, folder]):

@@ -7,10 +7,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trl_unlearn.configs.agents import ActingConfig, AgentConfig, Env
+from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.configs.transfer import Transfer
 
+# It names an export, and not a run, so `lineage` traces it apart from the others.
+BACKBONE = "reward.backbone"
 PAID_BY_A_RUN = "trl_unlearn/LearnedReward-v0"
 
 SomeConfig = TypeVar("SomeConfig", bound=Config)
@@ -19,6 +23,10 @@ SomeConfig = TypeVar("SomeConfig", bound=Config)
 def parents_named(config: Config) -> dict[str, str]:
     """The path of each run that it reads, by a dotted key in which a list's item is its number."""
     return {key: path for key, path in _candidates(config) if isinstance(path, str)}
+
+
+def backbone_named(config: Config) -> str | None:
+    return config.reward.backbone if isinstance(config, BayesConfig | RewardConfig) else None
 
 
 def _candidates(config: Config) -> Iterator[tuple[str, Any]]:

@@ -1,22 +1,24 @@
 """Copies a run's inputs, less some people's, into the folder where it is trained again."""
 
 import shutil
-from collections.abc import Sized
 from pathlib import Path
-from typing import TypeVar
 
 from trl_unlearn.api import lineage
-from trl_unlearn.api.parents import parents_named, pays_rewards, source_key
+from trl_unlearn.api.export_contents import write_classifier
+from trl_unlearn.api.origins import Origin, hints_to
+from trl_unlearn.api.parents import BACKBONE, parents_named, pays_rewards, source_key
 from trl_unlearn.api.renewal import Renewal
+from trl_unlearn.api.reward_data import remaining_pairs
+from trl_unlearn.api.runs import read_model
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Admits
-from trl_unlearn.data.stored import load_log, load_preferences, save_log, save_preferences
+from trl_unlearn.core.stored import seal_folder
+from trl_unlearn.data.stored import load_log, save_log, save_preferences
 from trl_unlearn.training.run_folder import RunFolder
-
-Rows = TypeVar("Rows", bound=Sized)
 
 
 def stage_inputs(
@@ -35,6 +37,8 @@ def stage_inputs(
             save_log(target, _not_empty(load_log(path).only(admits), path))
     if isinstance(config, RewardConfig):
         _stage_votes(old, new, config, admits)
+        if config.reward.backbone is not None:
+            _stage_backbone(old, new, renewal)
     if old.start.exists() and _start_holds(old, config, renewal):
         shutil.copyfile(old.start, new.start)
     for key in filter(pays_rewards, parents_named(config)):
@@ -47,10 +51,23 @@ def stage_inputs(
 def _stage_votes(old: RunFolder, new: RunFolder, config: RewardConfig, admits: Admits) -> None:
     for split, given in (("train", config.data.path), ("test", config.data.test_path)):
         if given is not None:
-            pairs = load_preferences(path := _present(old.pairs(split)))
-            save_preferences(new.pairs(split), _not_empty(pairs.only(admits), path))
-    if config.reward.backbone is not None:
+            _present(old.pairs(split))
+            save_preferences(new.pairs(split), remaining_pairs(config, split, old, admits))
+
+
+def _stage_backbone(old: RunFolder, new: RunFolder, renewal: Renewal) -> None:
+    """Copy the backbone or, if its run has forgotten someone, make what that would export."""
+    if BACKBONE not in renewal.renewed:
         shutil.copytree(_present(old.backbone), new.backbone)
+        return
+    (link,) = (link for link, _ in renewal.as_of_now() if link.key == BACKBONE)
+    run = renewal.renewed[BACKBONE]
+    origin = Origin(
+        hints=hints_to(run, link.token),
+        **link.model_dump(include={"token", "seed", "revision", "privacy"}),
+    )
+    write_classifier(own := link.inside(run), read_model(own), origin, new.backbone)
+    seal_folder(new.backbone)
 
 
 def _start_holds(old: RunFolder, config: Config, renewal: Renewal) -> bool:
@@ -66,7 +83,7 @@ def _present(path: Path) -> Path:
     return path
 
 
-def _not_empty(rest: Rows, path: Path) -> Rows:
+def _not_empty(rest: Log, path: Path) -> Log:
     if not len(rest):
         raise UserError(f"no one would be left in {path}: delete the run, or train without that")
     return rest

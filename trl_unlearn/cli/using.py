@@ -55,15 +55,22 @@ def predict(
 def export(
     run: Run,
     out: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="A new folder; RUN-export if left out.")
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="A new folder outside any run; RUN-export if left out."
+        ),
     ] = None,
     format: Annotated[str, typer.Option(help="pt2 for torch.export, or onnx.")] = "pt2",
+    with_personal_data: Annotated[
+        bool,
+        typer.Option("--with-personal-data", help="Also export a model that holds people's rows."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write what may be shipped of a run, with a model card."""
     from trl_unlearn.api import exporting
 
-    folder = exporting.export(run, out=out, format=format)
+    folder = exporting.export(run, out=out, format=format, with_personal_data=with_personal_data)
     if as_json:
         printing.as_json({"folder": str(folder)})
     else:

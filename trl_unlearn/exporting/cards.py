@@ -1,15 +1,23 @@
 """The model card: what a model is, and what is promised of it."""
 
-import decimal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from trl_unlearn.configs.loading import Config
 from trl_unlearn.core.state import State
 from trl_unlearn.core.version import VERSION
-from trl_unlearn.exporting.markdown import code
+from trl_unlearn.exporting import facts
+from trl_unlearn.exporting.guarantees import (
+    Guarantee,
+    budget,
+    composed,
+    in_plain_words,
+    warning_for,
+)
+from trl_unlearn.exporting.markdown import code, escaped
 
 KINDS = {
     "dqn": "DQN agent",
@@ -32,6 +40,7 @@ WAYS_TO_FORGET = {
     "bayes": "by taking their rows out of the posterior, exactly where the model allows it",
 }
 BY_RETRAINING = "only by training again without them (`--retrain`)"
+HAS_ROWS = "These files hold personal data. Share them only as you would share the data itself."
 
 
 @dataclass(frozen=True)
@@ -39,13 +48,15 @@ class History:
     """`built_from` has the config's keys that name other runs, and the two after it some of those.
 
     `is_exact` may hold despite an approximate deletion, if the run was trained again after it.
-    `refits` is the privacy total over its own fits, and `paid_by` its reward model's statement.
+    `privacy` has its own guarantee, then its backbone's and so on, and `paid_by` is its reward
+    model's. `refits` is the total over its own fits.
     """
 
     summary: State
     receipts: Sequence[dict[str, Any]]
     refits: State | None = None
-    paid_by: State | None = None
+    privacy: Sequence[Guarantee | None] = (None,)
+    paid_by: Guarantee | None = None
     backbone: str | None = None
     is_exact: bool = True
     env: str | None = None
@@ -69,21 +80,27 @@ class History:
         ]
 
 
-def model_card(model: State, history: History, usage: str) -> str:
+def model_card(
+    model: State, config: Config, history: History, usage: str, personal: Sequence[str], date: str
+) -> str:
+    """Write the card. `personal` describes the people's rows that the export holds."""
     sections = {
         "Use": usage,
+        "Limits on inputs": facts.describe_limits(model, config),
+        "Data": facts.describe_data(config, history.summary),
+        "Metrics": facts.describe_metrics(model, history.summary),
         "Privacy": _privacy(model.get("privacy"), history),
-        "Training data in these files": _held(model),
+        "Training data in these files": _held(model, personal),
         "Forgetting": _forgetting(model["method"], history),
         "The mentor's gate": _gate(model),
     }
-    parts = [f"# {KINDS[model['method']]}", _origin(model, history)]
-    parts += [f"**{warning}**" for warning in history.warnings]
+    parts = [f"# {KINDS[model['method']]}", _origin(model, history, date)]
+    parts += [f"**{warning}**" for warning in [*[HAS_ROWS] * bool(personal), *history.warnings]]
     parts += [f"## {title}\n\n{text}" for title, text in sections.items() if text]
     return "\n\n".join(parts) + "\n"
 
 
-def _origin(model: State, history: History) -> str:
+def _origin(model: State, history: History, date: str) -> str:
     text = f"Its weights are from step {model['step']:,}"
     text += f" in {code(history.env)}." if history.env else "."
     if history.summary.get("finished") is False:
@@ -95,78 +112,96 @@ def _origin(model: State, history: History) -> str:
     if history.built_from:
         keys = ", ".join(map(code, history.built_from))
         text += f" It was built from other runs ({keys}), which have guarantees of their own."
-    return f"{text} Exported by trl_unlearn {VERSION} with torch {torch.__version__}."
+    return f"{text} Exported by trl_unlearn {VERSION} with torch {torch.__version__}, on {date}."
 
 
 def _privacy(stated: State | None, history: History) -> str:
-    if not stated or stated["epsilon"] is None:
+    own, *behind = history.privacy
+    if not stated or not own:
         text = "This model is not differentially private. It may reveal what it was trained on."
-        if (votes := history.paid_by) and votes["epsilon"] is not None:
-            text += (
-                " It saw the votes behind its reward model only through that model, which has "
-                f"{_budget(votes['epsilon'], votes['delta'])} for each {votes['unit']}."
-            )
-            if last := votes["refits"]:
-                total = _budget(last["total_epsilon"], last["total_delta"])
-                text += f" Over all {last['fits']} fits of that model, the total is {total}."
+        for name, held in (("reward model", history.paid_by), ("backbone", composed(behind))):
+            if held:
+                text += (
+                    f" It saw the votes behind its {name} only through that model, which has "
+                    f"{budget(held.epsilon, held.delta)} for each {held.unit}."
+                    f"{_over_all_fits(held)}{warning_for(held)}"
+                )
         return text
-    parts = [
-        f"Differentially private for each **{stated['unit']}**, with "
-        f"{_budget(stated['epsilon'], stated['delta'])}. Two data sets are neighbours if "
-        f"{stated['neighbours']}. `privacy.json` has the account."
-    ]
+    parts = _claim(own, behind)
+    parts.append(
+        f"Two data sets are neighbours if {stated['neighbours']}. `privacy.json` has the account."
+    )
     if last := history.refits:
         parts.append(
             f"The run has been fitted {last['fits']} times: each deletion fits it again. If the "
             "earlier fits were released too, what holds for those who remain is the total: "
-            f"{_budget(last['total_epsilon'], last['total_delta'])}."
+            f"{budget(own.total_epsilon, own.total_delta)}{' for this run alone' * bool(behind)}."
         )
+        if last.get("count_is_public") and own.unit != "label":
+            parts[-1] += " That total is not proved to hide who took part."
     listed = "\n".join(f"- {each}" for each in stated["not_covered"])
     return "\n\n".join([*parts, "Not covered:", listed])
 
 
-def _budget(epsilon: float, delta: float) -> str:
-    """Rounded up, since less would not be true."""
-    ceiling = decimal.Context(4, decimal.ROUND_CEILING)
-    shown = (float(ceiling.create_decimal(f"{each:.12g}")) for each in (epsilon, delta))
-    return "**ε = {:g}** and **δ = {:g}**".format(*shown)
+def _claim(own: Guarantee, behind: Sequence[Guarantee | None]) -> list[str]:
+    """State what holds for everyone first, and only then what holds for some."""
+    alone = f"for each **{own.unit}**, with {budget(own.epsilon, own.delta)}"
+    if not behind:
+        return [f"Differentially private {alone}.", in_plain_words(own)]
+    others = f"Differentially private only for those who are not in its backbone's data: {alone}."
+    if whole := composed([own, *behind]):
+        return [
+            f"Differentially private for each **{whole.unit}**, with "
+            f"{budget(whole.epsilon, whole.delta)}. That adds up this run and its backbone, since "
+            f"the same people may be in both.{_over_all_fits(whole)}",
+            in_plain_words(whole),
+            f"This run alone spent {budget(own.epsilon, own.delta)}.",
+        ]
+    if all(behind):
+        units = " and ".join(sorted({each.unit for each in (own, *behind) if each}))
+        reason = f"guarantees for each {units} do not add up"
+    else:
+        reason = "that was trained on people's votes without privacy"
+    return [
+        f"**No privacy is claimed for anyone in its backbone's data**, since {reason}. "
+        "This model may reveal their votes.",
+        others,
+        f"For those others only. {in_plain_words(own)}",
+    ]
 
 
-def _held(model: State) -> str:
-    held = []
-    if "gate" in model:
-        held.append("every state that the gate remembers, with the mentor's action there")
-    kinds = {shape["kind"] for shape in model.get("bases", {}).values()}
-    if "cells" in kinds:
-        held.append("the states that were visited, as the rows of a table")
-    if "kernel" in kinds:
-        held.append("the kernel's landmarks, which are states that were visited")
-    if model["method"] == "hedge":
-        held.append("votes, which show where the mentor took each action")
+def _over_all_fits(held: Guarantee) -> str:
+    if held.total_epsilon == held.epsilon:
+        return ""
+    total = budget(held.total_epsilon, held.total_delta)
+    return f" With the earlier fits that deletions replaced, the total is {total}."
+
+
+def _held(model: State, personal: Sequence[str]) -> str:
+    text = "They hold weights, and no training rows or ids."
+    if personal:
+        rows = "\n".join(f"- {escaped(each)}" for each in personal)
+        text = f"**They hold personal data**, by the choice `--with-personal-data`:\n\n{rows}"
+    if summaries := "\n".join(f"- {each}" for each in _summaries(model)):
+        text += f"\n\nThey also hold these summaries of the data:\n\n{summaries}"
+    return text
+
+
+def _summaries(model: State) -> Iterator[str]:
     if model["method"] == "noisy":
-        held.append("values worked out from the counts of each state and action")
+        yield "values worked out from the counts of each state and action"
     if model.get("standardised"):
-        held.append("the mean and spread of each entry of the observations")
+        yield "the mean and spread of each entry of the observations"
     if frame := model.get("frame"):
-        encoder = frame["encoder"]
-        codes = [*encoder["columns"].values(), encoder["target"]]
-        listed = [name for name, each in encoder["columns"].items() if "values" in each]
-        if listed:
-            held.append(f"every value in the columns {', '.join(map(code, listed))}")
-        found = {
-            "the inducing points, which come from training rows and may equal them": (
-                "the inducing points" in frame["tuned"]
-            ),
-            "the names of the classes": "values" in encoder["target"],
-            "each column's mean and spread": any(each.get("is_scaled") for each in codes),
-        }
-        held += [what for what, is_so in found.items() if is_so]
-    if not held:
-        return "They hold weights, and no training rows."
-    items = "\n".join(f"- {each}" for each in held)
-    return (
-        f"**Share them only as you would share the data.** Besides weights, they hold:\n\n{items}"
-    )
+        columns, target = frame["encoder"]["columns"], frame["encoder"]["target"]
+        if listed := [name for name, each in columns.items() if "values" in each]:
+            yield f"the categories of the columns {', '.join(map(code, listed))}"
+        if "values" in target:
+            yield "the names of the classes"
+        if any(each.get("is_scaled") for each in (*columns.values(), target)):
+            yield "each column's mean and spread"
+        if "the inducing points" in frame["tuned"]:
+            yield "the inducing points, which were fitted to the training rows"
 
 
 def _forgetting(method: str, history: History) -> str:
@@ -182,8 +217,8 @@ def _forgetting(method: str, history: History) -> str:
     if kept := history.summary.get("unlearning", {}).get("kept"):
         text += f" Learned with the erased rows, and kept: {', '.join(kept)}."
     return (
-        f"{text}\n\n**Later deletions do not reach this export.** After each one, export again "
-        "and replace every copy."
+        f"{text}\n\n**Later deletions do not reach this export.** Their receipts list it for "
+        "recall: export again, and replace every copy and anything that was trained from one."
     )
 
 

@@ -11,3 +11,8 @@ def code(text: str) -> str:
     longest = max(map(len, re.findall("`+", shown)), default=0)
     fence, gap = "`" * (longest + 1), " " * bool(longest)
     return f"{fence}{gap}{shown}{gap}{fence}"
+
+
+def escaped(text: str) -> str:
+    """Make a phrase that has a user's words in it plain text, with no markup and no link."""
+    return re.sub(r"[\\`*_\[\]<>&|~$@:]|(?<=www)\.", r"\\\g<0>", printable(text), flags=re.I)

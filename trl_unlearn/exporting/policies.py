@@ -64,16 +64,24 @@ class Acting(nn.Module):
             parts.append(values.to(dtype))
         return torch.cat(parts, 1)
 
+    def _is_finite(self, observation: Any) -> Tensor:
+        """Check the raw values, since a cast to a category or a byte hides a NaN."""
+        raw = [_part(observation, leaf).reshape(-1, leaf.size) for leaf in self._codec.leaves]
+        return torch.cat([each.float() for each in raw], 1).isfinite().all(1)
+
     def _decoded(self, index: Tensor) -> Any:
         return _nested(self._action_space, (table[index] for table in self.tables))
 
     def forward(self, observation: Any, step: Tensor | None = None) -> Any:
         rows = self._encoded(observation)
+        if self.familiar is not None:
+            is_finite = self._is_finite(observation)
+            rows = rows.where(is_finite[:, None], 0)
         q_values = self.values(rows) if step is None else self.values(rows, step)
         best = q_values.argmax(1)
         if self.familiar is None:
             return self._decoded(best)
-        allowed = self.familiar.forward(rows)
+        allowed = self.familiar.forward(rows) & is_finite[:, None]
         if not self._substitutes:
             return self._decoded(best), ~allowed.gather(1, best[:, None])[:, 0]
         ask = ~allowed.any(1)

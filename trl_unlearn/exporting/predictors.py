@@ -138,11 +138,6 @@ class Columns(nn.Module):
         return torch.where(cells.isnan(), self.mark, present)
 
 
-def has_program(encoder: Encoder) -> bool:
-    """A tensor cannot hold free text."""
-    return all(code["kind"] != "words" for code in encoder.columns.values())
-
-
 def describe_columns(encoder: Encoder) -> State:
     def column(name: str, code: Code) -> State:
         return {"name": name} | ({"categories": code["values"]} if "values" in code else {})

@@ -1,8 +1,12 @@
 """Links between runs without checksums, and exports that their run did not record."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from trl_unlearn.core.format_1.privacy import receipt, shippable_statement
+from trl_unlearn.core.stored import read_json
 
 
 def links_record(links: Any) -> Any:
@@ -12,8 +16,16 @@ def links_record(links: Any) -> Any:
 
 def is_export(folder: Path) -> bool:
     """Tell one by its card or, from before there were cards, by its account of privacy."""
-    is_classifier = all((folder / name).is_file() for name in ("privacy.json", "config.json"))
-    return is_classifier or "Exported by trl_unlearn " in _card(folder)
+    return is_classifier(folder) or "Exported by trl_unlearn " in _card(folder)
+
+
+def is_classifier(folder: Path) -> bool:
+    """Tell an exported text model, whose config says nothing of its origin."""
+    try:
+        stated = (folder / "privacy.json").read_bytes()
+    except OSError:
+        return False
+    return b'"mechanism"' in stated and (folder / "config.json").is_file()
 
 
 def unrecorded_exports(run: Path) -> Iterator[Path]:
@@ -30,3 +42,21 @@ def _card(folder: Path) -> str:
         return (folder / "README.md").read_text(encoding="utf-8", errors="replace")
     except OSError:
         return ""
+
+
+def exported_privacy(export: Path) -> dict[str, Any]:
+    """Read an export's statement, less what tells the number of units."""
+    stated = shippable_statement(read_json(export / "privacy.json", unit=str))
+    return stated | {"refits": receipt({"privacy": stated.get("refits")})["privacy"]}
+
+
+def exported_from(export: Path) -> Path | None:
+    """Name the run that an export in the default place came from. Nothing else tells."""
+    run = export.with_name(export.name.removesuffix("-export") or export.name)
+    return run if run != export and (run / "backbone").is_dir() else None
+
+
+def deletions_before(export: Path) -> int:
+    """Read from its card how many deletions its run had had."""
+    found = re.search(r"Deletions so far: (\d+)", _card(export))
+    return int(found[1]) if found else 0
