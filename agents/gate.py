@@ -41,7 +41,9 @@ class Gate:
 
     def allows(self, observation: Array, action: int) -> bool:
         known = self._by_action.get(action)
-        return known is not None and known.has_within(observation @ self.metric, self.radius)
+        if known is None or not np.isfinite(observation).all():
+            return False
+        return known.has_within(observation @ self.metric, self.radius)
 
 
 class GatedPolicy:

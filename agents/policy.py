@@ -1,15 +1,19 @@
 """Acting on a Q-network."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trl_unlearn.agents.features import Features
+from trl_unlearn.agents.gate import GatedPolicy
 from trl_unlearn.agents.members import MemberMlp, padded
 from trl_unlearn.agents.networks import QNetwork
 from trl_unlearn.agents.passes import Pass
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import ASK, Array, Policy
 from trl_unlearn.core.spaces import Codecs, ObservationCodec
 
@@ -100,17 +104,39 @@ class Agent:
         q_values: Array = self._policy.q_values(row[None, None], step)[0, 0]
         return q_values
 
-    def act(self, observation: Any, step: int = 0) -> Any:
-        """The greedy action for one observation, each as the environment has them.
+    def act(self, observation: Any, step: int = 0, *, guess: bool = False) -> Any:
+        """Return the greedy action for one observation, each as the environment has them.
 
-        Where a gate would ask, this guesses.
+        Where the agent has a gate that would ask, this raises a `UserError`. With `guess`, it
+        returns the action of the highest value there, which no mentor has shown to be safe.
         """
-        if isinstance(action := self.act_or_ask(observation, step), str):
-            return self._codecs.actions.decode(int(self.q_values(observation, step).argmax()))
-        return action
+        if not isinstance(action := self.act_or_ask(observation, step), str):
+            return action
+        if not guess:
+            raise UserError(
+                "the agent's gate allows no action for this observation, so it must ask a mentor: "
+                'call act_or_ask, which returns "ask" here, or pass guess=True to act unsafely'
+            )
+        return self._codecs.actions.decode(int(self.q_values(observation, step).argmax()))
 
     def act_or_ask(self, observation: Any, step: int = 0) -> Any:
-        """As `act`, but the text "ask" where the agent has a gate and the state is unfamiliar."""
-        row = self._codecs.observations.encode(observation)
+        """As `act`, but return "ask" where a gate finds the state unfamiliar or not finite."""
+        codec = self._codecs.observations
+        try:
+            row = codec.encode(observation)
+        except UserError:
+            if isinstance(self._policy, GatedPolicy) and _is_not_finite(observation, codec):
+                return "ask"
+            raise
         action = int(self._policy.act(row[None, None], step)[0, 0])
         return "ask" if action == ASK else self._codecs.actions.decode(action)
+
+
+def _is_not_finite(observation: Any, codec: ObservationCodec) -> bool:
+    """Whether it has the space's shape, with a number that is NaN or too large for float32."""
+    leaves = (replace(leaf, counts=None, is_bytes=False) for leaf in codec.leaves)
+    try:
+        values = np.concatenate([leaf.read(observation) for leaf in leaves], dtype=float)
+    except (LookupError, TypeError, ValueError):
+        return False
+    return not (np.abs(values) <= np.finfo(np.float32).max).all()

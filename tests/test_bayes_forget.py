@@ -41,7 +41,8 @@ def test_repair_comes_to_the_retrained_model(train, tmp_path, target, more):
     )
     assert gap(run, retrained) < 1e-5
     assert "forget/elbo" in curves(run)
-    assert "eval/predictions" in events(run)
+    assert "eval/predictions" in events(run) | events(run / "private" / "events")
+    assert "until it stopped changing" in receipt["reason"]
 
 
 @pytest.mark.parametrize("more", [{}, FIXED_GP, NO_ROWS])
@@ -136,7 +137,7 @@ def test_the_erased_rows_alone_beat_doing_nothing(train, tmp_path, posterior, me
     assert ratio(run) < 0.6
     if method != "auto":
         assert 0 < receipt["lambda"] < 1
-        assert f"forget/{method}" in curves(run)
+        assert not any(tag.startswith("forget/") for tag in curves(run))
     assert trl_unlearn.forget(run, rows=erased)["already_forgotten"] == len(SOME)
 
 
@@ -201,7 +202,7 @@ def test_the_byte_search_would_find_what_is_left(train, tmp_path, monkeypatch, f
 def test_the_audits_picture_is_private_and_goes_with_the_next_request(train, tmp_path):
     run = train(table_config(tmp_path))
     trl_unlearn.forget(run, SOME[1:])
-    before = contents(run)
+    before = {path: held for path, held in contents(run).items() if "receipts" not in path.parts}
     assert trl_unlearn.audit(run)["runs"][0]["picture"] == str(run / "private" / "audit")
     ((_, picture),) = events(run / "private" / "audit")["audit/predictions"]
     assert picture.image.width > 2 * picture.image.height
@@ -286,17 +287,6 @@ def test_rows_that_differ_in_the_tenth_digit_are_told_apart(train, tmp_path):
     run = train(config)
     trl_unlearn.forget(run, rows=write_csv(tmp_path / "erased.csv", [rows[6]]), method="retrain")
     assert model_bytes(run) == model_bytes(train(config, {"exclude_users": [6]}))
-
-
-def test_a_guessed_task_stays_when_the_rows_that_showed_it_go(train, tmp_path):
-    rows = [
-        row | {"spent": 3.5 if row["user_id"] == MARKED else at % 5}
-        for at, row in enumerate(people())
-    ]
-    run = train(table_config(tmp_path, "spent", rows=rows), FIXED_GP)
-    assert trl_unlearn.forget(run, MARKED)["guarantee"] == "exact"
-    assert trl_unlearn.load(run).classes == []
-    assert gap(run, train(run / "config.yaml")) < 1e-10
 
 
 def test_a_column_that_one_person_filled_keeps_no_value_of_theirs(train, tmp_path):

@@ -82,10 +82,16 @@ def test_a_seed_among_others_is_that_seed_alone(train, tmp_path):
 
 
 @pytest.mark.usefixtures("brief_tuning")
-def test_a_moved_model_needs_nothing_private_and_holds_no_row(train, tmp_path):
-    run = train(table_config(tmp_path, features=("a", "income")), SMALL_GP, "kernel.inducing=90")
+@pytest.mark.parametrize("inducing", [6, 90])
+def test_a_moved_model_holds_no_row(train, tmp_path, inducing):
+    config = table_config(tmp_path, features=("a", "income"))
+    run = train(config, SMALL_GP, {"kernel.inducing": inducing})
     moved = shutil.copytree(run, tmp_path / "moved", ignore=shutil.ignore_patterns("private"))
-    assert gap(run, moved, PROBES * [1, 1e4] + [0, 5e4]) == 0
+    if inducing == 6:
+        assert gap(run, moved, PROBES * [1, 1e4] + [0, 5e4]) == 0
+    else:
+        with pytest.raises(UserError, match="inducing points that lie near single people's rows"):
+            trl_unlearn.load(moved)
     assert "income" in traces(run)
     assert not traces(moved)
 
@@ -220,7 +226,7 @@ def test_the_commands_print_what_a_user_needs(command):
     assert "The task is classification" in command("train", "bayes_logistic", "--out", "run")[1]
     assert "A rehearsal" in command("audit", "run")[1]
     assert (
-        "Method: eubo, at lambda 0.01"
+        "lambda was 0.01"
         in command(
             "forget", "run", *(f"--user={at}" for at in range(40)), "--method=EUBO", "--lambda=0.01"
         )[1]

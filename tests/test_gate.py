@@ -180,7 +180,15 @@ def test_the_network_comes_to_drive_alone(train):
     states = [env.reset(seed=seed)[0] for seed in range(50)]
     assert np.mean([agent.act_or_ask(each) == env.mentor(each) for each in states]) > 0.5
     assert agent.act_or_ask([0.25, 0.2]) == "ask"
-    assert agent.act([0.25, 0.2]) in env.action_space
+    with pytest.raises(trl_unlearn.UserError, match="must ask a mentor"):
+        agent.act([0.25, 0.2])
+    assert agent.act([0.25, 0.2], guess=True) in env.action_space
+    for number in (np.nan, np.inf, -np.inf):
+        assert agent.act_or_ask([0.5, number]) == "ask"
+        with pytest.raises(trl_unlearn.UserError, match="not finite"):
+            agent.act([0.5, number], guess=True)
+    with pytest.raises(trl_unlearn.UserError, match="does not fit"):
+        agent.act_or_ask([np.nan])
 
 
 @pytest.mark.parametrize("rule", ["weights", "halving"])
@@ -196,7 +204,7 @@ def test_the_reference_learns_from_checks_and_remembers_the_rest(train, rule):
     assert told["is_check"].sum() == pytest.approx(1024**0.75, abs=40)
     assert len(model["gate"]["actions"]) == told["is_unfamiliar"].sum() < 40
     assert float(model["gate"]["radius"]) == pytest.approx(1 / 32)
-    assert [trl_unlearn.load(run).act([y]) for y in (0.48, 0.5, 0.52)] == [2, 1, 0]
+    assert [trl_unlearn.load(run).act([y], guess=True) for y in (0.48, 0.5, 0.52)] == [2, 1, 0]
 
     counts = np.zeros((3, 1, 256))
     checks = told["is_check"]

@@ -116,6 +116,28 @@ def test_resuming_plays_no_old_action_in_a_new_state(train, monkeypatch, caplog,
     assert "cannot be put back" in caplog.text
 
 
+@pytest.mark.parametrize("settings", [PUPIL, (TINY, "eval.every=0")])
+def test_resuming_stops_at_the_first_observation_that_differs(train, settings):
+    class Drifting(Track):
+        def step(self, action):
+            seen, *rest = super().step(action)
+            taken.append(action)
+            return seen + np.float32(1e-3) * (len(taken) == drifts_at), *rest
+
+        def reset(self, **options):
+            taken.append("reset")
+            return super().reset(**options)
+
+    taken, drifts_at = [], None
+    more = {"mentor.regret": False} if settings is PUPIL else {}
+    run = train(*settings, more, env=Drifting, callback=stop_at(10))
+    before, drifts_at = [each for each in taken if each != "reset"], 4
+    assert len(before) == 10
+    taken.clear()
+    trl_unlearn.resume(run, env=Drifting)
+    assert taken[:5] == ["reset", *before[:3], "reset"]
+
+
 def test_a_mentor_that_is_too_slow_is_cut_short(tmp_path):
     def stubborn():
         try:
@@ -189,7 +211,7 @@ def test_evaluation_and_prediction_keep_the_gate(train, command, tmp_path):
     run = train(*PUPIL, "eval={every: 60, episodes: 2, max_steps: 30}")
     assert curves(run)["eval/catastrophes"] == [(60, 0), (120, 0)]
     assert 0 < curves(run)["eval/query_rate"][-1][1] < 1
-    assert len(events(run)["mentor/map"]) == 10
+    assert len(events(run / "private" / "events")["mentor/map"]) == 10
     assert "with 0 catastrophes an episode" in command("eval", run, "--episodes", 2)[1]
     assert trl_unlearn.eval(run, episodes=2, mentor=lambda _: 0)["runs"][0]["catastrophes"] == 1
     path = write_csv(tmp_path / "states.csv", [{"obs_0": 0.25, "obs_1": 0}])

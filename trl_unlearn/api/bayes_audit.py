@@ -152,7 +152,7 @@ def _compare(
         some = sample_of(rows, COMPARED_ROWS, 0)
         for name, model in models.items():
             kl[name][where] = model.divergence_from(retrained, some)
-    is_exact = fitted.is_refit and not fitted.kept
+    is_exact = fitted.is_refit and not fitted.all_kept
     refuted = any(
         found > NEGLIGIBLE + (0 if is_exact else _allowed({name: kl[name][where] for name in kl}))
         for where, found in kl["unlearned"].items()

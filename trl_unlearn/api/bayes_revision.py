@@ -1,6 +1,7 @@
 """Erases people from a Bayesian run's model, in memory."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,23 +13,37 @@ from trl_unlearn.api.bayes_requests import Request, require_finished
 from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.receipts import INHERITED
 from trl_unlearn.api.revisions import Revised
-from trl_unlearn.bayes.job import BayesJob
+from trl_unlearn.api.setup import Setup
+from trl_unlearn.bayes.encoding import looks_like_classes, shows_a_regression
+from trl_unlearn.bayes.job import BayesJob, Curves
 from trl_unlearn.bayes.models import Fitted
 from trl_unlearn.bayes.removal import CollapseError
 from trl_unlearn.bayes.unlearning import Unlearned, Unlearner
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.state import State, load_state
+from trl_unlearn.core.table import Table, is_text
+from trl_unlearn.data.cells import Cells
+from trl_unlearn.data.tables import column_name
 from trl_unlearn.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 REASONS = {
-    "repair": "The posterior was refitted to the remaining rows, starting from the old one.",
+    "repair": "The model was fitted again to the other people's records, but starting from the old "
+    "model, so some of the old one may remain in it.",
     **dict.fromkeys(
-        ("sites", "eubo", "reverse_kl"), "The posterior was estimated from the erased rows alone."
+        ("sites", "eubo", "reverse_kl"),
+        "The influence of the erased records was estimated from those records alone and taken "
+        "out, so some of it may remain.",
     ),
 }
+CONVERGED = (
+    "The model was fitted again to the other people's records, starting from the old model, until "
+    "it stopped changing. Such a fit ends at the same model from any start, so the start shows "
+    "only in differences far too small to matter to a prediction."
+)
 
 
 def read_fitted(folder: RunFolder, unlearner: Unlearner) -> Fitted:
@@ -46,7 +61,7 @@ class BayesRevision:
         request: Request,
     ) -> None:
         require_finished(folder)
-        self._request = request
+        self._request, self._is_task_guessed = request, config.model.task == "auto"
         self._config = config.model_copy(update={"model": request.config.model})
         self._unlearner = plan(self._config, provided, device)
         self._old = read_fitted(folder, self._unlearner)
@@ -70,12 +85,24 @@ class BayesRevision:
         if not len(remaining := labelled(splits["train"])):
             raise UserError("no row would be left: delete the run instead")
         erased, at_hand = request.erased(owned["train"]), remaining if remaining.columns else None
+        measure = measurer(splits)
+
+        def setup_of(*members: Unlearned) -> Setup:
+            job = BayesJob(members, config.updates, measure, count_rows(splits))
+            return bayes_setup(
+                config, job, "forgetting", lambda own: request.source.store(splits, own)
+            )
+
+        schedule = setup_of().schedule
+        curves = Curves(measure, schedule.log_every, schedule.eval_every)
         try:
-            new = self._unlearner.without(
+            new = replace(self._unlearner, watch=curves.add).without(
                 self._old, erased, at_hand, request.method, request.threshold
             )
         except CollapseError as error:
             raise UserError(f"{error}; nothing has changed") from error
+        fitted = replace(new.fitted, kept_guesses=self._kept_guesses(new.fitted, splits["train"]))
+        new = replace(new, fitted=fitted, curves=curves.series | new.curves)
         before, after = (len(each.model.frame.encoder.classes) for each in (self._old, new.fitted))
         if after != before:
             logger.warning(
@@ -83,20 +110,47 @@ class BayesRevision:
                 before,
                 after,
             )
-        job = BayesJob([new], config.updates, measurer(splits), count_rows(splits))
-        setup = bayes_setup(
-            config, job, "forgetting", lambda own: request.source.store(splits, own)
-        )
         to_retrain = round(new.fitted.passes * len(remaining)) + new.fitted.tuning_visits
         cost = {"rows_visited": new.rows_visited, "rows_visited_to_retrain": to_retrain}
-        return Revised(setup, config.updates, [], cost, {}, _claim(new))
+        return Revised(setup_of(new), config.updates, [], cost, {}, _claim(new))
+
+    def _kept_guesses(self, fitted: Fitted, left: Table) -> tuple[str, ...]:
+        """Name what the run keeps as it was, though a fresh one might guess it otherwise."""
+        data, guesses = self._config.data, []
+        if self._is_task_guessed and fitted.model.frame.is_conjugate:
+            is_same = (
+                not looks_like_classes(labelled(left).target)
+                if left.columns
+                else shows_a_regression(fitted.counts)
+            )
+            guesses += ["that the task is a regression"] * (not is_same)
+        if not self._config.has_votes:
+            columns = left.columns | {column_name(data.target): left.target}
+            guessed = columns.keys() - map(column_name, data.categories)
+            if any(_would_be_numbers(columns[name]) for name in guessed):
+                guesses.append("which columns are text")
+        return tuple(guesses)
+
+
+def _would_be_numbers(column: Array) -> bool:
+    """Whether a column of texts would not be taken for one, if it were read as it is."""
+    if not is_text(column):
+        return False
+    cells = Cells("")
+    for cell in column:
+        cells.add(cell, "")
+    return not cells.looks_like_text()
 
 
 def _claim(new: Unlearned) -> State:
     fitted = new.fitted
-    reasons = [] if fitted.is_refit else [REASONS.get(new.method, INHERITED)]
+    reason = CONVERGED if new.has_converged else REASONS.get(new.method, INHERITED)
+    reasons = [] if fitted.is_refit else [reason]
     if fitted.all_kept:
-        reasons.append(f"Learned with the erased rows, and kept: {', '.join(fitted.all_kept)}.")
+        reasons.append(
+            "These were learned with the erased records among the others, and stay as they were: "
+            f"{', '.join(fitted.all_kept)}."
+        )
     return {
         **({"reason": " ".join(reasons)} if reasons else {}),
         "method": new.method,

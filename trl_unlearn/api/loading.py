@@ -13,15 +13,18 @@ from trl_unlearn.api.provided import Provided
 from trl_unlearn.api.runs import only_seed, open_run
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.stored import verify_folder
 from trl_unlearn.envs.learned_reward import LearnedReward
 
 
 def load(run: str | os.PathLike[str], *, network: Any = None, device: str = "cpu") -> Any:
-    """The run's shipped `Agent`, `RewardModel` or `BayesModel`. It needs nothing from `private/`.
+    """Load a run's or an export's `Agent`, `RewardModel` or `BayesModel`.
 
+    Only a model that holds people's rows, as a gate does, needs the run's `private/`.
     Pass `network` again if the run was given one that cannot be imported.
     """
     folder, config = open_run(run, {"device": device})
+    verify_folder(folder.path)
     folder, provided = only_seed(folder, config), Provided(network=network)
     if isinstance(config, BayesConfig):
         from trl_unlearn.api.bayes_models import BayesModel

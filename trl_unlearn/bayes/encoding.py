@@ -1,9 +1,10 @@
 """How a table's cells become numbers. Each code is learned from rows, and is plain JSON."""
 
+import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,24 +12,29 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.table import Table, digests, distinct, fold, is_missing, is_text
+from trl_unlearn.core.personal import ANYONES, CROWD
+from trl_unlearn.core.table import Table, digests, distinct, fingerprints, fold, is_missing, is_text
 
 logger = logging.getLogger(__name__)
 
 Code = dict[str, Any]
-# For each column, how many rows have each of its categories.
+# For each column, how many rows or people have each of its categories.
 Counts = dict[str, list[int]]
 
 MAX_CATEGORIES = 100
 MAX_CLASSES = 100
 MOST_GUESSED_CLASSES = 10
 WORD_BUCKETS = 128
+TARGET_BUCKETS = 64
 TARGET = ""
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """A code's `kind` is `number`, `category` or `words`, and the target's may be `vote`."""
+    """A code's `kind` is `number`, `category` or `words`, and the target's may be `vote`.
+
+    A code `is_personal` if it lists a category, or has a scale, of fewer than `CROWD` people.
+    """
 
     columns: dict[str, Code]
     target: Code
@@ -111,12 +117,37 @@ class Encoder:
         return {name: code for name, code in codes.items() if code["kind"] == "category"}
 
     def counts(self, table: Table) -> Counts:
-        columns = table.columns | {TARGET: table.target}
-        counts = {}
-        for name, code in self._listed().items():
-            places = _places(code, columns[name])
-            counts[name] = np.bincount(places[places >= 0], minlength=_width(code)).tolist()
+        """Count the rows in each category, and for a numeric target in each bucket of its hash."""
+        counts = self._counted(table, lambda: np.arange(len(table)))
+        if self.target["kind"] == "number":
+            buckets = (fingerprints([table.target]) % TARGET_BUCKETS).astype(np.int64)
+            counts[TARGET] = np.bincount(buckets, minlength=TARGET_BUCKETS).tolist()
         return counts
+
+    def holders(self, table: Table) -> Counts:
+        """Count the people in each category."""
+        return self._counted(table, lambda: owners_of(table))
+
+    def _counted(self, table: Table, number_rows: Callable[[], Array]) -> Counts:
+        """Rows with the same number count once in a category."""
+        columns, listed, counts = table.columns | {TARGET: table.target}, self._listed(), {}
+        numbers = number_rows() if listed else np.zeros(0)
+        for name, code in listed.items():
+            places, width = _places(code, columns[name]), _width(code)
+            pairs = np.unique((numbers * width + places)[places >= 0])
+            counts[name] = np.bincount(pairs % max(width, 1), minlength=width).tolist()
+        return counts
+
+    def marked(self, holders: Counts) -> "Encoder":
+        """Mark each list of categories as personal or not, by how many people have each."""
+        codes = self.columns | {TARGET: self.target}
+        for name, code in self._listed().items():
+            held = zip(code["values"], holders[name], strict=True)
+            is_rare = any(count < CROWD and value not in ANYONES for value, count in held)
+            plain = {key: each for key, each in code.items() if key != "is_personal"}
+            codes[name] = plain | ({"is_personal": True} if is_rare else {})
+        target = codes.pop(TARGET)
+        return Encoder(codes, target)
 
     def only(self, counts: Counts) -> "Encoder":
         """A category that no row has any more keeps its place, and loses its name."""
@@ -143,33 +174,51 @@ class Encoder:
         return np.array([each is None for column in marks for each in column], bool)
 
 
+def owners_of(table: Table) -> Array:
+    """Number each row's person."""
+    return distinct(np.array(table.users, object))[1]
+
+
+def shows_a_regression(counts: Counts) -> bool:
+    """Whether the counted targets are certain to be too many different numbers for classes."""
+    return bool(np.count_nonzero(counts.get(TARGET, [])) > MOST_GUESSED_CLASSES)
+
+
 def learn_encoder(table: Table, sample: Table, task: str, standardise: bool) -> Encoder:
-    """Every row has a target. Scales come from `sample`, which is part of `table`."""
+    """Learn each column's code from rows with targets. Scales come from their `sample`."""
+    encoder = _unmarked_encoder(table, sample, task, standardise)
+    return encoder.marked(encoder.holders(table))
+
+
+def _unmarked_encoder(table: Table, sample: Table, task: str, standardise: bool) -> Encoder:
     if task == "preference":
         plain = {"kind": "number", "centre": 0.0, "factor": 1.0, "marks_missing": False}
         return Encoder(dict.fromkeys(table.columns, plain), {"kind": "vote", "is_text": False})
     columns = {
         name: _text_code(column)
         if is_text(column)
-        else _number_code(column, sample.columns[name], standardise)
+        else _number_code(name, table, sample, standardise)
         for name, column in table.columns.items()
     }
-    if task == "classification" or (task == "auto" and _looks_like_classes(table.target)):
+    if task == "classification" or (task == "auto" and looks_like_classes(table.target)):
         return Encoder(columns, _class_code(table.target) | {"is_text": is_text(table.target)})
     if is_text(table.target):
         raise UserError(f"regression needs a target of numbers, not {table.target[0]!r:.40}")
-    target = _number_code(table.target, sample.target, standardise)
+    target = _number_code(TARGET, table, sample, standardise)
     if not target["factor"]:
         target |= {"centre": float(table.target[0]), "factor": 1.0}
+        target |= _mark_if_few(table.users)
     return Encoder(columns, target | {"is_text": False})
 
 
-def _number_code(column: Array, sample: Array, standardise: bool) -> Code:
+def _number_code(name: str, table: Table, sample: Table, standardise: bool) -> Code:
     """A constant column gets the factor 0. A missing cell reads as the centre, and sets a mark."""
+    column, sampled = (each.columns.get(name, each.target) for each in (table, sample))
     code = {"kind": "number", "marks_missing": bool(np.isnan(column).any())}
     if not standardise:
         return code | {"centre": 0.0, "factor": 1.0}
-    for values in (sample[~np.isnan(sample)], column[~np.isnan(column)]):
+    for cells, users in ((sampled, sample.users), (column, table.users)):
+        values = cells[is_filled := ~np.isnan(cells)]
         if (
             len(values)
             and np.ptp(values) > 1e-13 * np.abs(values).max()
@@ -179,8 +228,14 @@ def _number_code(column: Array, sample: Array, standardise: bool) -> Code:
                 "centre": float(values.mean()),
                 "factor": float(1 / spread),
                 "is_scaled": True,
+                **_mark_if_few(itertools.compress(users, is_filled)),
             }
     return code | {"centre": 0.0, "factor": 0.0, "is_scaled": True}
+
+
+def _mark_if_few(users: Iterable[str]) -> Code:
+    """The mean and spread of two values give both of them."""
+    return {"is_personal": True} if len(set(users)) < CROWD else {}
 
 
 def _tally(column: Array) -> dict[str, Counter[str]]:
@@ -203,7 +258,8 @@ def _text_code(column: Array) -> Code:
     return {"kind": "category", "values": repeated}
 
 
-def _looks_like_classes(target: Array) -> bool:
+def looks_like_classes(target: Array) -> bool:
+    """Guess whether a target holds classes, and not amounts."""
     if is_text(target):
         return True
     values = np.unique(target)

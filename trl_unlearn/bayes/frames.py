@@ -24,6 +24,7 @@ MakeNetwork = Callable[[int], nn.Module | None]
 class Frame:
     """`values` are the kernel's settings, the noise and any tanh layers, and `tuned` names those
     that came from rows. Frames with one `origin` were learned from the same rows.
+    `has_personal_points` says that a learned inducing point singles out someone's row.
     """
 
     encoder: Encoder
@@ -32,6 +33,7 @@ class Frame:
     network: nn.Module | None
     tuned: list[str]
     origin: str
+    has_personal_points: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -40,6 +42,11 @@ class Frame:
     @property
     def learned(self) -> list[str]:
         return self.encoder.learned + self.tuned
+
+    @property
+    def is_personal(self) -> bool:
+        codes = *self.encoder.columns.values(), self.encoder.target
+        return self.has_personal_points or any(code.get("is_personal") for code in codes)
 
     @property
     def is_conjugate(self) -> bool:
@@ -98,6 +105,7 @@ class Frame:
             "values": self.values,
             "network": {name: each.clone() for name, each in weights.items()},
             "tuned": self.tuned,
+            **({"has_personal_points": True} if self.has_personal_points else {}),
         }
 
     @classmethod
@@ -108,4 +116,5 @@ class Frame:
         if (network := make_network(encoder.width)) is not None:
             copy_into(network.state_dict(), state["network"])
         values = {name: each.to(device, copy=True) for name, each in state["values"].items()}
-        return cls(encoder, state["kernel"], values, network, state["tuned"], origin)
+        is_personal = state.get("has_personal_points", False)
+        return cls(encoder, state["kernel"], values, network, state["tuned"], origin, is_personal)

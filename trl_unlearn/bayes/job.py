@@ -4,10 +4,33 @@ import math
 from collections.abc import Callable, Sequence
 
 from trl_unlearn.bayes.learner import Learner
-from trl_unlearn.bayes.models import Model
+from trl_unlearn.bayes.models import Fitted, Model
 from trl_unlearn.bayes.unlearning import Unlearned
 from trl_unlearn.core.interfaces import Readings
+from trl_unlearn.core.personal import PRIVATE
 from trl_unlearn.core.state import State
+
+
+def elbo_of(fitted: Fitted) -> Readings:
+    return Readings({"train/elbo": fitted.elbo} if math.isfinite(fitted.elbo) else {})
+
+
+class Curves:
+    """Gathers the points that training would log, for a fit that a deletion makes by itself."""
+
+    def __init__(
+        self, measure: Callable[[Model, bool], Readings], log_every: int, eval_every: int
+    ) -> None:
+        self._measure, self._log_every, self._eval_every = measure, log_every, eval_every
+        self.series: dict[str, list[float]] = {}
+
+    def add(self, step: int, fitted: Fitted) -> None:
+        readings = elbo_of(fitted) if step % self._log_every == 0 else Readings()
+        if self._eval_every and step % self._eval_every == 0:
+            readings.update(self._measure(fitted.model, False))
+        for tag, value in readings.scalars.items():
+            own = self.series.setdefault(tag, [])
+            own += [*[math.nan] * (step - 1 - len(own)), value]
 
 
 class BayesJob:
@@ -26,7 +49,6 @@ class BayesJob:
         rows: str = "",
     ) -> None:
         self.step = 0
-        self._converged_at: int | None = None
         self._members, self._steps = dict(enumerate(members)), steps
         self._measure, self._counts, self._restore, self._rows = measure, counts, restore, rows
 
@@ -35,33 +57,39 @@ class BayesJob:
         unfinished = [each for each in learners if not each.fit.is_done]
         for learner in unfinished:
             learner.step()
-        if not unfinished:
-            self._converged_at = self.step + 1
         self.step = self.step + 1 if unfinished else self._steps
 
-    def _placed(self, readings: Readings, member: Learner | Unlearned) -> Readings:
-        """Last values go where the fit ended. At `steps`, they would squash each curve."""
-        if (step := self._converged_at) is None:
-            return readings
-        if isinstance(member, Unlearned):
-            step = max([step, *map(len, member.curves.values())])
-        last = {tag: [math.nan] * (step - 1) + [value] for tag, value in readings.scalars.items()}
-        return Readings({}, readings.images, last | readings.series)
+    def _read(self, member: Learner | Unlearned, measure: Callable[[Fitted], Readings]) -> Readings:
+        """Last values go where the member's fit ended. At `steps`, they would squash a curve."""
+        taken = member.fit.taken if isinstance(member, Learner) else member.steps
+        if self.step < self._steps:
+            return measure(member.fitted) if self.step == taken else Readings()
+        last, before = measure(member.fitted), min(taken, self._steps - 1)
+        curves = member.curves if isinstance(member, Unlearned) else {}
+        series = {
+            tag: [*(curves.get(tag, []) + [math.nan] * before)[:before], value]
+            for tag, value in last.scalars.items()
+        }
+        return Readings({}, last.images, series)
 
     def take_readings(self) -> list[Readings]:
-        readings = [Readings() for _ in self._members]
+        readings = [self._read(each, elbo_of) for each in self._members.values()]
         for own, member in zip(readings, self._members.values(), strict=True):
-            if math.isfinite(elbo := member.fitted.elbo):
-                own.scalars["train/elbo"] = elbo
             if isinstance(member, Unlearned):
-                own.series |= member.curves
-        return list(map(self._placed, readings, self._members.values()))
+                own.series |= {
+                    tag: each for tag, each in member.curves.items() if tag.startswith("forget/")
+                }
+        return readings
 
     def evaluate(self) -> list[Readings]:
-        return [
-            self._placed(self._measure(each.fitted.model, self.step == self._steps), each)
-            for each in self._members.values()
-        ]
+        return [self._read(each, self._scores) for each in self._members.values()]
+
+    def _scores(self, fitted: Fitted) -> Readings:
+        """A personal model's picture would show its rare classes, or the rows at its points."""
+        readings = self._measure(fitted.model, self.step == self._steps)
+        if fitted.model.frame.is_personal:
+            readings.images = {PRIVATE + tag: each for tag, each in readings.images.items()}
+        return readings
 
     def model(self, member: int) -> State:
         return {"method": "bayes", "step": self.step} | self._members[member].fitted.model.state()

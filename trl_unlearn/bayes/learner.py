@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 from trl_unlearn.bayes.fitting import Fit, Recipe
@@ -31,7 +32,7 @@ class Learner:
         if frame.is_conjugate and recipe.family == "flow":
             recipe = replace(recipe, family="full")  # The true posterior is that Gaussian.
         self._frame, self._prints, self._tuning_visits = frame, table.prints, tuning_visits
-        self._counts = frame.encoder.counts(table)
+        self._counts = frame.encoder.counts(table), frame.encoder.holders(table)
         self._design = design = frame.design(table)
         if start is not None and saved is not None:
             self.fit = Fit.resumed(design, recipe, start, saved)
@@ -48,7 +49,7 @@ class Learner:
         fit, frame = self.fit, self._frame
         pulls = self._last_pulls if fit.is_done and not frame.is_conjugate else None
         model, passes = Model(frame, fit.posterior), fit.rows_visited / len(self._design)
-        return Fitted(model, fit.elbo, self._counts, passes, self._tuning_visits, pulls)
+        return Fitted(model, fit.elbo, *self._counts, passes, self._tuning_visits, pulls)
 
     def step(self) -> float:
         """Returns the ELBO."""
@@ -59,9 +60,11 @@ class Learner:
             )
         return self.fit.elbo
 
-    def run(self) -> list[float]:
-        """To the end. Returns the ELBO after each step."""
+    def run(self, watch: Callable[[int, Fitted], object] | None = None) -> list[float]:
+        """Fit to the end, showing `watch` each step's model. Returns the ELBO after each step."""
         curve = []
         while not self.fit.is_done:
             curve.append(self.step())
+            if watch:
+                watch(len(curve), self.fitted)
         return curve

@@ -11,6 +11,7 @@ from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.predictions import TINY, Prediction, predict
 from trl_unlearn.bayes.pulls import Pulls
+from trl_unlearn.core.format_1.rows import fitted_with_marks
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 
@@ -66,22 +67,27 @@ class Fitted:
     names what the frame learned from rows that are gone. `elbo` is NaN where it is not known.
 
     `passes` over the rows and `tuning_visits` are what the last training took. `pulls` is None
-    in regression, and until the fit ends.
+    in regression, and until the fit ends. `holders` counts people where `counts` counts rows, and
+    is None if that is not known. `kept_guesses` names what the rows that are left would have had
+    guessed otherwise.
     """
 
     model: Model
     elbo: float
     counts: Counts
+    holders: Counts | None
     passes: float
     tuning_visits: int
     pulls: Pulls | None
     is_refit: bool = True
     kept: tuple[str, ...] = ()
     has_old_pulls: bool = False
+    kept_guesses: tuple[str, ...] = ()
 
     @property
     def all_kept(self) -> list[str]:
-        return [*self.kept, *["each remaining row's pull on the posterior"] * self.has_old_pulls]
+        pulls = ["each remaining row's pull on the posterior"] * self.has_old_pulls
+        return [*self.kept, *self.kept_guesses, *pulls]
 
     def state(self) -> State:
         own = {name: value for name, value in vars(self).items() if name != "model"}
@@ -90,7 +96,9 @@ class Fitted:
 
     @classmethod
     def from_state(cls, state: State, make_network: MakeNetwork, device: torch.device) -> "Fitted":
+        state = fitted_with_marks(state)
         model = Model.from_state(state["model"], make_network, device)
         pulls = state["pulls"] and Pulls.from_state(state["pulls"])
-        fields: State = state | {"model": model, "pulls": pulls, "kept": tuple(state["kept"])}
+        lists = {name: tuple(state[name]) for name in ("kept", "kept_guesses")}
+        fields: State = state | lists | {"model": model, "pulls": pulls}
         return cls(**fields)

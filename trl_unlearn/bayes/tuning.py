@@ -18,6 +18,7 @@ from trl_unlearn.bayes.design import Design
 from trl_unlearn.bayes.encoding import Encoder, learn_encoder
 from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.natural import NaturalGradient
+from trl_unlearn.bayes.points import singles_out, spreads_of
 from trl_unlearn.bayes.sites import expected_log_likelihood, marginals
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Array
@@ -98,11 +99,20 @@ class Draft:
         if not self._tuned:
             return frame, 0
         try:
-            return _tune(frame, frame.design(self._sample), set(values) - set(blueprint.given))
+            names = set(values) - set(blueprint.given)
+            frame, visited = _tune(frame, frame.design(self._sample), names)
         except LinAlgError as error:
             raise RunError(
                 f"learning {self._tuned[0]} failed; data.standardise=true may help"
             ) from error
+        return self.marked(frame), visited
+
+    def marked(self, frame: Frame) -> Frame:
+        """Say of a frame with this origin which of its parts single out a person."""
+        is_personal = NAMES["points"] in self._tuned and singles_out(
+            frame.values["points"].cpu().numpy(), self._encoder, self._sample
+        )
+        return replace(frame, encoder=self._encoder, has_personal_points=is_personal)
 
 
 def _starting_values(
@@ -118,7 +128,7 @@ def _starting_values(
     }
     if blueprint.kernel:
         _require_width(blueprint.given, encoder.width)
-        spreads = np.where(encoder.is_number & (np.ptp(inputs, axis=0) > 0), inputs.std(0), 1)
+        spreads = spreads_of(inputs, encoder)
         values["lengthscale"] = spreads * np.sqrt(len(encoder.columns))
         if "points" not in blueprint.given:
             values["points"] = spreads * _spread_points(inputs / spreads, blueprint.inducing, rng)
@@ -138,7 +148,7 @@ def _require_width(given: dict[str, object], width: int) -> None:
 
 
 def _spread_points(inputs: Array, count: int, rng: np.random.Generator) -> Array:
-    """Cluster centres, shaken so that a cluster of one does not put its row in the model.
+    """Cluster centres, shaken so that a cluster of one is not its row to the digit.
 
     Each starts at the row nearest to a random place, so that erasing rows moves few of them.
     """

@@ -2,11 +2,14 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
+from trl_unlearn.bayes.design import Design
+from trl_unlearn.bayes.encoding import Counts
 from trl_unlearn.bayes.fitting import Recipe, repair_recipe
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.bayes.guides import Posterior
@@ -24,22 +27,31 @@ from trl_unlearn.ops.gaussians import Gaussian, natural_step, reset_to_prior
 
 @dataclass(frozen=True)
 class Unlearned:
-    """`curves` are objectives at each step, by their tag."""
+    """A model that has forgotten, after a fit of so many `steps`. `curves` go into the events.
+
+    `has_converged` says that a repair of a Gaussian reached the optimum, which is unique.
+    """
 
     fitted: Fitted
     method: str
     rows_visited: int = 0
+    steps: int = 0
     curves: dict[str, list[float]] = field(default_factory=dict)
     threshold: float | None = None
+    has_converged: bool = False
 
 
 @dataclass(frozen=True)
 class Unlearner:
-    """Every table has a target in each row. With `relearn`, frames are learned again."""
+    """Every table has a target in each row. With `relearn`, frames are learned again.
+
+    `watch` sees the model at each step that training on the remaining rows would take too.
+    """
 
     blueprint: Blueprint
     recipe: Recipe
     relearn: bool
+    watch: Callable[[int, Fitted], object] | None = None
 
     def train(self, table: Table, frame: Frame | None = None) -> Fitted:
         """From nothing, or in a `frame` that is given."""
@@ -61,7 +73,9 @@ class Unlearner:
         if method == "subtract" and not frame.is_conjugate:
             raise UserError("subtraction is for regression: for classes and votes, use sites")
         if not len(erased) and method not in ("repair", "retrain"):
-            return Unlearned(old, "none")
+            if remaining is None or old.kept or not old.is_refit:
+                return Unlearned(old, "none")
+            method = "retrain"  # The model stays, but its curves were measured on their rows too.
         draft = None
         if remaining is not None and (self.relearn or method == "retrain"):
             try:
@@ -69,11 +83,15 @@ class Unlearner:
             except UserError:  # One class is left, say. The old frame still serves.
                 if method == "retrain":
                     raise
-        is_current = draft is not None and draft.origin == frame.origin
-        if is_current:
-            draft = None
+        old = _uncounted(old, erased, remaining)
+        if draft is not None and draft.origin == frame.origin:
+            old, draft = replace(old, model=replace(old.model, frame=draft.marked(frame))), None
         else:
-            old = _with_stale_frame(old, erased)
+            old = _with_stale_frame(old)
+        if remaining is not None and frame.is_conjugate and method in ("auto", "subtract", "sites"):
+            is_exact = old.is_refit and not old.kept
+            if is_exact and _would_show_in_rounding(frame.design(erased)):
+                return self._from_remaining(old, remaining, draft, "retrain")
         if remaining is None or method not in ("auto", "repair", "retrain"):
             return self._from_erased(old, frame, erased, method, threshold)
         if method == "auto" and frame.is_conjugate and old.is_refit and draft is None:
@@ -96,12 +114,15 @@ class Unlearner:
             visited = tuning_visits + (start is not None) * len(remaining)
         recipe = self.recipe if start is None else repair_recipe(self.recipe, start)
         learner = Learner(remaining, frame, tuning_visits, recipe, start)
-        curve, visited = learner.run(), visited + learner.fit.rows_visited
+        curve = learner.run(self.watch if start is None else None)
+        visited += learner.fit.rows_visited
         new = replace(learner.fitted, kept=old.kept if draft is None else ())
         if start is None:
-            return Unlearned(new, "retrain", visited, {"train/elbo": curve})
+            return Unlearned(new, "retrain", visited, len(curve))
         new = replace(new, is_refit=False, passes=old.passes)
-        return Unlearned(new, "repair", visited, {"forget/elbo": curve})
+        has_converged = learner.fit.has_converged and recipe.family != "flow"
+        curves = {"forget/elbo": curve}
+        return Unlearned(new, "repair", visited, len(curve), curves, has_converged=has_converged)
 
     def _from_erased(
         self, old: Fitted, frame: Frame, erased: Table, method: str, threshold: float | None
@@ -121,24 +142,49 @@ class Unlearner:
             return replace(old, model=Model(old.model.frame, new), elbo=elbo, is_refit=is_refit)
 
         if method not in ("eubo", "reverse_kl"):
-            name = "subtract" if frame.is_conjugate else "sites"
-            return Unlearned(with_posterior(estimate, elbo), name, len(erased))
+            fitted = with_posterior(estimate, elbo)
+            if not frame.is_conjugate:
+                return Unlearned(fitted, "sites", len(erased))
+            if self.watch:
+                self.watch(1, fitted)  # A regression is fitted in one step.
+            return Unlearned(fitted, "subtract", len(erased), steps=1)
         search = Search(posterior, estimate, design, generator(self.recipe.seed, method))
-        (new, curve), threshold = search.best(method, threshold)
-        visited, curves = len(erased) + search.rows_visited, {f"forget/{method}": curve}
-        return Unlearned(with_posterior(new, math.nan), method, visited, curves, threshold)
+        # Its curve is not logged: it is the likelihood of the erased rows, and grows with them.
+        (new, _), threshold = search.best(method, threshold)
+        visited = len(erased) + search.rows_visited
+        return Unlearned(with_posterior(new, math.nan), method, visited, threshold=threshold)
 
 
-def _with_stale_frame(old: Fitted, erased: Table) -> Fitted:
-    """The frame stays, but for the names that only the erased rows had."""
-    frame, gone = old.model.frame, old.model.frame.encoder.counts(erased)
-    counts = {name: np.subtract(each, gone[name]).tolist() for name, each in old.counts.items()}
-    stale = replace(
-        frame, encoder=frame.encoder.only(counts), origin="" if frame.learned else frame.origin
-    )
-    return replace(
-        old, model=replace(old.model, frame=stale), counts=counts, kept=tuple(frame.learned)
-    )
+def _uncounted(old: Fitted, erased: Table, remaining: Table | None) -> Fitted:
+    """Take the erased rows, and their people, out of the counts."""
+    encoder = old.model.frame.encoder
+    if remaining is not None:
+        return replace(old, counts=encoder.counts(remaining), holders=encoder.holders(remaining))
+
+    def less(counts: Counts, gone: Counts) -> Counts:
+        return {name: np.subtract(each, gone[name]).tolist() for name, each in counts.items()}
+
+    holders = old.holders and less(old.holders, encoder.holders(erased))
+    return replace(old, counts=less(old.counts, encoder.counts(erased)), holders=holders)
+
+
+def _with_stale_frame(old: Fitted) -> Fitted:
+    """Keep the frame, but for the names that no row has any more."""
+    frame = old.model.frame
+    encoder = frame.encoder.only(old.counts)
+    if old.holders is not None:
+        encoder = encoder.marked(old.holders)
+    stale = replace(frame, encoder=encoder, origin="" if frame.learned else frame.origin)
+    return replace(old, model=replace(old.model, frame=stale), kept=tuple(frame.learned))
+
+
+def _would_show_in_rounding(erased: Design) -> bool:
+    """Whether a subtraction would leave some of the precision's entries alone.
+
+    Sums of marks are exact. So beside a refit to the remaining rows, only the entries that were
+    subtracted from would differ in their last bits, and those name the erased rows' categories.
+    """
+    return any(bool((rows.features == 0).any()) for rows in erased.passes(once=True))
 
 
 def _without_unused(gaussian: Gaussian, frame: Frame) -> Gaussian:

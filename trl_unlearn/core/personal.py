@@ -12,8 +12,12 @@ Place = tuple[str, ...]
 
 # What fewer people than this have in common may single one of them out.
 CROWD = 5
+# Categories that tell of no one: a blanked one, an empty cell, no and yes.
+ANYONES = frozenset({None, "", "0", "1"})
 # In a model whose rows were taken out, this entry describes them.
 ROWS_APART = "rows_apart"
+# A picture whose tag starts with this shows people's rows, and is logged under private/.
+PRIVATE = "private/"
 
 GATE = "the states in which the mentor or a demonstration chose an action, which its gate remembers"
 SLABS = "where the mentor's answers lie along each direction of its cover"
@@ -64,7 +68,7 @@ def _of_frame(model: State) -> Iterator[tuple[str, Place]]:
             )
             for name in sorted(code.keys() & {"values", "names", "centre", "factor"}):
                 yield description, ("frame", "encoder", *keys, name)
-    if "the inducing points" in frame["tuned"]:
+    if frame.get("has_personal_points"):
         yield POINTS, ("frame", "values", "points")
 
 

@@ -151,10 +151,10 @@ class Lane:
             and env.get_wrapper_attr("is_nondeterministic")
         ):
             return False
-        expected = iter(state["checksums"].tolist() if self._careful else ())
+        expected = state["checksums"].tolist() if "checksums" in state else None
         try:
-            for action in state["actions"].tolist():
-                if self._careful and zlib.crc32(self.observe().tobytes()) != next(expected):
+            for at, action in enumerate(state["actions"].tolist()):
+                if expected and zlib.crc32(self.observe().tobytes()) != expected[at]:
                     return False
                 if self.step(action)[1]:
                     return False

@@ -7,6 +7,7 @@ import numpy as np
 from trl_unlearn.core.answers import Answers
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import ASK, Array, Follower, Mentor, Readings
+from trl_unlearn.core.personal import PRIVATE
 from trl_unlearn.core.seeding import Dice
 from trl_unlearn.core.state import State
 from trl_unlearn.ops.asking import Rates
@@ -122,7 +123,7 @@ class Supervisor:
                 own.scalars |= self._twins.scalars(member)
             if has_map and len(answers) > shown:
                 columns = (answers[name][shown:] for name in ("observation", "step", "action"))
-                own.images["mentor/map"] = draw_map(self._map_axes, self._step, *columns)
+                own.images[PRIVATE + "mentor/map"] = draw_map(self._map_axes, self._step, *columns)
         return readings
 
     def member_state(self, member: int) -> State:

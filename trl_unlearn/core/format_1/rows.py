@@ -1,13 +1,27 @@
-"""Models that hold people's rows in their one file, and do not say which categories are rare."""
+"""Models that hold people's rows in their one file, and do not say which parts those are."""
 
-from typing import Any
+from trl_unlearn.core.personal import ANYONES
+from trl_unlearn.core.state import State
 
 
-def with_marks(model: dict[str, Any]) -> dict[str, Any]:
-    """Count every text that a format 1 Bayesian model lists as personal, since it may be."""
+def with_marks(model: State) -> State:
+    """Count all that a format 1 Bayesian model lists or has placed as personal, as it may be."""
     if model.get("format_version", 1) == 1 and "frame" in model:
-        encoder = model["frame"]["encoder"]
-        for code in (*encoder["columns"].values(), encoder["target"]):
-            if set(code.get("values", ())) - {None, "", "0", "1"}:
-                code["is_personal"] = True
+        _mark(model["frame"])
     return model
+
+
+def fitted_with_marks(fitted: State) -> State:
+    """Do the same for a checkpoint, which did not count the people in each category."""
+    if "holders" in fitted:
+        return fitted
+    _mark(fitted["model"]["frame"])
+    return fitted | {"holders": None, "kept_guesses": []}
+
+
+def _mark(frame: State) -> None:
+    for code in (*frame["encoder"]["columns"].values(), frame["encoder"]["target"]):
+        if not ANYONES.issuperset(code.get("values", ())):
+            code["is_personal"] = True
+    if "the inducing points" in frame["tuned"]:
+        frame["has_personal_points"] = True

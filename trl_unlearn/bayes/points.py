@@ -1,0 +1,34 @@
+"""Tests whether a Gaussian process's learned inducing points give away people's rows."""
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from trl_unlearn.bayes.encoding import Encoder, owners_of
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.personal import CROWD
+from trl_unlearn.core.table import Table
+
+# In squared standard deviations. Rows that differ in one category are 2 apart.
+LEAD = 1.5
+
+
+def spreads_of(inputs: Array, encoder: Encoder) -> Array:
+    """Return the standard deviation of each input that is a number, and 1 for the others."""
+    return np.where(encoder.is_number & (np.ptp(inputs, axis=0) > 0), inputs.std(0), 1)
+
+
+def singles_out(points: Array, encoder: Encoder, sample: Table) -> bool:
+    """Whether a point lies much nearer to one person's row than to those of a crowd.
+
+    Tuning draws a point onto any row that lies apart. With under two rows for each point, most
+    points begin as a row, and distances say too little of free text, so both count as well.
+    """
+    inputs, owners = encoder.inputs(sample), owners_of(sample)
+    has_words = any(code["kind"] == "words" for code in encoder.columns.values())
+    if has_words or owners.max() + 1 < CROWD or len(sample) < 2 * len(points):
+        return True
+    spreads = spreads_of(inputs, encoder)
+    squares = np.full((owners.max() + 1, len(points)), np.inf)
+    np.minimum.at(squares, owners, cdist(inputs / spreads, points / spreads, "sqeuclidean"))
+    squares.sort(0)
+    return bool((squares[CROWD - 1] - squares[0]).max() > LEAD)
