@@ -164,6 +164,14 @@ def test_code_that_a_data_set_names_is_never_imported(save, tmp_path, monkeypatc
         minari.load_dataset(NAME)
 
 
+def test_ids_under_another_name_are_noticed(save):
+    save([each | {"options": {"Patient": "7"}} for each in visits("nowhere")])
+    with pytest.raises(UserError, match="'patient' seems to say whose"):
+        load()
+    assert load(user_column="patient")["users"] == ["7"]
+    assert load(user_column=None)["users"] == ["0", "1", "2", "3"]
+
+
 def test_what_is_absent_damaged_or_newer_is_named(save, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=f"`minari download {NAME}` fetches it"):
         load()

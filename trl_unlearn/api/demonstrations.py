@@ -26,7 +26,9 @@ def find_demonstrations(
         return load_log(folder.demonstrations)
     path = Path(keys.demonstrations).expanduser()
     needs_users = keys.user_column is not None and bool(config.exclude_users)
-    shown = read_demonstrations(path, targets.codecs, keys.user_column, needs_users, admits)
+    shown = read_demonstrations(
+        path, targets.codecs, keys.user_column, needs_users, admits, seeks_users=folder is None
+    )
     settle_ids({"roster": [*filter(None, config.roster or ())], str(path): shown.users})
     observations, (low, high) = shown.steps["observation"], targets.bounds().astype(np.float32)
     if len(outside := np.argwhere((observations < low) | (observations > high))):

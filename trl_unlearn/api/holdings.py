@@ -23,6 +23,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.people import Forgotten, Roster, all_but, deal, is_place_number
 from trl_unlearn.core.state import load_state
+from trl_unlearn.data.demonstrations import count_demonstrations
 from trl_unlearn.data.ledger import ids_like, is_hashed
 from trl_unlearn.data.stored import load_log, load_table
 from trl_unlearn.forgetting.snapshots import Snapshots, snapshot_name
@@ -109,6 +110,10 @@ def _logs(folder: RunFolder, config: Config) -> Iterator[Holding]:
     if folder.demonstrations.exists():
         shown = load_log(folder.demonstrations)
         yield _of_log("mentor.demonstrations", shown, bool(shown.users))
+    elif isinstance(config, ActingConfig) and (mentor := config.mentor).demonstrations:
+        # The run has no copy yet, or is too old to have one.
+        rows = count_demonstrations(Path(mentor.demonstrations).expanduser(), mentor.user_column)
+        yield Holding("mentor.demonstrations", rows, bool(rows))
     if isinstance(config, AgentConfig):
         for number, source in enumerate(config.transfer.used.values()):
             if folder.source_log(number).exists():

@@ -15,7 +15,7 @@ from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.configs.transfer import Source
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.people import Admits, Forgotten, all_but
+from trl_unlearn.core.people import Admits
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data.ids import require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
@@ -84,8 +84,12 @@ def open_sources(
         elif folder and folder.model.exists():
             raise UserError(f"{folder.source_log(number)} is missing")
         else:
-            experience = _read(config, key, source, codecs, admits)
-            fresh[key] = experience.users
+            # A rebuild reads its parent again, and must not fail on ids that were once accepted.
+            is_new = folder is None or source.run is None
+            experience = _read(key, source, codecs, admits)
+            fresh[key] = experience.users if is_new else []
+            if is_new and source.run:
+                require_none_passed_over(source.run, experience.users, admits)
         estimator = _estimator(config, key, experience, targets, codecs)
         opened.append(OpenSource(number, key, experience, estimator))
     if any(fresh.values()):
@@ -115,7 +119,7 @@ def keep_sources(sources: Sequence[OpenSource], folder: RunFolder) -> None:
             save_log(folder.source_log(source.number), source.experience)
 
 
-def _read(config: AgentConfig, key: str, source: Source, codecs: Codecs, admits: Admits) -> Log:
+def _read(key: str, source: Source, codecs: Codecs, admits: Admits) -> Log:
     if source.path is not None:
         return read_log(
             Path(source.path).expanduser(),
@@ -130,7 +134,6 @@ def _read(config: AgentConfig, key: str, source: Source, codecs: Codecs, admits:
     except UserError as error:
         raise UserError(f"{key}.run: {error}") from error
     require_same_spaces(theirs, source.run, codecs, "this run")
-    require_none_passed_over(source.run, log.users, all_but(config.exclude_users, Forgotten()))
     if not len(log := log.only(admits)):
         raise UserError(f"{source.run} has no steps but those of excluded people")
     return log

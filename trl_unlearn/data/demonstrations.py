@@ -1,6 +1,7 @@
 """Reads a table of what a mentor did."""
 
 from array import array
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +16,33 @@ from trl_unlearn.data.ids import check_ids, require_none_passed_over
 from trl_unlearn.data.tables import column_name
 
 
+def count_demonstrations(path: Path, user_column: str | None) -> Counter[str]:
+    """Count each person's rows. A file without the user column gives no one."""
+    column = user_column and column_name(user_column)
+    first, rows = steps.open_rows(path, ["obs_0", "action"], (), None)
+    has_users = column in first.cells
+    return Counter(row.read(str(column), parse_user) for row in (rows if has_users else ()))
+
+
 def read_demonstrations(
-    path: Path, codecs: Codecs, user_column: str | None, needs_users: bool, admits: Admits
+    path: Path,
+    codecs: Codecs,
+    user_column: str | None,
+    needs_users: bool,
+    admits: Admits,
+    seeks_users: bool = True,
 ) -> Log:
-    """A log of episodes serves too. Without the user column, the rows are no one's."""
+    """A log of episodes serves too. Without the user column, the rows are no one's.
+
+    With `seeks_users`, a file that seems to have ids in another column is refused.
+    """
     user_column, key = user_column and column_name(user_column), "mentor.user_column"
     optional = [] if user_column is None else [user_column]
     first, rows = steps.open_rows(path, ["obs_0", "action"], optional, codecs)
     has_users = user_column in first.cells
     if needs_users and not has_users:
         raise no_such_column(path, user_column, key, first.cells)
-    rows = with_no_hidden_ids(path, rows, user_column, key)
+    rows = with_no_hidden_ids(path, rows, user_column, key if seeks_users else None)
     seen, numbers, values = steps.numbered(path, first, "obs"), steps.Numbers(), array("f")
     places: dict[str, int] = {}
     owners, met = array("q"), set()
