@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from bayes_helpers import FIXED_GP, MARKED, gap, people, table_config, traces
 from forgetting_helpers import write_csv
@@ -12,6 +13,7 @@ import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.bayes import thresholds, unlearning
 from trl_unlearn.bayes.encoding import Encoder
+from trl_unlearn.rewards.embedding import Embedder
 from trl_unlearn.training import transaction
 
 pytestmark = pytest.mark.usefixtures("brief_tuning")
@@ -302,3 +304,27 @@ def test_the_only_member_of_one_of_two_classes_can_go(train, tmp_path):
     run = train(table_config(tmp_path, "tier", rows=rows))
     assert "class names" in trl_unlearn.forget(run, MARKED)["kept"]
     assert not traces(run)
+
+
+def test_the_audit_bears_another_devices_rounding(train, tmp_path, tiny_model, monkeypatch):
+    table = train(table_config(tmp_path), SMALL_GP)
+    more = {"reward.backbone": tiny_model("bert"), "data.generate.rows": 40, "device": "cpu"}
+    texts = train("bayes_reward", more)
+    for run, user in ((table, MARKED), (texts, "0")):
+        assert trl_unlearn.forget(run, user, method="retrain")["guarantee"] == "exact"
+
+    def round_otherwise(owner, name, error):
+        right, rng = getattr(owner, name), np.random.default_rng(0)
+
+        def rounded(*arguments):
+            values = right(*arguments)
+            return values * (1 + error * rng.uniform(-1, 1, values.shape))
+
+        monkeypatch.setattr(owner, name, rounded)
+
+    round_otherwise(Encoder, "inputs", 1e-14)
+    round_otherwise(Embedder, "__call__", 1e-3)  # As TF32 does.
+    for run in (table, texts):
+        result = trl_unlearn.audit(run)
+        assert not result["rehearsal"]
+        assert not result["refuted"]

@@ -188,7 +188,7 @@ def test_one_persons_category_and_class_stay_private(train, tmp_path):
     assert not any(
         text.lower().encode() in public_bytes(run).lower() for text in (HER_TOWN, HER_CLASS)
     )
-    assert len(personal_contents(whole(run))) == 2
+    assert len(personal_contents(whole(run))) == 3
     model = trl_unlearn.load(run)
     assert model.classes[model.predict([[0, HER_TOWN]]).argmax()] == HER_CLASS
     trl_unlearn.forget(run, MARKED)
@@ -211,6 +211,18 @@ def test_a_category_that_a_deletion_leaves_rare_becomes_private(train, tmp_path,
     trl_unlearn.forget(run, "p0", rows=config["data"]["path"])
     assert b"hull" not in public_bytes(run)
     assert trl_unlearn.load(run).predict([[0, "Hull"]]).shape == (1,)
+
+
+@pytest.mark.parametrize("cell", ["", 1])
+def test_a_posterior_that_gives_away_a_row_stays_private(train, tmp_path, cell):
+    rows = [row | {"flag": cell if at in (0, 3, 6) else 0} for at, row in enumerate(people())]
+    config = table_config(tmp_path, "spent", ("a", "b", "flag"), rows)
+    run = train(config, "data.standardise=false", "unlearning.keep_rows=false")
+    assert not personal_contents(whole(run))
+    trl_unlearn.forget(run, ["p1", "p2"], rows=config["data"]["path"])
+    sums = whole(run)["posterior"]["precision"][-2].numpy()
+    assert sums[:2] / sums[-1] == pytest.approx([rows[0]["a"], rows[0]["b"]])
+    assert load_state(run / "model.safetensors")["posterior"] is None
 
 
 def test_the_scale_of_a_column_that_two_people_filled_stays_private(train, tmp_path):

@@ -103,7 +103,9 @@ def _case(
         if is_erased.any() and (places >= 0).all():
             is_used = is_erased | np.isin(np.arange(len(filed)), others[places])
             everyone, is_erased = source.ready(filed.take(is_used)), is_erased[is_used]
-            return Case(everyone, everyone.take(is_erased), everyone.take(~is_erased), False)
+            # A backbone rounds differently on each device, so texts keep their stored features.
+            remaining = stored if stored.columns else everyone.take(~is_erased)
+            return Case(everyone, everyone.take(is_erased), remaining, False)
     if forgotten.hashes:
         logger.warning(
             "the training file as it was is not at hand (--data), so this is a rehearsal"

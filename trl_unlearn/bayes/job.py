@@ -92,7 +92,9 @@ class BayesJob:
         return readings
 
     def model(self, member: int) -> State:
-        return {"method": "bayes", "step": self.step} | self._members[member].fitted.model.state()
+        fitted = self._members[member].fitted
+        mark = {"has_personal_posterior": True} if fitted.has_personal_posterior else {}
+        return {"method": "bayes", "step": self.step} | fitted.model.state() | mark
 
     def facts(self, member: int) -> State:
         fitted = self._members[member].fitted

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
+from trl_unlearn.bayes.exposure import input_holders
 from trl_unlearn.bayes.fitting import Fit, Recipe
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.bayes.guides import Posterior
@@ -32,7 +33,8 @@ class Learner:
         if frame.is_conjugate and recipe.family == "flow":
             recipe = replace(recipe, family="full")  # The true posterior is that Gaussian.
         self._frame, self._prints, self._tuning_visits = frame, table.prints, tuning_visits
-        self._counts = frame.encoder.counts(table), frame.encoder.holders(table)
+        self._counts = (encoder := frame.encoder).counts(table), encoder.holders(table)
+        self._input_holders = input_holders(frame, table)
         self._design = design = frame.design(table)
         if start is not None and saved is not None:
             self.fit = Fit.resumed(design, recipe, start, saved)
@@ -49,7 +51,9 @@ class Learner:
         fit, frame = self.fit, self._frame
         pulls = self._last_pulls if fit.is_done and not frame.is_conjugate else None
         model, passes = Model(frame, fit.posterior), fit.rows_visited / len(self._design)
-        return Fitted(model, fit.elbo, *self._counts, passes, self._tuning_visits, pulls)
+        return Fitted(
+            model, fit.elbo, *self._counts, self._input_holders, passes, self._tuning_visits, pulls
+        )
 
     def step(self) -> float:
         """Returns the ELBO."""

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from trl_unlearn.bayes.encoding import Counts
+from trl_unlearn.bayes.exposure import exposes_a_row
 from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.predictions import TINY, Prediction, predict
 from trl_unlearn.bayes.pulls import Pulls
-from trl_unlearn.core.format_1.rows import fitted_with_marks
+from trl_unlearn.core.format_1.rows import fitted_with_marks, has_unknown_groups
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 
@@ -67,15 +68,16 @@ class Fitted:
     names what the frame learned from rows that are gone. `elbo` is NaN where it is not known.
 
     `passes` over the rows and `tuning_visits` are what the last training took. `pulls` is None
-    in regression, and until the fit ends. `holders` counts people where `counts` counts rows, and
-    is None if that is not known. `kept_guesses` names what the rows that are left would have had
-    guessed otherwise.
+    in regression, and until the fit ends. `holders` counts people where `counts` counts rows. It
+    and `input_holders` are None if they are not known. `kept_guesses` names what a fresh run might
+    guess otherwise from the rows that are left.
     """
 
     model: Model
     elbo: float
     counts: Counts
     holders: Counts | None
+    input_holders: list[int] | None
     passes: float
     tuning_visits: int
     pulls: Pulls | None
@@ -83,6 +85,14 @@ class Fitted:
     kept: tuple[str, ...] = ()
     has_old_pulls: bool = False
     kept_guesses: tuple[str, ...] = ()
+
+    @property
+    def has_personal_posterior(self) -> bool:
+        """Whether someone's row could be read off it. Where that is not known, it may be."""
+        frame = self.model.frame
+        if self.input_holders is None:
+            return has_unknown_groups(frame.state())
+        return frame.is_personal or exposes_a_row(self.input_holders)
 
     @property
     def all_kept(self) -> list[str]:

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from trl_unlearn.bayes.design import Design
 from trl_unlearn.bayes.encoding import Encoder, learn_encoder
+from trl_unlearn.bayes.exposure import singles_out, spreads_of
 from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.natural import NaturalGradient
-from trl_unlearn.bayes.points import singles_out, spreads_of
 from trl_unlearn.bayes.sites import expected_log_likelihood, marginals
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Array

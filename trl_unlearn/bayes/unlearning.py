@@ -4,12 +4,13 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from trl_unlearn.bayes.design import Design
-from trl_unlearn.bayes.encoding import Counts
+from trl_unlearn.bayes.exposure import input_holders
 from trl_unlearn.bayes.fitting import Recipe, repair_recipe
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.bayes.guides import Posterior
@@ -21,6 +22,7 @@ from trl_unlearn.bayes.thresholds import Search
 from trl_unlearn.bayes.tuning import Blueprint, Draft
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 from trl_unlearn.ops.gaussians import Gaussian, natural_step, reset_to_prior
 
@@ -157,15 +159,26 @@ class Unlearner:
 
 def _uncounted(old: Fitted, erased: Table, remaining: Table | None) -> Fitted:
     """Take the erased rows, and their people, out of the counts."""
-    encoder = old.model.frame.encoder
-    if remaining is not None:
-        return replace(old, counts=encoder.counts(remaining), holders=encoder.holders(remaining))
+    frame = old.model.frame
 
-    def less(counts: Counts, gone: Counts) -> Counts:
-        return {name: np.subtract(each, gone[name]).tolist() for name, each in counts.items()}
+    def counted(table: Table) -> State:
+        return {
+            "counts": frame.encoder.counts(table),
+            "holders": frame.encoder.holders(table),
+            "input_holders": input_holders(frame, table),
+        }
 
-    holders = old.holders and less(old.holders, encoder.holders(erased))
-    return replace(old, counts=less(old.counts, encoder.counts(erased)), holders=holders)
+    def less(whole: Any, part: Any) -> Any:
+        if isinstance(whole, dict):
+            return {name: less(each, part[name]) for name, each in whole.items()}
+        return whole and np.subtract(whole, part).tolist()
+
+    if remaining is not None and old.holders is None:
+        return replace(old, **counted(remaining))
+    if not len(erased):
+        return old
+    gone = counted(erased)
+    return replace(old, **less({name: getattr(old, name) for name in gone}, gone))
 
 
 def _with_stale_frame(old: Fitted) -> Fitted:

@@ -24,6 +24,7 @@ SLABS = "where the mentor's answers lie along each direction of its cover"
 TABLE = "the states that people were in, by which its table is keyed"
 LANDMARKS = "some of the states that people were in, which are its kernel's landmarks"
 POINTS = "inducing points that lie near single people's rows"
+POSTERIOR = "a posterior off which a row can be read, where an input sets few people apart"
 
 
 def personal_parts(model: State) -> dict[str, list[Place]]:
@@ -70,6 +71,8 @@ def _of_frame(model: State) -> Iterator[tuple[str, Place]]:
                 yield description, ("frame", "encoder", *keys, name)
     if frame.get("has_personal_points"):
         yield POINTS, ("frame", "values", "points")
+    if model.get("has_personal_posterior"):
+        yield POSTERIOR, ("posterior",)
 
 
 def split(model: State) -> tuple[State, State]:
@@ -77,7 +80,7 @@ def split(model: State) -> tuple[State, State]:
     if not (parts := personal_parts(model)):
         return model, {}
     places = list(dict.fromkeys(place for own in parts.values() for place in own))
-    values = {str(at): _at(model, place) for at, place in enumerate(places)}
+    values = {".".join(place): _at(model, place) for place in places}
     for place in places:
         model = _with(model, place, None)
     return model | {ROWS_APART: list(parts)}, {"places": places, "values": values}
@@ -86,8 +89,8 @@ def split(model: State) -> tuple[State, State]:
 def rejoin(model: State, rows: State) -> None:
     """Undo `split`, in place."""
     del model[ROWS_APART]
-    for at, (*parents, key) in enumerate(rows["places"]):
-        _at(model, tuple(parents))[key] = rows["values"][str(at)]
+    for place in rows["places"]:
+        _at(model, place[:-1])[place[-1]] = rows["values"][".".join(place)]
 
 
 def _at(state: State, place: Place) -> Any:

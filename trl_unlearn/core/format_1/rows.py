@@ -8,6 +8,7 @@ def with_marks(model: State) -> State:
     """Count all that a format 1 Bayesian model lists or has placed as personal, as it may be."""
     if model.get("format_version", 1) == 1 and "frame" in model:
         _mark(model["frame"])
+        model["has_personal_posterior"] = has_unknown_groups(model["frame"])
     return model
 
 
@@ -16,7 +17,18 @@ def fitted_with_marks(fitted: State) -> State:
     if "holders" in fitted:
         return fitted
     _mark(fitted["model"]["frame"])
-    return fitted | {"holders": None, "kept_guesses": []}
+    return fitted | {"holders": None, "input_holders": None, "kept_guesses": []}
+
+
+def has_unknown_groups(frame: State) -> bool:
+    """Whether a marked frame has an input that may set apart a few people, uncounted."""
+    encoder = frame["encoder"]
+    codes = encoder["columns"].values()
+    return bool(
+        frame.get("has_personal_points")
+        or encoder["target"].get("is_personal")
+        or any(code["kind"] != "number" or code["marks_missing"] for code in codes)
+    )
 
 
 def _mark(frame: State) -> None:

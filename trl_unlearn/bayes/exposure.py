@@ -1,15 +1,20 @@
-"""Tests whether a Gaussian process's learned inducing points give away people's rows."""
+"""Tests whether a model's inducing points or its posterior give away people's rows."""
+
+from collections.abc import Iterator
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from trl_unlearn.bayes.encoding import Encoder, owners_of
+from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.personal import CROWD
 from trl_unlearn.core.table import Table
 
 # In squared standard deviations. Rows that differ in one category are 2 apart.
 LEAD = 1.5
+# From a sum over two people's rows, each of them can work out the other's.
+MOST_EXPOSED = 2
 
 
 def spreads_of(inputs: Array, encoder: Encoder) -> Array:
@@ -32,3 +37,29 @@ def singles_out(points: Array, encoder: Encoder, sample: Table) -> bool:
     np.minimum.at(squares, owners, cdist(inputs / spreads, points / spreads, "sqeuclidean"))
     squares.sort(0)
     return bool((squares[CROWD - 1] - squares[0]).max() > LEAD)
+
+
+def input_holders(frame: Frame, table: Table) -> list[int]:
+    """Count the people in each group that one of a linear model's inputs sets apart.
+
+    The precision's row for such an input is a weighted sum of that group's whole rows.
+    """
+    if frame.has_votes or not frame.has_a_weight_per_input:
+        return []
+    owners = owners_of(table)
+    groups = _groups(frame.encoder, table)
+    return [int(np.count_nonzero(np.bincount(owners[rows]))) for rows in groups]
+
+
+def exposes_a_row(holders: list[int]) -> bool:
+    return any(0 < count <= MOST_EXPOSED for count in holders)
+
+
+def _groups(encoder: Encoder, table: Table) -> Iterator[Array]:
+    for name, code in encoder.columns.items():
+        if code["kind"] == "number":
+            is_missing = np.isnan(column := table.columns[name])
+            yield from (is_missing, ~is_missing & (column != 0), ~is_missing & (column != 1))
+        else:
+            marks = Encoder({name: code}, encoder.target).inputs(table) != 0
+            yield from (*marks.T, ~marks.any(1))
