@@ -119,7 +119,7 @@ def _same_actions(state, agent, program):
     for at, step in enumerate(steps.tolist()):
         seen = mapped(lambda each, at=at: each[at], batch)
         answer = agent.act_or_ask(seen, step)
-        wanted = flat(agent.act(seen, step) if isinstance(answer, str) else answer)
+        wanted = flat(agent.act(seen, step, guess=True) if isinstance(answer, str) else answer)
         is_same = all(np.array_equal(a[at], b) for a, b in zip(outputs, wanted, strict=True))
         if not is_same or asks[at] != isinstance(answer, str):
             second, first = np.sort(agent.q_values(seen, step))[-2:]

@@ -120,7 +120,7 @@ def test_cards_and_programs_work_without_this_package(nested, gated, tmp_path):
     assert result.returncode == 0, result.stderr
     seen, actions, asks = json.loads(result.stdout.lower())
     agent = trl_unlearn.load(gated)
-    assert actions == [agent.act(each) for each in seen]
+    assert actions == [agent.act(each, guess=True) for each in seen]
     assert asks == [agent.act_or_ask(each) == "ask" for each in seen]
     assert 0 < sum(asks) < len(asks)
 
