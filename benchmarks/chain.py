@@ -55,7 +55,8 @@ def share(seed, value):
 def private(seed, people, epsilon):
     made = {"users": people, "pairs": VOTES_EACH * people, "seed": seed}
     votes = {"data.generate": made | {"env_kwargs": {"task_seed": seed}}, "eval.every": 0}
-    return trained(seed, f"{people}-{epsilon}", votes=votes | {"privacy.epsilon": epsilon})
+    privacy = {"privacy.epsilon": epsilon, "privacy.delta": 1e-5}
+    return trained(seed, f"{people}-{epsilon}", votes=votes | privacy)
 
 
 def people():

@@ -1,6 +1,6 @@
 """Held-out accuracy of text reward models on real preferences.
 
-python benchmarks/preferences.py DATA [speed] [heads] [lora]
+python benchmarks/preferences.py DATA [speed] [defaults] [heads] [lora]
 
 DATA has the folders ukpconvarg1 and imdb_counterfactual, with train.jsonl.gz and test.jsonl.gz.
 Run `speed` while nothing else runs.
@@ -31,9 +31,10 @@ from trl_unlearn.api.reward_assembly import assemble_rewards
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.rewards.scorers import Inputs
 
-SEEDS, EPSILONS = list(range(10)), (0.5, 2, 8)
+SEEDS, EPSILONS = list(range(5)), (0.5, 2, 8)
+EXACT = {"data.test_is_public": True}
 SETS = {
-    "ukpconvarg1": ({"data.user_column": "annotator_id"}, ("pair", "label", "user")),
+    "ukpconvarg1": ({"data.user_column": "annotator_id"}, ("user", "pair", "label")),
     "imdb_counterfactual": ({}, ("pair", "label")),
 }
 
@@ -74,7 +75,7 @@ def embedding_once():
 
 def heads(data):
     for name, (_, units) in SETS.items():
-        common = [files(data, name), {"eval.every": 100, "log.every": 100}]
+        common = [files(data, name), EXACT, {"eval.every": 100, "log.every": 100}]
 
         def accuracy(settings, common=common):
             found = metrics("reward_text", *common, {"seeds": SEEDS}, settings)
@@ -94,7 +95,7 @@ def heads(data):
             ]
         with embedding_once():
             longer = ({"reward.length_feature": True, "privacy.epsilon": each} for each in EPSILONS)
-            rows.append(["pair, with reward.length_feature", *map(accuracy, longer)])
+            rows.append([f"{units[0]}, with reward.length_feature", *map(accuracy, longer)])
         print_table([name, *(f"ε = {each}" for each in EPSILONS)], rows)
         print(
             f"Not private: {plain['eval/accuracy']:.3f}. "
@@ -102,9 +103,17 @@ def heads(data):
         )
 
 
+def defaults(data):
+    """One run as bundled, with the accuracy that it shows beside the exact one."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = trl_unlearn.train("reward_text", files(data, "ukpconvarg1"), out=folder)
+        exact = trl_unlearn.eval(run)["accuracy"]
+        print(f"reward_text on ukpconvarg1: {last_metrics(run)}. Exact, by vote: {exact:.3f}\n")
+
+
 def lora(data):
     (found,) = metrics(
-        "reward_lora", files(data, "ukpconvarg1"), {"seeds": [0], "eval.every": 10**6}
+        "reward_lora", files(data, "ukpconvarg1"), EXACT, {"seeds": [0], "eval.every": 10**6}
     )
     print(f"reward_lora on ukpconvarg1: {found}\n")
 
@@ -120,7 +129,12 @@ def speed(data):
     with tempfile.TemporaryDirectory() as folder, gzip.open(ukp["data.path"]) as rows:
         path = Path(folder, "some.jsonl")
         path.write_bytes(b"".join(itertools.islice(rows, 0, 48_000, 750)))
-        settings = {"data.path": path, "batch_size": None, "eval.every": 0}
+        settings = {
+            "data.path": path,
+            "data.user_column": None,
+            "batch_size": None,
+            "eval.every": 0,
+        }
         device = resolve_device("auto")
         configs = [
             load_config("reward_lora", settings, {"privacy.epsilon": each}) for each in (8, None)
@@ -141,4 +155,4 @@ def speed(data):
 
 
 if __name__ == "__main__":
-    run_parts([speed, heads, lora], sys.argv[2:], Path(sys.argv[1]))
+    run_parts([speed, defaults, heads, lora], sys.argv[2:], Path(sys.argv[1]))

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from common import ROOT, digest, kept, print_table, with_interval
 
-from trl_unlearn.api.reward_assembly import make_plan, tuning
+from trl_unlearn.api.reward_assembly import tuning
+from trl_unlearn.api.reward_plans import make_plan
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.data.generated import feature_preferences, true_weights
 from trl_unlearn.rewards.comparisons import LinearComparisons, differences
@@ -79,8 +80,11 @@ def squared_error(point, settings, seed):
     def measure():
         truth, features = problem(point.n, point.s, point.d, seed)
         base = {"privacy.epsilon": point.epsilon, "reward.sparsity": point.s}
+        base |= {"privacy.unit": "pair", "privacy.delta": min(1e-5, 0.1 / point.n)}
+        base |= {"data.generate.pairs": point.n}
         config = load_config("reward_sparse", base, settings)
-        plan, scorer = make_plan(config, point.n, point.d), feature_scorer(point.d, [], seed)
+        plan = make_plan(config, config.privacy.unit, point.n, point.d, None)
+        scorer = feature_scorer(point.d, [], seed)
         comparisons, units = (
             LinearComparisons(scorer.head, features),
             Units.from_keys(np.arange(point.n)),
@@ -145,7 +149,7 @@ def main():
     for d in SWEEPS["d"]:
         tuned[d] = {name: fixed | tune(d, fixed, grid) for name, (fixed, grid) in METHODS.items()}
         print(f"d = {d}: {tuned[d]}\n")
-        reported = tuned[d] | {"`reward_sparse` as bundled": {}}
+        reported = tuned[d] | {"Sample-DP, pursuit, untuned": {}}
         columns.append(errors(Point(d=d), reported, REPORTED_SEEDS))
     rows = [[name, *(with_interval(each[name], 3) for each in columns)] for name in reported]
     print_table(["estimator", *(f"d = {d:,}" for d in SWEEPS["d"])], rows)

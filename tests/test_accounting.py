@@ -1,5 +1,6 @@
 """Epsilon against Google's dp-accounting, and the noise that is really added against the plan's."""
 
+import dataclasses
 import math
 
 import dp_accounting
@@ -73,6 +74,51 @@ def test_peeling_keeps_to_an_independent_accountant(epsilon, sparsity):
     )
     theirs = pick.compose(value).self_compose(sparsity).get_epsilon_for_delta(own.delta)
     assert 0.7 * epsilon <= theirs <= 1.001 * epsilon
+
+
+def paying_plan(mechanism, rate=1.0, sparsity=None):
+    """With epsilon 2, of which the count costs 0.08, and ten private evaluations."""
+    paid = {"count_epsilon": 0.08, "held_out": "private", "evaluations": 10}
+    return Plan(mechanism, "user", 2, 1e-6, 1000, 50, rate, 0.5, sparsity, **paid).calibrated()
+
+
+@pytest.mark.parametrize(("mechanism", "rate"), [("dp_sgd", 1), ("dp_sgd", 0.1), ("pursuit", 1)])
+def test_the_count_the_metrics_and_training_share_the_budget(mechanism, rate):
+    def total(own):
+        if mechanism == "pursuit":  # Each round's choice costs as much as its 17 steps.
+            accountant, steps = rdp.RdpAccountant(np.geomspace(1.1, 1000, 300)), 50 + 3 * 17
+        else:
+            accountant, steps = pld.PLDAccountant(value_discretization_interval=1e-3), 50
+        accountant.compose(dp_sgd_event(own, steps))
+        for step in range(5, 51, 5):
+            noise = own.held_out_noise / math.sqrt(own.evaluation_share(step))
+            accountant.compose(dp_accounting.GaussianDpEvent(noise))
+        return own.count_epsilon + accountant.get_epsilon(own.delta)
+
+    own = paying_plan(mechanism, rate, 10 if mechanism == "pursuit" else None)
+    assert 0.97 * 2 <= total(own) <= 1.001 * own.spent(50) <= 1.001 * 2
+    unpaid = dataclasses.replace(own, held_out=None).calibrated()
+    assert total(dataclasses.replace(own, noise=unpaid.noise)) > 1.05 * 2
+
+
+def test_the_other_mechanisms_leave_room_for_the_metrics():
+    flips = paying_plan("randomised_response")
+    spent = math.log(1 / flips.noise - 1) + 1 / flips.held_out_noise + flips.count_epsilon
+    assert spent == pytest.approx(2)
+    peeling = paying_plan("disjoint_batches", sparsity=10)
+    accountant = rdp.RdpAccountant(np.geomspace(1.1, 1000, 300))
+    accountant.compose(dp_accounting.ZCDpEvent(10 * 5 / (2 * peeling.noise**2)))
+    accountant.compose(dp_accounting.GaussianDpEvent(peeling.held_out_noise))
+    assert accountant.get_epsilon(1e-6) == pytest.approx(2 - 0.08, rel=0.01)
+
+
+def test_a_count_is_as_likely_from_its_neighbour_as_epsilon_allows():
+    rng = np.random.default_rng(0)
+    few, more = (
+        np.bincount([mechanisms.noisy_count(count, 0.5, rng) for _ in range(20_000)])[48:54]
+        for count in (50, 51)
+    )
+    assert np.abs(np.log(few / more)) == pytest.approx([0.5] * 6, abs=0.1)
 
 
 def learner_on_nothing(own, width):

@@ -82,6 +82,18 @@ def test_fine_tuning_learns_and_resumes_exactly_without_its_source(
     assert summary(run)["metrics"]["train/loss"] < 0.6
 
 
+def test_a_flipped_bit_in_the_runs_backbone_is_noticed(train, tiny_model):
+    run = train(
+        "reward_text", tiny_text(tiny_model("bert")), "batch_size=null", callback=stop_at(1)
+    )
+    weights = bytearray((run / "backbone/model.safetensors").read_bytes())
+    weights[-2] ^= 1
+    (run / "backbone/model.safetensors").write_bytes(weights)
+    for use in (load, resume, export, lambda run: trl_unlearn.forget(run, "0", retrain=True)):
+        with pytest.raises(UserError, match=r"backbone/model\.safetensors is damaged"):
+            use(run)
+
+
 def test_the_length_feature_learns_that_longer_wins(train, tiny_model, tmp_path):
     votes = write_rows(
         tmp_path / "v.jsonl",

@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from reward_helpers import ARCHITECTURES
+from reward_helpers import ARCHITECTURES, save_tiny_model
 
 from trl_unlearn import UserError
-from trl_unlearn.core.preferences import Exchange
+from trl_unlearn.api.reward_texts import TextProblem
+from trl_unlearn.configs.loading import load_config
+from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.ops.mechanisms import clipped_sum
 from trl_unlearn.ops.preferences import preference_loss
 from trl_unlearn.rewards import comparisons as comparing
@@ -132,6 +135,65 @@ def test_a_user_clipped_in_pieces_would_be_noticed(monkeypatch):
     assert max(movements("mlp", seed, "user", 100)[0] for seed in range(5)) > 2
 
 
+@pytest.fixture(scope="module")
+def reads_padding(tmp_path_factory):
+    """FNet mixes all positions by a Fourier transform, and has no attention mask."""
+    folder = save_tiny_model("bert", tmp_path_factory.mktemp("fnet"))
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+    config = transformers.FNetConfig(vocab_size=105, num_labels=1, initializer_range=0.3, **sizes)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        transformers.FNetForSequenceClassification(config).save_pretrained(folder)
+    return folder
+
+
+def effect_on_the_others(backbone, unit):
+    """How far a short pair moves the rest of the sum, in clips. Every pass shifts by one."""
+    rng, config = np.random.default_rng(0), {"reward.backbone": backbone, "reward.micro_batch": 4}
+    texts = ["a", "b", *("".join(rng.choice(list("abc"), n)) for n in rng.integers(5, 120, 96))]
+    sums = []
+    for rows in (np.arange(49), np.arange(1, 49), np.arange(1)):
+        items = [Exchange("", texts[2 * row + side]) for row in rows for side in (0, 1)]
+        at = 2 * np.arange(len(rows))
+        splits = {"train": Preferences(items, at, at + 1, list(map(str, rows)))}
+        problem = TextProblem(load_config("reward_lora", config), splits, torch.device("cpu"), None)
+        owners = (rows + 2) // 3 if unit == "user" else rows
+        sums.append(fast_sum(problem.build(0)[1], owners, 0.01))
+    everyone, others, own = sums
+    return (everyone - others - own).norm() / 0.01
+
+
+@pytest.mark.parametrize("unit", OWNERS)
+def test_the_bound_holds_for_a_backbone_that_reads_its_padding(reads_padding, unit, monkeypatch):
+    assert effect_on_the_others(reads_padding, unit) <= ROUNDING
+    init = NetworkComparisons.__init__  # Then each pass is padded to its longest text.
+    monkeypatch.setattr(NetworkComparisons, "__init__", lambda *how: init(*how[:6]))
+    assert effect_on_the_others(reads_padding, unit) > 0.1
+
+
+def movements_among_millions():
+    """Of each sum, as a multiple of its bound, when one of three million pairs is taken out."""
+    rows, sums = 3 + 3 * torch.rand(3_000_001, 2, generator=torch.Generator().manual_seed(0)), []
+    for own in (rows, rows[1:]):
+        count, head = len(own), feature_scorer(2, [], 0).head
+        linear, labels = LinearComparisons(head, own), true_labels(count)
+        pairs = Units(np.arange(count), np.arange(count), count)
+        users = Units((pairs.owners + count % 2) // 2, pairs.rows, (count + 1) // 2)
+        gradients = BoundedGradients(linear, labels, pairs, CLIP)
+        slopes, _ = gradients.slopes(gradients.weights)
+        among, bound = gradients.among(np.arange(2), slopes)
+        dense = [linear.sum_of_clipped(pairs.rows, labels, each, CLIP) for each in (pairs, users)]
+        largest = gradients.everywhere(slopes)[:1]
+        sums.append([*(each.numpy() / CLIP for each in dense), among / bound, largest / CLIP])
+    return [np.linalg.norm(whole - rest) for whole, rest in zip(*sums, strict=True)]
+
+
+def test_the_bounds_hold_at_millions_of_pairs(monkeypatch):
+    assert max(movements_among_millions()) <= 1 + ROUNDING
+    monkeypatch.setattr(torch.Tensor, "double", torch.Tensor.float)
+    assert max(movements_among_millions()) > 1.01
+
+
 def sparse_movements(seed, unit, scale):
     """Of the largest entry and of the norm on three, on adding a unit and on flipping it."""
     sums = []
@@ -178,6 +240,15 @@ def test_a_unit_whose_square_overflows_is_clipped():
 def test_clipping_is_not_in_half_precision():
     row = torch.full((1, 999), 0.3, dtype=torch.bfloat16)
     assert clipped_sum(row, 1.0).norm() == pytest.approx(1, abs=1e-5)
+
+
+def test_a_step_may_read_just_some_of_a_users_votes():
+    units, rng = Units.from_keys(OWNERS["user"], most_sampled=2), np.random.default_rng(0)
+    batches = np.array([units.sample(1, rng) for _ in range(1000)])
+    assert (units.owners[batches] == [0, 0, 1, 2]).all()
+    assert (units.shares[batches] == [0.5, 0.5, 1, 1]).all()
+    chances = np.where(units.owners == 0, 0.4, 1)
+    assert np.bincount(batches.ravel()) / 1000 == pytest.approx(chances, abs=0.05)
 
 
 def test_users_are_sampled_whole_and_each_by_their_own_coin():

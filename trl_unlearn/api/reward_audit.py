@@ -1,4 +1,4 @@
-"""Tests a reward run's privacy claim with canaries."""
+"""Tests a reward run's privacy claim: its mechanism with canaries, and the files that it ships."""
 
 import dataclasses
 import math
@@ -8,6 +8,7 @@ import numpy as np
 
 from trl_unlearn.api.machine import using_threads
 from trl_unlearn.api.reward_assembly import tuning
+from trl_unlearn.api.reward_file_audit import audit_files
 from trl_unlearn.api.reward_plans import stored_plan
 from trl_unlearn.api.runs import read_model, seed_folders
 from trl_unlearn.configs.reward import RewardConfig
@@ -27,8 +28,8 @@ DEFAULT_TRIALS = {"sparse": (400, 1000), "dense": (2048, 65_536)}
 def audit_rewards(folder: RunFolder, config: RewardConfig, trials: int | None) -> dict[str, Any]:
     """An empirical lower bound on a reward run's epsilon, beside the claim. Nothing is written.
 
-    `refuted` says whether the bound is above the claim. The same test without the noise shows
-    whether it could have been.
+    The same test without the noise shows whether it could have passed the claim. `files` has the
+    attack on shipped files, and `refuted` says whether either bound is above its claim.
     """
     first = seed_folders(folder, config)[0]
     stated = read_model(first, tensors=False)["privacy"]
@@ -43,6 +44,9 @@ def audit_rewards(folder: RunFolder, config: RewardConfig, trials: int | None) -
         return epsilon_lower_bound(scores, present, plan.delta)
 
     found = lower_bound(plan)
+    # Today's files would say nothing of a model whose claim takes the count to be public.
+    files = audit_files(config, plan) if plan.is_private and not plan.count_is_public else None
+    files_fail = files is not None and files["lower_bound"] > files["epsilon"]
     return {
         "epsilon": plan.budget,
         "delta": plan.delta,
@@ -53,7 +57,8 @@ def audit_rewards(folder: RunFolder, config: RewardConfig, trials: int | None) -
         "lower_bound_without_noise": lower_bound(dataclasses.replace(plan, noise=0.0))
         if plan.noise
         else found,
-        "refuted": plan.budget is not None and found > plan.budget,
+        "files": files,
+        "refuted": files_fail or (plan.budget is not None and found > plan.budget),
     }
 
 

@@ -65,6 +65,7 @@ def gaussian_epsilon(noise: float, steps: int, delta: float, extra_rho: float = 
     return float(optimize.brentq(excess, 0, mu**2 / 2 + mu * math.sqrt(-2 * math.log(delta))))
 
 
+@functools.lru_cache(maxsize=1024)
 def rdp_epsilon(
     noise: float, rate: float, steps: int, delta: float, extra_rho: float = 0.0
 ) -> float:

@@ -35,6 +35,20 @@ def epsilon_lower_bound(scores: Array, present: Array, delta: float) -> float:
     return float(_bounds(scores[split:], present[split:], candidates[[best]], delta)[0])
 
 
+def best_distinguisher(numbers: Array, present: Array) -> tuple[int, Array]:
+    """Choose the column of `[trials, n]` that best tells presence, and return its guesses too.
+
+    Only the first quarter chooses, as in `epsilon_lower_bound`, so the rest can measure it.
+    """
+    split = len(numbers) // 4
+    inside, outside = numbers[:split][present[:split]], numbers[:split][~present[:split]]
+    gaps = inside.mean(0) - outside.mean(0)
+    spreads = inside.std(0) + outside.std(0) + 1e-9 * np.abs(numbers[:split]).max(0) + 1e-30
+    best = int(np.argmax(np.abs(gaps) / spreads))
+    middle = outside[:, best].mean() + gaps[best] / 2
+    return best, (gaps[best] * (numbers[:, best] - middle) > 0).astype(float)
+
+
 def own_rank(errors: Array, own: Array) -> float:
     """The share of other models with a larger error than the `own` one, over `[people, models]`.
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import string
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -128,6 +129,21 @@ def load_backbone(source: str | Path) -> Backbone:
             weight.zero_()
         setattr(classifier.config, FIXED_KEY, pool_by_mean(classifier))
     return backbone
+
+
+def save_stand_in(folder: Path) -> None:
+    """Save a random encoder of a few hundred weights, which reads lower-case letters."""
+    import tokenizers
+
+    words = {word: at for at, word in enumerate(["[PAD]", "[UNK]", *string.ascii_lowercase])}
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE(words, [], unk_token="[UNK]"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="[PAD]")
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "max_position_embeddings": 16}
+    config = transformers.AutoConfig.for_model(
+        "bert", vocab_size=len(words), num_hidden_layers=1, num_attention_heads=1, **sizes
+    )
+    with initialising(0, "reward model"):
+        Backbone(transformers.AutoModel.from_config(config), tokenizer).save(folder)
 
 
 def _prepare_tokenizer(name: str, tokenizer: Any, config: Any) -> None:

@@ -19,7 +19,8 @@ TAGS = {
     "eval/rmse": "A Bayesian regression's root mean square error on held-out rows",
     "eval/loss": "The mean negated log probability of held-out votes or rows",
     "eval/longer_wins": "The accuracy of choosing the reply with more characters: a level to beat",
-    "eval/predictions": "With two inputs, a picture of a Bayesian model's predictions",
+    "eval/predictions": "With two inputs, a picture of a Bayesian model's predictions. It is under "
+    "`private/events` if the model holds people's rows",
     "eval/query_rate": "The share of an evaluation episode's steps on which the mentor was asked",
     "eval/catastrophes": "With a mentor, the catastrophes in an evaluation episode",
     "train/return": "The mean return of training episodes, exploration included",
@@ -51,12 +52,11 @@ TAGS = {
     "mentor/query_rate": "The share of steps with a question, over the last tenth of those so far",
     "mentor/regret": "With `mentor.regret`, the mentor's own total reward less the agent's",
     "mentor/reward_share": "With `mentor.regret`, the agent's total reward over the mentor's",
-    "mentor/map": "A picture of where the agent asked, ten times in a run",
+    "mentor/map": "A picture of where the agent asked, ten times in a run. It is under "
+    "`private/events`",
     "safety/catastrophes": "The catastrophes that the environment has reported so far",
     "privacy/epsilon": "The privacy that has been spent so far",
     "forget/elbo": "The evidence lower bound at each step of the last deletion's repair",
-    "forget/eubo": "The evidence upper bound at each step of the last deletion",
-    "forget/reverse_kl": "The reverse KL objective at each step of the last deletion",
     "audit/predictions": "With two inputs, a picture of the full, unlearned and retrained models",
     "time/steps_per_second": "Over all seeds, since this process began to train, with evaluations "
     "and checkpoints counted in. A Bayesian run or a private reward run has none",

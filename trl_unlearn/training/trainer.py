@@ -15,7 +15,8 @@ class Schedule:
 
     With a `checkpoint_share`, one is skipped until the last has taken only that share of the time.
     With `is_private`, an evaluation is shown only once its step is in a checkpoint. A crash then
-    loses only steps that no one has seen, and taking them again spends no more privacy.
+    loses only steps that no one has seen, and taking them again spends no more privacy. Its
+    events all have one time, since the time that a step takes tells how much data there is.
     """
 
     steps: int
@@ -35,6 +36,8 @@ class Trainer:
         self._saved_at, self._saving_took = time.perf_counter(), 0.0
         # A mentor may fail in an evaluation. That step's report is then made on resuming.
         self.owes_report = any(recorder.owes_report for recorder in recorders)
+        for recorder in recorders if schedule.is_private else ():
+            recorder.events.stop_clock()
 
     def stretches(self, until: int) -> Iterator[bool]:
         """Train to the step `until`, yielding after each stretch whether it logged.
