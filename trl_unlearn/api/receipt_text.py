@@ -100,12 +100,12 @@ def _result(receipt: Receipt) -> Iterator[str]:
         yield f"This run was rebuilt because people were forgotten in its {', '.join(rebuilt_for)}."
     yield "These people's records were removed from the run's folder."
     if receipt["guarantee"] == "exact":
-        yield f"The deletion is exact. The model is now that of {receipt['relative_to']}."
+        yield "The deletion is exact: the model keeps nothing that it learned from those records."
+        yield f"It is now the model of {receipt['relative_to']}."
     else:
-        yield (
-            "The deletion is approximate: the model is not proven to be that of "
-            f"{receipt['relative_to']}. {receipt['reason']}"
-        )
+        yield "The deletion is approximate: some trace of those records may be left in the model."
+        yield receipt["reason"]
+        yield f"It is meant to be close to the model of {receipt['relative_to']}."
     if method := receipt.get("method"):
         yield METHODS.get(method, f"Their effect on the model was estimated, by {method}.")
     if receipt.get("equal_bits") and receipt["guarantee"] == "exact":
