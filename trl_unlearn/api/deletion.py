@@ -64,7 +64,6 @@ class Deletion:
             self._method = Unlearning(folder, config, request, cleanup, erased)
         else:
             self._method = Retraining(folder, config, request)
-            self._method.recover_demonstrations(cleanup)
             self.price = self._method.cost()
         self.unknown = self.users - set(config.exclude_users) - self._method.knows(self.users)
 

@@ -140,9 +140,7 @@ def _require_free(target: Path) -> None:
 def _outermost(path: Path) -> Path | None:
     """Find the outermost run or sweep that a path is part of."""
     for place in (*reversed(path.resolve().parents), path.resolve()):
-        # Other tools have a sweep.json too.
-        is_sweep = (place / "sweep.json").is_file() and any(place.glob("run_*/config.yaml"))
-        if is_sweep or enclosing_run(place):
+        if RunFolder(place).is_sweep or enclosing_run(place):
             return place
     return None
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trl_unlearn.api.export_records import exports_to_recall
+from trl_unlearn.api.export_records import exports_to_recall, withhold_ids, without_ids
 from trl_unlearn.api.mentions import keys_that_mention, mentions
 from trl_unlearn.api.receipt_text import receipt_text
 from trl_unlearn.api.receipts import read_receipt, receipt_files
@@ -30,7 +30,7 @@ OUTSIDE = [
 # guess at those records.
 OPERATORS_ALONE = ("cost", "records", "episodes_replayed", "replaced_model_sha256")
 # How a Bayesian run forgot depends on which rows were theirs.
-BAYESIAN_CHOICES = ("method", "lambda", "objective")
+BAYESIAN_CHOICES = ("method", "lambda")
 
 
 class Outcome(NamedTuple):
@@ -94,6 +94,7 @@ def file_receipt(
         "replaced_model_sha256": model_hashes(folder),
         **outcome.told,
     }
+    withhold_ids(folder, staged, forgotten)
     for path in earlier:
         # Its model held the people who are forgotten now.
         kept = _stored_part(read_receipt(path), forgotten, ["model_sha256"])
@@ -110,6 +111,10 @@ def _stored_part(receipt: State, forgotten: Forgotten, dropped: Collection[str] 
     for key in ("reference", "run"):
         if mentions(stored.get(key) or "", forgotten):
             stored[key] = "(withheld, since it names a forgotten person)"
+    if exports := stored.get("exports_to_recall"):
+        stored["exports_to_recall"] = [
+            each | {"path": without_ids(each["path"], forgotten)} for each in exports
+        ]
     return stored
 
 

@@ -6,9 +6,7 @@ from typing import Any
 
 from trl_unlearn.api import lineage, receipts
 from trl_unlearn.api.cohort import assemble
-from trl_unlearn.api.demonstrations import find_demonstrations
 from trl_unlearn.api.descendants import relatives
-from trl_unlearn.api.environments import Copies
 from trl_unlearn.api.filing import Outcome, Particulars, file_receipt
 from trl_unlearn.api.parents import parents_named, with_paths
 from trl_unlearn.api.renewal import Renewal
@@ -17,7 +15,6 @@ from trl_unlearn.api.rewriting import rewriting_without, train_through
 from trl_unlearn.api.runs import open_run, require_as_checkpointed, seed_folders
 from trl_unlearn.api.staging import stage_inputs
 from trl_unlearn.api.whose import people_in
-from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Forgotten, all_but
@@ -41,21 +38,11 @@ class Retraining:
         self._step = min(map(require_as_checkpointed, self._runs, configs))
         if not all(own.checkpoint.exists() for own in self._runs):
             raise UserError(f"{folder.path} has no checkpoint yet: `resume` it first")
-        self._demonstrators: list[str] = []
         self._renewal = Renewal(folder, config, known)
-
-    def recover_demonstrations(self, cleanup: ExitStack) -> None:
-        """A run from before version 0.3 has them without their owners, so the file is read."""
-        config, has_copy = self._config, self._runs[0].demonstrations.exists()
-        if isinstance(config, ActingConfig) and config.mentor.demonstrations and not has_copy:
-            targets = Copies(self._request.provided.target_factory(config), "env", cleanup)
-            shown = find_demonstrations(config, targets, all_but((), Forgotten()), None)
-            self._demonstrators = shown.users if shown else []
 
     def knows(self, users: frozenset[str]) -> set[str]:
         theirs = self._renewal.forgotten()
         known = {user for user in users if any(user in each for each in theirs)}
-        known |= users.intersection(self._demonstrators)
         return known.union(*(people_in(own, self._config, users) for own in self._runs))
 
     def cost(self) -> str:

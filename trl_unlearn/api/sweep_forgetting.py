@@ -45,8 +45,8 @@ def forget_in_sweep(
 
 def siblings_with(folder: RunFolder, users: frozenset[str]) -> list[str]:
     """Name the other runs of this one's sweep that have not forgotten these people."""
-    sweep = SweepFolder(folder.path.resolve().parent)
-    others = sorted(sweep.path.glob("run_[0-9]*/")) if sweep.exists() else []
+    around = RunFolder(folder.path.resolve().parent)
+    others = sorted(around.path.glob("run_[0-9]*/")) if around.is_sweep else []
     names = [
         path.name
         for path in others

@@ -14,6 +14,7 @@ from trl_unlearn.api.cohort import machine_for
 from trl_unlearn.api.descendants import relatives
 from trl_unlearn.api.filing import Outcome, Particulars, file_receipt
 from trl_unlearn.api.provided import Provided
+from trl_unlearn.api.renewal import backbone_doubt
 from trl_unlearn.api.requests import DeletionRequest
 from trl_unlearn.api.revisions import Revision
 from trl_unlearn.api.rewriting import rewriting_without, write_revised
@@ -67,6 +68,8 @@ class Unlearning:
             doubts.append(receipts.INHERITED)
         if any(link.key == "mentor.run" for link in lineage.outdated_by(folder)):
             doubts.append(receipts.OTHER_MENTOR)
+        if reason := backbone_doubt(folder, config, users):
+            doubts.append(reason)
         claim = dict(
             max((each.claim for each in revised), key=lambda own: len(own.get("reason", "")))
         )

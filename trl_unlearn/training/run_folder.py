@@ -152,6 +152,11 @@ class RunFolder:
         return self.path / "sweep.json"
 
     @property
+    def is_sweep(self) -> bool:
+        """Other tools write a sweep.json too."""
+        return self.sweep_plan.is_file() and any(self.path.glob("run_*/config.yaml"))
+
+    @property
     def lock(self) -> Path:
         return self.path / ".lock"
 
@@ -229,4 +234,4 @@ def enclosing_run(path: Path) -> Path | None:
 def enclosing_sweep(path: Path) -> Path | None:
     """Return the sweep that a new file there would be part of."""
     places = (path.resolve(), *path.resolve().parents)
-    return next((place for place in places if RunFolder(place).sweep_plan.is_file()), None)
+    return next((place for place in places if RunFolder(place).is_sweep), None)
