@@ -12,8 +12,9 @@ from reward_helpers import tiny_text
 
 import trl_unlearn
 from trl_unlearn import UserError, export, forget, load
-from trl_unlearn.api.descendants import descendants
+from trl_unlearn.api.descendants import descendants, relatives
 from trl_unlearn.api.origins import ORIGIN_KEY
+from trl_unlearn.api.runs import open_run
 from trl_unlearn.training.run_folder import RunFolder
 
 OPEN = {"privacy.epsilon": None}
@@ -144,6 +145,12 @@ def test_an_export_of_format_1_is_a_parent_too(tmp_path):
     text, account = shipped(child)
     assert account["with_backbones"]["epsilon"] == pytest.approx(6.2698 + account["epsilon"], 1e-4)
     assert "not proved to hide who took part" in text
+
+    (child / "built_from.json").unlink()  # That release kept no link.
+    outside = forget(child, "3", retrain=True)["outside"]
+    assert any(each.startswith("../old, and what this run took") for each in outside)
+    outside = relatives(*open_run(run))
+    assert any(each.startswith("../child, which an earlier version") for each in outside)
 
 
 def test_our_loaders_name_a_damaged_file_of_an_export(parent, tmp_path, tiny_model):

@@ -82,7 +82,8 @@ def test_a_file_in_a_networks_arguments_is_not_shipped_unasked(train, tmp_path):
     for kwargs, count in (({"width": "wide"}, 0), ({"parts": [{"file": "/data/ann.pt"}]}, 1)):
         network = config.network.model_copy(update={"kwargs": kwargs})
         changed = config.model_copy(update={"network": network})
-        assert len(personal_data_in(read_whole_model(folder), changed)) == count
+        held = personal_data_in(read_whole_model(folder), changed)
+        assert held.count("the name of a file, in network.kwargs") == count
 
 
 @pytest.mark.parametrize("substitutes", [False, True])

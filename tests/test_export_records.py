@@ -1,6 +1,8 @@
 """A run knows its exports, and none of an old model appears after a receipt."""
 
 import datetime
+import multiprocessing
+import os
 import re
 import shutil
 import threading
@@ -8,7 +10,7 @@ import threading
 import pytest
 import torch
 from export_helpers import same_answers
-from helpers import TESTS, TINY, contents, run_python
+from helpers import TESTS, TINY, contents
 
 import trl_unlearn
 from trl_unlearn import UserError, export
@@ -101,15 +103,14 @@ def test_exports_from_before_there_were_records_are_found(tmp_path):
 def test_a_killed_export_is_listed_and_one_that_failed_is_not(tmp_path, monkeypatch):
     run = stored("logged", tmp_path)
     with monkeypatch.context() as broken:
-        broken.setattr(exporting, "model_card", None)
+        broken.setattr(exporting, "write_model", None)
         with pytest.raises(TypeError):
             export(run)
     assert not listed(run)
-    script = (
-        "import os, sys, trl_unlearn\nfrom trl_unlearn.api import exporting\n"
-        "exporting.model_card = lambda *_: os._exit(9)\ntrl_unlearn.export(sys.argv[1])"
-    )
-    assert run_python("-c", script, str(run)).returncode == 9
+    monkeypatch.setattr(exporting, "write_model", lambda *_: os._exit(9))
+    (process := multiprocessing.get_context("fork").Process(target=export, args=[run])).start()
+    process.join()
+    assert process.exitcode == 9
     assert listed(run) == {str(tmp_path / ".logged-export.partial"): True}
 
 

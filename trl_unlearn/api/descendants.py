@@ -5,11 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from trl_unlearn.api.export_records import exports_to_recall
 from trl_unlearn.api.lineage import Way, backbone_of, built_from, find_parents, read_notes
 from trl_unlearn.api.parents import BACKBONE, parents_named
 from trl_unlearn.api.runs import parent_run
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.format_1.lineage import unlinked_children
 from trl_unlearn.training.run_folder import RunFolder
 
 
@@ -63,6 +65,7 @@ def relatives(folder: RunFolder, config: Config, renewed: Collection[str] = ()) 
     """The other runs that a deletion here does not reach, in a receipt's words."""
     harmless = {link.key for link in built_from(folder) if not link.revision}
     found, missing = descendants(folder)
+    exports = [Path(each["path"]) for each in exports_to_recall(folder)]
     named = parents_named(config)
     if backbone := backbone_of(folder, config):
         link, run = backbone
@@ -77,5 +80,10 @@ def relatives(folder: RunFolder, config: Config, renewed: Collection[str] = ()) 
         *(
             f"{Way.between(folder, child).relative}, which was built from this run, until rebuilt"
             for child in (*found, *map(RunFolder, missing))
+        ),
+        *(
+            f"{Way.between(folder, RunFolder(child)).relative}, which an earlier version trained "
+            "from an export of this run: train a new run in its place, from a new export"
+            for child in unlinked_children(folder.path.resolve(), exports)
         ),
     ]

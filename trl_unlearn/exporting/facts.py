@@ -60,13 +60,16 @@ def describe_metrics(model: State, summary: State) -> str:
     names = [name for name in metrics if name in TAGS and name.startswith(("eval/", *ALSO_SHOWN))]
     if model["step"] != summary.get("step"):
         names = [name for name in names if name == "eval/best_return"]
+    stated = model.get("privacy") or {}
+    if stated.get("count_is_public"):
+        return "None is shown, since ε did not pay for any."
     if not names:
         return "These weights were not evaluated."
     text = "As last measured in training"
     text += "." if summary["finished"] else ", which may be some steps before these weights."
     if not any(name.startswith("eval/") for name in names):
         text += " **There was no held-out evaluation.**"
-    held_out = (model.get("privacy") or {}).get("held_out")
+    held_out = stated.get("held_out")
     if held_out == "private":
         text += " Held-out figures have noise added, which ε pays for."
     elif held_out == "public":

@@ -1,9 +1,12 @@
 """Links between runs without checksums, and exports that their run did not record."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from trl_unlearn.core.format_1.privacy import receipt, shippable_statement
 from trl_unlearn.core.stored import read_json
@@ -35,6 +38,18 @@ def unrecorded_exports(run: Path) -> Iterator[Path]:
     beside = {Path(f"{run}-{name}") for name in names}
     unmarked = {path for path in beside if not (path / "export.json").exists()}
     return filter(is_export, sorted(inside | unmarked))
+
+
+def unlinked_children(run: Path, exports: Sequence[Path]) -> Iterator[Path]:
+    """Find the runs, beside this one or its exports, that took an export for their backbone."""
+    around = {path.parent for path in (run, *exports)} if exports else ()
+    for file in sorted(file for place in around for file in place.glob("*/config.yaml")):
+        with suppress(OSError, ValueError, TypeError, KeyError, yaml.YAMLError):  # A stranger's.
+            given = Path(yaml.safe_load(file.read_bytes())["reward"]["backbone"]).expanduser()
+            names = tuple(name for name in given.parts if name != "..")
+            is_linked = (file.parent / "built_from.json").exists()
+            if not is_linked and any(path.parts[-len(names) :] == names for path in exports):
+                yield file.parent
 
 
 def _card(folder: Path) -> str:
