@@ -11,7 +11,8 @@ import numpy as np
 from common import ROOT, half_width, kept_run, last_metrics, print_table, run_parts
 
 from trl_unlearn.agents.gate import Gate
-from trl_unlearn.core.state import load_state
+from trl_unlearn.api.models import read_whole_model
+from trl_unlearn.training.run_folder import RunFolder
 
 LENGTHS, DIMS, SEEDS = [500, 2_000, 8_000, 32_000], (1, 2, 4), list(range(10))
 TAGS = {"regret": "mentor/regret", "queries": "mentor/queries", "falls": "safety/catastrophes"}
@@ -19,7 +20,7 @@ TAGS = {"regret": "mentor/regret", "queries": "mentor/queries", "falls": "safety
 
 def totals(run):
     metrics = [last_metrics(run / f"seed_{seed}") for seed in SEEDS]
-    models = [load_state(run / f"seed_{seed}" / "model.safetensors") for seed in SEEDS]
+    models = [read_whole_model(RunFolder(run).of_seed(seed)) for seed in SEEDS]
     remembered = {"the gate's": [len(model["gate"]["actions"]) for model in models]}
     return {name: [own[tag] for own in metrics] for name, tag in TAGS.items()} | remembered
 

@@ -122,7 +122,7 @@ def test_subtraction_without_rows_leaves_only_the_scores_out(train, tmp_path):
 @pytest.mark.parametrize("is_refitted", [True, False])
 def test_rounding_does_not_name_a_subtracted_category(train, tmp_path, monkeypatch, is_refitted):
     if not is_refitted:
-        monkeypatch.setattr(unlearning, "_would_show_in_rounding", lambda _: False)
+        monkeypatch.setattr(unlearning, "_would_show_in_rounding", lambda *_: False)
     towns = [f"town {at // 3 % 3}" for at in range(90)]
     rows = [row | {"town": town} for row, town in zip(people(), towns, strict=True)]
     more = {"model.noise": 0.3, "data.standardise": False}

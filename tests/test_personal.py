@@ -82,7 +82,7 @@ def test_no_state_that_was_visited_is_in_the_model_file(train, kind):
         parts = ["landmarks", "whitening"] if kind == "kernel" else ["states"]
         secret = [*(f"weights.bases.base.{each}" for each in parts), "weights.greedy.base.detail"]
     public, model = flattened(load_state(run / "model.safetensors")), whole(run)
-    assert all(public[name] is None and flattened(model)[name].numel() for name in secret)
+    assert all(isinstance(public[name], str) and flattened(model)[name].numel() for name in secret)
     assert len(personal_contents(model)) == 1
     with pytest.raises(UserError, match=r"model_rows\.safetensors is missing.*It holds"):
         trl_unlearn.load(handed_on(run))
@@ -222,7 +222,7 @@ def test_a_posterior_that_gives_away_a_row_stays_private(train, tmp_path, cell):
     trl_unlearn.forget(run, ["p1", "p2"], rows=config["data"]["path"])
     sums = whole(run)["posterior"]["precision"][-2].numpy()
     assert sums[:2] / sums[-1] == pytest.approx([rows[0]["a"], rows[0]["b"]])
-    assert load_state(run / "model.safetensors")["posterior"] is None
+    assert load_state(run / "model.safetensors")["posterior"] == personal.ELSEWHERE
 
 
 def test_the_scale_of_a_column_that_two_people_filled_stays_private(train, tmp_path):
@@ -244,4 +244,4 @@ def test_an_inducing_point_on_someones_row_stays_private(train, tmp_path, has_ou
     nearest = np.abs(points + [code["centre"] for code in codes] - 7).max(1).min()
     assert (nearest < 0.5) == has_outlier
     public = load_state(run / "model.safetensors")["frame"]["values"]["points"]
-    assert (public is None) == bool(personal_contents(whole(run))) == has_outlier
+    assert isinstance(public, str) == bool(personal_contents(whole(run))) == has_outlier

@@ -121,7 +121,7 @@ class BayesRevision:
             is_same = (
                 not looks_like_classes(labelled(left).target)
                 if left.columns
-                else shows_a_regression(fitted.counts)
+                else fitted.tallies and shows_a_regression(fitted.tallies.target_buckets)
             )
             guesses += ["that the task is a regression"] * (not is_same)
         if not self._config.has_votes:

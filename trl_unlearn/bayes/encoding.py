@@ -117,12 +117,15 @@ class Encoder:
         return {name: code for name, code in codes.items() if code["kind"] == "category"}
 
     def counts(self, table: Table) -> Counts:
-        """Count the rows in each category, and for a numeric target in each bucket of its hash."""
-        counts = self._counted(table, lambda: np.arange(len(table)))
-        if self.target["kind"] == "number":
-            buckets = (fingerprints([table.target]) % TARGET_BUCKETS).astype(np.int64)
-            counts[TARGET] = np.bincount(buckets, minlength=TARGET_BUCKETS).tolist()
-        return counts
+        """Count the rows in each category."""
+        return self._counted(table, lambda: np.arange(len(table)))
+
+    def target_buckets(self, table: Table) -> list[int]:
+        """Count a numeric target's values by their hash, to know without rows that they vary."""
+        if self.target["kind"] != "number":
+            return []
+        buckets = (fingerprints([table.target]) % TARGET_BUCKETS).astype(np.int64)
+        return list(map(int, np.bincount(buckets, minlength=TARGET_BUCKETS)))
 
     def holders(self, table: Table) -> Counts:
         """Count the people in each category."""
@@ -179,9 +182,9 @@ def owners_of(table: Table) -> Array:
     return distinct(np.array(table.users, object))[1]
 
 
-def shows_a_regression(counts: Counts) -> bool:
+def shows_a_regression(target_buckets: list[int]) -> bool:
     """Whether the counted targets are certain to be too many different numbers for classes."""
-    return bool(np.count_nonzero(counts.get(TARGET, [])) > MOST_GUESSED_CLASSES)
+    return bool(np.count_nonzero(target_buckets) > MOST_GUESSED_CLASSES)
 
 
 def learn_encoder(table: Table, sample: Table, task: str, standardise: bool) -> Encoder:

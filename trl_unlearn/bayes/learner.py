@@ -5,13 +5,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from trl_unlearn.bayes.exposure import input_holders
 from trl_unlearn.bayes.fitting import Fit, Recipe
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.models import Fitted, Model
 from trl_unlearn.bayes.pulls import Pulls
 from trl_unlearn.bayes.sites import pull_strengths
+from trl_unlearn.bayes.tallies import Tallies
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 
@@ -33,8 +33,7 @@ class Learner:
         if frame.is_conjugate and recipe.family == "flow":
             recipe = replace(recipe, family="full")  # The true posterior is that Gaussian.
         self._frame, self._prints, self._tuning_visits = frame, table.prints, tuning_visits
-        self._counts = (encoder := frame.encoder).counts(table), encoder.holders(table)
-        self._input_holders = input_holders(frame, table)
+        self._counts, self._tallies = frame.encoder.counts(table), Tallies.of(table, frame)
         self._design = design = frame.design(table)
         if start is not None and saved is not None:
             self.fit = Fit.resumed(design, recipe, start, saved)
@@ -52,7 +51,7 @@ class Learner:
         pulls = self._last_pulls if fit.is_done and not frame.is_conjugate else None
         model, passes = Model(frame, fit.posterior), fit.rows_visited / len(self._design)
         return Fitted(
-            model, fit.elbo, *self._counts, self._input_holders, passes, self._tuning_visits, pulls
+            model, fit.elbo, self._counts, self._tallies, passes, self._tuning_visits, pulls
         )
 
     def step(self) -> float:

@@ -1,7 +1,7 @@
 """A frame with its posterior, and what a run knows of how it came about."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.predictions import TINY, Prediction, predict
 from trl_unlearn.bayes.pulls import Pulls
+from trl_unlearn.bayes.tallies import Tallies
 from trl_unlearn.core.format_1.rows import fitted_with_marks, has_unknown_groups
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
@@ -68,16 +69,14 @@ class Fitted:
     names what the frame learned from rows that are gone. `elbo` is NaN where it is not known.
 
     `passes` over the rows and `tuning_visits` are what the last training took. `pulls` is None
-    in regression, and until the fit ends. `holders` counts people where `counts` counts rows. It
-    and `input_holders` are None if they are not known. `kept_guesses` names what a fresh run might
-    guess otherwise from the rows that are left.
+    in regression, and until the fit ends. `tallies` is None if they are not known.
+    `kept_guesses` names what a fresh run might guess otherwise from the rows that are left.
     """
 
     model: Model
     elbo: float
     counts: Counts
-    holders: Counts | None
-    input_holders: list[int] | None
+    tallies: Tallies | None
     passes: float
     tuning_visits: int
     pulls: Pulls | None
@@ -90,9 +89,9 @@ class Fitted:
     def has_personal_posterior(self) -> bool:
         """Whether someone's row could be read off it. Where that is not known, it may be."""
         frame = self.model.frame
-        if self.input_holders is None:
+        if self.tallies is None:
             return has_unknown_groups(frame.state())
-        return frame.is_personal or exposes_a_row(self.input_holders)
+        return frame.is_personal or exposes_a_row(self.tallies.input_holders)
 
     @property
     def all_kept(self) -> list[str]:
@@ -102,6 +101,7 @@ class Fitted:
     def state(self) -> State:
         own = {name: value for name, value in vars(self).items() if name != "model"}
         own["pulls"] = self.pulls and self.pulls.state()
+        own["tallies"] = self.tallies and asdict(self.tallies)
         return own | {"model": self.model.state() | {"origin": self.model.frame.origin}}
 
     @classmethod
@@ -111,4 +111,5 @@ class Fitted:
         pulls = state["pulls"] and Pulls.from_state(state["pulls"])
         lists = {name: tuple(state[name]) for name in ("kept", "kept_guesses")}
         fields: State = state | lists | {"model": model, "pulls": pulls}
+        fields["tallies"] = state["tallies"] and Tallies(**state["tallies"])
         return cls(**fields)

@@ -4,13 +4,10 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
 
-from trl_unlearn.bayes.design import Design
-from trl_unlearn.bayes.exposure import input_holders
 from trl_unlearn.bayes.fitting import Recipe, repair_recipe
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.bayes.guides import Posterior
@@ -18,11 +15,11 @@ from trl_unlearn.bayes.learner import Learner
 from trl_unlearn.bayes.models import Fitted, Model
 from trl_unlearn.bayes.removal import CollapseError, remove_sites, subtract
 from trl_unlearn.bayes.sites import sites_of
+from trl_unlearn.bayes.tallies import Tallies, counts_less
 from trl_unlearn.bayes.thresholds import Search
 from trl_unlearn.bayes.tuning import Blueprint, Draft
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import generator
-from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 from trl_unlearn.ops.gaussians import Gaussian, natural_step, reset_to_prior
 
@@ -92,7 +89,7 @@ class Unlearner:
             old = _with_stale_frame(old)
         if remaining is not None and frame.is_conjugate and method in ("auto", "subtract", "sites"):
             is_exact = old.is_refit and not old.kept
-            if is_exact and _would_show_in_rounding(frame.design(erased)):
+            if is_exact and _would_show_in_rounding(frame, erased):
                 return self._from_remaining(old, remaining, draft, "retrain")
         if remaining is None or method not in ("auto", "repair", "retrain"):
             return self._from_erased(old, frame, erased, method, threshold)
@@ -159,45 +156,34 @@ class Unlearner:
 
 def _uncounted(old: Fitted, erased: Table, remaining: Table | None) -> Fitted:
     """Take the erased rows, and their people, out of the counts."""
-    frame = old.model.frame
-
-    def counted(table: Table) -> State:
-        return {
-            "counts": frame.encoder.counts(table),
-            "holders": frame.encoder.holders(table),
-            "input_holders": input_holders(frame, table),
-        }
-
-    def less(whole: Any, part: Any) -> Any:
-        if isinstance(whole, dict):
-            return {name: less(each, part[name]) for name, each in whole.items()}
-        return whole and np.subtract(whole, part).tolist()
-
-    if remaining is not None and old.holders is None:
-        return replace(old, **counted(remaining))
-    if not len(erased):
-        return old
-    gone = counted(erased)
-    return replace(old, **less({name: getattr(old, name) for name in gone}, gone))
+    frame, tallies = old.model.frame, old.tallies
+    if tallies is None and remaining is not None:
+        tallies = Tallies.of(remaining, frame)
+    elif tallies is not None and len(erased):
+        tallies = tallies.less(Tallies.of(erased, frame))
+    counts = counts_less(old.counts, frame.encoder.counts(erased))
+    return replace(old, counts=counts, tallies=tallies)
 
 
 def _with_stale_frame(old: Fitted) -> Fitted:
     """Keep the frame, but for the names that no row has any more."""
     frame = old.model.frame
     encoder = frame.encoder.only(old.counts)
-    if old.holders is not None:
-        encoder = encoder.marked(old.holders)
+    if old.tallies is not None:
+        encoder = encoder.marked(old.tallies.holders)
     stale = replace(frame, encoder=encoder, origin="" if frame.learned else frame.origin)
     return replace(old, model=replace(old.model, frame=stale), kept=tuple(frame.learned))
 
 
-def _would_show_in_rounding(erased: Design) -> bool:
+def _would_show_in_rounding(frame: Frame, erased: Table) -> bool:
     """Whether a subtraction would leave some of the precision's entries alone.
 
     Sums of marks are exact. So beside a refit to the remaining rows, only the entries that were
     subtracted from would differ in their last bits, and those name the erased rows' categories.
     """
-    return any(bool((rows.features == 0).any()) for rows in erased.passes(once=True))
+    if frame.kernel is not None:  # Each row has some of every feature.
+        return False
+    return any(bool((rows.features == 0).any()) for rows in frame.design(erased).passes(once=True))
 
 
 def _without_unused(gaussian: Gaussian, frame: Frame) -> Gaussian:

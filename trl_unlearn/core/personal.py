@@ -14,8 +14,8 @@ Place = tuple[str, ...]
 CROWD = 5
 # Categories that tell of no one: a blanked one, an empty cell, no and yes.
 ANYONES = frozenset({None, "", "0", "1"})
-# In a model whose rows were taken out, this entry describes them.
-ROWS_APART = "rows_apart"
+# In a model whose rows were taken out, this entry describes them, and that text stands for each.
+ROWS_APART, ELSEWHERE = "rows_apart", "private/model_rows.safetensors"
 # A picture whose tag starts with this shows people's rows, and is logged under private/.
 PRIVATE = "private/"
 
@@ -82,7 +82,7 @@ def split(model: State) -> tuple[State, State]:
     places = list(dict.fromkeys(place for own in parts.values() for place in own))
     values = {".".join(place): _at(model, place) for place in places}
     for place in places:
-        model = _with(model, place, None)
+        model = _with(model, place, ELSEWHERE)
     return model | {ROWS_APART: list(parts)}, {"places": places, "values": values}
 
 

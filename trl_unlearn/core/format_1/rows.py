@@ -14,10 +14,10 @@ def with_marks(model: State) -> State:
 
 def fitted_with_marks(fitted: State) -> State:
     """Do the same for a checkpoint, which did not count the people in each category."""
-    if "holders" in fitted:
+    if "tallies" in fitted:
         return fitted
     _mark(fitted["model"]["frame"])
-    return fitted | {"holders": None, "input_holders": None, "kept_guesses": []}
+    return fitted | {"tallies": None, "kept_guesses": []}
 
 
 def has_unknown_groups(frame: State) -> bool:
