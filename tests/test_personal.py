@@ -10,7 +10,7 @@ import torch
 from bayes_helpers import HER_CLASS, HER_TOWN, MARKED, people, table_config
 from contract_helpers import SMALL
 from forgetting_helpers import SETTINGS, write_csv
-from helpers import TESTS, TINY_PLANNER, contents, events, stop_at
+from helpers import TESTS, TINY_PLANNER, contents, events, job_state, stop_at
 from toys import Clinic
 
 import trl_unlearn
@@ -223,6 +223,16 @@ def test_a_posterior_that_gives_away_a_row_stays_private(train, tmp_path, cell):
     sums = whole(run)["posterior"]["precision"][-2].numpy()
     assert sums[:2] / sums[-1] == pytest.approx([rows[0]["a"], rows[0]["b"]])
     assert load_state(run / "model.safetensors")["posterior"] == personal.ELSEWHERE
+
+
+def test_erased_rows_without_ids_count_as_their_owners(train, tmp_path):
+    rows = [row | {"town": "Hull" if at < 18 else "York"} for at, row in enumerate(people())]
+    run = train(
+        table_config(tmp_path, features=("a", "town"), rows=rows), "unlearning.keep_rows=false"
+    )
+    cells = [{name: row[name] for name in ("a", "town", "bought")} for row in rows[:3]]
+    trl_unlearn.forget(run, "p0", rows=write_csv(tmp_path / "erased.csv", cells))
+    assert job_state(run)["fitted"]["tallies"]["holders"]["town"] == [5, 24]
 
 
 def test_the_scale_of_a_column_that_two_people_filled_stays_private(train, tmp_path):

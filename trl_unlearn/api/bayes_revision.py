@@ -23,7 +23,7 @@ from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.state import State, load_state
-from trl_unlearn.core.table import Table, is_text
+from trl_unlearn.core.table import Table, find, is_text
 from trl_unlearn.data.cells import Cells
 from trl_unlearn.data.tables import column_name
 from trl_unlearn.training.run_folder import RunFolder
@@ -85,6 +85,10 @@ class BayesRevision:
         if not len(remaining := labelled(splits["train"])):
             raise UserError("no row would be left: delete the run instead")
         erased, at_hand = request.erased(owned["train"]), remaining if remaining.columns else None
+        if at_hand is None and len(erased):  # People are counted, and the file may name no one.
+            listed = labelled(request.splits["train"].take(owned["train"]))
+            owners = [listed.users[at] for at in find(erased.prints, listed.prints)]
+            erased = replace(erased, users=owners)
         measure = measurer(splits)
 
         def setup_of(*members: Unlearned) -> Setup:

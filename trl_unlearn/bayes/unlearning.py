@@ -157,9 +157,11 @@ class Unlearner:
 def _uncounted(old: Fitted, erased: Table, remaining: Table | None) -> Fitted:
     """Take the erased rows, and their people, out of the counts."""
     frame, tallies = old.model.frame, old.tallies
-    if tallies is None and remaining is not None:
-        tallies = Tallies.of(remaining, frame)
-    elif tallies is not None and len(erased):
+    if tallies is None and remaining is not None:  # Its counts may hold earlier deletions' rows.
+        return replace(
+            old, counts=frame.encoder.counts(remaining), tallies=Tallies.of(remaining, frame)
+        )
+    if tallies is not None and len(erased):
         tallies = tallies.less(Tallies.of(erased, frame))
     counts = counts_less(old.counts, frame.encoder.counts(erased))
     return replace(old, counts=counts, tallies=tallies)
