@@ -29,8 +29,11 @@ def _block_rows(rows: Tensor) -> int:
 
 def row_products(rows: Tensor, vector: Tensor) -> Tensor:
     """`rows @ vector`, in float64."""
-    vector = widened(vector)
-    return torch.cat([widened(block) @ vector for block in rows.split(_block_rows(rows))])
+    size, vector = _block_rows(rows), widened(vector)
+    products = vector.new_empty(len(rows))  # A list of small results would fragment the heap.
+    for part, block in zip(products.split(size), rows.split(size), strict=True):
+        part.copy_(widened(block) @ vector)
+    return products
 
 
 def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:

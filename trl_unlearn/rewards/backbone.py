@@ -16,7 +16,7 @@ from torch import nn
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing
 from trl_unlearn.core.modules import initialising
-from trl_unlearn.core.stored import seal_folder, verify_folder
+from trl_unlearn.core.stored import FOLDER_CHECKSUMS, seal_folder, verify_folder
 from trl_unlearn.rewards.pooling import pool_by_mean
 
 try:
@@ -71,11 +71,13 @@ class Backbone:
             weights.chmod((folder / "config.json").stat().st_mode)
 
     def keep(self, folder: Path) -> None:
-        """Save a run's own copy atomically, with checksums, unless the run has one."""
+        """Save a run's own copy atomically, unless it has one, and give the copy checksums."""
         if not folder.exists():
             with replacing(folder) as staged:
                 self.save(staged)
                 seal_folder(staged)
+        elif not (folder / FOLDER_CHECKSUMS).exists():
+            seal_folder(folder)
 
 
 @contextmanager

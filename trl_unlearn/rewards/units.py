@@ -33,7 +33,8 @@ class Units:
     def shares(self) -> Array:
         """Each pair's weight: a unit's pairs in a batch add up to 1, however many there are."""
         sizes = np.bincount(self.owners).clip(1, self.most_sampled)
-        return (1 / sizes[self.owners]).astype(np.float32)
+        shares: Array = (1 / sizes[self.owners]).astype(np.float32)
+        return shares
 
     def sample(self, rate: float, rng: np.random.Generator) -> Array:
         """Poisson sampling: each unit is in or out by a coin of its own."""

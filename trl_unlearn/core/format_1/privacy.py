@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from trl_unlearn.core.state import State, load_state, save_state
-from trl_unlearn.core.version import FORMAT_VERSION
 
 # The default delta was 0.1 over the count, and at most this.
 MOST_DELTA = 1e-5
@@ -87,5 +86,4 @@ def receipt(entries: Any) -> Any:
 def drop_exact_metrics(checkpoint: Path) -> None:
     """Take the last metrics out of a checkpoint, or every later summary would show them again."""
     if load_state(checkpoint, tensors=False)["format_version"] == 1:
-        emptied: State = {"format_version": FORMAT_VERSION, "metrics": {}, "withheld": {}}
-        save_state(checkpoint, load_state(checkpoint) | emptied)
+        save_state(checkpoint, load_state(checkpoint) | {"metrics": {}, "withheld": {}})
