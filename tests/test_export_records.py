@@ -154,11 +154,12 @@ def test_a_receipt_waits_for_an_export_that_is_taking_its_place(run, monkeypatch
     assert seen[0][str(exported)]
 
 
-def test_a_run_that_cannot_record_an_export_refuses_it(command, tmp_path, monkeypatch):
-    def read_only(*_):
-        raise OSError(30, "Read-only file system")
+@pytest.mark.parametrize("step", [(export_records, "write_json"), (RunFolder, "read_forgotten")])
+def test_a_run_that_cannot_record_an_export_refuses_it(command, tmp_path, monkeypatch, step):
+    def denied(*_):
+        raise PermissionError(13, "Permission denied", "private")
 
-    monkeypatch.setattr(export_records, "write_json", read_only)
+    monkeypatch.setattr(*step, denied)
     status, _, error = command("export", stored("logged", tmp_path))
     assert (status, "cannot record this export" in error) == (2, True)
     assert not (tmp_path / "logged-export").exists()

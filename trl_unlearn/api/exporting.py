@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +59,15 @@ def export(
     if (format := str(format).lower()) not in FORMATS:
         raise UserError(f"the format should be {' or '.join(FORMATS)}, not {format!r:.40}")
     for _ in range(ATTEMPTS):
-        with suppress(OvertakenError):
+        try:
             return _export(run, out, format, Provided(network=network), with_personal_data)
+        except OvertakenError:
+            continue
+        except PermissionError as error:
+            raise UserError(
+                f"cannot read {error.filename}, and so cannot record this export: export as "
+                "someone who may write to the run"
+            ) from error
     raise UserError(f"{run} keeps being changed by another process: export it once that is done")
 
 
