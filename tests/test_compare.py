@@ -183,7 +183,7 @@ def test_without_whole_events_the_summary_gives_the_last_figure(made):
     run = made("a", [2, 4])
     (cut,), (lost,) = (run.glob(f"seed_{seed}/events.*") for seed in (0, 1))
     cut.write_bytes(cut.read_bytes()[:-9])
-    lost.write_bytes(b"not events" * 9)
+    lost.unlink()
     (row,) = compare(run)["rows"]
     assert (row["curve"]["step"], row["iqm"]) == ([20], 3)
 

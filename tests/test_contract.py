@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from contract_helpers import MAY_DIFFER, SMALL, differences
+from contract_helpers import SMALL, differences
 from export_helpers import same_answers
 from forgetting_helpers import KINDS, MARKED, ROSTER, SETTINGS, logged_rows, write_csv
 from helpers import TINY, contents, curves, model_bytes, summary
@@ -79,12 +79,7 @@ def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model
     receipt = trl_unlearn.forget(run, "0", retrain=True, **method)
     assert (receipt["forgotten"], receipt["guarantee"]) == (1, "exact")
     if config.method != "noisy":  # That is equal in distribution: see test_coupling.
-        never = train({"exclude_users": ["0"]})
-        if config.method == "bayes":  # It keeps only the last point of each curve.
-            assert all(
-                points[-1][1] == curves(never)[tag][-1][1] for tag, points in curves(run).items()
-            )
-        assert not differences(run, never, MAY_DIFFER + ["events:(train|eval)/"] * bool(method))
+        assert not differences(run, train({"exclude_users": ["0"]}))
         assert model_bytes(run) != model_bytes(first)
     assert trl_unlearn.forget(run, "0")["already_forgotten"] == 1
 
