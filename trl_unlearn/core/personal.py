@@ -79,7 +79,8 @@ def split(model: State) -> tuple[State, State]:
     """Split a model into what may be shown and people's rows, which are empty for most."""
     if not (parts := personal_parts(model)):
         return model, {}
-    places = list(dict.fromkeys(place for own in parts.values() for place in own))
+    # Sorted, since a model that was loaded has its tensors in another order.
+    places = sorted({place for own in parts.values() for place in own})
     values = {".".join(place): _at(model, place) for place in places}
     for place in places:
         model = _with(model, place, ELSEWHERE)
@@ -99,4 +100,6 @@ def _at(state: State, place: Place) -> Any:
 
 def _with(state: State, place: Place, value: Any) -> State:
     first, rest = place[0], place[1:]
-    return state | {first: _with(state[first], rest, value) if rest else value}
+    if rest:
+        return state | {first: _with(state[first], rest, value)}
+    return {key: state[key] for key in state if key != first} | {first: value}
