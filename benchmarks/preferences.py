@@ -1,6 +1,6 @@
 """Held-out accuracy of text reward models on real preferences.
 
-python benchmarks/preferences.py DATA [speed] [defaults] [heads] [lora]
+python benchmarks/preferences.py DATA [speed] [heads] [lora]
 
 DATA has the folders ukpconvarg1 and imdb_counterfactual, with train.jsonl.gz and test.jsonl.gz.
 Run `speed` while nothing else runs.
@@ -103,14 +103,6 @@ def heads(data):
         )
 
 
-def defaults(data):
-    """One run as bundled, with the accuracy that it shows beside the exact one."""
-    with tempfile.TemporaryDirectory() as folder:
-        run = trl_unlearn.train("reward_text", files(data, "ukpconvarg1"), out=folder)
-        exact = trl_unlearn.eval(run)["accuracy"]
-        print(f"reward_text on ukpconvarg1: {last_metrics(run)}. Exact, by vote: {exact:.3f}\n")
-
-
 def lora(data):
     (found,) = metrics(
         "reward_lora", files(data, "ukpconvarg1"), EXACT, {"seeds": [0], "eval.every": 10**6}
@@ -155,4 +147,4 @@ def speed(data):
 
 
 if __name__ == "__main__":
-    run_parts([speed, defaults, heads, lora], sys.argv[2:], Path(sys.argv[1]))
+    run_parts([speed, heads, lora], sys.argv[2:], Path(sys.argv[1]))
