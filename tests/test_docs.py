@@ -17,7 +17,7 @@ from trl_unlearn.api import hands, sweeping, training
 from trl_unlearn.api.chores import attempt
 from trl_unlearn.configs.loading import load_config
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 LOOP = re.compile(r"^for (\w+) in (.*?); do\n(.*?)^done$", re.MULTILINE | re.DOTALL)
 NOT_OURS = {"make", "pip", "ray", "tensorboard", "torchrun"}
