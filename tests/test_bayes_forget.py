@@ -11,6 +11,7 @@ from helpers import TINY, contents, curves, events, model_bytes
 
 import trl_unlearn
 from trl_unlearn import UserError
+from trl_unlearn.api import bayes_audit
 from trl_unlearn.bayes import thresholds, unlearning
 from trl_unlearn.bayes.encoding import Encoder
 from trl_unlearn.rewards.embedding import Embedder
@@ -201,13 +202,20 @@ def test_the_byte_search_would_find_what_is_left(train, tmp_path, monkeypatch, f
     assert traces(run)
 
 
-def test_the_audits_picture_is_private_and_goes_with_the_next_request(train, tmp_path):
+def test_the_audits_picture_is_private_and_goes_with_the_next_request(train, tmp_path, monkeypatch):
+    def noting(models, rows, draw=bayes_audit.side_by_side):
+        titles.append(list(models))
+        return draw(models, rows)
+
+    titles = []
+    monkeypatch.setattr(bayes_audit, "side_by_side", noting)
     run = train(table_config(tmp_path))
     trl_unlearn.forget(run, SOME[1:])
     before = {path: held for path, held in contents(run).items() if "receipts" not in path.parts}
     assert trl_unlearn.audit(run)["runs"][0]["picture"] == str(run / "private" / "audit")
     ((_, picture),) = events(run / "private" / "audit")["audit/predictions"]
-    assert picture.image.width > 2 * picture.image.height
+    assert picture.image.width > picture.image.height
+    assert titles == [["unlearned", "retrained"]]
     assert before.items() <= contents(run).items()
     trl_unlearn.forget(run, MARKED)
     assert not contents(run / "private" / "audit")

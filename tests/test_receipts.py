@@ -166,7 +166,10 @@ def test_a_path_that_names_the_person_goes_and_another_key_is_named(train, tmp_p
     assert any("config's env.id" in each for each in trl_unlearn.forget(run, "Clinic")["outside"])
 
 
-@given(st.from_regex(r"[a-z]{3,8}([-.@_ ][a-z0-9]{1,6}){0,3}", fullmatch=True))
+@given(
+    st.from_regex(r"[a-z]{3,8}([-.@_ ][a-z0-9]{1,6}){0,3}", fullmatch=True)
+    | st.binary().map(lambda text: "a" + hashlib.sha256(text).hexdigest())
+)
 def test_an_id_is_found_as_whole_words(user):
     forgotten = Forgotten().adding([user])
     assert mentions(f"/data/2026_{user.upper()}.v2.csv", forgotten)
@@ -187,3 +190,48 @@ def test_a_killed_add_leaves_no_rows(train, tmp_path, monkeypatch, next_command)
         with pytest.raises(UserError, match="has no"):
             trl_unlearn.forget(run, MARKED)
     assert not traces(run)
+
+
+def test_a_run_inside_the_folder_is_named_and_a_missing_seed_is_refused(train, tmp_path):
+    run = train(settings_of("logged", tmp_path), "seeds=[0,1]")
+    (run / "seed_1").rename(run / "best")
+    with pytest.raises(UserError, match="seed_1 is missing"):
+        trl_unlearn.forget(run, MARKED)
+    shutil.copytree(run / "best", run / "seed_1")
+    outside = trl_unlearn.forget(run, MARKED)["outside"]
+    assert [line for line in outside if "inside" in line] == [
+        "best, another run inside this folder: forget there too"
+    ]
+
+
+def test_a_childs_receipt_counts_the_request_and_its_name_is_not_filed(train, tmp_path):
+    parent = train(settings_of("logged", tmp_path))
+    trl_unlearn.forget(parent, "bob")
+    source = {"env.id": "toys:Clinic", "roster": ROSTER, "transfer.source.run": parent}
+    child = trl_unlearn.train(TINY, source, out=tmp_path / f"for {MARKED}")
+    assert any(child.name in line for line in trl_unlearn.forget(parent, MARKED)["outside"])
+    assert not holding(parent / "receipts", MARKED)
+    trl_unlearn.forget(child, MARKED, retrain=True)
+    assert "People forgotten: 1\n" in (child / "receipts" / "0001.txt").read_text()
+
+
+def test_row_numbers_are_not_carried_over_to_a_changed_file(train, tmp_path):
+    rows = [{key: row[key] for key in row if key != "user_id"} for row in logged_rows()]
+    run = train(settings_of("logged", tmp_path), {"data.path": write_csv(tmp_path / "a.csv", rows)})
+    trl_unlearn.forget(run, 5, by_row=True)
+    assert model_bytes(train(run / "config.yaml")) == model_bytes(run)
+    shifted = [
+        row | {"episode": row["episode"] - (row["episode"] > 5)}
+        for row in rows
+        if row["episode"] != 5
+    ]
+    write_csv(tmp_path / "a.csv", shifted)
+    with pytest.raises(UserError, match="has gained or lost rows since"):
+        train(run / "config.yaml")
+
+
+def test_a_missing_summary_is_named_and_can_be_written_again(train):
+    ((run := train(TINY)) / "summary.json").unlink()
+    with pytest.raises(UserError, match=r"summary\.json is missing"):
+        trl_unlearn.forget(run, "0", retrain=True)
+    assert trl_unlearn.forget(trl_unlearn.resume(run), "0", retrain=True)["forgotten"] == 1

@@ -214,7 +214,7 @@ def test_a_whole_sweep_forgets(command, train, tmp_path, here):
     assert [bool(run["error"]) for run in runs] == [False, False, True, True]
     assert all(traces(folder / name) for name in ("run_0", "run_2"))
     before = contents(folder)
-    with pytest.raises(UserError, match="has no 'nobody'; nothing has changed"):
+    with pytest.raises(UserError, match="have no 'nobody', and 2 more have no checkpoint"):
         trl_unlearn.forget(folder, [MARKED, "nobody"])
     assert contents(folder) == before
 
@@ -255,4 +255,13 @@ def test_a_sweep_asks_before_it_retrains_and_a_failure_stops_no_other(
     assert (status, f"NOT FORGOTTEN in {folder / 'run_0'}" in out) == (1, True)
     assert (bool(traces(folder / "run_0")), bool(traces(folder / "run_1"))) == (True, False)
     assert command("forget", folder, "--user", MARKED, "--retrain")[0] == 0
+    assert not traces(folder)
+
+
+def test_the_runs_that_are_in_a_sweeps_folder_forget(tmp_path, here):
+    folder, settings = tmp_path / "all", settings_of("logged", tmp_path)
+    sweep(settings, grid={"seed": [0, 1]}, out=folder)
+    (folder / "run_1").rename(folder / "best")
+    trl_unlearn.train(settings, out=folder / "later")
+    assert len(trl_unlearn.forget(folder, MARKED)["runs"]) == 3
     assert not traces(folder)

@@ -64,6 +64,8 @@ def audit_bayes(
             result, models = _compare(
                 unlearner, read_fitted(own, unlearner), case, each.unlearning.keep_rows
             )
+            if not case.is_rehearsal:  # It was fitted to people whom the folder has forgotten.
+                del models["full"]
             picture = _draw(own, forgotten, models, case.remaining)
             runs.append({"seed": each.seed} | result | {"picture": picture})
     return {
@@ -172,7 +174,7 @@ def _allowed(kl: dict[str, float]) -> float:
 def _draw(
     folder: RunFolder, forgotten: Forgotten, models: dict[str, Model], rows: Table
 ) -> str | None:
-    """Under `private/`, as the full model shows the erased rows. The next `forget` removes it."""
+    """Write the picture under `private/`, where the next `forget` removes it."""
     if not all(map(is_planar, models.values())):
         return None
     readings = Readings(images={"audit/predictions": side_by_side(models, rows)})

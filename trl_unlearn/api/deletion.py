@@ -39,6 +39,7 @@ class Deletion:
         receipts.all_exact(folder)
         self._folder, self._request = folder, request
         runs, forgotten = seed_folders(folder, config), folder.read_forgotten()
+        self._runs = runs
         self.asked, erased = request.asked, None
         if isinstance(config, BayesConfig):
             from trl_unlearn.api.bayes_requests import read_request
@@ -79,12 +80,23 @@ class Deletion:
             return receipts.earlier_receipt(folder, hashes) | counts
         particulars = Particulars(
             self._request.reference,
+            len(users),
             subjects.meaning,
             subjects.records,
-            [*subjects.unreached, *outside],
+            [*subjects.unreached, *_inner_runs(folder, self._runs), *outside],
         )
         receipt = self._method.without(users, particulars)
         return receipt | counts | {"was_out_of_date": self._is_renewed}
+
+
+def _inner_runs(folder: RunFolder, seeds: Sequence[RunFolder]) -> list[str]:
+    """Name the other runs that were trained or copied into this one's folder."""
+    inner = (RunFolder(path.parent) for path in sorted(folder.path.rglob("config.yaml")))
+    return [
+        f"{run.path.relative_to(folder.path)}, another run inside this folder: forget there too"
+        for run in inner
+        if run not in (folder, *seeds) and run.private.is_dir()
+    ]
 
 
 def require_known(place: object, unknown: frozenset[str]) -> None:

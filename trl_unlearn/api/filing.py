@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,10 @@ OUTSIDE = [
     "backups and other copies of the run, and what the file system keeps of a deleted file",
     "models that were copied by hand, and what a running TensorBoard has read",
 ]
+NAMES_THEM = (
+    "another run whose folder is named after a forgotten person, and this run's note of that "
+    "name: the operator's copy says which"
+)
 # A cost shows when a person came or how many records they had, and a model's hash confirms a
 # guess at those records.
 OPERATORS_ALONE = ("cost", "records", "episodes_replayed", "replaced_model_sha256")
@@ -46,6 +51,7 @@ class Particulars(NamedTuple):
     """What a receipt says of the request, whichever method meets it."""
 
     reference: str | None = None
+    people: int = 0
     meaning: str | None = None
     records: int | None = None
     outside: Sequence[str] = ()
@@ -77,6 +83,7 @@ def file_receipt(
         "version": VERSION,
         "reference": particulars.reference,
         "users": sorted(forgotten.hashes - folder.read_forgotten().hashes),
+        "people": particulars.people,
         "meaning": particulars.meaning,
         "guarantee": "approximate" if "reason" in outcome.claim else "exact",
         **outcome.claim,
@@ -111,11 +118,22 @@ def _stored_part(receipt: State, forgotten: Forgotten, dropped: Collection[str] 
     for key in ("reference", "run"):
         if mentions(stored.get(key) or "", forgotten):
             stored[key] = "(withheld, since it names a forgotten person)"
+    stored["outside"] = [
+        NAMES_THEM if mentions(_path_in(line), forgotten) else line for line in stored["outside"]
+    ]
     if exports := stored.get("exports_to_recall"):
         stored["exports_to_recall"] = [
             each | {"path": without_ids(each["path"], forgotten)} for each in exports
         ]
     return stored
+
+
+def _path_in(line: str) -> str:
+    """Return the path with which a line on another run begins."""
+    found = re.match(
+        r"(.*?)(?:, which was built|, and what this run|, another run| of the same)", line
+    )
+    return found[1] if found else ""
 
 
 def write_receipt(

@@ -24,7 +24,7 @@ def of_bayes(result: Mapping[str, Any]) -> Finding:
     kls = [each["kl"]["unlearned"] for each in result["runs"]]
     done = "The model's predictions were compared with those of one trained without these people"
     # The divergence on the erased rows would tell of them.
-    gap = f"a KL divergence of {max(0, *(kl['remaining'] for kl in kls)):.0e} on the others' rows"
+    gap = f"a KL divergence of {max(0, *(kl['remaining'] for kl in kls)):.1g}, where 0 is identical"
     if result["refuted"]:
         return False, f"FAILED. {done}, and are further from them than the receipt allows: {gap}."
     if all(value <= ROUNDING for kl in kls for value in kl.values()):

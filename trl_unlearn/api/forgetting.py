@@ -67,7 +67,11 @@ def forget(
     are gone or cannot be read. For a sweep, `runs` has each one's receipt, and `failed` the errors.
     """
     sweep = SweepFolder(Path(run).expanduser())
-    runs = [open_run(each.path) for each in sweep.read()[1]] if sweep.exists() else [open_run(run)]
+    runs = (
+        [open_run(each.path) for each in sweep.present_runs()]
+        if sweep.exists()
+        else [open_run(run)]
+    )
     request = DeletionRequest(
         read_users(users, users_file, user_column(runs[0][1])),
         by_row,

@@ -282,13 +282,22 @@ def copy_rewards(sources: Mapping[str, Path], folder: RunFolder) -> None:
         if pays_rewards(key):
             parent, config = open_run(path)
             own, config = only_seed(parent, config), config.for_each_seed()[0]
+            load_state(own.model)  # Damage is named here, and not in the copy.
             folder.make_private()
             folder.parent_copies.mkdir(exist_ok=True)
             shutil.rmtree(folder.parent_copies / key, ignore_errors=True)
             with replacing(folder.parent_copies / key) as staged:
                 (copy := RunFolder(staged)).path.mkdir()
                 shutil.copyfile(own.model, copy.model)
-                write_text(copy.config, to_yaml(config.model_copy(update={"exclude_users": []})))
+                write_text(copy.config, to_yaml(_without_names(config)))
+
+
+def _without_names(config: Config) -> State:
+    """A copy only predicts, so it needs no id and no file's name."""
+    values = config.model_dump() | {"exclude_users": []}
+    data = values.get("data", {})
+    data |= {key: f"the parent's {key}" for key in ("path", "test_path") if data.get(key)}
+    return values
 
 
 def located(config: SomeConfig, folder: RunFolder | None) -> SomeConfig:

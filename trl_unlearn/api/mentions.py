@@ -14,9 +14,8 @@ from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.people import Forgotten
 
 FILE_KEYS = ("path", "test_path", "demonstrations")
-REMOVED_PATH = "path_removed_by_forget"
-# An id is looked for among runs of up to this many words and separators.
-LONGEST_ID = 24
+# In characters. An email address may have 254.
+LONGEST_ID = 256
 
 
 def mentions(text: str, forgotten: Forgotten, *, short_ids: bool = False) -> bool:
@@ -30,17 +29,20 @@ def mentions(text: str, forgotten: Forgotten, *, short_ids: bool = False) -> boo
     phrases = {
         phrase
         for start in range(len(words))
-        for phrase in itertools.accumulate(words[start : start + LONGEST_ID])
+        for phrase in itertools.takewhile(
+            lambda each: len(each) <= LONGEST_ID,
+            itertools.accumulate(words[start : start + LONGEST_ID]),
+        )
         if short_ids or len(phrase) >= (5 if phrase.isdecimal() else 3)
     }
     spellings = {case(each) for each in phrases for case in (str, str.lower, str.upper, str.title)}
     return not forgotten.hashes.isdisjoint(forgotten.hashes_of(spellings))
 
 
-def unnamed(config: Config, forgotten: Forgotten) -> Config:
+def unnamed(config: Config, forgotten: Forgotten, has_copies: bool = True) -> Config:
     """Return the config as a run stores it once it has forgotten these people.
 
-    The run has its own copy of each file, so it does not need a path that names one of them.
+    A run that `has_copies` of its files does not need a path that names one of them.
     """
     if not forgotten.hashes:
         return config
@@ -49,12 +51,12 @@ def unnamed(config: Config, forgotten: Forgotten) -> Config:
     if values.get("roster"):
         values["roster"] = [None if u and u in forgotten else u for u in values["roster"]]
     for key, section, name in _texts(values):
-        if name in FILE_KEYS and ".kwargs." not in key:
+        if has_copies and name in FILE_KEYS and ".kwargs." not in key:
             path, is_batch = PurePath(section[name]), key.startswith("data.added.")
             if mentions(str(path), forgotten) or (
                 is_batch and mentions(path.stem, forgotten, short_ids=True)
             ):
-                section[name] = REMOVED_PATH
+                section[name] = f"{name}_removed_by_forget"
     return config.model_validate(values)
 
 

@@ -12,7 +12,6 @@ WIDTH = 100
 METHODS = {
     "retrain": "The model was trained again from the start, without them.",
     "subtract": "Their records' share was subtracted from the model.",
-    "repair": "The model was fitted again to the remaining records.",
     "reset": "The run had no model yet. Its copies of the data were removed.",
 }
 
@@ -76,13 +75,15 @@ def _wrapped(sentences: Iterable[str], bullet: str = "") -> Iterator[str]:
 
 
 def _particulars(receipt: Receipt) -> Iterator[str]:
-    version = receipt.get("version")
+    version, people = receipt.get("version"), receipt.get("people", len(receipt["users"]))
     entries = {
         "Reference": receipt.get("reference"),
         "Date": receipt.get("date"),
         "Run": receipt.get("run"),
         "Software": version and f"trl_unlearn {version}",
-        "People forgotten": f"{len(receipt['users']):,}",
+        "Rows or episodes forgotten" if receipt.get("meaning") else "People forgotten": (
+            people and f"{people:,}"
+        ),
     }
     yield from (printable(f"  {name}: {value}") for name, value in entries.items() if value)
     yield from _fingerprints("The new model", receipt.get("model_sha256", {}))
@@ -98,7 +99,9 @@ def _result(receipt: Receipt) -> Iterator[str]:
     yield from filter(None, [receipt.get("meaning")])
     if rebuilt_for := receipt.get("rebuilt_for"):
         yield f"This run was rebuilt because people were forgotten in its {', '.join(rebuilt_for)}."
-    yield "These people's records were removed from the run's folder."
+        yield "Any records that those people had here were removed from the run's folder."
+    if receipt.get("people", 1):
+        yield "The records that the request named were removed from the run's folder."
     if receipt["guarantee"] == "exact":
         yield "The deletion is exact: the model keeps nothing that it learned from those records."
         yield f"It is now the model of {receipt['relative_to']}."
@@ -106,8 +109,8 @@ def _result(receipt: Receipt) -> Iterator[str]:
         yield "The deletion is approximate: some trace of those records may be left in the model."
         yield receipt["reason"]
         yield f"It is meant to be close to the model of {receipt['relative_to']}."
-    if method := receipt.get("method"):
-        yield METHODS.get(method, f"Their effect on the model was estimated, by {method}.")
+    if receipt.get("method") in METHODS:
+        yield METHODS[receipt["method"]]
     if receipt.get("equal_bits") and receipt["guarantee"] == "exact":
         yield "Training again on this machine gives this model bit for bit, as `audit` can check."
     elif receipt.get("equal_bits") is False:
@@ -145,8 +148,9 @@ def _for_the_operator(receipt: Receipt) -> Iterator[str]:
         yield f"  Records removed: {receipt['records']:,}"
     if "cost" in receipt:
         yield f"  {_cost(receipt)}"
-    if "lambda" in receipt:
-        yield f"  The method's lambda was {receipt['lambda']:.3g}."
+    if "method" in receipt and "cost" in receipt:
+        at = f", at lambda {receipt['lambda']:.3g}" if "lambda" in receipt else ""
+        yield f"  Method: {receipt['method']}{at}."
     yield from _fingerprints("The replaced model", receipt.get("replaced_model_sha256", {}))
 
 

@@ -38,6 +38,9 @@ class Retraining:
         self._step = min(map(require_as_checkpointed, self._runs, configs))
         if not all(own.checkpoint.exists() for own in self._runs):
             raise UserError(f"{folder.path} has no checkpoint yet: `resume` it first")
+        for own in self._runs:
+            if not own.summary.exists():
+                raise UserError(f"{own.summary} is missing: `resume` writes it again")
         self._renewal = Renewal(folder, config, known)
 
     def knows(self, users: frozenset[str]) -> set[str]:

@@ -39,6 +39,8 @@ def holding(
             _, config = open_run(folder.path)  # Again, now that no one else can change it.
             require_no_links(folder, runs := seed_folders(folder, config))
             for own in runs if config.seeds else ():
+                if folder.summary.exists() and not own.config.exists():
+                    raise UserError(f"{own.path} is missing: move it back, so that it changes too")
                 cleanup.enter_context(own.locked())
             yield folder, config, cleanup
         except BaseException as error:

@@ -6,17 +6,22 @@ from typing import Any
 from trl_unlearn.api.deletion import Deletion, require_known
 from trl_unlearn.api.descendants import relatives
 from trl_unlearn.api.filing import Outcome, Particulars, file_receipt
+from trl_unlearn.api.mentions import unnamed
 from trl_unlearn.api.requests import DeletionRequest
-from trl_unlearn.api.rewriting import holding, rewriting_without
+from trl_unlearn.api.rewriting import holding, rewriting
 from trl_unlearn.api.runs import seed_folders
 from trl_unlearn.api.sweep_plans import SweepFolder
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.core.errors import NeedsConsentError, RunError, UserError
+from trl_unlearn.core.spellings import listed
 from trl_unlearn.training.run_folder import RunFolder
 
 Receipt = dict[str, Any]
 
-OTHER_RUNS = "the sweep's other runs, each of which has a receipt of its own once it has forgotten"
+OTHER_RUNS = (
+    "the sweep's other runs, each of which has a receipt of its own once it has forgotten, and any "
+    "that was moved out of its folder"
+)
 
 
 def forget_in_sweep(
@@ -27,7 +32,7 @@ def forget_in_sweep(
     A run that fails is left as it was, and does not stop the others.
     """
     with RunFolder(sweep.path).locked():
-        runs = sweep.read()[1]
+        runs = sweep.present_runs()
         users = _checked(sweep, runs, request)
         receipts, failed = {}, {}
         for run in runs:
@@ -46,15 +51,17 @@ def forget_in_sweep(
 def siblings_with(folder: RunFolder, users: frozenset[str]) -> list[str]:
     """Name the other runs of this one's sweep that have not forgotten these people."""
     around = RunFolder(folder.path.resolve().parent)
-    others = sorted(around.path.glob("run_[0-9]*/")) if around.is_sweep else []
+    others = (
+        sorted(each.parent for each in around.path.glob("*/config.yaml")) if around.is_sweep else []
+    )
     names = [
         path.name
         for path in others
         if path != folder.path.resolve()
         and not all(map(RunFolder(path).read_forgotten().__contains__, users))
     ]
-    listed = ", ".join(names[:20]) + f" and {len(names) - 20:,} more" * (len(names) > 20)
-    return [f"{listed} of the same sweep: give `forget` the sweep's folder"] * bool(names)
+    shown = ", ".join(names[:20]) + f" and {len(names) - 20:,} more" * (len(names) > 20)
+    return [f"{shown} of the same sweep: give `forget` the sweep's folder"] * bool(names)
 
 
 def _is_started(folder: RunFolder, config: Config) -> bool:
@@ -64,13 +71,21 @@ def _is_started(folder: RunFolder, config: Config) -> bool:
 
 def _checked(sweep: SweepFolder, runs: list[RunFolder], request: DeletionRequest) -> frozenset[str]:
     """Return the request's people, each of whom some run must know, once any price is agreed."""
-    asked, known, prices = set(request.asked), set[str](), []
+    asked, known, prices, unstarted = set(request.asked), set[str](), [], 0
     for run in runs:
         with holding(run.path, "forget") as (folder, config, cleanup):
             if _is_started(folder, config):
                 plan = Deletion(folder, config, request, cleanup)
                 asked, known = asked | plan.asked, known | (plan.asked - plan.unknown)
                 prices += [plan.price] * bool(plan.price and plan.users - plan.unknown)
+            else:
+                unstarted += 1
+    if unstarted and asked - known:
+        raise UserError(
+            f"the runs of {sweep.path} that have trained have no {listed(asked - known)}, and "
+            f"{unstarted:,} more have no checkpoint to look in: continue the sweep first, or take "
+            "these people out of its files; nothing has changed"
+        )
     require_known(sweep.path, frozenset(asked - known))
     if prices and not request.retrain:
         raise NeedsConsentError(
@@ -95,7 +110,8 @@ def _reset(
         {},
         relatives(folder, config),
     )
-    with rewriting_without(folder, config, before.adding(new)) as staged:
-        particulars = Particulars(request.reference, outside=[OTHER_RUNS])
+    forgotten = before.adding(new)
+    with rewriting(folder, unnamed(config, forgotten, has_copies=False), forgotten) as staged:
+        particulars = Particulars(request.reference, len(new), outside=[OTHER_RUNS])
         receipt = file_receipt(folder, staged, outcome, particulars)
     return receipt | counts

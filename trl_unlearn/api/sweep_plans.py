@@ -84,11 +84,19 @@ class SweepFolder:
             finish_deletion(run)
         return keys, runs, began_in if began_in.is_dir() else Path.cwd()
 
+    def present_runs(self) -> list[RunFolder]:
+        """Return the runs that are in the folder, whether or not the grid made them."""
+        read_json(self._plan)
+        if not (runs := [RunFolder(path.parent) for path in self.path.glob("*/config.yaml")]):
+            raise UserError(f"{self.path} is a sweep without its run_ folders")
+        return sorted(runs, key=lambda run: run.path)
+
     def require_same(self, configs: Sequence[Config]) -> None:
         runs = self.read()[1]
         stored = [read_config(run) for run in runs]
         if len(runs) == len(configs):
-            configs = list(map(unnamed, configs, (run.read_forgotten() for run in runs)))
+            forgotten = [run.read_forgotten() for run in runs]
+            configs, stored = (list(map(unnamed, side, forgotten)) for side in (configs, stored))
         ours, theirs = (
             [each.model_dump(exclude=MAY_CHANGE) for each in side] for side in (configs, stored)
         )

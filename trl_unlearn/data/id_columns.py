@@ -22,7 +22,7 @@ LABELS = f"{ID_WORDS}|name|number|num|nr|no|code|key|hash|ref|index|idx|email|lo
 # Matched against a name without its separators, so `UserID` and `user-id` are alike.
 NAMES_A_PERSON = re.compile(
     rf"(?:{ID_WORDS})?(?:crowd|human)?(?:{PEOPLE})|.*(?:{PEOPLE})(?:{LABELS})|{ID_WORDS}|"
-    r"pid|eid|mrn|ssn|nhs(?:number|no)|e?mail(?:address)?|login|who|(?:full|last|sur)?name|"
+    r"pid|eid|mrn|ssn|nhs(?:number|no)|e?mail(?:address)?|(?:tele)?phone(?:number|no)?|login|who|(?:full|last|sur)?name|"
     r".*(?:admission|case|device|encounter|family|household|session|stay|visit)id|"
     r"(?:annotated|created|judged|labell?ed|rated|reviewed|submitted)by"
 )

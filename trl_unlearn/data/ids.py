@@ -79,6 +79,12 @@ def check_exclusions(
             "left out: take the forgotten rows out of the file, and train from a copy of the "
             "config outside that run"
         )
+    if admits.forgotten.rows_left not in (None, sum(map(admits, met))):
+        raise UserError(
+            f"the config's run forgot rows by number, and {source} has gained or lost rows since, "
+            "so the wrong ones could be left out: take the forgotten rows out of the file, and "
+            "train from a copy of the config outside that run"
+        )
     if absent := admits.excluded.difference(met):
         logger.warning("%s has no %.200s of exclude_users", source, sorted(absent))
 
