@@ -52,6 +52,8 @@ class Data(Section):
     """The held-out votes need no protection, so a private run's metrics are exact and free."""
     user_column: str | None = "user_id"
     """The column, or NPZ array, that says who gave each vote. Null says that the file has none."""
+    exact_spelling: bool = False
+    """Ids such as `aB3` and `Ab3` are different people. Without it, `user` privacy refuses them."""
     generate: Generate = Generate()
 
 
@@ -175,8 +177,6 @@ class RewardConfig(RunConfig):
         if privacy.delta == 0 and self.mechanism not in ("none", "randomised_response"):
             raise ValueError("privacy.delta may be 0 only with privacy.unit=label")
         data = self.data
-        if privacy.epsilon and data.test_is_public and data.path and data.path == data.test_path:
-            raise ValueError("data.test_is_public would declare the training file public")
         if privacy.unit == "user" and privacy.epsilon and data.path and data.user_column is None:
             raise ValueError("privacy.unit=user needs ids, and data.user_column=null has none")
         if made_up.env and not self.data.path and (reward.backbone or self.network.hidden):

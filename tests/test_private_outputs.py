@@ -62,7 +62,7 @@ def test_200_votes_by_one_person_weigh_as_one(train, tmp_path, monkeypatch, sett
     # So that both runs get the same noise, the labels draw from another generator.
     monkeypatch.setattr(learner, "Labels", lambda *how: Labels(*how[:3], np.random.default_rng(0)))
     found = []
-    for names in (["Ann"], ["Ann", "ann"] * 100):
+    for names in (["Ann"], ["Ann"] * 200):
         chosen = np.eye(4)[[0] * 300 + [1] * len(names)]
         users = [*map(str, range(300)), *names]
         np.savez(tmp_path / "votes", chosen=chosen, rejected=0 * chosen, user_id=users)

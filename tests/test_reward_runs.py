@@ -167,7 +167,8 @@ def test_excluded_people_are_as_if_not_in_the_file(train, pairs_file, tiny_model
 
 
 def test_a_run_needs_no_file_outside_its_folder(train, pairs_file, tmp_path):
-    held_out = shutil.copy(pairs_file, tmp_path / "held_out.npz")
+    with np.load(pairs_file) as arrays:
+        np.savez(held_out := tmp_path / "held_out.npz", **{key: arrays[key][1:] for key in arrays})
     data = {"data": {"path": pairs_file, "test_path": held_out, "test_is_public": True}}
     run = train("reward_sparse", SMALL, data, callback=stop_at(2))
     pairs_file.unlink()
@@ -203,7 +204,7 @@ def test_the_commands(command, pairs_file):
         ("privacy.delta=0", "may be 0 only with privacy.unit=label"),
         ("privacy.unit=person", "'pair', 'label' or 'user'"),
         ("data.path=pairs.npz data.user_column=null privacy.unit=user", "needs ids"),
-        ("data={path: a.npz, test_path: a.npz, test_is_public: true}", "the training file public"),
+        ("data={path: pairs.npz, test_path: ./pairs.npz, test_is_public: true}", "file public"),
         ("network.hidden=[4]", "only a linear reward can be sparse"),
         ("batch_size=8", "batch_size=null"),
         ("reward.tune=lora", "needs reward.backbone"),

@@ -45,11 +45,11 @@ def run(path: Path, in_json: bool) -> None:
     if summary["method"] == "bayes":
         print(f"The task is {summary['unlearning']['task']}.")
     if "privacy" in summary:
-        if summary["privacy"]["epsilon"] is not None:
-            print("Exact counts, such as of ties and cut texts, are in private/counts.json.")
+        own = RunFolder(path).of_seed(summary["seeds"][0]) if seeds else RunFolder(path)
+        if (exact := own.private / "counts.json").exists():
+            where = exact.relative_to(path).as_posix()
+            print(f"Exact counts, such as of ties and cut texts, are in {where}.")
         _guarantee(summary["privacy"])
-        if seeds and summary["privacy"]["epsilon"] is not None:
-            print("That is for one seed's model. Releasing several spends it once for each.")
     print(f"Curves: tensorboard --logdir {printable(shlex.quote(str(path)))}")
 
 
@@ -67,10 +67,20 @@ def _guarantee(privacy: Mapping[str, Any]) -> None:
     if privacy["epsilon"] is None:
         print("This model is not private.")
         return
-    print(
-        f"Privacy: epsilon {privacy['epsilon']:.4g} and delta {privacy['delta']:.3g} "
-        f"for each {privacy['unit']}."
-    )
+
+    def budget(of: Mapping[str, Any]) -> str:
+        return f"epsilon {of['epsilon']:.4g} and delta {of['delta']:.3g}"
+
+    own = f"{budget(privacy)} for each {privacy['unit']}"
+    if "with_backbones" not in privacy:
+        print(f"Privacy: {own}.")
+    elif whole := privacy["with_backbones"]:
+        print(f"Privacy: {budget(whole)} with its backbone. This run alone spent {own}.")
+    else:
+        print(f"Privacy: none is claimed for anyone in its backbone's data. For others, {own}.")
+    if seeds := privacy.get("all_seeds"):
+        more = ", on top of the backbone" * ("with_backbones" in privacy)
+        print(f"That is for one seed's model. All {seeds['seeds']} spend {budget(seeds)}{more}.")
     if privacy["unit"] != "user":
         print("A person with many votes is not protected at this epsilon.")
     table({"  neighbours": privacy["neighbours"], "  accountant": privacy["accountant"]})

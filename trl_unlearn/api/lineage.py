@@ -196,10 +196,14 @@ def _trace_backbone(config: Config) -> Parent | None:
 
 def privacy_of(own: RunFolder, config: Config, model: State) -> list[Guarantee | None]:
     """List the guarantee of a seed's model, then that of its backbone, and so on."""
-    whole, backbone = parent_run(own) or own, backbone_of(own, config)
-    stated = shippable_model(model).get("privacy")
-    behind = backbone.link.privacy if backbone else []
-    return [guarantee_of(stated, privacy_total(whole)), *behind]
+    whole, stated = parent_run(own) or own, shippable_model(model).get("privacy")
+    return [guarantee_of(stated, privacy_total(whole)), *privacy_behind(own, config)]
+
+
+def privacy_behind(own: RunFolder | None, config: Config) -> list[Guarantee | None]:
+    """List the guarantee of a run's backbone, if we exported it, and so on. None is a new run."""
+    backbone = backbone_of(own, config) if own else _trace_backbone(config)
+    return backbone.link.privacy if backbone else []
 
 
 def trace_runs(config: Config) -> list[Parent]:

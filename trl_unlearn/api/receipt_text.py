@@ -120,11 +120,37 @@ def _result(receipt: Receipt) -> Iterator[str]:
             "one machine and version, or a person was its mentor."
         )
     if privacy := receipt.get("privacy"):
+        yield from _privacy(privacy)
+
+
+def _privacy(privacy: Receipt) -> Iterator[str]:
+    def total(of: Receipt) -> str:
+        return f"epsilon {of['total_epsilon']:.4g} and delta {of['total_delta']:.3g}"
+
+    whose = "This run's own training" if "with_backbones" in privacy else "The new model"
+    before = privacy["fits"] - 1
+    earlier = "the earlier model was" if before == 1 else f"the {before} earlier models were"
+    yield (
+        f"{whose} has a privacy loss (epsilon, where less is safer) of "
+        f"{privacy['epsilon']:.4g} for each {privacy['unit']}."
+    )
+    yield f"If {earlier} released too, that adds up to {total(privacy)}."
+    if whole := privacy.get("with_backbones"):
         yield (
-            f"The new model has a privacy loss (epsilon, where less is safer) of "
-            f"{privacy['epsilon']:.4g} for each {privacy['unit']}. If all {privacy['fits']} fits "
-            f"were released, that adds up to epsilon {privacy['total_epsilon']:.4g} and delta "
-            f"{privacy['total_delta']:.3g}."
+            "It builds on a model that also learned from people's votes (its backbone). With that, "
+            f"the new model has epsilon {whole['epsilon']:.4g}, and with the earlier models of "
+            f"both it adds up to {total(whole)}."
+        )
+    elif "with_backbones" in privacy:
+        yield (
+            "It builds on a model (its backbone) that learned from people's votes without the same "
+            "protection. No privacy is claimed for those people."
+        )
+    if seeds := privacy.get("all_seeds"):
+        yield (
+            f"That is for one seed, and the run has a model for each of {seeds['seeds']}. Together "
+            f"the new ones spend epsilon {seeds['epsilon']:.4g}, and with the earlier ones "
+            f"{total(seeds)}{', on top of the backbone' * ('with_backbones' in privacy)}."
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from trl_unlearn.core.format_1 import privacy as format_1
 from trl_unlearn.core.stored import read_json
+from trl_unlearn.exporting.guarantees import Guarantee, composed, guarantee_of
 from trl_unlearn.training.run_folder import RunFolder
 
 NOT_REPLAYED = (
@@ -59,15 +60,18 @@ def privacy_total(run: RunFolder) -> dict[str, Any] | None:
     return next(filter(None, reversed(totals)), None)
 
 
-def privacy_spent(run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+def privacy_spent(
+    run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any], seeds: int
+) -> dict[str, Any]:
     """Plain composition over every fit so far. `old` and `new` are the last two's statements.
 
-    Each counts for its whole budget, which an unfinished one may yet spend.
+    Each counts for its whole budget, which an unfinished one may yet spend. The figures are for
+    one seed's models, with those for `all_seeds` and `with_backbones` beside them.
     """
     old = format_1.shippable_statement(dict(old))
     first = {"fits": 1, "total_epsilon": old["budget"], "total_delta": old["delta"]}
     so_far = privacy_total(run) or old | first
-    return {
+    spent = {
         "count_is_public": so_far.get("count_is_public", False),  # For any of the fits.
         "unit": new["unit"],
         "epsilon": new["budget"],
@@ -76,6 +80,13 @@ def privacy_spent(run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any]
         "total_epsilon": so_far["total_epsilon"] + new["budget"],
         "total_delta": so_far["total_delta"] + new["delta"],
     }
+    if seeds > 1:
+        summed = ("epsilon", "delta", "total_epsilon", "total_delta")
+        spent["all_seeds"] = {"seeds": seeds} | {key: seeds * spent[key] for key in summed}
+    if behind := [each and Guarantee(**each) for each in new.get("backbones", ())]:
+        whole = composed([guarantee_of(spent, spent), *behind])
+        spent["with_backbones"] = whole and whole.model_dump()
+    return spent
 
 
 def earlier_receipt(run: RunFolder, hashes: Collection[str]) -> dict[str, Any]:

@@ -59,6 +59,7 @@ class Retraining:
             phrase += f", with about {seeds * questions:,.0f} new questions to the mentor"
         if (epsilon := summary.get("privacy", {}).get("budget")) is not None:
             phrase += f", and epsilon {epsilon:g} once more if the present model was released"
+            phrase += f" ({seeds * epsilon:g} for all the seeds)" * (seeds > 1)
         return phrase
 
     def without(self, users: frozenset[str], particulars: Particulars) -> dict[str, Any]:
@@ -97,7 +98,9 @@ class Retraining:
             claim["rebuilt_for"] = renewed
         if summary.get("privacy", {}).get("epsilon") is not None:
             earlier = self._runs[0].read_summary()["privacy"]
-            claim["privacy"] = receipts.privacy_spent(self._folder, earlier, summary["privacy"])
+            claim["privacy"] = receipts.privacy_spent(
+                self._folder, earlier, summary["privacy"], len(self._runs)
+            )
         relative_to = "a run with the same config and seed that they never came to"
         steps = len(self._runs) * summary["step"]
         cost = {"steps": steps, "steps_to_retrain": steps}

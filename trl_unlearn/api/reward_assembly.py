@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from trl_unlearn.api.lineage import privacy_behind
 from trl_unlearn.api.reward_data import find_splits, keep_pairs
 from trl_unlearn.api.reward_inputs import FeatureProblem, Problem
 from trl_unlearn.api.reward_plans import (
@@ -13,6 +14,7 @@ from trl_unlearn.api.reward_plans import (
     keep_plan,
     make_plan,
     protected_unit,
+    require_as_planned,
     stored_plan,
     warn_of_the_plan,
 )
@@ -21,9 +23,9 @@ from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core import seeding
 from trl_unlearn.core.people import Admits
 from trl_unlearn.core.preferences import Preferences
-from trl_unlearn.core.spellings import likeness
 from trl_unlearn.core.state import State
 from trl_unlearn.evaluation.preferences import margins_of, ranking_metrics
+from trl_unlearn.exporting.guarantees import with_backbones
 from trl_unlearn.rewards.held_out import private_metrics
 from trl_unlearn.rewards.job import RewardJob
 from trl_unlearn.rewards.learner import RewardLearner, Tuning
@@ -46,7 +48,10 @@ def assemble_rewards(
     team: Team | None = None,
 ) -> Setup:
     """A mistake in the set-up or the data shows here, before a file is written."""
-    splits = find_splits(config, resumed, admits)
+    if resumed:
+        require_as_planned(resumed, config)
+    found = find_splits(config, resumed, admits)
+    splits = {split: pairs for split, pairs in found.items() if len(pairs)}
     unit = protected_unit(config, splits["train"])
 
     problem: Problem
@@ -73,7 +78,16 @@ def assemble_rewards(
     is_evaluated = "test" in splits and (not plan.is_private or plan.held_out is not None)
     metrics = _evaluator(problem, splits["test"], plan) if is_evaluated else None
     description = {"method": config.method} | problem.description
-    job = RewardJob(learners, metrics, description, _shown_counts(plan, counts))
+    weights = sum(map(torch.numel, learners[0].weights().values()))
+    behind = privacy_behind(resumed, config) if plan.is_private else []
+
+    def statement(step: int) -> State:
+        stated = plan.statement(step)
+        if plan.is_private and not plan.count_is_public:
+            stated["mostly_noise"] = plan.is_mostly_noise(weights)
+        return with_backbones(stated, behind)
+
+    job = RewardJob(learners, metrics, description, _shown_counts(plan, counts), statement)
 
     owes_warning = resumed is None and (team is None or team.leads)
     if owes_warning:
@@ -81,12 +95,12 @@ def assemble_rewards(
 
     def furnish(folder: RunFolder) -> None:
         nonlocal owes_warning
-        keep_pairs(config, splits, folder)
+        keep_pairs(config, found, folder)
         problem.furnish(folder)
         if plan.is_private:
-            keep_plan(plan, counts, folder)
+            keep_plan(plan, config, counts, folder)
             if owes_warning:  # It shows the noisy count, which `resume` must find and not redraw.
-                warn_of_the_plan(plan, sum(map(torch.numel, learners[0].weights().values())))
+                warn_of_the_plan(plan, config, weights)
             owes_warning = False
 
     return Setup(
@@ -146,12 +160,8 @@ def _units(config: RewardConfig, pairs: Preferences, sizes: np.ndarray) -> Units
 
 
 def _people(pairs: Preferences, most_sampled: int | None = None) -> Units:
-    """Ids that may be two spellings of one person are one unit."""
-    numbers: dict[str, int] = {}
-    number_of = {
-        user: numbers.setdefault(likeness(user), len(numbers))
-        for user in dict.fromkeys(pairs.users)
-    }
+    """Make each id a unit. To join two people's would let one move the sum by two clips."""
+    number_of = {user: number for number, user in enumerate(dict.fromkeys(pairs.users))}
     return Units.from_keys(np.array([number_of[user] for user in pairs.users]), most_sampled)
 
 

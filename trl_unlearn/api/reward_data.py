@@ -1,5 +1,6 @@
 """Where a reward run's pairs come from: its own copy, the user's files, or the generator."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import (
     check_exclusions,
     require_ids_in_both_or_neither,
+    require_none_alike,
     require_none_passed_over,
     settle_ids,
 )
@@ -32,7 +34,7 @@ def _path(config: RewardConfig, split: str) -> str | None:
 def find_splits(
     config: RewardConfig, folder: RunFolder | None, admits: Admits
 ) -> dict[str, Preferences]:
-    """Return the `train` pairs and any `test` pairs, with the ids of both files settled."""
+    """Return the `train` pairs and any `test` pairs, which may be empty, with their ids settled."""
     data = config.data
     if folder and (folder.pairs("train").exists() or folder.model.exists()):
         found = {split: find_pairs(config, split, folder, admits) for split in ("train", "test")}
@@ -56,7 +58,32 @@ def find_splits(
     settle_ids(people)
     for path, users in people.items():
         require_none_passed_over(path, users, admits)
-    return {split: _admitted(pairs, split, admits) for split, pairs in splits.items()}
+    admitted = {split: _admitted(pairs, split, admits) for split, pairs in splits.items()}
+    if data.path and config.privacy.epsilon is not None:
+        _require_protectable(config, admitted)
+    return admitted
+
+
+def _require_protectable(config: RewardConfig, splits: dict[str, Preferences]) -> None:
+    """Refuse files of which a private run's claim would be empty or untrue."""
+    data, train, test = config.data, splits["train"], splits.get("test")
+    is_public = data.test_is_public
+    if is_public and test and len(train) <= len(test) and _votes(train) <= _votes(test):
+        raise UserError(
+            f"data.test_is_public would declare the training file public: {data.test_path} has "
+            f"every vote of {data.path}"
+        )
+    if config.privacy.unit in ("auto", "user") and not data.exact_spelling:
+        for split, pairs in splits.items():
+            if split == "train" or not is_public:
+                require_none_alike(_path(config, split), pairs.users)
+
+
+def _votes(pairs: Preferences) -> Counter[tuple[object, object]]:
+    """Count the votes by what they say, whatever their order and whoever gave them."""
+    items = pairs.items
+    keys = items if isinstance(items, list) else [hash(row.tobytes()) for row in items]
+    return Counter((keys[a], keys[b]) for a, b in zip(pairs.chosen, pairs.rejected, strict=True))
 
 
 def find_pairs(
@@ -87,7 +114,7 @@ def _admitted(pairs: Preferences, split: str, admits: Admits) -> Preferences:
     """A held-out row's number is not that of a training row."""
     if (split == "test" and not pairs.is_named) or all(map(admits, set(pairs.owners))):
         return pairs
-    if not len(rest := pairs.only(admits)):
+    if not len(rest := pairs.only(admits)) and split == "train":
         raise UserError(f"no one would be left in the {split} pairs")
     return rest
 

@@ -89,12 +89,11 @@ def evaluate_rewards(
     admits = all_but(config.exclude_users, folder.read_forgotten())
     if data is not None:
         pairs = read_preferences(Path(data).expanduser(), texts=config.reward.backbone is not None)
-    elif (held_out := find_pairs(config, "test", folders[0], admits)) is not None:
+    elif held_out := find_pairs(config, "test", folders[0], admits):
         pairs = held_out
     else:
-        raise UserError(
-            f"{folder.path} had no data.test_path: give a file of preferences with --data"
-        )
+        lack = "had no data.test_path" if held_out is None else "has no held-out votes left"
+        raise UserError(f"{folder.path} {lack}: give a file of preferences with --data")
     runs = []
     for own, own_config in zip(folders, config.for_each_seed(), strict=True):
         rewards = RewardModel(own, resolve_device(config.device)).score(pairs.items)

@@ -5,8 +5,10 @@ import logging
 import math
 from pathlib import Path
 
+from trl_unlearn.api.runs import MAY_CHANGE
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core import seeding
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1 import privacy as format_1
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.state import State, load_state
@@ -16,6 +18,9 @@ from trl_unlearn.rewards.plan import COUNT_SHARE, DEFAULT_DELTA, Plan
 from trl_unlearn.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+# No plan rests on these, so they may be mended in a run that failed before its first checkpoint.
+UNPLANNED = MAY_CHANGE | {"seed": True, "seeds": True, "lr": True, "reward": {"micro_batch"}}
 
 
 def protected_unit(config: RewardConfig, pairs: Preferences) -> str:
@@ -76,27 +81,57 @@ def stored_plan(folder: RunFolder) -> Plan | None:
     return None
 
 
-def keep_plan(plan: Plan, exact_counts: State, folder: RunFolder) -> None:
+def require_as_planned(folder: RunFolder, config: RewardConfig) -> None:
+    """Refuse a config that the stored plan was not made for. A checkpoint has its own check."""
+    if folder.checkpoint.exists() or not _plan_file(folder).exists():
+        return
+    now, then = _settings(config), read_json(_plan_file(folder), settings=dict)["settings"]
+    if changed := [key for key in now if now[key] != then.get(key)]:
+        raise UserError(
+            f"{', '.join(changed)} changed in the config since the privacy of {folder.path} was "
+            "planned: undo that, or train a new run from it"
+        )
+
+
+def _settings(config: RewardConfig) -> State:
+    return config.model_dump(mode="json", exclude=UNPLANNED)
+
+
+def keep_plan(plan: Plan, config: RewardConfig, exact_counts: State, folder: RunFolder) -> None:
     """Store a private run's plan before its first step, and the counts that it may not show."""
     if plan.count_is_public:
         format_1.drop_exact_metrics(folder.checkpoint)
     if not _plan_file(folder).exists():
         write_json(folder.private / "counts.json", exact_counts)
-        write_json(_plan_file(folder), {"plan": dataclasses.asdict(plan)})
+        stored = {"plan": dataclasses.asdict(plan), "settings": _settings(config)}
+        write_json(_plan_file(folder), stored)
 
 
-def warn_of_the_plan(plan: Plan, weights: int) -> None:
+def warn_of_the_plan(plan: Plan, config: RewardConfig, weights: int) -> None:
     """Say if the data is too small or too large for the plan, going by its noisy count alone."""
     units = "people" if plan.unit == "user" else "pairs"
-    if plan.units < (needed := plan.units_needed(weights)):
+    if plan.is_mostly_noise(weights) and plan.units >= plan.units_needed(weights):
+        logger.warning(
+            "batch_size=%d is too small for privacy.epsilon=%g, so the model will be mostly "
+            "noise: there are enough %s, so raise it",
+            *(config.batch_size, plan.budget, units),
+        )
+    elif plan.is_mostly_noise(weights):
         logger.warning(
             "there are too few %s for privacy.epsilon=%g, so the model will be mostly noise: a "
-            "private count finds about %d, and it needs about %d. Add %s, raise epsilon, or train "
-            "fewer weights (reward.sparsity)",
-            *(units, plan.budget, plan.units, needed, units),
+            "private count finds about %d, and it needs about %d%s. Add %s, raise epsilon, or "
+            "train fewer weights (%s)",
+            *(units, plan.budget, plan.units, plan.units_needed(weights)),
+            *(" with batch_size=null" * bool(config.batch_size), units, _sets_the_size(config)),
         )
     if plan.delta * plan.units >= 1:
         logger.warning(
             "privacy.delta=%g is not below 1/%d, so it would allow one %s to be exposed outright",
             *(plan.delta, plan.units, plan.unit),
         )
+
+
+def _sets_the_size(config: RewardConfig) -> str:
+    if config.is_linear:
+        return "reward.sparsity"
+    return "network.hidden" if config.network.hidden else "reward.tune"

@@ -1,5 +1,6 @@
 """Opening a stored run."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -103,6 +104,15 @@ def require_as_checkpointed(folder: RunFolder, config: Config) -> int:
     return int(saved["step"])
 
 
+def _privacy_of_seeds(summaries: list[State]) -> State:
+    """State one model's epsilon, and beside it the sum, since the folder holds them all."""
+    stated = [summary.get("privacy", {}) for summary in summaries]
+    if len(stated) == 1 or any(each.get("epsilon") is None for each in stated):
+        return {}
+    sums = {key: math.fsum(each[key] for each in stated) for key in ("epsilon", "delta")}
+    return {"privacy": stated[0] | {"all_seeds": {"seeds": len(stated)} | sums}}
+
+
 def summarise_seeds(folder: RunFolder, settings: Config) -> None:
     summaries = [own.read_summary() for own in seed_folders(folder, settings)]
     if settings.seeds and all(summaries):
@@ -115,6 +125,7 @@ def summarise_seeds(folder: RunFolder, settings: Config) -> None:
                     for key in ("privacy", "data", "unlearning")
                     if key in summaries[0]
                 },
+                **_privacy_of_seeds(summaries),
                 "step": min(summary["step"] for summary in summaries),
                 "finished": all(summary["finished"] for summary in summaries),
                 "metrics": mean_metrics([summary["metrics"] for summary in summaries]),

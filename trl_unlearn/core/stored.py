@@ -77,6 +77,15 @@ def read_json(
     return stored
 
 
+def is_ours(path: Path) -> bool:
+    """Whether `write_json` wrote this file, and it is as it was written."""
+    try:
+        entries = json.loads(path.read_bytes())
+    except (OSError, RecursionError, ValueError):
+        return False
+    return isinstance(entries, dict) and entries == with_checksum(entries)
+
+
 def file_hash(path: Path) -> str:
     """The SHA-256 of a file, as `sha256sum` prints it."""
     try:

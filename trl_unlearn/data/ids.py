@@ -31,16 +31,31 @@ def check_ids(source: object, users: Collection[str]) -> None:
             source,
             rounded,
         )
+    if alike := _two_alike(users):
+        logger.warning(
+            "%s has ids that differ only in spelling, such as %s: `forget` will ask whether "
+            "they are one person",
+            source,
+            listed(alike),
+        )
+
+
+def _two_alike(users: Collection[str]) -> list[str]:
     firsts: dict[str, str] = {}
     for user in users:
         if (first := firsts.setdefault(likeness(user), user)) != user:
-            logger.warning(
-                "%s has ids that differ only in spelling, such as %s: `forget` will ask whether "
-                "they are one person",
-                source,
-                listed([first, user]),
-            )
-            break
+            return [first, user]
+    return []
+
+
+def require_none_alike(source: object, users: Collection[str]) -> None:
+    """Refuse ids that may be one person or two, since a wrong guess either way doubles a clip."""
+    if alike := _two_alike(users):
+        raise UserError(
+            f"{source} has ids that differ only in spelling, such as {listed(alike)}, and privacy "
+            "for each user needs to know who is who: spell each person's id one way, and set "
+            "data.exact_spelling=true if any that still look alike are different people"
+        )
 
 
 def settle_ids(files: Mapping[str, Collection[str]]) -> None:

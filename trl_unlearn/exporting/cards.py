@@ -16,6 +16,7 @@ from trl_unlearn.exporting.guarantees import (
     composed,
     in_plain_words,
     warning_for,
+    with_backbones,
 )
 from trl_unlearn.exporting.markdown import code, escaped
 
@@ -139,7 +140,7 @@ def _privacy(stated: State | None, history: History) -> str:
         )
         if last.get("count_is_public") and own.unit != "label":
             parts[-1] += " That total is not proved to hide who took part."
-    listed = "\n".join(f"- {each}" for each in stated["not_covered"])
+    listed = "\n".join(f"- {each}" for each in with_backbones(stated, behind)["not_covered"])
     return "\n\n".join([*parts, "Not covered:", listed])
 
 

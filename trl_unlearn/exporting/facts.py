@@ -1,5 +1,6 @@
 """The parts of a card that describe the data, the metrics and the limits on inputs."""
 
+import math
 from collections.abc import Iterator
 
 from trl_unlearn.configs.agents import ActingConfig, AgentConfig
@@ -12,18 +13,35 @@ from trl_unlearn.training.tags import TAGS
 
 SPLITS = {"train": "Trained on", "test": "Held out"}
 ALSO_SHOWN = ("train/accuracy", "train/rmse", "train/return", "mentor/queries", "safety/")
+MOSTLY_NOISE = (
+    "**The model is likely to be mostly noise:** each step had too few {} for its ε, going by the "
+    "count that it shows."
+)
 UNSEEN = "On inputs unlike those that it was trained on, it answers without warning."
 
 
 def describe_data(config: Config, summary: State) -> str:
     """Say what the model learned from, and how much of it. No file is named."""
+    stated = summary.get("privacy", {})
     lines = [
         f"- {SPLITS[split]}: {', '.join(counted)}."
         for split, counts in summary.get("data", {}).items()
         if split in SPLITS and (counted := list(_counts(counts)))
     ]
     text = f"It learned from {'; and from '.join(_sources(config))}."
-    return "\n\n".join(filter(None, [text, "\n".join(lines)]))
+    notes = _notes_on_the_count(stated)
+    return "\n\n".join(filter(None, [text, "\n".join(lines), *notes]))
+
+
+def _notes_on_the_count(stated: State) -> Iterator[str]:
+    if epsilon := stated.get("count_epsilon"):
+        reach = math.ceil(math.log(20) / epsilon)  # Laplace noise passes this one time in 20.
+        yield (
+            "That count has noise added. With 95% confidence, the true one is between "
+            f"{max(1, stated['units'] - reach):,} and {stated['units'] + reach:,}."
+        )
+    if stated.get("mostly_noise"):
+        yield MOSTLY_NOISE.format("people" if stated["unit"] == "user" else "pairs")
 
 
 def _sources(config: Config) -> Iterator[str]:
@@ -72,6 +90,8 @@ def describe_metrics(model: State, summary: State) -> str:
     held_out = stated.get("held_out")
     if held_out == "private":
         text += " Held-out figures have noise added, which ε pays for."
+        if stated["unit"] == "user":
+            text += " They are means over people: each counts once, however many votes they gave."
     elif held_out == "public":
         text += " The held-out votes were declared public, so these figures are exact."
     rows = (f"| `{name}` | {metrics[name]:.4g} | {TAGS[name]} |" for name in names)

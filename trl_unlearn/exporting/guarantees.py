@@ -62,6 +62,27 @@ def composed(chain: Sequence[Guarantee | None]) -> Guarantee | None:
     )
 
 
+def with_backbones(stated: State, behind: Sequence[Guarantee | None]) -> State:
+    """Add to a run's statement what holds once the runs behind its backbone are counted."""
+    if not behind:
+        return stated
+    whole = composed([guarantee_of(stated, None), *behind])
+    if whole:
+        scope = "with_backbones adds the runs behind its backbone"
+        gap = "whatever the first backbone learned before any of these runs"
+    else:
+        scope = "it is only for those who are not in its backbone's data"
+        gap = "anyone in its backbone's data, for whom no privacy is claimed"
+    others = [each for each in stated["not_covered"] if "backbone" not in each]
+    return {
+        "scope": f"epsilon is this run's alone: {scope}",
+        **stated,
+        "backbones": [each and each.model_dump() for each in behind],
+        "with_backbones": whole and whole.model_dump(include={"unit", "epsilon", "delta"}),
+        "not_covered": [*others, gap],
+    }
+
+
 def best_guess(epsilon: float, delta: float) -> float:
     """Bound the chance of telling two neighbouring data sets apart, from even odds."""
     return min(1.0, (1 + delta * math.exp(-epsilon)) / (1 + math.exp(-epsilon)))

@@ -16,7 +16,7 @@ from torch import nn
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing
 from trl_unlearn.core.modules import initialising
-from trl_unlearn.core.stored import FOLDER_CHECKSUMS, seal_folder, verify_folder
+from trl_unlearn.core.stored import FOLDER_CHECKSUMS, is_ours, seal_folder, verify_folder
 from trl_unlearn.rewards.pooling import pool_by_mean
 
 try:
@@ -98,12 +98,14 @@ def _quietly() -> Iterator[None]:
 def load_backbone(source: str | Path) -> Backbone:
     """Load a model by its name or folder. A run's own copy, or an export, is verified first.
 
+    A `Path` is a run's copy. In a folder that the user named, `checksums.json` may be anyone's.
     A model with a one-label head keeps it. Any other gets one that starts at zero.
     """
     name = os.path.expanduser(source)  # noqa: PTH111 (a hub name is not a path)
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise UserError(f"cannot load the backbone {name!r}: there is no such folder")
-    if Path(name).is_dir():
+    marks = (Path(name, each) for each in (FOLDER_CHECKSUMS, "export.json"))
+    if isinstance(source, Path) or any(map(is_ours, marks)):
         verify_folder(Path(name))
     try:
         with _quietly(), initialising(0, "reward model"):

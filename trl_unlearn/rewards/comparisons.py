@@ -36,7 +36,11 @@ class Comparisons(Protocol):
     weights: list[nn.Parameter]
     pairs_per_pass: int
 
-    def margins(self, rows: Array) -> Tensor: ...
+    def margins(self, rows: Array, signs: Tensor | None = None) -> Tensor:
+        """Return chosen less rejected, rounded as if the pairs with a sign of -1 were swapped.
+
+        Under randomised response, even the rounding may depend on the flipped labels alone.
+        """
 
     def sum_of_clipped(self, rows: Array, labels: Labels, units: Units, clip: float) -> Tensor:
         """Sum the units' gradients, flat and in float64. Each is its pairs' mean, cut to `clip`."""
@@ -76,8 +80,8 @@ class LinearComparisons:
             return self.differences, rows
         return self.differences[self._on_device(rows)], np.arange(len(rows))
 
-    def margins(self, rows: Array) -> Tensor:
-        among, places = self._among(rows)
+    def margins(self, rows: Array, signs: Tensor | None = None) -> Tensor:
+        among, places = self._among(rows)  # A swap negates a difference, which is exact.
         return (among @ self.weights[0])[self._on_device(places)]
 
     def sum_of_clipped(self, rows: Array, labels: Labels, units: Units, clip: float) -> Tensor:
@@ -120,10 +124,13 @@ class NetworkComparisons:
         self.pairs_per_pass, self._padded_lengths = min(most_pairs, room), padded_lengths
         self._pairs_held = min(most_pairs * (1 if padded_lengths is None else PASSES_SORTED), room)
 
-    def margins(self, rows: Array) -> Tensor:
-        both = np.concatenate([self._chosen[rows], self._rejected[rows]])
-        rewards: Tensor = self._scorer(self._take(both)).reshape(2, -1)
-        return rewards[0] - rewards[1]
+    def margins(self, rows: Array, signs: Tensor | None = None) -> Tensor:
+        both = np.stack([self._chosen[rows], self._rejected[rows]])
+        if signs is not None:
+            both = np.where(signs.numpy() < 0, both[::-1], both)
+        rewards: Tensor = self._scorer(self._take(both.ravel())).reshape(2, -1)
+        margins = rewards[0] - rewards[1]
+        return margins if signs is None else margins * signs.to(margins.device)
 
     def sum_of_clipped(self, rows: Array, labels: Labels, units: Units, clip: float) -> Tensor:
         total = widened(self.weights[0].new_zeros(self._floats))

@@ -84,7 +84,8 @@ class DenseEstimator:
         rows = self._units.sample(self._plan.sample_rate, generator(self._seed, "batch", step))
         losses = []
         for part in passes(rows, self._comparisons.pairs_per_pass):
-            loss = self._labels.loss_on(part)(self._comparisons.margins(part)).sum()
+            margins = self._comparisons.margins(part, self._labels.signs[part])
+            loss = self._labels.loss_on(part)(margins).sum()
             (loss / self._plan.expected_batch).backward()
             losses.append(loss.detach())
         return float(torch.stack(losses).sum().cpu()) / len(rows) if losses else None

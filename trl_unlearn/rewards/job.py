@@ -16,7 +16,7 @@ class RewardJob:
     """Trains the learners in step.
 
     `held_out` gives a scorer's metrics at a step. `description` goes in the model file, and
-    `counts` in the summary.
+    `counts` in the summary. `statement` gives the claim of privacy at a step, for both.
     """
 
     def __init__(
@@ -25,10 +25,11 @@ class RewardJob:
         held_out: Callable[[Scorer, int], dict[str, float]] | None,
         description: State,
         counts: State,
+        statement: Callable[[int], State],
     ) -> None:
         self.step = 0
         self._learners, self._held_out = learners, held_out
-        self._description, self._counts = description, counts
+        self._description, self._counts, self._statement = description, counts, statement
         self._losses: list[list[float]] = [[] for _ in learners]
 
     def advance(self, limit: int) -> None:
@@ -73,7 +74,7 @@ class RewardJob:
         return self._description | {"step": self.step, "privacy": privacy, "weights": weights}
 
     def facts(self, member: int) -> State:
-        return {"privacy": self._learners[member].plan.statement(self.step), "data": self._counts}
+        return {"privacy": self._statement(self.step), "data": self._counts}
 
     def member_state(self, member: int) -> State:
         return self._learners[member].state() | {"losses": self._losses[member]}

@@ -26,6 +26,7 @@ NOT_COVERED = [
     "tuning, other seeds and other runs on the same data: each spends its own epsilon",
     "whatever a backbone learned before this run",
     "the private/ folder, what `eval` prints, and how long training took",
+    "warnings and errors about the data, which may name ids",
 ]
 NOT_PEOPLE = "people: someone who gave several votes is not protected at this epsilon"
 PUBLIC_HELD_OUT = "the held-out votes, which data.test_is_public declares public"
@@ -141,8 +142,16 @@ class Plan:
             return 1.0
         return 0.5 if step == self.steps else 0.5 / (self.evaluations - 1)
 
+    def is_mostly_noise(self, weights: int) -> bool:
+        return self.units < self._units_to_stand_out(weights)
+
     def units_needed(self, weights: int) -> int:
-        """Roughly the fewest units whose gradient stands out from this noise, on `weights`."""
+        """Roughly the fewest units that this budget can train `weights` on, with all in a step."""
+        whole = dataclasses.replace(self, sample_rate=1.0).calibrated()
+        return whole._units_to_stand_out(weights)
+
+    def _units_to_stand_out(self, weights: int) -> int:
+        """Roughly the fewest units whose gradient stands out from this noise, at this rate."""
         if self.is_pure:  # Its noise averages away with the votes' own.
             return 0
         if self.mechanism == "disjoint_batches":

@@ -14,7 +14,7 @@ TAGS = {
     "eval/value": "Where the task's model is known, a noisy learner's exact expected return",
     "eval/value_share": "A noisy learner's exact expected return over the optimal one",
     "eval/accuracy": "The share of held-out pairs ranked as the vote was, or of held-out rows put "
-    "in their class",
+    "in their class. With noise for each `user`, it is the mean of each person's share",
     "eval/accuracy_noise": "The standard deviation of the noise that keeps `eval/accuracy` private",
     "eval/rmse": "A Bayesian regression's root mean square error on held-out rows",
     "eval/loss": "The mean negated log probability of held-out votes or rows",
