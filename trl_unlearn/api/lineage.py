@@ -298,7 +298,7 @@ def copy_rewards(sources: Mapping[str, Path], folder: RunFolder) -> None:
 
 def _without_names(config: Config) -> State:
     """A copy only predicts, so it needs no id and no file's name."""
-    values = config.model_dump() | {"exclude_users": []}
+    values: State = config.model_dump() | {"exclude_users": []}
     data = values.get("data", {})
     data |= {key: f"the parent's {key}" for key in ("path", "test_path") if data.get(key)}
     return values

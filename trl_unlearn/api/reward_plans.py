@@ -20,7 +20,7 @@ from trl_unlearn.training.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 # No plan rests on these, so they may be mended in a run that failed before its first checkpoint.
-UNPLANNED = MAY_CHANGE | {"seed": True, "seeds": True, "lr": True, "reward": {"micro_batch"}}
+UNPLANNED: State = MAY_CHANGE | {"seed": True, "seeds": True, "lr": True, "reward": {"micro_batch"}}
 
 
 def protected_unit(config: RewardConfig, pairs: Preferences) -> str:
