@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import trl_unlearn
 from trl_unlearn import UserError
-from trl_unlearn.api import receipts, unlearning
+from trl_unlearn.api import filing, unlearning
 from trl_unlearn.core.spaces import ObservationCodec, describe
 from trl_unlearn.envs import RandomRewardGrid
 from trl_unlearn.envs.models import known_model
@@ -134,7 +134,7 @@ def test_a_deletion_that_is_run_again_tosses_the_same_coins(train, monkeypatch):
         unlearning, "_coins", lambda *how: tossed.append(coins(*how).random()) or coins(*how)
     )
     with monkeypatch.context() as failing:
-        failing.setattr(receipts, "write_receipt", None)
+        failing.setattr(filing, "write_receipt", None)
         with pytest.raises(TypeError):
             trl_unlearn.forget(run, MARKED)
     trl_unlearn.forget(run, MARKED)

@@ -215,18 +215,11 @@ def test_a_childs_receipt_counts_the_request_and_its_name_is_not_filed(train, tm
     assert "People forgotten: 1\n" in (child / "receipts" / "0001.txt").read_text()
 
 
-def test_row_numbers_are_not_carried_over_to_a_changed_file(train, tmp_path):
+def test_row_numbers_are_not_carried_over_to_a_file_that_may_have_changed(train, tmp_path):
     rows = [{key: row[key] for key in row if key != "user_id"} for row in logged_rows()]
     run = train(settings_of("logged", tmp_path), {"data.path": write_csv(tmp_path / "a.csv", rows)})
     trl_unlearn.forget(run, 5, by_row=True)
-    assert model_bytes(train(run / "config.yaml")) == model_bytes(run)
-    shifted = [
-        row | {"episode": row["episode"] - (row["episode"] > 5)}
-        for row in rows
-        if row["episode"] != 5
-    ]
-    write_csv(tmp_path / "a.csv", shifted)
-    with pytest.raises(UserError, match="has gained or lost rows since"):
+    with pytest.raises(UserError, match="forgot rows by number"):
         train(run / "config.yaml")
 
 

@@ -263,5 +263,12 @@ def test_the_runs_that_are_in_a_sweeps_folder_forget(tmp_path, here):
     sweep(settings, grid={"seed": [0, 1]}, out=folder)
     (folder / "run_1").rename(folder / "best")
     trl_unlearn.train(settings, out=folder / "later")
+    (folder / "run_0-export").mkdir()
+    for name in ("config.yaml", "model.safetensors"):
+        (folder / "run_0-export" / name).touch()
+    (folder / "best" / "config.yaml").rename(tmp_path / "config.yaml")
+    with pytest.raises(UserError, match="best is not a run folder"):
+        trl_unlearn.forget(folder, MARKED)
+    (tmp_path / "config.yaml").rename(folder / "best" / "config.yaml")
     assert len(trl_unlearn.forget(folder, MARKED)["runs"]) == 3
     assert not traces(folder)

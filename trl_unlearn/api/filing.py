@@ -130,9 +130,7 @@ def _stored_part(receipt: State, forgotten: Forgotten, dropped: Collection[str] 
 
 def _path_in(line: str) -> str:
     """Return the path with which a line on another run begins."""
-    found = re.match(
-        r"(.*?)(?:, which was built|, and what this run|, another run| of the same)", line
-    )
+    found = re.match(r"(.*?)(?:, which |, and what this run|, another run| of the same)", line)
     return found[1] if found else ""
 
 

@@ -99,7 +99,8 @@ def _result(receipt: Receipt) -> Iterator[str]:
     yield from filter(None, [receipt.get("meaning")])
     if rebuilt_for := receipt.get("rebuilt_for"):
         yield f"This run was rebuilt because people were forgotten in its {', '.join(rebuilt_for)}."
-        yield "Any records that those people had here were removed from the run's folder."
+        if len(receipt["users"]) > receipt.get("people", 0):
+            yield "Any records that it had under those people's ids were removed from its folder."
     if receipt.get("people", 1):
         yield "The records that the request named were removed from the run's folder."
     if receipt["guarantee"] == "exact":

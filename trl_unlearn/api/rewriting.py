@@ -40,7 +40,9 @@ def holding(
             require_no_links(folder, runs := seed_folders(folder, config))
             for own in runs if config.seeds else ():
                 if folder.summary.exists() and not own.config.exists():
-                    raise UserError(f"{own.path} is missing: move it back, so that it changes too")
+                    raise UserError(
+                        f"{own.path} is missing: move it back, or `resume` trains it again"
+                    )
                 cleanup.enter_context(own.locked())
             yield folder, config, cleanup
         except BaseException as error:

@@ -50,15 +50,14 @@ def forget_in_sweep(
 
 def siblings_with(folder: RunFolder, users: frozenset[str]) -> list[str]:
     """Name the other runs of this one's sweep that have not forgotten these people."""
-    around = RunFolder(folder.path.resolve().parent)
+    own = RunFolder(folder.path.resolve())
     others = (
-        sorted(each.parent for each in around.path.glob("*/config.yaml")) if around.is_sweep else []
+        SweepFolder(own.path.parent).present_runs() if RunFolder(own.path.parent).is_sweep else []
     )
     names = [
-        path.name
-        for path in others
-        if path != folder.path.resolve()
-        and not all(map(RunFolder(path).read_forgotten().__contains__, users))
+        run.path.name
+        for run in others
+        if run != own and not all(map(run.read_forgotten().__contains__, users))
     ]
     shown = ", ".join(names[:20]) + f" and {len(names) - 20:,} more" * (len(names) > 20)
     return [f"{shown} of the same sweep: give `forget` the sweep's folder"] * bool(names)
@@ -83,8 +82,8 @@ def _checked(sweep: SweepFolder, runs: list[RunFolder], request: DeletionRequest
     if unstarted and asked - known:
         raise UserError(
             f"the runs of {sweep.path} that have trained have no {listed(asked - known)}, and "
-            f"{unstarted:,} more have no checkpoint to look in: continue the sweep first, or take "
-            "these people out of its files; nothing has changed"
+            f"{unstarted:,} more have no checkpoint to look in: continue the sweep first, or "
+            "delete those runs; nothing has changed"
         )
     require_known(sweep.path, frozenset(asked - known))
     if prices and not request.retrain:

@@ -86,10 +86,18 @@ class SweepFolder:
 
     def present_runs(self) -> list[RunFolder]:
         """Return the runs that are in the folder, whether or not the grid made them."""
-        read_json(self._plan)
-        if not (runs := [RunFolder(path.parent) for path in self.path.glob("*/config.yaml")]):
+        inside = map(RunFolder, sorted(self.path.glob("*/")))
+        # An export may have a config too, but it has a model and no summary.
+        runs = [
+            run
+            for run in inside
+            if run.private.exists()
+            or run.summary.exists()
+            or (run.config.exists() and not run.model.exists())
+        ]
+        if not runs:
             raise UserError(f"{self.path} is a sweep without its run_ folders")
-        return sorted(runs, key=lambda run: run.path)
+        return runs
 
     def require_same(self, configs: Sequence[Config]) -> None:
         runs = self.read()[1]

@@ -187,11 +187,8 @@ def carried_over(folder: RunFolder) -> Forgotten:
     forgotten = folder.read_forgotten()
     if not (forgotten.hashes and folder.model.exists()):
         return forgotten
-    _, config = open_run(folder.path)
-    if (has_ids := _has_ids(folder, config)) is not False:
-        return replace(forgotten, are_rows=False if has_ids else None)
-    held = next(holdings(seed_folders(folder, config)[0], config, frozenset()))
-    return replace(forgotten, are_rows=True, rows_left=len(held.records))
+    has_ids = _has_ids(*open_run(folder.path))
+    return replace(forgotten, are_rows=None if has_ids is None else not has_ids)
 
 
 def holds_another_spelling(folder: RunFolder, config: Config, forgotten: Forgotten) -> bool:

@@ -48,8 +48,7 @@ class Forgotten:
 
     Some hashes may be under `other_keys`, those of the runs that this one was rebuilt for.
     `likenesses` are hashes of what an id shares with its other spellings, where that is not the id.
-    `are_rows` tells a new run that takes them over whether they are row numbers, and `rows_left`
-    how many others their file had. Neither is stored.
+    `are_rows` tells a new run that takes them over whether they are row numbers. It is not stored.
     """
 
     key: str = field(default_factory=lambda: secrets.token_hex(32))
@@ -57,7 +56,6 @@ class Forgotten:
     other_keys: frozenset[str] = frozenset()
     likenesses: frozenset[str] = frozenset()
     are_rows: bool | None = None
-    rows_left: int | None = None
 
     def hashes_of(self, users: Collection[str]) -> set[str]:
         return {_keyed(key, user) for key in (self.key, *self.other_keys) for user in users}

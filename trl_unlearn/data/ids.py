@@ -87,18 +87,16 @@ def check_exclusions(
             "they belong to: set data.user_column to the column of ids, or to null if numbers "
             "are meant"
         )
-    if admits.forgotten.are_rows == is_named:
-        forgot, has = ("rows by number", "ids") if is_named else ("people by id", "no ids")
-        raise UserError(
-            f"the config's run forgot {forgot} and {source} has {has}, so the wrong rows would be "
-            "left out: take the forgotten rows out of the file, and train from a copy of the "
-            "config outside that run"
+    # Nothing is kept that could show a numbered row to be the one that was forgotten.
+    if admits.forgotten.are_rows in (True, is_named):
+        why = (
+            "rows by number"
+            if admits.forgotten.are_rows
+            else f"people by id, and {source} has none"
         )
-    if admits.forgotten.rows_left not in (None, sum(map(admits, met))):
         raise UserError(
-            f"the config's run forgot rows by number, and {source} has gained or lost rows since, "
-            "so the wrong ones could be left out: take the forgotten rows out of the file, and "
-            "train from a copy of the config outside that run"
+            f"the config's run forgot {why}, so the wrong rows could be left out: take the "
+            "forgotten rows out of the file, and train from a copy of the config outside that run"
         )
     if absent := admits.excluded.difference(met):
         logger.warning("%s has no %.200s of exclude_users", source, sorted(absent))

@@ -23,6 +23,7 @@ NOT_COVERED = [
     "tuning, other seeds and other runs on the same data: each spends its own epsilon",
     "whatever a backbone learned before this run",
     "the private/ folder, what `eval` prints, and how long training took",
+    "warnings and errors about the data, which may name ids",
 ]
 NOT_PEOPLE = "people: someone who gave several votes is not protected at this epsilon"
 
