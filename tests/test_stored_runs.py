@@ -9,6 +9,7 @@ from forgetting_helpers import MARKED, traces, write_csv
 from helpers import TESTS, curves, summary
 
 import trl_unlearn
+from trl_unlearn.api.runs import open_run
 from trl_unlearn.configs.loading import METHODS
 
 
@@ -134,3 +135,32 @@ def test_a_chain_of_format_1_keeps_its_links_and_its_privacy_account(stored):
     receipt = trl_unlearn.forget(chain / "reward", "1", retrain=True, rebuild=True)
     assert receipt["privacy"]["total_epsilon"] == 6
     assert list(receipt["rebuilt"]) == [str(chain / "agent")]
+
+
+def test_a_run_of_format_2_keeps_its_receipt_and_its_exclusions(stored):
+    run = stored("format_2_logged")
+    q_values = trl_unlearn.load(run).q_values([0.2, 0.6])
+    assert q_values == pytest.approx([-0.144905, -0.485022], abs=1e-5)
+    assert open_run(run)[1].exclude_users == ["hal"]
+    receipt = trl_unlearn.forget(run, ["bob", MARKED])
+    assert (receipt["guarantee"], receipt["already_forgotten"]) == ("exact", 1)
+    assert "Reference: R-1" in (run / "receipts" / "0001.txt").read_text()
+    assert not traces(run)
+
+
+def test_a_model_of_format_2_with_private_rows_acts_resumes_and_forgets(stored):
+    run = stored("format_2_kernel")
+    q_values = trl_unlearn.load(run).q_values([0.2, 0.6])
+    assert q_values == pytest.approx([2.426436, 0.736573], abs=1e-5)
+    assert summary(trl_unlearn.resume(run))["finished"]
+    assert trl_unlearn.forget(run, MARKED, retrain=True)["guarantee"] == "exact"
+    assert not traces(run)
+
+
+def test_a_reward_model_of_format_2_keeps_its_noisy_count(stored):
+    run = stored("format_2_reward")
+    rewards = trl_unlearn.load(run).score(np.eye(3))
+    assert rewards == pytest.approx([0.031618, 0.034871, -0.034857], abs=1e-5)
+    before, after = summary(run)["privacy"], summary(trl_unlearn.resume(run))["privacy"]
+    assert (after["units"], after["noise"]) == (before["units"], before["noise"])
+    assert trl_unlearn.forget(run, MARKED, retrain=True)["privacy"]["fits"] == 2
