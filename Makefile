@@ -5,14 +5,17 @@ BIN := $(VENV)/bin
 # pip would take minutes to compile modules that are never imported. Python caches the others.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs benchmarks
+.PHONY: demo test test-slow lint docs benchmarks
 
 demo: $(VENV)/.has-base
 	$(BIN)/python examples/demo.py
 
 # One thread each, or the two workers' libraries would contend for the cores.
 test: $(VENV)/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/.has-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

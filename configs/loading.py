@@ -1,5 +1,6 @@
 """Reads a config and its overrides, and says in one line what is wrong with them."""
 
+import functools
 import io
 import os
 import re
@@ -91,6 +92,13 @@ def schema_keys(section: type[Section], prefix: str = "") -> dict[str, bool]:
     return keys
 
 
+@functools.cache
+def _sections() -> frozenset[str]:
+    """Return the keys that hold more keys, in any method."""
+    schemas = map(schema_keys, METHODS.values())
+    return frozenset(key for keys in schemas for key, holds in keys.items() if holds)
+
+
 def find_config(source: str | os.PathLike[str]) -> Path:
     names = bundled()
     if isinstance(source, str) and source in names:
@@ -130,6 +138,12 @@ def _parsing(what: object, text: bytes = b"") -> Iterator[None]:
 def _read(path: Path) -> Mapping[Any, Any]:
     with _parsing(path), path.open("rb") as file:
         content = file.read(limits.MAX_BYTES + 1)
+    return _parse(path, content)
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(path: Path, content: bytes) -> Mapping[Any, Any]:
+    """Parse a config's YAML. A command reads the same one many times, and copies what it takes."""
     with _parsing(path, content):
         limits.require_within_limits(content)
         # Not resolved: `${...}` stays text, and cannot read the environment's variables.
@@ -156,12 +170,9 @@ def _as_typed(parsed: Any, typed: Any) -> Any:
 def _assignments(layer: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Sections are merged key by key. Any other value, `kwargs` included, replaces the old."""
     if isinstance(layer, Mapping):
-        sections = {
-            key for each in METHODS.values() for key, holds in schema_keys(each).items() if holds
-        }
         for name, value in layer.items():
             key = f"{prefix}{name}"
-            if key in sections and isinstance(value, Mapping):
+            if key in _sections() and isinstance(value, Mapping):
                 yield from _assignments(value, key + ".")
             else:
                 yield key, _plain(value, key, key.count(".") + 1)

@@ -226,7 +226,7 @@ def test_the_commands_print_what_a_user_needs(command):
     assert "The task is classification" in command("train", "bayes_logistic", "--out", "run")[1]
     assert "A rehearsal" in command("audit", "run")[1]
     assert (
-        "lambda was 0.01"
+        "Method: eubo, at lambda 0.01."
         in command(
             "forget", "run", *(f"--user={at}" for at in range(40)), "--method=EUBO", "--lambda=0.01"
         )[1]

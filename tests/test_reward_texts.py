@@ -254,7 +254,11 @@ def test_a_new_process_gives_the_same_scores_and_an_export_trains_on(train, tiny
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("reward_text", []), ("reward_lora", ["steps=4", "batch_size=64"])]
+    ("name", "settings"),
+    [
+        ("reward_text", []),
+        pytest.param("reward_lora", ["steps=4", "batch_size=64"], marks=pytest.mark.slow),
+    ],
 )
 def test_the_bundled_configs_on_their_real_model(train, name, settings):
     backbone = "sentence-transformers/all-MiniLM-L6-v2"

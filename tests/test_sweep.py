@@ -196,6 +196,7 @@ def ray_address(monkeypatch):
             print(cluster.communicate(timeout=120)[1])
 
 
+@pytest.mark.slow
 def test_ray_loses_a_worker_and_gives_the_local_results(train, tmp_path, ray_address):
     config = saved(tmp_path / "shards.yaml", SETTINGS["sharded"] | doomed(tmp_path))
     arguments = ["sweep", config, "--grid", "lr=[0.01,0.001]", "--spread-shards", "--out", "all"]

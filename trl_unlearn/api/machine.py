@@ -1,5 +1,6 @@
 """The device, its memory, and the CPU's threads."""
 
+import functools
 import os
 import platform
 from collections.abc import Iterator
@@ -11,6 +12,9 @@ import torch
 from trl_unlearn.configs.agents import Speed
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.version import VERSION
+
+# Each look-up searches the import path.
+_version = functools.cache(metadata.version)
 
 
 def resolve_device(name: str) -> torch.device:
@@ -58,4 +62,4 @@ def using_threads(count: int | None) -> Iterator[None]:
 def library_versions(*more: str) -> dict[str, str]:
     libraries = ("torch", "tensordict", "gymnasium", "numpy", *more)
     own = {"trl_unlearn": VERSION, "python": platform.python_version()}
-    return own | {name: metadata.version(name) for name in libraries}
+    return own | {name: _version(name) for name in libraries}
