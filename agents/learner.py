@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from trl_unlearn.agents.networks import QNetwork, of_expert
-from trl_unlearn.agents.optimiser import MemberAdam
+from trl_unlearn.agents.nn.networks import QNetwork, of_expert
+from trl_unlearn.agents.nn.optimiser import MemberAdam
 from trl_unlearn.agents.targets import Minibatch, TargetNetwork
 from trl_unlearn.core.graphs import Graphed
 from trl_unlearn.core.interfaces import Array

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_unlearn.agents.features import Features
-from trl_unlearn.agents.gate import GatedPolicy
-from trl_unlearn.agents.members import MemberMlp, padded
-from trl_unlearn.agents.networks import QNetwork
-from trl_unlearn.agents.passes import Pass
+from trl_unlearn.agents.mentor.gate import GatedPolicy
+from trl_unlearn.agents.nn.ensemble import MemberMlp, padded
+from trl_unlearn.agents.nn.features import Features
+from trl_unlearn.agents.nn.manual_backward import Pass
+from trl_unlearn.agents.nn.networks import QNetwork
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import ASK, Array, Policy
 from trl_unlearn.core.spaces import Codecs, ObservationCodec

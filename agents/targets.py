@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trl_unlearn.agents.members import padded
-from trl_unlearn.agents.networks import QNetwork
+from trl_unlearn.agents.nn.ensemble import padded
+from trl_unlearn.agents.nn.networks import QNetwork
 from trl_unlearn.core.records import Batch
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.ops.bellman import double_q_value, td_target

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trl_unlearn.api.bayes_data import Source
-from trl_unlearn.api.bayes_plans import plan
-from trl_unlearn.api.provided import Provided
 from trl_unlearn.bayes.unlearning import Unlearner
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.table import Table, plain_table, sample_of
+from trl_unlearn.methods.bayes.data import RowReader
+from trl_unlearn.methods.bayes.specs import plan
+from trl_unlearn.methods.user_objects import UserObjects
 
 CPU = torch.device("cpu")
 # Site removal's caution was set on the erased sets 0 to 199.
@@ -64,9 +64,9 @@ class Case:
 
 def _case(erased_rows, config, *overrides, change=lambda table: table):
     settings = load_config(config, *overrides)
-    source = Source(settings, CPU, None)
+    source = RowReader(settings, CPU, None)
     table = source.ready(change(source.split("train")))
-    return Case(plan(settings, Provided(), CPU), table, erased_rows)
+    return Case(plan(settings, UserObjects(), CPU), table, erased_rows)
 
 
 def _some_flights(table):

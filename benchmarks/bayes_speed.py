@@ -15,10 +15,10 @@ from bayes_cases import BANKNOTE, CPU, FLIGHTS, KINDS, SEEDS, Case, case
 from common import measured_command, print_table, timed
 
 import trl_unlearn
-from trl_unlearn.api.bayes_plans import plan
-from trl_unlearn.api.provided import Provided
 from trl_unlearn.configs.loading import load_config, to_yaml
-from trl_unlearn.data.features import Layout, read_features
+from trl_unlearn.data.features import ColumnLayout, read_features
+from trl_unlearn.methods.bayes.specs import plan
+from trl_unlearn.methods.user_objects import UserObjects
 
 INDUCING = 512
 # Where each column lies, from the data's description and not from its rows.
@@ -75,14 +75,14 @@ def flights(data, folder):
     (folder / "flights.yaml").write_text(to_yaml(load_config(config)))
     full, run, refit = folder / "full", folder / "run", folder / "refit"
     _, train_seconds, train_peak = measured_command("train", folder / "flights.yaml", "--out", full)
-    table = read_features(data / FLIGHTS, Layout("arr_delay"))
+    table = read_features(data / FLIGHTS, ColumnLayout("arr_delay"))
     erasing, features = (
         Case(None, table, len(table) // 20),
         np.stack(list(table.columns.values()), 1),
     )
 
     unlearner, (erased, remaining) = (
-        plan(load_config(config), Provided(), CPU),
+        plan(load_config(config), UserObjects(), CPU),
         erasing.split("random", SEEDS[0]),
     )
     seconds = timed(unlearner.without, unlearner.train(table), erased, remaining)[1]

@@ -16,8 +16,8 @@ from common import digest, kept, print_table, run_parts, with_interval
 from scipy.special import softmax
 
 import trl_unlearn
-from trl_unlearn.agents.imitation import Imitator, Practice
-from trl_unlearn.agents.networks import build_q_network
+from trl_unlearn.agents.mentor.imitation import Imitator, Practice
+from trl_unlearn.agents.nn.networks import build_q_network
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.answers import Answers

@@ -10,9 +10,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 from common import ROOT, half_width, kept_run, last_metrics, print_table, run_parts
 
-from trl_unlearn.agents.gate import Gate
-from trl_unlearn.api.models import read_whole_model
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.agents.mentor.gate import Gate
+from trl_unlearn.methods.rl.networks import read_whole_model
+from trl_unlearn.store.run_folder import RunFolder
 
 LENGTHS, DIMS, SEEDS = [500, 2_000, 8_000, 32_000], (1, 2, 4), list(range(10))
 TAGS = {"regret": "mentor/regret", "queries": "mentor/queries", "falls": "safety/catastrophes"}

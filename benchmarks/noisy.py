@@ -24,10 +24,10 @@ from common import (
 )
 
 import trl_unlearn
-from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.runs import open_run
-from trl_unlearn.api.unlearning import open_revision
 from trl_unlearn.core.people import Forgotten
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.opening import open_run
+from trl_unlearn.unlearning.by_method import open_revision
 
 RHOS, DELETIONS, TUNING_SEED = (0.01, 0.03, 0.1, 0.3, 0.6), 400, 100
 BONUSES = [f"planner.sampling_bonus={each} planner.noise_bonus={each}" for each in (1, 0.3, 3)]
@@ -46,7 +46,7 @@ def mean_deletion(run):
     """The share of episodes to play again. Each person is deleted from the same state."""
     folder, config = open_run(run)
     with ExitStack() as cleanup:
-        learner = open_revision(config, folder, Provided(), Forgotten(), None, cleanup)._learner
+        learner = open_revision(config, folder, UserObjects(), Forgotten(), None, cleanup)._learner
     rng, leaf, shares = np.random.default_rng(0), learner.tuning.leaf, []
     for number in range(1, len(learner.sums.nodes) + 1):
         learner.sums._leaf(number)

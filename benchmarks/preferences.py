@@ -26,10 +26,10 @@ from common import (
 )
 
 import trl_unlearn
-from trl_unlearn.api.machine import resolve_device
-from trl_unlearn.api.reward_assembly import assemble_rewards
 from trl_unlearn.configs.loading import load_config
+from trl_unlearn.methods.reward.building import assemble_rewards
 from trl_unlearn.rewards.scorers import Inputs
+from trl_unlearn.training.devices import resolve_device
 
 SEEDS, EPSILONS = list(range(5)), (0.5, 2, 8)
 EXACT = {"data.test_is_public": True}

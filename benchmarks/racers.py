@@ -14,7 +14,7 @@ def ours(width, seeds, steps, folder, *overrides):
     """Building, checkpoints and summaries are inside `train`, and so count against us."""
     import torch
 
-    import trl_unlearn.api.assembly  # noqa: F401
+    import trl_unlearn.methods.rl.online  # noqa: F401
     from trl_unlearn import train
 
     settings = {

@@ -12,7 +12,7 @@ from common import kept, print_table, with_interval
 
 import trl_unlearn
 from trl_unlearn.core.state import load_state, save_state
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.store.run_folder import RunFolder
 
 SEEDS = {"CartPole-v1": range(10), "Acrobot-v1": range(5)}
 KEYS = {

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from common import ROOT, digest, kept, print_table, with_interval
 
-from trl_unlearn.api.reward_assembly import tuning
-from trl_unlearn.api.reward_plans import make_plan
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.data.generated import feature_preferences, true_weights
-from trl_unlearn.rewards.comparisons import LinearComparisons, differences
+from trl_unlearn.methods.reward.building import tuning
+from trl_unlearn.methods.reward.plans import make_plan
+from trl_unlearn.privacy.pair_gradients import LinearComparisons, differences
+from trl_unlearn.privacy.units import PrivacyUnits
 from trl_unlearn.rewards.learner import RewardLearner
 from trl_unlearn.rewards.scorers import feature_scorer
-from trl_unlearn.rewards.units import Units
 
 TUNING_SEEDS, REPORTED_SEEDS, SWEEP_SEEDS = [100], range(10), range(5)
 
@@ -87,7 +87,7 @@ def squared_error(point, settings, seed):
         scorer = feature_scorer(point.d, [], seed)
         comparisons, units = (
             LinearComparisons(scorer.head, features),
-            Units.from_keys(np.arange(point.n)),
+            PrivacyUnits.from_keys(np.arange(point.n)),
         )
         learner = RewardLearner(plan, scorer, comparisons, units, tuning(config, seed))
         for step in range(plan.steps):

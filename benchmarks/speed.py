@@ -13,12 +13,12 @@ import torch
 from common import print_table, timed
 from racers import race
 
-from trl_unlearn.api.learners import build_learner
-from trl_unlearn.api.models import build_network, describe_model
-from trl_unlearn.api.provided import Provided
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.records import Batch, Weighted
 from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.methods.off_policy.dqn import build_learner
+from trl_unlearn.methods.rl.networks import build_network, describe_model
+from trl_unlearn.methods.user_objects import UserObjects
 
 REPEATS, BATCH, UPDATES_PER_STEP = 3, 64, 0.5
 
@@ -51,7 +51,7 @@ def update_seconds(width):
             "dqn_cartpole", {"network.hidden": [width] * 2, "transfer": transfer | source}
         )
         description = describe_model(config, Codecs.from_description(spaces))
-        learner = build_learner(config, build_network(description, [0], Provided()))
+        learner = build_learner(config, build_network(description, [0], UserObjects()))
         sources = [Weighted(rows)] if transfer else []
         bursts.append(lambda learner=learner, sources=sources: learner.update(rows, sources, 16))
     times = [[timed(burst)[1] / 16 for burst in bursts] for _ in range(60)]

@@ -5,32 +5,32 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from trl_unlearn.configs.common import (
-    Checkpoint,
+    CheckpointSection,
     Count,
     Fraction,
     Kwargs,
-    Log,
+    LogSection,
     Places,
     RunConfig,
     Section,
     StepFeatures,
     Whole,
 )
-from trl_unlearn.configs.mentor import Gate, Mentor
-from trl_unlearn.configs.transfer import Sources
+from trl_unlearn.configs.mentor import GateSection, MentorSection
+from trl_unlearn.configs.transfer import SourcesSection
 
 # Stands in a saved config for an object that was passed in Python and has no import path.
 FROM_PYTHON = "<from Python>"
 
 
-class Env(Section):
+class EnvSection(Section):
     id: str = "CartPole-v1"
     """A Gymnasium id, `module:Name-v0`, or `module:Class` of a Gymnasium or TorchRL environment."""
     kwargs: Kwargs = {}
     """Passed to the environment."""
 
 
-class Exploration(Section):
+class ExplorationSection(Section):
     start: Fraction = 1.0
     """The chance of a random action at step 0."""
     end: Fraction = 0.05
@@ -39,7 +39,7 @@ class Exploration(Section):
     """The share of `steps` over which it falls."""
 
 
-class Eval(Section):
+class EvalSection(Section):
     every: Whole = 5_000
     """Steps between two evaluations; the last step has one too. 0 is off."""
     episodes: Annotated[Count, Field(le=100_000)] = 10
@@ -50,14 +50,14 @@ class Eval(Section):
     """Ship the weights with the best `eval/return`, and not the last. Needs `eval.every`."""
 
 
-class Reward(Section):
+class LearnedRewardSection(Section):
     run: str | None = None
     """A reward model that pays for the steps of training. Evaluations get `env`'s own reward."""
     features: StepFeatures = "next_observation"
     """What it reads of a step, flattened: `next_observation` or `observation_action`."""
 
 
-class Speed(Section):
+class SpeedSection(Section):
     batched: bool | None = None
     """Step all copies of CartPole, the grid or the track at once. Null does so where it pays."""
     workers: Annotated[Whole, Field(le=256)] = 0
@@ -73,12 +73,12 @@ class ActingConfig(RunConfig):
     """Steps in the target environment, for each seed."""
     roster: Places = None
     """Whose each episode is, in order and over again. Null is "0", "1", and so on, once each."""
-    env: Env = Env()
-    mentor: Mentor = Mentor()
-    gate: Gate = Gate()
-    eval: Eval = Eval()
-    log: Log = Log()
-    checkpoint: Checkpoint = Checkpoint()
+    env: EnvSection = EnvSection()
+    mentor: MentorSection = MentorSection()
+    gate: GateSection = GateSection()
+    eval: EvalSection = EvalSection()
+    log: LogSection = LogSection()
+    checkpoint: CheckpointSection = CheckpointSection()
 
 
 class AgentConfig(ActingConfig):
@@ -86,14 +86,17 @@ class AgentConfig(ActingConfig):
 
     gamma: Fraction = 0.99
     """The discount."""
-    exploration: Exploration = Exploration()
-    reward: Reward = Reward()
-    transfer: Sources = Sources()
-    speed: Speed = Speed()
+    exploration: ExplorationSection = ExplorationSection()
+    reward: LearnedRewardSection = LearnedRewardSection()
+    transfer: SourcesSection = SourcesSection()
+    speed: SpeedSection = SpeedSection()
 
     @model_validator(mode="after")
     def _a_gate_needs_a_mentor(self) -> Self:
-        if not self.mentor.is_given and (self.mentor, self.gate) != (Mentor(), Gate()):
+        if not self.mentor.is_given and (self.mentor, self.gate) != (
+            MentorSection(),
+            GateSection(),
+        ):
             raise ValueError("the keys under mentor and gate need mentor.id or mentor.run")
         if self.mentor.is_given and (self.speed.batched or self.speed.workers):
             raise ValueError(

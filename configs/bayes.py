@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat, PlainSerializer, model
 
 from trl_unlearn.configs.common import (
     AnyCase,
-    Checkpoint,
+    CheckpointSection,
     Count,
     Kwargs,
     Positive,
@@ -39,7 +39,7 @@ Points = Annotated[
 ]
 
 
-class Generate(Section):
+class BayesGenerateSection(Section):
     shape: Annotated[Literal["blobs", "moons", "wave"], AnyCase] = "blobs"
     """Two classes in the plane, as `blobs` or `moons`, or the height of a `wave` over it."""
     rows: Annotated[Count, Field(ge=2, le=10**7)] = 400
@@ -48,7 +48,7 @@ class Generate(Section):
     """Fixes the rows."""
 
 
-class Data(Section):
+class BayesDataSection(Section):
     path: str | None = None
     """The table or, for `preference`, the votes. Null trains on generated data."""
     test_path: str | None = None
@@ -63,10 +63,10 @@ class Data(Section):
     """Columns whose numbers are names, such as postcodes."""
     standardise: bool | None = None
     """Centre and scale numbers. Null does, unless they go to a `network.module`."""
-    generate: Generate = Generate()
+    generate: BayesGenerateSection = BayesGenerateSection()
 
 
-class Model(Section):
+class BayesModelSection(Section):
     kind: Annotated[Literal["linear", "gp"], AnyCase] = "linear"
     """`linear` in the features or in a frozen network's outputs, or a sparse `gp`."""
     task: Annotated[Literal["auto", "classification", "regression", "preference"], AnyCase] = "auto"
@@ -83,7 +83,7 @@ class Model(Section):
     """The most rows that scales, a kernel and `network.hidden` are learned from."""
 
 
-class Kernel(Section):
+class BayesKernelSection(Section):
     name: Annotated[Literal["rbf", "matern32", "matern52"], AnyCase] = "rbf"
     """The `gp`'s kernel."""
     variance: Scale | None = None
@@ -96,7 +96,7 @@ class Kernel(Section):
     """Fixed inducing points, in place of those: `[[0, 1], [2, 3]]`, or the text `0 1; 2 3`."""
 
 
-class Network(Section):
+class BayesNetworkSection(Section):
     hidden: Widths = []
     """Widths of tanh layers under the Bayesian one. They are learned first, and then frozen."""
     module: str | None = None
@@ -107,26 +107,26 @@ class Network(Section):
     """What that class gets as `outputs`."""
 
 
-class Reward(Section):
+class BayesRewardSection(Section):
     backbone: str | None = None
     """For votes on texts, a frozen Hugging Face model's name or folder."""
     max_length: Annotated[Count, Field(ge=8, le=2**20)] = 256
     """Tokens that are read of a text, or the backbone's limit if that is lower."""
 
 
-class Unlearning(Section):
+class BayesUnlearningSection(Section):
     keep_rows: bool = True
     """Keep a copy of the rows in `private/`. Without it, `forget` needs `--rows`."""
     relearn: bool = True
     """Have `forget` learn scales, a kernel and `network.hidden` again, from the rows kept."""
 
 
-class Eval(Section):
+class BayesEvalSection(Section):
     every: Whole | None = None
     """Steps between two evaluations. Null is 5, or a tenth of a flow's run, and 0 is off."""
 
 
-class Log(Section):
+class BayesLogSection(Section):
     every: Count = 1
     """Steps between two points of a curve."""
 
@@ -141,15 +141,15 @@ class BayesConfig(RunConfig):
     """A flow's first learning rate."""
     batch_size: Count | None = None
     """Rows in a Gaussian's first updates and in a flow's. Null is all, or 2,048 for a flow."""
-    data: Data = Data()
-    model: Model = Model()
-    kernel: Kernel = Kernel()
-    network: Network = Network()
-    reward: Reward = Reward()
-    unlearning: Unlearning = Unlearning()
-    eval: Eval = Eval()
-    log: Log = Log()
-    checkpoint: Checkpoint = Checkpoint()
+    data: BayesDataSection = BayesDataSection()
+    model: BayesModelSection = BayesModelSection()
+    kernel: BayesKernelSection = BayesKernelSection()
+    network: BayesNetworkSection = BayesNetworkSection()
+    reward: BayesRewardSection = BayesRewardSection()
+    unlearning: BayesUnlearningSection = BayesUnlearningSection()
+    eval: BayesEvalSection = BayesEvalSection()
+    log: BayesLogSection = BayesLogSection()
+    checkpoint: CheckpointSection = CheckpointSection()
 
     @property
     def updates(self) -> int:
@@ -166,7 +166,7 @@ class BayesConfig(RunConfig):
             raise ValueError("device: Bayesian models need float64, which mps lacks")
         if self.model.kind == "gp" and (self.has_votes or network.hidden or network.module):
             raise ValueError("votes and frozen networks need model.kind=linear")
-        if self.model.kind == "linear" and self.kernel != Kernel():
+        if self.model.kind == "linear" and self.kernel != BayesKernelSection():
             raise ValueError("the kernel keys need model.kind=gp")
         if network.hidden and network.module:
             raise ValueError("network.hidden and network.module are both set: choose one")

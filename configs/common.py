@@ -43,12 +43,12 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
-class Log(Section):
+class LogSection(Section):
     every: Count | None = None
     """Steps between two points of a curve. Null is `steps` / 100: at most 1,000, unless `noisy`."""
 
 
-class Checkpoint(Section):
+class CheckpointSection(Section):
     every: Whole | None = None
     """Steps between two checkpoints. Null is 10,000, or more to keep to 2.5% of the time."""
     seconds: Positive = 300.0

@@ -6,10 +6,10 @@ from pydantic import Field, model_validator
 
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.common import AnyCase, Count, Kwargs, Positive, Section, Whole, Widths
-from trl_unlearn.configs.transfer import Transfer
+from trl_unlearn.configs.transfer import TransferSection
 
 
-class Network(Section):
+class NetworkSection(Section):
     hidden: Widths = [64, 64]
     """Widths of the ReLU layers. Images pass through a small CNN first."""
     dueling: bool = False
@@ -20,7 +20,7 @@ class Network(Section):
     """Passed to that class."""
 
 
-class Dqn(Section):
+class DqnSection(Section):
     double: bool = False
     """Choose the next action with the online network, and value it with the target network."""
     n_step: Annotated[Count, Field(le=1000)] = 1
@@ -48,9 +48,9 @@ class DqnConfig(AgentConfig):
     """Adam's learning rate."""
     batch_size: Annotated[Count, Field(le=2**20)] = 64
     """Rows in an update. With sources, this many from the target and from each of them."""
-    transfer: Transfer = Transfer()
-    network: Network = Network()
-    dqn: Dqn = Dqn()
+    transfer: TransferSection = TransferSection()
+    network: NetworkSection = NetworkSection()
+    dqn: DqnSection = DqnSection()
 
     @property
     def has_start(self) -> bool:

@@ -19,7 +19,7 @@ from trl_unlearn.configs import limits
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.common import Section
 from trl_unlearn.configs.dqn import DqnConfig
-from trl_unlearn.configs.mentored import HedgeConfig, MentoredConfig, PupilConfig
+from trl_unlearn.configs.mentored import HedgeConfig, ImitationConfig, MentoredConfig
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.planners import KernelConfig, PlannerConfig, TabularConfig
 from trl_unlearn.configs.private_keys import drop_private_keys, restore_private_keys
@@ -27,7 +27,7 @@ from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError, suggestion
 
-Config = BayesConfig | DqnConfig | NoisyConfig | PlannerConfig | PupilConfig | RewardConfig
+Config = BayesConfig | DqnConfig | NoisyConfig | PlannerConfig | ImitationConfig | RewardConfig
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = str | Mapping[str, Any] | Sequence[str]
 

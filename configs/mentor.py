@@ -9,7 +9,7 @@ from trl_unlearn.configs.common import AnyCase, Positive, Real, Section
 Distance = Annotated[Literal["plain", "scaled", "learned"], AnyCase]
 
 
-class Mentor(Section):
+class MentorSection(Section):
     id: str | None = None
     """`terminal`, `env` for the environment's own, or `module:function`. Null is no mentor."""
     run: str | None = None
@@ -44,7 +44,7 @@ class Mentor(Section):
         return self
 
 
-class Gate(Section):
+class GateSection(Section):
     enabled: bool = True
     """False leaves only `mentor.checks`, and protects from nothing. It is for baselines."""
     radius: Real | None = 0.2

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from trl_unlearn.configs.agents import ActingConfig, Env, Eval
+from trl_unlearn.configs.agents import ActingConfig, EnvSection, EvalSection
 from trl_unlearn.configs.common import (
     AnyCase,
     Count,
@@ -15,36 +15,36 @@ from trl_unlearn.configs.common import (
     Whole,
     Widths,
 )
-from trl_unlearn.configs.mentor import Distance, Gate, Mentor
+from trl_unlearn.configs.mentor import Distance, GateSection, MentorSection
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
-class Track(Env):
+class TrackSection(EnvSection):
     id: str = "trl_unlearn/Track-v0"
     """A Gymnasium id, `module:Name-v0`, or `module:Class` of a Gymnasium or TorchRL environment."""
 
 
-class NeededMentor(Mentor):
+class NeededMentorSection(MentorSection):
     id: str | None = "env"
     """`terminal`, `env` for the environment's own, or `module:function`."""
 
 
-class StrictGate(Gate):
+class StrictGateSection(GateSection):
     substitute: bool = False
     """False, since a question is how these methods find out that they are wrong."""
 
 
-class NoEval(Eval):
+class NoEvalSection(EvalSection):
     every: Whole = 0
     """Steps between two evaluations; the last step has one too. 0 is off."""
 
 
-class PupilConfig(ActingConfig):
-    env: Track = Track()
-    mentor: NeededMentor = NeededMentor()
-    gate: StrictGate = StrictGate()
-    eval: NoEval = NoEval()
+class ImitationConfig(ActingConfig):
+    env: TrackSection = TrackSection()
+    mentor: NeededMentorSection = NeededMentorSection()
+    gate: StrictGateSection = StrictGateSection()
+    eval: NoEvalSection = NoEvalSection()
 
     def lengthening(self, steps: int) -> dict[str, Any] | None:
         is_fixed = self.mentor.checks == 0 and self.gate.radius is not None
@@ -57,7 +57,7 @@ class PupilConfig(ActingConfig):
         return self
 
 
-class Classifier(Section):
+class ClassifierSection(Section):
     hidden: Widths = [64, 64]
     """Widths of the ReLU layers."""
     module: str | None = None
@@ -66,7 +66,7 @@ class Classifier(Section):
     """Passed to that class."""
 
 
-class Imitation(Section):
+class ImitationSection(Section):
     every: Count = 16
     """Steps between two bursts of updates."""
     updates: Count = 2
@@ -75,29 +75,29 @@ class Imitation(Section):
     """Gradient steps on any demonstrations, before the first action."""
 
 
-class MentoredConfig(PupilConfig):
+class MentoredConfig(ImitationConfig):
     method: Annotated[Literal["mentored"], AnyCase] = "mentored"
     lr: Positive = 3e-3
     """Adam's learning rate."""
     batch_size: Annotated[Count, Field(le=2**20)] = 64
     """Answers in an update."""
-    network: Classifier = Classifier()
-    imitation: Imitation = Imitation()
+    network: ClassifierSection = ClassifierSection()
+    imitation: ImitationSection = ImitationSection()
 
 
-class PapersMentor(NeededMentor):
+class PapersMentorSection(NeededMentorSection):
     checks: Real | None = None
     """Questions at random steps, on average, in the run or epoch. Null is the paper's k."""
 
 
-class PapersGate(StrictGate):
+class PapersGateSection(StrictGateSection):
     radius: Real | None = None
     """How near a state must be to one where the mentor took the action. Null is the paper's ε."""
     distance: Distance = "plain"
     """`plain` in `gate.units`, or `scaled` by the deviations of what is remembered."""
 
 
-class Hedge(Section):
+class HedgeSection(Section):
     rule: Annotated[Literal["weights", "halving"], AnyCase] = "weights"
     """Draw a slab by exponential `weights`, or take the vote of those that erred least."""
     cuts: Annotated[Count, Field(le=2**16)] = 256
@@ -110,8 +110,8 @@ class Hedge(Section):
     """Where they end."""
 
 
-class HedgeConfig(PupilConfig):
+class HedgeConfig(ImitationConfig):
     method: Annotated[Literal["hedge"], AnyCase] = "hedge"
-    mentor: PapersMentor = PapersMentor()
-    gate: PapersGate = PapersGate()
-    hedge: Hedge = Hedge()
+    mentor: PapersMentorSection = PapersMentorSection()
+    gate: PapersGateSection = PapersGateSection()
+    hedge: HedgeSection = HedgeSection()

@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from trl_unlearn.configs.agents import Env
+from trl_unlearn.configs.agents import EnvSection
 from trl_unlearn.configs.common import (
     AnyCase,
-    Checkpoint,
+    CheckpointSection,
     Count,
     Fraction,
     Kwargs,
-    Log,
+    LogSection,
     Places,
     Positive,
     Real,
@@ -23,7 +23,7 @@ from trl_unlearn.configs.common import (
 MAX_LEAVES = 2**20
 
 
-class Releases(Section):
+class ReleasesSection(Section):
     rho: Annotated[Positive, Field(ge=1e-9, le=1)] | None = 0.1
     """How far one episode may move the learner, in total variation. Null or 1 adds no noise."""
     release: Annotated[Literal["tree", "epochs"], AnyCase] = "tree"
@@ -36,7 +36,7 @@ class Releases(Section):
     """What the noise takes `steps` to be. `resume --steps` sets it."""
 
 
-class Planner(Section):
+class UcbSection(Section):
     horizon: Annotated[Count, Field(le=10_000)] = 20
     """Steps that are planned for. A longer episode is cut off."""
     reward_bound: Positive = 1.0
@@ -53,7 +53,7 @@ class Planner(Section):
     """The chance of a random action. Before the first release it is 1."""
 
 
-class Encoder(Section):
+class EncoderSection(Section):
     codes: Annotated[Count, Field(le=100_000)] | None = None
     """Soft codes that stand in for states. Null counts discrete states themselves."""
     episodes: Annotated[Count, Field(le=10**6)] = 1_000
@@ -62,14 +62,14 @@ class Encoder(Section):
     """How strongly the built-in encoder favours the nearest code."""
 
 
-class OwnEncoder(Section):
+class OwnEncoderSection(Section):
     module: str | None = None
     """Your own frozen `nn.Module`, as `module:Class`. The softmax of its outputs is the code."""
     kwargs: Kwargs = {}
     """Passed to that class."""
 
 
-class Eval(Section):
+class NoisyEvalSection(Section):
     every: Whole = 100_000
     """Steps between two evaluations; the last step has one too. 0 is off."""
     episodes: Annotated[Count, Field(le=100_000)] = 100
@@ -84,14 +84,14 @@ class NoisyConfig(RunConfig):
     """The run has `steps / planner.horizon` episodes, however soon they end."""
     roster: Places = None
     """As for `dqn`, but an empty place is an episode that counts nothing."""
-    env: Env = Env(id="trl_unlearn/RiverSwim-v0")
-    unlearning: Releases = Releases()
-    planner: Planner = Planner()
-    encoder: Encoder = Encoder()
-    network: OwnEncoder = OwnEncoder()
-    eval: Eval = Eval()
-    log: Log = Log()
-    checkpoint: Checkpoint = Checkpoint(every=0)
+    env: EnvSection = EnvSection(id="trl_unlearn/RiverSwim-v0")
+    unlearning: ReleasesSection = ReleasesSection()
+    planner: UcbSection = UcbSection()
+    encoder: EncoderSection = EncoderSection()
+    network: OwnEncoderSection = OwnEncoderSection()
+    eval: NoisyEvalSection = NoisyEvalSection()
+    log: LogSection = LogSection()
+    checkpoint: CheckpointSection = CheckpointSection(every=0)
 
     def lengthening(self, steps: int) -> dict[str, Any]:
         return {"steps": steps, "unlearning.planned_steps": self.planned_steps}

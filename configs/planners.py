@@ -6,14 +6,14 @@ from pydantic import Field
 
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.common import AnyCase, Count, Positive, Real, Section
-from trl_unlearn.configs.transfer import Sources
+from trl_unlearn.configs.transfer import SourcesSection
 
 Bandwidth = Positive | Annotated[list[Positive], Field(min_length=1)]
 # Any less, and a fit to few rows is singular.
 Ridge = Annotated[Positive, Field(ge=1e-12)]
 
 
-class Planner(Section):
+class PlannerSection(Section):
     horizon: Annotated[Count, Field(le=10_000)] = 50
     """Steps that a plan looks ahead. Each is one backup of every row."""
     every: Count = 32
@@ -24,7 +24,7 @@ class Planner(Section):
     """While training, an action's value is raised by this many widths of that fit."""
 
 
-class RidgeCorrection(Section):
+class RidgeCorrectionSection(Section):
     kind: Annotated[Literal["linear", "cells", "kernel"], AnyCase] = "linear"
     """`linear` in the features, free in all `cells`, or in a smooth `kernel`."""
     bandwidth: Bandwidth = 6.0
@@ -35,11 +35,11 @@ class RidgeCorrection(Section):
     """The second part of the bonus: this many widths of the correction's fit."""
 
 
-class RidgeTransfer(Sources):
-    correction: RidgeCorrection = RidgeCorrection()
+class RidgeTransferSection(SourcesSection):
+    correction: RidgeCorrectionSection = RidgeCorrectionSection()
 
 
-class Kernel(Section):
+class KernelSection(Section):
     bandwidth: Bandwidth = 2.0
     """Of the Gaussian kernel, in deviations of the observations. A list has one for each entry."""
     landmarks: Annotated[Count, Field(le=4096)] = 256
@@ -49,8 +49,8 @@ class Kernel(Section):
 class PlannerConfig(AgentConfig):
     steps: Count = 5_000
     """Steps in the target environment, for each seed."""
-    transfer: RidgeTransfer = RidgeTransfer()
-    planner: Planner = Planner()
+    transfer: RidgeTransferSection = RidgeTransferSection()
+    planner: PlannerSection = PlannerSection()
 
     @property
     def warmup(self) -> int:
@@ -67,4 +67,4 @@ class TabularConfig(PlannerConfig):
 
 class KernelConfig(PlannerConfig):
     method: Annotated[Literal["kernel"], AnyCase] = "kernel"
-    kernel: Kernel = Kernel()
+    kernel: KernelSection = KernelSection()

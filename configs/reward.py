@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from trl_unlearn.configs.common import (
     AnyCase,
-    Checkpoint,
+    CheckpointSection,
     Count,
     Kwargs,
     Positive,
@@ -22,7 +22,7 @@ from trl_unlearn.configs.common import (
 ADAM_RATES = {"features": 2e-2, "head": 1e-2, "lora": 5e-3, "full": 1e-4}
 
 
-class Generate(Section):
+class RewardGenerateSection(Section):
     pairs: Annotated[Count, Field(le=10**7)] = 20_000
     """Training pairs to make up. A quarter as many are held out."""
     users: Annotated[Count, Field(le=10**7)] = 2_000
@@ -43,7 +43,7 @@ class Generate(Section):
     """Steps in a segment, unless its episode ends."""
 
 
-class Data(Section):
+class RewardDataSection(Section):
     path: str | None = None
     """The preference file. Null trains on generated data."""
     test_path: str | None = None
@@ -54,15 +54,15 @@ class Data(Section):
     """The column, or NPZ array, that says who gave each vote. Null says that the file has none."""
     exact_spelling: bool = False
     """Ids such as `aB3` and `Ab3` are different people. Without it, `user` privacy refuses them."""
-    generate: Generate = Generate()
+    generate: RewardGenerateSection = RewardGenerateSection()
 
 
-class Network(Section):
+class RewardNetworkSection(Section):
     hidden: Widths = []
     """Widths of the ReLU layers on features. With none the reward is linear."""
 
 
-class Reward(Section):
+class RewardModelSection(Section):
     backbone: str | None = None
     """A Hugging Face model's name or folder, for texts. Null is for features."""
     tune: Annotated[Literal["head", "lora", "full"], AnyCase] = "head"
@@ -85,7 +85,7 @@ class Reward(Section):
     """The paper's sparse estimators keep the weights' norm under this."""
 
 
-class Privacy(Section):
+class PrivacySection(Section):
     epsilon: Annotated[Positive, Field(ge=0.01, le=1000)] | None = 2.0
     """The budget of the whole run, from 0.01 to 1,000. Null is not private."""
     delta: Annotated[Real, Field(lt=1)] | None = None
@@ -98,12 +98,12 @@ class Privacy(Section):
     """The bound on a unit's gradient: its norm or, with `reward.sparsity`, each entry."""
 
 
-class Eval(Section):
+class RewardEvalSection(Section):
     every: Whole | None = None
     """Steps between two evaluations. Null is a tenth of the run, and 0 is off."""
 
 
-class Log(Section):
+class RewardLogSection(Section):
     every: Count | None = None
     """Steps between two points of a curve. Null is a tenth of the run."""
 
@@ -118,13 +118,13 @@ class RewardConfig(RunConfig):
     """The first step's learning rate. Null takes one that suits the model and the estimator."""
     batch_size: Count | None = None
     """The expected number of units in an update. Null is all, which `reward.sparsity` needs."""
-    data: Data = Data()
-    network: Network = Network()
-    reward: Reward = Reward()
-    privacy: Privacy = Privacy()
-    eval: Eval = Eval()
-    log: Log = Log()
-    checkpoint: Checkpoint = Checkpoint()
+    data: RewardDataSection = RewardDataSection()
+    network: RewardNetworkSection = RewardNetworkSection()
+    reward: RewardModelSection = RewardModelSection()
+    privacy: PrivacySection = PrivacySection()
+    eval: RewardEvalSection = RewardEvalSection()
+    log: RewardLogSection = RewardLogSection()
+    checkpoint: CheckpointSection = CheckpointSection()
 
     @property
     def is_linear(self) -> bool:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from trl_unlearn.configs.agents import Env
+from trl_unlearn.configs.agents import EnvSection
 from trl_unlearn.configs.common import AnyCase, Count, Real, Section, Whole
 from trl_unlearn.configs.dqn import DqnConfig
 
@@ -12,7 +12,7 @@ DEFAULT_SNAPSHOTS = 16
 MAX_SNAPSHOT_FILES = 100_000
 
 
-class Shards(Section):
+class ShardsSection(Section):
     shards: Annotated[Count, Field(le=1024)] = 8
     """Independent learners that the people are dealt among."""
     snapshot_every: Count | None = None
@@ -25,7 +25,7 @@ class Shards(Section):
 
 class ShardedConfig(DqnConfig):
     method: Annotated[Literal["sharded"], AnyCase] = "sharded"  # type: ignore[assignment]
-    unlearning: Shards = Shards()
+    unlearning: ShardsSection = ShardsSection()
 
     @property
     def training_device(self) -> str:
@@ -73,25 +73,25 @@ class ShardedConfig(DqnConfig):
         return self
 
 
-class Slices(Shards):
+class SlicesSection(ShardsSection):
     slices: Annotated[Count, Field(le=1024)] = 8
     """A shard's people join in this many groups, one at each of the first snapshots."""
 
 
-class OptionalEnv(Env):
+class OptionalEnvSection(EnvSection):
     id: str | None = None  # type: ignore[assignment]
     """Gives the spaces, and is evaluated in. Null takes the spaces from the file."""
 
 
-class Added(Section):
+class AddedSection(Section):
     path: str | None
     step: Count
 
 
-class LoggedData(Section):
+class LoggedDataSection(Section):
     path: str | None = None
     """The logged episodes. Null logs random play in `env.id`, or else in CartPole-v1."""
-    added: Annotated[list[Added], Field(max_length=10_000)] = []
+    added: Annotated[list[AddedSection], Field(max_length=10_000)] = []
     """Later batches, each a `path` and the `step` at which it joins. `add` writes these."""
     user_column: str | None = "user_id"
     """The column that says whose each step is. Null says that the file has no ids."""
@@ -107,9 +107,9 @@ class LoggedConfig(ShardedConfig):
     method: Annotated[Literal["logged"], AnyCase] = "logged"  # type: ignore[assignment]
     conservatism: Real = 0.1
     """The weight of a penalty on the values of actions that the log does not take."""
-    env: OptionalEnv = OptionalEnv()
-    data: LoggedData = LoggedData()
-    unlearning: Slices = Slices()
+    env: OptionalEnvSection = OptionalEnvSection()
+    data: LoggedDataSection = LoggedDataSection()
+    unlearning: SlicesSection = SlicesSection()
 
     @property
     def slices(self) -> int:

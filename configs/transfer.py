@@ -20,7 +20,7 @@ from trl_unlearn.configs.common import (
 MAX_SOURCES = 32
 
 
-class Source(Section):
+class SourceSection(Section):
     id: str | None = None
     """As `env.id`. Null is the target's environment, with the kwargs below laid over its own."""
     kwargs: Kwargs = {}
@@ -47,7 +47,7 @@ class Source(Section):
         return self
 
 
-class DensityRatio(Section):
+class DensityRatioSection(Section):
     method: Annotated[Literal["one", "known", "counts", "kernel", "classifier"], AnyCase] = "one"
     """`one` for equal dynamics, or `known`, `counts`, `kernel` or `classifier`."""
     clip: Annotated[Positive, Field(ge=1)] = 10.0
@@ -58,31 +58,31 @@ class DensityRatio(Section):
     """The classifiers' gradient steps for each target step."""
 
 
-class Sources(Section):
+class SourcesSection(Section):
     """What every kind of agent shares."""
 
     mode: Annotated[Literal["rwt", "pool", "none"], AnyCase] = "none"
     """`rwt`, `pool` or `none` (target only). Left out, it is `rwt` if a source is given."""
-    source: Source = Source()
-    sources: Annotated[list[Source], Field(max_length=MAX_SOURCES)] = []
+    source: SourceSection = SourceSection()
+    sources: Annotated[list[SourceSection], Field(max_length=MAX_SOURCES)] = []
     """Several sources in place of `source`, each with its keys."""
     ratio: Annotated[Count, Field(le=1024)] = 8
     """Steps in each source environment for each target step. Its replay is as much larger."""
     exploration: Fraction = 0.2
     """The least chance of a random action in a source."""
-    density_ratio: DensityRatio = DensityRatio()
+    density_ratio: DensityRatioSection = DensityRatioSection()
     guard: bool = False
     """Weigh each source, and a learner without any, by how well they predict new target steps."""
 
     @property
-    def given(self) -> dict[str, Source]:
+    def given(self) -> dict[str, SourceSection]:
         """By the key that names each."""
         if self.sources:
             return {f"transfer.sources[{at}]": each for at, each in enumerate(self.sources)}
         return {"transfer.source": self.source} if self.source.is_given else {}
 
     @property
-    def used(self) -> dict[str, Source]:
+    def used(self) -> dict[str, SourceSection]:
         return self.given if self._needs_sources else {}
 
     @property
@@ -139,7 +139,7 @@ class Sources(Section):
         return self
 
 
-class Correction(Section):
+class CorrectionSection(Section):
     hidden: Widths = []
     """Widths of the correction's ReLU layers. With none it is linear."""
     per_action: bool = True
@@ -150,10 +150,10 @@ class Correction(Section):
     """The weight of a penalty on the correction's mean square."""
 
 
-class Transfer(Sources):
+class TransferSection(SourcesSection):
     mode: Annotated[Literal["rwt", "pool", "darc", "finetune", "none"], AnyCase] = "none"  # type: ignore[assignment]
     """`rwt`, `pool`, `darc`, `finetune` or `none`. Left out, it is `rwt` if a source is given."""
-    correction: Correction = Correction()
+    correction: CorrectionSection = CorrectionSection()
     pretrain: Whole = 0
     """Steps on the first source alone, trained once. Every seed and shard starts from there."""
     start: str | None = None
@@ -169,7 +169,7 @@ class Transfer(Sources):
         return super().ratio_method
 
     @property
-    def used(self) -> dict[str, Source]:
+    def used(self) -> dict[str, SourceSection]:
         """Fine-tuning reads only the source that it is pretrained on."""
         return dict(list(super().used.items())[: 1 if self.mode == "finetune" else None])
 

@@ -20,7 +20,7 @@ gym.register("trl_unlearn/RandomRewardGrid-v0", "trl_unlearn.envs.grid:RandomRew
 gym.register("trl_unlearn/ShiftedTask-v0", "trl_unlearn.envs.shifts:shifted_task")
 gym.register("trl_unlearn/LearnedReward-v0", "trl_unlearn.api.loading:task_with_learned_reward")
 gym.register("trl_unlearn/RiverSwim-v0", "trl_unlearn.envs.tabular:river_swim")
-gym.register("trl_unlearn/TabularMdp-v0", "trl_unlearn.api.tabular_files:tabular_mdp")
+gym.register("trl_unlearn/TabularMdp-v0", "trl_unlearn.envs.tabular_files:tabular_mdp")
 gym.register("trl_unlearn/TwoHills-v0", "trl_unlearn.envs.hills:TwoHills")
 gym.register("trl_unlearn/Track-v0", "trl_unlearn.envs.track:Track")
 gym.register("trl_unlearn/Road-v0", "trl_unlearn.envs.road:Road", max_episode_steps=24)

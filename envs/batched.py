@@ -53,8 +53,8 @@ class BatchedEnv:
     def read(self, steps: int, total: float) -> list[float]:
         return [*self._dynamics.read(), steps, total]
 
-    def luck(self, rng: np.random.Generator, steps: int) -> Array:
-        return self._dynamics.luck(rng, steps)
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
+        return self._dynamics.noise(rng, steps)
 
     def observe(self, state: Any) -> Any:
         return self._dynamics.observe(state[:-2], state[-2]).T
@@ -62,9 +62,9 @@ class BatchedEnv:
     def catastrophes(self, state: Any, reached: Any) -> Any:
         return (reached[-3] - state[-3]) * self.has_catastrophes
 
-    def step(self, state: Any, action: Any, luck: Any) -> tuple[Any, Any, Any, Any]:
+    def step(self, state: Any, action: Any, noise: Any) -> tuple[Any, Any, Any, Any]:
         own, time = state[:-2], state[-2]
-        reached, reward, terminated = self._dynamics.step(own, time, action, luck)
+        reached, reward, terminated = self._dynamics.step(own, time, action, noise)
         if self._shift:
             shift = self._shift.offset
             if self._weights is not None:
@@ -87,9 +87,9 @@ class BatchedEnv:
             return False
         start, rng = self.begin(0)
         state, total = np.array(start)[:, None], 0.0
-        for step, luck in enumerate(self.luck(copy.deepcopy(rng), STEPS_COMPARED), 1):
+        for step, noise in enumerate(self.noise(copy.deepcopy(rng), STEPS_COMPARED), 1):
             _, reward, *ends, _ = self.env.step(step % 2)
-            state, _, *own_ends = self.step(state, np.array([step % 2]), luck[:, None])
+            state, _, *own_ends = self.step(state, np.array([step % 2]), noise[:, None])
             total += float(reward)
             if state[:, 0].tolist() != self.read(step, total) or own_ends != ends:
                 return False

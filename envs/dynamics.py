@@ -17,7 +17,7 @@ from trl_unlearn.envs.grid import RandomRewardGrid
 from trl_unlearn.envs.track import STEER, WIND, Track
 
 
-class Outcome(NamedTuple):
+class StepOutcome(NamedTuple):
     state: Sequence[Any]
     reward: Any
     terminated: Any
@@ -32,13 +32,13 @@ class Dynamics(Protocol):
     def read(self) -> list[float]:
         """The state that the original is in."""
 
-    def luck(self, rng: np.random.Generator, steps: int) -> Array:
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
         """`[steps, draws]`."""
 
     def observe(self, state: Any, time: Any) -> Any:
         """`[size, copies]`."""
 
-    def step(self, state: Any, time: Any, action: Any, luck: Any) -> Outcome: ...
+    def step(self, state: Any, time: Any, action: Any, noise: Any) -> StepOutcome: ...
 
 
 class CartPoleDynamics:
@@ -51,13 +51,13 @@ class CartPoleDynamics:
     def read(self) -> list[float]:
         return [*np.asarray(self._task.state)]
 
-    def luck(self, rng: np.random.Generator, steps: int) -> Array:
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
         return np.empty((steps, 0))
 
     def observe(self, state: Any, time: Any) -> Any:
         return state
 
-    def step(self, state: Any, time: Any, action: Any, luck: Any) -> Outcome:
+    def step(self, state: Any, time: Any, action: Any, noise: Any) -> StepOutcome:
         task, xp = self._task, self._xp
         place, speed, angle, spin = state
         cos, sin, mass, lever = xp.cos(angle), xp.sin(angle), task.total_mass, task.polemass_length
@@ -68,7 +68,7 @@ class CartPoleDynamics:
         place, speed = place + task.tau * speed, speed + task.tau * surge
         angle, spin = angle + task.tau * spin, spin + task.tau * turn
         has_fallen = (abs(place) > task.x_threshold) | (abs(angle) > task.theta_threshold_radians)
-        return Outcome((place, speed, angle, spin), xp.ones_like(place), has_fallen)
+        return StepOutcome((place, speed, angle, spin), xp.ones_like(place), has_fallen)
 
 
 class GridDynamics:
@@ -84,22 +84,22 @@ class GridDynamics:
     def read(self) -> list[float]:
         return [self._task.cell]
 
-    def luck(self, rng: np.random.Generator, steps: int) -> Array:
-        return np.reshape([self._task.luck(rng) for _ in range(steps)], (steps, 2))
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
+        return np.reshape([self._task.noise(rng) for _ in range(steps)], (steps, 2))
 
     def observe(self, state: Any, time: Any) -> Any:
         cell = self._backend.cast(state[0], "int64")
         return self._backend.xp.concatenate([self._coordinates[:, cell], time[None]])
 
-    def step(self, state: Any, time: Any, action: Any, luck: Any) -> Outcome:
+    def step(self, state: Any, time: Any, action: Any, noise: Any) -> StepOutcome:
         cast = self._backend.cast
         cell, move = cast(state[0], "int64"), action
         reward = self._rewards[cell, action]
         if self.draws:
-            reward = reward + luck[0]
-            move = self._backend.xp.where(luck[1] < 0, action, cast(luck[1], "int64"))
+            reward = reward + noise[0]
+            move = self._backend.xp.where(noise[1] < 0, action, cast(noise[1], "int64"))
         reached = cast(self._neighbours[cell, move], "float64")
-        return Outcome((reached,), reward, time + 1 >= self.length)
+        return StepOutcome((reached,), reward, time + 1 >= self.length)
 
 
 class TrackDynamics:
@@ -114,17 +114,17 @@ class TrackDynamics:
     def read(self) -> list[float]:
         return [*self._task.along, self._task.across, self._task.has_fallen]
 
-    def luck(self, rng: np.random.Generator, steps: int) -> Array:
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
         return rng.uniform(-1, 1, (steps, self.draws))
 
     def observe(self, state: Any, time: Any) -> Any:
         return state[:-1]
 
-    def step(self, state: Any, time: Any, action: Any, luck: Any) -> Outcome:
+    def step(self, state: Any, time: Any, action: Any, noise: Any) -> StepOutcome:
         task, xp, cast = self._task, self._backend.xp, self._backend.cast
-        along = (state[:-2] + self._speeds * (1 + luck[1:] / 4)) % 1
-        across = (state[-2] + STEER * cast(action - 1, "float64") + WIND * luck[0]).clip(0, 1)
+        along = (state[:-2] + self._speeds * (1 + noise[1:] / 4)) % 1
+        across = (state[-2] + STEER * cast(action - 1, "float64") + WIND * noise[0]).clip(0, 1)
         centre = 0.5 + task.bend * xp.sin(math.tau * along).sum(0)
         reward = (1 - abs(across - centre) / task.half_width).clip(0, 1) * (1 - state[-1])
         moved = xp.concatenate([along, across[None], cast(reward == 0, "float64")[None]])
-        return Outcome(xp.where(state[-1] == 1, state, moved), reward, time < 0)
+        return StepOutcome(xp.where(state[-1] == 1, state, moved), reward, time < 0)

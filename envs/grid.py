@@ -77,7 +77,7 @@ class RandomRewardGrid(drawing.Drawn):
         return self._observation(), {}
 
     def step(self, action: np.int64) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        noise, slipped = self.luck(self.np_random)
+        noise, slipped = self.noise(self.np_random)
         reward, move = float(self.rewards[self.cell, action]) + noise, int(action)
         self.cell = int(self.neighbours[self.cell, move if slipped < 0 else slipped])
         self._time += 1
@@ -92,7 +92,7 @@ class RandomRewardGrid(drawing.Drawn):
         best = plane[:, :, *rest].max(-1).T[::-1]
         return drawing.cells(best, len(best) - 1 - y, x, f"Step {self._time}, at {place}")
 
-    def luck(self, rng: np.random.Generator) -> tuple[float, int]:
+    def noise(self, rng: np.random.Generator) -> tuple[float, int]:
         """A step's reward noise, and the move that it slips into, or -1."""
         noise = rng.normal(scale=self.reward_noise) if self.reward_noise else 0.0
         slips = self.slip and rng.random() < self.slip

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from trl_unlearn.core.interfaces import Array, Readings
+from trl_unlearn.core.interfaces import Array, Metrics
 from trl_unlearn.envs.grid import RandomRewardGrid
 from trl_unlearn.envs.grid_picture import draw_panels
 
@@ -30,17 +30,17 @@ class GridReport:
         self._optimal_q = grid.optimal_q()[self._shown]
         self._optimal, self._random = grid.optimal_value(), grid.random_value()
 
-    def __call__(self) -> list[Readings]:
+    def __call__(self) -> list[Metrics]:
         grid = self._grid
-        readings = []
+        metrics = []
         shape = (grid.size, -1, 2 * grid.dims)
         for q in self._q_values(grid.observations(0)[self._shown]):
             panels = {"Learned": q.reshape(shape), "Optimal": self._optimal_q.reshape(shape)}
-            readings.append(Readings(images={"eval/value_and_policy": draw_panels(panels)}))
+            metrics.append(Metrics(images={"eval/value_and_policy": draw_panels(panels)}))
 
         if len(grid.rewards) * grid.horizon <= MAX_SCORED_STATES:
             by_time = [self._q_values(grid.observations(t)).argmax(-1) for t in range(grid.horizon)]
-            for member, actions in zip(readings, np.stack(by_time, 1), strict=True):
+            for member, actions in zip(metrics, np.stack(by_time, 1), strict=True):
                 gain = grid.policy_value(actions) - self._random
                 member.scalars["eval/optimality"] = gain / (self._optimal - self._random)
-        return readings
+        return metrics

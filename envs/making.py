@@ -31,7 +31,7 @@ def _from_id(env_id: str, kwargs: dict[str, Any]) -> object:
 
 
 @dataclass(frozen=True)
-class EnvFactory:
+class EnvMaker:
     """`is_uniform` if its copies are known to be alike. A user's function may vary them."""
 
     make: Callable[[], gym.Env[Any, Any]]
@@ -41,7 +41,7 @@ class EnvFactory:
         return self.make()
 
 
-def env_factory(given: Any, kwargs: Mapping[str, Any], role: str) -> EnvFactory:
+def env_maker(given: Any, kwargs: Mapping[str, Any], role: str) -> EnvMaker:
     """`given` is an id, an environment to copy, or a class or function that makes one."""
     is_instance = _is_env_class(type(given))
     if isinstance(given, gym.vector.VectorEnv):
@@ -83,4 +83,4 @@ def env_factory(given: Any, kwargs: Mapping[str, Any], role: str) -> EnvFactory:
 
     ids = given, kwargs.get("task", "CartPole-v1")
     known = ("CartPole-v", "trl_unlearn/")
-    return EnvFactory(make, all(isinstance(id_, str) and id_.startswith(known) for id_ in ids))
+    return EnvMaker(make, all(isinstance(id_, str) and id_.startswith(known) for id_ in ids))

@@ -10,7 +10,7 @@ from trl_unlearn.envs.grid import RandomRewardGrid
 from trl_unlearn.envs.grid_report import bare
 from trl_unlearn.envs.shifts import PhysicsShift, RewardShift
 from trl_unlearn.envs.tabular import Tables, TabularMdp
-from trl_unlearn.ops.planning import Model
+from trl_unlearn.ops.planning import Mdp
 
 # Of a grid's transitions, and of any task's values at every step.
 MAX_ENTRIES = 20_000_000
@@ -18,7 +18,7 @@ MAX_ENTRIES = 20_000_000
 Env = gym.Env[Any, Any]
 
 
-def known_model(env: Env) -> tuple[Model, int] | None:
+def known_model(env: Env) -> tuple[Mdp, int] | None:
     """A built-in task's, with its horizon. States are numbered as the codec numbers them."""
     task = bare(env)
     if type(task) is TabularMdp and task.features is None:
@@ -29,7 +29,7 @@ def known_model(env: Env) -> tuple[Model, int] | None:
     return None
 
 
-def scorable_model(env: Env) -> tuple[Model, int] | None:
+def scorable_model(env: Env) -> tuple[Mdp, int] | None:
     """As `known_model`, or else that of a task which lists its outcomes and has a time limit."""
     known = known_model(env)
     if known is None and isinstance(limited := bare(env), gym.wrappers.TimeLimit):
@@ -38,7 +38,7 @@ def scorable_model(env: Env) -> tuple[Model, int] | None:
     return known if known and len(known[0].start) * known[1] <= MAX_ENTRIES else None
 
 
-def known_dynamics(env: Env) -> Model | None:
+def known_dynamics(env: Env) -> Mdp | None:
     """Its rewards may be untrue, since it looks through the wrappers that shift them."""
     while isinstance(env := bare(env), gym.wrappers.TimeLimit | RewardShift | PhysicsShift):
         env = env.env
@@ -46,19 +46,19 @@ def known_dynamics(env: Env) -> Model | None:
     return known[0] if known else _listed_model(env)
 
 
-def tables_model(tables: Tables) -> Model:
+def tables_model(tables: Tables) -> Mdp:
     rewards = np.einsum("sat,sat->as", tables.transitions, tables.rewards)
     by_action = tables.transitions.swapaxes(0, 1).reshape(rewards.size, -1)
-    return Model(sparse.csr_array(by_action), rewards, tables.start, tables.terminal)
+    return Mdp(sparse.csr_array(by_action), rewards, tables.start, tables.terminal)
 
 
-def _grid_model(grid: RandomRewardGrid) -> Model:
+def _grid_model(grid: RandomRewardGrid) -> Mdp:
     cells, times = len(grid.rewards), grid.horizon + 1
     moves = [sparse.eye_array(cells, format="csr")[reached] for reached in grid.neighbours.T]
     slipped, tick = sum(moves) / len(moves), sparse.eye_array(times, k=1)
     chances = [sparse.kron((1 - grid.slip) * each + grid.slip * slipped, tick) for each in moves]
     clock = np.tile(np.arange(times), cells)
-    return Model(
+    return Mdp(
         sparse.vstack(chances, format="csr"),
         grid.rewards.T.repeat(times, 1),
         (clock == 0) / cells,
@@ -66,7 +66,7 @@ def _grid_model(grid: RandomRewardGrid) -> Model:
     )
 
 
-def _listed_model(task: Any) -> Model | None:
+def _listed_model(task: Any) -> Mdp | None:
     """From `P[state][action]`, the outcomes that Gymnasium's toy-text tasks draw from."""
     spaces = task.observation_space, task.action_space
     if (
@@ -82,7 +82,7 @@ def _listed_model(task: Any) -> Model | None:
         for outcome in task.P[state][action]
     ]
     row, chance, reached, reward, is_end = map(np.array, zip(*outcomes, strict=True))
-    return Model(
+    return Mdp(
         sparse.csr_array((chance, (row, reached)), (actions * states, states)),
         np.bincount(row, chance * reward, actions * states).reshape(actions, states),
         np.asarray(task.initial_state_distrib, float),

@@ -49,9 +49,10 @@ def table_config(folder, target="bought", features=("a", "b"), rows=None, name="
 PROBES = np.random.default_rng(1).standard_normal((40, 2))
 
 
-def gap(run, other, probes=PROBES, **provided):
+def gap(run, other, probes=PROBES, **user_objects):
     ours, theirs = (
-        trl_unlearn.load(each, **provided).predict(probes, return_std=True) for each in (run, other)
+        trl_unlearn.load(each, **user_objects).predict(probes, return_std=True)
+        for each in (run, other)
     )
     return np.abs(np.subtract(ours, theirs)).max()
 

@@ -7,21 +7,21 @@ import numpy as np
 import torch
 
 import trl_unlearn
-from trl_unlearn.api.models import read_whole_model
 from trl_unlearn.core.spaces import ObservationCodec
 from trl_unlearn.core.state import flattened
 from trl_unlearn.exporting.programs import pickled_members
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.methods.rl.networks import read_whole_model
+from trl_unlearn.store.run_folder import RunFolder
 
 ROWS = 40
 TEXTS = ["a", "the cat sat on the mat", "no"]
 
 
-def same_answers(run, exported, **provided):
+def same_answers(run, exported, **user_objects):
     """For any kind of run and either format. `provided` is what `load` needs, as `network=`."""
     if not (run / "model.safetensors").exists():
         (run,) = run.glob("seed_*")
-    state, model = read_whole_model(RunFolder(run)), trl_unlearn.load(run, **provided)
+    state, model = read_whole_model(RunFolder(run)), trl_unlearn.load(run, **user_objects)
     assert (exported / "README.md").read_text().startswith("# ")
     assert not (exported / "private").exists()
     if "spaces" in state:
@@ -29,7 +29,7 @@ def same_answers(run, exported, **provided):
     elif "tune" in state or (exported / "backbone").exists():
         np.testing.assert_allclose(_text_scores(exported), model.score(TEXTS), atol=1e-4)
     elif "frame" in state:
-        _same_predictions(state, model, exported, provided)
+        _same_predictions(state, model, exported, user_objects)
     else:
         rows = np.random.default_rng(0).standard_normal((ROWS, state["features"]), np.float32)
         np.testing.assert_allclose(program_in(exported)(rows)[0], model.score(rows), atol=1e-5)
@@ -139,7 +139,7 @@ def _text_scores(exported):
     return stock(**tokens).logits[:, 0].detach().numpy()
 
 
-def _same_predictions(state, model, exported, provided):
+def _same_predictions(state, model, exported, user_objects):
     rng, numbers, cells = np.random.default_rng(0), [], []
     for code in state["frame"]["encoder"]["columns"].values():
         if code["kind"] == "number":
@@ -154,7 +154,7 @@ def _same_predictions(state, model, exported, provided):
             cells.append([listed[at] for at in places])
     numbers, rows = np.column_stack(numbers), list(zip(*cells, strict=True))
     if (exported / "config.yaml").exists():
-        found = trl_unlearn.load(exported, **provided).predict(rows, return_std=True)
+        found = trl_unlearn.load(exported, **user_objects).predict(rows, return_std=True)
     else:
         found = program_in(exported)(numbers)
     np.testing.assert_allclose(found, model.predict(rows, return_std=True), rtol=1e-5, atol=1e-6)

@@ -11,13 +11,13 @@ from forgetting_helpers import KINDS, MARKED, ROSTER, SETTINGS, logged_rows, wri
 from helpers import TINY, contents, curves, model_bytes, summary
 
 import trl_unlearn
-from trl_unlearn.api.sharded_revision import ShardedRevision
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core import seeding
 from trl_unlearn.core.errors import NeedsConsentError
-from trl_unlearn.forgetting.sums import NoisySums
+from trl_unlearn.methods.sharded.unlearn import ShardedRevision
+from trl_unlearn.noisy_counts.sums import NoisySums
 from trl_unlearn.rewards.learner import RewardLearner
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.store.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("brief_tuning", "noise_by_step")
 

@@ -13,8 +13,10 @@ from contract_helpers import SMALL
 from docs_helpers import write_files
 from helpers import ROOT
 
-from trl_unlearn.api import hands, sweeping, training
-from trl_unlearn.api.chores import attempt
+from trl_unlearn.api import training
+from trl_unlearn.api.sweeping import command as sweeping
+from trl_unlearn.api.sweeping import executors
+from trl_unlearn.api.sweeping.tasks import attempt
 from trl_unlearn.configs.loading import load_config
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -85,11 +87,11 @@ def reader(command, tmp_path, monkeypatch, tiny_model, brief_tuning):
         monkeypatch.setattr(module, "load_config", functools.partial(shrunk, tiny_model))
     one_at_a_time = threading.Lock()
 
-    def in_this_process(_hands, chore, _threads, _needs_gpu):
+    def in_this_process(_executor, task, _threads, _needs_gpu):
         with one_at_a_time:
-            return attempt(chore, [])
+            return attempt(task, [])
 
-    monkeypatch.setattr(hands.LocalHands, "do", in_this_process)
+    monkeypatch.setattr(executors.LocalExecutor, "do", in_this_process)
 
     def run(line):
         words = shlex.split(line, comments=True)

@@ -19,17 +19,17 @@ if TYPE_CHECKING:
     from trl_unlearn.agents.policy import Agent
     from trl_unlearn.api.adding import add
     from trl_unlearn.api.auditing import audit
-    from trl_unlearn.api.bayes_models import BayesModel
-    from trl_unlearn.api.comparing import compare
+    from trl_unlearn.api.comparing.command import compare
     from trl_unlearn.api.evaluating import evaluate as eval
     from trl_unlearn.api.exporting import export
     from trl_unlearn.api.forgetting import forget
     from trl_unlearn.api.loading import load
     from trl_unlearn.api.predicting import predict
     from trl_unlearn.api.recipes import recipe
-    from trl_unlearn.api.reward_models import RewardModel
-    from trl_unlearn.api.sweeping import sweep
+    from trl_unlearn.api.sweeping.command import sweep
     from trl_unlearn.api.training import resume, train
+    from trl_unlearn.methods.bayes.model import BayesModel
+    from trl_unlearn.methods.reward.model import RewardModel
 
 __version__ = VERSION
 __all__ = [
@@ -58,11 +58,11 @@ __all__ = [
 # These import torch, which takes seconds, so they are loaded on first use.
 _LAZY = {
     "Agent": ("agents.policy", "Agent"),
-    "BayesModel": ("api.bayes_models", "BayesModel"),
-    "RewardModel": ("api.reward_models", "RewardModel"),
+    "BayesModel": ("methods.bayes.model", "BayesModel"),
+    "RewardModel": ("methods.reward.model", "RewardModel"),
     "add": ("api.adding", "add"),
     "audit": ("api.auditing", "audit"),
-    "compare": ("api.comparing", "compare"),
+    "compare": ("api.comparing.command", "compare"),
     "eval": ("api.evaluating", "evaluate"),
     "export": ("api.exporting", "export"),
     "forget": ("api.forgetting", "forget"),
@@ -70,7 +70,7 @@ _LAZY = {
     "predict": ("api.predicting", "predict"),
     "recipe": ("api.recipes", "recipe"),
     "resume": ("api.training", "resume"),
-    "sweep": ("api.sweeping", "sweep"),
+    "sweep": ("api.sweeping.command", "sweep"),
     "train": ("api.training", "train"),
 }
 

@@ -1,1 +1,1 @@
-"""From a config to objects, and the functions behind the commands."""
+"""The commands, as Python functions."""

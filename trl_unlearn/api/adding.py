@@ -11,22 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from trl_unlearn.api.logged_data import read_batch, with_batch
-from trl_unlearn.api.mentions import unnamed
-from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.revisions import Revised
-from trl_unlearn.api.rewriting import holding, rewriting, write_revised
-from trl_unlearn.api.run_configs import read_config
-from trl_unlearn.api.runs import seed_folders
-from trl_unlearn.api.sharded_revision import ShardedRevision
 from trl_unlearn.api.training import resume
-from trl_unlearn.api.unlearning import open_revision
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import all_but
 from trl_unlearn.core.report import Callback
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.methods.base import Revised
+from trl_unlearn.methods.sharded.dataset import read_batch, with_batch
+from trl_unlearn.methods.sharded.unlearn import ShardedRevision
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.mentions import unnamed
+from trl_unlearn.store.opening import seed_folders
+from trl_unlearn.store.run_configs import read_config
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.unlearning.by_method import open_revision
+from trl_unlearn.unlearning.rewriting import locked_run, rewriting, write_revised
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +51,10 @@ def add(
     That is half its first length by default. Once the episodes are in, `resume` continues it.
     An episode that the run already has, from the same person, needs `allow_repeats`.
     """
-    provided = Provided(env, source, network)
+    user_objects = UserObjects(env, source, network)
     if steps is not None and (type(steps) is not int or steps < 1):
         raise UserError(f"steps should be a whole number, 1 or more; got {steps!r}")
-    with holding(run, "add") as (folder, config, cleanup):
+    with locked_run(run, "add") as (folder, config, cleanup):
         if not isinstance(config, LoggedConfig):
             raise UserError(
                 f"{folder.path} is a {config.method} run, and only a logged one, such as "
@@ -62,9 +62,9 @@ def add(
             )
         if not folder.read_summary().get("finished"):
             raise UserError(f"{folder.path} has not finished training: `resume` it first")
-        provided.require_named_in(config)
+        user_objects.require_named_in(config)
         longer = _with_a_batch(folder, config, os.fspath(file), steps)
-        revised = _revised(folder, config, longer, allow_repeats, provided, device, cleanup)
+        revised = _revised(folder, config, longer, allow_repeats, user_objects, device, cleanup)
         kept = {path for each in revised for path in each.kept}
         forgotten = folder.read_forgotten()
         with rewriting(folder, unnamed(longer, forgotten), forgotten, kept) as staged:
@@ -89,21 +89,21 @@ def _revised(
     config: LoggedConfig,
     longer: LoggedConfig,
     allow_repeats: bool,
-    provided: Provided,
+    user_objects: UserObjects,
     device: str | None,
     cleanup: ExitStack,
 ) -> Sequence[Revised]:
     """Each seed's run so far, with the batch in its log."""
     forgotten, revised, log = folder.read_forgotten(), [], None
     for each, own in zip(config.for_each_seed(), seed_folders(folder, config), strict=True):
-        revision = open_revision(each, own, provided, forgotten, device, cleanup)
+        revision = open_revision(each, own, user_objects, forgotten, device, cleanup)
         assert isinstance(revision, ShardedRevision)
         sharding = revision.sharding
         if log is None:
             assert sharding.log is not None
-            added, admits = longer.data.added[-1], all_but(config.exclude_users, forgotten)
-            batch = read_batch(longer, added, sharding.codecs, admits, sharding.log.users)
-            if not len(rest := batch.only(admits)):
+            added, user_filter = longer.data.added[-1], all_but(config.exclude_users, forgotten)
+            batch = read_batch(longer, added, sharding.codecs, user_filter, sharding.log.users)
+            if not len(rest := batch.only(user_filter)):
                 raise UserError(f"{added.path} has only rows of forgotten or excluded people")
             if not allow_repeats:
                 _require_new(rest, sharding.log, str(added.path))

@@ -5,16 +5,16 @@ import os
 from typing import Any
 
 from trl_unlearn.api import findings
-from trl_unlearn.api.filing import file_audit, model_hashes, now
-from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.runs import open_run
-from trl_unlearn.api.sharded_audit import audit_sharded
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.errors import RunError, UserError
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.methods.sharded.audit import audit_sharded
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.opening import open_run
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.unlearning.filing import file_audit, model_hashes, now
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +40,13 @@ def audit(
     """
     if trials is not None and not TRIAL_LIMITS[0] <= trials <= TRIAL_LIMITS[1]:
         raise UserError("trials should be from {:,} to {:,}".format(*TRIAL_LIMITS))
-    return _audit_and_file(run, Provided(env, source, network, mentor), trials, data)
+    return _audit_and_file(run, UserObjects(env, source, network, mentor), trials, data)
 
 
-def audit_deletion(folder: RunFolder, provided: Provided) -> dict[str, Any]:
+def audit_deletion(folder: RunFolder, user_objects: UserObjects) -> dict[str, Any]:
     """Audit a run that has just forgotten someone, and return the entry for its receipt."""
     try:
-        entry: dict[str, Any] = _audit_and_file(folder.path, provided, None, None)["audit"]
+        entry: dict[str, Any] = _audit_and_file(folder.path, user_objects, None, None)["audit"]
     except (UserError, RunError) as error:
         return {"date": now(), "passed": None, "finding": f"It could not be made: {error}."}
     return entry
@@ -62,7 +62,7 @@ def require_auditable(folder: RunFolder, config: Config) -> None:
 
 def _audit_and_file(
     run: str | os.PathLike[str],
-    provided: Provided,
+    user_objects: UserObjects,
     trials: int | None,
     data: str | os.PathLike[str] | None,
 ) -> dict[str, Any]:
@@ -73,15 +73,15 @@ def _audit_and_file(
     audited = model_hashes(folder)
     # Each is imported here, since Pyro and Opacus take seconds to load.
     if isinstance(config, BayesConfig):
-        from trl_unlearn.api.bayes_audit import audit_bayes
+        from trl_unlearn.methods.bayes.audit import audit_bayes
 
-        result = audit_bayes(folder, config, provided, data)
+        result = audit_bayes(folder, config, user_objects, data)
         passed, finding = findings.of_bayes(result)
     elif isinstance(config, ShardedConfig):
-        result = audit_sharded(folder, config, provided, trials)
+        result = audit_sharded(folder, config, user_objects, trials)
         passed, finding = findings.of_shards(result)
     else:
-        from trl_unlearn.api.reward_audit import audit_rewards
+        from trl_unlearn.methods.reward.audit import audit_rewards
 
         assert isinstance(config, RewardConfig)
         result = audit_rewards(folder, config, trials)

@@ -6,25 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from trl_unlearn.api.environments import Copies
-from trl_unlearn.api.gifs import filmed_copy, gif_path
-from trl_unlearn.api.lineage import located
-from trl_unlearn.api.machine import resolve_device, using_threads
-from trl_unlearn.api.mentors import open_mentor
-from trl_unlearn.api.models import load_policy
-from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.run_configs import read_config
-from trl_unlearn.api.runs import open_run, seed_folders
 from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config
-from trl_unlearn.configs.mentor import Mentor
+from trl_unlearn.configs.mentor import MentorSection
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
-from trl_unlearn.evaluation.episodes import MAX_COPIES, EpisodeEvaluator
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.rl.gifs import filmed_copy, gif_path
+from trl_unlearn.methods.rl.mentors import open_mentor
+from trl_unlearn.methods.rl.networks import load_policy
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.rollout.evaluation import MAX_COPIES, EpisodeEvaluator
+from trl_unlearn.store.lineage import located
+from trl_unlearn.store.opening import open_run, seed_folders
+from trl_unlearn.store.run_configs import read_config
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.devices import resolve_device, using_threads
 
 
 def evaluate(
@@ -51,13 +51,13 @@ def evaluate(
     if gif is not None and isinstance(config, BayesConfig | RewardConfig):
         raise UserError(f"a {config.method} run plays no episodes, so it has no GIF")
     if isinstance(config, RewardConfig):
-        from trl_unlearn.api.reward_models import evaluate_rewards
+        from trl_unlearn.methods.reward.model import evaluate_rewards
 
         return evaluate_rewards(folder, config, data)
     if isinstance(config, BayesConfig):
-        from trl_unlearn.api.bayes_models import evaluate_bayes
+        from trl_unlearn.methods.bayes.model import evaluate_bayes
 
-        return evaluate_bayes(folder, config, Provided(network=network), data)
+        return evaluate_bayes(folder, config, UserObjects(network=network), data)
     if data is not None:
         raise UserError("an agent is scored in its environment, not on a file")
     folder, config = open_run(run, {"eval.episodes": episodes, "device": device})
@@ -69,22 +69,25 @@ def evaluate(
         )
     is_planned = isinstance(config, NoisyConfig)
     max_steps = config.planner.horizon if isinstance(config, NoisyConfig) else config.eval.max_steps
-    provided = Provided(env=env, network=network, mentor=mentor)
-    keys = _mentor_keys(folder, config, provided)
+    user_objects = UserObjects(env=env, network=network, mentor=mentor)
+    keys = _mentor_keys(folder, config, user_objects)
     reset_seeds = [
         [derive_seed(seed, "held out", episode) for episode in range(config.eval.episodes)]
     ]
     runs, path = list[dict[str, Any]](), None if gif is None else gif_path(gif)
     for own, own_config in zip(seed_folders(folder, config), config.for_each_seed(), strict=True):
         with ExitStack() as cleanup, using_threads(config.threads):
-            policy, codecs = load_policy(own, provided, resolve_device(config.device))
-            copies = Copies(provided.target_factory(config), "env", cleanup)
-            copies.require_spaces_of(codecs, "the model")
-            film = filmed_copy(config, provided, cleanup) if path and not runs else None
-            helper = open_mentor(keys, provided, copies) if keys else None
-            envs = [film or copies.make(), *(copies.make() for _ in reset_seeds[0][1:MAX_COPIES])]
+            policy, codecs = load_policy(own, user_objects, resolve_device(config.device))
+            env_factory = EnvFactory(user_objects.target_maker(config), "env", cleanup)
+            env_factory.require_spaces_of(codecs, "the model")
+            film = filmed_copy(config, user_objects, cleanup) if path and not runs else None
+            helper = open_mentor(keys, user_objects, env_factory) if keys else None
+            envs = [
+                film or env_factory.make(),
+                *(env_factory.make() for _ in reset_seeds[0][1:MAX_COPIES]),
+            ]
             played = EpisodeEvaluator(
-                [envs], reset_seeds, copies.codecs, policy, max_steps, is_planned, helper
+                [envs], reset_seeds, env_factory.codecs, policy, max_steps, is_planned, helper
             ).play()
             if path and film:
                 film.save(path)
@@ -101,13 +104,15 @@ def evaluate(
     return result | {"gif": str(path)} if path else result
 
 
-def _mentor_keys(folder: RunFolder, config: Config, provided: Provided) -> Mentor | None:
+def _mentor_keys(
+    folder: RunFolder, config: Config, user_objects: UserObjects
+) -> MentorSection | None:
     """Another mentor may stand in for the run's own."""
     if not (isinstance(config, ActingConfig) and config.mentor.is_given):
-        if provided.mentor is not None:
+        if user_objects.mentor is not None:
             raise UserError(f"{folder.path} was trained without a mentor, and has no gate")
         return None
-    standing_in = Provided(mentor=provided.mentor).as_overrides()
+    standing_in = UserObjects(mentor=user_objects.mentor).as_overrides()
     found = {"mentor.run": config.mentor.run, "mentor.regret": False}
     settings = read_config(folder, found, standing_in)
     assert isinstance(settings, ActingConfig)

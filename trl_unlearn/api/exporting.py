@@ -10,28 +10,28 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.api import lineage
-from trl_unlearn.api.export_contents import personal_data_in, write_model
-from trl_unlearn.api.export_records import MANIFEST, OvertakenError, before_any_receipt, recording
-from trl_unlearn.api.models import read_whole_model
-from trl_unlearn.api.origins import Origin, hints_to
-from trl_unlearn.api.parents import backbone_named
-from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.receipts import all_exact, privacy_total, read_receipt, receipt_files
-from trl_unlearn.api.runs import only_seed, open_run, parent_run, read_model
 from trl_unlearn.configs.agents import FROM_PYTHON
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import replacing
-from trl_unlearn.core.format_1.privacy import shippable_model, shippable_summary
+from trl_unlearn.core.format_1.privacy import public_model, public_summary
+from trl_unlearn.core.guarantees import Guarantee, composed, guarantee_of
 from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import seal_folder, write_json
 from trl_unlearn.core.version import VERSION
 from trl_unlearn.exporting.cards import History, model_card
-from trl_unlearn.exporting.guarantees import Guarantee, composed, guarantee_of
-from trl_unlearn.training.run_folder import RunFolder, enclosing_run
+from trl_unlearn.exporting.writing import personal_data_in, write_model
+from trl_unlearn.methods.rl.networks import read_whole_model
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store import lineage
+from trl_unlearn.store.export_records import MANIFEST, OvertakenError, before_any_receipt, recording
+from trl_unlearn.store.opening import only_seed, open_run, parent_run, read_model
+from trl_unlearn.store.origins import Origin, hints_to
+from trl_unlearn.store.parents import backbone_named
+from trl_unlearn.store.receipts import all_exact, privacy_total, read_receipt, receipt_files
+from trl_unlearn.store.run_folder import RunFolder, enclosing_run
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def export(
         raise UserError(f"the format should be {' or '.join(FORMATS)}, not {format!r:.40}")
     for _ in range(ATTEMPTS):
         try:
-            return _export(run, out, format, Provided(network=network), with_personal_data)
+            return _export(run, out, format, UserObjects(network=network), with_personal_data)
         except OvertakenError:
             continue
         except PermissionError as error:
@@ -75,7 +75,7 @@ def _export(
     run: str | os.PathLike[str],
     out: str | os.PathLike[str] | None,
     format: str,
-    provided: Provided,
+    user_objects: UserObjects,
     with_personal_data: bool,
 ) -> Path:
     folder, config = open_run(run, {"device": "cpu"})
@@ -83,7 +83,7 @@ def _export(
     own.require_no_export()
     whole = parent_run(own) or own
     revision = lineage.revision_of(whole)  # First, so that any later deletion is noticed.
-    model = shippable_model(read_whole_model(own))
+    model = public_model(read_whole_model(own))
     history = _history(own, config, model)
     target = _default_place(folder) if out is None else Path(out).expanduser()
     _require_free(target)
@@ -106,7 +106,7 @@ def _export(
             target.parent.mkdir(parents=True, exist_ok=True)
             with replacing(target.resolve()) as staged:
                 staged.mkdir()
-                usage = write_model(own, config, model, origin, provided, format, staged)
+                usage = write_model(own, config, model, origin, user_objects, format, staged)
                 if "privacy" in model:
                     account = json.dumps(_account(model["privacy"], history), indent=2)
                     (staged / "privacy.json").write_text(account + "\n")
@@ -174,7 +174,7 @@ def _paid_by(own: RunFolder, parents: Sequence[lineage.Parent]) -> Guarantee | N
     copy = RunFolder(own.parent_copies / "reward.run")
     if not copy.model.exists():
         return None
-    stated = shippable_model(read_model(copy, tensors=False)).get("privacy")
+    stated = public_model(read_model(copy, tensors=False)).get("privacy")
     run = next((run for link, run in parents if link.key == "reward.run"), None)
     return guarantee_of(stated, privacy_total(run) if run else None)
 
@@ -184,7 +184,7 @@ def _history(own: RunFolder, config: Config, model: State) -> History:
     env = None if isinstance(config, BayesConfig | RewardConfig) else config.env.id
     parents, backbone = lineage.find_parents(whole), lineage.backbone_of(whole, config)
     return History(
-        shippable_summary(own.read_summary()),
+        public_summary(own.read_summary()),
         [read_receipt(path) for path in receipt_files(whole)],
         refits=privacy_total(whole),
         privacy=lineage.privacy_of(own, config, model),

@@ -7,24 +7,25 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.api import auditing, lineage
-from trl_unlearn.api.deletion import Deletion, require_known
-from trl_unlearn.api.descendants import descendants
-from trl_unlearn.api.filing import Particulars, operators_file
-from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.receipt_text import result_text
-from trl_unlearn.api.requests import DeletionRequest, read_reference, read_users
-from trl_unlearn.api.retraining import Retraining
-from trl_unlearn.api.revisions import Erasure
-from trl_unlearn.api.rewriting import holding
-from trl_unlearn.api.runs import open_run
-from trl_unlearn.api.sweep_forgetting import forget_in_sweep, siblings_with
-from trl_unlearn.api.sweep_plans import SweepFolder
-from trl_unlearn.api.whose import user_column
+from trl_unlearn.api import auditing
 from trl_unlearn.core.errors import NeedsConsentError, RunError, UserError
 from trl_unlearn.core.files import write_text
-from trl_unlearn.training.run_folder import RunFolder
-from trl_unlearn.training.transaction import finish_deletion
+from trl_unlearn.methods.base import Erasure
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store import lineage
+from trl_unlearn.store.descendants import descendants
+from trl_unlearn.store.opening import open_run
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.store.sweep_folder import SweepFolder
+from trl_unlearn.store.transaction import finish_deletion
+from trl_unlearn.unlearning.deletion import Deletion, require_known
+from trl_unlearn.unlearning.filing import RequestDetails, operators_file
+from trl_unlearn.unlearning.receipt_text import result_text
+from trl_unlearn.unlearning.request import DeletionRequest, read_reference, read_users
+from trl_unlearn.unlearning.retraining import Retraining
+from trl_unlearn.unlearning.rewriting import locked_run
+from trl_unlearn.unlearning.subjects import user_column
+from trl_unlearn.unlearning.sweeps import forget_in_sweep, siblings_with
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ def forget(
         Erasure(rows, method, threshold),
         retrain,
         read_reference(reference),
-        Provided(env, source, network, mentor),
+        UserObjects(env, source, network, mentor),
         device,
         progress,
     )
@@ -91,7 +92,7 @@ def forget(
 
     def follow_up(folder: RunFolder, receipt: dict[str, Any]) -> dict[str, Any]:
         if audit and receipt["receipt"]:
-            receipt |= {"audit": auditing.audit_deletion(folder, request.provided)}
+            receipt |= {"audit": auditing.audit_deletion(folder, request.user_objects)}
         return receipt | _see_to_descendants(folder, rebuild, request)
 
     if sweep.exists():
@@ -104,7 +105,7 @@ def forget(
 
 
 def _forget_in_run(path: Path, request: DeletionRequest) -> dict[str, Any]:
-    with holding(path, "forget") as (folder, config, cleanup):
+    with locked_run(path, "forget") as (folder, config, cleanup):
         deletion = Deletion(folder, config, request, cleanup)
         require_known(folder.path, deletion.unknown)
         if deletion.price and not request.retrain:
@@ -146,6 +147,6 @@ def _rebuild(
     child: RunFolder, known: Sequence[RunFolder], request: DeletionRequest
 ) -> dict[str, Any]:
     own = DeletionRequest(device=request.device, progress=request.progress)
-    with holding(child.path, "forget") as (folder, config, _):
+    with locked_run(child.path, "forget") as (folder, config, _):
         retraining = Retraining(folder, config, own, known)
-        return retraining.without(frozenset(), Particulars(request.reference))
+        return retraining.without(frozenset(), RequestDetails(request.reference))

@@ -7,14 +7,14 @@ from typing import Any
 import gymnasium as gym
 
 from trl_unlearn.agents.policy import Agent
-from trl_unlearn.api.machine import resolve_device
-from trl_unlearn.api.models import load_policy
-from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.runs import only_seed, open_run
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.stored import verify_folder
 from trl_unlearn.envs.learned_reward import LearnedReward
+from trl_unlearn.methods.rl.networks import load_policy
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.opening import only_seed, open_run
+from trl_unlearn.training.devices import resolve_device
 
 
 def load(run: str | os.PathLike[str], *, network: Any = None, device: str = "cpu") -> Any:
@@ -25,16 +25,16 @@ def load(run: str | os.PathLike[str], *, network: Any = None, device: str = "cpu
     """
     folder, config = open_run(run, {"device": device})
     verify_folder(folder.path)
-    folder, provided = only_seed(folder, config), Provided(network=network)
+    folder, user_objects = only_seed(folder, config), UserObjects(network=network)
     if isinstance(config, BayesConfig):
-        from trl_unlearn.api.bayes_models import BayesModel
+        from trl_unlearn.methods.bayes.model import BayesModel
 
-        return BayesModel(folder, config, provided)
+        return BayesModel(folder, config, user_objects)
     if not isinstance(config, RewardConfig):
-        return Agent(*load_policy(folder, provided, resolve_device(config.device)))
-    from trl_unlearn.api.reward_models import RewardModel
+        return Agent(*load_policy(folder, user_objects, resolve_device(config.device)))
+    from trl_unlearn.methods.reward.model import RewardModel
 
-    provided.require_named_in(config)
+    user_objects.require_named_in(config)
     return RewardModel(folder, resolve_device(config.device))
 
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from trl_unlearn.api.loading import load
-from trl_unlearn.api.machine import resolve_device
-from trl_unlearn.api.models import load_policy
-from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.runs import only_seed, open_run
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.interfaces import ASK
 from trl_unlearn.data.logs import read_observations
 from trl_unlearn.data.responses import read_responses
+from trl_unlearn.methods.rl.networks import load_policy
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.opening import only_seed, open_run
+from trl_unlearn.training.devices import resolve_device
 
 ROWS_PER_PASS = 1024
 
@@ -34,13 +34,13 @@ def predict(
     """
     folder, config = open_run(run, {"device": device})
     if isinstance(config, BayesConfig):
-        from trl_unlearn.api.bayes_models import predict_bayes
+        from trl_unlearn.methods.bayes.model import predict_bayes
 
-        own, provided = only_seed(folder, config), Provided(network=network)
-        return predict_bayes(own, config, provided, Path(file).expanduser())
+        own, user_objects = only_seed(folder, config), UserObjects(network=network)
+        return predict_bayes(own, config, user_objects, Path(file).expanduser())
     if not isinstance(config, RewardConfig):
-        own, provided = only_seed(folder, config), Provided(network=network)
-        policy, codecs = load_policy(own, provided, resolve_device(config.device))
+        own, user_objects = only_seed(folder, config), UserObjects(network=network)
+        policy, codecs = load_policy(own, user_objects, resolve_device(config.device))
         rows = read_observations(Path(file).expanduser(), codecs.observations)
         passes = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))
         actions = np.concatenate([policy.act(some[None])[0] for some in passes])

@@ -17,7 +17,7 @@ from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.envs.models import scorable_model
 from trl_unlearn.ops.planning import policy_value
-from trl_unlearn.training.run_folder import RunFolder
+from trl_unlearn.store.run_folder import RunFolder
 
 VOTES_EACH, EPISODES, PERSON = 10, 500, "0"
 

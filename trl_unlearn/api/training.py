@@ -11,19 +11,6 @@ from typing import Any
 
 import torch
 
-from trl_unlearn.api import lineage
-from trl_unlearn.api.cohort import assemble
-from trl_unlearn.api.provided import Provided
-from trl_unlearn.api.run_configs import read_config, save_config
-from trl_unlearn.api.runs import (
-    open_run,
-    parent_run,
-    require_as_checkpointed,
-    seed_folders,
-    summarise_seeds,
-)
-from trl_unlearn.api.teams import as_a_team
-from trl_unlearn.api.whose import carried_over
 from trl_unlearn.configs.loading import (
     Config,
     ConfigSource,
@@ -35,9 +22,22 @@ from trl_unlearn.configs.loading import (
 from trl_unlearn.core.errors import MentorError, RunError, UserError
 from trl_unlearn.core.people import Forgotten
 from trl_unlearn.core.report import Callback
-from trl_unlearn.rewards.team import Team
-from trl_unlearn.training.run_folder import RunFolder
-from trl_unlearn.training.transaction import Transaction, finish_deletion
+from trl_unlearn.methods.reward.torchrun import run_distributed
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.privacy.distributed import ProcessGroup
+from trl_unlearn.store import lineage
+from trl_unlearn.store.opening import (
+    open_run,
+    parent_run,
+    require_as_checkpointed,
+    seed_folders,
+    summarise_seeds,
+)
+from trl_unlearn.store.run_configs import read_config, save_config
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.store.transaction import Transaction, finish_deletion
+from trl_unlearn.training.runner import assemble
+from trl_unlearn.unlearning.subjects import carried_over
 
 
 def train(
@@ -63,18 +63,20 @@ def train(
     with a checkpoint by returning False. With `distributed`, every process of a torchrun launch
     makes this call, and they share the steps of a private reward model.
     """
-    provided, forgotten = Provided(env, source, network, mentor), forgotten_beside(config)
-    settings = load_config(config, *overrides, provided.as_overrides())
+    user_objects, forgotten = UserObjects(env, source, network, mentor), forgotten_beside(config)
+    settings = load_config(config, *overrides, user_objects.as_overrides())
     to_yaml(settings)  # A config that could not be stored is refused before any work.
     chosen = None if out is None else RunFolder(Path(out).expanduser())
 
-    def lead(team: Team | None) -> Path:
+    def lead(group: ProcessGroup | None) -> Path:
         with ExitStack() as cleanup:
             with creating(out):
                 if chosen:
                     chosen.require_unused()
             parents = lineage.trace(settings)  # First, in case one forgets while it is read.
-            cohort = assemble(settings.for_each_seed(), provided, forgotten, cleanup, team=team)
+            runner = assemble(
+                settings.for_each_seed(), user_objects, forgotten, cleanup, group=group
+            )
             with creating(out):
                 folder = chosen or claim_default_folder(config)
                 cleanup.enter_context(folder.locked())
@@ -83,10 +85,10 @@ def train(
                 save_config(folder, settings)
             with _resumable(folder), _summarising_seeds(folder, settings):
                 folders = open_seed_folders(folder, settings, cleanup, parents)
-                cohort.train(folders, callback, progress)
+                runner.train(folders, callback, progress)
         return folder.path
 
-    return as_a_team(settings, forgotten, None, lead) if distributed else lead(None)
+    return run_distributed(settings, forgotten, None, lead) if distributed else lead(None)
 
 
 def resume(
@@ -108,10 +110,16 @@ def resume(
     `network` or `mentor` again if `train` was given one that cannot be imported.
     """
     folder, settings = open_run(run, {"device": device} if device else {})
-    provided = Provided(env, source, network, mentor)
-    provided.require_named_in(settings)
-    lead = functools.partial(_resume, folder, settings, steps, device, provided, callback, progress)
-    return as_a_team(settings, folder.read_forgotten(), folder, lead) if distributed else lead(None)
+    user_objects = UserObjects(env, source, network, mentor)
+    user_objects.require_named_in(settings)
+    lead = functools.partial(
+        _resume, folder, settings, steps, device, user_objects, callback, progress
+    )
+    return (
+        run_distributed(settings, folder.read_forgotten(), folder, lead)
+        if distributed
+        else lead(None)
+    )
 
 
 def _resume(
@@ -119,16 +127,16 @@ def _resume(
     settings: Config,
     steps: int | None,
     device: str | None,
-    provided: Provided,
+    user_objects: UserObjects,
     callback: Callback | None,
     progress: bool,
-    team: Team | None,
+    group: ProcessGroup | None,
 ) -> Path:
     with ExitStack() as locks, _resumable(folder):
         locks.enter_context(folder.locked())
         Transaction(folder).settle()
         if steps is not None and steps != settings.steps:
-            settings = _lengthen(folder, steps, provided, device)
+            settings = _lengthen(folder, steps, user_objects, device)
         # A kill while the seeds were being saved leaves some a checkpoint behind the others.
         by_step: dict[int, dict[RunFolder, Config]] = {}
         folders = open_seed_folders(folder, settings, locks)
@@ -145,8 +153,8 @@ def _resume(
                 with ExitStack() as cleanup:
                     first, forgotten = next(iter(members)), folder.read_forgotten()
                     own_configs = list(members.values())
-                    cohort = assemble(own_configs, provided, forgotten, cleanup, first, team)
-                    if not cohort.train(list(members), callback, progress):
+                    runner = assemble(own_configs, user_objects, forgotten, cleanup, first, group)
+                    if not runner.train(list(members), callback, progress):
                         break
     return folder.path
 
@@ -160,7 +168,9 @@ def forgotten_beside(config: ConfigSource) -> Forgotten:
     return carried_over(folder)
 
 
-def _lengthen(folder: RunFolder, steps: int, provided: Provided, device: str | None) -> Config:
+def _lengthen(
+    folder: RunFolder, steps: int, user_objects: UserObjects, device: str | None
+) -> Config:
     """Schedules and noise stay as they were planned, so the steps so far are the longer run's."""
     if parent := parent_run(folder):
         raise UserError(f"{folder.path} is one seed of {parent.path}: lengthen that")
@@ -174,7 +184,7 @@ def _lengthen(folder: RunFolder, steps: int, provided: Provided, device: str | N
     )
     with ExitStack() as cleanup:  # What cannot fit is refused while the config is as it was.
         first = seed_folders(folder, used)[0]
-        assemble(used.for_each_seed(), provided, folder.read_forgotten(), cleanup, first)
+        assemble(used.for_each_seed(), user_objects, folder.read_forgotten(), cleanup, first)
     save_config(folder, stored)
     return used
 

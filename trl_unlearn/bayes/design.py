@@ -16,18 +16,18 @@ FLOATS_PER_PASS = 2**20
 CACHED_FLOATS = 2**26
 
 
-class Rows(NamedTuple):
+class DesignRows(NamedTuple):
     """`residual` is the prior variance of a row's latent values that no weight explains."""
 
     features: Tensor
     residual: Tensor | None
     targets: Tensor
 
-    def split(self, size: int) -> Iterator["Rows"]:
+    def split(self, size: int) -> Iterator["DesignRows"]:
         for start in range(0, len(self.targets), max(1, size)):
             part = slice(start, start + max(1, size))
             residual = None if self.residual is None else self.residual[part]
-            yield Rows(self.features[part], residual, self.targets[part])
+            yield DesignRows(self.features[part], residual, self.targets[part])
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Design:
             return self
         return self.take(torch.from_numpy(rng.choice(len(self), size, False)).to(self.device))
 
-    def _computed(self) -> Iterator[Rows]:
+    def _computed(self) -> Iterator[DesignRows]:
         outputs = self.likelihood.outputs
         floats = max(self.inputs.shape[1], outputs * self.size, 128 * outputs)
         step = max(16, FLOATS_PER_PASS // floats)
@@ -69,13 +69,13 @@ class Design:
             features, residual = self.basis(self.inputs[index[:, 0]])
             if index.shape[1] == 2:
                 features = features - self.basis(self.inputs[index[:, 1]])[0]
-            yield Rows(features, residual, self.targets[start : start + step])
+            yield DesignRows(features, residual, self.targets[start : start + step])
 
     @functools.cached_property
-    def _cached(self) -> list[Rows]:
+    def _cached(self) -> list[DesignRows]:
         return list(self._computed())
 
-    def passes(self, once: bool = False) -> Iterator[Rows]:
+    def passes(self, once: bool = False) -> Iterator[DesignRows]:
         """Features that fit in the cache are kept, unless they are needed just `once`."""
         fits = len(self) * self.basis.width <= CACHED_FLOATS
         return iter(self._cached) if fits and not once else self._computed()

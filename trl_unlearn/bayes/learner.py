@@ -18,7 +18,7 @@ from trl_unlearn.core.table import Table
 logger = logging.getLogger(__name__)
 
 
-class Learner:
+class PosteriorLearner:
     """From nothing, or from `start`. With the `saved` state of a fit, that one goes on."""
 
     def __init__(

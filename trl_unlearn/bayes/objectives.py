@@ -23,7 +23,7 @@ POOL = 16_384
 AFFINE_LR, FLOW_LR = 0.05, 0.005
 
 
-class Outcome(NamedTuple):
+class ObjectiveResult(NamedTuple):
     posterior: Posterior
     curve: list[float]
 
@@ -47,7 +47,7 @@ class Objectives:
     def _adjusted(self, erased: Tensor, density: Tensor, log_lambda: float) -> Tensor:
         return erased.where(density > self._peak + log_lambda, 0)
 
-    def eubo(self, erased: LogLikelihood, log_lambda: float) -> Outcome:
+    def eubo(self, erased: LogLikelihood, log_lambda: float) -> ObjectiveResult:
         """Minimises the expected adjusted log likelihood plus the KL to the old posterior."""
 
         def bound(guide: Guide) -> Tensor:
@@ -57,7 +57,7 @@ class Objectives:
 
         return self._minimise(bound)
 
-    def reverse_kl(self, erased_at_pool: Tensor, log_lambda: float) -> Outcome:
+    def reverse_kl(self, erased_at_pool: Tensor, log_lambda: float) -> ObjectiveResult:
         """Maximises the density of the old draws, each weighted by one over its likelihood."""
         shares = (-self._adjusted(erased_at_pool, self._density, log_lambda)).softmax(0)
         if not self._old.flow:
@@ -71,7 +71,7 @@ class Objectives:
 
         return self._minimise(cross_entropy)
 
-    def _match_moments(self, shares: Tensor) -> Outcome:
+    def _match_moments(self, shares: Tensor) -> ObjectiveResult:
         """For a Gaussian, the weighted mean and covariance are the answer."""
         mean, old = shares @ self.pool, self._old.gaussian.scale
         apart = whiten(self.pool - mean, old)
@@ -81,12 +81,12 @@ class Objectives:
             gaussian_with(mean, old @ torch.linalg.cholesky(covariance), self._near), {}
         )
         with torch.no_grad():
-            return Outcome(
+            return ObjectiveResult(
                 new, [0.0, float(shares @ (self._density - Guide(new).log_prob(self.pool)))]
             )
 
     @torch.enable_grad()
-    def _minimise(self, objective: Callable[[Guide], Tensor]) -> Outcome:
+    def _minimise(self, objective: Callable[[Guide], Tensor]) -> ObjectiveResult:
         guide, curve = Guide(self._old), []
         affine = [guide.shift, guide.log_scale, guide.shear]
         adam = torch.optim.Adam(
@@ -99,4 +99,4 @@ class Objectives:
             (value := objective(guide)).backward()
             adam.step()
             curve.append(value.detach())
-        return Outcome(guide.posterior(self._near), torch.stack(curve).tolist())
+        return ObjectiveResult(guide.posterior(self._near), torch.stack(curve).tolist())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trl_unlearn.bayes.design import FLOATS_PER_PASS, Design, Rows
+from trl_unlearn.bayes.design import FLOATS_PER_PASS, Design, DesignRows
 from trl_unlearn.bayes.guides import Guide, Posterior
 from trl_unlearn.bayes.likelihoods import Classes, Noise
 from trl_unlearn.bayes.program import latent_values
@@ -61,7 +61,7 @@ def _latents(
     """Values `[nodes, n, outputs]` and their weights, for some rows at a time."""
     outputs = design.likelihood.outputs
 
-    def parts(nodes: int) -> Iterator[Rows]:
+    def parts(nodes: int) -> Iterator[DesignRows]:
         for many in design.passes(once=True):
             yield from many.split(FLOATS_PER_PASS // (nodes * outputs))
 

@@ -6,17 +6,17 @@ from pyro import distributions, poutine
 from pyro.infer import Trace_ELBO
 from torch import Tensor
 
-from trl_unlearn.bayes.design import FLOATS_PER_PASS, Design, Rows
+from trl_unlearn.bayes.design import FLOATS_PER_PASS, Design, DesignRows
 from trl_unlearn.bayes.guides import Guide
 from trl_unlearn.ops.quadrature import normal_nodes
 
 
-def latent_values(rows: Rows, weights: Tensor) -> Tensor:
+def latent_values(rows: DesignRows, weights: Tensor) -> Tensor:
     """`[draws, size]` to `[draws, n, outputs]`."""
     return (torch.unflatten(weights, -1, (-1, rows.features.shape[1])) @ rows.features.T).mT
 
 
-def _around(rows: Rows, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _around(rows: DesignRows, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Latent values `[draws, nodes, n, outputs]` over the residual, and the shares `[nodes, 1]`."""
     latent = latent_values(rows, weights)[:, None]
     if rows.residual is None:

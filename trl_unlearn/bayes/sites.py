@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from trl_unlearn.bayes.design import Design, Rows
+from trl_unlearn.bayes.design import Design, DesignRows
 from trl_unlearn.bayes.likelihoods import Likelihood, Noise
 from trl_unlearn.ops.gaussians import Gaussian, Sites, identity_like
 from trl_unlearn.ops.quadrature import Fineness, normal_nodes
@@ -14,7 +14,7 @@ from trl_unlearn.ops.quadrature import Fineness, normal_nodes
 LEAST_VARIANCE = 1e-10
 
 
-def marginals(gaussian: Gaussian, rows: Rows) -> tuple[Tensor, Tensor]:
+def marginals(gaussian: Gaussian, rows: DesignRows) -> tuple[Tensor, Tensor]:
     """Each row's latent mean `[n, outputs]` and covariance `[n, outputs, outputs]`."""
     width = rows.features.shape[1]
     scale = gaussian.scale.reshape(-1, width, len(gaussian.mean))

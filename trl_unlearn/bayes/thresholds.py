@@ -9,7 +9,7 @@ import torch
 
 from trl_unlearn.bayes.design import Design
 from trl_unlearn.bayes.guides import Posterior
-from trl_unlearn.bayes.objectives import Objectives, Outcome
+from trl_unlearn.bayes.objectives import ObjectiveResult, Objectives
 from trl_unlearn.bayes.predictions import predict
 from trl_unlearn.bayes.program import log_likelihood
 from trl_unlearn.bayes.removal import CollapseError
@@ -43,7 +43,7 @@ class Search:
     def _at_pool(self) -> torch.Tensor:
         return self._log_likelihood(self._objectives.pool)
 
-    def attempt(self, method: str, log_lambda: float) -> tuple[float, Outcome | None]:
+    def attempt(self, method: str, log_lambda: float) -> tuple[float, ObjectiveResult | None]:
         """Unguarded. Also gives its KL from the estimate, on the erased rows."""
         try:
             if method == "eubo":
@@ -54,7 +54,7 @@ class Search:
         except (LinAlgError, AssertionError):  # Pyro's spline asserts that it has no NaN.
             return math.inf, None
 
-    def best(self, method: str, threshold: float | None) -> tuple[Outcome, float]:
+    def best(self, method: str, threshold: float | None) -> tuple[ObjectiveResult, float]:
         """At `threshold`, or else at the lambda that comes nearest to the estimate. Returns it."""
         if threshold is None:
             logs: Sequence[float] = [self._objectives.log_lambda_for(mass) for mass in MASSES]

@@ -42,7 +42,7 @@ NAMES = {
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """What a config says of the frame. A value that is not `given` is learned.
 
     `require_room` gets the numbers of rows, inputs and weights, and refuses too many.
@@ -64,7 +64,7 @@ class Blueprint:
 class Draft:
     """A frame before any tuning. `origin` says whether an earlier one would come out again."""
 
-    def __init__(self, blueprint: Blueprint, table: Table) -> None:
+    def __init__(self, blueprint: ModelSpec, table: Table) -> None:
         self._blueprint, self._table = blueprint, table
         sample = self._sample if blueprint.standardise else table
         self._encoder = learn_encoder(table, sample, blueprint.task, blueprint.standardise)
@@ -116,7 +116,7 @@ class Draft:
 
 
 def _starting_values(
-    blueprint: Blueprint, encoder: Encoder, sample: Table, needed: list[str]
+    blueprint: ModelSpec, encoder: Encoder, sample: Table, needed: list[str]
 ) -> dict[str, object]:
     rng, inputs = generator(blueprint.seed, "frame"), encoder.inputs(sample)
     targets, is_number = encoder.targets(sample), "noise" in needed

@@ -11,13 +11,13 @@ import torch
 from trl_unlearn.bayes.fitting import Recipe, repair_recipe
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.bayes.guides import Posterior
-from trl_unlearn.bayes.learner import Learner
+from trl_unlearn.bayes.learner import PosteriorLearner
 from trl_unlearn.bayes.models import Fitted, Model
 from trl_unlearn.bayes.removal import CollapseError, remove_sites, subtract
 from trl_unlearn.bayes.sites import sites_of
 from trl_unlearn.bayes.tallies import Tallies, counts_less
 from trl_unlearn.bayes.thresholds import Search
-from trl_unlearn.bayes.tuning import Blueprint, Draft
+from trl_unlearn.bayes.tuning import Draft, ModelSpec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.table import Table
@@ -47,7 +47,7 @@ class Unlearner:
     `watch` sees the model at each step that training on the remaining rows would take too.
     """
 
-    blueprint: Blueprint
+    blueprint: ModelSpec
     recipe: Recipe
     relearn: bool
     watch: Callable[[int, Fitted], object] | None = None
@@ -55,7 +55,7 @@ class Unlearner:
     def train(self, table: Table, frame: Frame | None = None) -> Fitted:
         """From nothing, or in a `frame` that is given."""
         learned = Draft(self.blueprint, table).frame() if frame is None else (frame, 0)
-        learner = Learner(table, *learned, self.recipe)
+        learner = PosteriorLearner(table, *learned, self.recipe)
         learner.run()
         return learner.fitted
 
@@ -112,7 +112,7 @@ class Unlearner:
         if draft is not None:
             visited = tuning_visits + (start is not None) * len(remaining)
         recipe = self.recipe if start is None else repair_recipe(self.recipe, start)
-        learner = Learner(remaining, frame, tuning_visits, recipe, start)
+        learner = PosteriorLearner(remaining, frame, tuning_visits, recipe, start)
         curve = learner.run(self.watch if start is None else None)
         visited += learner.fit.rows_visited
         new = replace(learner.fitted, kept=old.kept if draft is None else ())

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from rich.cells import cell_len
 
-from trl_unlearn import printing
+from trl_unlearn.cli import printing
 from trl_unlearn.cli.options import Json
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.text import printable
@@ -36,13 +36,14 @@ def compare(
     """Compare runs over their seeds, with intervals and a plot."""
     if as_json and as_csv:
         raise UserError("choose --json or --csv; --out FOLDER writes both")
-    from trl_unlearn.api import comparing, comparison_files
+    from trl_unlearn.api.comparing import command as comparing
+    from trl_unlearn.api.comparing import output
 
     result = comparing.compare(runs, metric=metric, step=step, separate=separate, out=out)
     if as_json:
         printing.as_json(result)
         return
-    print(comparison_files.table_csv(result) if as_csv else _table(result), end="")
+    print(output.table_csv(result) if as_csv else _table(result), end="")
     for note in result["notes"]:
         print(printable(note), file=sys.stderr if as_csv else sys.stdout)
     if not as_csv:

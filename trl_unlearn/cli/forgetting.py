@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from trl_unlearn import printing
+from trl_unlearn.cli import printing
 from trl_unlearn.cli.options import Json, OtherDevice, Quiet, Run
 from trl_unlearn.core.errors import NeedsConsentError
 from trl_unlearn.core.text import printable

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from trl_unlearn import printing
 from trl_unlearn.api import listing
+from trl_unlearn.cli import printing
 from trl_unlearn.cli.options import Json, OtherDevice, Quiet, Run
 from trl_unlearn.configs.loading import load_config, to_yaml
 
@@ -131,7 +131,7 @@ def sweep(
     quiet: Quiet = False,
 ) -> None:
     """Train a run for each point of a grid, several at once. Exits with 1 if any fails."""
-    from trl_unlearn.api import sweeping
+    from trl_unlearn.api.sweeping import command as sweeping
 
     result = sweeping.sweep(
         config,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trl_unlearn import printing
+from trl_unlearn.cli import printing
 from trl_unlearn.cli.options import Device, Json, Run
 from trl_unlearn.core.text import printable
 

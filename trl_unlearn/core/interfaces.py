@@ -24,7 +24,7 @@ ASK = -1
 
 
 @dataclass
-class Readings:
+class Metrics:
     """One member's values to log, by TensorBoard tag. Images are `[height, width, 3]` bytes.
 
     A series is a whole curve, from step 1, in which NaN is a gap.
@@ -34,7 +34,7 @@ class Readings:
     images: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
     series: dict[str, list[float]] = field(default_factory=dict)
 
-    def update(self, other: "Readings") -> None:
+    def update(self, other: "Metrics") -> None:
         self.scalars |= other.scalars
         self.images |= other.images
         self.series |= other.series
@@ -93,7 +93,7 @@ class Planner(Weights, Protocol):
     def trust(self, weights: Array) -> None: ...
 
 
-class Follower(Stateful, Protocol):
+class Listener(Stateful, Protocol):
     """It learns from a mentor's answers, which it was given a view of."""
 
     def catch_up(self, step: int) -> dict[str, Array]:
@@ -143,18 +143,18 @@ class BatchedTask(Protocol):
     def read(self, steps: int, total: float) -> list[float]:
         """The state that `env` is in."""
 
-    def luck(self, rng: np.random.Generator, steps: int) -> Array: ...
+    def noise(self, rng: np.random.Generator, steps: int) -> Array: ...
 
     def observe(self, state: Any) -> Any: ...
 
-    def step(self, state: Any, action: Any, luck: Any) -> tuple[Any, Any, Any, Any]:
+    def step(self, state: Any, action: Any, noise: Any) -> tuple[Any, Any, Any, Any]:
         """The state reached, the reward, `terminated` and `truncated`."""
 
     def catastrophes(self, state: Any, reached: Any) -> Any: ...
 
 
 class Evaluator(Protocol):
-    def __call__(self) -> list[Readings]:
+    def __call__(self) -> list[Metrics]:
         """Measure the policy as it stands: one entry for each member."""
 
 
@@ -170,10 +170,10 @@ class Job(Stateful, Protocol):
         return with `step` as it was, and one that has nothing left to do may go to its last.
         """
 
-    def take_readings(self) -> list[Readings]:
+    def take_metrics(self) -> list[Metrics]:
         """Each member's training measurements since the last call."""
 
-    def evaluate(self) -> list[Readings]: ...
+    def evaluate(self) -> list[Metrics]: ...
 
     def facts(self, member: int) -> "State":
         """What the summary says of this kind of job."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.people import Admits
+from trl_unlearn.core.people import UserFilter
 
 # The column that a log has once a batch was added: the round in which a row joins, or else 0.
 JOINS = "joins"
@@ -41,11 +41,11 @@ class Log:
         steps = {name: np.concatenate([first[name], second[name]]) for name in first}
         return Log(list(places), steps, self.is_named)
 
-    def only(self, admits: Admits) -> "Log":
+    def only(self, user_filter: UserFilter) -> "Log":
         """Numbered afresh, as if the others' rows had not been in the file."""
         if not self.users:
             return self
-        stays = np.array([admits(user) for user in self.users], bool)
+        stays = np.array([user_filter(user) for user in self.users], bool)
         return self.take(stays[self.steps["user"]])
 
     def take(self, rows: Array) -> "Log":

@@ -16,7 +16,7 @@ from trl_unlearn.core.spellings import WHOLE_FLOAT, likeness, usual_spellings
 NOBODY = -1
 
 # Whether a person takes part.
-Admits = Callable[[str], bool]
+UserFilter = Callable[[str], bool]
 
 
 def parse_user(value: Any) -> str:
@@ -103,7 +103,7 @@ class Exclusions:
         return user not in self.excluded and user not in self.forgotten
 
 
-def all_but(excluded: Collection[str], forgotten: Forgotten) -> Admits:
+def all_but(excluded: Collection[str], forgotten: Forgotten) -> UserFilter:
     return Exclusions(frozenset(excluded), forgotten)
 
 
@@ -130,15 +130,15 @@ class Roster:
     """`listed`, over and over, or else "0", "1", and so on. None is a place left empty."""
 
     listed: Sequence[str | None] | None
-    admits: Admits
+    user_filter: UserFilter
 
     def places(self) -> Iterator[str | None]:
         """Without end. Those who are not admitted leave their places empty."""
         named = map(str, itertools.count()) if self.listed is None else itertools.cycle(self.listed)
-        return (user if user is not None and self.admits(user) else None for user in named)
+        return (user if user is not None and self.user_filter(user) else None for user in named)
 
-    def only(self, belongs: Admits) -> "Roster":
-        return Roster(self.listed, lambda user: belongs(user) and self.admits(user))
+    def only(self, belongs: UserFilter) -> "Roster":
+        return Roster(self.listed, lambda user: belongs(user) and self.user_filter(user))
 
     @property
     def is_empty(self) -> bool:

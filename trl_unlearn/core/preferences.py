@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.people import Admits
+from trl_unlearn.core.people import UserFilter
 
 # Chat messages, each a role and its content.
 Messages = tuple[tuple[str, str], ...]
@@ -53,9 +53,9 @@ class Preferences:
         left_out = (*self.noted.get("ties", ()), *self.noted.get("equal_pairs", ()))
         return [*self.users, *filter(None, left_out)]
 
-    def only(self, admits: Admits) -> "Preferences":
+    def only(self, user_filter: UserFilter) -> "Preferences":
         """Return what a file without the other people would give."""
-        rows = [row for row, user in enumerate(self.users) if admits(user)]
+        rows = [row for row, user in enumerate(self.users) if user_filter(user)]
         met = np.column_stack([self.chosen[rows], self.rejected[rows]]).ravel().tolist()
         places = {item: at for at, item in enumerate(dict.fromkeys(met))}
         chosen, rejected = np.array([places[item] for item in met], np.int64).reshape(-1, 2).T
@@ -64,6 +64,8 @@ class Preferences:
         users = [self.users[row] for row in rows]
         # A note without an owner could be theirs, so that count goes.
         noted = {
-            name: list(filter(admits, owners)) for name, owners in self.noted.items() if all(owners)
+            name: list(filter(user_filter, owners))
+            for name, owners in self.noted.items()
+            if all(owners)
         }
         return Preferences(items, chosen, rejected, users, noted, self.is_named)

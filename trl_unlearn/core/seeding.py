@@ -23,7 +23,7 @@ def generator(seed: int, *purpose: str | int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64([seed, derive_seed(seed, *purpose)]))
 
 
-class Dice:
+class UniformStream:
     """Uniform draws that depend on a seed and the step alone, and so have no state to save."""
 
     STEPS_PER_BLOCK = 256

@@ -8,7 +8,7 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.people import NOBODY, Admits, parse_user
+from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data import steps
 from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
@@ -29,7 +29,7 @@ def read_demonstrations(
     codecs: Codecs,
     user_column: str | None,
     needs_users: bool,
-    admits: Admits,
+    user_filter: UserFilter,
     seeks_users: bool = True,
 ) -> Log:
     """A log of episodes serves too. Without the user column, the rows are no one's.
@@ -49,14 +49,14 @@ def read_demonstrations(
     for row in rows:
         if has_users:
             met.add(user := row.read(optional[0], parse_user))
-            if user not in places and not admits(user):
+            if user not in places and not user_filter(user):
                 continue
             owners.append(places.setdefault(user, len(places)))
         values.extend(numbers.read(row, [*seen, "action"]))
         steps.require_action(row, values[-1], codecs.actions.lowest, codecs.actions.count)
     numbers.marks.require_no_doubt()
     check_ids(path, met)
-    require_none_passed_over(path, met, admits)
+    require_none_passed_over(path, met, user_filter)
     if not values:
         raise UserError(f"{path} has no rows but those of excluded people")
     table = np.asarray(values).reshape(-1, len(seen) + 1)

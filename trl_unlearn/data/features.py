@@ -30,7 +30,7 @@ UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnLayout:
     """Without a `target`, the rows are to be predicted.
 
     `kinds` says whether each column, the target too, is text. Without it, that is found out, and
@@ -48,7 +48,7 @@ class Layout:
     seeks_users: bool = False
 
 
-def read_features(path: Path, layout: Layout) -> Table:
+def read_features(path: Path, layout: ColumnLayout) -> Table:
     if is_npz(path):
         rows = _npz_rows(path)
     elif layout.target is not None:
@@ -68,7 +68,7 @@ def read_features(path: Path, layout: Layout) -> Table:
     return _gather(str(path), rows, layout)
 
 
-def features_from(given: Any, layout: Layout) -> Table:
+def features_from(given: Any, layout: ColumnLayout) -> Table:
     """`[n, d]` in the columns' order, or a data frame, a mapping or records that name them."""
     given = given.detach().cpu().numpy() if hasattr(given, "detach") else given
     if hasattr(given, "columns") and all(isinstance(name, str) for name in given.columns):
@@ -141,7 +141,9 @@ def _filled(rows: Iterable[Row], is_counted: bool) -> Iterator[Row]:
         yield row
 
 
-def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool = False) -> Table:
+def _gather(
+    source: str, rows: Iterable[Row], layout: ColumnLayout, may_be_empty: bool = False
+) -> Table:
     cells: dict[str, Cells] = {}
     met: set[str] = set()
     before: Collection[str] = ()
@@ -188,7 +190,9 @@ def _gather(source: str, rows: Iterable[Row], layout: Layout, may_be_empty: bool
     return plain_table(columns, target, users or None)
 
 
-def _new_columns(row: Row, met: set[str], layout: Layout, rows_before: int) -> dict[str, Cells]:
+def _new_columns(
+    row: Row, met: set[str], layout: ColumnLayout, rows_before: int
+) -> dict[str, Cells]:
     new = [name for name in row.cells if name not in met]
     met.update(new)
     require_width(row.where, len(met), MAX_COLUMNS)
@@ -209,7 +213,7 @@ def _new_columns(row: Row, met: set[str], layout: Layout, rows_before: int) -> d
     return found
 
 
-def _finish(name: str, cells: Cells, layout: Layout) -> Array:
+def _finish(name: str, cells: Cells, layout: ColumnLayout) -> Array:
     if layout.kinds is not None:
         return cells.texts() if layout.kinds[name] else cells.numbers(", as the model's column is")
     if name in layout.categories or cells.looks_like_text():

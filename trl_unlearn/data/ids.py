@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection, Mapping
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.people import Admits, Exclusions, require_one_spelling
+from trl_unlearn.core.people import Exclusions, UserFilter, require_one_spelling
 from trl_unlearn.core.spellings import likeness, listed, other_spellings
 
 logger = logging.getLogger(__name__)
@@ -76,29 +76,33 @@ def settle_ids(files: Mapping[str, Collection[str]]) -> None:
 
 
 def check_exclusions(
-    source: object, met: Collection[str], admits: Admits, is_named: bool, user_column: str | None
+    source: object,
+    met: Collection[str],
+    user_filter: UserFilter,
+    is_named: bool,
+    user_column: str | None,
 ) -> None:
     """Check those whom a new run keeps out against everyone `met` in its data."""
-    if not isinstance(admits, Exclusions):
+    if not isinstance(user_filter, Exclusions):
         return
-    if admits.excluded and not is_named and user_column is not None:
+    if user_filter.excluded and not is_named and user_column is not None:
         raise UserError(
             f"{source} has no ids, so exclude_users would leave out rows by their number, whoever "
             "they belong to: set data.user_column to the column of ids, or to null if numbers "
             "are meant"
         )
     # Nothing is kept that could show a numbered row to be the one that was forgotten.
-    if admits.forgotten.are_rows in (True, is_named):
+    if user_filter.forgotten.are_rows in (True, is_named):
         why = (
             "rows by number"
-            if admits.forgotten.are_rows
+            if user_filter.forgotten.are_rows
             else f"people by id, and {source} has none"
         )
         raise UserError(
             f"the config's run forgot {why}, so the wrong rows could be left out: take the "
             "forgotten rows out of the file, and train from a copy of the config outside that run"
         )
-    if absent := admits.excluded.difference(met):
+    if absent := user_filter.excluded.difference(met):
         logger.warning("%s has no %.200s of exclude_users", source, sorted(absent))
 
 
@@ -113,17 +117,21 @@ def require_ids_in_both_or_neither(train: object, test: object, named: tuple[boo
         )
 
 
-def require_none_passed_over(source: object, users: Collection[str], admits: Admits) -> None:
+def require_none_passed_over(
+    source: object, users: Collection[str], user_filter: UserFilter
+) -> None:
     """Refuse another spelling of someone who is excluded or forgotten, which would let them in."""
-    if not isinstance(admits, Exclusions) or not (admits.excluded or admits.forgotten.hashes):
+    if not isinstance(user_filter, Exclusions) or not (
+        user_filter.excluded or user_filter.forgotten.hashes
+    ):
         return
-    staying = set(filter(admits, users))
-    if found := other_spellings(admits.excluded, staying):
+    staying = set(filter(user_filter, users))
+    if found := other_spellings(user_filter.excluded, staying):
         raise UserError(
             f"{source} has {listed(found)}, spelt almost like an id in exclude_users: exclude "
             "that too if it is the same person, and rename it if not"
         )
-    if found := list(filter(admits.forgotten.resembles, staying)):
+    if found := list(filter(user_filter.forgotten.resembles, staying)):
         raise UserError(
             f"{source} has {listed(found)}, spelt almost like the id of someone who was "
             "forgotten: take that id out if it is the same person, and rename it if not"

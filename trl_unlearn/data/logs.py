@@ -10,7 +10,7 @@ import numpy as np
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.people import NOBODY, Admits, parse_user
+from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
 from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs, ObservationCodec
 from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
 from trl_unlearn.data.ids import check_ids, require_none_passed_over
@@ -46,7 +46,7 @@ def read_log(
     *,
     user_column: str | None,
     needs_users: bool = False,
-    admits: Admits,
+    user_filter: UserFilter,
     codecs: Codecs | None,
     actions: int | None = None,
     source_key: str | None = None,
@@ -87,7 +87,7 @@ def read_log(
         user = row.read(str(user_column), parse_user) if has_users else episode or str(ended)
         ended += terminated or truncated
         if user not in places:
-            places[user] = len(users) if is_no_ones or admits(user) else None
+            places[user] = len(users) if is_no_ones or user_filter(user) else None
             users += [user] * (places[user] is not None)
         if (place := places[user]) is None:
             continue
@@ -101,7 +101,7 @@ def read_log(
         raise UserError(f"{path} has no rows but those of excluded people")
     if not is_no_ones:
         check_ids(path, places)
-        require_none_passed_over(path, places, admits)
+        require_none_passed_over(path, places, user_filter)
     if not has_users and user_column is not None:
         known = {*columns, *optional, "terminated"}
         unread = [name for name in first.cells if name not in known]

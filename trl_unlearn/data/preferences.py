@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.people import Admits, parse_user
+from trl_unlearn.core.people import UserFilter, parse_user
 from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.data.arrays import array_names, as_features, is_npz, read_arrays
 from trl_unlearn.data.exchanges import Content, make_pair, parse_content
@@ -31,7 +31,7 @@ class _Ids(NamedTuple):
     column: str | None
     is_needed: bool
     is_sought: bool
-    admits: Admits
+    user_filter: UserFilter
 
 
 def read_preferences(
@@ -41,20 +41,20 @@ def read_preferences(
     user_column: str | None = "user_id",
     needs_users: bool = False,
     seeks_users: bool = False,
-    admits: Admits = lambda _user: True,
+    user_filter: UserFilter = lambda _user: True,
 ) -> Preferences:
     """Read votes. Without the user column, each row is a person, named by its number from 0.
 
     With `seeks_users`, a file that seems to have ids in another column is refused.
     """
     require_kind(path, texts)
-    ids = _Ids(user_column and column_name(user_column), needs_users, seeks_users, admits)
+    ids = _Ids(user_column and column_name(user_column), needs_users, seeks_users, user_filter)
     preferences = _read_texts(path, ids) if texts else _read_features(path, ids)
     if not len(preferences):
         raise UserError(f"{path} has no pair with a winner and two different responses")
     if preferences.is_named:
         check_ids(path, set(preferences.owners))
-    require_none_passed_over(path, set(preferences.owners), admits)
+    require_none_passed_over(path, set(preferences.owners), user_filter)
     return preferences
 
 
@@ -126,7 +126,7 @@ def _read_texts(path: Path, ids: _Ids) -> Preferences:
                 require_no_hidden_ids(path, {"id": label}, key)
             labels.add(label)
         user = row.read(str(ids.column), parse_user) if has_users else str(number)
-        if not ids.admits(user):
+        if not ids.user_filter(user):
             continue
         if (vote := _read_vote(row)) is None:
             noted["ties"].append(user)
@@ -164,7 +164,7 @@ def _read_features(path: Path, ids: _Ids) -> Preferences:
         Row(f"{path}, row {number} (from 0)", {column: each}).read(column, parse_user)
         for number, each in enumerate(cells.tolist())
     ]
-    stays, differs = np.array(list(map(ids.admits, users)), bool), (first != second).any(1)
+    stays, differs = np.array(list(map(ids.user_filter, users)), bool), (first != second).any(1)
     kept, equal = (np.flatnonzero(stays & each) for each in (differs, ~differs))
     # Each pair's rows stand together, which is how a deletion leaves them.
     items = np.empty((2 * len(kept), first.shape[1]), first.dtype)

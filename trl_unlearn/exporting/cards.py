@@ -7,10 +7,7 @@ from typing import Any
 import torch
 
 from trl_unlearn.configs.loading import Config
-from trl_unlearn.core.state import State
-from trl_unlearn.core.version import VERSION
-from trl_unlearn.exporting import facts
-from trl_unlearn.exporting.guarantees import (
+from trl_unlearn.core.guarantees import (
     Guarantee,
     budget,
     composed,
@@ -18,6 +15,9 @@ from trl_unlearn.exporting.guarantees import (
     warning_for,
     with_backbones,
 )
+from trl_unlearn.core.state import State
+from trl_unlearn.core.version import VERSION
+from trl_unlearn.exporting import facts
 from trl_unlearn.exporting.markdown import code, escaped
 
 KINDS = {

@@ -9,7 +9,7 @@ from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.state import State
-from trl_unlearn.training.tags import TAGS
+from trl_unlearn.store.tags import TAGS
 
 SPLITS = {"train": "Trained on", "test": "Held out"}
 ALSO_SHOWN = ("train/accuracy", "train/rmse", "train/return", "mentor/queries", "safety/")

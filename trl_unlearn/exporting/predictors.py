@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_unlearn.bayes.bases import JITTER, KernelBasis
-from trl_unlearn.bayes.design import Rows
+from trl_unlearn.bayes.design import DesignRows
 from trl_unlearn.bayes.encoding import Code, Encoder
 from trl_unlearn.bayes.guides import Guide
 from trl_unlearn.bayes.likelihoods import Classes, Noise
@@ -88,7 +88,7 @@ class Predicting(nn.Module):
             self.noise = noise[:, :outputs].clone()
             self.draws = Guide(model.posterior).draw(noise[:, outputs:])[0].detach()
 
-    def _latents(self, rows: Rows) -> tuple[Tensor, Tensor]:
+    def _latents(self, rows: DesignRows) -> tuple[Tensor, Tensor]:
         if self.noise is None or self.draws is None:
             moments = marginals(self._gaussian, rows)
             return latent_nodes(*moments, "coarse" if self._is_number else "fine")
@@ -100,7 +100,7 @@ class Predicting(nn.Module):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         inputs, likelihood = self.columns.forward(features.double()), self._likelihood
         design, residual = self.basis(inputs)
-        values, weights = self._latents(Rows(design, residual, targets=inputs[:, 0]))
+        values, weights = self._latents(DesignRows(design, residual, targets=inputs[:, 0]))
         if isinstance(likelihood, Classes) and not self._is_number:
             values = likelihood.probabilities(values)
         mean = (weights[:, None, None] * values).sum(0)

@@ -6,12 +6,12 @@ Those that act in NumPy are written again here in PyTorch, with the same precisi
 import torch
 from torch import Tensor, nn
 
-from trl_unlearn.agents.bases import Basis, Gaussian, Linear
-from trl_unlearn.agents.hedge import VotingPolicy
-from trl_unlearn.agents.plans import PlanPolicy
+from trl_unlearn.agents.mentor.hedge import VotingPolicy
+from trl_unlearn.agents.planning.bases import GaussianBasis, Linear, RidgeBasis
+from trl_unlearn.agents.planning.plans import PlanPolicy
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.core.state import State, as_tensors
-from trl_unlearn.forgetting.codes import SoftCodes, StateCodes, TablePolicy
+from trl_unlearn.noisy_counts.codes import SoftCodes, StateCodes, TablePolicy
 
 
 class NetworkValues(nn.Module):
@@ -61,7 +61,7 @@ class PlanValues(nn.Module):
         return total
 
 
-def _design(basis: Basis, fitted: State, rows: Tensor) -> Tensor:
+def _design(basis: RidgeBasis, fitted: State, rows: Tensor) -> Tensor:
     """Features or, for a table, each row's place in it."""
     if isinstance(basis, Linear):
         constant = torch.ones_like(rows[:, :1], dtype=torch.float64)
@@ -69,7 +69,7 @@ def _design(basis: Basis, fitted: State, rows: Tensor) -> Tensor:
             return constant
         standard = (rows.double() - fitted["centre"]) / fitted["spread"]
         return torch.cat([constant, basis.expand.forward(standard[None])[0].double()], 1)
-    if isinstance(basis, Gaussian):
+    if isinstance(basis, GaussianBasis):
         points = (rows.double() - fitted["centre"]) / fitted["unit"]
         exponent = -squared_distances(points, fitted["landmarks"]) / 2
         features: Tensor = exponent.clamp(-50, 0).exp() @ fitted["whitening"]

@@ -18,7 +18,7 @@ class Estimate(NamedTuple):
     visits: Array
 
 
-class Model(NamedTuple):
+class Mdp(NamedTuple):
     """A task's truth: `rewards[a, s]`, `start[s]`, and the states that an episode `ends` in.
 
     `transitions` is a sparse matrix, with the row `a * states + s` and the column `s'`.
@@ -72,7 +72,7 @@ def value_iteration(known: Estimate, bonus: Array | float, untried: float, horiz
     return q
 
 
-def policy_value(model: Model, actions: Array, exploration: float = 0.0) -> float:
+def policy_value(model: Mdp, actions: Array, exploration: float = 0.0) -> float:
     """The expected return of `actions[step, state]`, with that chance of a random one instead."""
     value, states = np.zeros(len(model.start)), np.arange(len(model.start))
     for chosen in actions[::-1]:
@@ -83,7 +83,7 @@ def policy_value(model: Model, actions: Array, exploration: float = 0.0) -> floa
     return float(model.start @ value)
 
 
-def optimal_values(model: Model, horizon: int) -> Array:
+def optimal_values(model: Mdp, horizon: int) -> Array:
     """`[horizon + 1, states]`: the best return that is left after each number of steps."""
     values = np.zeros((horizon + 1, len(model.start)))
     for step in reversed(range(horizon)):
@@ -91,11 +91,11 @@ def optimal_values(model: Model, horizon: int) -> Array:
     return values
 
 
-def optimal_value(model: Model, horizon: int) -> float:
+def optimal_value(model: Mdp, horizon: int) -> float:
     return float(model.start @ optimal_values(model, horizon)[0])
 
 
-def optimality_gaps(model: Model, values: Array, step: Array, state: Array, action: Array) -> Array:
+def optimality_gaps(model: Mdp, values: Array, step: Array, state: Array, action: Array) -> Array:
     """What each action gives up against the best, with optimal play after it.
 
     Over an episode they sum, in expectation, to the regret of whatever policy took them.

@@ -29,7 +29,7 @@ def count_ratio(in_target: Array, source_chance: Array, visits: Array, prior: fl
     return ratio
 
 
-class Units(NamedTuple):
+class StateUnits(NamedTuple):
     """For one action's steps. A move is measured from what a line through the source's expects."""
 
     centre: Array
@@ -38,7 +38,7 @@ class Units(NamedTuple):
     surprise: Array
 
     @classmethod
-    def of_source(cls, before: Array, after: Array, is_category: Array) -> "Units":
+    def of_source(cls, before: Array, after: Array, is_category: Array) -> "StateUnits":
         centre, spread, moves = before.mean(0, dtype=float), deviations(before), after - before
         design = _with_ones((before - centre) / spread)
         line = np.linalg.lstsq(design, moves, rcond=1e-6)[0] * ~is_category

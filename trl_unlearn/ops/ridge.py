@@ -48,7 +48,7 @@ def tally(
     )
 
 
-class Design(Protocol):
+class RidgeDesign(Protocol):
     """The features of some states. Each action has its own coefficients."""
 
     def solver(self, rows: Tally, actions: int, ridge: float) -> tuple[Solve, Array]:
@@ -61,7 +61,7 @@ class Design(Protocol):
         """The fit's standard error under labels of unit noise, `[states, actions]`."""
 
 
-class Dense(NamedTuple):
+class DenseDesign(NamedTuple):
     """`unexplained` is the part of a kernel's variance that these features leave out."""
 
     features: Array
@@ -89,7 +89,7 @@ class Dense(NamedTuple):
         return widths
 
 
-class Cells(NamedTuple):
+class CellDesign(NamedTuple):
     """A table with `size` rows, and one more for every state that has none."""
 
     places: Array
@@ -120,7 +120,7 @@ class Regression:
     """
 
     def __init__(
-        self, trend: Dense, detail: Design, rows: Tally, actions: int, ridge: float
+        self, trend: DenseDesign, detail: RidgeDesign, rows: Tally, actions: int, ridge: float
     ) -> None:
         self._trend, self.rows = trend, rows
         states, self._which = np.unique(rows.state, return_inverse=True)

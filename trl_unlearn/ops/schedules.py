@@ -22,7 +22,7 @@ def next_multiple(step: int, period: int) -> int:
     return (step // period + 1) * period
 
 
-def bursts_by(step: int, period: int, warmup: int) -> int:
+def update_phases_by(step: int, period: int, warmup: int) -> int:
     """The multiples of `period` after the warm-up, up to `step`."""
     return step // period - min(step, warmup) // period
 

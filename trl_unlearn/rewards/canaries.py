@@ -11,11 +11,11 @@ import torch
 from torch.nn import functional
 
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.rewards.comparisons import Comparisons, LinearComparisons, NetworkComparisons
-from trl_unlearn.rewards.learner import RewardLearner, Tuning
-from trl_unlearn.rewards.plan import Plan
+from trl_unlearn.privacy.pair_gradients import Comparisons, LinearComparisons, NetworkComparisons
+from trl_unlearn.privacy.plan import Plan
+from trl_unlearn.privacy.units import PrivacyUnits
+from trl_unlearn.rewards.learner import OptimiserSettings, RewardLearner
 from trl_unlearn.rewards.scorers import Inputs, feature_scorer
-from trl_unlearn.rewards.units import Units
 
 # A dense estimator treats each weight by itself, so one training serves many independent canaries.
 DENSE_CANARIES = 128
@@ -25,7 +25,9 @@ SIZE_OVER_CLIP = 1000.0
 DECOYS = 4
 
 
-def canary_scores(plan: Plan, tuning: Tuning, through_opacus: bool, present: Array) -> Array:
+def canary_scores(
+    plan: Plan, tuning: OptimiserSettings, through_opacus: bool, present: Array
+) -> Array:
     # So slow a rate that the loss stays at its steepest, and every step tells as much as it can.
     tuning = dataclasses.replace(tuning, lr=1e-6 / (SIZE_OVER_CLIP * plan.clip) ** 2)
     together = 1 if plan.sparsity else DENSE_CANARIES
@@ -33,7 +35,9 @@ def canary_scores(plan: Plan, tuning: Tuning, through_opacus: bool, present: Arr
     return np.concatenate([_one_training(plan, tuning, through_opacus, each) for each in rounds])
 
 
-def _one_training(plan: Plan, tuning: Tuning, through_opacus: bool, present: Array) -> Array:
+def _one_training(
+    plan: Plan, tuning: OptimiserSettings, through_opacus: bool, present: Array
+) -> Array:
     directions = torch.eye(len(present))
     if plan.sparsity:
         # Behind features that no one has, so that the choice of the support is tested too.
@@ -48,7 +52,7 @@ def _one_training(plan: Plan, tuning: Tuning, through_opacus: bool, present: Arr
         take = Inputs.from_features(torch.cat([chosen, -chosen]) / 2).take
         rows = np.arange(len(owners))
         comparisons = NetworkComparisons(scorer, take, rows, rows + len(rows), PAIRS_PER_PASS)
-    learner = RewardLearner(plan, scorer, comparisons, Units.from_keys(owners), tuning)
+    learner = RewardLearner(plan, scorer, comparisons, PrivacyUnits.from_keys(owners), tuning)
     for step in range(plan.steps):
         learner.update(step)
     return Inputs.from_features(directions).through(scorer).numpy()

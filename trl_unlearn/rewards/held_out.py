@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.ops.preferences import preference_loss
-from trl_unlearn.rewards.plan import Plan
+from trl_unlearn.privacy.plan import Plan
 
 # A unit's mean loss counts up to this far above that of a coin.
 COIN_LOSS, LOSS_REACH = math.log(2), 2.0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from trl_unlearn.core.errors import RunError
-from trl_unlearn.core.interfaces import Array, Readings
+from trl_unlearn.core.interfaces import Array, Metrics
 from trl_unlearn.core.state import State
 from trl_unlearn.rewards.learner import RewardLearner
 from trl_unlearn.rewards.scorers import Scorer
@@ -49,19 +49,19 @@ class RewardJob:
         if not any(learner.helps_with(order) for learner in self._learners):
             raise RunError("the processes of this launch differ in their seeds, data or privacy")
 
-    def take_readings(self) -> list[Readings]:
-        readings = [Readings() for _ in self._learners]
-        for own, learner, losses in zip(readings, self._learners, self._losses, strict=True):
+    def take_metrics(self) -> list[Metrics]:
+        metrics = [Metrics() for _ in self._learners]
+        for own, learner, losses in zip(metrics, self._learners, self._losses, strict=True):
             if learner.plan.is_private:
                 own.scalars["privacy/epsilon"] = learner.plan.spent(self.step)
             elif losses:
                 own.scalars["train/loss"] = sum(losses) / len(losses)
             losses.clear()
-        return readings
+        return metrics
 
-    def evaluate(self) -> list[Readings]:
+    def evaluate(self) -> list[Metrics]:
         assert self._held_out is not None
-        return [Readings(self._held_out(learner.scorer, self.step)) for learner in self._learners]
+        return [Metrics(self._held_out(learner.scorer, self.step)) for learner in self._learners]
 
     def _sound_weights(self, member: int) -> dict[str, Tensor]:
         weights = self._learners[member].weights()

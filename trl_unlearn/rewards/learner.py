@@ -10,14 +10,14 @@ from torch import Tensor, optim
 from trl_unlearn.core import seeding
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.state import State, copy_into
-from trl_unlearn.rewards.comparisons import Comparisons, LinearComparisons
-from trl_unlearn.rewards.dense import DenseEstimator
-from trl_unlearn.rewards.labels import Labels
-from trl_unlearn.rewards.plan import Plan
+from trl_unlearn.privacy.distributed import ProcessGroup
+from trl_unlearn.privacy.dp_sgd import DenseEstimator
+from trl_unlearn.privacy.labels import Labels
+from trl_unlearn.privacy.pair_gradients import Comparisons, LinearComparisons
+from trl_unlearn.privacy.plan import Plan
+from trl_unlearn.privacy.units import PrivacyUnits
 from trl_unlearn.rewards.scorers import Scorer, trained_weights
 from trl_unlearn.rewards.sparse import BoundedGradients, DisjointBatches, Pursuit
-from trl_unlearn.rewards.team import Team
-from trl_unlearn.rewards.units import Units
 
 
 class Estimator(Protocol):
@@ -30,7 +30,7 @@ class Estimator(Protocol):
 
 
 @dataclass(frozen=True)
-class Tuning:
+class OptimiserSettings:
     """Settings that the guarantee does not depend on."""
 
     lr: float
@@ -46,9 +46,9 @@ class RewardLearner:
         plan: Plan,
         scorer: Scorer,
         comparisons: Comparisons,
-        units: Units,
-        tuning: Tuning,
-        team: Team | None = None,
+        units: PrivacyUnits,
+        tuning: OptimiserSettings,
+        group: ProcessGroup | None = None,
     ) -> None:
         self.plan, self.scorer = plan, scorer
         secret = seeding.secret_generator()
@@ -64,7 +64,7 @@ class RewardLearner:
             ]
             optimiser = (optim.SGD if tuning.as_published else optim.Adam)(groups, tuning.lr)
             self._estimator = DenseEstimator(
-                plan, comparisons, labels, units, optimiser, tuning.seed, secret, team
+                plan, comparisons, labels, units, optimiser, tuning.seed, secret, group
             )
             return
         assert isinstance(comparisons, LinearComparisons)

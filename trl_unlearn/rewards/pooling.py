@@ -17,7 +17,7 @@ GAIN = 1000.0
 BRIDGE_SCALE = 0.5
 
 
-class Layout(NamedTuple):
+class PoolingLayout(NamedTuple):
     layers: str
     bridge: str
     value: str = "attention.self.value"
@@ -26,10 +26,10 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    "bert": Layout("bert.encoder.layer", "bert.pooler.dense"),
-    "roberta": Layout("roberta.encoder.layer", "classifier.dense"),
-    "xlm-roberta": Layout("roberta.encoder.layer", "classifier.dense"),
-    "distilbert": Layout(
+    "bert": PoolingLayout("bert.encoder.layer", "bert.pooler.dense"),
+    "roberta": PoolingLayout("roberta.encoder.layer", "classifier.dense"),
+    "xlm-roberta": PoolingLayout("roberta.encoder.layer", "classifier.dense"),
+    "distilbert": PoolingLayout(
         "distilbert.transformer.layer",
         "pre_classifier",
         "attention.v_lin",

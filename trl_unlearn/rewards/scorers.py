@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.modules import initialising
-from trl_unlearn.rewards.comparisons import Take, passes
+from trl_unlearn.privacy.pair_gradients import Take, passes
 
 FLOATS_PER_PASS = 2**20
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.state import State, as_arrays, as_tensors
 from trl_unlearn.ops.losses import clipping_factor
-from trl_unlearn.ops.mechanisms import (
+from trl_unlearn.privacy.labels import Labels
+from trl_unlearn.privacy.mechanisms import (
     gumbel_top_k,
     keep_largest,
     peel,
@@ -22,17 +23,16 @@ from trl_unlearn.ops.mechanisms import (
     weighted_sum,
     widened,
 )
-from trl_unlearn.rewards.comparisons import LinearComparisons, slopes
-from trl_unlearn.rewards.labels import Labels
-from trl_unlearn.rewards.plan import Plan
-from trl_unlearn.rewards.units import Units
+from trl_unlearn.privacy.pair_gradients import LinearComparisons, slopes
+from trl_unlearn.privacy.plan import Plan
+from trl_unlearn.privacy.units import PrivacyUnits
 
 
 class BoundedGradients:
     """Sums over the pairs that one unit, or one label, can move only so far."""
 
     def __init__(
-        self, comparisons: LinearComparisons, labels: Labels, units: Units, clip: float
+        self, comparisons: LinearComparisons, labels: Labels, units: PrivacyUnits, clip: float
     ) -> None:
         self._differences, self._weights = comparisons.differences, comparisons.weights[0].detach()
         self._loss, self._clip = labels.loss_on(slice(None)), clip
@@ -138,7 +138,7 @@ class DisjointBatches:
         self,
         plan: Plan,
         gradients: BoundedGradients,
-        units: Units,
+        units: PrivacyUnits,
         lr: float,
         radius: float,
         secret: np.random.Generator,

@@ -11,8 +11,8 @@ from torch.nn import functional
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.modules import initialising
 from trl_unlearn.ops.preferences import preference_loss
+from trl_unlearn.privacy.pair_gradients import NetworkComparisons, looped_gradients
 from trl_unlearn.rewards.backbone import Backbone
-from trl_unlearn.rewards.comparisons import NetworkComparisons, looped_gradients
 from trl_unlearn.rewards.scorers import Scorer
 from trl_unlearn.rewards.tokens import PADDING
 

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.preferences import Exchange
-from trl_unlearn.rewards.comparisons import Take
+from trl_unlearn.privacy.pair_gradients import Take
 from trl_unlearn.rewards.scorers import Inputs
 
 # Marks padding apart from any token, since a text may hold the token that pads.

@@ -7,7 +7,7 @@ import numpy as np
 from trl_unlearn.core.interfaces import Array, Learner, Planner, Rows
 from trl_unlearn.core.state import State
 from trl_unlearn.ops.stacking import best_mix
-from trl_unlearn.training.averages import Averages
+from trl_unlearn.rollout.averages import Averages
 
 # The experts keep learning, so errors are remembered for this share of the steps so far.
 MEMORY_SHARE, LONGEST_MEMORY = 0.25, 2_000

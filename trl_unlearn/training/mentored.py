@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trl_unlearn.core.interfaces import Evaluator, Readings, Stateful
+from trl_unlearn.core.interfaces import Evaluator, Metrics, Stateful
 from trl_unlearn.core.state import State
-from trl_unlearn.training.averages import Averages
-from trl_unlearn.training.collector import MAX_STRETCH, Collector
-from trl_unlearn.training.shipping import Shipping
+from trl_unlearn.rollout.averages import Averages
+from trl_unlearn.rollout.collector import MAX_CHUNK, Collector
+from trl_unlearn.training.best_model import ModelSelection
 from trl_unlearn.training.streams import note_episodes
 
 
@@ -17,34 +17,34 @@ class MentoredJob:
         self,
         collector: Collector,
         members: int,
-        shipping: Shipping,
+        selection: ModelSelection,
         evaluators: Sequence[Evaluator],
     ) -> None:
         self.step, self._members, self._averages = 0, members, Averages(members)
-        self._collector, self._shipping, self._evaluators = collector, shipping, evaluators
+        self._collector, self._selection, self._evaluators = collector, selection, evaluators
         self._parts: dict[str, Stateful] = {
-            "shipping": shipping,
+            "shipping": selection,
             "averages": self._averages,
             "target": collector,
         }
 
     def advance(self, limit: int) -> None:
-        never_random = np.zeros(min(limit - self.step, MAX_STRETCH))
+        never_random = np.zeros(min(limit - self.step, MAX_CHUNK))
         transitions, episodes = self._collector.collect(self.step, never_random)
         note_episodes(episodes, "train/{}", self._averages)
         self.step += transitions.shape[1]
 
-    def take_readings(self) -> list[Readings]:
-        return self._collector.add_readings(self._averages.take())
+    def take_metrics(self) -> list[Metrics]:
+        return self._collector.add_metrics(self._averages.take())
 
-    def evaluate(self) -> list[Readings]:
-        return self._shipping.evaluate(self.step, self._members, self._evaluators)
+    def evaluate(self) -> list[Metrics]:
+        return self._selection.evaluate(self.step, self._members, self._evaluators)
 
     def facts(self, member: int) -> State:
         return {}
 
     def model(self, member: int) -> State:
-        return self._shipping.model(self.step, member)
+        return self._selection.model(self.step, member)
 
     def member_state(self, member: int) -> State:
         return {name: part.member_state(member) for name, part in self._parts.items()}

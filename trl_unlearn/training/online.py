@@ -5,15 +5,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from trl_unlearn.core.errors import RunError
-from trl_unlearn.core.interfaces import Evaluator, Readings, Stateful
+from trl_unlearn.core.interfaces import Evaluator, Metrics, Stateful
 from trl_unlearn.core.state import State
 from trl_unlearn.ops.schedules import next_multiple
-from trl_unlearn.training.averages import Averages
-from trl_unlearn.training.collector import MAX_STRETCH
-from trl_unlearn.training.lessons import Lessons
+from trl_unlearn.rollout.averages import Averages
+from trl_unlearn.rollout.collector import MAX_CHUNK
+from trl_unlearn.training.best_model import ModelSelection
 from trl_unlearn.training.regret import Regret
-from trl_unlearn.training.shipping import Shipping
 from trl_unlearn.training.streams import Stream
+from trl_unlearn.training.update_schedule import UpdatePhase
 
 
 class OnlineJob:
@@ -21,41 +21,47 @@ class OnlineJob:
 
     def __init__(
         self,
-        lessons: Lessons,
+        update_phase: UpdatePhase,
         target: Stream | None,
-        shipping: Shipping,
+        selection: ModelSelection,
         evaluators: Sequence[Evaluator] = (),
         *,
-        prelude: Iterable[None] = (),
+        pretraining_work: Iterable[None] = (),
         regret: Regret | None = None,
     ) -> None:
-        material = lessons.material
+        data_sources = update_phase.data_sources
         self.step, self.target = 0, target
-        self._lessons, self._learner, self._names = lessons, lessons.learner, material.names
-        self._evaluators, self._shipping = evaluators, shipping
-        self._prelude, self._regret = iter(prelude), regret
+        self._update_phase, self._learner, self._names = (
+            update_phase,
+            update_phase.learner,
+            data_sources.names,
+        )
+        self._evaluators, self._selection = evaluators, selection
+        self._pretraining, self._regret = iter(pretraining_work), regret
         self._averages = Averages(len(self._names))
         self._sources = [
-            feed.experience for feed in material.feeds if isinstance(feed.experience, Stream)
+            sampler.experience
+            for sampler in data_sources.samplers
+            if isinstance(sampler.experience, Stream)
         ]
         parts: dict[str, Stateful | None] = {
-            "shipping": shipping,
-            "learner": lessons.learner,
+            "shipping": selection,
+            "learner": update_phase.learner,
             "averages": self._averages,
-            "target_replay": material.target,
+            "target_replay": data_sources.target,
             "target": target.collector if target else None,
-            "guard": material.guard,
+            "guard": data_sources.guard,
             "regret": regret,
         }
         self.parts = {name: part for name, part in parts.items() if part is not None}
-        for feed in material.feeds:
-            self.parts |= feed.parts()
+        for sampler in data_sources.samplers:
+            self.parts |= sampler.parts()
 
     def advance(self, limit: int) -> None:
-        for _ in () if self.step else self._prelude:
+        for _ in () if self.step else self._pretraining:
             return
-        every = self._lessons.every
-        end = min(limit, next_multiple(self.step, every), self.step + MAX_STRETCH)
+        every = self._update_phase.every
+        end = min(limit, next_multiple(self.step, every), self.step + MAX_CHUNK)
         if self.target is not None:
             transitions = self.target.collect(self.step, end, self._averages)
             end = self.step + transitions.shape[1]  # Sooner, if a mentor has failed.
@@ -65,28 +71,28 @@ class OnlineJob:
             source.collect(self.step, end, self._averages)
         self.step = end
         if end % every == 0:
-            self._lessons.learn(end, self._averages)
+            self._update_phase.learn(end, self._averages)
 
-    def take_readings(self) -> list[Readings]:
-        readings = self._averages.take()
+    def take_metrics(self) -> list[Metrics]:
+        metrics = self._averages.take()
         if self.target is not None:
             epsilon = self.target.exploration(np.array(self.step)).item()
-            for member in readings:
+            for member in metrics:
                 member.scalars["train/exploration"] = epsilon
-            self.target.collector.add_readings(readings)
+            self.target.collector.add_metrics(metrics)
         if self._regret:
-            for at, member in enumerate(readings):
+            for at, member in enumerate(metrics):
                 member.scalars["train/regret"] = self._regret.of(at)
-        return readings
+        return metrics
 
-    def evaluate(self) -> list[Readings]:
-        return self._shipping.evaluate(self.step, len(self._names), self._evaluators)
+    def evaluate(self) -> list[Metrics]:
+        return self._selection.evaluate(self.step, len(self._names), self._evaluators)
 
     def facts(self, member: int) -> State:
         return {}
 
     def model(self, member: int) -> State:
-        return self._shipping.model(self.step, member)
+        return self._selection.model(self.step, member)
 
     def member_state(self, member: int) -> State:
         # A loss is measured before its update, so it says nothing of the very last one.

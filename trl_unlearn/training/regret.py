@@ -10,7 +10,7 @@ from trl_unlearn.ops import planning
 
 class Regret:
     def __init__(
-        self, model: planning.Model, horizon: int, codec: ObservationCodec, members: int
+        self, model: planning.Mdp, horizon: int, codec: ObservationCodec, members: int
     ) -> None:
         self._model, self._codec = model, codec
         self._values = planning.optimal_values(model, horizon)

@@ -7,8 +7,8 @@ import numpy as np
 
 from trl_unlearn.core.interfaces import Array, Memory, Rows
 from trl_unlearn.core.records import Transitions
-from trl_unlearn.training.averages import Averages
-from trl_unlearn.training.collector import Collects, Episode
+from trl_unlearn.rollout.averages import Averages
+from trl_unlearn.rollout.collector import Collects, Episode
 
 
 @dataclass(frozen=True)

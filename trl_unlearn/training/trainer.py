@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from trl_unlearn.core.interfaces import Job, Readings
+from trl_unlearn.core.interfaces import Job, Metrics
 from trl_unlearn.ops.schedules import next_multiple
-from trl_unlearn.training.recorder import Recorder
+from trl_unlearn.store.checkpointer import Checkpointer
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,16 @@ class Schedule:
 
 
 class Trainer:
-    def __init__(self, job: Job, recorders: Sequence[Recorder], schedule: Schedule) -> None:
-        self._job, self._recorders, self._schedule = job, recorders, schedule
+    def __init__(self, job: Job, checkpointers: Sequence[Checkpointer], schedule: Schedule) -> None:
+        self._job, self._checkpointers, self._schedule = job, checkpointers, schedule
         self._saved_step: int | None = None
         self._saved_at, self._saving_took = time.perf_counter(), 0.0
         # A mentor may fail in an evaluation. That step's report is then made on resuming.
-        self.owes_report = any(recorder.owes_report for recorder in recorders)
-        for recorder in recorders if schedule.is_private else ():
-            recorder.events.stop_clock()
+        self.owes_report = any(checkpointer.owes_report for checkpointer in checkpointers)
+        for checkpointer in checkpointers if schedule.is_private else ():
+            checkpointer.events.stop_clock()
 
-    def stretches(self, until: int) -> Iterator[bool]:
+    def chunks(self, until: int) -> Iterator[bool]:
         """Train to the step `until`, yielding after each stretch whether it logged.
 
         The caller may stop at any yield, and `save` is safe there.
@@ -58,18 +58,18 @@ class Trainer:
             logging, evaluating = self._due(schedule.log_every), self._due(schedule.eval_every)
             withholding = evaluating and schedule.is_private
             if withholding:
-                for recorder, own in zip(self._recorders, job.evaluate(), strict=True):
-                    recorder.log_once_saved(own.scalars)
+                for checkpointer, own in zip(self._checkpointers, job.evaluate(), strict=True):
+                    checkpointer.log_once_saved(own.scalars)
             elif evaluating:
                 self.owes_report = True
                 self._log(job.evaluate())
             self.owes_report = False
             if logging:
-                readings = job.take_readings()
-                speed = len(readings) * (job.step - first_step) / (time.perf_counter() - started)
-                for member in readings if schedule.is_timed else ():
+                metrics = job.take_metrics()
+                speed = len(metrics) * (job.step - first_step) / (time.perf_counter() - started)
+                for member in metrics if schedule.is_timed else ():
                     member.scalars["time/steps_per_second"] = speed
-                self._log(readings)
+                self._log(metrics)
             if withholding or self._should_save():
                 self.save()
             yield logging or evaluating
@@ -85,9 +85,9 @@ class Trainer:
         step = self._job.step
         return period > 0 and (step % period == 0 or step == self._schedule.steps)
 
-    def _log(self, readings: Sequence[Readings]) -> None:
-        for recorder, own in zip(self._recorders, readings, strict=True):
-            recorder.log(self._job.step, own)
+    def _log(self, metrics: Sequence[Metrics]) -> None:
+        for checkpointer, own in zip(self._checkpointers, metrics, strict=True):
+            checkpointer.log(self._job.step, own)
 
     def save(self) -> None:
         job = self._job
@@ -95,9 +95,9 @@ class Trainer:
             return
         started = time.perf_counter()
         finished = job.step == self._schedule.steps and not self.owes_report
-        for member, recorder in enumerate(self._recorders):
-            recorder.owes_report = self.owes_report
-            recorder.save(
+        for member, checkpointer in enumerate(self._checkpointers):
+            checkpointer.owes_report = self.owes_report
+            checkpointer.save(
                 job.step, finished, job.member_state(member), job.model(member), job.facts(member)
             )
         self._saved_step, self._saved_at = job.step, time.perf_counter()

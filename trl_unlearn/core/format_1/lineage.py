@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from trl_unlearn.core.format_1.privacy import receipt, shippable_statement
+from trl_unlearn.core.format_1.privacy import public_statement, receipt
 from trl_unlearn.core.stored import read_json
 
 
@@ -61,7 +61,7 @@ def _card(folder: Path) -> str:
 
 def exported_privacy(export: Path) -> dict[str, Any]:
     """Read an export's statement, less what tells the number of units."""
-    stated = shippable_statement(read_json(export / "privacy.json", unit=str))
+    stated = public_statement(read_json(export / "privacy.json", unit=str))
     return stated | {"refits": receipt({"privacy": stated.get("refits")})["privacy"]}
 
 

@@ -48,7 +48,7 @@ def noise_tells_count(stated: State) -> bool:
     return _used_the_count(stated) and (stated["sample_rate"] < 1 or _has_delta_from_count(stated))
 
 
-def shippable_statement(stated: State) -> State:
+def public_statement(stated: State) -> State:
     """Return a privacy statement that is true, and from which the count cannot be worked out."""
     if not _used_the_count(stated) or "units" not in stated:
         return stated
@@ -63,16 +63,16 @@ def shippable_statement(stated: State) -> State:
     }
 
 
-def shippable_model(model: State) -> State:
+def public_model(model: State) -> State:
     if not _used_the_count(model.get("privacy")):
         return model
-    return model | {"privacy": shippable_statement(model["privacy"])}
+    return model | {"privacy": public_statement(model["privacy"])}
 
 
-def shippable_summary(summary: State) -> State:
+def public_summary(summary: State) -> State:
     if not _used_the_count(summary.get("privacy")):
         return summary
-    return shippable_model(summary) | {"data": {}, "metrics": {}}
+    return public_model(summary) | {"data": {}, "metrics": {}}
 
 
 def receipt(entries: Any) -> Any:

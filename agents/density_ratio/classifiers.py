@@ -1,0 +1,132 @@
+"""The density ratio from two classifiers, as in DARC (Eysenbach et al., 2021).
+
+One tells target steps from source steps by the state and action. The other also sees the outcome,
+and adds to the first one's logit. By Bayes' rule, what it adds is the log of the ratio.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trl_unlearn.agents.nn.ensemble import gradient_of
+from trl_unlearn.agents.nn.features import Features
+from trl_unlearn.agents.nn.networks import perceptrons
+from trl_unlearn.agents.nn.optimiser import MemberAdam
+from trl_unlearn.core.interfaces import Rows
+from trl_unlearn.core.records import Batch
+from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.ops.rows import deviations
+
+HIDDEN, ROWS, LR, MAX_NORM = (64,), 64, 1e-2, 10.0
+UPDATES_PER_PASS = 16
+# The state is blurred while there are few target steps, or the classifiers would learn those by
+# heart. The blur is one deviation at this many steps, and falls with their fourth root.
+BLUR_STEPS = 1_000
+LARGEST_LOGIT = 20.0
+
+
+class Classifiers:
+    """`updates` are gradient steps for each target step."""
+
+    def __init__(
+        self,
+        codecs: Codecs,
+        seeds: Sequence[int],
+        device: torch.device,
+        *,
+        updates: float,
+        prior: float,
+    ) -> None:
+        self._codec, self._actions = codecs.observations, codecs.actions.count
+        self._updates, self._prior, self._device = updates, prior, device
+        self._features = Features(self._codec).to(device)
+        choice, size = self._codec.feature_count + self._actions, self._codec.size
+        self._networks = {
+            name: perceptrons([inputs, *HIDDEN, 1], seeds, name, starting_at_zero=True).to(device)
+            for name, inputs in (("by_choice", choice), ("by_outcome", choice + size))
+        }
+        self._both = nn.ModuleDict(self._networks)
+        self._optimiser = MemberAdam(self._both, LR, MAX_NORM)
+        self._generators = [generator(seed, "blur") for seed in seeds]
+        # Set once, from each member's first source rows.
+        self._units = {
+            name: torch.ones(len(seeds), 1, size, device=device)
+            for name in ("centre", "spread", "move")
+        }
+
+    def learn(self, target: Rows, source: Rows, before: int, now: int) -> None:
+        if not before:
+            self._set_units(source)
+        due = int(now * self._updates) - int(before * self._updates)
+        for done in range(0, due, UPDATES_PER_PASS):
+            updates = min(UPDATES_PER_PASS, due - done)
+            sides = [self._inputs(rows.sample(updates * ROWS), now) for rows in (target, source)]
+            for ours, theirs in zip(*(side.chunk(updates, 1) for side in sides), strict=True):
+                self._update(torch.cat([ours, theirs], 1), now)
+
+    def _set_units(self, source: Rows) -> None:
+        is_category = self._codec.is_category
+        for member in range(len(self._generators)):
+            steps = source.held(member)
+            seen = steps.observation.astype(float)
+            found = {
+                "centre": np.where(is_category, 0, seen.mean(0)),
+                "spread": np.where(is_category, 1, deviations(seen)),
+                "move": np.where(is_category, 1, deviations(steps.next_observation - seen)),
+            }
+            for name, values in found.items():
+                self._units[name][member, 0].copy_(torch.from_numpy(values))
+
+    def _inputs(self, rows: Batch, blurred_at: int | None = None) -> Tensor:
+        """The state, the action, and then the move, on a scale that is linear only near 0."""
+        units, seen = self._units, rows.observation.float()
+        state = self._features((seen - units["centre"]) / units["spread"])
+        if blurred_at is not None:
+            shape = state.shape[1:]
+            noise = np.stack([rng.standard_normal(shape, np.float32) for rng in self._generators])
+            blur = (BLUR_STEPS / blurred_at) ** 0.25
+            state = state + torch.from_numpy(noise).to(self._device) * blur
+        action = state.new_zeros(*rows.action.shape, self._actions)
+        move = (rows.next_observation.float() - seen) / units["move"]
+        squashed = move / (1 + move.abs()).sqrt()
+        return torch.cat([state, action.scatter_(-1, rows.action[..., None], 1.0), squashed], -1)
+
+    def _update(self, inputs: Tensor, steps: int) -> None:
+        by_choice = self._networks["by_choice"](inputs[..., : -self._codec.size])[..., 0]
+        log_ratio = self._networks["by_outcome"](inputs)[..., 0]
+        is_target = torch.zeros_like(by_choice)
+        is_target[:, :ROWS] = 1
+        losses = sum(
+            functional.binary_cross_entropy_with_logits(
+                logits.contiguous(), is_target, reduction="none"
+            )
+            for logits in (by_choice, by_choice.detach() + log_ratio)
+        )
+        loss = (losses + log_ratio.square() * (self._prior / steps)).mean(-1)
+        self._optimiser.descend(gradient_of(loss, self._both))
+
+    @torch.no_grad()
+    def __call__(self, rows: Batch) -> Tensor:
+        log_ratio: Tensor = self._networks["by_outcome"](self._inputs(rows))[..., 0]
+        # One member at a time: the last few entries of a pass are rounded another way.
+        return torch.stack([own.clamp(max=LARGEST_LOGIT).exp() for own in log_ratio])
+
+    def member_state(self, member: int) -> State:
+        return {
+            **{name: network.member_weights(member) for name, network in self._networks.items()},
+            "units": {name: values[member] for name, values in self._units.items()},
+            "optimiser": self._optimiser.member_state(member),
+            "generator": self._generators[member].bit_generator.state,
+        }
+
+    def load_member_state(self, member: int, state: State) -> None:
+        views = self.member_state(member)
+        for name in (*self._networks, "units"):
+            copy_into(views[name], state[name])
+        self._optimiser.load_member_state(member, state["optimiser"])
+        self._generators[member].bit_generator.state = state["generator"]

@@ -1,0 +1,160 @@
+"""Density ratios that need no network: from known models, from counts, and from a kernel."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_unlearn.core.interfaces import Array, Rows
+from trl_unlearn.core.records import Batch, Steps
+from trl_unlearn.core.spaces import ObservationCodec
+from trl_unlearn.core.state import State, as_arrays, as_tensors
+from trl_unlearn.ops import ratios
+from trl_unlearn.ops.planning import Mdp
+from trl_unlearn.ops.rows import distinct, find, thinned
+from trl_unlearn.ops.schedules import has_grown
+
+# An estimate is made again whenever the steps have grown by this factor.
+REFIT_GROWTH = 1.15
+# For each action. They bound the search for neighbours.
+MOST_TARGET_ROWS, MOST_SOURCE_ROWS = 2_000, 8_000
+LEAST_SOURCE_ROWS = 20
+
+
+class RatioEstimator(Protocol):
+    def fit(self, target: Steps, source: Steps) -> State:
+        """Arrays, by name."""
+
+    def ratio(self, fitted: State, steps: Steps) -> Array: ...
+
+
+class Refitted:
+    """An estimator, fitted afresh for each member on all its rows. Until then the ratio is 1."""
+
+    def __init__(self, estimator: RatioEstimator, members: int) -> None:
+        self._estimator, self._fitted = estimator, [State() for _ in range(members)]
+
+    def learn(self, target: Rows, source: Rows, before: int, now: int) -> None:
+        if has_grown(before, now, REFIT_GROWTH):
+            for member in range(len(self._fitted)):
+                self._fitted[member] = self._estimator.fit(target.held(member), source.held(member))
+
+    def __call__(self, rows: Batch) -> Tensor:
+        found = [
+            self._estimator.ratio(fitted, steps)
+            for fitted, steps in zip(self._fitted, rows.by_member(), strict=True)
+        ]
+        return torch.from_numpy(np.array(found, np.float32)).to(rows.reward.device)
+
+    def member_state(self, member: int) -> State:
+        return as_tensors(self._fitted[member])
+
+    def load_member_state(self, member: int, state: State) -> None:
+        self._fitted[member] = as_arrays(state)
+
+
+class Known:
+    def __init__(self, target: Mdp, source: Mdp, codec: ObservationCodec) -> None:
+        self._models, self._numbers = (target, source), codec.state_numbers
+
+    def fit(self, target: Steps, source: Steps) -> State:
+        return {}
+
+    def ratio(self, fitted: State, steps: Steps) -> Array:
+        left, reached = self._numbers(steps.observation), self._numbers(steps.next_observation)
+        ours, theirs = (model.chance(left, steps.action, reached) for model in self._models)
+        return np.asarray(ours / np.where(theirs > 0, theirs, np.inf))
+
+
+class Counts:
+    """For discrete states. It learns nothing about one state and action from another."""
+
+    def __init__(self, prior: float) -> None:
+        self._prior = prior
+
+    def fit(self, target: Steps, source: Steps) -> State:
+        fitted = {}
+        for name, columns in (("choices", _choices), ("outcomes", _outcomes)):
+            known, which = distinct(columns(target))
+            counted = (which, find(known, columns(source)))
+            # The last place is that of all which the target has not had.
+            ours, theirs = (np.bincount(each, minlength=len(known) + 1) for each in counted)
+            fitted[name] = {"known": known, "target": ours, "source": theirs}
+        return fitted
+
+    def ratio(self, fitted: State, steps: Steps) -> Array:
+        if not fitted:
+            return np.ones(len(steps.action))
+        choices, outcomes = fitted["choices"], fitted["outcomes"]
+        choice = find(choices["known"], _choices(steps))
+        outcome = find(outcomes["known"], _outcomes(steps))
+        # The row that is asked about may have come since the counting.
+        chance = outcomes["source"][outcome].clip(1) / choices["source"][choice].clip(1)
+        visits = choices["target"][choice]
+        return ratios.count_ratio(outcomes["target"][outcome], chance, visits, self._prior)
+
+
+def _choices(steps: Steps) -> Array:
+    return np.column_stack([steps.observation, steps.action]).astype(np.float32)
+
+
+def _outcomes(steps: Steps) -> Array:
+    return np.column_stack([_choices(steps), steps.next_observation]).astype(np.float32)
+
+
+class Kernel:
+    def __init__(self, codec: ObservationCodec, prior: float) -> None:
+        self._codec, self._prior = codec, prior
+
+    def fit(self, target: Steps, source: Steps) -> State:
+        return {
+            str(action): {
+                "units": units._asdict(),
+                "ratio": ratios.fit_kernel_ratio(ours, theirs, self._prior)._asdict(),
+            }
+            for action, units, ours, theirs in _by_action(target, source, self._codec)
+        }
+
+    def ratio(self, fitted: State, steps: Steps) -> Array:
+        found = np.ones(len(steps.action))
+        for action, own in fitted.items():
+            rows = steps.action == int(action)
+            points = ratios.StateUnits(**own["units"])(*_ends(steps.at(rows)))
+            found[rows] = ratios.KernelRatio(**own["ratio"])(*points)
+        return found
+
+
+def _ends(steps: Steps) -> tuple[Array, Array]:
+    return steps.observation.astype(float), steps.next_observation.astype(float)
+
+
+def _by_action(
+    target: Steps, source: Steps, codec: ObservationCodec
+) -> Iterator[tuple[int, ratios.StateUnits, tuple[Array, Array], tuple[Array, Array]]]:
+    """The places and outcomes on both sides, for each action that both have taken."""
+
+    def some(steps: Steps, action: int, most: int) -> tuple[Array, Array]:
+        rows = np.flatnonzero(steps.action == action)
+        return _ends(steps.at(rows[thinned(len(rows), most)]))
+
+    for action in np.unique(target.action).tolist():
+        theirs = some(source, action, MOST_SOURCE_ROWS)
+        if len(theirs[0]) >= LEAST_SOURCE_ROWS:
+            units = ratios.StateUnits.of_source(*theirs, codec.is_category)
+            yield action, units, units(*some(target, action, MOST_TARGET_ROWS)), units(*theirs)
+
+
+def overlap_in(codec: ObservationCodec) -> Callable[[Steps, Steps], float]:
+    """The share of the target's steps that are like some step of the source."""
+
+    def overlap(target: Steps, source: Steps) -> float:
+        tested = target.at(thinned(len(target.action), MOST_TARGET_ROWS))
+        reached = sum(
+            int(ratios.within_reach(np.hstack(ours), np.hstack(theirs)).sum())
+            for _, _, ours, theirs in _by_action(tested, source, codec)
+        )
+        return reached / len(tested.action)
+
+    return overlap

@@ -1,0 +1,1 @@
+"""The gate that decides when to ask a mentor, and the learners that imitate its answers."""

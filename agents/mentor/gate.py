@@ -1,0 +1,127 @@
+"""The gate: an action is taken alone only near a state in which the mentor took it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from trl_unlearn.agents.mentor.neighbours import Neighbours
+from trl_unlearn.core.answers import Answers
+from trl_unlearn.core.interfaces import ASK, Array, Policy
+from trl_unlearn.core.state import State, as_arrays, as_tensors
+from trl_unlearn.ops.asking import Rates
+from trl_unlearn.ops.schedules import has_grown
+
+# Distances are fitted again whenever the steps have grown by this factor.
+REFIT_GROWTH = 1.25
+
+# From each member's remembered observations to its metric.
+FitMetrics = Callable[[Sequence[Array]], Sequence[Array]]
+
+
+class Gate:
+    """One member's. Distances are those between `observation @ metric`."""
+
+    def __init__(self, observations: Array, actions: Array, metric: Array, radius: float) -> None:
+        self.metric, self.radius = metric, radius
+        points = observations @ metric
+        self._by_action = {int(a): Neighbours(points[actions == a]) for a in np.unique(actions)}
+
+    def remember(self, observation: Array, action: int) -> None:
+        point = observation @ self.metric
+        if action in self._by_action:
+            self._by_action[action].add(point)
+        else:
+            self._by_action[action] = Neighbours(point[None])
+
+    def remembered(self) -> tuple[Array, Array]:
+        """The points that distances are measured to, and the action at each."""
+        points = [known.points for known in self._by_action.values()]
+        actions = np.array(list(self._by_action), np.int64).repeat([len(own) for own in points])
+        return np.vstack([np.empty((0, self.metric.shape[1])), *points]), actions
+
+    def allows(self, observation: Array, action: int) -> bool:
+        known = self._by_action.get(action)
+        if known is None or not np.isfinite(observation).all():
+            return False
+        return known.has_within(observation @ self.metric, self.radius)
+
+
+class GatedPolicy:
+    """Any policy, whose action is `ASK` where its member's gate does not allow it."""
+
+    def __init__(self, policy: Policy, gates: Sequence[Gate], substitutes: bool) -> None:
+        self.policy, self.gates, self.substitutes = policy, gates, substitutes
+
+    def q_values(self, observations: Array, step: int = 0) -> Array:
+        return self.policy.q_values(observations, step)
+
+    def act(self, observations: Array, step: int = 0) -> Array:
+        return self.screen(observations, self.policy.act(observations, step))
+
+    def screen(self, observations: Array, proposed: Array) -> Array:
+        actions, ranking = proposed.copy(), None
+        for member, gate in enumerate(self.gates):
+            for at, action in enumerate(proposed[member].tolist()):
+                if gate.allows(seen := observations[member, at], action):
+                    continue
+                if self.substitutes and ranking is None:
+                    ranking = np.argsort(-self.q_values(observations), kind="stable")
+                others = () if ranking is None else ranking[member, at].tolist()
+                allowed = (each for each in others if each != action and gate.allows(seen, each))
+                actions[member, at] = next(allowed, ASK)
+        return actions
+
+
+class GateKeeper:
+    """Keeps each member's gate up to date with its answers.
+
+    Without `remembers_checks`, as in the paper, only the answers that the gate asked for count.
+    """
+
+    def __init__(
+        self,
+        answers: Sequence[Answers],
+        fit_metrics: FitMetrics,
+        rates: Rates,
+        remembers_checks: bool,
+    ) -> None:
+        self._answers, self._fit_metrics, self._rates = answers, fit_metrics, rates
+        self._remembers_checks, self._heard = remembers_checks, [0] * len(answers)
+        size = answers[0]["observation"].shape[1]
+        self.gates = [Gate(*self._remembered(at), np.eye(size), 0.0) for at in range(len(answers))]
+
+    def _remembered(self, member: int, since: int = 0) -> tuple[Array, Array]:
+        answers = self._answers[member]
+        counts = answers["is_unfamiliar"][since:] | self._remembers_checks
+        return answers["observation"][since:][counts], answers["action"][since:][counts]
+
+    def _rebuild(self, member: int, metric: Array, radius: float) -> None:
+        self.gates[member] = Gate(*self._remembered(member), metric, radius)
+        self._heard[member] = len(self._answers[member])
+
+    def catch_up(self, step: int) -> dict[str, Array]:
+        members, radius = range(len(self.gates)), self._rates.radius(step)
+        if has_grown(max(step - 1, 0), step, REFIT_GROWTH):
+            metrics = self._fit_metrics([self._remembered(member)[0] for member in members])
+            for member, metric in enumerate(metrics):
+                self._rebuild(member, metric, radius)
+        for member, (gate, answers) in enumerate(zip(self.gates, self._answers, strict=True)):
+            gate.radius = radius
+            if self._heard[member] < len(answers):
+                for row, action in zip(*self._remembered(member, self._heard[member]), strict=True):
+                    gate.remember(row, int(action))
+                self._heard[member] = len(answers)
+        return {}
+
+    def shipped(self, member: int) -> State:
+        """The arguments of a `Gate`."""
+        observations, actions = self._remembered(member)
+        remembered = as_tensors({"observations": observations, "actions": actions})
+        return remembered | self.member_state(member)
+
+    def member_state(self, member: int) -> State:
+        gate = self.gates[member]
+        return as_tensors({"metric": gate.metric, "radius": np.array(gate.radius, float)})
+
+    def load_member_state(self, member: int, state: State) -> None:
+        self._rebuild(member, as_arrays(state)["metric"], float(state["radius"]))

@@ -1,0 +1,231 @@
+"""The Q-network: a weighted mix of experts, each a base plus any correction."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from trl_unlearn.agents.nn.ensemble import MemberCopies, MemberMlp, MemberNetwork
+from trl_unlearn.agents.nn.features import Features, Standardised
+from trl_unlearn.agents.nn.manual_backward import PullBack, Tracer, tracer
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.modules import initialising
+from trl_unlearn.core.spaces import Codecs, ObservationCodec
+from trl_unlearn.ops.bellman import dueling_q, dueling_slope
+
+NetworkFactory = Callable[[tuple[int, ...], int], nn.Module]
+Built = TypeVar("Built")
+
+CONV_CHANNELS = 32
+CONV_FINAL_SIDE = 8
+
+
+class CorrectionShape(NamedTuple):
+    """Without `per_action` it has one output, which is added to every action's value."""
+
+    hidden: Sequence[int]
+    per_action: bool
+
+
+class Expert(nn.Module):
+    """One estimate of Q, from features. With a correction, its base learns from one source."""
+
+    def __init__(self, base: MemberNetwork, correction: MemberMlp | None, dueling: bool) -> None:
+        super().__init__()
+        self.base, self.correction, self._dueling = base, correction, dueling
+
+    def base_q(self, features: Tensor) -> Tensor:
+        heads = self.base.forward(features)
+        return dueling_q(heads) if self._dueling else heads
+
+    def base_tracer(self) -> Tracer:
+        trace = tracer(self.base)
+
+        def through_heads(features: Tensor) -> tuple[Tensor, PullBack]:
+            heads, pull_back = trace(features)
+            return dueling_q(heads), lambda slope: pull_back(dueling_slope(slope))
+
+        return through_heads if self._dueling else trace
+
+    @property
+    def perceptron(self) -> MemberMlp | None:
+        """If that is all that it is."""
+        is_plain = self.correction is None and not self._dueling
+        return self.base if is_plain and isinstance(self.base, MemberMlp) else None
+
+    def forward(self, features: Tensor) -> Tensor:
+        q_values = self.base_q(features)
+        correction = self.correction
+        return q_values if correction is None else q_values + correction.forward(features)
+
+
+class QNetwork(nn.Module):
+    """`forward` takes what `features` returns, so a burst expands its rows once.
+
+    `trust` is each member's weight for each expert. It starts even over those with a source.
+    """
+
+    trust: Tensor
+
+    def __init__(
+        self, features: Features | Standardised, experts: Sequence[Expert], members: int
+    ) -> None:
+        super().__init__()
+        self.features, self.experts, self.registered = features, experts, nn.ModuleList(experts)
+        has_source = torch.tensor([float(each.correction is not None) for each in experts])
+        self.register_buffer("trust", (has_source / has_source.sum()).repeat(members, 1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        first, *others = (expert.forward(features) for expert in self.experts)
+        if not others:
+            return first
+        weights = self.trust.T[..., None, None]
+        return sum((w * q for w, q in zip(weights[1:], others, strict=True)), weights[0] * first)
+
+    def member_weights(self, member: int) -> dict[str, Tensor]:
+        scaling = self.features if isinstance(self.features, Standardised) else None
+        stages: dict[str, MemberNetwork | Standardised | None] = {"features": scaling}
+        for at, expert in enumerate(self.experts):
+            stages[of_expert("base", at)] = expert.base
+            stages[of_expert("correction", at)] = expert.correction
+        weights = {
+            f"{stage}.{name}": view
+            for stage, network in stages.items()
+            if network is not None
+            for name, view in network.member_weights(member).items()
+        }
+        return weights | ({"trust": self.trust[member]} if len(self.experts) > 1 else {})
+
+
+def of_expert(name: str, at: int) -> str:
+    """What the expert's part is called in saved state."""
+    return f"{name}_{at}" if at else name
+
+
+class ImageNetwork(nn.Module):
+    """A small CNN for each image, then a perceptron on their outputs and the other features."""
+
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], hidden: Sequence[int], outputs: int
+    ) -> None:
+        super().__init__()
+        self._shapes = shapes
+        self._sizes = [math.prod(shape) for shape in shapes]
+        self.encoders = nn.ModuleList(
+            _convolutions(*shape) if len(shape) == 3 else nn.Identity() for shape in shapes
+        )
+        width = self._encode(torch.zeros(1, sum(self._sizes))).shape[-1]
+        *inner, last = _linear_layers([width, *hidden, outputs])
+        self.head = nn.Sequential(*(part for layer in inner for part in (layer, nn.ReLU())), last)
+
+    def _encode(self, features: Tensor) -> Tensor:
+        parts = zip(self.encoders, features.split(self._sizes, -1), self._shapes, strict=True)
+        return torch.cat([encode(part.unflatten(-1, shape)) for encode, part, shape in parts], -1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        q_values: Tensor = self.head(self._encode(features))
+        return q_values
+
+
+def _convolutions(channels: int, height: int, width: int) -> nn.Sequential:
+    """3x3 convolutions that halve the image until it is small; one that keeps it, if it is so."""
+    halvings = math.ceil(math.log2(max(height, width) / CONV_FINAL_SIDE))
+    layers = nn.Sequential()
+    for depth, stride in enumerate([2] * halvings or [1]):
+        produced = CONV_CHANNELS if depth else CONV_CHANNELS // 2
+        layers.extend([nn.Conv2d(channels, produced, 3, stride, padding=1), nn.ReLU()])
+        channels = produced
+    return layers.append(nn.Flatten())
+
+
+def _linear_layers(widths: Sequence[int]) -> list[nn.Linear]:
+    return [nn.Linear(*sizes) for sizes in itertools.pairwise(widths)]
+
+
+def _for_each_seed(seeds: Sequence[int], purpose: str, build: Callable[[], Built]) -> list[Built]:
+    built = []
+    for seed in seeds:
+        with initialising(seed, purpose):
+            built.append(build())
+    return built
+
+
+def users_base(
+    factory: NetworkFactory, codec: ObservationCodec, outputs: int, seeds: Sequence[int]
+) -> MemberCopies:
+    shape = codec.leaves[0].feature_shape if len(codec.leaves) == 1 else (codec.feature_count,)
+
+    def build() -> nn.Module:
+        try:
+            module = factory(shape, outputs).cpu().eval()
+            with torch.no_grad():  # This also gives lazy layers their weights.
+                produced = tuple(module(torch.zeros(2, *shape)).shape)
+        except Exception as error:
+            raise UserError(
+                f"the network, built from (input_shape={shape}, outputs={outputs}), does not "
+                f"run: {type(error).__name__}: {error}"
+            ) from error
+        if produced != (2, outputs):
+            raise UserError(f"the network turns 2 observations into {produced}, not {(2, outputs)}")
+        dtypes = {weight.dtype for weight in module.parameters() if weight.requires_grad}
+        if dtypes != {torch.float32}:
+            raise UserError("the network needs trainable parameters, and all of them in float32")
+        return module
+
+    return MemberCopies(_for_each_seed(seeds, "base", build), shape)
+
+
+def perceptrons(
+    widths: Sequence[int], seeds: Sequence[int], purpose: str, *, starting_at_zero: bool = False
+) -> MemberMlp:
+    def build() -> list[nn.Linear]:
+        layers = _linear_layers(widths)
+        for parameter in layers[-1].parameters() if starting_at_zero else ():
+            nn.init.zeros_(parameter)
+        return layers
+
+    return MemberMlp(_for_each_seed(seeds, purpose, build))
+
+
+def build_q_network(
+    codecs: Codecs,
+    seeds: Sequence[int],
+    *,
+    hidden: Sequence[int],
+    dueling: bool,
+    correction: CorrectionShape | None = None,
+    factory: NetworkFactory | None = None,
+    standardised: bool = False,
+    sources: int = 1,
+    guarded: bool = False,
+) -> QNetwork:
+    """One member for each seed, on the CPU, so that a seed starts alike on every device.
+
+    With a correction, each source has an expert. A guard adds a last one, for the target alone.
+    """
+    codec, actions = codecs.observations, codecs.actions.count
+    outputs = actions + 1 if dueling else actions
+    shapes = [leaf.feature_shape for leaf in codec.leaves]
+
+    def base() -> MemberNetwork:
+        if factory is not None:
+            return users_base(factory, codec, outputs, seeds)
+        if any(len(shape) == 3 for shape in shapes):
+            members = _for_each_seed(seeds, "base", lambda: ImageNetwork(shapes, hidden, outputs))
+            return MemberCopies(members, (codec.feature_count,))
+        return perceptrons([codec.feature_count, *hidden, outputs], seeds, "base")
+
+    experts = []
+    for _ in range(sources) if correction else ():
+        assert correction is not None
+        small = [codec.feature_count, *correction.hidden, actions if correction.per_action else 1]
+        # Until the target says otherwise, the source is taken to be right.
+        second_stage = perceptrons(small, seeds, "correction", starting_at_zero=True)
+        experts.append(Expert(base(), second_stage, dueling))
+    if guarded or not experts:
+        experts.append(Expert(base(), None, dueling))
+    features = Standardised(codec, len(seeds)) if standardised else Features(codec)
+    return QNetwork(features, experts, len(seeds))

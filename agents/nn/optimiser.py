@@ -1,0 +1,68 @@
+"""Adam for networks with a member axis."""
+
+import torch
+from torch import Tensor, nn
+
+from trl_unlearn.agents.nn.ensemble import aligned, joined, trainable
+from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.ops.losses import clipping_factor
+
+# A dead unit's moments decay into denormal floats and stick there, which can halve a CPU's speed.
+# So those too small to move a weight are set to 0, before they can decay that far.
+UPDATES_PER_FLUSH, LEAST_MEAN, LEAST_SQUARE = 64, 1e-28, 1e-36
+
+
+class MemberAdam:
+    """Moves the parameters into one `[members, size]` tensor, which they then view.
+
+    Clipping is then one norm for each row, and Adam is one fused call.
+    """
+
+    def __init__(self, network: nn.Module, lr: float, max_norm: float) -> None:
+        self._lr, self._max_norm = lr, max_norm
+        parameters, start = trainable(network), 0
+        self._weights = joined(parameter.detach() for parameter in parameters)
+        self._mean, self._square = torch.zeros_like(self._weights), torch.zeros_like(self._weights)
+        self._updates, self._one = self._weights.new_zeros(()), self._weights.new_ones(())
+        self._count = 0  # `_updates` again, to be read without waiting for a device.
+        for parameter in parameters:
+            size = parameter[0].numel()
+            parameter.data = self._weights[:, start : start + size].view(parameter.shape)
+            start += aligned(size)
+
+    def descend(self, gradient: Tensor) -> Tensor:
+        """Take one step, and overwrite the `joined` gradient. Returns its norms, `[members, 1]`."""
+        norm: Tensor = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
+        gradient.mul_(clipping_factor(norm, self._max_norm))
+        # The kernel behind `Adam(fused=True)`, whose wrapper takes longer than it does.
+        torch._fused_adam_(
+            [self._weights],
+            [gradient],
+            [self._mean],
+            [self._square],
+            [],
+            [self._updates.add_(self._one)],
+            lr=self._lr,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=0.0,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
+        self._count += 1
+        if self._count % UPDATES_PER_FLUSH == 0 and gradient.is_cpu:
+            self._mean.copy_(self._mean.hardshrink(LEAST_MEAN))
+            self._square.copy_(self._square.hardshrink(LEAST_SQUARE))
+        return norm
+
+    def member_state(self, member: int) -> State:
+        return {
+            "mean": self._mean[member],
+            "square": self._square[member],
+            "updates": self._updates,
+        }
+
+    def load_member_state(self, member: int, state: State) -> None:
+        copy_into(self.member_state(member), state)
+        self._count = int(state["updates"])

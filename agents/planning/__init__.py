@@ -1,0 +1,1 @@
+"""Tabular and kernel agents, which plan by ridge regression."""

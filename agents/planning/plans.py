@@ -1,0 +1,87 @@
+"""A planner's Q, as a weighted sum of fitted stages, and acting on it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from trl_unlearn.agents.planning.bases import RidgeBasis
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.state import State
+from trl_unlearn.ops.ridge import RidgeDesign
+
+
+class Stage(NamedTuple):
+    """One regression. `rows` is the number of a source, or else "target" or "pooled"."""
+
+    expert: int
+    rows: int | str
+    basis: str
+    ridge: float
+    bonus: float
+
+
+@dataclass(frozen=True)
+class PlanSpec:
+    """An expert's stages follow one another, each fitted to what those before it leave.
+
+    A plan has `bases`, `trust`, and each stage's coefficients under `greedy`. With a bonus it also
+    has them under `hopeful`, with the `inverse` that each stage's width comes from.
+    """
+
+    bases: Mapping[str, RidgeBasis]
+    stages: Mapping[str, Stage]
+    actions: int
+
+    @property
+    def experts(self) -> int:
+        return 1 + max(stage.expert for stage in self.stages.values())
+
+    def designs(self, fitted: State, states: Array) -> dict[str, RidgeDesign]:
+        return {name: basis.design(fitted[name], states) for name, basis in self.bases.items()}
+
+    def predict(self, name: str, designs: Mapping[str, RidgeDesign], fit: State) -> Array:
+        detail = designs[self.stages[name].basis].predict(fit["detail"])
+        fitted: Array = designs["trend"].predict(fit["trend"]) + detail
+        return fitted
+
+    def expert_q(self, designs: Mapping[str, RidgeDesign], fits: State) -> Array:
+        """`[states, actions, experts]`."""
+        totals: State = {}
+        for name, stage in self.stages.items():
+            own = self.predict(name, designs, fits[name])
+            totals[str(stage.expert)] = totals.get(str(stage.expert), 0.0) + own
+        return np.stack(list(totals.values()), -1)
+
+    def bonus(self, designs: Mapping[str, RidgeDesign], plan: State) -> Array | float:
+        total: Array | float = 0.0
+        for name, inverse in plan["inverse"].items():
+            stage = self.stages[name]
+            width = designs[stage.basis].width(inverse, stage.ridge)
+            total = total + plan["trust"][stage.expert] * stage.bonus * width
+        return total
+
+    def q_values(self, plan: State, states: Array, hopeful: bool) -> Array:
+        if not plan:
+            return np.zeros((len(states), self.actions))
+        designs = self.designs(plan["bases"], states)
+        if hopeful and "hopeful" in plan:
+            q = self.expert_q(designs, plan["hopeful"]) @ plan["trust"]
+            return np.asarray(q + self.bonus(designs, plan))
+        return np.asarray(self.expert_q(designs, plan["greedy"]) @ plan["trust"])
+
+
+class PlanPolicy:
+    """`plans` has each member's, and may change. A `hopeful` policy follows the bonus."""
+
+    def __init__(self, blueprint: PlanSpec, plans: Sequence[State], hopeful: bool) -> None:
+        self.blueprint, self.plans, self._hopeful = blueprint, plans, hopeful
+
+    def q_values(self, observations: Array, step: int = 0) -> Array:
+        paired = zip(self.plans, observations, strict=True)
+        return np.stack([self.blueprint.q_values(*own, self._hopeful) for own in paired])
+
+    def act(self, observations: Array, step: int = 0) -> Array:
+        actions: Array = self.q_values(observations).argmax(-1)
+        return actions

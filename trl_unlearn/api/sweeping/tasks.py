@@ -1,0 +1,41 @@
+"""The pieces of a sweep that a worker does. Each can be done again, and goes on where it was."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from trl_unlearn.core.errors import RunError, UserError
+
+
+class Task(NamedTuple):
+    """`start` is what a run's shards share, and `shards` is one `part` of them."""
+
+    kind: Literal["start", "shards", "resume"]
+    run: str
+    working_folder: str
+    part: int = 0
+    parts: int = 1
+
+
+def attempt(task: Task, import_path: list[str]) -> str | None:
+    """Returns what went wrong, if anything. Files and modules are found as the sweep finds them."""
+    folder = task.working_folder
+    try:
+        if not (Path(folder).is_dir() and Path(task.run).is_dir()):
+            raise UserError(f"a worker cannot see {task.run}: all machines must share the folder")
+        os.chdir(folder)
+        sys.path += [each for each in (*import_path, folder) if each not in sys.path]
+        if task.kind == "resume":
+            from trl_unlearn.api.training import resume
+
+            resume(task.run)
+        else:
+            from trl_unlearn.methods.sharded.worker import train_shards
+
+            train_shards(task.run, None if task.kind == "start" else task.part, task.parts)
+    except (RunError, UserError) as error:
+        return str(error)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None

@@ -1,1 +1,0 @@
-"""Measuring a policy without disturbing its training."""

@@ -1,0 +1,1 @@
+"""`method: bayes`: Bayesian models, which forget by changing their posterior."""

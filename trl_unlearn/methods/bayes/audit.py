@@ -1,0 +1,198 @@
+"""Compares a Bayesian run with retraining."""
+
+import logging
+import math
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from trl_unlearn.bayes.models import Fitted, Model
+from trl_unlearn.bayes.pictures import is_planar, side_by_side
+from trl_unlearn.bayes.removal import CollapseError
+from trl_unlearn.bayes.thresholds import TOLERATED
+from trl_unlearn.bayes.unlearning import Unlearner
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Metrics
+from trl_unlearn.core.people import Forgotten, all_but
+from trl_unlearn.core.seeding import derive_seed, generator
+from trl_unlearn.core.table import Table, find, sample_of
+from trl_unlearn.methods.bayes.data import RowReader, admitted, labelled, stored_splits
+from trl_unlearn.methods.bayes.request import (
+    model_kinds,
+    require_finished,
+    rows_behind,
+    with_its_task,
+)
+from trl_unlearn.methods.bayes.specs import plan
+from trl_unlearn.methods.bayes.unlearn import read_fitted
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.events import EventLog
+from trl_unlearn.store.opening import require_as_checkpointed, seed_folders
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.runner import machine_for
+
+logger = logging.getLogger(__name__)
+
+COMPARED_ROWS = 20_000
+# A mean KL below this is rounding.
+NEGLIGIBLE = 1e-9
+
+
+class Case(NamedTuple):
+    """Rows with targets. In a rehearsal, the erased ones are still in the run."""
+
+    everyone: Table
+    erased: Table
+    remaining: Table
+    is_rehearsal: bool
+
+
+def audit_bayes(
+    folder: RunFolder,
+    config: BayesConfig,
+    user_objects: UserObjects,
+    data: str | os.PathLike[str] | None,
+) -> dict[str, Any]:
+    user_objects.require_named_in(config)
+    folders, forgotten, runs = seed_folders(folder, config), folder.read_forgotten(), []
+    with ExitStack() as cleanup:
+        device = machine_for(config, cleanup)
+        require_finished(folders[0])
+        case = _case(config, folders[0], forgotten, device, data)
+        for own, each in zip(folders, config.for_each_seed(), strict=True):
+            require_as_checkpointed(own, each)
+            require_finished(own)
+            unlearner = plan(with_its_task(each, own), user_objects, device)
+            result, models = _compare(
+                unlearner, read_fitted(own, unlearner), case, each.unlearning.keep_rows
+            )
+            if not case.is_rehearsal:  # It was fitted to people whom the folder has forgotten.
+                del models["full"]
+            picture = _draw(own, forgotten, models, case.remaining)
+            runs.append({"seed": each.seed} | result | {"picture": picture})
+    return {
+        "rehearsal": case.is_rehearsal,
+        "erased_rows": len(case.erased),
+        "remaining_rows": len(case.remaining),
+        "refuted": any(each["refuted"] for each in runs),
+        "runs": runs,
+    }
+
+
+def _case(
+    config: BayesConfig,
+    folder: RunFolder,
+    forgotten: Forgotten,
+    device: torch.device,
+    data: str | os.PathLike[str] | None,
+) -> Case:
+    """The run has nothing of those whom it forgot, so their rows can only come from a file."""
+    stored, source = (
+        labelled(stored_splits(config, folder)["train"]),
+        RowReader(config, device, folder),
+    )
+    path, filed = config.data.path, None
+    if data is not None:
+        filed = source.read(data, model_kinds(folder))
+    elif (forgotten.hashes or not stored.columns) and (
+        path is None or Path(path).expanduser().is_file()
+    ):
+        filed = source.split("train", model_kinds(folder))
+    if filed is not None:
+        filed = labelled(admitted(filed, all_but(config.exclude_users, Forgotten())))
+        # Without ids, a row's number means the same only while the file is as it was.
+        is_erased = filed.owned_by(forgotten.__contains__)
+        others = np.flatnonzero(~is_erased)
+        places = find(stored.prints, filed.prints[others])
+        if is_erased.any() and (places >= 0).all():
+            is_used = is_erased | np.isin(np.arange(len(filed)), others[places])
+            everyone, is_erased = source.ready(filed.take(is_used)), is_erased[is_used]
+            # A backbone rounds differently on each device, so texts keep their stored features.
+            remaining = stored if stored.columns else everyone.take(~is_erased)
+            return Case(everyone, everyone.take(is_erased), remaining, False)
+    if forgotten.hashes:
+        logger.warning(
+            "the training file as it was is not at hand (--data), so this is a rehearsal"
+        )
+    if not stored.columns:
+        if filed is None:
+            raise UserError("this run keeps no rows: give the training file with --data FILE")
+        stored = source.ready(rows_behind(stored, filed))
+    people = sorted(set(stored.users))
+    if len(people) < 2:
+        raise UserError("a rehearsal needs at least two people")
+    chosen = set(
+        generator(0, "rehearsal").permutation(people)[: max(1, len(people) // 10)].tolist()
+    )
+    is_erased = stored.owned_by(chosen.__contains__)
+    return Case(stored, stored.take(is_erased), stored.take(~is_erased), True)
+
+
+def _compare(
+    unlearner: Unlearner, fitted: Fitted, case: Case, keeps_rows: bool
+) -> tuple[dict[str, Any], dict[str, Model]]:
+    if case.is_rehearsal:
+        full = fitted.model
+        try:
+            fitted = unlearner.without(
+                fitted, case.erased, case.remaining if keeps_rows else None
+            ).fitted
+        except CollapseError as error:
+            raise UserError(f"in the rehearsal, {error}") from error
+    else:
+        full = unlearner.train(case.everyone).model
+    seed = derive_seed(unlearner.recipe.seed, "second retraining")
+    other = Unlearner(
+        replace(unlearner.blueprint, seed=seed), replace(unlearner.recipe, seed=seed), True
+    )
+    retrained = unlearner.train(case.remaining).model
+    models = {
+        "unlearned": fitted.model,
+        "nothing": full,
+        "noise_floor": other.train(case.remaining).model,
+    }
+    if fitted.kept:
+        models["kept_settings"] = unlearner.train(case.remaining, fitted.model.frame).model
+    kl: dict[str, dict[str, float]] = {name: {} for name in models}
+    for where, rows in (("erased", case.erased), ("remaining", case.remaining)):
+        some = sample_of(rows, COMPARED_ROWS, 0)
+        for name, model in models.items():
+            kl[name][where] = model.divergence_from(retrained, some)
+    is_exact = fitted.is_refit and not fitted.all_kept
+    refuted = any(
+        found > NEGLIGIBLE + (0 if is_exact else _allowed({name: kl[name][where] for name in kl}))
+        for where, found in kl["unlearned"].items()
+    )
+    result = {"guarantee": "exact" if is_exact else "approximate", "kl": kl, "refuted": refuted}
+    return result, {"full": full, "unlearned": fitted.model, "retrained": retrained}
+
+
+def _allowed(kl: dict[str, float]) -> float:
+    """Doing nothing, and what no method could remove. A small KL's root behaves like a distance."""
+    floor = max(kl["noise_floor"], kl.get("kept_settings", 0))
+    return (math.sqrt(TOLERATED * kl["nothing"]) + math.sqrt(floor)) ** 2
+
+
+def _draw(
+    folder: RunFolder, forgotten: Forgotten, models: dict[str, Model], rows: Table
+) -> str | None:
+    """Write the picture under `private/`, where the next `forget` removes it."""
+    if not all(map(is_planar, models.values())):
+        return None
+    metrics = Metrics(images={"audit/predictions": side_by_side(models, rows)})
+    try:
+        with folder.locked():
+            if folder.read_forgotten().hashes != forgotten.hashes:
+                raise UserError("someone was forgotten meanwhile")
+            folder.audit.mkdir(exist_ok=True)
+            EventLog(folder.audit, {}).write(0, metrics)
+    except (OSError, UserError) as error:
+        logger.warning("the picture was not written: %s", error)
+        return None
+    return str(folder.audit)

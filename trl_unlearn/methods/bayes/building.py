@@ -1,0 +1,185 @@
+"""Builds the job that a Bayesian config describes."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from trl_unlearn.bayes.job import BayesJob
+from trl_unlearn.bayes.learner import PosteriorLearner
+from trl_unlearn.bayes.models import Fitted, Model
+from trl_unlearn.bayes.pictures import is_planar, side_by_side
+from trl_unlearn.bayes.tuning import Draft
+from trl_unlearn.bayes.unlearning import Unlearned
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Metrics
+from trl_unlearn.core.people import UserFilter
+from trl_unlearn.core.state import State, load_state
+from trl_unlearn.core.table import Table
+from trl_unlearn.data.ids import (
+    check_exclusions,
+    require_ids_in_both_or_neither,
+    require_none_passed_over,
+    settle_ids,
+)
+from trl_unlearn.methods.bayes.data import RowReader, admitted, kinds_of, labelled, stored_splits
+from trl_unlearn.methods.bayes.specs import plan
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.setup import Setup
+from trl_unlearn.training.trainer import Schedule
+
+logger = logging.getLogger(__name__)
+
+SCORED_ROWS = 2048
+
+
+def assemble_bayes(
+    config: BayesConfig,
+    seeds: Sequence[int],
+    user_objects: UserObjects,
+    user_filter: UserFilter,
+    device: torch.device,
+    resumed: RunFolder | None,
+) -> Setup:
+    """A mistake in the set-up or the data shows here, before a file is written."""
+    source = RowReader(config, device, resumed)
+    plans = [plan(config.model_copy(update={"seed": seed}), user_objects, device) for seed in seeds]
+    is_started = resumed is not None and resumed.checkpoint.exists()
+    if resumed and is_started and config.unlearning.keep_rows:
+        splits = stored_splits(config, resumed)
+    else:
+        splits = _read_splits(config, source, user_filter, is_new=not is_started)
+    table, members = labelled(splits["train"]), []
+    rows = hashlib.blake2b(splits["train"].prints.tobytes(), digest_size=16).hexdigest()
+    if resumed and is_started:
+        if load_state(resumed.checkpoint, tensors=False)["job"].get("rows", rows) != rows:
+            raise UserError(f"{config.data.path} has changed since {resumed.path} began on it")
+    else:
+        members = [
+            PosteriorLearner(table, *Draft(each.blueprint, table).frame(), each.recipe)
+            for each in plans
+        ]
+        _tell_of_the_data(config, splits, members[0].fitted.model)
+
+    def restore(member: int, state: State) -> PosteriorLearner | Unlearned:
+        old = Fitted.from_state(state["fitted"], plans[member].blueprint.make_network, device)
+        if "fit" not in state:  # It was killed between its last checkpoint and its summary.
+            return Unlearned(old, "none", 0)
+        frame, recipe = old.model.frame, plans[member].recipe
+        return PosteriorLearner(
+            table, frame, old.tuning_visits, recipe, old.model.posterior, state["fit"]
+        )
+
+    def save_inputs(folder: RunFolder) -> None:
+        source.store(splits, folder)
+        source.store_backbone(folder)
+
+    job = BayesJob(members, config.updates, measurer(splits), count_rows(splits), restore, rows)
+    return bayes_setup(config, job, "posterior", save_inputs)
+
+
+def bayes_setup(
+    config: BayesConfig, job: BayesJob, label: str, save_inputs: Callable[[RunFolder], None]
+) -> Setup:
+    usual = max(1, config.updates // 10) if config.model.posterior == "flow" else 5
+    schedule = Schedule(
+        steps=config.updates,
+        log_every=config.log.every,
+        eval_every=usual if config.eval.every is None else config.eval.every,
+        checkpoint_every=config.checkpoint.period,
+        checkpoint_share=config.checkpoint.share,
+        checkpoint_seconds=config.checkpoint.seconds,
+        is_timed=False,  # A fit that has converged skips its other steps.
+    )
+    libraries = ("pyro-ppl", *["transformers"] * bool(config.reward.backbone))
+    return Setup(job, schedule, label, save_inputs, libraries)
+
+
+def _read_splits(
+    config: BayesConfig, source: RowReader, user_filter: UserFilter, is_new: bool
+) -> dict[str, Table]:
+    train = source.split("train", is_new=is_new)
+    assert train is not None
+    test = source.split("test", kinds_of(train), is_new=is_new)
+    if is_new:
+        _settle(config, train, test, user_filter)
+    splits = {"train": admitted(train, user_filter)}
+    if not splits["train"].has_target.any():
+        raise UserError("there is no row with a target to train on")
+    if test is not None:
+        splits["test"] = admitted(test, user_filter, is_test=True)
+    return {name: source.ready(each) for name, each in splits.items()}
+
+
+def _settle(config: BayesConfig, train: Table, test: Table | None, user_filter: UserFilter) -> None:
+    """Check the ids of both files against each other, and against those who are kept out."""
+    data = config.data
+    people = {(name := data.path or "the generated data"): set(train.users)}
+    if test is not None:
+        require_ids_in_both_or_neither(name, data.test_path, (train.is_named, test.is_named))
+        if test.is_named:
+            people[data.test_path or "its held-out rows"] = set(test.users)
+    is_named = train.is_named or data.path is None
+    check_exclusions(name, set().union(*people.values()), user_filter, is_named, data.user_column)
+    settle_ids(people)
+    for path, users in people.items():
+        require_none_passed_over(path, users, user_filter)
+
+
+def _tell_of_the_data(config: BayesConfig, splits: dict[str, Table], model: Model) -> None:
+    if config.data.path is None:
+        logger.warning("there is no data.path, so the model trains on generated rows")
+    elif not splits["train"].is_named and config.data.user_column is not None:
+        logger.warning(
+            "%s has no column %r, so each row is a person, whom `forget --by-row` takes by its "
+            "number from 0",
+            config.data.path,
+            config.data.user_column,
+        )
+    for name, table in splits.items():
+        if missing := len(table) - int(table.has_target.sum()):
+            logger.warning("%s rows without a target are left out: %d", name, missing)
+    for remark in model.frame.encoder.remarks:
+        logger.warning("%s", remark)
+    if "test" in splits and len(test := labelled(splits["test"])):
+        model.frame.design(test, warn=True)
+
+
+def count_rows(splits: dict[str, Table]) -> State:
+    counts = {}
+    for name, table in splits.items():
+        missing = len(table) - int(table.has_target.sum())
+        counts[name] = {"rows": len(table), "users": len(set(table.users))}
+        counts[name] |= {"without_target": missing} if missing else {}
+    return counts
+
+
+def measurer(splits: dict[str, Table]) -> Callable[[Model, bool], Metrics]:
+    """There is nothing to measure on a ledger."""
+
+    def measure(model: Model, is_last: bool) -> Metrics:
+        metrics = Metrics()
+        for name, table in scored.items():
+            metrics.scalars |= {
+                f"{name}/{key}": value for key, value in model.scores(table).items()
+            }
+        if is_last and "train" in scored and is_planar(model):
+            metrics.images["eval/predictions"] = side_by_side(
+                {"predictions": model}, scored["train"]
+            )
+        return metrics
+
+    scored = {
+        "train" if name == "train" else "eval": labelled(table)
+        for name, table in splits.items()
+        if table.columns and table.has_target.any()
+    }
+    if "train" in scored:
+        rows = len(scored["train"])
+        scored["train"] = scored["train"].take(np.arange(rows) % math.ceil(rows / SCORED_ROWS) == 0)
+    return measure

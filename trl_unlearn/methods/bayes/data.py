@@ -1,0 +1,168 @@
+"""Where a Bayesian run's rows come from: its own copy, the user's files, or the generator."""
+
+import functools
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.people import UserFilter
+from trl_unlearn.core.preferences import Preferences
+from trl_unlearn.core.table import Table, digests, fingerprints, is_text, mix
+from trl_unlearn.data import generated
+from trl_unlearn.data.features import ColumnLayout, read_features
+from trl_unlearn.data.ledger import ledger_of
+from trl_unlearn.data.preferences import read_preferences
+from trl_unlearn.data.stored import load_table, save_table
+from trl_unlearn.data.tables import column_name
+from trl_unlearn.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from trl_unlearn.rewards.embedding import Embedder
+
+logger = logging.getLogger(__name__)
+
+Kinds = dict[str, bool]
+TEXTS = "texts"
+GENERATED_FEATURES, VOTES_PER_PERSON = 20, 10
+
+
+class RowReader:
+    """Texts are left as they are until `ready`, so that only those which are needed are embedded.
+
+    `folder` is the run, once it has its own copy of the backbone.
+    """
+
+    def __init__(self, config: BayesConfig, device: torch.device, folder: RunFolder | None) -> None:
+        self._config, self._device, self._folder = config, device, folder
+        self._target = column_name(config.data.target) if config.data.path else "target"
+
+    @functools.cached_property
+    def embedder(self) -> "Embedder":
+        from trl_unlearn.rewards.embedding import Embedder
+
+        reward, folder = self._config.reward, self._folder
+        assert reward.backbone is not None
+        is_stored = folder is not None and (folder.backbone.exists() or folder.model.exists())
+        where = folder.backbone.absolute() if folder and is_stored else reward.backbone
+        return Embedder(where, reward.max_length, self._device)
+
+    def split(
+        self, name: str, like: tuple[Kinds, bool] | None = None, *, is_new: bool = False
+    ) -> Table | None:
+        """Return everyone's `train` or `test` rows. `is_new` says that training has not begun."""
+        data, how = self._config.data, self._config.data.generate
+        if data.path is not None:
+            path = data.path if name == "train" else data.test_path
+            return None if path is None else self.read(path, like, "new" if is_new else "")
+        if not self._config.has_votes:
+            return generated.points(how.shape, how.seed, name, how.rows)
+        made = how.seed, name, how.rows, max(2, how.rows // VOTES_PER_PERSON)
+        if self._config.reward.backbone:
+            return _votes(generated.text_preferences(*made))
+        weights = generated.true_weights(how.seed, GENERATED_FEATURES, GENERATED_FEATURES // 2)
+        return _votes(generated.feature_preferences(*made, weights))
+
+    def read(
+        self, file: str | os.PathLike[str], like: tuple[Kinds, bool] | None, role: str = ""
+    ) -> Table:
+        """`like` says which of the columns are text, and whether the target is.
+
+        `role` is new for a file that a run is about to train on, which must not hide its ids, and
+        erased for rows that will be matched with the run's.
+        """
+        data, path = self._config.data, Path(file).expanduser()
+        user_column, is_new = data.user_column and column_name(data.user_column), role == "new"
+        if self._config.has_votes:
+            texts = self._config.reward.backbone is not None
+            pairs = read_preferences(path, texts=texts, user_column=user_column, seeks_users=is_new)
+            if left_out := sum(pairs.counts.get(name, 0) for name in ("ties", "equal_pairs")):
+                logger.warning(
+                    "%s: ties and pairs of equal responses are left out: %d", path, left_out
+                )
+            table = _votes(pairs)
+            if like and not texts and len(table.columns) != len(like[0]):
+                raise UserError(
+                    f"{path} has {len(table.columns)} features, and the model {len(like[0])}"
+                )
+        else:
+            ignore, categories = (
+                [*map(column_name, each)] for each in (data.ignore, data.categories)
+            )
+            if self._target in (user_column, *ignore):
+                raise UserError("data.target is also data.user_column, or in data.ignore")
+            kinds = like and like[0] | {self._target: like[1]}
+            layout = ColumnLayout(
+                self._target, user_column, kinds, ignore, categories, role == "erased", is_new
+            )
+            table = read_features(path, layout)
+        return table
+
+    def ready(self, table: Table) -> Table:
+        if not (self._config.reward.backbone and TEXTS in table.columns and len(table)):
+            return table
+        return replace(table, columns=feature_columns(self.embedder(table.columns[TEXTS].tolist())))
+
+    def store(self, splits: dict[str, Table], folder: RunFolder) -> None:
+        """What the folder does not have yet."""
+        folder.make_private()
+        if not self._config.unlearning.keep_rows:
+            splits = {
+                name: ledger_of(each) if each.columns else each for name, each in splits.items()
+            }
+        for name, table in splits.items():
+            if not folder.rows(name).exists():
+                save_table(folder.rows(name), table)
+
+    def store_backbone(self, folder: RunFolder) -> None:
+        if self._config.reward.backbone and not folder.backbone.exists():
+            self.embedder.backbone.keep(folder.backbone)
+
+
+def stored_splits(config: BayesConfig, folder: RunFolder) -> dict[str, Table]:
+    """Rows, or ledgers if the run keeps none."""
+    has_test = config.data.path is None or config.data.test_path is not None
+    paths = {name: folder.rows(name) for name in ("train", "test")[: 1 + has_test]}
+    if missing := [path for path in paths.values() if not path.exists()]:
+        raise UserError(f"{missing[0]} is missing")
+    return {name: load_table(path) for name, path in paths.items()}
+
+
+def names_people(table: Table, is_test: bool) -> bool:
+    """A held-out row's number is not that of a training row."""
+    return table.is_named or not is_test
+
+
+def admitted(table: Table, user_filter: UserFilter, is_test: bool = False) -> Table:
+    return table.take(table.owned_by(user_filter)) if names_people(table, is_test) else table
+
+
+def labelled(table: Table) -> Table:
+    return table.take(table.has_target)
+
+
+def kinds_of(table: Table) -> tuple[Kinds, bool]:
+    return table.kinds, is_text(table.target)
+
+
+def feature_columns(features: Array) -> dict[str, Array]:
+    return {f"x_{at}": each for at, each in enumerate(np.ascontiguousarray(features.T, float))}
+
+
+def _votes(pairs: Preferences) -> Table:
+    if isinstance(pairs.items, list):
+        columns = {TEXTS: np.fromiter(pairs.items, object, len(pairs.items))}
+        prints = digests(ascii(tuple(each)) for each in pairs.items)
+    else:
+        columns = feature_columns(pairs.items)
+        prints = fingerprints(list(columns.values()))
+    votes = mix(mix(prints[pairs.chosen], np.zeros(1, np.uint64)), prints[pairs.rejected])
+    index = np.stack([pairs.chosen, pairs.rejected], 1)
+    return Table(columns, index, np.ones(len(pairs)), pairs.users, votes, bool(pairs.is_named))

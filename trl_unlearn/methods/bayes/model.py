@@ -1,0 +1,143 @@
+"""A stored Bayesian model, and `predict` and `eval` on it."""
+
+import os
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trl_unlearn.bayes.models import Model
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.people import all_but
+from trl_unlearn.core.table import Table, plain_table
+from trl_unlearn.data.arrays import as_features
+from trl_unlearn.data.exchanges import as_exchanges
+from trl_unlearn.data.features import ColumnLayout, features_from, read_features
+from trl_unlearn.data.responses import read_responses
+from trl_unlearn.data.stored import load_table
+from trl_unlearn.data.tables import column_name
+from trl_unlearn.methods.bayes.data import RowReader, admitted, feature_columns, labelled
+from trl_unlearn.methods.bayes.request import model_kinds
+from trl_unlearn.methods.bayes.specs import network_maker
+from trl_unlearn.methods.rl.networks import read_whole_model
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.opening import seed_folders
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.devices import resolve_device
+
+
+def _read(folder: RunFolder, config: BayesConfig, user_objects: UserObjects) -> Model:
+    device = resolve_device(config.device)
+    make_network = network_maker(config, user_objects, device)
+    return Model.from_state(read_whole_model(folder), make_network, device)
+
+
+class BayesModel:
+    """A fitted Bayesian model, as `trl_unlearn.load` returns it.
+
+    `columns` names its features in order, and `classes` its classes, if it has any.
+    """
+
+    def __init__(self, folder: RunFolder, config: BayesConfig, user_objects: UserObjects) -> None:
+        self._model = _read(folder, config, user_objects)
+        frame = self._model.frame
+        self._embed = (
+            RowReader(config, frame.device, folder).embedder if config.reward.backbone else None
+        )
+        literal = list(map(column_name, config.data.categories))
+        self._layout = ColumnLayout(None, kinds=frame.encoder.kinds, categories=literal)
+        self.columns = list(frame.encoder.columns)
+        self.classes = frame.encoder.classes
+
+    def predict(self, features: Any, *, return_std: bool = False) -> Any:
+        """P(class 1), each class's probability if there are more than two, or the predictive mean.
+
+        `features` are raw: `[n, d]`, or a data frame, a mapping or records that name the columns.
+        `return_std` adds the spread: of a probability over the posterior, or of a new target.
+        """
+        if self._model.frame.has_votes:
+            return self.score(features, return_std=return_std)
+        mean, std = self._predict(features_from(features, self._layout))
+        return (mean, std) if return_std else mean
+
+    def _predict(self, table: Table) -> tuple[Array, Array]:
+        mean, std = (each.numpy() for each in self._model.predict(table, warn=True))
+        return (mean[:, 1], std[:, 1]) if len(self.classes) == 2 else (mean, std)
+
+    def score(self, responses: Any, prompts: Any = None, *, return_std: bool = False) -> Any:
+        """A reward head's mean reward for each text or row of features, as `RewardModel.score`."""
+        if not self._model.frame.has_votes:
+            raise UserError("this model was not fitted to votes: use `predict`")
+        if self._embed is not None:
+            exchanges = as_exchanges(responses, prompts)
+            features = self._embed(exchanges) if exchanges else np.zeros((0, len(self.columns)))
+        elif prompts is not None:
+            raise UserError("this model reads features, and takes no prompts")
+        else:
+            given = responses.detach().cpu() if isinstance(responses, torch.Tensor) else responses
+            features = as_features(given, "responses", len(self.columns))
+        table = plain_table(feature_columns(features), np.zeros(len(features)))
+        mean, std = (each.numpy() for each in self._model.predict(table, latent=True))
+        return (mean, std) if return_std else mean
+
+    def _predict_file(self, path: Path) -> dict[str, list[Any]]:
+        columns: dict[str, Any] = {}
+        if self._model.frame.has_votes:
+            sides = read_responses(path, texts=self._embed is not None)
+            for side, responses in sides.items():
+                name = f"{side}_reward" if len(sides) > 1 else "reward"
+                columns[name], columns[f"{name}_std"] = self.score(responses, return_std=True)
+            return {name: each.tolist() for name, each in columns.items()}
+        mean, std = self._predict(read_features(path, self._layout))
+        if mean.ndim == 1:
+            columns = {"mean": mean, "std": std}
+        else:
+            for name, values in (("mean", mean), ("std", std)):
+                columns |= {f"{name}_{each}": values[:, at] for at, each in enumerate(self.classes)}
+        if self.classes:
+            likeliest = (mean > 0.5).astype(int) if mean.ndim == 1 else mean.argmax(1)
+            columns["class"] = np.array(self.classes, object)[likeliest]
+        return {name: each.tolist() for name, each in columns.items()}
+
+
+def predict_bayes(
+    folder: RunFolder, config: BayesConfig, user_objects: UserObjects, path: Path
+) -> dict[str, list[Any]]:
+    return BayesModel(folder, config, user_objects)._predict_file(path)
+
+
+def evaluate_bayes(
+    folder: RunFolder,
+    config: BayesConfig,
+    user_objects: UserObjects,
+    data: str | os.PathLike[str] | None,
+) -> dict[str, Any]:
+    folders = seed_folders(folder, config)
+    source, kinds = (
+        RowReader(config, resolve_device(config.device), folders[0]),
+        model_kinds(folders[0]),
+    )
+    if data is not None:
+        table = source.read(data, kinds)
+    elif config.unlearning.keep_rows and folders[0].rows("test").exists():
+        table = load_table(folders[0].rows("test"))
+    elif (everyone := source.split("test", kinds)) is not None:
+        table = admitted(
+            everyone, all_but(config.exclude_users, folder.read_forgotten()), is_test=True
+        )
+    else:
+        raise UserError(f"{folder.path} had no data.test_path: give a file of rows with --data")
+    if not len(scored := source.ready(labelled(table))):
+        raise UserError("there is no row with a target to score")
+    runs = [
+        {"seed": each.seed} | _read(own, each, user_objects).scores(scored, warn=True)
+        for own, each in zip(folders, config.for_each_seed(), strict=True)
+    ]
+    means = {
+        name: statistics.fmean(each[name] for each in runs) for name in runs[0] if name != "seed"
+    }
+    return {"rows": len(scored), "without_target": len(table) - len(scored), **means, "runs": runs}

@@ -1,0 +1,82 @@
+"""What a Bayesian config asks of the frame and of the fit."""
+
+import functools
+
+import torch
+from torch import nn
+
+from trl_unlearn.bayes.fitting import Recipe
+from trl_unlearn.bayes.frames import MakeNetwork
+from trl_unlearn.bayes.tuning import NAMES, ModelSpec
+from trl_unlearn.bayes.unlearning import Unlearner
+from trl_unlearn.configs.bayes import MAX_WEIGHTS, BayesConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.modules import initialising
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.training.devices import require_memory
+
+# About as many copies of the precision are alive during a fit.
+MATRICES = 48
+
+
+def plan(config: BayesConfig, user_objects: UserObjects, device: torch.device) -> Unlearner:
+    model, kernel, standardise = config.model, config.kernel, config.data.standardise
+    given = {
+        name: value for name, value in (*model, *kernel) if name in NAMES and value is not None
+    }
+    blueprint = ModelSpec(
+        task=model.task,
+        standardise=config.network.module is None if standardise is None else standardise,
+        sample=model.sample,
+        kernel=kernel.name if model.kind == "gp" else None,
+        inducing=kernel.inducing,
+        hidden=config.network.hidden,
+        given=given,
+        make_network=network_maker(config, user_objects, device),
+        require_room=functools.partial(_require_room, device),
+        seed=config.seed,
+        device=device,
+    )
+    recipe = Recipe(
+        model.posterior,
+        model.flow_layers,
+        config.updates,
+        config.lr,
+        config.batch_size,
+        config.seed,
+    )
+    return Unlearner(blueprint, recipe, config.unlearning.relearn)
+
+
+def _require_room(device: torch.device, rows: int, inputs: int, weights: int) -> None:
+    if weights > MAX_WEIGHTS:
+        raise UserError(
+            f"the model would have {weights:,} weights, and at most {MAX_WEIGHTS:,} are supported: "
+            "use fewer columns, classes or inducing points, or a narrower network.hidden"
+        )
+    require_memory(8 * (2 * rows * inputs + MATRICES * weights**2), device, "the model")
+
+
+def network_maker(
+    config: BayesConfig, user_objects: UserObjects, device: torch.device
+) -> MakeNetwork:
+    factory = user_objects.network_factory(config.network)
+
+    def make(inputs: int) -> nn.Module | None:
+        """In float64, so that a row's features do not depend on which rows pass with it."""
+        if factory is None:
+            return None
+        try:
+            with initialising(config.seed, "frozen network"), torch.no_grad():
+                network = factory((inputs,), config.network.outputs).double().to(device).eval()
+                shape = network(torch.zeros(2, inputs, dtype=torch.float64, device=device)).shape
+        except Exception as error:
+            raise UserError(
+                f"the network does not run on rows of {inputs} float64 inputs: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        if len(shape) != 2 or shape[0] != 2:
+            raise UserError(f"the network turns 2 rows into {tuple(shape)}, not (2, features)")
+        return network.requires_grad_(False)
+
+    return make

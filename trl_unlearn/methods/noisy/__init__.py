@@ -1,0 +1,1 @@
+"""`method: noisy`: UCB-VI on noisy counts, which forgets exactly in distribution."""

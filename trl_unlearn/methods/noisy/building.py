@@ -1,0 +1,190 @@
+"""Builds the job that a noisy config describes, and says what its noise will cost."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+
+from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.core.interfaces import Array, Metrics
+from trl_unlearn.core.people import Queue, Roster, UserFilter
+from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.core.state import State
+from trl_unlearn.envs.models import known_model
+from trl_unlearn.methods.noisy.encoder import build_codes, fit_encoder
+from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.rl.evaluators import episode_evaluator, evaluation_seeds
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.noisy_counts.codes import Codes, TablePolicy
+from trl_unlearn.noisy_counts.counting import TransitionCounter, largest_norm
+from trl_unlearn.noisy_counts.episodes import Episodes, Player
+from trl_unlearn.noisy_counts.job import Member, NoisyJob
+from trl_unlearn.noisy_counts.ucb import NoisyUcb, UcbSettings
+from trl_unlearn.ops import coupling, planning
+from trl_unlearn.training.devices import require_memory
+from trl_unlearn.training.setup import Setup, plain_schedule
+
+logger = logging.getLogger(__name__)
+
+# Below this many deviations of the noise for each state and action, little is learnt.
+VISITS_PER_NOISE = 20
+
+
+class Truth:
+    """A task's own model, up to the step at which its episodes end or are cut off."""
+
+    def __init__(self, model: planning.Mdp, horizon: int) -> None:
+        self._model, self._horizon = model, horizon
+        self.optimal = planning.optimal_value(model, horizon)
+
+    def value(self, actions: Array, exploration: float = 0.0) -> float:
+        return planning.policy_value(self._model, actions[: self._horizon], exploration)
+
+
+def assemble_noisy(
+    config: NoisyConfig,
+    seeds: Sequence[int],
+    user_objects: UserObjects,
+    user_filter: UserFilter,
+    device: torch.device,
+    cleanup: ExitStack,
+    is_new: bool,
+    is_fitted: bool,
+) -> Setup:
+    """`is_fitted` says that a checkpoint will bring the encoder's weights."""
+    targets = EnvFactory(user_objects.target_maker(config), "env", cleanup)
+    codecs, horizon, roster = (
+        targets.codecs,
+        config.planner.horizon,
+        Roster(config.roster, user_filter),
+    )
+    description = {
+        "method": config.method,
+        "spaces": codecs.description,
+        "codes": config.encoder.codes,
+        "network": config.network.model_dump(),
+    }
+    encoders = [build_codes(description, seed, user_objects, device) for seed in seeds]
+    costs = _costs(config, _counter(config, codecs, encoders[0][0]), codecs)
+    what = f"with {config.episodes_in(config.steps) // config.leaf:,} releases, the learner"
+    advice = "(raise unlearning.leaf, or take fewer states or encoder.codes)"
+    require_memory(len(seeds) * costs["memory"], torch.device("cpu"), f"{what} {advice}")
+    if is_new:
+        _try_out(config, targets, roster, costs, encoders[0][0])
+
+    truth = None
+    if config.encoder.codes is None and (known := known_model(targets.first)):
+        truth = Truth(known[0], min(known[1], horizon))
+    planner, player = config.planner, Player(targets.make, codecs)
+    tuning = UcbSettings(
+        config.leaf,
+        config.unlearning.release == "tree",
+        costs["sigma"],
+        planner.threshold,
+        planner.sampling_bonus,
+        planner.noise_bonus,
+        planner.exploration,
+    )
+    members = []
+    for seed, (codes, weights) in zip(seeds, encoders, strict=True):
+        if weights and config.network.module is None and not is_fitted:
+            with targets.first_use("in the encoder's episodes, which are reset without options"):
+                fit_encoder(config, seed, codecs, player, weights)
+        learner = NoisyUcb(
+            seed,
+            tuning,
+            _counter(config, codecs, codes),
+            Episodes.empty(config.episodes_in(config.steps), horizon, codecs.observations),
+            player,
+            functools.partial(roster.visits, seed, skip_empty=False),
+            truth.value if truth else None,
+        )
+        members.append(Member(learner, weights, _evaluator(config, seed, targets, codes, truth)))
+
+    optimal = truth.optimal if truth else None
+    job = NoisyJob(members, horizon, optimal, description, {"unlearning": costs})
+    schedule = plain_schedule(config, math.ceil(config.planned_steps / 100))
+    return Setup(job, schedule, "noisy UCB-VI" if tuning.sigma else "UCB-VI", notice=_notice(costs))
+
+
+def _counter(config: NoisyConfig, codecs: Codecs, codes: Codes) -> TransitionCounter:
+    planner = config.planner
+    norm = min(config.unlearning.clip or math.inf, largest_norm(planner.horizon, planner.by_step))
+    actions = codecs.actions.count
+    return TransitionCounter(
+        codes, actions, planner.horizon, planner.by_step, planner.reward_bound, norm
+    )
+
+
+def _costs(config: NoisyConfig, counter: TransitionCounter, codecs: Codecs) -> State:
+    def nodes_on_a_path(steps: int) -> int:
+        leaves = config.episodes_in(steps) // config.leaf
+        return leaves.bit_length() if config.unlearning.release == "tree" else 1
+
+    rho = config.unlearning.rho or 1.0
+    sigma = coupling.noise_scale(counter.norm, nodes_on_a_path(config.planned_steps), rho)
+    episodes, nodes = config.episodes_in(config.steps), nodes_on_a_path(config.steps)
+    leaves = episodes // config.leaf
+    one = Episodes.empty(1, counter.horizon, codecs.observations)
+    # Each release is held clean and noisy, and copied to be saved. Planning takes a few tables.
+    tables = (3 * leaves + 6) * math.prod(counter.shape) * 8
+    terms = nodes if config.unlearning.release == "tree" else leaves
+    return {
+        "rho": rho,
+        "sigma": sigma,
+        "episode_norm": counter.norm,
+        "releases": leaves,
+        "count_noise": sigma * math.sqrt(terms),
+        "replay_probability": coupling.replay_bound([counter.norm] * nodes, sigma),
+        "memory": tables + 2 * episodes * sum(column.nbytes for column in one),
+    }
+
+
+def _notice(costs: State) -> str:
+    return (
+        f"At rho {costs['rho']:g}, a count has noise of up to ±{costs['count_noise']:,.0f}, the "
+        f"learner needs up to {costs['memory'] / 1e6:,.0f} MB, and deleting an episode replays "
+        f"the later ones with a chance of up to {costs['replay_probability']:.2f}."
+    )
+
+
+def _try_out(
+    config: NoisyConfig, targets: EnvFactory, roster: Roster, costs: State, codes: Codes
+) -> None:
+    if not roster.is_empty:
+        targets.try_a_visit(Queue(roster, config.seed)(0))
+    if config.eval.every:
+        targets.try_an_evaluation()
+    targets.warn_of_running_statistics()
+    blocks = config.planner.horizon if config.planner.by_step else 1
+    visits = config.steps / (blocks * codes.count * targets.codecs.actions.count)
+    if visits < VISITS_PER_NOISE * costs["count_noise"]:
+        logger.warning(
+            "a state and action get %.3g visits at most on average, against noise of ±%.3g: "
+            "expect to learn little without more steps, fewer states or a larger unlearning.rho",
+            visits,
+            costs["count_noise"],
+        )
+
+
+def _evaluator(
+    config: NoisyConfig, seed: int, targets: EnvFactory, codes: Codes, truth: Truth | None
+) -> Callable[[TablePolicy], Metrics]:
+    playing = TablePolicy(codes, np.empty(0))
+    reset_seeds = [evaluation_seeds(seed, config.eval.episodes if config.eval.every else 0)]
+    play = episode_evaluator(targets, reset_seeds, playing, config.planner.horizon, True)
+
+    def evaluate(policy: TablePolicy) -> Metrics:
+        playing.q = policy.q
+        (metrics,) = play()
+        if truth:
+            metrics.scalars["eval/value"] = value = truth.value(policy.q.argmax(1))
+            if truth.optimal > 0:
+                metrics.scalars["eval/value_share"] = value / truth.optimal
+        return metrics
+
+    return evaluate

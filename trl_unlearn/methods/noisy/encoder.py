@@ -1,0 +1,62 @@
+"""The frozen encoder of a noisy learner, which sees no person's data."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from trl_unlearn.agents.mentor.prototypes import Prototypes, fit_prototypes
+from trl_unlearn.agents.nn.features import Features
+from trl_unlearn.agents.nn.networks import Expert, NetworkFactory, QNetwork, users_base
+from trl_unlearn.agents.policy import GreedyPolicy
+from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoderSection
+from trl_unlearn.core.people import source_visit
+from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.noisy_counts.codes import Codes, SoftCodes, StateCodes
+from trl_unlearn.noisy_counts.episodes import Episodes, Player
+from trl_unlearn.noisy_counts.ucb import EPISODES_AT_ONCE
+
+
+def build_codes(
+    description: State, seed: int, user_objects: UserObjects, device: torch.device
+) -> tuple[Codes, State]:
+    """The codes, and live views of their encoder's weights."""
+    codec = Codecs.from_description(description["spaces"]).observations
+    if description["codes"] is None:
+        return StateCodes(codec), {}
+    factory: NetworkFactory = (
+        user_objects.network_factory(OwnEncoderSection.model_validate(description["network"]))
+        or Prototypes
+    )
+
+    def trainable(shape: tuple[int, ...], outputs: int) -> nn.Module:
+        """It is never trained, but the user may have frozen it already, which a base may not be."""
+        return factory(shape, outputs).requires_grad_()
+
+    base = users_base(trainable, codec, description["codes"], [seed])
+    network = QNetwork(Features(codec), [Expert(base, None, dueling=False)], 1).to(device)
+    logits = GreedyPolicy(network, device).q_values
+    return SoftCodes(logits, description["codes"]), base.member_weights(0)
+
+
+def fit_encoder(
+    config: NoisyConfig, seed: int, codecs: Codecs, player: Player, weights: State
+) -> None:
+    """Fit the built-in encoder to random play that belongs to no one."""
+    assert config.encoder.codes is not None
+    count, horizon = config.encoder.episodes, config.planner.horizon
+    rng, episodes = generator(seed, "encoder"), Episodes.empty(count, horizon, codecs.observations)
+    for first in range(0, count, EPISODES_AT_ONCE):
+        places = range(first, min(count, first + EPISODES_AT_ONCE))
+        player.play(
+            [source_visit(seed, 0, place) for place in places],
+            lambda _step, live, _seen: rng.integers(codecs.actions.count, size=len(live)),
+            episodes.between(places.start, places.stop),
+        )
+    seen = episodes.observations[np.arange(horizon + 1) <= episodes.lengths[:, None]]
+    features = Features(codecs.observations)(torch.from_numpy(seen[None]))[0].numpy()
+    copy_into(
+        weights, fit_prototypes(features, config.encoder.codes, config.encoder.sharpness, rng)
+    )

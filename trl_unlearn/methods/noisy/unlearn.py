@@ -1,0 +1,95 @@
+"""Deletes people from a noisy run's learner, in memory."""
+
+import itertools
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+
+from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.core.people import Roster, UserFilter, is_place_number
+from trl_unlearn.core.state import load_state
+from trl_unlearn.methods.base import Revised
+from trl_unlearn.methods.noisy.building import assemble_noisy
+from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.noisy_counts.job import NoisyJob
+from trl_unlearn.rollout import determinism
+from trl_unlearn.store.receipts import NOT_REPLAYED
+from trl_unlearn.store.run_folder import RunFolder
+
+
+class NoisyRevision:
+    relative_to = (
+        "the distribution of runs in the same environment, with the same config and seed, "
+        "that have an empty episode in each of their places"
+    )
+
+    def __init__(
+        self,
+        config: NoisyConfig,
+        user_objects: UserObjects,
+        user_filter: UserFilter,
+        device: torch.device,
+        cleanup: ExitStack,
+        folder: RunFolder,
+    ) -> None:
+        self._config, self._roster = config, Roster(config.roster, user_filter)
+        self._gone: frozenset[str] = frozenset()
+        self._setup = assemble_noisy(
+            config,
+            [config.seed],
+            user_objects,
+            lambda user: user not in self._gone and user_filter(user),
+            device,
+            cleanup,
+            is_new=False,
+            is_fitted=folder.checkpoint.exists(),
+        )
+        self._env_factory = EnvFactory(user_objects.target_maker(config), "env", cleanup)
+        job, self._step = self._setup.job, 0
+        assert isinstance(job, NoisyJob)
+        if folder.checkpoint.exists():
+            checkpoint = load_state(folder.checkpoint)
+            job.load_member_state(0, checkpoint["job"] | {"logged": 0})
+            self._step = checkpoint["step"]
+        self._learner = job.members[0].learner
+
+    def knows(self, users: frozenset[str]) -> set[str]:
+        if self._roster.listed is not None:
+            return set(users.intersection(self._roster.listed))
+        places = len(self._learner.episodes.lengths)
+        return {user for user in users if is_place_number(user) and int(user) < places}
+
+    def _replays_alike(self, users: frozenset[str]) -> bool:
+        episodes, checked = self._learner.episodes, set(determinism.spread(self._learner.played))
+        visits = self._roster.visits(self._config.seed, skip_empty=False)
+        played = (
+            determinism.Played(
+                visit,
+                episodes.observations[at, : episodes.lengths[at] + 1],
+                episodes.actions[at, : episodes.lengths[at]],
+                episodes.rewards[at, : episodes.lengths[at]],
+                bool(episodes.terminated[at]),
+            )
+            for at, visit in enumerate(itertools.islice(visits, self._learner.played))
+            if at in checked and visit and visit.user_id not in users
+        )
+        return determinism.replays_alike(
+            self._env_factory.make(), self._env_factory.codecs, played, exactly=True
+        )
+
+    def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
+        """Any replay is over before a file is written, so no file's time shows whether one ran."""
+        claim = {} if self._replays_alike(users) else {"reason": NOT_REPLAYED}
+        learner, played, self._gone = self._learner, self._learner.played, users
+        owners = itertools.islice(self._roster.places(), played)
+        places = [place for place, user in enumerate(owners) if user in users]
+        cost = {"replay_probability": learner.replay_bound(places), "episodes_to_retrain": played}
+        replayed = learner.delete(places, coins)
+        while learner.played < played:
+            learner.play_some(played)
+        is_finished = self._step == self._config.steps
+        step = self._step if is_finished else played * self._config.planner.horizon
+        setup = self._setup._replace(label="forgetting", notice="")
+        return Revised(setup, step, [], cost, {"episodes_replayed": replayed}, claim)

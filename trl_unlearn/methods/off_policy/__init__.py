@@ -1,0 +1,1 @@
+"""`method: dqn`: an off-policy algorithm that learns online, with any transfer and mentor."""

@@ -1,0 +1,1 @@
+"""`method: tabular` and `kernel`: RWT-Q by ridge regression."""

@@ -1,0 +1,106 @@
+"""What a planner's model file says of it, and the way from that to a blueprint."""
+
+import numpy as np
+
+from trl_unlearn.agents.nn.networks import of_expert
+from trl_unlearn.agents.planning.bases import (
+    GaussianBasis,
+    Linear,
+    RidgeBasis,
+    TabularBasis,
+    is_one_category,
+)
+from trl_unlearn.agents.planning.planner import RidgePlanner
+from trl_unlearn.agents.planning.plans import PlanPolicy, PlanSpec, Stage
+from trl_unlearn.configs.planners import KernelConfig, PlannerConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.spaces import Codecs, ObservationCodec
+from trl_unlearn.core.state import State, as_arrays, nested
+
+MAX_FEATURES = 1024
+
+
+def describe_planner(config: PlannerConfig, codecs: Codecs) -> State:
+    codec, transfer, correction = codecs.observations, config.transfer, config.transfer.correction
+    _require_fitting(config, codec)
+    landmarks, bases = 256, {"trend": {"kind": "linear"}, "base": State(kind="cells")}
+    if isinstance(config, KernelConfig):
+        landmarks = config.kernel.landmarks
+        bases["base"] = {"kind": "kernel", **config.kernel.model_dump()}
+
+    base = "base", config.planner.ridge, config.planner.bonus
+    stages, sources = {}, len(transfer.given) if transfer.mode == "rwt" else 0
+    for at in range(sources):
+        kind = (
+            "cells" if correction.kind == "linear" and is_one_category(codec) else correction.kind
+        )
+        shape = {"bandwidth": correction.bandwidth, "landmarks": landmarks}
+        bases["correction"] = {"kind": kind, **(shape if kind == "kernel" else {})}
+        stages[of_expert("base", at)] = Stage(at, at, *base)
+        second = Stage(at, "target", "correction", correction.ridge, correction.bonus)
+        stages[of_expert("correction", at)] = second
+    if transfer.is_guarded or not sources:
+        stages["alone"] = Stage(sources, "pooled" if transfer.mode == "pool" else "target", *base)
+    return {
+        "method": config.method,
+        "spaces": codecs.description,
+        "bases": bases,
+        "stages": [[name, *stage] for name, stage in stages.items()],
+    }
+
+
+def _require_fitting(config: PlannerConfig, codec: ObservationCodec) -> None:
+    if not isinstance(config, KernelConfig) and not codec.is_category.all():
+        raise UserError("a table needs discrete observations: use method=kernel or method=dqn")
+    if codec.feature_count > MAX_FEATURES and not is_one_category(codec):
+        raise UserError(
+            f"an observation has {codec.feature_count:,} features, and method {config.method} "
+            f"takes up to {MAX_FEATURES:,}: use method=dqn"
+        )
+    bandwidths = {"transfer.correction.bandwidth": config.transfer.correction.bandwidth}
+    if isinstance(config, KernelConfig):
+        bandwidths["kernel.bandwidth"] = config.kernel.bandwidth
+    for key, given in bandwidths.items():
+        if isinstance(given, list) and len(given) != codec.size:
+            raise UserError(f"{key} has {len(given)} entries, and an observation {codec.size}")
+
+
+def build_blueprint(description: State) -> PlanSpec:
+    codecs = Codecs.from_description(description["spaces"])
+
+    def basis(shape: State) -> RidgeBasis:
+        if shape["kind"] == "kernel":
+            return GaussianBasis(shape["bandwidth"], shape["landmarks"])
+        return Linear(codecs.observations) if shape["kind"] == "linear" else TabularBasis()
+
+    return PlanSpec(
+        {name: basis(shape) for name, shape in description["bases"].items()},
+        {name: Stage(*stage) for name, *stage in description["stages"]},
+        codecs.actions.count,
+    )
+
+
+def build_planner(config: PlannerConfig, blueprint: PlanSpec, members: int) -> RidgePlanner:
+    """The sources start with even weights."""
+    trust = np.ones(blueprint.experts)
+    trust[-1] = not config.transfer.is_guarded
+    return RidgePlanner(blueprint, members, config.planner.horizon, trust / trust.sum())
+
+
+def bytes_to_plan(description: State, rows: int, members: int) -> int:
+    """Roughly: one member's features and values at a time, and every member's Gram matrices."""
+    codecs = Codecs.from_description(description["spaces"])
+    codec, actions = codecs.observations, codecs.actions.count
+    linear = 1 if is_one_category(codec) else codec.feature_count
+    widths = [shape.get("landmarks", linear) for shape in description["bases"].values()]
+    states = float(rows)
+    if codec.is_category.all():
+        counts = [leaf.counts for leaf in codec.leaves if leaf.counts is not None]
+        states = min(states, float(np.concatenate(counts).prod(dtype=float)))
+    stages = len(description["stages"])
+    grams = (members + 2) * stages * actions * max(widths) ** 2
+    return 8 * int((states + rows) * sum(widths) + 4 * stages * states * actions + grams)
+
+
+def shipped_policy(model: State) -> PlanPolicy:
+    return PlanPolicy(build_blueprint(model), [as_arrays(nested(model["weights"]))], hopeful=False)

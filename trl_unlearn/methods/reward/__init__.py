@@ -1,0 +1,1 @@
+"""`method: reward`: reward models, trained privately on votes."""

@@ -1,0 +1,78 @@
+"""Tests a reward run's privacy claim: its mechanism with canaries, and the files that it ships."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.format_1 import privacy as format_1
+from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.state import State
+from trl_unlearn.methods.reward.building import tuning
+from trl_unlearn.methods.reward.file_audit import audit_files
+from trl_unlearn.methods.reward.plans import stored_plan
+from trl_unlearn.ops.auditing import CONFIDENCE, epsilon_lower_bound
+from trl_unlearn.privacy.plan import Plan
+from trl_unlearn.rewards.canaries import canary_scores
+from trl_unlearn.store.opening import read_model, seed_folders
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.devices import using_threads
+
+# A sparse estimator is trained once for each canary, so it gets fewer.
+DEFAULT_TRIALS = {"sparse": (400, 1000), "dense": (2048, 65_536)}
+
+
+def audit_rewards(folder: RunFolder, config: RewardConfig, trials: int | None) -> dict[str, Any]:
+    """An empirical lower bound on a reward run's epsilon, beside the claim. Nothing is written.
+
+    The same test without the noise shows whether it could have passed the claim. `files` has the
+    attack on shipped files, and `refuted` says whether either bound is above its claim.
+    """
+    first = seed_folders(folder, config)[0]
+    stated = read_model(first, tensors=False)["privacy"]
+    plan = _plan(first, stated)
+    present = generator(config.seed, "canaries").random(trials or _enough_trials(plan)) < 0.5
+
+    def lower_bound(tested: Plan) -> float:
+        with using_threads(1):
+            scores = canary_scores(
+                tested, tuning(config, config.seed), not config.is_linear, present
+            )
+        return epsilon_lower_bound(scores, present, plan.delta)
+
+    found = lower_bound(plan)
+    # Today's files would say nothing of a model whose claim takes the count to be public.
+    files = audit_files(config, plan) if plan.is_private and not plan.count_is_public else None
+    files_fail = files is not None and files["lower_bound"] > files["epsilon"]
+    return {
+        "epsilon": plan.budget,
+        "delta": plan.delta,
+        "unit": plan.unit,
+        "trials": len(present),
+        "confidence": CONFIDENCE,
+        "lower_bound": found,
+        "lower_bound_without_noise": lower_bound(dataclasses.replace(plan, noise=0.0))
+        if plan.noise
+        else found,
+        "files": files,
+        "refuted": files_fail or (plan.budget is not None and found > plan.budget),
+    }
+
+
+def _plan(folder: RunFolder, stated: State) -> Plan:
+    """Return the plan as the model states it, or from private/ if the model may not show it all."""
+    if "units" in stated:
+        names = {field.name for field in dataclasses.fields(Plan)}
+        return Plan(**format_1.plan({name: stated[name] for name in names & stated.keys()}))
+    if (plan := stored_plan(folder)) is None:
+        raise UserError(f"{folder.checkpoint} is missing, and only it has this model's noise")
+    return plan
+
+
+def _enough_trials(plan: Plan) -> int:
+    """n flawless trials show an epsilon of about log(n / 14)."""
+    wanted = 40 * math.exp(min(plan.budget or 0, 20))
+    return int(np.clip(wanted, *DEFAULT_TRIALS["sparse" if plan.sparsity else "dense"]))

@@ -1,0 +1,195 @@
+"""Builds the job that a reward config describes."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core import seeding
+from trl_unlearn.core.guarantees import with_backbones
+from trl_unlearn.core.people import UserFilter
+from trl_unlearn.core.preferences import Preferences
+from trl_unlearn.core.state import State
+from trl_unlearn.methods.reward.data import find_splits, keep_pairs
+from trl_unlearn.methods.reward.features import FeatureProblem, Problem
+from trl_unlearn.methods.reward.plans import (
+    eval_period,
+    keep_plan,
+    make_plan,
+    protected_unit,
+    require_as_planned,
+    stored_plan,
+    warn_of_the_plan,
+)
+from trl_unlearn.privacy.distributed import ProcessGroup
+from trl_unlearn.privacy.plan import Plan
+from trl_unlearn.privacy.units import PrivacyUnits
+from trl_unlearn.rewards.held_out import private_metrics
+from trl_unlearn.rewards.job import RewardJob
+from trl_unlearn.rewards.learner import OptimiserSettings, RewardLearner
+from trl_unlearn.rewards.metrics import margins_of, ranking_metrics
+from trl_unlearn.rewards.scorers import Scorer
+from trl_unlearn.store.lineage import privacy_behind
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.setup import Setup
+from trl_unlearn.training.trainer import Schedule
+
+logger = logging.getLogger(__name__)
+
+
+def assemble_rewards(
+    config: RewardConfig,
+    seeds: Sequence[int],
+    user_filter: UserFilter,
+    device: torch.device,
+    resumed: RunFolder | None,
+    group: ProcessGroup | None = None,
+) -> Setup:
+    """A mistake in the set-up or the data shows here, before a file is written."""
+    if resumed:
+        require_as_planned(resumed, config)
+    found = find_splits(config, resumed, user_filter)
+    splits = {split: pairs for split, pairs in found.items() if len(pairs)}
+    unit = protected_unit(config, splits["train"])
+
+    problem: Problem
+    if config.reward.backbone is None:
+        problem = FeatureProblem(config, splits, device)
+    else:
+        from trl_unlearn.methods.reward.texts import TextProblem
+
+        problem = TextProblem(config, splits, device, resumed)
+    units = _units(config, splits["train"], problem.pair_sizes)
+    plan = (resumed and stored_plan(resumed)) or make_plan(
+        config, unit, units.count, problem.width, _held_out_kind(config, splits.get("test"), unit)
+    )
+    learners = [
+        RewardLearner(plan, *problem.build(seed), units, tuning(config, seed), group)
+        for seed in seeds
+    ]
+    counts = {
+        split: {"pairs": len(pairs), "users": len(set(pairs.users))}
+        | pairs.counts
+        | problem.counts(split)
+        for split, pairs in splits.items()
+    }
+    is_evaluated = "test" in splits and (not plan.is_private or plan.held_out is not None)
+    metrics = _evaluator(problem, splits["test"], plan) if is_evaluated else None
+    description = {"method": config.method} | problem.description
+    weights = sum(map(torch.numel, learners[0].weights().values()))
+    behind = privacy_behind(resumed, config) if plan.is_private else []
+
+    def statement(step: int) -> State:
+        stated = plan.statement(step)
+        if plan.is_private and not plan.count_is_public:
+            stated["mostly_noise"] = plan.is_mostly_noise(weights)
+        return with_backbones(stated, behind)
+
+    job = RewardJob(learners, metrics, description, _shown_counts(plan, counts), statement)
+
+    owes_warning = resumed is None and (group is None or group.leads)
+    if owes_warning:
+        _warn_of_the_data(config)
+
+    def save_inputs(folder: RunFolder) -> None:
+        nonlocal owes_warning
+        keep_pairs(config, found, folder)
+        problem.save_inputs(folder)
+        if plan.is_private:
+            keep_plan(plan, config, counts, folder)
+            if owes_warning:  # It shows the noisy count, which `resume` must find and not redraw.
+                warn_of_the_plan(plan, config, weights)
+            owes_warning = False
+
+    return Setup(
+        job,
+        _schedule(config, plan, is_evaluated),
+        "reward model",
+        save_inputs,
+        ("opacus", *problem.libraries),
+    )
+
+
+def _held_out_kind(config: RewardConfig, pairs: Preferences | None, unit: str) -> str | None:
+    """Say whether a private run's metrics are `private` or `public`, if it has any."""
+    if pairs is None or config.privacy.epsilon is None or config.eval.every == 0:
+        return None
+    if config.data.test_is_public:
+        return "public"
+    if unit != "user" or pairs.is_named:
+        return "private"
+    logger.warning("the held-out votes have no ids to protect people by, so they are not used")
+    return None
+
+
+def _shown_counts(plan: Plan, exact: State) -> State:
+    """What the summary may say of the data."""
+    if not plan.is_private:
+        return exact
+    if plan.count_is_public:
+        return {}
+    name = "users" if plan.unit == "user" else "pairs"
+    return {"train": {name if plan.unit == "label" else f"estimated_{name}": plan.units}}
+
+
+def _warn_of_the_data(config: RewardConfig) -> None:
+    data = config.data
+    if data.path is None:
+        if data.generate.env is None:
+            logger.warning("there is no data.path, so the model trains on generated votes")
+    elif data.test_path is None and config.eval.every != 0:
+        logger.warning("there is no data.test_path, so the model is not evaluated")
+
+
+def tuning(config: RewardConfig, seed: int) -> OptimiserSettings:
+    reward = config.reward
+    return OptimiserSettings(
+        config.first_lr, reward.estimator == "paper", reward.radius, seed, reward.weight_decay
+    )
+
+
+def _units(config: RewardConfig, pairs: Preferences, sizes: np.ndarray) -> PrivacyUnits:
+    if protected_unit(config, pairs) == "user" and config.privacy.epsilon is not None:
+        return _people(
+            pairs, config.privacy.votes_per_user if config.mechanism == "dp_sgd" else None
+        )
+    # Numbered by size, so that the pairs in one pass need little padding.
+    return PrivacyUnits.from_keys(np.argsort(np.argsort(sizes, kind="stable")))
+
+
+def _people(pairs: Preferences, most_sampled: int | None = None) -> PrivacyUnits:
+    """Make each id a unit. To join two people's would let one move the sum by two clips."""
+    number_of = {user: number for number, user in enumerate(dict.fromkeys(pairs.users))}
+    return PrivacyUnits.from_keys(np.array([number_of[user] for user in pairs.users]), most_sampled)
+
+
+def _evaluator(
+    problem: Problem, pairs: Preferences, plan: Plan
+) -> Callable[[Scorer, int], dict[str, float]]:
+    owners = _people(pairs).owners if plan.unit == "user" else np.arange(len(pairs))
+    secret = seeding.secret_generator() if plan.held_out == "private" else None
+
+    def evaluate(scorer: Scorer, step: int) -> dict[str, float]:
+        rewards = problem.test_rewards(scorer)
+        if secret is None:
+            metrics = ranking_metrics(rewards, pairs)
+        else:
+            metrics = private_metrics(*margins_of(rewards, pairs), owners, plan, step, secret)
+        return {f"eval/{name}": value for name, value in metrics.items()}
+
+    return evaluate
+
+
+def _schedule(config: RewardConfig, plan: Plan, is_evaluated: bool) -> Schedule:
+    return Schedule(
+        steps=plan.steps,
+        log_every=config.log.every or max(1, plan.steps // 10),
+        eval_every=eval_period(config) if is_evaluated else 0,
+        checkpoint_every=config.checkpoint.period,
+        checkpoint_share=config.checkpoint.share,
+        checkpoint_seconds=config.checkpoint.seconds,
+        is_private=plan.is_private,
+        is_timed=not plan.is_private,  # The speed tells how many votes there are.
+    )

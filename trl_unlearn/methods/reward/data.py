@@ -1,0 +1,163 @@
+"""Where a reward run's pairs come from: its own copy, the user's files, or the generator."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.format_1.ids import settled_by_file
+from trl_unlearn.core.people import UserFilter
+from trl_unlearn.core.preferences import Preferences
+from trl_unlearn.data import generated
+from trl_unlearn.data.id_columns import USUAL_COLUMN
+from trl_unlearn.data.ids import (
+    check_exclusions,
+    require_ids_in_both_or_neither,
+    require_none_alike,
+    require_none_passed_over,
+    settle_ids,
+)
+from trl_unlearn.data.preferences import read_preferences
+from trl_unlearn.data.stored import load_preferences, save_preferences
+from trl_unlearn.methods.reward.simulated_votes import segment_preferences
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.devices import require_memory
+
+
+def _path(config: RewardConfig, split: str) -> str | None:
+    return config.data.path if split == "train" else config.data.test_path
+
+
+def find_splits(
+    config: RewardConfig, folder: RunFolder | None, user_filter: UserFilter
+) -> dict[str, Preferences]:
+    """Return the `train` pairs and any `test` pairs, which may be empty, with their ids settled."""
+    data = config.data
+    if folder and (folder.pairs("train").exists() or folder.model.exists()):
+        found = {
+            split: find_pairs(config, split, folder, user_filter) for split in ("train", "test")
+        }
+        return {split: pairs for split, pairs in found.items() if pairs is not None}
+    splits = {
+        split: _read(config, split) if _path(config, split) else _generate(config, split)
+        for split in ("train", "test")
+        if _path(config, split) or data.path is None
+    }
+    train, test = splits["train"], splits.get("test")
+    if data.path and test is not None and not (train.is_named and data.test_is_public):
+        named = bool(train.is_named), bool(test.is_named)
+        require_ids_in_both_or_neither(data.path, data.test_path, named)
+    people = {
+        _path(config, split) or "the generated data": set(pairs.owners)
+        for split, pairs in splits.items()
+        if split == "train" or (pairs.is_named and data.test_path)
+    }
+    source, met = next(iter(people)), set().union(*people.values())
+    check_exclusions(source, met, user_filter, bool(train.is_named), data.user_column)
+    settle_ids(people)
+    for path, users in people.items():
+        require_none_passed_over(path, users, user_filter)
+    admitted = {split: _admitted(pairs, split, user_filter) for split, pairs in splits.items()}
+    if data.path and config.privacy.epsilon is not None:
+        _require_protectable(config, admitted)
+    return admitted
+
+
+def _require_protectable(config: RewardConfig, splits: dict[str, Preferences]) -> None:
+    """Refuse files of which a private run's claim would be empty or untrue."""
+    data, train, test = config.data, splits["train"], splits.get("test")
+    is_public = data.test_is_public
+    if is_public and test and len(train) <= len(test) and _votes(train) <= _votes(test):
+        raise UserError(
+            f"data.test_is_public would declare the training file public: {data.test_path} has "
+            f"every vote of {data.path}"
+        )
+    if config.privacy.unit in ("auto", "user") and not data.exact_spelling:
+        for split, pairs in splits.items():
+            if split == "train" or not is_public:
+                require_none_alike(_path(config, split), pairs.users)
+
+
+def _votes(pairs: Preferences) -> Counter[tuple[object, object]]:
+    """Count the votes by what they say, whatever their order and whoever gave them."""
+    items = pairs.items
+    keys = items if isinstance(items, list) else [hash(row.tobytes()) for row in items]
+    return Counter((keys[a], keys[b]) for a, b in zip(pairs.chosen, pairs.rejected, strict=True))
+
+
+def find_pairs(
+    config: RewardConfig, split: str, folder: RunFolder | None, user_filter: UserFilter
+) -> Preferences | None:
+    """`split` is train or test. Once a run has trained, the user's files are never read again."""
+    if _path(config, split) is None:
+        return None if config.data.path else _admitted(_generate(config, split), split, user_filter)
+    if folder and folder.pairs(split).exists():
+        return load_preferences(folder.pairs(split))
+    if folder and folder.model.exists():
+        raise UserError(f"{folder.pairs(split)} is missing")
+    return _admitted(_read(config, split), split, user_filter)
+
+
+def _read(config: RewardConfig, split: str) -> Preferences:
+    return read_preferences(
+        Path(str(_path(config, split))).expanduser(),
+        texts=config.reward.backbone is not None,
+        user_column=config.data.user_column,
+        # Numbering the rows in place of a missing column would protect a vote, and not a person.
+        needs_users=split == "train" and config.privacy.unit == "user",
+        seeks_users=split == "train" or not config.data.test_is_public,
+    )
+
+
+def _admitted(pairs: Preferences, split: str, user_filter: UserFilter) -> Preferences:
+    """A held-out row's number is not that of a training row."""
+    if (split == "test" and not pairs.is_named) or all(map(user_filter, set(pairs.owners))):
+        return pairs
+    if not len(rest := pairs.only(user_filter)) and split == "train":
+        raise UserError(f"no one would be left in the {split} pairs")
+    return rest
+
+
+def stored_pairs(config: RewardConfig, split: str, folder: RunFolder) -> Preferences:
+    """Load the run's copy. If it does not say whether its ids are real, the config or file may."""
+    pairs, column = load_preferences(folder.pairs(split)), config.data.user_column
+    if pairs.is_named is not None:
+        return pairs
+    if split == "train" and (config.privacy.unit == "user" or column != USUAL_COLUMN):
+        return replace(pairs, is_named=True)
+    path, texts = Path(str(_path(config, split))).expanduser(), isinstance(pairs.items, list)
+    return settled_by_file(
+        pairs, column, lambda by: read_preferences(path, texts=texts, user_column=by)
+    )
+
+
+def remaining_pairs(
+    config: RewardConfig, split: str, folder: RunFolder, user_filter: UserFilter
+) -> Preferences:
+    """Return the run's copy of a file as it is after a deletion."""
+    pairs = stored_pairs(config, split, folder)
+    rest = _admitted(pairs, split, user_filter)
+    # Counts that were stored without their owners may include these people's.
+    return rest.only(bool) if pairs.is_named or split == "train" else rest
+
+
+def keep_pairs(config: RewardConfig, splits: dict[str, Preferences], folder: RunFolder) -> None:
+    folder.make_private()
+    for split, preferences in splits.items():
+        if _path(config, split) and not folder.pairs(split).exists():
+            save_preferences(folder.pairs(split), preferences)
+
+
+def _generate(config: RewardConfig, split: str) -> Preferences:
+    how = config.data.generate
+    pairs = how.pairs if split == "train" else max(1, how.pairs // 4)
+    if how.env is not None:
+        return segment_preferences(how, split, pairs)
+    if config.reward.backbone is not None:
+        return generated.text_preferences(how.seed, split, pairs, how.users)
+    require_memory(16 * pairs * how.features, torch.device("cpu"), "data.generate")
+    weights = generated.true_weights(how.seed, how.features, how.nonzero)
+    return generated.feature_preferences(how.seed, split, pairs, how.users, weights)

@@ -1,0 +1,104 @@
+"""A stored reward model, and `eval` on it."""
+
+import os
+import statistics
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.people import all_but
+from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.data.arrays import as_features
+from trl_unlearn.data.exchanges import as_exchanges
+from trl_unlearn.data.preferences import read_preferences
+from trl_unlearn.methods.reward.data import find_pairs
+from trl_unlearn.rewards.metrics import ranking_metrics
+from trl_unlearn.rewards.scorers import Inputs, Scorer, feature_scorer, trained_weights
+from trl_unlearn.rewards.tokens import Tokens
+from trl_unlearn.store.opening import read_model, seed_folders
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.devices import resolve_device
+
+if TYPE_CHECKING:
+    from trl_unlearn.rewards.backbone import Backbone
+
+TEXTS_PER_PASS = 16
+
+
+def load_feature_scorer(model: State) -> Scorer:
+    scorer = feature_scorer(model["features"], model["hidden"], 0)
+    copy_into(trained_weights(scorer), model["weights"])
+    return scorer
+
+
+def load_text_scorer(folder: RunFolder, model: State) -> tuple[Scorer, "Backbone"]:
+    from trl_unlearn.rewards.backbone import load_backbone
+    from trl_unlearn.rewards.text import text_scorer
+
+    backbone = load_backbone(folder.backbone.absolute())
+    scorer = text_scorer(backbone, model["tune"], model["lora_rank"], 0, model["length_feature"])
+    copy_into(trained_weights(scorer), model["weights"])
+    return scorer, backbone
+
+
+class RewardModel:
+    """A trained reward model, as `trl_unlearn.load` returns it."""
+
+    def __init__(self, folder: RunFolder, device: torch.device) -> None:
+        model, self._device = read_model(folder), device
+        self._width: int | None = model.get("features")
+        if self._width is None:
+            scorer, backbone = load_text_scorer(folder, model)
+            self._tokenizer, self._max_length = backbone.tokenizer, model["max_length"]
+        else:
+            scorer = load_feature_scorer(model)
+        self._scorer = scorer.to(device)
+
+    def score(self, responses: Any, prompts: Any = None) -> Array:
+        """One reward for each text, list of chat messages or row of features.
+
+        `prompts` has one for each response, or is one for all. Only differences between
+        rewards mean anything.
+        """
+        if self._width is None:
+            exchanges = as_exchanges(responses, prompts)
+            if not exchanges:
+                return np.zeros(0, np.float32)
+            tokens = Tokens(self._tokenizer, exchanges, self._max_length)
+            rewards = tokens.inputs(TEXTS_PER_PASS, self._device).through(self._scorer)
+            return rewards.cpu().numpy()[tokens.places]
+        if prompts is not None:
+            raise UserError("this model reads features, and takes no prompts")
+        if isinstance(responses, torch.Tensor):
+            responses = responses.detach().cpu()
+        features = torch.tensor(as_features(responses, "responses", self._width))
+        if not len(features):
+            return np.zeros(0, np.float32)
+        return Inputs.from_features(features.to(self._device)).through(self._scorer).cpu().numpy()
+
+
+def evaluate_rewards(
+    folder: RunFolder, config: RewardConfig, data: str | os.PathLike[str] | None
+) -> dict[str, Any]:
+    folders = seed_folders(folder, config)
+    user_filter = all_but(config.exclude_users, folder.read_forgotten())
+    if data is not None:
+        pairs = read_preferences(Path(data).expanduser(), texts=config.reward.backbone is not None)
+    elif held_out := find_pairs(config, "test", folders[0], user_filter):
+        pairs = held_out
+    else:
+        lack = "had no data.test_path" if held_out is None else "has no held-out votes left"
+        raise UserError(f"{folder.path} {lack}: give a file of preferences with --data")
+    runs = []
+    for own, own_config in zip(folders, config.for_each_seed(), strict=True):
+        rewards = RewardModel(own, resolve_device(config.device)).score(pairs.items)
+        runs.append({"seed": own_config.seed} | ranking_metrics(torch.from_numpy(rewards), pairs))
+    means = {
+        name: statistics.fmean(each[name] for each in runs) for name in runs[0] if name != "seed"
+    }
+    return {"pairs": len(pairs), **pairs.counts, **means, "runs": runs}

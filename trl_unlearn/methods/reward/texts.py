@@ -1,0 +1,112 @@
+"""A run's text pairs, tokenised and, for a frozen backbone, embedded once."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.preferences import Preferences
+from trl_unlearn.core.state import State
+from trl_unlearn.privacy.pair_gradients import (
+    Comparisons,
+    LinearComparisons,
+    NetworkComparisons,
+    differences,
+)
+from trl_unlearn.rewards.backbone import load_backbone
+from trl_unlearn.rewards.scorers import Scorer
+from trl_unlearn.rewards.text import require_separable, text_scorer
+from trl_unlearn.rewards.tokens import Tokens
+from trl_unlearn.store.run_folder import RunFolder
+
+
+class TextProblem:
+    libraries: tuple[str, ...] = ("transformers", "peft")
+
+    def __init__(
+        self,
+        config: RewardConfig,
+        splits: dict[str, Preferences],
+        device: torch.device,
+        resumed: RunFolder | None,
+    ) -> None:
+        self._reward = reward = config.reward
+        self._splits, self._device = splits, device
+        assert reward.backbone is not None
+        if resumed and (resumed.backbone.exists() or resumed.checkpoint.exists()):
+            self._backbone = load_backbone(resumed.backbone.absolute())
+        else:
+            self._backbone = load_backbone(reward.backbone)
+        self._backbone.classifier.to(device)
+        if config.mechanism == "dp_sgd" and reward.tune != "head":
+            require_separable(self._scorer(0), self._backbone)
+
+        max_length = min(reward.max_length, self._backbone.max_length)
+        self._tokens = {
+            split: Tokens(self._backbone.tokenizer, list(pairs.items), max_length)
+            for split, pairs in splits.items()
+        }
+        self._inputs = {
+            split: tokens.inputs(2 * reward.micro_batch, device)
+            for split, tokens in self._tokens.items()
+        }
+        self._test_features: Tensor | None = None
+        self._differences: Tensor | None = None
+        # Sequences are sorted by length, so this is each pair's longer one.
+        self.pair_sizes: Array = np.maximum(*self._sequences("train"))
+        self.width: int = (
+            self._backbone.classifier.get_submodule(self._backbone.head_name).in_features
+            + reward.length_feature
+        )
+        self.description: State = {
+            "tune": reward.tune,
+            "lora_rank": reward.lora_rank,
+            "length_feature": reward.length_feature,
+            "max_length": max_length,
+        }
+
+    def _sequences(self, split: str) -> tuple[Array, Array]:
+        places, pairs = self._tokens[split].places, self._splits[split]
+        return places[pairs.chosen], places[pairs.rejected]
+
+    def _scorer(self, seed: int) -> Scorer:
+        return text_scorer(
+            self._backbone,
+            self._reward.tune,
+            self._reward.lora_rank,
+            seed,
+            self._reward.length_feature,
+        ).to(self._device)
+
+    def build(self, seed: int) -> tuple[Scorer, Comparisons]:
+        scorer, pairs = self._scorer(seed), self._sequences("train")
+        if self._reward.tune != "head":
+            tokens = self._tokens["train"]
+            take, lengths = (
+                tokens.padding_take(self._device),
+                tokens.padded_lengths[self.pair_sizes],
+            )
+            return scorer, NetworkComparisons(
+                scorer, take, *pairs, self._reward.micro_batch, lengths
+            )
+        if self._differences is None:
+            self._differences = differences(self._inputs["train"].through(scorer.body), *pairs)
+        return scorer, LinearComparisons(scorer.head, self._differences)
+
+    @torch.no_grad()
+    def test_rewards(self, scorer: Scorer) -> Tensor:
+        if self._reward.tune != "head" or self._test_features is None:
+            self._test_features = self._inputs["test"].through(scorer.body)
+        rewards: Tensor = scorer.head(self._test_features)[:, 0].cpu()
+        return rewards[self._tokens["test"].places]
+
+    def counts(self, split: str) -> dict[str, int]:
+        return {
+            "distinct_texts": len(self._splits[split].items),
+            "cut_texts": int(self._tokens[split].was_cut.sum()),
+            "pairs_read_as_equal": int(np.equal(*self._sequences(split)).sum()),
+        }
+
+    def save_inputs(self, folder: RunFolder) -> None:
+        self._backbone.keep(folder.backbone)

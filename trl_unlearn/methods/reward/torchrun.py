@@ -1,0 +1,73 @@
+"""`train` and `resume` under torchrun: one process leads, and the others lend a hand."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.people import Forgotten, all_but
+from trl_unlearn.privacy.distributed import DISMISSED, ProcessGroup
+from trl_unlearn.store.opening import seed_folders
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.devices import resolve_device
+from trl_unlearn.training.runner import machine_for
+
+
+def run_distributed(
+    config: Config,
+    forgotten: Forgotten,
+    resumed: RunFolder | None,
+    lead: Callable[[ProcessGroup], Path],
+) -> Path:
+    """Every process returns the run's folder."""
+    if not isinstance(config, RewardConfig) or config.mechanism != "dp_sgd":
+        raise UserError(
+            "only a reward model that trains by DP-SGD runs under torchrun; `sweep` spreads others"
+        )
+    group = ProcessGroup.join(resolve_device(config.device))
+    if not group.leads:
+        return _follow(group, config, forgotten, resumed)
+    folder = b""
+    try:
+        folder = bytes(path := lead(group))
+        return path
+    finally:
+        with suppress(RunError):
+            if not group.is_mid_step:  # Otherwise they stop when this process does.
+                group.send([DISMISSED, *folder])
+
+
+def _follow(
+    group: ProcessGroup, config: RewardConfig, forgotten: Forgotten, resumed: RunFolder | None
+) -> Path:
+    # Here, since Opacus takes seconds to load.
+    from trl_unlearn.methods.reward.building import assemble_rewards
+    from trl_unlearn.rewards.job import RewardJob
+
+    seeds = [each.seed for each in config.for_each_seed()]
+    with ExitStack() as cleanup:
+        first = resumed and seed_folders(resumed, config)[0]
+        user_filter, device = all_but(config.exclude_users, forgotten), machine_for(config, cleanup)
+        job = assemble_rewards(config, seeds, user_filter, device, first, group).job
+        assert isinstance(job, RewardJob)
+        with _leaving_signals_to_the_leader():
+            while (order := group.receive())[0] != DISMISSED:
+                job.help_with(order)
+    if len(order) == 1:
+        raise RunError("the leading process has stopped, and says why")
+    return Path(bytes(order[1:].tolist()).decode(errors="surrogateescape"))
+
+
+@contextmanager
+def _leaving_signals_to_the_leader() -> Iterator[None]:
+    """Torchrun sends them to all. The leader needs the others to end its step, and then saves."""
+    numbers = signal.SIGINT, signal.SIGTERM
+    previous = [signal.signal(number, signal.SIG_IGN) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, previous, strict=True):
+            signal.signal(number, handler)

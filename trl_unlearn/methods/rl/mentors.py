@@ -1,0 +1,137 @@
+"""Finds a run's mentor, and turns whatever goes wrong with it into a stop."""
+
+import json
+import reprlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from types import FrameType
+from typing import Any
+
+import gymnasium as gym
+
+from trl_unlearn.agents.policy import Agent
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.configs.mentor import MentorSection
+from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.errors import MentorError, UserError
+from trl_unlearn.core.importing import import_attribute
+from trl_unlearn.core.interfaces import Mentor
+from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
+from trl_unlearn.methods.rl.networks import load_policy
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.opening import only_seed, open_run
+from trl_unlearn.training.devices import resolve_device
+from trl_unlearn.training.signals import Interrupted, interruptible
+
+# As a `Mentor`, but it gives the action as the environment has it.
+Advice = Callable[[gym.Env[Any, Any], str, Any], Any]
+
+
+def open_mentor(keys: MentorSection, user_objects: UserObjects, targets: EnvFactory) -> Mentor:
+    advise, actions = _advice(keys, user_objects, targets), targets.codecs.actions
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if keys.timeout and not (hasattr(signal, "setitimer") and is_main_thread):
+        raise UserError("mentor.timeout needs the main thread of a Unix process")
+
+    def ask(env: gym.Env[Any, Any], place: str, observation: Any) -> int:
+        try:
+            with _within(keys.timeout) if keys.timeout else nullcontext(), interruptible():
+                answer = advise(env, place, observation)
+        except _TooLate:
+            raise MentorError(f"the mentor gave no answer in {keys.timeout:g} s") from None
+        except Interrupted:
+            raise MentorError("the mentor was interrupted") from None
+        except MentorError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise MentorError(f"the mentor failed: {type(error).__name__}: {error}") from error
+        try:
+            return actions.encode(answer)
+        except ValueError:
+            raise MentorError(
+                f"the mentor's answer, {reprlib.repr(answer)}, is not an action in "
+                f"{targets.first.action_space}"
+            ) from None
+
+    return ask
+
+
+def _advice(keys: MentorSection, user_objects: UserObjects, targets: EnvFactory) -> Advice:
+    if keys.run is not None:
+        try:
+            return _of_agent(_trained(keys.run, targets))
+        except UserError as error:
+            raise UserError(f"mentor.run: {error}") from error
+    assert keys.id is not None
+    given = user_objects.mentor_for(keys.id)
+    if keys.is_a_person:
+        return _ask_at_the_terminal
+    if isinstance(given, str) and given.lower() == "env":
+        if not targets.first.has_wrapper_attr("mentor"):
+            raise UserError("env has no mentor of its own: set mentor.id or mentor.run")
+        return lambda env, _place, observation: env.get_wrapper_attr("mentor")(observation)
+    if isinstance(given, str) and ":" in given:
+        given = import_attribute(given)
+    if isinstance(given, Agent):
+        return _of_agent(given)
+    if not callable(given):
+        raise UserError(
+            f"mentor.id: {keys.id!r} is not terminal, env, or a function as module:function"
+        )
+    return lambda _env, _place, observation: given(observation)
+
+
+def _trained(run: str, targets: EnvFactory) -> Agent:
+    folder, config = open_run(run)
+    if isinstance(config, BayesConfig | RewardConfig):
+        raise UserError(f"{folder.path} is a {config.method} run, which takes no actions")
+    if isinstance(config, NoisyConfig):
+        raise UserError(f"{folder.path} is a noisy run, whose actions depend on the step")
+    policy, codecs = load_policy(only_seed(folder, config), UserObjects(), resolve_device("cpu"))
+    require_same_spaces(codecs, run, targets.codecs, "env")
+    return Agent(policy, codecs)
+
+
+def _of_agent(agent: Agent) -> Advice:
+    def advise(_env: gym.Env[Any, Any], _place: str, observation: Any) -> Any:
+        if isinstance(action := agent.act_or_ask(observation), str):
+            raise MentorError("the mentor is an agent with a gate, and would itself have to ask")
+        return action
+
+    return advise
+
+
+def _ask_at_the_terminal(env: gym.Env[Any, Any], place: str, observation: Any) -> Any:
+    question = f"In {place}: {observation}\nYour action in {env.action_space}: "
+    print(question, end="", file=sys.stderr, flush=True)
+    if not (line := sys.stdin.readline()):
+        print(file=sys.stderr)
+        raise MentorError("the mentor has left the terminal")
+    try:
+        return json.loads(line)
+    except ValueError:
+        return line.strip()
+
+
+class _TooLate(BaseException):
+    """Not an Exception, which a mentor's own code might catch."""
+
+
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """An alarm, since a thread that waits for input could not be stopped."""
+
+    def ring(_number: int, _frame: FrameType | None) -> None:
+        raise _TooLate
+
+    previous = signal.signal(signal.SIGALRM, ring)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)

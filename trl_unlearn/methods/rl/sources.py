@@ -1,0 +1,174 @@
+"""Opens a run's sources: environments, files of logged episodes, and earlier runs."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from trl_unlearn.agents.density_ratio import estimators
+from trl_unlearn.configs.agents import AgentConfig
+from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.configs.transfer import SourceSection
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.log import Log
+from trl_unlearn.core.people import UserFilter
+from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.data.ids import require_none_passed_over, settle_ids
+from trl_unlearn.data.logs import read_log
+from trl_unlearn.data.stored import load_log, save_log
+from trl_unlearn.envs.models import known_dynamics
+from trl_unlearn.methods.rl.earlier_runs import steps_of_run
+from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.ops.planning import Mdp
+from trl_unlearn.store.run_folder import RunFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenSource:
+    """`key` names it in messages. `estimator` is of its ratio, unless that is 1 or a network's."""
+
+    number: int
+    key: str
+    experience: EnvFactory | Log
+    estimator: estimators.RatioEstimator | None
+
+    @property
+    def people(self) -> list[str]:
+        return self.experience.users if isinstance(self.experience, Log) else []
+
+    def only(self, user_filter: UserFilter) -> "OpenSource":
+        if not isinstance(self.experience, Log):
+            return self
+        if not len(rest := self.experience.only(user_filter)):
+            raise UserError(f"no one would be left in {self.key}: train again without it")
+        return dataclasses.replace(self, experience=rest)
+
+
+def source_environments(
+    config: AgentConfig, user_objects: UserObjects, targets: EnvFactory | None, cleanup: ExitStack
+) -> dict[str, EnvFactory]:
+    user_objects.require_a_place_for_the_source(config)
+    found = {
+        key: EnvFactory(user_objects.source_maker(config, number), key, cleanup)
+        for number, (key, source) in enumerate(config.transfer.used.items())
+        if not source.is_logged
+    }
+    everything = ({"env": targets} if targets else {}) | found
+    for (role, earlier), (_, env_factory) in itertools.pairwise(everything.items()):
+        env_factory.require_spaces_of(earlier.codecs, role)
+    return found
+
+
+def open_sources(
+    config: AgentConfig,
+    environments: dict[str, EnvFactory],
+    targets: EnvFactory | None,
+    codecs: Codecs,
+    user_filter: UserFilter,
+    folder: RunFolder | None,
+    log: Log | None = None,
+) -> list[OpenSource]:
+    """Open each source. Once a run has its copy of a log, the original is never read again.
+
+    `log` is the target's, if the run learns from one.
+    """
+    opened, fresh = [], {}
+    for number, (key, source) in enumerate(config.transfer.used.items()):
+        experience: EnvFactory | Log
+        if key in environments:
+            experience = environments[key]
+        elif folder and folder.source_log(number).exists():
+            experience = load_log(folder.source_log(number))
+        elif folder and folder.model.exists():
+            raise UserError(f"{folder.source_log(number)} is missing")
+        else:
+            # A rebuild reads its parent again, and must not fail on ids that were once accepted.
+            is_new = folder is None or source.run is None
+            experience = _read(key, source, codecs, user_filter)
+            fresh[key] = experience.users if is_new else []
+            if is_new and source.run:
+                require_none_passed_over(source.run, experience.users, user_filter)
+        estimator = _estimator(config, key, experience, targets, codecs)
+        opened.append(OpenSource(number, key, experience, estimator))
+    if any(fresh.values()):
+        _settle_with_the_target(config, log, fresh)
+    return opened
+
+
+def _settle_with_the_target(
+    config: AgentConfig, log: Log | None, sources: dict[str, list[str]]
+) -> None:
+    people = {"roster": [*filter(None, config.roster or ())]}
+    if isinstance(config, LoggedConfig) and log is not None:
+        if log.is_named is False and config.data.user_column is not None:
+            raise UserError(
+                f"{config.data.path} has no ids and a source has, so a deletion would miss a "
+                "person's episodes in it: give it a column of ids, or set data.user_column=null "
+                "if it holds none of the source's people"
+            )
+        people["data.path"] = log.users if log.is_named else []
+    settle_ids(people | sources)
+
+
+def keep_sources(sources: Sequence[OpenSource], folder: RunFolder) -> None:
+    for source in sources:
+        if isinstance(source.experience, Log) and not folder.source_log(source.number).exists():
+            folder.make_private()
+            save_log(folder.source_log(source.number), source.experience)
+
+
+def _read(key: str, source: SourceSection, codecs: Codecs, user_filter: UserFilter) -> Log:
+    if source.path is not None:
+        return read_log(
+            Path(source.path).expanduser(),
+            user_column=source.user_column,
+            user_filter=user_filter,
+            codecs=codecs,
+            source_key=key,
+        )
+    assert source.run is not None
+    try:
+        log, theirs = steps_of_run(source.run)
+    except UserError as error:
+        raise UserError(f"{key}.run: {error}") from error
+    require_same_spaces(theirs, source.run, codecs, "this run")
+    if not len(log := log.only(user_filter)):
+        raise UserError(f"{source.run} has no steps but those of excluded people")
+    return log
+
+
+def _estimator(
+    config: AgentConfig,
+    key: str,
+    experience: EnvFactory | Log,
+    targets: EnvFactory | None,
+    codecs: Codecs,
+) -> estimators.RatioEstimator | None:
+    codec, prior = codecs.observations, config.transfer.density_ratio.prior
+    match config.transfer.ratio_method:
+        case "known":
+            return estimators.Known(_dynamics(targets, "env"), _dynamics(experience, key), codec)
+        case "counts" if not codec.is_category.all():
+            raise UserError(
+                "a density ratio from counts needs discrete observations: set "
+                "transfer.density_ratio.method to kernel or classifier"
+            )
+        case "counts":
+            return estimators.Counts(prior)
+        case "kernel":
+            return estimators.Kernel(codec, prior)
+    return None
+
+
+def _dynamics(env_factory: EnvFactory | Log | None, role: str) -> Mdp:
+    if (
+        not isinstance(env_factory, EnvFactory)
+        or (model := known_dynamics(env_factory.first)) is None
+    ):
+        raise UserError(
+            f"the dynamics of {role} are not known: set transfer.density_ratio.method to counts, "
+            "kernel or classifier"
+        )
+    return model

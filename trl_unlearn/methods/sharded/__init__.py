@@ -1,0 +1,1 @@
+"""`method: sharded` and `logged`: independent shards, of which a deletion retrains one."""

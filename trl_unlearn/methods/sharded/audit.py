@@ -1,0 +1,145 @@
+"""Checks a sharded run against retraining, and tests whether its people can be told from others."""
+
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trl_unlearn.agents.policy import AveragedPolicy
+from trl_unlearn.configs.sharded import ShardedConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.state import State
+from trl_unlearn.methods.rl.networks import averaged_policy
+from trl_unlearn.methods.sharded.method import sharded_job
+from trl_unlearn.methods.sharded.partition import Sharding
+from trl_unlearn.methods.sharded.unlearn import ShardedRevision
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.ops.auditing import own_rank, rank_margin
+from trl_unlearn.store.opening import read_model, seed_folders
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.store.snapshots import Snapshots, stops
+from trl_unlearn.unlearning.by_method import open_revision
+
+# Few enough of the people that the shards are much the same without them.
+TESTED_PEOPLE, TESTED_SHARE = 200, 0.25
+ROWS_PER_PERSON = 256
+
+
+def audit_sharded(
+    folder: RunFolder, config: ShardedConfig, user_objects: UserObjects, trials: int | None
+) -> dict[str, Any]:
+    user_objects.require_named_in(config)
+    runs = []
+    for own, each in zip(seed_folders(folder, config), config.for_each_seed(), strict=True):
+        if not own.read_summary().get("finished") or not own.checkpoint.exists():
+            raise UserError(f"{own.path} is unfinished, or has no private/ folder")
+        with ExitStack() as cleanup:
+            cleanup.enter_context(own.locked())
+            revision = open_revision(each, own, user_objects, own.read_forgotten(), None, cleanup)
+            assert isinstance(revision, ShardedRevision)
+            runs.append({"seed": each.seed} | _audit_seed(revision, own, trials or TESTED_PEOPLE))
+    equal = all(each["equals_retraining"] for each in runs)
+    refuted = any(each["refuted"] for each in runs)
+    return {"equals_retraining": equal, "refuted": refuted, "runs": runs}
+
+
+def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> dict[str, Any]:
+    def train(sharding: Sharding, kept: Iterable[Path] = ()) -> State:
+        # Named and placed so that a later deletion reaches what a killed audit leaves.
+        with tempfile.TemporaryDirectory(".partial", ".audit", folder.private) as scratch:
+            job = sharded_job(sharding, [revision.seed])
+            job.stores.append(Snapshots(Path(scratch), kept))
+            for step in stops(revision.step, sharding.config.snapshot_every):
+                while job.step < step:
+                    job.advance(step)
+            return job.model(0)
+
+    shipped = read_model(folder)
+    gap = _largest_difference(shipped["shards"], train(revision.sharding)["shards"])
+    result: State = {"equals_retraining": gap == 0, "largest_difference": gap, "membership": None}
+    # Where rounding may differ, a gap proves nothing. The model must still be its snapshots'.
+    result["refuted"] = gap != 0 and (
+        revision.is_repeatable
+        or _largest_difference(shipped["shards"], _model_of(revision, folder)["shards"]) != 0
+    )
+    if len(shipped["shards"]) > 1 and (people := _some_people(revision, trials)):
+        rest, kept, _ = revision.rewind(frozenset(people))
+        if (
+            rest.description == revision.sharding.description
+            and len(rest.shards(revision.seed)) > 1
+        ):
+            result["membership"] = _membership(revision, people, shipped, train(rest, kept))
+    return result
+
+
+def _model_of(revision: ShardedRevision, folder: RunFolder) -> State:
+    """Return the model that the run's last snapshots make."""
+    job = sharded_job(revision.sharding, [revision.seed])
+    job.stores.append(Snapshots(folder.snapshots))
+    job.step = revision.step
+    return job.model(0)
+
+
+def _largest_difference(shipped: State, retrained: State) -> float | None:
+    """None if their shapes differ, or a difference is not finite."""
+    first, second = (
+        {(shard, name): value.cpu() for shard, own in side.items() for name, value in own.items()}
+        for side in (shipped, retrained)
+    )
+    if {key: value.shape for key, value in first.items()} != {
+        key: value.shape for key, value in second.items()
+    }:
+        return None
+    gaps = [float((first[key].double() - second[key].double()).abs().max()) for key in first]
+    return max(gaps) if np.isfinite(gaps).all() else None
+
+
+def _some_people(revision: ShardedRevision, trials: int) -> dict[str, dict[str, Array]]:
+    """Some of the people, each with their first records."""
+    sharding, tables = revision.sharding, []
+    if sharding.log is not None:
+        tables.append((sharding.log.users, sharding.log.steps))
+    else:
+        shards = sharding.shards(revision.seed)
+        tables += [(revision.people_of(at), revision.records(at, "target")) for at in shards]
+    owners = [(names, table, user) for names, table in tables for user in np.unique(table["user"])]
+    count = min(trials, int(TESTED_SHARE * len(owners)))
+    people = {}
+    for pick in generator(revision.seed, "audit").choice(len(owners), count, replace=False):
+        names, table, user = owners[pick]
+        rows = np.flatnonzero(table["user"] == user)[:ROWS_PER_PERSON]
+        people[names[user]] = {name: column[rows] for name, column in table.items()}
+    return people
+
+
+def _membership(
+    revision: ShardedRevision, people: dict[str, dict[str, Array]], before: State, after: State
+) -> dict[str, Any] | None:
+    """How often a person's own shard fits their steps better than one that never saw them."""
+    sharding, found = revision.sharding, {}
+    homes = {user: str(sharding.shard_of(revision.seed, user)) for user in people}
+    if not (tested := [user for user in people if homes[user] in after["shards"]]):
+        return None
+    for name, model in (("before", before), ("after", after)):
+        policy = averaged_policy(model, sharding.user_objects, torch.device("cpu"))
+        errors = np.stack([_errors(policy, people[user], sharding.config.gamma) for user in tested])
+        own = np.array([list(model["shards"]).index(homes[user]) for user in tested])
+        found[name] = own_rank(errors, own)
+    return found | {"people": len(tested), "margin": rank_margin(len(tested), len(after["shards"]))}
+
+
+def _errors(policy: AveragedPolicy, steps: dict[str, Array], gamma: float) -> Array:
+    """Each shard's mean squared Bellman error."""
+    q, next_q = (
+        policy.member_q_values(steps[name][None]) for name in ("observation", "next_observation")
+    )
+    taken = q[:, np.arange(q.shape[1]), steps["action"]]
+    labels = steps["reward"] + gamma * ~steps["terminated"] * next_q.max(-1)
+    errors: Array = np.square(taken - labels).mean(1)
+    return errors

@@ -1,0 +1,159 @@
+"""Where a logged run's steps come from: its own copy, the user's file, or random play."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from trl_unlearn.configs.sharded import AddedSection, LoggedConfig
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.format_1.ids import settled_by_file
+from trl_unlearn.core.log import Log
+from trl_unlearn.core.people import Queue, Roster, UserFilter
+from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs
+from trl_unlearn.data.id_columns import USUAL_COLUMN
+from trl_unlearn.data.ids import check_exclusions, require_none_passed_over, settle_ids
+from trl_unlearn.data.logs import read_log
+from trl_unlearn.data.stored import load_log
+from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.rollout.env_runner import EnvRunner, Step
+from trl_unlearn.store.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def find_log(
+    config: LoggedConfig,
+    user_filter: UserFilter,
+    spaces: EnvFactory | None,
+    folder: RunFolder | None,
+) -> Log:
+    """Once a run has its copy, the user's file is never read again."""
+    if folder and folder.log.exists():
+        return stored_log(config, folder)
+    if folder and folder.model.exists():
+        raise UserError(f"{folder.log} is missing")
+    data, met = config.data, set[str]()
+    batches = [added for added in data.added if added.path is not None]
+
+    def notes(user: str) -> bool:
+        met.add(user)
+        # The first batch may be left with no one, as long as a later one is not.
+        return bool(batches) or user_filter(user)
+
+    log = _first_batch(config, notes, spaces)
+    for added in batches:
+        codecs = spaces.codecs if spaces else spaces_of(log, data.actions or MAX_ACTIONS)
+        log = with_batch(log, read_batch(config, added, codecs), config, added)
+    source = data.path or "the generated log"
+    met.update(log.users)
+    check_exclusions(source, met, user_filter, bool(log.is_named), data.user_column)
+    require_none_passed_over(source, met, user_filter)
+    if batches and not len(log := log.only(user_filter)):
+        raise UserError("exclude_users leaves no one in the log")
+    return log
+
+
+def stored_log(config: LoggedConfig, folder: RunFolder) -> Log:
+    """Load the run's copy. If it does not say whether its ids are real, the config or file may."""
+    log, data = load_log(folder.log), config.data
+    if log.is_named is not None:
+        return log
+    if data.path is None or data.user_column not in (USUAL_COLUMN, None):
+        return replace(log, is_named=True)
+    path = Path(data.path).expanduser()
+
+    def read(column: str | None) -> Log:
+        needed = column is not None
+        return read_log(path, user_column=column, needs_users=needed, user_filter=bool, codecs=None)
+
+    return settled_by_file(log, data.user_column, read)
+
+
+def _first_batch(config: LoggedConfig, user_filter: UserFilter, spaces: EnvFactory | None) -> Log:
+    data = config.data
+    if data.path is not None:
+        return read_log(
+            Path(data.path).expanduser(),
+            user_column=data.user_column,
+            user_filter=user_filter,
+            codecs=spaces.codecs if spaces else None,
+            actions=data.actions,
+        )
+    assert spaces is not None
+    logger.warning("data.path is not set, so the log is of random play in %s", config.env.id)
+    with spaces.first_use("in random play"):
+        log = _random_play(spaces, data.generated_episodes, config.eval.max_steps).only(user_filter)
+    if not len(log):
+        raise UserError("exclude_users leaves no one in the log")
+    return log
+
+
+def read_batch(
+    config: LoggedConfig,
+    added: AddedSection,
+    codecs: Codecs,
+    user_filter: UserFilter = lambda _user: True,
+    known: Collection[str] = (),
+) -> Log:
+    """Read everyone's rows, and refuse another spelling of someone whom `admits` keeps out.
+
+    Ids that the run has `known` all along pass. A batch needs ids, since episodes counted from 0
+    would name the earlier people.
+    """
+    assert added.path is not None
+    if config.data.user_column is None:
+        raise _cannot_grow(added)
+    batch = read_log(
+        Path(added.path).expanduser(),
+        user_column=config.data.user_column,
+        needs_users=True,
+        user_filter=lambda _user: True,
+        codecs=codecs,
+    )
+    require_none_passed_over(added.path, set(batch.users).difference(known), user_filter)
+    return batch
+
+
+def with_batch(log: Log, batch: Log, config: LoggedConfig, added: AddedSection) -> Log:
+    if log.is_named is False:
+        raise _cannot_grow(added)
+    settle_ids({str(added.path): batch.users, "the earlier episodes": log.users})
+    return log.followed_by(batch, config.round_at(added.step))
+
+
+def _cannot_grow(added: AddedSection) -> UserError:
+    return UserError(
+        f"{added.path} cannot join a log without ids, in which a deletion would miss its people: "
+        "train on files that all have a column of ids"
+    )
+
+
+def _random_play(env_factory: EnvFactory, episodes: int, max_steps: int) -> Log:
+    """It does not depend on the run's seed, any more than a file does."""
+    rng, queue = generator(0, "generated log"), Queue(Roster(None, lambda _user: True), 0)
+    lane, played = EnvRunner(env_factory.make(), env_factory.codecs, queue, "env"), []
+    for _ in range(episodes):
+        for _ in range(max_steps):
+            record, finished = lane.step(int(rng.integers(env_factory.codecs.actions.count)))
+            played.append(record)
+            if finished:
+                break
+        else:
+            raise RunError("an episode does not end within eval.max_steps")
+    steps = dict(zip(Step._fields, map(np.array, zip(*played, strict=True)), strict=True))
+    steps["reward"] = steps["reward"].astype(np.float32)
+    return Log([str(user) for user in range(episodes)], steps)
+
+
+def spaces_of(log: Log, actions: int | None) -> Codecs:
+    width, count = log.steps["observation"].shape[1], actions or int(log.steps["action"].max()) + 1
+    return Codecs.from_description(
+        {
+            "observations": {"type": "Box", "shape": [width], "bytes": False, "scale": 1},
+            "actions": {"type": "Discrete", "n": count, "start": 0},
+        }
+    )

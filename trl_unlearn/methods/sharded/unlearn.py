@@ -1,0 +1,206 @@
+"""Which of a sharded run's snapshots a person had no part in."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from trl_unlearn.configs.sharded import ShardedConfig
+from trl_unlearn.core.format_1.snapshots import arithmetic_of
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.log import Log
+from trl_unlearn.core.people import Queue, Visit, is_place_number
+from trl_unlearn.core.state import State, load_state
+from trl_unlearn.methods.base import Revised
+from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.rl.experience import source_visits
+from trl_unlearn.methods.sharded.arithmetic import arithmetic, is_repeatable
+from trl_unlearn.methods.sharded.method import keep_inputs, sharded_job, sharded_schedule
+from trl_unlearn.methods.sharded.partition import Sharding, shard_seed
+from trl_unlearn.ops.schedules import update_phases_by
+from trl_unlearn.rollout import determinism
+from trl_unlearn.store.receipts import NOT_REPLAYED, all_equal_bits
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.store.snapshots import PRETRAINED, Snapshots, snapshot_name, stops
+from trl_unlearn.training.setup import Setup
+from trl_unlearn.training.source_sampler import source_name
+
+
+def _relative_to(sharding: Sharding) -> str:
+    claim = "a run in the same environment, with the same config and seed, that they never came to"
+    if sharding.log is not None:
+        claim = "a run with the same config, seed and log that excludes their rows"
+    if sharding.config.mentor.is_given:
+        claim += ", under a mentor whose other answers owe nothing to them"
+    if sharding.logs_of_people():
+        claim += "; what others did because of them is still in the log"
+    return claim
+
+
+class ShardedRevision:
+    def __init__(self, sharding: Sharding, seed: int, folder: RunFolder) -> None:
+        self.sharding, self.seed, self.store = sharding, seed, Snapshots(folder.snapshots)
+        config, saved = sharding.config, folder.checkpoint
+        step = load_state(saved, tensors=False)["step"] if saved.exists() else 0
+        self._is_finished = step == config.steps
+        self.step = step if self._is_finished else step - step % config.snapshot_every
+        self._stops = stops(self.step, config.snapshot_every)
+        self.relative_to, self._folder = _relative_to(sharding), folder
+
+    @functools.cached_property
+    def is_repeatable(self) -> bool:
+        """Whether training from nothing, in this process, would give the same bits."""
+        sharding, config = self.sharding, self.sharding.config
+        last = [snapshot_name(at, self.step) for at in sharding.shards(self.seed) if self.step]
+        used = [
+            each for name in last for each in arithmetic_of(self.store.load(name, tensors=False))
+        ]
+        # A start outlives the snapshots that would say where it was trained.
+        if config.has_start and not all_equal_bits(self._folder):
+            return False
+        return is_repeatable(used, arithmetic(config, sharding.device))
+
+    def _begun(self, shard: int, step: int) -> int:
+        return int(self.store.load(snapshot_name(shard, step), tensors=False)["episodes_begun"])
+
+    def people_of(self, shard: int) -> list[str]:
+        """Whose each of the shard's episodes was."""
+        queue = filter(None, self.sharding.roster_of(self.seed, shard).places())
+        return list(itertools.islice(queue, self._begun(shard, self.step) if self.step else 0))
+
+    def knows(self, users: frozenset[str]) -> set[str]:
+        logs = self.sharding.logs_of_people().values()
+        logged = {user for log in logs for user in users.intersection(log.users)}
+        return logged if self.sharding.log is not None else logged | self._on_the_roster(users)
+
+    def _on_the_roster(self, users: frozenset[str]) -> set[str]:
+        roster = self.sharding.roster
+        if roster.listed is not None:
+            return set(users.intersection(roster.listed))
+        if not self._is_finished:
+            return set(filter(is_place_number, users))
+        return {user for at in self._shards_of(users) for user in self.people_of(at)} & users
+
+    def _shards_of(self, users: frozenset[str]) -> list[int]:
+        dealt = {self.sharding.shard_of(self.seed, user) for user in users}
+        return [shard for shard in self.sharding.shards(self.seed) if shard in dealt]
+
+    def _clean_stops(self, shard: int, users: frozenset[str]) -> list[int]:
+        """The snapshots from before the first of these people."""
+        clean = self._stops
+        for source, log in self.sharding.logs_of_people().items():
+            if share := self.sharding.shares(self.seed, source).get(shard):
+                is_asked = np.array([user in users for user in log.users])
+                theirs = is_asked[log.steps["user"][share.rows]]
+                clean = clean[: share.rounds[theirs].min(initial=len(clean))]
+        if self.sharding.log is not None:
+            return clean
+        people = self.people_of(shard)
+        first = next((at for at, user in enumerate(people) if user in users), len(people))
+        return [step for step in clean if self._begun(shard, step) <= first]
+
+    def records(self, shard: int, role: str) -> dict[str, Array]:
+        return self.store.records(shard, self._stops, role)
+
+    def _replays_alike(self, users: frozenset[str]) -> bool:
+        """The people's own shards are checked, and others if those hold no one else."""
+        sharding, own = self.sharding, self._shards_of(users)
+        if not self.step or not own:
+            return True
+        for source in sharding.sampled:
+            if isinstance(source.experience, EnvFactory):
+                visits = source_visits(shard_seed(self.seed, own[0]), source.number, 0)
+                played = self._played(own[0], source_name(source.number), visits)
+                if not self._check(source.experience, list(played)):
+                    return False
+        if sharding.log is not None:
+            return True
+        assert sharding.targets is not None
+        checked = 0
+        for shard in [*own, *(each for each in sharding.shards(self.seed) if each not in own)]:
+            if checked and shard not in own:
+                break
+            played = self._played(
+                shard, "target", Queue(sharding.roster_of(self.seed, shard), self.seed)
+            )
+            others = [episode for episode in played if episode.visit.user_id not in users]
+            if not self._check(sharding.targets.for_training, others):
+                return False
+            checked += len(others)
+        return True
+
+    def _check(self, env_factory: EnvFactory, episodes: list[determinism.Played]) -> bool:
+        env, codecs = env_factory.make(), self.sharding.codecs
+        return determinism.replays_alike(env, codecs, episodes, exactly=self.is_repeatable)
+
+    def _played(
+        self, shard: int, role: str, visits: Callable[[int], Visit]
+    ) -> Iterator[determinism.Played]:
+        records = self.records(shard, role)
+        numbers, firsts, lengths = np.unique(
+            records["episode"], return_index=True, return_counts=True
+        )
+        for at in determinism.spread(len(numbers)):
+            own = {name: column[firsts[at] :][: lengths[at]] for name, column in records.items()}
+            yield determinism.Played(
+                visits(int(numbers[at])),
+                np.concatenate([own["observation"][:1], own["next_observation"]]),
+                own["action"],
+                own["reward"],
+                bool(own["terminated"][-1]),
+            )
+
+    def _updates(self, step: int) -> int:
+        config, dqn = self.sharding.config, self.sharding.config.dqn
+        return update_phases_by(config.shard_steps(step), dqn.train_every, dqn.warmup) * dqn.updates
+
+    def rewind(self, users: frozenset[str]) -> tuple[Sharding, list[Path], dict[str, int]]:
+        """The run without them, the snapshots that still hold, and the cost of making the rest."""
+        rest, touched = self.sharding.without(users), self._shards_of(users)
+        shards = rest.shards(self.seed)
+        clean = {
+            at: self._clean_stops(at, users) if at in touched else self._stops for at in shards
+        }
+        # The largest action in a log may have been theirs alone, and it shapes every network.
+        if rest.description != self.sharding.description:
+            clean = {shard: [] for shard in shards}
+        names = [snapshot_name(shard, step) for shard, steps in clean.items() for step in steps]
+        done = [max(steps, default=0) for steps in clean.values()]
+        cost = {
+            "shards_rewound": sum(step < self.step for step in done),
+            "updates": sum(self._updates(self.step) - self._updates(step) for step in done),
+            "updates_to_retrain": len(shards) * self._updates(self.step),
+        }
+        return rest, self._stored(names), cost
+
+    def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
+        claim: State = {} if self._replays_alike(users) else {"reason": NOT_REPLAYED}
+        claim["equal_bits"] = self.is_repeatable and not self.sharding.config.mentor.is_a_person
+        rest, kept, cost = self.rewind(users)
+        return self._revised(rest, kept, self.step, "forgetting")._replace(cost=cost, claim=claim)
+
+    def grown(self, log: Log, longer: ShardedConfig) -> Revised:
+        """Up to the last snapshot of a `longer` run. Only a shard that had no one must catch up."""
+        step = self.step - self.step % longer.snapshot_every
+        steps = stops(step, longer.snapshot_every)
+        names = [
+            snapshot_name(at, each) for at in self.sharding.shards(self.seed) for each in steps
+        ]
+        return self._revised(self.sharding.grown(log, longer), self._stored(names), step, "adding")
+
+    def _stored(self, names: list[str]) -> list[Path]:
+        return [self.store.path(name) for name in (*names, PRETRAINED) if name in self.store]
+
+    def _revised(self, rest: Sharding, kept: list[Path], step: int, label: str) -> Revised:
+        """It trains only what the `kept` snapshots lack."""
+        job = sharded_job(rest, [self.seed])
+
+        def save_inputs(folder: RunFolder) -> None:
+            job.stores.append(Snapshots(folder.snapshots, kept))
+            keep_inputs(rest, folder)
+
+        has_bar = not rest.config.mentor.is_a_person
+        setup = Setup(job, sharded_schedule(rest), label, save_inputs, has_bar=has_bar)
+        return Revised(setup, step, kept, {}, {})

@@ -1,0 +1,86 @@
+"""The processes of one torchrun launch, which share each step of DP-SGD.
+
+The leader draws the batch and the noise, and is the only one to write. Each process clips the
+gradients of some whole units, and their sums are added in float64 before the noise is.
+"""
+
+import atexit
+import datetime
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.interfaces import Array
+
+# The others wait while the leader reads, evaluates and saves.
+PATIENCE = datetime.timedelta(hours=6)
+DISMISSED = -1
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError(f"another process of this launch has stopped ({error})") from error
+
+
+@dataclass
+class ProcessGroup:
+    """While it `is_mid_step`, the others wait for a sum and cannot hear an order."""
+
+    rank: int
+    size: int
+    is_mid_step: bool = False
+
+    @classmethod
+    def join(cls, device: torch.device) -> "ProcessGroup":
+        if not distributed.is_torchelastic_launched():
+            raise UserError("distributed=True needs a script that torchrun has started")
+        if device.type == "cuda":
+            if device.index is not None:
+                raise UserError("under torchrun each process has its own GPU: set device=cuda")
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        if not distributed.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            distributed.init_process_group(backend, timeout=PATIENCE)
+            atexit.register(distributed.destroy_process_group)
+        return cls(distributed.get_rank(), distributed.get_world_size())
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, rows: Array, owners: Array) -> Array:
+        """Whole units: one that was clipped in two parts could move the sum twice as far."""
+        own: Array = rows[np.unique(owners[rows], return_inverse=True)[1] % self.size == self.rank]
+        return own
+
+    @_talking()
+    def send(self, numbers: Sequence[int] | Array) -> None:
+        distributed.broadcast(torch.tensor([len(numbers)]), 0)
+        distributed.broadcast(torch.tensor(numbers, dtype=torch.int64), 0)
+
+    @_talking()
+    def receive(self) -> Array:
+        distributed.broadcast(count := torch.tensor([0]), 0)
+        distributed.broadcast(numbers := torch.empty(int(count), dtype=torch.int64), 0)
+        return numbers.numpy()
+
+    @_talking()
+    def take_the_leaders(self, weights: Sequence[Tensor]) -> None:
+        self.is_mid_step = True
+        for weight in weights:
+            distributed.broadcast(weight.detach(), 0)
+
+    @_talking()
+    def add_up(self, total: Tensor) -> None:
+        """Replace this process's sum with the sum over all the processes."""
+        distributed.all_reduce(total)
+        self.is_mid_step = False

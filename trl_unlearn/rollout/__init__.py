@@ -1,0 +1,1 @@
+"""Steps environments with a policy, to collect experience or to evaluate."""

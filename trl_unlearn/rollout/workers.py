@@ -1,0 +1,142 @@
+"""Lanes that are stepped in Gymnasium's vector workers."""
+
+import functools
+import os
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.state import State
+from trl_unlearn.rollout.env_runner import EnvRunner
+from trl_unlearn.rollout.vector import Stepped, SyncVectorEnv
+
+
+class _Worker(gym.Env[Any, Any]):
+    """Some of the lanes, as the one environment that a vector worker holds.
+
+    It is driven by `call`. The vector's own `step` would give each environment a process.
+    """
+
+    observation_space = action_space = gym.spaces.Discrete(1)
+
+    def __init__(self, make_lane: Callable[[int], EnvRunner], numbers: range) -> None:
+        self._make_lane, self._numbers = make_lane, numbers
+        self._vector_env = SyncVectorEnv([])
+
+    def _start(self) -> list[None]:
+        # A signal to the whole process group is for the trainer, which saves and then closes us.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        torch.set_num_threads(1)
+        self._vector_env = SyncVectorEnv([self._make_lane(number) for number in self._numbers])
+        return []
+
+    def do(self, name: str, *arguments: Any) -> Any:
+        """An error is returned, since the vector would print it and stop the worker."""
+        try:
+            return getattr(self, f"_{name}")(*arguments)
+        except (RunError, UserError) as error:
+            return error
+        except Exception as error:
+            return RunError(f"a worker's environment raised {type(error).__name__}: {error}")
+
+    def _begin(self) -> list[None]:
+        if 0 in self._numbers:
+            self._vector_env.begin()
+        return []
+
+    def _observe(self) -> list[Array]:
+        return self._vector_env.observe()
+
+    def _step(self, actions: Sequence[int]) -> list[Stepped]:
+        return self._vector_env.step(actions[self._numbers.start : self._numbers.stop])
+
+    def _catastrophes(self) -> list[int | None]:
+        return self._vector_env.catastrophes()
+
+    def _state(self, lane: int) -> list[State]:
+        own = lane - self._numbers.start
+        return [_for_a_pipe(self._vector_env.state(own))] if lane in self._numbers else []
+
+    def _load_state(self, lane: int, state: State) -> list[None]:
+        if lane in self._numbers:
+            self._vector_env.load_state(lane - self._numbers.start, _from_a_pipe(state))
+        return []
+
+    def close(self) -> None:
+        for lane in self._vector_env.lanes:
+            lane.close()
+
+
+def _for_a_pipe(state: State) -> State:
+    """Torch would send each tensor through shared memory."""
+    return {key: v.numpy() if isinstance(v, torch.Tensor) else v for key, v in state.items()}
+
+
+def _from_a_pipe(state: State) -> State:
+    return {key: torch.tensor(v) if isinstance(v, np.ndarray) else v for key, v in state.items()}
+
+
+class SubprocVectorEnv:
+    def __init__(self, make_lane: Callable[[int], EnvRunner], lanes: int, workers: int) -> None:
+        self._lanes, workers = lanes, min(workers, lanes)
+        shares = [range(lanes * n // workers, lanes * (n + 1) // workers) for n in range(workers)]
+        makers = [functools.partial(_Worker, make_lane, share) for share in shares]
+        self._vector: Any = gym.vector.AsyncVectorEnv(makers, shared_memory=False)
+        self._seen: list[Array] | None = None
+        self._is_busy, self._owner = False, os.getpid()
+        self._do("start")
+
+    def _do(self, name: str, *arguments: Any) -> list[Any]:
+        self._is_busy = True
+        try:
+            answers = self._vector.call("do", name, *arguments)
+        except (EOFError, ConnectionError) as error:
+            raise RunError("a worker process has died") from error
+        self._is_busy = False
+        for error_ in (each for each in answers if isinstance(each, Exception)):
+            raise error_
+        return [each for own in answers for each in own]
+
+    def __len__(self) -> int:
+        return self._lanes
+
+    def begin(self) -> None:
+        self._do("begin")
+
+    def observe(self) -> list[Array]:
+        return self._seen or self._do("observe")
+
+    def step(self, actions: Sequence[int]) -> list[Stepped]:
+        stepped: list[Stepped] = self._do("step", actions)
+        needs_a_reset = any(finished for _, finished in stepped)
+        self._seen = None if needs_a_reset else [step.next_observation for step, _ in stepped]
+        return stepped
+
+    def catastrophes(self) -> list[int | None]:
+        return self._do("catastrophes")
+
+    def state(self, lane: int) -> State:
+        return _from_a_pipe(*self._do("state", lane))
+
+    def load_state(self, lane: int, state: State) -> None:
+        self._seen = None
+        self._do("load_state", lane, _for_a_pipe(state))
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:  # A later fleet's workers inherit this one.
+            return
+        if not self._is_busy:
+            with suppress(EOFError, ConnectionError):
+                self._vector.close()
+        for process in self._vector.processes:
+            process.kill()
+            process.join()
+        self._vector.closed = True

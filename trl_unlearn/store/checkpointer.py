@@ -1,0 +1,88 @@
+"""Keeps one member's curves, checkpoint, model and summary in step with each other."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from trl_unlearn.core.interfaces import Metrics
+from trl_unlearn.core.personal import PRIVATE
+from trl_unlearn.core.state import State, save_state
+from trl_unlearn.core.version import FORMAT_VERSION
+from trl_unlearn.store.events import EventLog
+from trl_unlearn.store.model_files import save_model
+from trl_unlearn.store.run_folder import RunFolder
+
+
+def private_events(folder: RunFolder) -> Path:
+    """Return the folder of the TensorBoard pictures that show people's rows."""
+    return folder.private / "events"
+
+
+class Checkpointer:
+    """`facts` go into the summary. `checkpoint` is what a resumed run starts from."""
+
+    def __init__(
+        self, folder: RunFolder, config: State, facts: State, checkpoint: State | None
+    ) -> None:
+        self._folder, self._config, self._facts = folder, config, facts
+        self.metrics: dict[str, float] = checkpoint["metrics"] if checkpoint else {}
+        sizes: dict[str, int] = checkpoint["events"] if checkpoint else {}
+        public = {name: size for name, size in sizes.items() if not name.startswith(PRIVATE)}
+        self.events = EventLog(folder.path, public)
+        self._private: EventLog | None = None
+        if private_events(folder).is_dir():
+            kept = {name.removeprefix(PRIVATE): sizes[name] for name in sizes.keys() - public}
+            self._private = EventLog(private_events(folder), kept)
+        self._withheld: dict[str, float] = {}
+        self.owes_report = bool(checkpoint and checkpoint.get("owes_report"))
+        if checkpoint and checkpoint.get("withheld"):
+            self.events.write(checkpoint["step"], Metrics(checkpoint["withheld"]))
+        if checkpoint is None:
+            self.events.write_text(0, "config", folder.config.read_text(encoding="utf-8"))
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        self.metrics |= {tag: series[-1] for tag, series in metrics.series.items()}
+        self.metrics |= metrics.scalars
+        public = {tag: each for tag, each in metrics.images.items() if not tag.startswith(PRIVATE)}
+        self.events.write(step, replace(metrics, images=public))
+        for tag in sorted(metrics.images.keys() - public):
+            picture = {tag.removeprefix(PRIVATE): metrics.images[tag]}
+            self._private_log().write(step, Metrics(images=picture))
+
+    def _private_log(self) -> EventLog:
+        if self._private is None:
+            self._folder.make_private()
+            private_events(self._folder).mkdir(exist_ok=True)
+            self._private = EventLog(private_events(self._folder), {})
+        return self._private
+
+    def _commit_events(self) -> dict[str, int]:
+        sizes = self._private.commit() if self._private else {}
+        return self.events.commit() | {PRIVATE + name: size for name, size in sizes.items()}
+
+    def log_once_saved(self, scalars: dict[str, float]) -> None:
+        self.metrics |= scalars
+        self._withheld = scalars
+
+    def save(self, step: int, finished: bool, job_state: State, model: State, facts: State) -> None:
+        """The checkpoint goes first and the summary last, so "finished" vouches for all three."""
+        self._folder.make_private()
+        version = {"format_version": FORMAT_VERSION}
+        checkpoint = {
+            "step": step,
+            "config": self._config,
+            "metrics": self.metrics,
+            "events": self._commit_events(),
+            "withheld": self._withheld,
+            "owes_report": self.owes_report,
+            "forgotten": len(self._folder.read_forgotten().hashes),
+            "job": job_state,
+        }
+        save_state(self._folder.checkpoint, version | checkpoint)
+        if self._withheld:
+            self.events.write(step, Metrics(self._withheld))
+            self._withheld = {}
+        save_model(self._folder, model)
+        progress = {"step": step, "finished": finished, "model_step": model["step"]}
+        self._folder.write_summary(
+            self._facts | facts | progress | {"metrics": dict(sorted(self.metrics.items()))}
+        )

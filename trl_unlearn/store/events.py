@@ -1,0 +1,135 @@
+"""TensorBoard's event files, written so that they can be wound back to a checkpoint."""
+
+import io
+import logging
+import math
+import os
+import textwrap
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import DataClass, Summary, SummaryMetadata
+from tensorboard.compat.tensorflow_stub.errors import DataLossError, OpError, OutOfRangeError
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.files import flush_to_disk
+from trl_unlearn.core.interfaces import Metrics
+from trl_unlearn.core.stored import MISMATCH, damaged
+from trl_unlearn.store.tags import describe
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "events.out.tfevents."
+DATA_CLASSES = {
+    "scalars": DataClass.DATA_CLASS_SCALAR,
+    "images": DataClass.DATA_CLASS_BLOB_SEQUENCE,
+}
+
+
+class EventLog:
+    """Writes at once, where torch's writer has a thread that would swallow a full disk.
+
+    `kept` gives the size of each file at the checkpoint. What lies beyond is about to be done
+    again, so it is cut off. New events go to a new file, which an open TensorBoard picks up.
+    """
+
+    def __init__(self, folder: Path, kept: Mapping[str, int]) -> None:
+        self._folder = folder
+        self._described: set[str] = set()
+        self._stopped_at: float | None = None
+        for name, size in kept.items():
+            if not (path := folder / name).exists() or path.stat().st_size < size:
+                logger.warning("%s is missing or cut short, so the curves have a gap", path)
+        for path in folder.glob(PREFIX + "*"):
+            if path.name not in kept:
+                path.unlink()
+            elif path.stat().st_size > kept[path.name]:
+                os.truncate(path, kept[path.name])
+        # TensorBoard reads the files in the order of their names.
+        self._path = folder / f"{PREFIX}{len(kept):06d}.{time.time_ns()}"
+        self._append(file_version="brain.Event:2")
+
+    def stop_clock(self) -> None:
+        """Give all later events one time, where the time of a step tells how much data there is."""
+        self._stopped_at = time.time()
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        for tag, series in metrics.series.items():
+            for at, value in enumerate(series, 1):
+                if not math.isnan(value):  # A gap.
+                    self.write(at, Metrics({tag: value}))
+        values = [
+            Summary.Value(tag=tag, simple_value=value, metadata=self._metadata(tag, "scalars"))
+            for tag, value in metrics.scalars.items()
+        ]
+        for tag, pixels in metrics.images.items():
+            png = io.BytesIO()
+            Image.fromarray(pixels).save(png, "PNG")
+            height, width, channels = pixels.shape
+            image = Summary.Image(
+                height=height, width=width, colorspace=channels, encoded_image_string=png.getvalue()
+            )
+            values.append(
+                Summary.Value(tag=tag, image=image, metadata=self._metadata(tag, "images"))
+            )
+        self._append(step=step, summary=Summary(value=values))
+
+    def _metadata(self, tag: str, plugin: str) -> Any:
+        """Once in a file. Without a data class, TensorBoard's fast loader drops the description."""
+        if tag in self._described:
+            return None
+        self._described.add(tag)
+        return SummaryMetadata(
+            plugin_data=SummaryMetadata.PluginData(plugin_name=plugin),
+            summary_description=describe(tag),
+            data_class=DATA_CLASSES[plugin],
+        )
+
+    def write_text(self, step: int, tag: str, text: str) -> None:
+        """TensorBoard reads text as Markdown; indented, it is a code block and stays as it is."""
+        self._append(step=step, summary=text_pb(tag, textwrap.indent(text, "    "), describe(tag)))
+
+    def _append(self, **fields: Any) -> None:
+        event = Event(wall_time=self._stopped_at or time.time(), **fields)
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())
+
+    def commit(self) -> dict[str, int]:
+        """Put the events safely on the disk, and return the sizes for a checkpoint to keep."""
+        flush_to_disk(self._path)
+        return {path.name: path.stat().st_size for path in sorted(self._folder.glob(PREFIX + "*"))}
+
+
+def read_curve(folder: Path, tag: str) -> dict[int, float]:
+    """Return a tag's value at each step."""
+    return {
+        event.step: value.simple_value
+        for path in sorted(folder.glob(PREFIX + "*"))
+        for event in _read_events(path)
+        for value in event.summary.value
+        if value.tag == tag and value.HasField("simple_value")
+    }
+
+
+def _read_events(path: Path) -> Iterator[Any]:
+    """TensorBoard's own loader stops in silence at a record that fails its checksum."""
+    try:
+        reader = PyRecordReader_New(str(path))
+        while True:
+            reader.GetNext()
+            yield Event.FromString(reader.record())
+    except OutOfRangeError:
+        return
+    except DataLossError as error:
+        # The other kind is a last record that is cut short, and may still be being written.
+        if error.message.endswith("crc32 check"):
+            raise damaged(path, MISMATCH) from error
+    except (OSError, OpError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error

@@ -1,0 +1,133 @@
+"""Opening a stored run."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from trl_unlearn.configs.agents import ActingConfig
+from trl_unlearn.configs.loading import Config, load_config
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.state import State, load_state
+from trl_unlearn.store.run_configs import read_config
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.store.transaction import finish_deletion
+from trl_unlearn.training.progress import mean_metrics
+
+# Changing any other key would make the saved config untrue of the steps already taken.
+MAY_CHANGE: dict[str, Any] = {
+    **dict.fromkeys(("device", "threads", "speed", "log", "checkpoint"), True),
+    "mentor": {"id", "run", "timeout"},
+}
+
+
+def open_run(run: str | os.PathLike[str], *overrides: dict[str, Any]) -> tuple[RunFolder, Config]:
+    folder = RunFolder(Path(run).expanduser())
+    folder.require_run()
+    finish_deletion(folder)
+    try:
+        config = read_config(folder, *overrides)
+    except UserError:
+        _require_sound_config(folder)
+        raise
+    if config.seeds:
+        for own in seed_folders(folder, config):
+            own.read_summary()
+    return folder, config
+
+
+def _require_sound_config(folder: RunFolder) -> None:
+    if folder.model.exists():  # A newer release's keys are no damage.
+        load_state(folder.model, tensors=False)
+    try:
+        load_config(folder.config, private=False)
+    except UserError as error:
+        raise UserError(f"{folder.config} is damaged: {error}") from error
+
+
+def seed_folders(folder: RunFolder, config: Config) -> list[RunFolder]:
+    return [folder.of_seed(seed) for seed in config.seeds] if config.seeds else [folder]
+
+
+def only_seed(folder: RunFolder, config: Config) -> RunFolder:
+    first, *others = seed_folders(folder, config)
+    if others:
+        raise UserError(f"{folder.path} holds a run for each seed: name one, such as {first.path}")
+    return first
+
+
+def read_model(folder: RunFolder, *, tensors: bool = True) -> State:
+    if not folder.model.exists():
+        raise UserError(f"{folder.path} has no model yet: `resume` trains it")
+    return load_state(folder.model, tensors=tensors)
+
+
+def parent_run(folder: RunFolder) -> RunFolder | None:
+    """The run that this is one seed of."""
+    path = folder.path.resolve()
+    parent = RunFolder(path.parent)
+    if not path.name.startswith("seed_") or not parent.config.is_file():
+        return None
+    return parent if RunFolder(path) in seed_folders(parent, read_config(parent)) else None
+
+
+def require_as_checkpointed(folder: RunFolder, config: Config) -> int:
+    """Refuses a folder that training on from there would spoil. Returns the checkpoint's step."""
+    if not folder.checkpoint.exists():
+        if folder.summary.exists() or folder.model.exists():
+            raise UserError(
+                f"{folder.path} cannot be resumed or changed: "
+                f"private/{folder.checkpoint.name} is missing"
+            )
+        return 0
+    saved = load_state(folder.checkpoint, tensors=False)
+    old = load_config(saved["config"])
+    if saved.get("forgotten", 0) != len(folder.read_forgotten().hashes):
+        raise UserError(
+            f"{folder.path} mixes files from before and after a deletion: restore the backup into "
+            "an empty folder, and `forget` those people again there"
+        )
+    if (
+        old.steps
+        and (config.steps or 0) > old.steps
+        and (longer := old.lengthening(config.steps or 0))
+    ):
+        old = load_config(saved["config"], longer)
+    if len({isinstance(each, ActingConfig) and each.mentor.is_given for each in (old, config)}) > 1:
+        raise UserError(f"{folder.path} cannot gain or lose a mentor: train a new run")
+    now, then = (each.model_dump(exclude=MAY_CHANGE) for each in (config, old))
+    if changed := [key for key in now if now[key] != then.get(key)]:
+        raise UserError(
+            f"{', '.join(changed)} changed in the config since {folder.path} was checkpointed: "
+            "undo that, or train a new run from it"
+        )
+    return int(saved["step"])
+
+
+def _privacy_of_seeds(summaries: list[State]) -> State:
+    """State one model's epsilon, and beside it the sum, since the folder holds them all."""
+    stated = [summary.get("privacy", {}) for summary in summaries]
+    if len(stated) == 1 or any(each.get("epsilon") is None for each in stated):
+        return {}
+    sums = {key: math.fsum(each[key] for each in stated) for key in ("epsilon", "delta")}
+    return {"privacy": stated[0] | {"all_seeds": {"seeds": len(stated)} | sums}}
+
+
+def summarise_seeds(folder: RunFolder, settings: Config) -> None:
+    summaries = [own.read_summary() for own in seed_folders(folder, settings)]
+    if settings.seeds and all(summaries):
+        folder.write_summary(
+            {
+                "seeds": settings.seeds,
+                **{key: summaries[0][key] for key in ("method", "steps", "device", "versions")},
+                **{
+                    key: summaries[0][key]
+                    for key in ("privacy", "data", "unlearning")
+                    if key in summaries[0]
+                },
+                **_privacy_of_seeds(summaries),
+                "step": min(summary["step"] for summary in summaries),
+                "finished": all(summary["finished"] for summary in summaries),
+                "metrics": mean_metrics([summary["metrics"] for summary in summaries]),
+            }
+        )

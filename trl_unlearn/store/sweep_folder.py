@@ -1,0 +1,115 @@
+"""A sweep's folder: a run for each point of a grid, whose config is all that it needs."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trl_unlearn.configs.loading import Config, parse_override
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.files import replacing
+from trl_unlearn.core.people import Forgotten
+from trl_unlearn.core.stored import read_json, write_json
+from trl_unlearn.store.mentions import unnamed
+from trl_unlearn.store.opening import MAY_CHANGE
+from trl_unlearn.store.run_configs import read_config, save_config
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.store.transaction import finish_deletion
+
+MAX_RUNS = 10_000
+
+Grid = Mapping[str, Sequence[Any]] | Sequence[str] | str
+
+
+def read_grid(grid: Grid) -> dict[str, list[Any]]:
+    pairs = grid.items() if isinstance(grid, Mapping) else map(parse_override, _listed(grid))
+    axes: dict[str, list[Any]] = {}
+    for key, values in pairs:
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple | range) or not values:
+            raise UserError(f"the grid's {key} should be a list of values, as in {key}=[a,b]")
+        if key in axes:
+            raise UserError(f"the grid has {key} twice")
+        axes[key] = list(values[: MAX_RUNS + 1])
+    if math.prod(map(len, axes.values())) > MAX_RUNS:
+        raise UserError(f"a sweep may have at most {MAX_RUNS:,} runs")
+    return axes
+
+
+def _listed(texts: Sequence[str]) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts
+
+
+def points(axes: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    """Its own file has keys and no values, so `forget` in a run leaves nothing here."""
+
+    path: Path
+
+    @property
+    def _plan(self) -> Path:
+        return RunFolder(self.path).sweep_plan
+
+    def exists(self) -> bool:
+        return self._plan.is_file()
+
+    def _run(self, number: int, count: int) -> str:
+        return f"run_{number:0{len(str(count - 1))}}"
+
+    def create(self, keys: Sequence[str], configs: Sequence[Config], forgotten: Forgotten) -> None:
+        self.path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path.resolve()) as staged:
+            for number, config in enumerate(configs):
+                run = RunFolder(staged / self._run(number, len(configs)))
+                run.path.mkdir(parents=True)
+                run.write_forgotten(forgotten)
+                save_config(run, config)
+            plan = {"keys": list(keys), "runs": len(configs), "working_folder": str(Path.cwd())}
+            write_json(staged / self._plan.name, plan)
+
+    def read(self) -> tuple[list[str], list[RunFolder], Path]:
+        """The grid's keys, the runs, and the folder that their relative paths start from."""
+        plan = read_json(self._plan, keys=list, runs=int, working_folder=str)
+        keys, count = [str(key) for key in plan["keys"]], min(plan["runs"], MAX_RUNS)
+        began_in = Path(plan["working_folder"])
+        runs = [RunFolder(self.path / self._run(number, count)) for number in range(count)]
+        for run in runs:
+            run.require_run()
+            finish_deletion(run)
+        return keys, runs, began_in if began_in.is_dir() else Path.cwd()
+
+    def present_runs(self) -> list[RunFolder]:
+        """Return the runs that are in the folder, whether or not the grid made them."""
+        inside = map(RunFolder, sorted(self.path.glob("*/")))
+        # An export may have a config too, but it has a model and no summary.
+        runs = [
+            run
+            for run in inside
+            if run.private.exists()
+            or run.summary.exists()
+            or (run.config.exists() and not run.model.exists())
+        ]
+        if not runs:
+            raise UserError(f"{self.path} is a sweep without its run_ folders")
+        return runs
+
+    def require_same(self, configs: Sequence[Config]) -> None:
+        runs = self.read()[1]
+        stored = [read_config(run) for run in runs]
+        if len(runs) == len(configs):
+            forgotten = [run.read_forgotten() for run in runs]
+            configs, stored = (list(map(unnamed, side, forgotten)) for side in (configs, stored))
+        ours, theirs = (
+            [each.model_dump(exclude=MAY_CHANGE) for each in side] for side in (configs, stored)
+        )
+        if ours != theirs:
+            raise UserError(
+                f"{self.path} holds another sweep: choose a new folder, or give that one as "
+                "the config to continue it"
+            )

@@ -1,0 +1,65 @@
+"""The device, its memory, and the CPU's threads."""
+
+import functools
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+
+import torch
+
+from trl_unlearn.configs.agents import SpeedSection
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.version import VERSION
+
+# Each look-up searches the import path.
+_version = functools.cache(metadata.version)
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(
+            f"device: there is no {name}; torch finds {torch.cuda.device_count()} CUDA devices"
+        )
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise UserError("device: torch finds no mps device")
+    return device
+
+
+def uses_graphs(speed: SpeedSection, device: torch.device) -> bool:
+    """Elsewhere the key is ignored, so that a run from a GPU goes on, and forgets, on a CPU."""
+    return speed.graphs and device.type == "cuda"
+
+
+def require_memory(needed: int, device: torch.device, what: str) -> None:
+    """Pages are taken as they are filled, so without this a run would die hours in."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    if needed > total:
+        raise UserError(
+            f"{what} needs {needed / 1e9:,.1f} GB, and {device} has {total / 1e9:,.1f} GB"
+        )
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count or previous)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
+
+
+def library_versions(*more: str) -> dict[str, str]:
+    libraries = ("torch", "tensordict", "gymnasium", "numpy", *more)
+    own = {"trl_unlearn": VERSION, "python": platform.python_version()}
+    return own | {name: _version(name) for name in libraries}

@@ -1,0 +1,127 @@
+"""When an agent learns, and from which rows: in bursts of updates, or by planning afresh."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from trl_unlearn.core.errors import RunError
+from trl_unlearn.core.interfaces import Learner, Planner, Rows, Weights
+from trl_unlearn.ops.schedules import has_grown, next_multiple
+from trl_unlearn.rollout.averages import Averages
+from trl_unlearn.training.guard import Guard
+from trl_unlearn.training.source_sampler import SourceSampler
+
+# A plan reads every row, so plans come further apart as the rows grow.
+REPLAN_GROWTH = 1.05
+
+
+@dataclass(frozen=True)
+class DataSources:
+    """What there is to learn from. `names` are the members', for messages."""
+
+    names: Sequence[str]
+    target: Rows
+    samplers: Sequence[SourceSampler] = ()
+    guard: Guard | None = None
+
+    def review(self, learner: Learner | Planner, before: int, now: int, averages: Averages) -> None:
+        """What the steps since `before` say of the sources, before they are learned from."""
+        for sampler in self.samplers:
+            sampler.align(self.target, before, now, averages)
+        if self.guard:
+            self.guard.reweigh(learner, self.target, before, now, averages)
+
+
+class UpdatePhase(Protocol):
+    @property
+    def learner(self) -> Weights: ...
+
+    @property
+    def data_sources(self) -> DataSources: ...
+
+    @property
+    def every(self) -> int: ...
+
+    def learn(self, step: int, averages: Averages) -> None:
+        """It is called at each multiple of `every`."""
+
+
+@dataclass(frozen=True)
+class TrainFrequency:
+    """The first three are in environment steps. A burst is sampled in passes, to bound memory."""
+
+    warmup: int
+    train_every: int
+    target_every: int
+    updates: int
+    updates_per_pass: int
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class GradientSteps:
+    learner: Learner
+    data_sources: DataSources
+    frequency: TrainFrequency
+
+    @property
+    def every(self) -> int:
+        return self.frequency.train_every
+
+    def learn(self, step: int, averages: Averages) -> None:
+        frequency, before = self.frequency, step - self.every
+        if step <= frequency.warmup:
+            return
+        self.data_sources.review(
+            self.learner, before if before > frequency.warmup else 0, step, averages
+        )
+        # Weights change only in bursts, so a sync that fell due since the last can wait.
+        if next_multiple(before, frequency.target_every) <= step:
+            self.learner.sync_target_network()
+        for done in range(0, frequency.updates, frequency.updates_per_pass):
+            self._update(min(frequency.updates_per_pass, frequency.updates - done), step, averages)
+
+    def _update(self, updates: int, step: int, averages: Averages) -> None:
+        data_sources, rows = self.data_sources, updates * self.frequency.batch_size
+        sources = [sampler.sample(rows, averages) for sampler in data_sources.samplers]
+        measured = self.learner.update(data_sources.target.sample(rows), sources, updates)
+        # One transfer from the device for the whole pass.
+        totals = torch.stack(list(measured.values())).cpu().numpy().sum(-1, dtype=float)
+        for tag, by_member in zip(measured, totals.tolist(), strict=True):
+            for member, total in enumerate(by_member):
+                if not np.isfinite(total):
+                    raise RunError(
+                        f"at step {step}, {tag} of {data_sources.names[member]} is not finite "
+                        f"({total}); a lower lr or smaller rewards may help"
+                    )
+                averages.add(member, tag, total, updates)
+
+
+@dataclass(frozen=True)
+class Replanning:
+    """A plan also falls due at the `last` multiple of `every`, so that it ships."""
+
+    learner: Planner
+    data_sources: DataSources
+    every: int
+    last: int
+
+    def _is_due(self, step: int) -> bool:
+        return step == self.last or has_grown(step - self.every, step, REPLAN_GROWTH)
+
+    def learn(self, step: int, averages: Averages) -> None:
+        if not self._is_due(step):
+            return
+        data_sources = self.data_sources
+        before = next(filter(self._is_due, range(step - self.every, 0, -self.every)), 0)
+        data_sources.review(self.learner, before, step, averages)
+        sources = [sampler.held(averages) for sampler in data_sources.samplers]
+        for member in range(len(data_sources.names)):
+            own = [by_member[member] for by_member in sources]
+            for tag, value in self.learner.plan(
+                member, data_sources.target.held(member), own
+            ).items():
+                averages.add(member, tag, value)

@@ -1,0 +1,1 @@
+"""The deletion workflow, for any method: from a request to its receipt."""

@@ -1,0 +1,104 @@
+"""One run's deletion: whom it is about, what it costs, and which method carries it out."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.configs.loading import Config
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.spellings import listed
+from trl_unlearn.methods.base import Erasure
+from trl_unlearn.store import lineage, receipts
+from trl_unlearn.store.descendants import descendants
+from trl_unlearn.store.export_records import exports_to_recall
+from trl_unlearn.store.opening import require_as_checkpointed, seed_folders
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.runner import machine_for
+from trl_unlearn.unlearning.by_method import Forgettable, Unlearning
+from trl_unlearn.unlearning.filing import RequestDetails
+from trl_unlearn.unlearning.request import DeletionRequest
+from trl_unlearn.unlearning.retraining import Retraining
+from trl_unlearn.unlearning.subjects import resolve_request
+
+
+class Deletion:
+    """Plans a deletion from a run that the caller holds. Only `carry_out` changes the run.
+
+    `asked` are the request's people, `users` those of them who are not yet forgotten, and
+    `unknown` those whom the run has never met. `price` says what retraining costs, if it is needed.
+    """
+
+    def __init__(
+        self, folder: RunFolder, config: Config, request: DeletionRequest, cleanup: ExitStack
+    ) -> None:
+        request.user_objects.require_named_in(config)
+        # A damaged record is met before any work.
+        descendants(folder)
+        exports_to_recall(folder)
+        receipts.all_exact(folder)
+        self._folder, self._request = folder, request
+        runs, forgotten = seed_folders(folder, config), folder.read_forgotten()
+        self._runs = runs
+        self.asked, erased = request.asked, None
+        if isinstance(config, BayesConfig):
+            from trl_unlearn.methods.bayes.request import read_request
+
+            device = machine_for(config, cleanup, request.device)
+            erased = read_request(config, runs[0], device, self.asked, request.erasure)
+            self.asked = erased.users
+        elif request.erasure != Erasure():
+            raise UserError("rows, method and lambda are for Bayesian runs; others take --retrain")
+        by_row = request.by_row if request.asked else None
+        self._subjects = resolve_request(folder, config, self.asked, by_row, request.exact_spelling)
+        self.users = frozenset(user for user in self.asked if user not in forgotten)
+        self._is_renewed = request.retrain and bool(lineage.outdated_by(folder))
+
+        self._method: Unlearning | Retraining | None = None
+        self.price, self.unknown = "", frozenset[str]()
+        if not self.users and not self._is_renewed:
+            configs: Sequence[Config] = config.for_each_seed()
+            for each, own in zip(configs, runs, strict=True):
+                require_as_checkpointed(own, each)
+            return
+        if isinstance(config, Forgettable) and not self._is_renewed:
+            self._method = Unlearning(folder, config, request, cleanup, erased)
+        else:
+            self._method = Retraining(folder, config, request)
+            self.price = self._method.cost()
+        self.unknown = self.users - set(config.exclude_users) - self._method.knows(self.users)
+
+    def carry_out(self, outside: Sequence[str] = ()) -> dict[str, Any]:
+        """Forget the people whom the run knows, and return the operator's copy of the receipt.
+
+        `outside` is what else the receipt lists as not reached.
+        """
+        folder, subjects, users = self._folder, self._subjects, self.users - self.unknown
+        counts = {"forgotten": len(users), "already_forgotten": len(self.asked - self.users)}
+        if self._method is None or not (users or self._is_renewed):
+            hashes = folder.read_forgotten().hashes_of(self.asked)
+            return receipts.earlier_receipt(folder, hashes) | counts
+        details = RequestDetails(
+            self._request.reference,
+            len(users),
+            subjects.meaning,
+            subjects.records,
+            [*subjects.unreached, *_inner_runs(folder, self._runs), *outside],
+        )
+        receipt = self._method.without(users, details)
+        return receipt | counts | {"was_out_of_date": self._is_renewed}
+
+
+def _inner_runs(folder: RunFolder, seeds: Sequence[RunFolder]) -> list[str]:
+    """Name the other runs that were trained or copied into this one's folder."""
+    inner = (RunFolder(path.parent) for path in sorted(folder.path.rglob("config.yaml")))
+    return [
+        f"{run.path.relative_to(folder.path)}, another run inside this folder: forget there too"
+        for run in inner
+        if run not in (folder, *seeds) and run.private.is_dir()
+    ]
+
+
+def require_known(place: object, unknown: frozenset[str]) -> None:
+    if unknown:
+        raise UserError(f"{place} has no {listed(unknown)}; nothing has changed")

@@ -1,0 +1,114 @@
+"""Writes a stored run again as one step, for the commands that change what it has learned from."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.people import Forgotten, all_but
+from trl_unlearn.data.stored import load_log
+from trl_unlearn.methods.base import Revised
+from trl_unlearn.store.mentions import unnamed, without_emptied_batches
+from trl_unlearn.store.opening import open_run, parent_run, seed_folders, summarise_seeds
+from trl_unlearn.store.run_configs import save_config
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.store.transaction import Transaction, require_no_links
+from trl_unlearn.training.runner import Runner, machine_for
+
+
+@contextmanager
+def locked_run(
+    run: str | os.PathLike[str], command: str
+) -> Iterator[tuple[RunFolder, Config, ExitStack]]:
+    """Locks the run and its seeds. A failure says what state it leaves them in."""
+    folder, _ = open_run(run)
+    folder.require_no_export()
+    if parent := parent_run(folder):
+        raise UserError(
+            f"{folder.path} is one seed of {parent.path}: {command} there, in all of them"
+        )
+    with ExitStack() as cleanup:
+        try:
+            cleanup.enter_context(folder.locked())
+            Transaction(folder).settle()
+            _, config = open_run(folder.path)  # Again, now that no one else can change it.
+            require_no_links(folder, runs := seed_folders(folder, config))
+            for own in runs if config.seeds else ():
+                if folder.summary.exists() and not own.config.exists():
+                    raise UserError(
+                        f"{own.path} is missing: move it back, or `resume` trains it again"
+                    )
+                cleanup.enter_context(own.locked())
+            yield folder, config, cleanup
+        except BaseException as error:
+            if Transaction(folder).is_committed:
+                outcome = f"the next command on {folder.path} finishes the change"
+            else:
+                outcome = f"nothing in {folder.path} has changed: run `{command}` again"
+            if isinstance(error, OSError | RunError):
+                raise RunError(f"{error}; {outcome}") from error
+            if not isinstance(error, UserError):
+                error.add_note(outcome)
+            raise
+
+
+@contextmanager
+def rewriting_without(
+    folder: RunFolder, config: Config, forgotten: Forgotten, kept: Collection[Path] = ()
+) -> Iterator[RunFolder]:
+    """As `rewriting`, with all that names a `forgotten` person taken out of the config."""
+    log = seed_folders(folder, config)[0].log
+    if isinstance(config, LoggedConfig) and config.data.added and log.exists():
+        config = without_emptied_batches(config, load_log(log).only(all_but((), forgotten)))
+    with rewriting(folder, unnamed(config, forgotten), forgotten, kept) as staged:
+        yield staged
+
+
+@contextmanager
+def rewriting(
+    folder: RunFolder, config: Config, forgotten: Forgotten, kept: Collection[Path] = ()
+) -> Iterator[RunFolder]:
+    """Yields a folder with `config`, whose files then replace all of the run's but those `kept`."""
+    transaction = Transaction(folder)
+    staged, configs = transaction.staged, list[Config](config.for_each_seed())
+    try:
+        transaction.begin()
+        each_seeds = dict(zip(seed_folders(staged, config), configs, strict=True))
+        for own, own_config in ({staged: config} | each_seeds).items():
+            own.path.mkdir(exist_ok=True)
+            save_config(own, own_config)
+            own.write_forgotten(forgotten)
+        yield staged
+        summarise_seeds(staged, config)
+        transaction.commit([folder, *seed_folders(folder, config)], kept)
+    finally:
+        if not transaction.is_committed:
+            transaction.discard()
+    transaction.finish()
+
+
+def train_through(runner: Runner, folders: Sequence[RunFolder], step: int, progress: bool) -> None:
+    """With no checkpoint on the way, since a rewrite that is stopped is thrown away."""
+    runner.schedule = dataclasses.replace(
+        runner.schedule, checkpoint_every=0, checkpoint_seconds=math.inf
+    )
+    if not runner.train(folders, None, progress, until=step):
+        raise RunError("it was interrupted")
+
+
+def write_revised(
+    staged: RunFolder, revised: Sequence[Revised], device: str | None, progress: bool
+) -> None:
+    """Speed is not logged: most of the work is skipped, and how much could tell of a person."""
+    _, config = open_run(staged.path)
+    configs: Sequence[Config] = config.for_each_seed()
+    for own, own_config, each in zip(seed_folders(staged, config), configs, revised, strict=True):
+        with ExitStack() as cleanup:
+            runner = Runner([own_config], each.setup, machine_for(own_config, cleanup, device))
+            runner.schedule = dataclasses.replace(runner.schedule, is_timed=False)
+            train_through(runner, [own], each.step, progress)

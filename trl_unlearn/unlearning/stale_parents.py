@@ -1,0 +1,126 @@
+"""Which of its parents a run reads afresh when it is trained again, and what it may then claim."""
+
+import logging
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.configs.loading import Config
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.people import Forgotten
+from trl_unlearn.store import lineage
+from trl_unlearn.store.opening import open_run, read_model
+from trl_unlearn.store.parents import BACKBONE, parents_named
+from trl_unlearn.store.receipts import all_exact
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.unlearning import subjects
+
+logger = logging.getLogger(__name__)
+
+IN_THE_BACKBONE = f"{BACKBONE} learned from people, and is not known to be rid of these."
+OTHER_SPELLING = (
+    "The run has an id that differs only in spelling from one that its parent forgot: forget that "
+    "one here too."
+)
+
+
+class StaleParents:
+    """`renewed` are the parents that have forgotten someone, by key. `known` are places to look."""
+
+    def __init__(self, folder: RunFolder, config: Config, known: Sequence[RunFolder]) -> None:
+        self._folder, self._config = folder, config
+        named = {*parents_named(config), BACKBONE}
+        given = {link.key: link.given for link in lineage.built_from(folder)}
+        # Only `mentor.run` may be edited: to follow a run that has moved, or to take another.
+        edited = {
+            link.key: lineage.Parent(link, run)
+            for link, run in lineage.trace_runs(config)
+            if given.get(link.key, link.given) != link.given
+        }
+        known = [*known, *(run for _, run in edited.values() if run)]
+        outdated = {link.key for link in lineage.outdated_by(folder, known)}
+        self.parents = [
+            edited.get(each.link.key, each)
+            for each in lineage.find_parents(folder, known)
+            if each.link.key in named
+        ]
+        self.renewed = {link.key: run for link, run in self.parents if run and link.key in outdated}
+        for link, run in self.parents:
+            if run is None and link.revision:
+                logger.warning("%s, its %s, is not found, so is not checked", link.given, link.key)
+        for key, run in self.renewed.items():
+            if lineage.outdated_by(run, known):
+                raise UserError(f"{run.path}, its {key}, is out of date too: rebuild that first")
+        if BACKBONE in self.renewed and isinstance(config, BayesConfig):
+            raise UserError(
+                f"{folder.path} keeps what its old {BACKBONE} made of the texts, and not the "
+                f"texts: export {self.renewed[BACKBONE].path} again, train a new run on that and "
+                "on votes without these people, and delete this one"
+            )
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        return {link.key: link.inside(run).path for link, run in self.parents if run}
+
+    def forgotten(self) -> list[Forgotten]:
+        """List whom the renewed parents have forgotten, as far as those are this run's people."""
+        return [_forgotten_in(run, self._folder, self._config) for run in self.renewed.values()]
+
+    def as_of_now(self) -> list[lineage.Parent]:
+        """Bring the links to the renewed parents up to date."""
+        return [
+            lineage.Parent(_renewed(link, run) if run and link.key in self.renewed else link, run)
+            for link, run in self.parents
+        ]
+
+    def doubt(self, users: frozenset[str], inherited: frozenset[str], has_start: bool) -> str:
+        """Why it is not exact. `inherited` are hashes, and `has_start` is of one with people."""
+        folder, config = self._folder, self._config
+        for key, run in self.renewed.items():
+            if not all_exact(run):
+                return f"A deletion in its {key} was approximate."
+        for theirs in self.forgotten():
+            if theirs.hashes and subjects.holds_another_spelling(
+                folder, config, theirs.adding(users)
+            ):
+                return OTHER_SPELLING
+        lender = next((run for link, run in self.parents if link.key == "transfer.start"), None)
+        is_exact = lender and all_exact(lender)
+        theirs = _forgotten_in(lender, folder, config) if lender and is_exact else Forgotten()
+        if has_start and not _covers(theirs, users, inherited):
+            return "transfer.start learned from people, and is not known to be rid of these."
+        if BACKBONE in self.renewed:
+            theirs = _forgotten_in(self.renewed[BACKBONE], folder, config)
+            return "" if _covers(theirs, users) else IN_THE_BACKBONE
+        return backbone_doubt(folder, config, users)
+
+
+def backbone_doubt(folder: RunFolder, config: Config, users: Collection[str]) -> str:
+    """Say why a deletion is not exact in a run that keeps its backbone, if it is not."""
+    if not (backbone := lineage.backbone_of(folder, config)):
+        return ""
+    link, run = backbone
+    # Without a stored link, the export in that place may not be the one that it trained on.
+    is_current = link in lineage.built_from(folder) and lineage.is_current(backbone)
+    if run and is_current and all_exact(run) and _covers(_forgotten_in(run, folder, config), users):
+        return ""
+    return IN_THE_BACKBONE
+
+
+def _forgotten_in(parent: RunFolder, child: RunFolder, config: Config) -> Forgotten:
+    """Read whom a parent has forgotten. A row's number means nothing to another run."""
+    if subjects.is_numbered(child, config) or subjects.is_numbered(*open_run(parent.path)):
+        return Forgotten()
+    return parent.read_forgotten()
+
+
+def _covers(theirs: Forgotten, users: Collection[str], hashes: Collection[str] = ()) -> bool:
+    return all(user in theirs for user in users) and theirs.hashes.issuperset(hashes)
+
+
+def _renewed(link: lineage.Link, run: RunFolder) -> lineage.Link:
+    update: dict[str, object] = {"revision": lineage.revision_of(run)}
+    if link.key == BACKBONE:
+        own, config = open_run(link.inside(run).path)
+        update["privacy"] = lineage.privacy_of(own, config, read_model(own, tensors=False))
+    return link.model_copy(update=update)

@@ -1,0 +1,218 @@
+"""Works out whom a request to forget is about, and refuses one that could hit the wrong person."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from trl_unlearn.configs.agents import ActingConfig
+from trl_unlearn.configs.bayes import BayesConfig
+from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.people import Forgotten, all_but, is_place_number
+from trl_unlearn.core.spellings import likeness, listed, other_spellings
+from trl_unlearn.data.ids import check_ids, require_none_passed_over
+from trl_unlearn.methods.rl.users import UNREADABLE, UserFile, holdings, visits
+from trl_unlearn.store.opening import open_run, seed_folders
+from trl_unlearn.store.run_folder import RunFolder
+
+MATCHED = (
+    "The run has no ids, so the rows erased are those that matched the file in the request. Any "
+    "other rows of the same people remain."
+)
+
+
+class Subjects(NamedTuple):
+    """The people of a request, with what their receipt has to say.
+
+    `meaning` says what a deletion by row is, and `unreached` what the request cannot reach. Neither
+    holds an id. `records` counts their rows and votes in the run's files and the episodes that they
+    played, in the seed that has most.
+    """
+
+    users: frozenset[str]
+    meaning: str | None
+    unreached: list[str]
+    records: int | None
+
+
+def resolve_request(
+    folder: RunFolder,
+    config: Config,
+    asked: frozenset[str],
+    by_row: bool | None,
+    exact_spelling: bool = False,
+) -> Subjects:
+    """Check a request against every file of the run. An id that is in none of them passes.
+
+    `by_row` is None if the people were found from a file of their rows. `exact_spelling` says that
+    ids which differ only in spelling belong to other people.
+    """
+    runs, configs = seed_folders(folder, config), list[Config](config.for_each_seed())
+    held = list(holdings(runs[0], configs[0], asked))
+    numbered = [each for each in held if not each.is_named and each.records]
+    if by_row is not None and asked:
+        _require_the_right_kind(folder, config, held, asked, by_row)
+    unreached = [_unreached(each) for each in held if not each.is_named and not each.records]
+    if by_row is False:
+        unreached += map(_unreached, numbered)
+
+    known = {user for each in held for user in each.records}.union(_roster(config))
+    if others := other_spellings(asked, known - {UNREADABLE}) + [UNREADABLE] * (
+        UNREADABLE in known
+    ):
+        if not exact_spelling:
+            raise _spelt_otherwise(folder, others)
+        unreached.append(
+            "Ids that differ from those in the request only in spelling were declared to be other "
+            "people's, and their records remain."
+        )
+    records = sum(each.records[user] for each in held for user in asked)
+    if isinstance(config, ActingConfig | NoisyConfig):
+        played = map(visits, runs, config.for_each_seed())
+        records += max(sum(each[user] for user in asked) for each in played)
+    meaning = None
+    if numbered and by_row is not False:
+        meaning = _meaning(held, numbered, asked) if by_row else MATCHED
+    return Subjects(asked, meaning, unreached, records)
+
+
+def _learns_from_a_file(config: Config) -> bool:
+    return isinstance(config, BayesConfig | LoggedConfig | RewardConfig) and bool(config.data.path)
+
+
+def _roster(config: Config) -> list[str]:
+    places = config.roster if isinstance(config, ActingConfig | NoisyConfig) else None
+    return list(filter(None, places or ()))
+
+
+def _require_the_right_kind(
+    folder: RunFolder, config: Config, held: Sequence[UserFile], asked: frozenset[str], by_row: bool
+) -> None:
+    """Refuse an id that would be taken for a row's number, and the reverse."""
+    numbered = [each for each in held if not each.is_named and each.records]
+    if by_row and not numbered:
+        raise UserError(
+            f"{folder.path} knows its people by id, and --by-row is for a run whose file had none: "
+            "leave it out; nothing has changed"
+        )
+    if by_row or not numbered:
+        return
+    # Beside a file with ids, an id that cannot be taken for a number is safe.
+    has_ids = not _learns_from_a_file(config) or any(each.is_named for each in held)
+    for each in numbered:
+        if has_ids and asked.isdisjoint(each.records):
+            continue
+        if each.is_named is None:
+            raise UserError(
+                f"{folder.path} did not record whether {each.key} had ids or had its {each.unit}s "
+                "numbered, so this could erase someone else. Put the file back where it was if it "
+                "had a column of ids, or give --by-row to erase what the run holds under that "
+                "number; nothing has changed"
+            )
+        remedy = "train again with data.user_column set"
+        if isinstance(config, BayesConfig):
+            remedy = f"give their rows alone with --rows, or {remedy}"
+        raise UserError(
+            f"{folder.path} has no ids from {each.key}, so --user would name {each.unit}s by their "
+            f"number, whoever they belong to. Give --by-row (by_row=True) if that is meant. To "
+            f"forget a person, {remedy}; nothing has changed"
+        )
+
+
+def _spelt_otherwise(folder: RunFolder, others: list[str]) -> UserError:
+    named = [listed(filter(None, others))] * any(others)
+    hashed = ["an id that it keeps only as a hash (see the training file)"] * (UNREADABLE in others)
+    return UserError(
+        f"{folder.path} has {' and '.join(named + hashed)}, which the request spells another way "
+        "and would pass over. Name each spelling in the run that is this person's, and give "
+        "--exact-spelling if the rest are other people; nothing has changed"
+    )
+
+
+def _unreached(file: UserFile) -> str:
+    has = "has no user ids" if file.is_named is False else "is not known to have user ids"
+    return f"The file given as {file.key} {has}, so any rows of theirs in it remain."
+
+
+def _meaning(held: Sequence[UserFile], numbered: Sequence[UserFile], asked: frozenset[str]) -> str:
+    key, _, is_named, unit = numbered[0]
+    counted = "by its `episode` column, or else counted from 0" if unit == "episode" else "from 0"
+    if is_named is None:
+        meaning = (
+            f"The run did not record whether the file given as {key} had ids. If it had, the "
+            f"people with the requested ids were erased. If not, the {unit}s with those numbers "
+            f"({counted}) were, and any other {unit}s of the same people remain."
+        )
+    else:
+        meaning = (
+            f"The file given as {key} has no ids, so {unit}s were erased by their place in it "
+            f"({counted}). The run cannot tell whose they were, and any other {unit}s of the same "
+            "people remain."
+        )
+    for each in held:
+        if each.is_named and not asked.isdisjoint(each.records):
+            meaning += f" Whoever had such a number as their id in {each.key} was erased too."
+    return meaning
+
+
+def people_in(folder: RunFolder, config: Config, users: frozenset[str]) -> set[str]:
+    """Return those of `users` who have come to this seed's run, or are yet to."""
+    held = holdings(folder, config, users)
+    known = {user for each in held for user in users.intersection(each.records)}
+    if not isinstance(config, ActingConfig | NoisyConfig) or isinstance(config, LoggedConfig):
+        return known
+    if config.roster is not None:
+        return known | users.intersection(config.roster)
+    if not folder.read_summary()["finished"]:
+        return known.union(filter(is_place_number, users))
+    return known | users.intersection(visits(folder, config))
+
+
+def _has_ids(folder: RunFolder, config: Config) -> bool | None:
+    if not _learns_from_a_file(config):
+        return True
+    return next(holdings(seed_folders(folder, config)[0], config, frozenset())).is_named
+
+
+def is_numbered(folder: RunFolder, config: Config) -> bool:
+    """Whether the run forgets by row, so that whom it has forgotten means nothing to another."""
+    return _has_ids(folder, config) is False
+
+
+def carried_over(folder: RunFolder) -> Forgotten:
+    """Return whom a run has forgotten, for a new run that is trained from its config."""
+    forgotten = folder.read_forgotten()
+    if not (forgotten.hashes and folder.model.exists()):
+        return forgotten
+    has_ids = _has_ids(*open_run(folder.path))
+    return replace(forgotten, are_rows=None if has_ids is None else not has_ids)
+
+
+def holds_another_spelling(folder: RunFolder, config: Config, forgotten: Forgotten) -> bool:
+    """Whether the run has an id that differs only in spelling from one of those `forgotten`."""
+    held = holdings(seed_folders(folder, config)[0], config, frozenset())
+    known = {user for each in held if each.is_named for user in each.records}
+    others = (user for user in known.union(_roster(config)) if user not in forgotten)
+    return any(map(forgotten.resembles, others))
+
+
+def user_column(config: Config) -> str | None:
+    """Return the column in which the run's own data has its ids."""
+    if isinstance(config, BayesConfig | LoggedConfig | RewardConfig):
+        return config.data.user_column
+    return None
+
+
+def check_roster(config: Config, forgotten: Forgotten) -> None:
+    """Check a new run's roster, or simulated people, against those whom it must keep out."""
+    if not isinstance(config, ActingConfig | NoisyConfig) or isinstance(config, LoggedConfig):
+        return
+    if config.roster is None:
+        places = set(filter(is_place_number, map(likeness, config.exclude_users)))
+        require_none_passed_over("the queue", places, all_but(config.exclude_users, Forgotten()))
+    else:
+        check_ids("roster", people := set(_roster(config)))
+        require_none_passed_over("roster", people, all_but(config.exclude_users, forgotten))
