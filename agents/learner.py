@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from trl_unlearn.agents.nn.networks import QNetwork, of_expert
+from trl_unlearn.agents.nn.networks import MemberQNetwork, of_expert
 from trl_unlearn.agents.nn.optimiser import MemberAdam
 from trl_unlearn.agents.targets import Minibatch, TargetNetwork
 from trl_unlearn.core.graphs import Graphed
@@ -46,7 +46,7 @@ class EachExpert:
 
 class QLearner:
     def __init__(
-        self, network: QNetwork, rule: UpdateRule, double: bool, graphs: bool = False
+        self, network: MemberQNetwork, rule: UpdateRule, double: bool, graphs: bool = False
     ) -> None:
         self._network, self._rule = network, rule
         self._slow = TargetNetwork(network, double)

@@ -12,7 +12,7 @@ from trl_unlearn.agents.mentor.gate import GatedPolicy
 from trl_unlearn.agents.nn.ensemble import MemberMlp, padded
 from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.agents.nn.manual_backward import Pass
-from trl_unlearn.agents.nn.networks import QNetwork
+from trl_unlearn.agents.nn.networks import MemberQNetwork
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import ASK, Array, Policy
 from trl_unlearn.core.spaces import Codecs, ObservationCodec
@@ -21,7 +21,7 @@ from trl_unlearn.core.spaces import Codecs, ObservationCodec
 class GreedyPolicy:
     """Every member at once, on encoded observations `[members, n, size]`."""
 
-    def __init__(self, network: QNetwork, device: torch.device) -> None:
+    def __init__(self, network: MemberQNetwork, device: torch.device) -> None:
         self.network, self._device = network, device
 
     def _q_values(self, rows: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class GreedyPolicy:
 class QuickPolicy(GreedyPolicy):
     """For one perceptron on plain numbers, on the CPU: it acts without making a tensor."""
 
-    def __init__(self, network: QNetwork, perceptron: MemberMlp) -> None:
+    def __init__(self, network: MemberQNetwork, perceptron: MemberMlp) -> None:
         super().__init__(network, torch.device("cpu"))
         self._ready = functools.cache(functools.partial(self._prepare, perceptron))
 
@@ -65,7 +65,7 @@ class QuickPolicy(GreedyPolicy):
         return actions
 
 
-def training_policy(network: QNetwork, codec: ObservationCodec) -> GreedyPolicy:
+def training_policy(network: MemberQNetwork, codec: ObservationCodec) -> GreedyPolicy:
     """It is not for two threads at once."""
     perceptron, device = network.experts[0].perceptron, network.trust.device
     is_plain = codec.is_numeric and all(leaf.scale == 1 for leaf in codec.leaves)
@@ -77,7 +77,7 @@ def training_policy(network: QNetwork, codec: ObservationCodec) -> GreedyPolicy:
 class AveragedPolicy(GreedyPolicy):
     """One agent, `[1, n, size]`, that acts on the mean of its members' Q."""
 
-    def __init__(self, network: QNetwork, members: int, device: torch.device) -> None:
+    def __init__(self, network: MemberQNetwork, members: int, device: torch.device) -> None:
         super().__init__(network, device)
         self._members = members
 

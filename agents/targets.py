@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trl_unlearn.agents.nn.ensemble import padded
-from trl_unlearn.agents.nn.networks import QNetwork
+from trl_unlearn.agents.nn.networks import MemberQNetwork
 from trl_unlearn.core.records import Batch
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.ops.bellman import double_q_value, td_target
@@ -27,7 +27,7 @@ class Minibatch(NamedTuple):
 
 
 class TargetNetwork:
-    def __init__(self, online: QNetwork, double: bool) -> None:
+    def __init__(self, online: MemberQNetwork, double: bool) -> None:
         self._online, self._double = online, double
         self._frozen = copy.deepcopy(online).requires_grad_(False)
 

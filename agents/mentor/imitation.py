@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trl_unlearn.agents.nn.ensemble import gradient_of
 from trl_unlearn.agents.nn.features import Standardised
-from trl_unlearn.agents.nn.networks import QNetwork
+from trl_unlearn.agents.nn.networks import MemberQNetwork
 from trl_unlearn.agents.nn.optimiser import MemberAdam
 from trl_unlearn.core.answers import Answers
 from trl_unlearn.core.interfaces import Array
@@ -35,7 +35,7 @@ class Imitator:
 
     def __init__(
         self,
-        network: QNetwork,
+        network: MemberQNetwork,
         answers: Sequence[Answers],
         generators: Sequence[np.random.Generator],
         practice: Practice,

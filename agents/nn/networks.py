@@ -62,7 +62,7 @@ class Expert(nn.Module):
         return q_values if correction is None else q_values + correction.forward(features)
 
 
-class QNetwork(nn.Module):
+class MemberQNetwork(nn.Module):
     """`forward` takes what `features` returns, so a burst expands its rows once.
 
     `trust` is each member's weight for each expert. It starts even over those with a source.
@@ -201,7 +201,7 @@ def build_q_network(
     standardised: bool = False,
     sources: int = 1,
     guarded: bool = False,
-) -> QNetwork:
+) -> MemberQNetwork:
     """One member for each seed, on the CPU, so that a seed starts alike on every device.
 
     With a correction, each source has an expert. A guard adds a last one, for the target alone.
@@ -228,4 +228,4 @@ def build_q_network(
     if guarded or not experts:
         experts.append(Expert(base(), None, dueling))
     features = Standardised(codec, len(seeds)) if standardised else Features(codec)
-    return QNetwork(features, experts, len(seeds))
+    return MemberQNetwork(features, experts, len(seeds))

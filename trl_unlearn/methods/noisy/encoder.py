@@ -6,7 +6,7 @@ from torch import nn
 
 from trl_unlearn.agents.mentor.prototypes import Prototypes, fit_prototypes
 from trl_unlearn.agents.nn.features import Features
-from trl_unlearn.agents.nn.networks import Expert, NetworkFactory, QNetwork, users_base
+from trl_unlearn.agents.nn.networks import Expert, MemberQNetwork, NetworkFactory, users_base
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoderSection
 from trl_unlearn.core.people import source_visit
@@ -36,7 +36,7 @@ def build_codes(
         return factory(shape, outputs).requires_grad_()
 
     base = users_base(trainable, codec, description["codes"], [seed])
-    network = QNetwork(Features(codec), [Expert(base, None, dueling=False)], 1).to(device)
+    network = MemberQNetwork(Features(codec), [Expert(base, None, dueling=False)], 1).to(device)
     logits = GreedyPolicy(network, device).q_values
     return SoftCodes(logits, description["codes"]), base.member_weights(0)
 

@@ -2,7 +2,7 @@
 
 from trl_unlearn.agents.dqn import DqnUpdate
 from trl_unlearn.agents.learner import EachExpert, QLearner, UpdateRule
-from trl_unlearn.agents.nn.networks import Expert, QNetwork
+from trl_unlearn.agents.nn.networks import Expert, MemberQNetwork
 from trl_unlearn.agents.rwt import RwtUpdate
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.spaces import Codecs
@@ -13,7 +13,9 @@ from trl_unlearn.training.update_schedule import TrainFrequency
 FLOATS_PER_PASS = 2**18
 
 
-def build_learner(config: DqnConfig, network: QNetwork, conservatism: float = 0.0) -> QLearner:
+def build_learner(
+    config: DqnConfig, network: MemberQNetwork, conservatism: float = 0.0
+) -> QLearner:
     dqn, correction = config.dqn, config.transfer.correction
 
     def rule(expert: Expert) -> UpdateRule:

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 import torch
 
-from trl_unlearn.agents.nn.networks import QNetwork
+from trl_unlearn.agents.nn.networks import MemberQNetwork
 from trl_unlearn.agents.policy import training_policy
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.errors import UserError
@@ -36,7 +36,7 @@ class Pretraining:
         self.description = {key: description[key] for key in ("spaces", "network")}
         self._user_objects, self._device = user_objects, device
 
-    def network(self, seeds: Sequence[int]) -> QNetwork:
+    def network(self, seeds: Sequence[int]) -> MemberQNetwork:
         return build_network(self.description | {"correction": None}, seeds, self._user_objects)
 
     def __call__(
@@ -113,12 +113,12 @@ class SharedStart:
         weights: State = self._state["weights"]
         return weights
 
-    def applied_to(self, network: QNetwork, members: int) -> Iterator[None]:
+    def applied_to(self, network: MemberQNetwork, members: int) -> Iterator[None]:
         weights = yield from self.weights()
         start_from(network, [weights] * members)
 
 
-def start_from(network: QNetwork, starts: Sequence[State]) -> None:
+def start_from(network: MemberQNetwork, starts: Sequence[State]) -> None:
     """A guard's last expert owes nothing to any source."""
     for expert in network.experts:
         if expert.correction is not None or len(network.experts) == 1:

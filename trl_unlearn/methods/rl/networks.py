@@ -6,7 +6,7 @@ import torch
 
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
 from trl_unlearn.agents.mentor.hedge import VotingPolicy
-from trl_unlearn.agents.nn.networks import CorrectionShape, QNetwork, build_q_network
+from trl_unlearn.agents.nn.networks import CorrectionShape, MemberQNetwork, build_q_network
 from trl_unlearn.agents.policy import AveragedPolicy, GreedyPolicy
 from trl_unlearn.configs.dqn import DqnConfig, NetworkSection
 from trl_unlearn.core.interfaces import Policy
@@ -49,7 +49,9 @@ def describe_model(config: DqnConfig, codecs: Codecs) -> State:
     return description
 
 
-def build_network(description: State, seeds: Sequence[int], user_objects: UserObjects) -> QNetwork:
+def build_network(
+    description: State, seeds: Sequence[int], user_objects: UserObjects
+) -> MemberQNetwork:
     network = NetworkSection.model_validate(description["network"])
     return build_q_network(
         Codecs.from_description(description["spaces"]),
