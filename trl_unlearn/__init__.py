@@ -16,7 +16,7 @@ from trl_unlearn.core.report import Report
 from trl_unlearn.core.version import VERSION
 
 if TYPE_CHECKING:
-    from trl_unlearn.agents.policy import Agent
+    from trl_unlearn.agents.agent import Agent
     from trl_unlearn.api.adding import add
     from trl_unlearn.api.auditing import audit
     from trl_unlearn.api.comparing.command import compare
@@ -57,7 +57,7 @@ __all__ = [
 
 # These import torch, which takes seconds, so they are loaded on first use.
 _LAZY = {
-    "Agent": ("agents.policy", "Agent"),
+    "Agent": ("agents.agent", "Agent"),
     "BayesModel": ("methods.bayes.model", "BayesModel"),
     "RewardModel": ("methods.reward.model", "RewardModel"),
     "add": ("api.adding", "add"),

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from trl_unlearn.agents.policy import Agent
+from trl_unlearn.agents.agent import Agent
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.stored import verify_folder

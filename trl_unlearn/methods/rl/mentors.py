@@ -12,7 +12,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from trl_unlearn.agents.policy import Agent
+from trl_unlearn.agents.agent import Agent
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.mentor import MentorSection
 from trl_unlearn.configs.noisy import NoisyConfig
