@@ -9,7 +9,7 @@ from trl_unlearn.agents.nn.networks import Expert
 from trl_unlearn.agents.nn.optimiser import MemberAdam
 from trl_unlearn.agents.targets import Minibatch
 from trl_unlearn.ops.bellman import action_value, on_action
-from trl_unlearn.ops.losses import LossKind, conservative_slope, regression
+from trl_unlearn.ops.losses import LossKind, conservative_gradient, regression
 
 
 class DqnUpdate:
@@ -26,30 +26,30 @@ class DqnUpdate:
         uses_target: bool = True,
     ) -> None:
         self._uses_target = uses_target
-        self._q, self._loss, self._conservatism = network.base_tracer(), loss, conservatism
+        self._q, self._loss, self._conservatism = network.base_vjp(), loss, conservatism
         self.optimisers = {"base": MemberAdam(network, lr, max_norm)}
 
     def __call__(self, target: Minibatch, sources: Sequence[Minibatch]) -> dict[str, Tensor]:
         rows = _pooled([target, *sources] if self._uses_target else sources)
-        q_values, pull_back = self._q(rows.features)
+        q_values, backward = self._q(rows.features)
         q_taken = action_value(q_values, rows.action)
-        loss, slope = regression(q_taken, rows.label, self._loss, rows.weight)
+        loss, slope = regression(q_taken, rows.td_target, self._loss, rows.weight)
         slope = on_action(slope, rows.action, q_values.shape[-1])
         if self._conservatism:
-            slope += conservative_slope(q_values, rows.action, self._conservatism)
-        gradient_norm = self.optimisers["base"].descend(pull_back(slope))
+            slope += conservative_gradient(q_values, rows.action, self._conservatism)
+        gradient_norm = self.optimisers["base"].step(backward(slope))
         return {"train/loss": loss, "train/gradient_norm": gradient_norm, "train/q_value": q_taken}
 
 
 def _pooled(parts: Sequence[Minibatch]) -> Minibatch:
     if len(parts) == 1:
         return parts[0]
-    features, action, label = (
+    features, action, td_target = (
         torch.cat([getattr(part, name) for part in parts], 1) for name in Minibatch._fields[:3]
     )
     if all(part.weight is None for part in parts):
-        return Minibatch(features, action, label)
+        return Minibatch(features, action, td_target)
     weights = [
-        torch.ones_like(part.label) if part.weight is None else part.weight for part in parts
+        torch.ones_like(part.td_target) if part.weight is None else part.weight for part in parts
     ]
-    return Minibatch(features, action, label, torch.cat(weights, 1))
+    return Minibatch(features, action, td_target, torch.cat(weights, 1))

@@ -70,7 +70,7 @@ class QLearner:
     def errors(self, rows: Batch) -> Array:
         (labelled,) = self._slow.minibatches(rows, 1)
         errors = [
-            action_value(expert(labelled.features), labelled.action) - labelled.label
+            action_value(expert(labelled.features), labelled.action) - labelled.td_target
             for expert in self._network.experts
         ]
         return torch.stack(errors, -1).cpu().numpy()

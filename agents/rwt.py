@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from trl_unlearn.agents.nn.manual_backward import tracer
+from trl_unlearn.agents.nn.manual_backward import make_vjp
 from trl_unlearn.agents.nn.networks import Expert
 from trl_unlearn.agents.nn.optimiser import MemberAdam
 from trl_unlearn.agents.targets import Minibatch
 from trl_unlearn.ops.bellman import action_value, on_action
-from trl_unlearn.ops.losses import LossKind, conservative_slope, regression
+from trl_unlearn.ops.losses import LossKind, conservative_gradient, regression
 
 
 class RwtUpdate:
@@ -30,7 +30,7 @@ class RwtUpdate:
         conservatism: float = 0.0,
     ) -> None:
         assert network.correction is not None
-        self._base_q, self._correction = network.base_tracer(), tracer(network.correction)
+        self._base_q, self._correction = network.base_vjp(), make_vjp(network.correction)
         self._shrinkage, self._loss, self._conservatism = shrinkage, loss, conservatism
         self.optimisers = {
             "base": MemberAdam(network.base, lr, max_norm),
@@ -41,26 +41,26 @@ class RwtUpdate:
         (source,) = sources
 
         # Stage 1: fit the base to the source rows, each weighted by its density ratio.
-        base_q, pull_back = self._base_q(source.features)
+        base_q, backward = self._base_q(source.features)
         base, actions = action_value(base_q, source.action), base_q.shape[-1]
-        base_loss, fit = regression(base, source.label, self._loss, source.weight)
+        base_loss, fit = regression(base, source.td_target, self._loss, source.weight)
         slope = on_action(fit, source.action, actions)
-        gradient_norm = self.optimisers["base"].descend(pull_back(slope))
+        gradient_norm = self.optimisers["base"].step(backward(slope))
 
         # Stage 2: fit the correction to what the base gets wrong on the target rows.
         base_q, _ = self._base_q(target.features)
         base = action_value(base_q, target.action)
-        outputs, pull_back = self._correction(target.features)
+        outputs, backward = self._correction(target.features)
         corrections = outputs.expand_as(base_q)
         correction = action_value(corrections, target.action)
-        correction_loss, fit = regression(correction, target.label - base, self._loss)
+        correction_loss, fit = regression(correction, target.td_target - base, self._loss)
         slope = on_action(fit, target.action, actions)
         # Every action is shrunk, so that where the target has not been, the base decides.
         if self._shrinkage:
             slope += corrections * (2 * self._shrinkage / (actions * base.shape[1]))
         if self._conservatism:
-            slope += conservative_slope(base_q + corrections, target.action, self._conservatism)
-        self.optimisers["correction"].descend(pull_back(slope.sum_to_size(outputs.shape)))
+            slope += conservative_gradient(base_q + corrections, target.action, self._conservatism)
+        self.optimisers["correction"].step(backward(slope.sum_to_size(outputs.shape)))
 
         return {
             "train/base_loss": base_loss,

@@ -22,7 +22,7 @@ class Minibatch(NamedTuple):
 
     features: Tensor
     action: Tensor
-    label: Tensor
+    td_target: Tensor
     weight: Tensor | None = None
 
 

@@ -108,7 +108,7 @@ class Classifiers:
             for logits in (by_choice, by_choice.detach() + log_ratio)
         )
         loss = (losses + log_ratio.square() * (self._prior / steps)).mean(-1)
-        self._optimiser.descend(gradient_of(loss, self._both))
+        self._optimiser.step(gradient_of(loss, self._both))
 
     @torch.no_grad()
     def __call__(self, rows: Batch) -> Tensor:

@@ -58,7 +58,7 @@ class Imitator:
         rows, actions, has_answers = self._sample(self._practice.batch_size)
         logits = self._network(self._network.features(rows))
         loss = -action_value(logits.log_softmax(-1), actions).mean(-1) * has_answers
-        self._optimiser.descend(gradient_of(loss, self._network))
+        self._optimiser.step(gradient_of(loss, self._network))
         return loss.detach()
 
     def _sample(self, count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,9 +11,9 @@ from torch import Tensor
 from trl_unlearn.agents.nn.ensemble import MemberMlp, MemberNetwork, gradient_of, padded
 
 # From a loss's slope at the outputs to its `joined` gradient.
-PullBack = Callable[[Tensor], Tensor]
+Backward = Callable[[Tensor], Tensor]
 # Gives the outputs and the way back. Both hold until it is called again.
-Tracer = Callable[[Tensor], tuple[Tensor, PullBack]]
+Vjp = Callable[[Tensor], tuple[Tensor, Backward]]
 
 _relu_backward = torch.ops.aten.threshold_backward.grad_input
 
@@ -63,25 +63,25 @@ class RoundTrip(Pass):
         return torch.cat(self._parts, 1)
 
 
-def tracer(network: MemberNetwork) -> Tracer:
+def make_vjp(network: MemberNetwork) -> Vjp:
     """Any network but a perceptron goes through autograd."""
     trips: dict[int, RoundTrip] = {}
 
-    def by_hand(features: Tensor) -> tuple[Tensor, PullBack]:
+    def by_hand(features: Tensor) -> tuple[Tensor, Backward]:
         inputs, rows = padded(features), features.shape[1]
         if (trip := trips.get(rows)) is None:
             assert isinstance(network, MemberMlp)
             trip = trips[rows] = RoundTrip(network, rows)
         return trip.forward(inputs), lambda slope: trip.backward(inputs, slope)
 
-    def by_autograd(features: Tensor) -> tuple[Tensor, PullBack]:
+    def by_autograd(features: Tensor) -> tuple[Tensor, Backward]:
         with torch.inference_mode(False), torch.enable_grad():
             outputs = network(features.clone())
 
-        def pull_back(slope: Tensor) -> Tensor:
+        def backward(slope: Tensor) -> Tensor:
             with torch.inference_mode(False):
                 return gradient_of(outputs, network, slope.clone())
 
-        return outputs.detach(), pull_back
+        return outputs.detach(), backward
 
     return by_hand if isinstance(network, MemberMlp) else by_autograd

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from trl_unlearn.agents.nn.ensemble import MemberCopies, MemberMlp, MemberNetwork
 from trl_unlearn.agents.nn.features import Features, Standardised
-from trl_unlearn.agents.nn.manual_backward import PullBack, Tracer, tracer
+from trl_unlearn.agents.nn.manual_backward import Backward, Vjp, make_vjp
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.modules import initialising
 from trl_unlearn.core.spaces import Codecs, ObservationCodec
-from trl_unlearn.ops.bellman import dueling_q, dueling_slope
+from trl_unlearn.ops.bellman import dueling_backward, dueling_q
 
 NetworkFactory = Callable[[tuple[int, ...], int], nn.Module]
 Built = TypeVar("Built")
@@ -41,12 +41,12 @@ class Expert(nn.Module):
         heads = self.base.forward(features)
         return dueling_q(heads) if self._dueling else heads
 
-    def base_tracer(self) -> Tracer:
-        trace = tracer(self.base)
+    def base_vjp(self) -> Vjp:
+        trace = make_vjp(self.base)
 
-        def through_heads(features: Tensor) -> tuple[Tensor, PullBack]:
-            heads, pull_back = trace(features)
-            return dueling_q(heads), lambda slope: pull_back(dueling_slope(slope))
+        def through_heads(features: Tensor) -> tuple[Tensor, Backward]:
+            heads, backward = trace(features)
+            return dueling_q(heads), lambda slope: backward(dueling_backward(slope))
 
         return through_heads if self._dueling else trace
 

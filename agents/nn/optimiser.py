@@ -30,7 +30,7 @@ class MemberAdam:
             parameter.data = self._weights[:, start : start + size].view(parameter.shape)
             start += aligned(size)
 
-    def descend(self, gradient: Tensor) -> Tensor:
+    def step(self, gradient: Tensor) -> Tensor:
         """Take one step, and overwrite the `joined` gradient. Returns its norms, `[members, 1]`."""
         norm: Tensor = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
         gradient.mul_(clipping_factor(norm, self._max_norm))

@@ -141,14 +141,14 @@ def test_the_written_gradients_are_autograds(monkeypatch, kind, correction):
     torch.manual_seed(0)
     network = build_q_network(CODECS, [0, 1], hidden=[7, 20], dueling=True, correction=correction)
     (expert,), found = network.experts, []
-    monkeypatch.setattr(MemberAdam, "descend", lambda _, gradient: found.append(gradient))
+    monkeypatch.setattr(MemberAdam, "step", lambda _, gradient: found.append(gradient))
     rows = random_batch(ROWS)
     rows = Minibatch(rows.observation, rows.action, rows.reward, torch.rand(2, ROWS))
     settings = {"lr": LR, "max_norm": MAX_NORM, "loss": kind, "conservatism": 0.7}
 
     def misfit(q_values, weight):
         taken = q_values.gather(-1, rows.action[..., None])[..., 0]
-        loss = getattr(functional, f"{kind}_loss")(taken, rows.label, reduction="none")
+        loss = getattr(functional, f"{kind}_loss")(taken, rows.td_target, reduction="none")
         return (loss * weight).mean(-1)
 
     def overrated():
@@ -179,7 +179,7 @@ def idle_adam(updates, resumed_at=None):
         if done == resumed_at:
             state, adam = adam.member_state(0), MemberAdam(expert, LR, MAX_NORM)
             adam.load_member_state(0, state)
-        adam.descend(gradient * (done == 0))
+        adam.step(gradient * (done == 0))
     return adam.member_state(0), expert.state_dict()
 
 

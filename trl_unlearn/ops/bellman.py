@@ -45,7 +45,7 @@ def dueling_q(heads: Tensor) -> Tensor:
     return value + advantage - advantage.mean(-1, keepdim=True)
 
 
-def dueling_slope(slope: Tensor) -> Tensor:
+def dueling_backward(slope: Tensor) -> Tensor:
     """The way back through `dueling_q`."""
     total = slope.sum(-1, keepdim=True)
     return torch.cat([total, slope - total / slope.shape[-1]], -1)

@@ -33,7 +33,7 @@ def regression(
     return losses.mul_(weight), slope.mul_(weight * share)
 
 
-def conservative_slope(q_values: Tensor, action: Tensor, strength: float) -> Tensor:
+def conservative_gradient(q_values: Tensor, action: Tensor, strength: float) -> Tensor:
     """Of how far a soft maximum of Q stands above the logged action's (Kumar et al., 2020)."""
     logged = on_action(torch.ones_like(q_values[..., 0]), action, q_values.shape[-1])
     return (q_values.softmax(-1) - logged) * (strength / action.shape[-1])

@@ -16,7 +16,7 @@ from trl_unlearn.core.state import load_state, save_state
 from trl_unlearn.methods.sharded import shard_trainer
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
 from trl_unlearn.ops.auditing import own_rank, rank_margin
-from trl_unlearn.ops.losses import conservative_slope
+from trl_unlearn.ops.losses import conservative_gradient
 
 KINDS = ["sharded", "transfer", "logged"]
 CROWD = [f"p{number}" for number in range(60)]
@@ -74,9 +74,9 @@ def test_one_shard_is_rewound_and_the_receipt_counts_its_updates(
     train, tmp_path, monkeypatch, kind
 ):
     run = train(settings_of(kind, tmp_path, CROWD))
-    descend, calls, costs = MemberAdam.descend, [], []
+    step, calls, costs = MemberAdam.step, [], []
     monkeypatch.setattr(
-        MemberAdam, "descend", lambda own, loss: calls.append(len(loss)) or descend(own, loss)
+        MemberAdam, "step", lambda own, loss: calls.append(len(loss)) or step(own, loss)
     )
     for user in ("p0", "p25", "p33", "p40"):
         before, calls[:] = shards_of(run), []
@@ -133,7 +133,7 @@ def test_the_penalty_on_paper():
     q = torch.tensor([[[0.0, 0.0], [1.0, 0.0]]])
     first = np.e / (1 + np.e)
     expected = np.array([[[-0.5, 0.5], [first, -first]]]) * 3 / 2
-    assert conservative_slope(q, torch.tensor([[0, 1]]), 3).numpy() == pytest.approx(expected)
+    assert conservative_gradient(q, torch.tensor([[0, 1]]), 3).numpy() == pytest.approx(expected)
 
 
 def test_keeping_the_best_weights_is_refused(train):
