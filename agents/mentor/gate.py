@@ -6,7 +6,7 @@ import numpy as np
 
 from trl_unlearn.agents.mentor.neighbours import Neighbours
 from trl_unlearn.core.answers import Answers
-from trl_unlearn.core.interfaces import ASK, Array, Policy
+from trl_unlearn.core.interfaces import ASK, ActionValues, Array, Policy
 from trl_unlearn.core.state import State, as_arrays, as_tensors
 from trl_unlearn.ops.asking import Rates
 from trl_unlearn.ops.schedules import has_grown
@@ -70,6 +70,12 @@ class GatedPolicy:
                 allowed = (each for each in others if each != action and gate.allows(seen, each))
                 actions[member, at] = next(allowed, ASK)
         return actions
+
+
+def action_values(policy: Policy) -> ActionValues | None:
+    """Return the policy under any gate, if it has action values."""
+    inner = policy.policy if isinstance(policy, GatedPolicy) else policy
+    return inner if isinstance(inner, ActionValues) else None
 
 
 class GateKeeper:

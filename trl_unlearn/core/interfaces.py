@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,14 @@ class Policy(Protocol):
 
     def act(self, observations: Array, step: int = 0) -> Array:
         """Encoded observations `[members, n, size]` to action indices `[members, n]`."""
+
+
+@runtime_checkable
+class ActionValues(Protocol):
+    """What a policy has besides `act`, if it chooses among discrete actions by their values."""
+
+    def q_values(self, observations: Array, step: int = 0) -> Array:
+        """Return each action's value, `[members, n, actions]`."""
 
 
 class Weights(Stateful, Protocol):

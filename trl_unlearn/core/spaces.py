@@ -54,6 +54,19 @@ def describe(space: spaces.Space[Any]) -> Description:
     )
 
 
+def layout(description: Any) -> Any:
+    """Return a description without its Boxes' bounds and dtypes, for comparing it with another.
+
+    A source's may differ from its target's, and older runs did not store them.
+    """
+    if isinstance(description, list):
+        return [layout(each) for each in description]
+    if not isinstance(description, dict):
+        return description
+    ignored = ("low", "high", "dtype") if description.get("type") == "Box" else ()
+    return {key: layout(value) for key, value in description.items() if key not in ignored}
+
+
 @dataclass(frozen=True, eq=False)
 class Leaf:
     """One array inside an observation: numbers, or categories if it has `counts`."""
