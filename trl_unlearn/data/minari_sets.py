@@ -99,7 +99,9 @@ def _codecs(path: Path, storage: Any) -> Codecs:
         observed = spaces.Dict(parts)
     try:
         described = {"observations": describe(observed), "actions": describe(storage.action_space)}
-        return Codecs.from_description(described)
+        codecs = Codecs.from_description(described)
+        _ = codecs.actions.count  # Refuses continuous actions, which a table of steps cannot hold.
+        return codecs
     except UserError as error:
         # What follows is advice on wrapping an environment.
         raise UserError(f"{path}: {str(error).partition(';')[0]}") from error

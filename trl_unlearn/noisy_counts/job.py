@@ -12,6 +12,7 @@ import torch
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Metrics
+from trl_unlearn.core.spaces import layout
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.noisy_counts.codes import TablePolicy
 from trl_unlearn.noisy_counts.ucb import NoisyUcb
@@ -96,7 +97,7 @@ class NoisyJob:
         }
 
     def load_member_state(self, member: int, state: State) -> None:
-        if state["spaces"] != self._description["spaces"]:
+        if layout(state["spaces"]) != layout(self._description["spaces"]):
             raise UserError("the environment's spaces are not those that the run began with")
         copy_into(self.members[member].encoder, state["encoder"])
         self.members[member].learner.load_state(state)
