@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from common import config_of
 
 from trl_unlearn.bayes.unlearning import Unlearner
-from trl_unlearn.configs.loading import load_config
+from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.table import Table, plain_table, sample_of
 from trl_unlearn.methods.bayes.data import RowReader
 from trl_unlearn.methods.bayes.specs import plan
@@ -63,7 +64,7 @@ class Case:
 
 
 def _case(erased_rows, config, *overrides, change=lambda table: table):
-    settings = load_config(config, *overrides)
+    settings = config_of(BayesConfig, config, *overrides)
     source = RowReader(settings, CPU, None)
     table = source.ready(change(source.split("train")))
     return Case(plan(settings, UserObjects(), CPU), table, erased_rows)
@@ -89,7 +90,10 @@ def case(name, data, posterior="full"):
         "data.user_column": "annotator_id",
         "reward.backbone": "sentence-transformers/all-MiniLM-L6-v2",
     }
-    make = functools.partial(functools.partial, _case)
+
+    def make(*arguments, **options):
+        return functools.partial(_case, *arguments, **options)
+
     cases = {
         "moons": make(20, "bayes_gp", PAPER_MOONS),
         "banknote": make(412, "bayes_logistic", notes, PAPER_BANKNOTE),

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 from bayes_cases import BANKNOTE, CPU, FLIGHTS, KINDS, SEEDS, Case, case
-from common import measured_command, print_table, timed
+from common import config_of, measured_command, print_table, timed
 
 import trl_unlearn
+from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import load_config, to_yaml
 from trl_unlearn.data.features import ColumnLayout, read_features
 from trl_unlearn.methods.bayes.specs import plan
@@ -76,15 +77,11 @@ def flights(data, folder):
     full, run, refit = folder / "full", folder / "run", folder / "refit"
     _, train_seconds, train_peak = measured_command("train", folder / "flights.yaml", "--out", full)
     table = read_features(data / FLIGHTS, ColumnLayout("arr_delay"))
-    erasing, features = (
-        Case(None, table, len(table) // 20),
-        np.stack(list(table.columns.values()), 1),
-    )
+    features = np.stack(list(table.columns.values()), 1)
+    unlearner = plan(config_of(BayesConfig, config), UserObjects(), CPU)
+    erasing = Case(unlearner, table, len(table) // 20)
 
-    unlearner, (erased, remaining) = (
-        plan(load_config(config), UserObjects(), CPU),
-        erasing.split("random", SEEDS[0]),
-    )
+    erased, remaining = erasing.split("random", SEEDS[0])
     seconds = timed(unlearner.without, unlearner.train(table), erased, remaining)[1]
     print(
         f"In memory: {seconds:.2f} s, and {timed(unlearner.train, remaining)[1]:.1f} s to refit.\n"

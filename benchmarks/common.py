@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 from scipy import stats
@@ -17,6 +19,16 @@ from trl_unlearn.core.files import write_text
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "runs" / "benchmarks"
+Schema = TypeVar("Schema")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+
+def config_of(schema: type[Schema], *layers) -> Schema:
+    """Load a config that must be a `schema`, so that mypy can check the keys read from it."""
+    config = load_config(*layers)
+    assert isinstance(config, schema)
+    return config
 
 
 def kept(name, measure):
@@ -42,7 +54,9 @@ def run_parts(parts, names, *arguments):
         known[name](*arguments)
 
 
-def timed(function, *arguments, **options):
+def timed(
+    function: Callable[Arguments, Result], *arguments: Arguments.args, **options: Arguments.kwargs
+) -> tuple[Result, float]:
     """Its result, and the seconds that it took."""
     start = time.perf_counter()
     return function(*arguments, **options), time.perf_counter() - start

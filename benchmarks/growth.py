@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from unittest import mock
 
 from common import print_table
 
@@ -31,7 +32,6 @@ def main(seeds=1):
         clock[report.step] = time.perf_counter()
         peaks[report.step] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
-    Trainer.save = timed_save
     settings = {
         "device": "cpu",
         "steps": ROWS,
@@ -41,7 +41,7 @@ def main(seeds=1):
         "exploration.fraction": 0.008,  # As many steps as in the Zoo's run.
         "eval": {"every": 0, "keep_best": False},
     }
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Trainer, "save", timed_save):
         start = time.perf_counter()
         train("dqn_cartpole", settings, out=folder, callback=note)
         total = time.perf_counter() - start

@@ -12,7 +12,7 @@ import tempfile
 import gymnasium as gym
 import numpy as np
 import torch
-from common import digest, kept, print_table, run_parts, with_interval
+from common import config_of, digest, kept, print_table, run_parts, with_interval
 from scipy.special import softmax
 
 import trl_unlearn
@@ -20,6 +20,7 @@ from trl_unlearn.agents.mentor.imitation import Imitator, Practice
 from trl_unlearn.agents.nn.networks import build_q_network
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.loading import load_config
+from trl_unlearn.configs.mentored import MentoredConfig
 from trl_unlearn.core.answers import Answers
 from trl_unlearn.core.people import Queue, Roster
 from trl_unlearn.core.seeding import derive_seed, generator
@@ -75,15 +76,16 @@ def mentored(config):
 
 def ensemble(seeds, steps, spread, warmup):
     """Five of our networks for each seed. It asks where their chances for an action differ."""
-    config = load_config(TRACK)
-    envs = [[gym.make(config.env.id).unwrapped for _ in ("own", "mentor's")] for _ in seeds]
+    config = config_of(MentoredConfig, TRACK)
+    envs: list = [[gym.make(config.env.id).unwrapped for _ in ("own", "mentor's")] for _ in seeds]
     spaces = {"observations": envs[0][0].observation_space, "actions": envs[0][0].action_space}
     codecs = Codecs.from_description({name: describe(each) for name, each in spaces.items()})
     voters = [derive_seed(seed, "voter", at) for seed in seeds for at in range(VOTERS)]
     network = build_q_network(
         codecs, voters, hidden=config.network.hidden, dueling=False, standardised=True
     )
-    answers, policy = [Answers(codecs.observations) for _ in seeds], GreedyPolicy(network, "cpu")
+    answers = [Answers(codecs.observations) for _ in seeds]
+    policy = GreedyPolicy(network, torch.device("cpu"))
     practice = Practice(**dict(config.imitation), batch_size=config.batch_size, lr=config.lr)
     shared = [own for own in answers for _ in range(VOTERS)]
     imitator = Imitator(network, shared, [generator(each) for each in voters], practice)

@@ -6,6 +6,7 @@ Run `costs` while nothing else runs.
 """
 
 import copy
+import functools
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from contextlib import ExitStack
 import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
+import torch
 from common import (
     ROOT,
     kept_run,
@@ -24,10 +26,10 @@ from common import (
 )
 
 import trl_unlearn
-from trl_unlearn.core.people import Forgotten
+from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.methods.noisy.unlearn import NoisyRevision
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.opening import open_run
-from trl_unlearn.unlearning.by_method import open_revision
 
 RHOS, DELETIONS, TUNING_SEED = (0.01, 0.03, 0.1, 0.3, 0.6), 400, 100
 BONUSES = [f"planner.sampling_bonus={each} planner.noise_bonus={each}" for each in (1, 0.3, 3)]
@@ -45,15 +47,18 @@ HILL_TRIALS = [(releases, codes) for releases in (3, 6) for codes in (32, 64)]
 def mean_deletion(run):
     """The share of episodes to play again. Each person is deleted from the same state."""
     folder, config = open_run(run)
+    assert isinstance(config, NoisyConfig)
     with ExitStack() as cleanup:
-        learner = open_revision(config, folder, UserObjects(), Forgotten(), None, cleanup)._learner
+        cpu = torch.device("cpu")
+        revision = NoisyRevision(config, UserObjects(), lambda _: True, cpu, cleanup, folder)
+    learner = revision._learner
     rng, leaf, shares = np.random.default_rng(0), learner.tuning.leaf, []
     for number in range(1, len(learner.sums.nodes) + 1):
         learner.sums._leaf(number)
     for place in rng.integers(learner.played, size=DELETIONS):
         sums, own = copy.copy(learner.sums), learner.episodes.between(place, place + 1)
         sums.nodes, sums._leaves, saved = list(sums.nodes), dict(sums._leaves), copy.deepcopy(own)
-        last = sums.delete({int(place) // leaf + 1}, lambda own=own: own.erase([0]), rng)
+        last = sums.delete({int(place) // leaf + 1}, functools.partial(own.erase, [0]), rng)
         shares.append(0 if last is None else 1 - last * leaf / learner.played)
         for column, values in zip(own, saved, strict=True):
             column[:] = values
@@ -129,7 +134,7 @@ def hills():
     env, rng, random = gym.make("trl_unlearn/TwoHills-v0"), np.random.default_rng(0), 0.0
     for seed in range(10_000):
         env.reset(seed=seed)
-        random += sum(env.step(action)[1] for action in rng.integers(4, size=10)) / 10_000
+        random += sum(float(env.step(action)[1]) for action in rng.integers(4, size=10)) / 10_000
     rows = []
     for people in PEOPLE:
         returns, chosen = [], []

@@ -5,10 +5,8 @@ import copy
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3 import DQN
-from stable_baselines3.common.callbacks import BaseCallback
 
-ZOO = {
+ZOO: dict[str, dict] = {
     "CartPole-v1": {
         "steps": 50_000,
         "learning_rate": 2.3e-3,
@@ -47,7 +45,7 @@ def mean_return(act, env_id, seeds):
         done = False
         while not done:
             observation, reward, terminated, truncated, _ = env.step(act(observation))
-            total, done = total + reward, terminated or truncated
+            total, done = total + float(reward), terminated or truncated
     return total / len(seeds)
 
 
@@ -59,24 +57,27 @@ def greedy(q_network):
     return act
 
 
-class KeepBest(BaseCallback):
+class KeepBest:
     """The rule of `eval.keep_best`: the same episodes each time, and a tie goes to the later."""
 
     def __init__(self, env_id, every, seed):
-        super().__init__()
         self.env_id, self.every = env_id, every
         self.seeds = np.random.default_rng(seed).integers(10**6, size=SELECTION_EPISODES).tolist()
         self.best, self.best_return = None, -np.inf
 
-    def _on_step(self):
-        if self.num_timesteps % self.every == 0:
-            score = mean_return(greedy(self.model.q_net), self.env_id, self.seeds)
+    def __call__(self, local_names, _global_names):
+        model = local_names["self"]
+        if model.num_timesteps % self.every == 0:
+            score = mean_return(greedy(model.q_net), self.env_id, self.seeds)
             if score >= self.best_return:
-                self.best, self.best_return = copy.deepcopy(self.model.q_net), score
+                self.best, self.best_return = copy.deepcopy(model.q_net), score
         return True
 
 
 def build(env_id, seed, log_folder=None, width=256):
+    # Imported here because only the `benchmarks` extra installs it.
+    from stable_baselines3 import DQN  # type: ignore[import-not-found, unused-ignore]
+
     settings = {key: value for key, value in ZOO[env_id].items() if key != "steps"}
     return DQN(
         "MlpPolicy",

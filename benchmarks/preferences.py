@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 from common import (
+    config_of,
     digest,
     kept,
     last_metrics,
@@ -27,6 +28,7 @@ from common import (
 
 import trl_unlearn
 from trl_unlearn.configs.loading import load_config
+from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.methods.reward.building import assemble_rewards
 from trl_unlearn.rewards.scorers import Inputs
 from trl_unlearn.training.devices import resolve_device
@@ -129,7 +131,8 @@ def speed(data):
         }
         device = resolve_device("auto")
         configs = [
-            load_config("reward_lora", settings, {"privacy.epsilon": each}) for each in (8, None)
+            config_of(RewardConfig, "reward_lora", settings, {"privacy.epsilon": each})
+            for each in (8, None)
         ]
         jobs = [assemble_rewards(each, [0], lambda _: True, device, None).job for each in configs]
     seconds = [[], []]

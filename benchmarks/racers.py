@@ -33,7 +33,7 @@ def ours(width, seeds, steps, folder, *overrides):
 def stable_baselines(width, seeds, steps, folder):
     import peer
 
-    model = peer.build("CartPole-v1", *seeds, folder, width)
+    model = peer.build("CartPole-v1", seeds[0], folder, width)
     return lambda: model.learn(steps).num_timesteps
 
 

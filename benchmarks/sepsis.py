@@ -133,7 +133,7 @@ def main(data, *names):
         title, *_, trials, seeds = LEARNERS[name]
         tried = {trial: task.score(name, trial, TUNING_SEED) for trial in trials}
         print(name, tried, flush=True)
-        best = max(tried, key=tried.get)
+        best = max(tried, key=tried.__getitem__)
         returns = [task.score(name, best, seed) for seed in range(seeds)]
         rows.append([title, with_interval(returns, 3), f"{min(returns):.3f}", seeds, best])
     print_table(["learner", "return", "worst", "seeds", "chosen"], rows)

@@ -55,7 +55,7 @@ def grid():
     for title, arm in ARMS.items():
         tried = {trial: score(arm, trial, TUNING) for trial in TRIALS}
         print(title, tried, flush=True)
-        best = max(tried, key=tried.get)
+        best = max(tried, key=tried.__getitem__)
         scores = [score(arm, best, f"seed={seed}") for seed in SEEDS]
         rows.append([title, with_interval(scores, 3), best])
         print(*rows[-1], flush=True)
@@ -69,15 +69,17 @@ def megabytes(run):
 def costs():
     """Each deletion is the first from a copy of one run. The people are spread over the roster."""
     rows, people = [], np.linspace(0, PEOPLE, DELETIONS, endpoint=False).astype(int) + 4
+    reports = []
     for title in ("RWT-DQN, 8 shards", "DQN, 8 shards", "RWT-DQN, unsharded"):
         with tempfile.TemporaryDirectory() as folder:
-            start, reports = time.perf_counter(), []
+            reports.clear()
+            start = time.perf_counter()
             run = trl_unlearn.train(
                 CONFIG,
                 ARMS[title].split(),
                 "device=cpu",
                 out=Path(folder, "run"),
-                callback=lambda _, reports=reports: reports.append(time.perf_counter()),
+                callback=lambda _: reports.append(time.perf_counter()),
             )
             # The first snapshot waits for the pretraining, which counts on neither side.
             whole, training = reports[-1] - start, np.diff(reports).mean() * len(reports)

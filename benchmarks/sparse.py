@@ -11,9 +11,9 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from common import ROOT, digest, kept, print_table, with_interval
+from common import ROOT, config_of, digest, kept, print_table, with_interval
 
-from trl_unlearn.configs.loading import load_config
+from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.data.generated import feature_preferences, true_weights
 from trl_unlearn.methods.reward.building import tuning
 from trl_unlearn.methods.reward.plans import make_plan
@@ -32,7 +32,7 @@ class Point(NamedTuple):
     d: int = 2_000
 
 
-SWEEPS = {
+SWEEPS: dict[str, list] = {
     "n": [2_500, 5_000, 20_000, 40_000],
     "epsilon": [0.25, 0.5, 1.0, 4.0],
     "s": [5, 10, 20, 40],
@@ -82,7 +82,7 @@ def squared_error(point, settings, seed):
         base = {"privacy.epsilon": point.epsilon, "reward.sparsity": point.s}
         base |= {"privacy.unit": "pair", "privacy.delta": min(1e-5, 0.1 / point.n)}
         base |= {"data.generate.pairs": point.n}
-        config = load_config("reward_sparse", base, settings)
+        config = config_of(RewardConfig, "reward_sparse", base, settings)
         plan = make_plan(config, config.privacy.unit, point.n, point.d, None)
         scorer = feature_scorer(point.d, [], seed)
         comparisons, units = (

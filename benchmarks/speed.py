@@ -10,10 +10,10 @@ import statistics
 
 import gymnasium as gym
 import torch
-from common import print_table, timed
+from common import config_of, print_table, timed
 from racers import race
 
-from trl_unlearn.configs.loading import load_config
+from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.records import Batch, Weighted
 from trl_unlearn.core.spaces import Codecs, describe
 from trl_unlearn.methods.off_policy.dqn import build_learner
@@ -47,8 +47,10 @@ def update_seconds(width):
     rows = Batch(seen, torch.randint(2, size), torch.ones(size), torch.full(size, 0.99), reached)
     for transfer in ({}, {"mode": "rwt"}, {"mode": "rwt", "guard": True}):
         source = {"source.id": "CartPole-v1"} if transfer else {}
-        config = load_config(
-            "dqn_cartpole", {"network.hidden": [width] * 2, "transfer": transfer | source}
+        config = config_of(
+            DqnConfig,
+            "dqn_cartpole",
+            {"network.hidden": [width] * 2, "transfer": transfer | source},
         )
         description = describe_model(config, Codecs.from_description(spaces))
         learner = build_learner(config, build_network(description, [0], UserObjects()))

@@ -60,7 +60,7 @@ def keys_of(schema: type[RunConfig]) -> str:
     """A section with the keys that `schema` adds to its parent's, or changes."""
     parent = schema.__base__
     inherited, lead = set(), ""
-    if issubclass(parent, RunConfig):
+    if parent and issubclass(parent, RunConfig):
         inherited = set(key_rows(parent))
         link = f"[those of {title(parent)}](#{anchor(f'Keys of {title(parent)}')})"
         lead = f"Besides or in place of {link}:\n\n"
@@ -86,7 +86,7 @@ def key_rows(schema: type[Section], defaults: Any = None, prefix: str = "") -> I
 
 
 def values(field: FieldInfo) -> str:
-    kind = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
+    kind: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
     return describe(TypeAdapter(kind).json_schema())
 
 
@@ -105,7 +105,7 @@ def describe(kind: dict[str, Any]) -> str:
 
 
 def bounds(kind: dict[str, Any]) -> str:
-    def tightest(pick: Any, *names: str) -> float | None:
+    def tightest(pick: Any, *names: str) -> Any:
         found = [kind[name] for name in names if abs(kind.get(name, LARGEST_SHOWN)) < LARGEST_SHOWN]
         return pick(found, default=None)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import trl_unlearn
 
 # Each baseline has the settings that benchmarks/transfer.py found best for it.
-METHODS = {
+METHODS: dict[str, dict] = {
     "rwt": {},
     "target_only": {"transfer": {"mode": "none", "source": {"kwargs": {}}}},
     "pooled": {
