@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_unlearn.agents.mentor.gate import GatedPolicy
+from trl_unlearn.agents.mentor.gate import GatedPolicy, action_values
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import ASK, Array, Policy
 from trl_unlearn.core.spaces import Codecs, ObservationCodec
@@ -22,8 +22,10 @@ class Agent:
 
     def q_values(self, observation: Any, step: int = 0) -> Array:
         """The value of each action, in the action space's order."""
+        if (values := action_values(self._policy)) is None:
+            raise UserError("this agent has no action values")
         row = self._codecs.observations.encode(observation)
-        q_values: Array = self._policy.q_values(row[None, None], step)[0, 0]
+        q_values: Array = values.q_values(row[None, None], step)[0, 0]
         return q_values
 
     def act(self, observation: Any, step: int = 0, *, guess: bool = False) -> Any:
@@ -39,7 +41,10 @@ class Agent:
                 "the agent's gate allows no action for this observation, so it must ask a mentor: "
                 'call act_or_ask, which returns "ask" here, or pass guess=True to act unsafely'
             )
-        return self._codecs.actions.decode(int(self.q_values(observation, step).argmax()))
+        assert isinstance(self._policy, GatedPolicy)
+        row = self._codecs.observations.encode(observation)
+        proposed = self._policy.policy.act(row[None, None], step)[0, 0].tolist()
+        return self._codecs.actions.decode(proposed)
 
     def act_or_ask(self, observation: Any, step: int = 0) -> Any:
         """As `act`, but return "ask" where a gate finds the state unfamiliar or not finite."""
@@ -50,7 +55,7 @@ class Agent:
             if isinstance(self._policy, GatedPolicy) and _is_not_finite(observation, codec):
                 return "ask"
             raise
-        action = int(self._policy.act(row[None, None], step)[0, 0])
+        action = self._policy.act(row[None, None], step)[0, 0].tolist()
         return "ask" if action == ASK else self._codecs.actions.decode(action)
 
 
