@@ -11,7 +11,7 @@ import numpy as np
 from common import ROOT, half_width, kept_run, last_metrics, print_table, run_parts
 
 from trl_unlearn.agents.mentor.gate import Gate
-from trl_unlearn.methods.rl.networks import read_whole_model
+from trl_unlearn.store.opening import read_whole_model
 from trl_unlearn.store.run_folder import RunFolder
 
 LENGTHS, DIMS, SEEDS = [500, 2_000, 8_000, 32_000], (1, 2, 4), list(range(10))

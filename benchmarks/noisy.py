@@ -14,7 +14,6 @@ from contextlib import ExitStack
 import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
-import torch
 from common import (
     ROOT,
     kept_run,
@@ -26,9 +25,8 @@ from common import (
 )
 
 import trl_unlearn
-from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.methods.base import StoredRun
 from trl_unlearn.methods.noisy.unlearn import NoisyRevision
-from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.opening import open_run
 
 RHOS, DELETIONS, TUNING_SEED = (0.01, 0.03, 0.1, 0.3, 0.6), 400, 100
@@ -46,12 +44,8 @@ HILL_TRIALS = [(releases, codes) for releases in (3, 6) for codes in (32, 64)]
 
 def mean_deletion(run):
     """The share of episodes to play again. Each person is deleted from the same state."""
-    folder, config = open_run(run)
-    assert isinstance(config, NoisyConfig)
     with ExitStack() as cleanup:
-        cpu = torch.device("cpu")
-        revision = NoisyRevision(config, UserObjects(), lambda _: True, cpu, cleanup, folder)
-    learner = revision._learner
+        learner = NoisyRevision(*StoredRun(*open_run(run)).contexts(cleanup))._learner
     rng, leaf, shares = np.random.default_rng(0), learner.tuning.leaf, []
     for number in range(1, len(learner.sums.nodes) + 1):
         learner.sums._leaf(number)

@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -29,7 +30,9 @@ from common import (
 import trl_unlearn
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.configs.reward import RewardConfig
-from trl_unlearn.methods.reward.building import assemble_rewards
+from trl_unlearn.methods.base import Context
+from trl_unlearn.methods.reward.building import build_rewards
+from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.rewards.scorers import Inputs
 from trl_unlearn.training.devices import resolve_device
 
@@ -134,7 +137,12 @@ def speed(data):
             config_of(RewardConfig, "reward_lora", settings, {"privacy.epsilon": each})
             for each in (8, None)
         ]
-        jobs = [assemble_rewards(each, [0], lambda _: True, device, None).job for each in configs]
+        jobs = [
+            build_rewards(
+                Context(each, [0], UserObjects(), lambda _: True, device, ExitStack())
+            ).start([])
+            for each in configs
+        ]
     seconds = [[], []]
     for _ in range(8):
         for job, own in zip(jobs, seconds, strict=True):

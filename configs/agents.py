@@ -19,8 +19,11 @@ from trl_unlearn.configs.common import (
 from trl_unlearn.configs.mentor import GateSection, MentorSection
 from trl_unlearn.configs.transfer import SourcesSection
 
-# Stands in a saved config for an object that was passed in Python and has no import path.
-FROM_PYTHON = "<from Python>"
+
+def paying_run(key: str, env_id: str | None, kwargs: Kwargs) -> dict[str, str]:
+    """Return the reward run that the environment under `key` reads, if it reads one."""
+    run = kwargs.get("run") if env_id == "trl_unlearn/LearnedReward-v0" else None
+    return {f"{key}.kwargs.run": run} if isinstance(run, str) else {}
 
 
 class EnvSection(Section):
@@ -67,6 +70,8 @@ class SpeedSection(Section):
 
 
 class ActingConfig(RunConfig):
+    step_unit = "environment steps"
+
     threads: Annotated[Count, Field(le=1024)] = 1
     """CPU threads for torch. More help wide networks, images and many seeds."""
     steps: Count = 50_000
@@ -80,6 +85,10 @@ class ActingConfig(RunConfig):
     log: LogSection = LogSection()
     checkpoint: CheckpointSection = CheckpointSection()
 
+    def parent_runs(self) -> dict[str, str]:
+        mentor = {} if self.mentor.run is None else {"mentor.run": self.mentor.run}
+        return paying_run("env", self.env.id, self.env.kwargs) | mentor
+
 
 class AgentConfig(ActingConfig):
     """It learns from rewards."""
@@ -90,6 +99,21 @@ class AgentConfig(ActingConfig):
     reward: LearnedRewardSection = LearnedRewardSection()
     transfer: SourcesSection = SourcesSection()
     speed: SpeedSection = SpeedSection()
+
+    def source_key(self, number: int) -> str:
+        return f"transfer.sources.{number}" if self.transfer.sources else "transfer.source"
+
+    def parent_runs(self) -> dict[str, str]:
+        runs = super().parent_runs() | {"reward.run": self.reward.run}
+        if self.value_of("transfer.has_start"):
+            runs["transfer.start"] = self.value_of("transfer.start")
+        for number, source in enumerate(self.transfer.used.values()):
+            key = self.source_key(number)
+            if source.is_logged:
+                runs[f"{key}.run"] = source.run
+            else:
+                runs |= paying_run(key, source.id or self.env.id, source.kwargs)
+        return {key: path for key, path in runs.items() if path is not None}
 
     @model_validator(mode="after")
     def _a_gate_needs_a_mentor(self) -> Self:

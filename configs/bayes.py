@@ -132,9 +132,9 @@ class BayesLogSection(Section):
 
 
 class BayesConfig(RunConfig):
+    stops_early = True
+
     method: Annotated[Literal["bayes"], AnyCase] = "bayes"
-    threads: Annotated[Count, Field(le=1024)] | None = None
-    """CPU threads for torch. Null leaves them as they are."""
     steps: Annotated[Count, Field(le=10**6)] | None = None
     """The most updates: a Gaussian stops once it has converged. Null is 400."""
     lr: Positive = 0.01

@@ -1,7 +1,7 @@
 """The kinds of value, and the keys, that every method has."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -15,6 +15,8 @@ from pydantic import (
 
 from trl_unlearn.core.people import parse_user
 
+# Stands in a saved config for an object that was passed in Python and has no import path.
+FROM_PYTHON = "<from Python>"
 MAX_SEEDS = 1024
 MAX_NAMED_PEOPLE = 50_000
 
@@ -64,6 +66,14 @@ class CheckpointSection(Section):
 
 
 class RunConfig(Section):
+    """The keys that every method has. A method's own config adds to them.
+
+    `step_unit` says what `steps` counts. With `stops_early`, a run may converge before its last.
+    """
+
+    step_unit: ClassVar[str] = "updates"
+    stops_early: ClassVar[bool] = False
+
     method: str
     seed: Seed = 0
     """Every random choice of the run comes from it, except those that privacy rests on."""
@@ -73,6 +83,10 @@ class RunConfig(Section):
     """`cpu`, `cuda`, `cuda:N`, `mps` or `auto`: CUDA if there is one, but the CPU for shards."""
     exclude_users: Annotated[list[UserId], Field(max_length=MAX_NAMED_PEOPLE)] = []
     """Train as if these people had never come."""
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    """CPU threads for torch. Null leaves them as they are."""
+    steps: Count | None = None
+    """The length of the run."""
 
     @field_validator("device")
     @classmethod
@@ -93,6 +107,21 @@ class RunConfig(Section):
     def training_device(self) -> str:
         return self.device
 
+    def value_of(self, key: str) -> Any:
+        """Return a dotted key's value, or None if this method has no such key.
+
+        A key means the same in every method that has it, so commands can read `data.path`,
+        `data.user_column`, `roster` or `privacy.epsilon` without knowing the method.
+        """
+        value: Any = self
+        for name in key.split("."):
+            value = getattr(value, name, None)
+        return value
+
+    def parent_runs(self) -> dict[str, str]:
+        """Return the path of each run that this one reads, by its dotted key."""
+        return {}
+
     def lengthening(self, steps: int) -> dict[str, Any] | None:
         """The overrides that make it longer and leave the steps so far as they were, if any do."""
         return None
@@ -102,3 +131,6 @@ class RunConfig(Section):
             self.model_copy(update={"seed": seed, "seeds": None})
             for seed in self.seeds or [self.seed]
         ]
+
+
+SomeConfig = TypeVar("SomeConfig", bound=RunConfig)

@@ -1,6 +1,6 @@
 """The keys of `method: dqn`, with their defaults and limits."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -42,6 +42,9 @@ class DqnSection(Section):
 
 
 class DqnConfig(AgentConfig):
+    # Its name in methods/off_policy/algorithms.py.
+    algorithm: ClassVar[str] = "dqn"
+
     method: Annotated[Literal["dqn"], AnyCase] = "dqn"
     """The family of methods. RWT-DQN is `dqn` with `transfer.mode: rwt`."""
     lr: Positive = 1e-3

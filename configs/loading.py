@@ -5,7 +5,7 @@ import io
 import os
 import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -17,21 +17,21 @@ from pydantic import ValidationError
 
 from trl_unlearn.configs import limits
 from trl_unlearn.configs.bayes import BayesConfig
-from trl_unlearn.configs.common import Section
+from trl_unlearn.configs.common import RunConfig, Section
 from trl_unlearn.configs.dqn import DqnConfig
-from trl_unlearn.configs.mentored import HedgeConfig, ImitationConfig, MentoredConfig
+from trl_unlearn.configs.mentored import HedgeConfig, MentoredConfig
 from trl_unlearn.configs.noisy import NoisyConfig
-from trl_unlearn.configs.planners import KernelConfig, PlannerConfig, TabularConfig
+from trl_unlearn.configs.planners import KernelConfig, TabularConfig
 from trl_unlearn.configs.private_keys import drop_private_keys, restore_private_keys
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError, suggestion
+from trl_unlearn.core.plugins import installed_methods, load_method_class
 
-Config = BayesConfig | DqnConfig | NoisyConfig | PlannerConfig | ImitationConfig | RewardConfig
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = str | Mapping[str, Any] | Sequence[str]
 
-METHODS: dict[str, type[Config]] = {
+METHODS: dict[str, type[RunConfig]] = {
     "dqn": DqnConfig,
     "tabular": TabularConfig,
     "kernel": KernelConfig,
@@ -51,31 +51,28 @@ def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
 
-def load_config(source: ConfigSource, *overrides: Overrides, private: bool = True) -> Config:
+def load_config(source: ConfigSource, *overrides: Overrides, private: bool = True) -> RunConfig:
     """Read a bundled name, a YAML path or a mapping, and apply the overrides. Later ones win.
 
     Without `private`, the keys that a run keeps in its private/ folder get their defaults.
     """
     values: dict[str, Any] = {}
     path = None if isinstance(source, Mapping) else find_config(source)
-    for layer in (_read(path) if path else cast(Mapping[str, Any], source), *overrides):
-        for key, value in _assignments(layer):
-            _assign(values, key, value)
+    layers = _read(path) if path else cast(Mapping[str, Any], source), *overrides
+    given = [pair for layer in layers for pair in _pairs(layer)]
+    schema = _schema(dict(given).get("method", "dqn"))
+    for key, value in _assignments(given, _sections(schema)):
+        _assign(values, key, value)
     if not private:
         drop_private_keys(values)
     restore_private_keys(values, path)
-    method = values.get("method", "dqn")
-    if (schema := METHODS.get(str(method).lower())) is None:
-        raise UserError(
-            f"method: should be one of {', '.join(METHODS)}; got {reprlib.repr(method)}"
-        )
     try:
         return schema.model_validate(values)
     except ValidationError as error:
         raise UserError(_explain(error.errors()[0], schema_keys(schema))) from None
 
 
-def to_yaml(config: Config | dict[str, Any]) -> str:
+def to_yaml(config: RunConfig | dict[str, Any]) -> str:
     with _parsing("the config"):
         text = OmegaConf.to_yaml(config if isinstance(config, dict) else config.model_dump())
         limits.require_within_limits(text.encode())  # Or the run could not be opened again.
@@ -92,10 +89,26 @@ def schema_keys(section: type[Section], prefix: str = "") -> dict[str, bool]:
     return keys
 
 
+def _schema(method: object) -> type[RunConfig]:
+    """Return the config class of a built-in method, or of one from another package."""
+    if (name := str(method).lower()) in METHODS:
+        return METHODS[name]
+    if name not in installed_methods():
+        known = ", ".join([*METHODS, *installed_methods()])
+        raise UserError(
+            f"method: should be one of {known}, or from a package that is installed here; got "
+            f"{reprlib.repr(method)}"
+        )
+    schema = getattr(load_method_class(name), "config", None)
+    if not (isinstance(schema, type) and issubclass(schema, RunConfig)):
+        raise UserError(f"method {name} needs a subclass of RunConfig as its `config`")
+    return schema
+
+
 @functools.cache
-def _sections() -> frozenset[str]:
-    """Return the keys that hold more keys, in any method."""
-    schemas = map(schema_keys, METHODS.values())
+def _sections(schema: type[RunConfig]) -> frozenset[str]:
+    """Return the keys that hold more keys, in this method or any built-in one."""
+    schemas = map(schema_keys, {schema, *METHODS.values()})
     return frozenset(key for keys in schemas for key, holds in keys.items() if holds)
 
 
@@ -167,18 +180,21 @@ def _as_typed(parsed: Any, typed: Any) -> Any:
     ]
 
 
-def _assignments(layer: Overrides, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Sections are merged key by key. Any other value, `kwargs` included, replaces the old."""
+def _pairs(layer: Overrides) -> Iterable[tuple[Any, Any]]:
     if isinstance(layer, Mapping):
-        for name, value in layer.items():
-            key = f"{prefix}{name}"
-            if key in _sections() and isinstance(value, Mapping):
-                yield from _assignments(value, key + ".")
-            else:
-                yield key, _plain(value, key, key.count(".") + 1)
-        return
-    for override in [layer] if isinstance(layer, str) else layer:
-        yield from _assignments(dict([parse_override(override)]))
+        return layer.items()
+    return map(parse_override, [layer] if isinstance(layer, str) else layer)
+
+
+def _assignments(
+    pairs: Iterable[tuple[Any, Any]], sections: frozenset[str], prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Flatten sections to dotted keys. Any other value, `kwargs` included, replaces the old."""
+    for name, value in pairs:
+        if (key := f"{prefix}{name}") in sections and isinstance(value, Mapping):
+            yield from _assignments(value.items(), sections, key + ".")
+        else:
+            yield key, _plain(value, key, key.count(".") + 1)
 
 
 def parse_override(override: str) -> tuple[str, Any]:

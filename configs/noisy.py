@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from trl_unlearn.configs.agents import EnvSection
+from trl_unlearn.configs.agents import EnvSection, paying_run
 from trl_unlearn.configs.common import (
     AnyCase,
     CheckpointSection,
@@ -77,6 +77,8 @@ class NoisyEvalSection(Section):
 
 
 class NoisyConfig(RunConfig):
+    step_unit = "environment steps"
+
     method: Annotated[Literal["noisy"], AnyCase] = "noisy"
     threads: Annotated[Count, Field(le=1024)] = 1
     """CPU threads for the encoder."""
@@ -92,6 +94,9 @@ class NoisyConfig(RunConfig):
     eval: NoisyEvalSection = NoisyEvalSection()
     log: LogSection = LogSection()
     checkpoint: CheckpointSection = CheckpointSection(every=0)
+
+    def parent_runs(self) -> dict[str, str]:
+        return paying_run("env", self.env.id, self.env.kwargs)
 
     def lengthening(self, steps: int) -> dict[str, Any]:
         return {"steps": steps, "unlearning.planned_steps": self.planned_steps}

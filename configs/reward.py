@@ -110,8 +110,6 @@ class RewardLogSection(Section):
 
 class RewardConfig(RunConfig):
     method: Annotated[Literal["reward"], AnyCase] = "reward"
-    threads: Annotated[Count, Field(le=1024)] | None = None
-    """CPU threads for torch. Null leaves them as they are."""
     steps: Annotated[Count, Field(le=10**6)] | None = None
     """Updates. Null is 100; with `reward.sparsity` 60, or 5 for the paper's sample-DP."""
     lr: Positive | None = None

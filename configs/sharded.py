@@ -104,6 +104,8 @@ class LoggedDataSection(Section):
 
 
 class LoggedConfig(ShardedConfig):
+    step_unit = "updates"
+
     method: Annotated[Literal["logged"], AnyCase] = "logged"  # type: ignore[assignment]
     conservatism: Real = 0.1
     """The weight of a penalty on the values of actions that the log does not take."""

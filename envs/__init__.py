@@ -18,7 +18,9 @@ __all__ = [
 
 gym.register("trl_unlearn/RandomRewardGrid-v0", "trl_unlearn.envs.grid:RandomRewardGrid")
 gym.register("trl_unlearn/ShiftedTask-v0", "trl_unlearn.envs.shifts:shifted_task")
-gym.register("trl_unlearn/LearnedReward-v0", "trl_unlearn.api.loading:task_with_learned_reward")
+gym.register(
+    "trl_unlearn/LearnedReward-v0", "trl_unlearn.methods.rl.learned_reward:task_with_learned_reward"
+)
 gym.register("trl_unlearn/RiverSwim-v0", "trl_unlearn.envs.tabular:river_swim")
 gym.register("trl_unlearn/TabularMdp-v0", "trl_unlearn.envs.tabular_files:tabular_mdp")
 gym.register("trl_unlearn/TwoHills-v0", "trl_unlearn.envs.hills:TwoHills")

@@ -10,7 +10,7 @@ import trl_unlearn
 from trl_unlearn.core.spaces import ObservationCodec
 from trl_unlearn.core.state import flattened
 from trl_unlearn.exporting.programs import pickled_members
-from trl_unlearn.methods.rl.networks import read_whole_model
+from trl_unlearn.store.opening import read_whole_model
 from trl_unlearn.store.run_folder import RunFolder
 
 ROWS = 40

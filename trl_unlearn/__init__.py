@@ -75,11 +75,13 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module, function = _LAZY[name]
-    return getattr(importlib.import_module(f"trl_unlearn.{module}"), function)
+if not TYPE_CHECKING:  # A type checker would then accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module, function = _LAZY[name]
+        return getattr(importlib.import_module(f"trl_unlearn.{module}"), function)
 
 
 def __dir__() -> list[str]:

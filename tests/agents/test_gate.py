@@ -15,9 +15,9 @@ from trl_unlearn.agents.mentor import neighbours
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
 from trl_unlearn.core.interfaces import ASK
 from trl_unlearn.envs.track import Track
-from trl_unlearn.methods.rl.networks import read_whole_model
 from trl_unlearn.ops.asking import LEAST_STRETCH, Rates, inverse_spread, stretch_along
 from trl_unlearn.ops.slabs import HALVING_RATE, Cover, claims
+from trl_unlearn.store.opening import read_whole_model
 from trl_unlearn.store.run_folder import RunFolder
 
 ON_THE_TRACK = {"env.id": "trl_unlearn/Track-v0", "mentor.id": "env", "eval.every": 0}

@@ -24,10 +24,9 @@ from trl_unlearn.core.spaces import Codecs, describe
 from trl_unlearn.exporting.facts import describe_metrics
 from trl_unlearn.exporting.markdown import escaped
 from trl_unlearn.exporting.programs import traced
-from trl_unlearn.exporting.writing import personal_data_in
+from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.rl import programs
-from trl_unlearn.methods.rl.networks import read_whole_model
-from trl_unlearn.store.opening import open_run
+from trl_unlearn.store.opening import open_run, read_whole_model
 
 HOSTILE = "<b>*x*</b> [a](http://b.example) ![c](d) www.e.example &lt; `f` _g_ ~~h~~\n# i"
 
@@ -82,7 +81,7 @@ def test_a_file_in_a_networks_arguments_is_not_shipped_unasked(train, tmp_path):
     for kwargs, count in (({"width": "wide"}, 0), ({"parts": [{"file": "/data/ann.pt"}]}, 1)):
         network = config.network.model_copy(update={"kwargs": kwargs})
         changed = config.model_copy(update={"network": network})
-        held = personal_data_in(read_whole_model(folder), changed)
+        held = method_of(config).describe(changed, read_whole_model(folder)).personal
         assert held.count("the name of a file, in network.kwargs") == count
 
 

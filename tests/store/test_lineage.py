@@ -12,7 +12,7 @@ from helpers import TINY, contents, model_bytes, stop_at, summary
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.methods.rl import supervision
-from trl_unlearn.methods.rl.networks import read_whole_model
+from trl_unlearn.store.opening import read_whole_model
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.transaction import Transaction
 

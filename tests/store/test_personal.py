@@ -15,10 +15,13 @@ from toys import Clinic
 
 import trl_unlearn
 from trl_unlearn import UserError
+from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core import personal
 from trl_unlearn.core.state import flattened, load_state
-from trl_unlearn.methods.rl.networks import personal_contents, read_whole_model
+from trl_unlearn.methods.lookup import method_of
+from trl_unlearn.methods.rl.card import gate_parts
 from trl_unlearn.store import model_files
+from trl_unlearn.store.opening import read_whole_model
 from trl_unlearn.store.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("brief_tuning")
@@ -103,6 +106,15 @@ def test_a_model_without_rows_has_one_file(train):
     assert not RunFolder(run).model_rows.exists()
 
 
+def personal_contents(model):
+    parts = method_of(load_config({"method": model["method"]})).personal_parts(model)
+    return list(dict(parts))
+
+
+def save_gated(folder, model):
+    model_files.save_model(folder, model, gate_parts(model))
+
+
 def gated(value):
     gate = {name: torch.full((1,), value) for name in ("observations", "actions", "metric")}
     return {"step": value, "gate": gate}
@@ -116,7 +128,7 @@ class Killed(BaseException):
 @pytest.mark.parametrize("second", range(4))
 def test_two_kills_in_a_row_leave_a_model_with_its_own_rows(tmp_path, monkeypatch, first, second):
     folder, replace = RunFolder(tmp_path), Path.replace
-    model_files.save_model(folder, gated(1))
+    save_gated(folder, gated(1))
     for value, moves in ((2, first), (3, second)):
         left = iter(range(moves))
 
@@ -127,20 +139,20 @@ def test_two_kills_in_a_row_leave_a_model_with_its_own_rows(tmp_path, monkeypatc
 
         with monkeypatch.context() as patch, contextlib.suppress(Killed):
             patch.setattr(Path, "replace", dying)
-            model_files.save_model(folder, gated(value))
+            save_gated(folder, gated(value))
         model = read_whole_model(folder)
         assert model["gate"]["observations"].item() == model["step"]
-    model_files.save_model(folder, {"step": 4})
+    save_gated(folder, {"step": 4})
     assert not contents(folder.private)
 
 
 def test_a_reader_that_a_write_overtakes_reads_again(tmp_path, monkeypatch):
     folder, digest = RunFolder(tmp_path), model_files._digest
-    model_files.save_model(folder, gated(1))
+    save_gated(folder, gated(1))
 
     def overtaken(state):
         monkeypatch.undo()
-        model_files.save_model(folder, gated(2))
+        save_gated(folder, gated(2))
         return digest(state)
 
     monkeypatch.setattr(model_files, "_digest", overtaken)
@@ -150,9 +162,9 @@ def test_a_reader_that_a_write_overtakes_reads_again(tmp_path, monkeypatch):
 
 def test_another_models_rows_and_damaged_ones_are_noticed(tmp_path):
     folder = RunFolder(tmp_path)
-    model_files.save_model(folder, gated(1))
+    save_gated(folder, gated(1))
     old = folder.model_rows.read_bytes()
-    model_files.save_model(folder, gated(2))
+    save_gated(folder, gated(2))
     new = folder.model_rows.read_bytes()
     for held, message in ((old, "belongs to another model"), (new[:-1] + b"\x01", "is damaged")):
         folder.model_rows.write_bytes(held)

@@ -2,15 +2,15 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
-from trl_unlearn.api import findings
-from trl_unlearn.configs.bayes import BayesConfig
-from trl_unlearn.configs.loading import Config
-from trl_unlearn.configs.reward import RewardConfig
-from trl_unlearn.configs.sharded import ShardedConfig
+from trl_unlearn.api.exporting import export
+from trl_unlearn.api.training import train
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import RunError, UserError
-from trl_unlearn.methods.sharded.audit import audit_sharded
+from trl_unlearn.methods.base import Auditable, AuditOptions, StoredRun
+from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.opening import open_run
 from trl_unlearn.store.run_folder import RunFolder
@@ -52,12 +52,13 @@ def audit_deletion(folder: RunFolder, user_objects: UserObjects) -> dict[str, An
     return entry
 
 
-def require_auditable(folder: RunFolder, config: Config) -> None:
-    if not isinstance(config, BayesConfig | ShardedConfig | RewardConfig):
+def require_auditable(folder: RunFolder, config: RunConfig) -> Auditable:
+    if not isinstance(method := method_of(config), Auditable):
         raise UserError(
             f"{folder.path} is not a reward model, a sharded agent or a Bayesian model, and has no "
             "claim to audit that one run could show"
         )
+    return method
 
 
 def _audit_and_file(
@@ -67,25 +68,9 @@ def _audit_and_file(
     data: str | os.PathLike[str] | None,
 ) -> dict[str, Any]:
     folder, config = open_run(run)
-    require_auditable(folder, config)
-    if data is not None and not isinstance(config, BayesConfig):
-        raise UserError("only a Bayesian run is audited on a file")
-    audited = model_hashes(folder)
-    # Each is imported here, since Pyro and Opacus take seconds to load.
-    if isinstance(config, BayesConfig):
-        from trl_unlearn.methods.bayes.audit import audit_bayes
-
-        result = audit_bayes(folder, config, user_objects, data)
-        passed, finding = findings.of_bayes(result)
-    elif isinstance(config, ShardedConfig):
-        result = audit_sharded(folder, config, user_objects, trials)
-        passed, finding = findings.of_shards(result)
-    else:
-        from trl_unlearn.methods.reward.audit import audit_rewards
-
-        assert isinstance(config, RewardConfig)
-        result = audit_rewards(folder, config, trials)
-        passed, finding = findings.of_privacy(result)
+    method, audited = require_auditable(folder, config), model_hashes(folder)
+    options = AuditOptions(trials, None if data is None else Path(data).expanduser(), train, export)
+    result, (passed, finding) = method.audit(StoredRun(folder, config, user_objects), options)
     entry, filed = {"date": now(), "passed": passed, "finding": finding}, None
     try:
         filed = file_audit(folder, audited, entry)

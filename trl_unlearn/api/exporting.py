@@ -10,10 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.configs.agents import FROM_PYTHON
-from trl_unlearn.configs.bayes import BayesConfig
-from trl_unlearn.configs.loading import Config
-from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.configs.common import FROM_PYTHON, RunConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import replacing
 from trl_unlearn.core.format_1.privacy import public_model, public_summary
@@ -22,14 +19,15 @@ from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import seal_folder, write_json
 from trl_unlearn.core.version import VERSION
 from trl_unlearn.exporting.cards import History, model_card
-from trl_unlearn.exporting.writing import personal_data_in, write_model
-from trl_unlearn.methods.rl.networks import read_whole_model
+from trl_unlearn.exporting.writing import ExportTarget
+from trl_unlearn.methods.base import StoredRun
+from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store import lineage
 from trl_unlearn.store.export_records import MANIFEST, OvertakenError, before_any_receipt, recording
 from trl_unlearn.store.opening import only_seed, open_run, parent_run, read_model
 from trl_unlearn.store.origins import Origin, hints_to
-from trl_unlearn.store.parents import backbone_named
+from trl_unlearn.store.parents import BACKBONE
 from trl_unlearn.store.receipts import all_exact, privacy_total, read_receipt, receipt_files
 from trl_unlearn.store.run_folder import RunFolder, enclosing_run
 
@@ -81,13 +79,16 @@ def _export(
     folder, config = open_run(run, {"device": "cpu"})
     own = only_seed(folder, config)
     own.require_no_export()
+    stored = StoredRun(own, config, user_objects)
     whole = parent_run(own) or own
     revision = lineage.revision_of(whole)  # First, so that any later deletion is noticed.
-    model = public_model(read_whole_model(own))
+    model, method = public_model(stored.model()), method_of(config)
+    about = method.describe(config, model)
+    personal = [*dict(method.personal_parts(model)), *about.personal]
     history = _history(own, config, model)
     target = _default_place(folder) if out is None else Path(out).expanduser()
     _require_free(target)
-    if (personal := personal_data_in(model, config)) and not with_personal_data:
+    if personal and not with_personal_data:
         raise UserError(
             f"an export of {own.path} would hold personal data, which the model cannot work "
             f"without: {'; '.join(personal)}. To ship that, give --with-personal-data "
@@ -106,7 +107,7 @@ def _export(
             target.parent.mkdir(parents=True, exist_ok=True)
             with replacing(target.resolve()) as staged:
                 staged.mkdir()
-                usage = write_model(own, config, model, origin, user_objects, format, staged)
+                usage = method.export(stored, model, ExportTarget(staged, format, origin))
                 if "privacy" in model:
                     account = json.dumps(_account(model["privacy"], history), indent=2)
                     (staged / "privacy.json").write_text(account + "\n")
@@ -120,7 +121,7 @@ def _export(
                     },
                 )
                 seal_folder(staged)  # Before the card, which its owner may add to.
-                card = model_card(model, config, history, usage, personal, date[:10])
+                card = model_card(model, about, history, usage, personal, date[:10])
                 (staged / "README.md").write_text(card, encoding="utf-8")
                 locks.enter_context(before_any_receipt(own, whole, revision))
                 if [link.key for link in lineage.outdated_by(whole)] != history.outdated:
@@ -179,9 +180,9 @@ def _paid_by(own: RunFolder, parents: Sequence[lineage.Parent]) -> Guarantee | N
     return guarantee_of(stated, privacy_total(run) if run else None)
 
 
-def _history(own: RunFolder, config: Config, model: State) -> History:
+def _history(own: RunFolder, config: RunConfig, model: State) -> History:
     whole = parent_run(own) or own
-    env = None if isinstance(config, BayesConfig | RewardConfig) else config.env.id
+    env = config.value_of("env.id")
     parents, backbone = lineage.find_parents(whole), lineage.backbone_of(whole, config)
     return History(
         public_summary(own.read_summary()),
@@ -198,8 +199,8 @@ def _history(own: RunFolder, config: Config, model: State) -> History:
     )
 
 
-def _name_on_a_hub(config: Config) -> str | None:
+def _name_on_a_hub(config: RunConfig) -> str | None:
     """Return the backbone's name, unless that may be a folder's path."""
-    name = backbone_named(config)
+    name = config.value_of(BACKBONE)
     is_on_a_hub = name and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
     return name if name and is_on_a_hub and not Path(name).exists() else None

@@ -24,7 +24,6 @@ from trl_unlearn.unlearning.receipt_text import result_text
 from trl_unlearn.unlearning.request import DeletionRequest, read_reference, read_users
 from trl_unlearn.unlearning.retraining import Retraining
 from trl_unlearn.unlearning.rewriting import locked_run
-from trl_unlearn.unlearning.subjects import user_column
 from trl_unlearn.unlearning.sweeps import forget_in_sweep, siblings_with
 
 logger = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ def forget(
         else [open_run(run)]
     )
     request = DeletionRequest(
-        read_users(users, users_file, user_column(runs[0][1])),
+        read_users(users, users_file, runs[0][1].value_of("data.user_column")),
         by_row,
         exact_spelling,
         Erasure(rows, method, threshold),

@@ -12,7 +12,6 @@ import numpy as np
 from trl_unlearn.api.evaluating import evaluate
 from trl_unlearn.api.forgetting import forget
 from trl_unlearn.api.training import claim_default_folder, creating, train
-from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.envs.models import scorable_model
@@ -84,8 +83,7 @@ def recipe(
 
 
 def random_return(config: Any) -> float:
-    assert isinstance(config, AgentConfig)
-    with gym.make(config.env.id, **config.env.kwargs) as env:  # type: ignore[arg-type]
+    with gym.make(config.env.id, **config.env.kwargs) as env:
         known = scorable_model(env)
     assert known is not None
     model, horizon = known

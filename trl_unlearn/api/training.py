@@ -4,25 +4,20 @@ import functools
 import itertools
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trl_unlearn.configs.loading import (
-    Config,
-    ConfigSource,
-    Overrides,
-    find_config,
-    load_config,
-    to_yaml,
-)
+from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.loading import ConfigSource, Overrides, find_config, load_config, to_yaml
 from trl_unlearn.core.errors import MentorError, RunError, UserError
 from trl_unlearn.core.people import Forgotten
 from trl_unlearn.core.report import Callback
-from trl_unlearn.methods.reward.torchrun import run_distributed
+from trl_unlearn.methods.base import Distributes
+from trl_unlearn.methods.lookup import build_runner, method_of, training_context
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.privacy.distributed import ProcessGroup
 from trl_unlearn.store import lineage
@@ -36,7 +31,6 @@ from trl_unlearn.store.opening import (
 from trl_unlearn.store.run_configs import read_config, save_config
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.transaction import Transaction, finish_deletion
-from trl_unlearn.training.runner import assemble
 from trl_unlearn.unlearning.subjects import carried_over
 
 
@@ -74,9 +68,9 @@ def train(
                 if chosen:
                     chosen.require_unused()
             parents = lineage.trace(settings)  # First, in case one forgets while it is read.
-            runner = assemble(
-                settings.for_each_seed(), user_objects, forgotten, cleanup, group=group
-            )
+            configs = settings.for_each_seed()
+            context = training_context(configs, user_objects, forgotten, cleanup, group=group)
+            runner = build_runner(configs, context)
             with creating(out):
                 folder = chosen or claim_default_folder(config)
                 cleanup.enter_context(folder.locked())
@@ -88,7 +82,7 @@ def train(
                 runner.train(folders, callback, progress)
         return folder.path
 
-    return run_distributed(settings, forgotten, None, lead) if distributed else lead(None)
+    return _distributed(settings, forgotten, None, lead) if distributed else lead(None)
 
 
 def resume(
@@ -116,15 +110,24 @@ def resume(
         _resume, folder, settings, steps, device, user_objects, callback, progress
     )
     return (
-        run_distributed(settings, folder.read_forgotten(), folder, lead)
-        if distributed
-        else lead(None)
+        _distributed(settings, folder.read_forgotten(), folder, lead) if distributed else lead(None)
     )
+
+
+def _distributed(
+    config: RunConfig,
+    forgotten: Forgotten,
+    resumed: RunFolder | None,
+    lead: Callable[[ProcessGroup], Path],
+) -> Path:
+    if not isinstance(method := method_of(config), Distributes):
+        raise UserError(f"a {config.method} run does not train under torchrun; `sweep` spreads it")
+    return method.run_distributed(config, forgotten, resumed, lead)
 
 
 def _resume(
     folder: RunFolder,
-    settings: Config,
+    settings: RunConfig,
     steps: int | None,
     device: str | None,
     user_objects: UserObjects,
@@ -138,10 +141,9 @@ def _resume(
         if steps is not None and steps != settings.steps:
             settings = _lengthen(folder, steps, user_objects, device)
         # A kill while the seeds were being saved leaves some a checkpoint behind the others.
-        by_step: dict[int, dict[RunFolder, Config]] = {}
+        by_step: dict[int, dict[RunFolder, RunConfig]] = {}
         folders = open_seed_folders(folder, settings, locks)
-        configs: Sequence[Config] = settings.for_each_seed()
-        for own, config in zip(folders, configs, strict=True):
+        for own, config in zip(folders, settings.for_each_seed(), strict=True):
             summary = own.read_summary()
             is_finished = summary.get("finished") and config.steps in (None, summary["steps"])
             if own.checkpoint.exists() or not is_finished:
@@ -152,9 +154,11 @@ def _resume(
             for members in by_step.values():
                 with ExitStack() as cleanup:
                     first, forgotten = next(iter(members)), folder.read_forgotten()
-                    own_configs = list(members.values())
-                    runner = assemble(own_configs, user_objects, forgotten, cleanup, first, group)
-                    if not runner.train(list(members), callback, progress):
+                    configs = list(members.values())
+                    context = training_context(
+                        configs, user_objects, forgotten, cleanup, first, group
+                    )
+                    if not build_runner(configs, context).train(list(members), callback, progress):
                         break
     return folder.path
 
@@ -170,7 +174,7 @@ def forgotten_beside(config: ConfigSource) -> Forgotten:
 
 def _lengthen(
     folder: RunFolder, steps: int, user_objects: UserObjects, device: str | None
-) -> Config:
+) -> RunConfig:
     """Schedules and noise stay as they were planned, so the steps so far are the longer run's."""
     if parent := parent_run(folder):
         raise UserError(f"{folder.path} is one seed of {parent.path}: lengthen that")
@@ -184,7 +188,8 @@ def _lengthen(
     )
     with ExitStack() as cleanup:  # What cannot fit is refused while the config is as it was.
         first = seed_folders(folder, used)[0]
-        assemble(used.for_each_seed(), user_objects, folder.read_forgotten(), cleanup, first)
+        configs, forgotten = used.for_each_seed(), folder.read_forgotten()
+        build_runner(configs, training_context(configs, user_objects, forgotten, cleanup, first))
     save_config(folder, stored)
     return used
 
@@ -231,13 +236,15 @@ def _resumable(folder: RunFolder) -> Iterator[None]:
 
 
 def open_seed_folders(
-    folder: RunFolder, settings: Config, cleanup: ExitStack, parents: Sequence[lineage.Parent] = ()
+    folder: RunFolder,
+    settings: RunConfig,
+    cleanup: ExitStack,
+    parents: Sequence[lineage.Parent] = (),
 ) -> list[RunFolder]:
     """Each is locked too, since a seed's folder is a run that can be resumed by itself."""
     folders = seed_folders(folder, settings)
     if settings.seeds:
-        configs: Sequence[Config] = settings.for_each_seed()
-        for own, config in zip(folders, configs, strict=True):
+        for own, config in zip(folders, settings.for_each_seed(), strict=True):
             cleanup.enter_context(own.locked())
             if not own.config.exists() or (read_config(own).steps or 0) < (config.steps or 0):
                 own.write_forgotten(folder.read_forgotten())
@@ -248,7 +255,7 @@ def open_seed_folders(
 
 
 @contextmanager
-def _summarising_seeds(folder: RunFolder, settings: Config) -> Iterator[None]:
+def _summarising_seeds(folder: RunFolder, settings: RunConfig) -> Iterator[None]:
     try:
         yield
     finally:

@@ -123,6 +123,6 @@ def audit(
     from trl_unlearn.api import auditing
 
     result = auditing.audit(run, trials=trials, data=data)
-    (printing.as_json if as_json else printing.audit)(result)
+    printing.as_json(result) if as_json else printing.audit(run, result)
     if result["refuted"]:
         raise typer.Exit(1)

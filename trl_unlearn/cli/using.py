@@ -34,7 +34,7 @@ def evaluate(
     result = evaluating.evaluate(
         run, episodes=episodes, seed=seed, device=device, data=data, gif=gif
     )
-    (printing.as_json if as_json else printing.evaluation)(result)
+    printing.as_json(result) if as_json else printing.evaluation(run, result)
     if gif and not as_json:
         print(printable(f"The first episode is in {gif}"))
 

@@ -25,3 +25,9 @@ def _cell(value: object) -> str:
     if not isinstance(value, str):
         return json.dumps(value)
     return "'" * bool(re.match(r"[=@]|[-+](?![\d.]*$)", value)) + printable(value)
+
+
+def table_lines(rows: Mapping[str, str]) -> list[str]:
+    """Lay out names and values in two columns."""
+    width = max(map(len, rows), default=0)
+    return [f"{name:<{width}}  {value}" for name, value in rows.items()]

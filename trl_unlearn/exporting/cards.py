@@ -1,12 +1,11 @@
 """The model card: what a model is, and what is promised of it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from trl_unlearn.configs.loading import Config
 from trl_unlearn.core.guarantees import (
     Guarantee,
     budget,
@@ -20,28 +19,27 @@ from trl_unlearn.core.version import VERSION
 from trl_unlearn.exporting import facts
 from trl_unlearn.exporting.markdown import code, escaped
 
-KINDS = {
-    "dqn": "DQN agent",
-    "sharded": "Sharded DQN agent",
-    "logged": "Sharded DQN agent, trained on logged episodes",
-    "tabular": "Tabular agent",
-    "kernel": "Kernel agent",
-    "noisy": "Noisy UCB-VI agent",
-    "mentored": "Agent that imitates a mentor",
-    "hedge": "Agent that learned from a mentor by exponential weights",
-    "reward": "Reward model",
-    "bayes": "Bayesian model",
-}
-BY_SHARD = "exactly, by training their shard again without them"
-IF_REPEATABLE = ". That needs an environment that plays an episode the same way again"
-WAYS_TO_FORGET = {
-    "sharded": BY_SHARD + IF_REPEATABLE,
-    "logged": BY_SHARD,
-    "noisy": "exactly in distribution, by mending its noisy counts" + IF_REPEATABLE,
-    "bayes": "by taking their rows out of the posterior, exactly where the model allows it",
-}
 BY_RETRAINING = "only by training again without them (`--retrain`)"
 HAS_ROWS = "These files hold personal data. Share them only as you would share the data itself."
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """What a method says of its model on the card.
+
+    `sources` each end "It learned from ...", and `forgets` ends "It can forget a person ...".
+    `limits` are on its inputs. `summaries` of the data, and `personal` data beside the model's
+    personal parts, are in the exported files. `note` joins the first paragraph.
+    """
+
+    title: str
+    sources: Sequence[str]
+    limits: Sequence[str]
+    summaries: Sequence[str] = ()
+    personal: Sequence[str] = ()
+    forgets: str = BY_RETRAINING
+    note: str = ""
+    sections: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -82,32 +80,37 @@ class History:
 
 
 def model_card(
-    model: State, config: Config, history: History, usage: str, personal: Sequence[str], date: str
+    model: State,
+    about: ModelDescription,
+    history: History,
+    usage: str,
+    personal: Sequence[str],
+    date: str,
 ) -> str:
     """Write the card. `personal` describes the people's rows that the export holds."""
     sections = {
         "Use": usage,
-        "Limits on inputs": facts.describe_limits(model, config),
-        "Data": facts.describe_data(config, history.summary),
+        "Limits on inputs": "\n".join(f"- {limit}" for limit in about.limits),
+        "Data": facts.describe_data(about.sources, history.summary),
         "Metrics": facts.describe_metrics(model, history.summary),
         "Privacy": _privacy(model.get("privacy"), history),
-        "Training data in these files": _held(model, personal),
-        "Forgetting": _forgetting(model["method"], history),
-        "The mentor's gate": _gate(model),
+        "Training data in these files": _held(about.summaries, personal),
+        "Forgetting": _forgetting(about.forgets, history),
+        **about.sections,
     }
-    parts = [f"# {KINDS[model['method']]}", _origin(model, history, date)]
+    parts = [f"# {about.title}", _origin(model, about.note, history, date)]
     parts += [f"**{warning}**" for warning in [*[HAS_ROWS] * bool(personal), *history.warnings]]
     parts += [f"## {title}\n\n{text}" for title, text in sections.items() if text]
     return "\n\n".join(parts) + "\n"
 
 
-def _origin(model: State, history: History, date: str) -> str:
+def _origin(model: State, note: str, history: History, date: str) -> str:
     text = f"Its weights are from step {model['step']:,}"
     text += f" in {code(history.env)}." if history.env else "."
     if history.summary.get("finished") is False:
         text += " **Training had not finished.**"
-    if model.get("correction") or "correction" in model.get("bases", ()):
-        text += " It adds a correction to what it learned in a source task (RWT)."
+    if note:
+        text += f" {note}"
     if history.backbone:
         text += f" It builds on {code(history.backbone)}, whose licence applies."
     if history.built_from:
@@ -178,34 +181,17 @@ def _over_all_fits(held: Guarantee) -> str:
     return f" With the earlier fits that deletions replaced, the total is {total}."
 
 
-def _held(model: State, personal: Sequence[str]) -> str:
+def _held(summaries: Sequence[str], personal: Sequence[str]) -> str:
     text = "They hold weights, and no training rows or ids."
     if personal:
         rows = "\n".join(f"- {escaped(each)}" for each in personal)
         text = f"**They hold personal data**, by the choice `--with-personal-data`:\n\n{rows}"
-    if summaries := "\n".join(f"- {each}" for each in _summaries(model)):
-        text += f"\n\nThey also hold these summaries of the data:\n\n{summaries}"
+    if listed := "\n".join(f"- {each}" for each in summaries):
+        text += f"\n\nThey also hold these summaries of the data:\n\n{listed}"
     return text
 
 
-def _summaries(model: State) -> Iterator[str]:
-    if model["method"] == "noisy":
-        yield "values worked out from the counts of each state and action"
-    if model.get("standardised"):
-        yield "the mean and spread of each entry of the observations"
-    if frame := model.get("frame"):
-        columns, target = frame["encoder"]["columns"], frame["encoder"]["target"]
-        if listed := [name for name, each in columns.items() if "values" in each]:
-            yield f"the categories of the columns {', '.join(map(code, listed))}"
-        if "values" in target:
-            yield "the names of the classes"
-        if any(each.get("is_scaled") for each in (*columns.values(), target)):
-            yield "each column's mean and spread"
-        if "the inducing points" in frame["tuned"]:
-            yield "the inducing points, which were fitted to the training rows"
-
-
-def _forgetting(method: str, history: History) -> str:
+def _forgetting(way: str, history: History) -> str:
     count = len(history.receipts)
     inexact = sum(each["guarantee"] != "exact" for each in history.receipts)
     record = f"Deletions so far: {count}"
@@ -213,26 +199,10 @@ def _forgetting(method: str, history: History) -> str:
         record += f", of which **{inexact} approximate**" if inexact else ", all exact"
     if inexact and history.is_exact:
         record += ". After those, it was trained again from the start"
-    way = WAYS_TO_FORGET.get(method, BY_RETRAINING)
     text = f"With `trl-unlearn forget`, the run can forget a person {way}. {record}."
     if kept := history.summary.get("unlearning", {}).get("kept"):
         text += f" Learned with the erased rows, and kept: {', '.join(kept)}."
     return (
         f"{text}\n\n**Later deletions do not reach this export.** Their receipts list it for "
         "recall: export again, and replace every copy and anything that was trained from one."
-    )
-
-
-def _gate(model: State) -> str:
-    if "gate" not in model:
-        return ""
-    gate = model["gate"]
-    substitute = " An unfamiliar action gives way to the best familiar one." * model["substitutes"]
-    return (
-        "Where `ask` is false, the action is one that the mentor took within a distance of "
-        f"{float(gate['radius']):.4g} of the state, in the gate's own scale. It remembers "
-        f"{len(gate['actions']):,} answers, and learns no more here.{substitute}\n\n"
-        "That keeps the agent from harm only if you heed `ask`, the mentor is safe, an action "
-        "that is safe in one state is safe within that distance, the observation shows all that "
-        "matters, and the task has not changed. None of this is checked."
     )

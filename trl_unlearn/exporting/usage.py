@@ -7,21 +7,7 @@ from trl_unlearn.exporting.markdown import code
 from trl_unlearn.exporting.programs import Port, Program, tensors_in
 
 MOST_NAMES = 30
-
-CLASSIFIER = """\
-It gives one reward for each text. Only differences between rewards mean anything.
-
-```python
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(".")
-model = AutoModelForSequenceClassification.from_pretrained(".")
-texts = ["A prompt. Its response."]
-reward = model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")).logits[:, 0]
-```
-
-Join a prompt and its response with a space, and put messages through the tokenizer's chat template.
-Pad on the right."""
+ONLY_DIFFERENCES = "Only differences between rewards mean anything"
 
 
 def package_usage(reason: str, call: str) -> str:

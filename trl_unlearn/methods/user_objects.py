@@ -11,10 +11,11 @@ from typing import Any
 from torch import nn
 
 from trl_unlearn.agents.nn.networks import NetworkFactory
-from trl_unlearn.configs.agents import FROM_PYTHON, ActingConfig, AgentConfig
+from trl_unlearn.configs.agents import ActingConfig, AgentConfig
 from trl_unlearn.configs.bayes import BayesNetworkSection
+from trl_unlearn.configs.common import FROM_PYTHON, RunConfig
 from trl_unlearn.configs.dqn import NetworkSection
-from trl_unlearn.configs.loading import Config, schema_keys
+from trl_unlearn.configs.loading import schema_keys
 from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoderSection
 from trl_unlearn.configs.transfer import SourceSection
 from trl_unlearn.core.errors import UserError
@@ -56,7 +57,7 @@ class UserObjects:
             overrides |= {"mentor.id": _name(self.mentor, functions=True), "mentor.run": None}
         return overrides
 
-    def require_named_in(self, config: Config) -> None:
+    def require_named_in(self, config: RunConfig) -> None:
         """A run goes on with what it began with."""
         for key, name in self.as_overrides().items():
             if key not in schema_keys(type(config)):

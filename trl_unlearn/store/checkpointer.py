@@ -1,10 +1,11 @@
 """Keeps one member's curves, checkpoint, model and summary in step with each other."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from trl_unlearn.core.interfaces import Metrics
-from trl_unlearn.core.personal import PRIVATE
+from trl_unlearn.core.personal import PRIVATE, PersonalPart
 from trl_unlearn.core.state import State, save_state
 from trl_unlearn.core.version import FORMAT_VERSION
 from trl_unlearn.store.events import EventLog
@@ -21,8 +22,14 @@ class Checkpointer:
     """`facts` go into the summary. `checkpoint` is what a resumed run starts from."""
 
     def __init__(
-        self, folder: RunFolder, config: State, facts: State, checkpoint: State | None
+        self,
+        folder: RunFolder,
+        config: State,
+        facts: State,
+        checkpoint: State | None,
+        personal_parts: Callable[[State], Iterable[PersonalPart]],
     ) -> None:
+        self._personal_parts = personal_parts
         self._folder, self._config, self._facts = folder, config, facts
         self.metrics: dict[str, float] = checkpoint["metrics"] if checkpoint else {}
         sizes: dict[str, int] = checkpoint["events"] if checkpoint else {}
@@ -81,7 +88,7 @@ class Checkpointer:
         if self._withheld:
             self.events.write(step, Metrics(self._withheld))
             self._withheld = {}
-        save_model(self._folder, model)
+        save_model(self._folder, model, self._personal_parts(model))
         progress = {"step": step, "finished": finished, "model_step": model["step"]}
         self._folder.write_summary(
             self._facts | facts | progress | {"metrics": dict(sorted(self.metrics.items()))}

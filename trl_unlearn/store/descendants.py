@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1.lineage import unlinked_children
 from trl_unlearn.store.export_records import exports_to_recall
 from trl_unlearn.store.lineage import Way, backbone_of, built_from, find_parents, read_notes
 from trl_unlearn.store.opening import parent_run
-from trl_unlearn.store.parents import BACKBONE, parents_named
+from trl_unlearn.store.parents import BACKBONE
 from trl_unlearn.store.run_folder import RunFolder
 
 
@@ -61,12 +61,12 @@ def _places(parent: RunFolder, notes: list[tuple[str, Way]]) -> Iterator[RunFold
             yield RunFolder(record.parent.resolve())
 
 
-def relatives(folder: RunFolder, config: Config, renewed: Collection[str] = ()) -> list[str]:
+def relatives(folder: RunFolder, config: RunConfig, renewed: Collection[str] = ()) -> list[str]:
     """The other runs that a deletion here does not reach, in a receipt's words."""
     harmless = {link.key for link in built_from(folder) if not link.revision}
     found, missing = descendants(folder)
     exports = [Path(each["path"]) for each in exports_to_recall(folder)]
-    named = parents_named(config)
+    named = config.parent_runs()
     if backbone := backbone_of(folder, config):
         link, run = backbone
         source = Way.between(folder, run).relative if run else f"the run behind {link.given}"

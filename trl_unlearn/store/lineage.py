@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from trl_unlearn.configs.loading import Config, to_yaml
+from trl_unlearn.configs.common import RunConfig, SomeConfig
+from trl_unlearn.configs.loading import to_yaml
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing, write_text
 from trl_unlearn.core.format_1 import lineage as format_1
@@ -26,14 +27,7 @@ from trl_unlearn.core.state import State, load_state
 from trl_unlearn.core.stored import damaged, read_json, write_json
 from trl_unlearn.store import origins
 from trl_unlearn.store.opening import only_seed, open_run, parent_run, seed_folders
-from trl_unlearn.store.parents import (
-    BACKBONE,
-    SomeConfig,
-    backbone_named,
-    parents_named,
-    pays_rewards,
-    with_paths,
-)
+from trl_unlearn.store.parents import BACKBONE, pays_rewards, with_paths
 from trl_unlearn.store.receipts import privacy_total, receipt_files
 from trl_unlearn.store.run_folder import RunFolder
 
@@ -85,6 +79,12 @@ class Parent(NamedTuple):
 
     link: Link
     folder: RunFolder | None
+
+    @property
+    def seed_folder(self) -> RunFolder:
+        """The folder that the link names, in a parent that was found."""
+        assert self.folder is not None
+        return self.link.inside(self.folder)
 
 
 def built_from(folder: RunFolder) -> list[Link]:
@@ -139,7 +139,7 @@ def outdated_by(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Link
     ]
 
 
-def trace(config: Config) -> list[Parent]:
+def trace(config: RunConfig) -> list[Parent]:
     """Link a new run to its parents. A backbone that holds someone forgotten is refused."""
     if not (backbone := _trace_backbone(config)):
         return trace_runs(config)
@@ -159,14 +159,14 @@ def is_current(parent: Parent) -> bool:
     return run is not None and revision_of(run) == link.revision and not outdated_by(run)
 
 
-def backbone_of(folder: RunFolder, config: Config) -> Parent | None:
+def backbone_of(folder: RunFolder, config: RunConfig) -> Parent | None:
     """Find a stored run's backbone if we exported it, by its link or else by its config."""
     linked = (each for each in find_parents(folder) if each.link.key == BACKBONE)
     return next(linked, None) or _trace_backbone(config)
 
 
-def _trace_backbone(config: Config) -> Parent | None:
-    if not (given := backbone_named(config)) or not (export := origins.backbone_folder(given)):
+def _trace_backbone(config: RunConfig) -> Parent | None:
+    if not (given := config.value_of(BACKBONE)) or not (export := origins.backbone_folder(given)):
         return None
     if origin := origins.read_origin(export):
         run = origins.find_run(origin, export)
@@ -194,22 +194,22 @@ def _trace_backbone(config: Config) -> Parent | None:
     return Parent(link, run)
 
 
-def privacy_of(own: RunFolder, config: Config, model: State) -> list[Guarantee | None]:
+def privacy_of(own: RunFolder, config: RunConfig, model: State) -> list[Guarantee | None]:
     """List the guarantee of a seed's model, then that of its backbone, and so on."""
     whole, stated = parent_run(own) or own, public_model(model).get("privacy")
     return [guarantee_of(stated, privacy_total(whole)), *privacy_behind(own, config)]
 
 
-def privacy_behind(own: RunFolder | None, config: Config) -> list[Guarantee | None]:
+def privacy_behind(own: RunFolder | None, config: RunConfig) -> list[Guarantee | None]:
     """List the guarantee of a run's backbone, if we exported it, and so on. None is a new run."""
     backbone = backbone_of(own, config) if own else _trace_backbone(config)
     return backbone.link.privacy if backbone else []
 
 
-def trace_runs(config: Config) -> list[Parent]:
+def trace_runs(config: RunConfig) -> list[Parent]:
     """Link to each run that a config names. One that cannot be read is reported when it is."""
     parents = []
-    for key, given in parents_named(config).items():
+    for key, given in config.parent_runs().items():
         with suppress(UserError):
             named, settings = open_run(given)
             root = parent_run(named) or named
@@ -225,7 +225,7 @@ def trace_runs(config: Config) -> list[Parent]:
     return parents
 
 
-def _lends_people(key: str, parent: RunFolder, config: Config) -> bool:
+def _lends_people(key: str, parent: RunFolder, config: RunConfig) -> bool:
     """All but a start from a simulator that no reward model paid."""
     own = seed_folders(parent, config)[0]
     if key != "transfer.start" or not own.start.exists() or start_has_people(own):
@@ -296,7 +296,7 @@ def copy_rewards(sources: Mapping[str, Path], folder: RunFolder) -> None:
                 write_text(copy.config, to_yaml(_without_names(config)))
 
 
-def _without_names(config: Config) -> State:
+def _without_names(config: RunConfig) -> State:
     """A copy only predicts, so it needs no id and no file's name."""
     values: State = config.model_dump() | {"exclude_users": []}
     data = values.get("data", {})
@@ -309,7 +309,7 @@ def located(config: SomeConfig, folder: RunFolder | None) -> SomeConfig:
 
     A key that was edited since, as `mentor.run` may be, stands as it is.
     """
-    if folder is None or not (named := parents_named(config)):
+    if folder is None or not (named := config.parent_runs()):
         return config
     paths = {}
     for link, parent in find_parents(folder):

@@ -6,11 +6,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
-from trl_unlearn.configs.loading import Config
-from trl_unlearn.configs.sharded import LoggedConfig
-from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.people import Forgotten
 
 FILE_KEYS = ("path", "test_path", "demonstrations")
@@ -39,7 +35,7 @@ def mentions(text: str, forgotten: Forgotten, *, short_ids: bool = False) -> boo
     return not forgotten.hashes.isdisjoint(forgotten.hashes_of(spellings))
 
 
-def unnamed(config: Config, forgotten: Forgotten, has_copies: bool = True) -> Config:
+def unnamed(config: RunConfig, forgotten: Forgotten, has_copies: bool = True) -> RunConfig:
     """Return the config as a run stores it once it has forgotten these people.
 
     A run that `has_copies` of its files does not need a path that names one of them.
@@ -50,7 +46,7 @@ def unnamed(config: Config, forgotten: Forgotten, has_copies: bool = True) -> Co
     values["exclude_users"] = [user for user in config.exclude_users if user not in forgotten]
     if values.get("roster"):
         values["roster"] = [None if u and u in forgotten else u for u in values["roster"]]
-    for key, section, name in _texts(values):
+    for key, section, name in config_texts(values):
         if has_copies and name in FILE_KEYS and ".kwargs." not in key:
             path, is_batch = PurePath(section[name]), key.startswith("data.added.")
             if mentions(str(path), forgotten) or (
@@ -60,26 +56,18 @@ def unnamed(config: Config, forgotten: Forgotten, has_copies: bool = True) -> Co
     return config.model_validate(values)
 
 
-def without_emptied_batches(config: LoggedConfig, log: Log) -> LoggedConfig:
-    """Drop the path of each added file that has no rows in `log`, as it may be a person's name."""
-    rounds = set(np.unique(log.steps.get(JOINS, [])).tolist())
-    added = [
-        each if config.round_at(each.step) in rounds else each.model_copy(update={"path": None})
-        for each in config.data.added
-    ]
-    return config.model_copy(update={"data": config.data.model_copy(update={"added": added})})
-
-
-def keys_that_mention(config: Config, forgotten: Forgotten) -> list[str]:
+def keys_that_mention(config: RunConfig, forgotten: Forgotten) -> list[str]:
     """Return the keys that the user set to a text with a forgotten id in it."""
     values = config.model_dump(exclude_defaults=True, exclude={"roster", "exclude_users"})
-    return [key for key, section, name in _texts(values) if mentions(section[name], forgotten)]
+    return [
+        key for key, section, name in config_texts(values) if mentions(section[name], forgotten)
+    ]
 
 
-def _texts(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+def config_texts(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Each text's dotted key, with the mapping or list that holds it and its name there."""
     for name, value in section.items() if isinstance(section, dict) else enumerate(section):
         if isinstance(value, str):
             yield f"{prefix}{name}", section, name
         elif isinstance(value, dict | list):
-            yield from _texts(value, f"{prefix}{name}.")
+            yield from config_texts(value, f"{prefix}{name}.")

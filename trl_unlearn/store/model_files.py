@@ -8,13 +8,14 @@ write is stopped, the model file's own rows are in one of the two.
 import hashlib
 import json
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1.rows import with_marks
-from trl_unlearn.core.personal import ROWS_APART, rejoin, split
+from trl_unlearn.core.personal import ROWS_APART, PersonalPart, rejoin, split
 from trl_unlearn.core.state import State, load_state, save_state
 from trl_unlearn.core.version import FORMAT_VERSION
 from trl_unlearn.store.run_folder import RunFolder
@@ -28,10 +29,10 @@ def waiting_rows(folder: RunFolder) -> Path:
     return folder.model_rows.with_suffix(".next.safetensors")
 
 
-def save_model(folder: RunFolder, model: State) -> None:
+def save_model(folder: RunFolder, model: State, personal: Iterable[PersonalPart]) -> None:
     """Write a model, with any people's rows in it under private/."""
     version, waiting = {"format_version": FORMAT_VERSION}, waiting_rows(folder)
-    public, rows = split(version | model)
+    public, rows = split(version | model, personal)
     if waiting.exists() and _is_for(waiting, folder):
         waiting.replace(folder.model_rows)
     if rows:

@@ -2,17 +2,19 @@
 
 import math
 import os
+import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.configs.agents import ActingConfig
-from trl_unlearn.configs.loading import Config, load_config
+from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State, load_state
+from trl_unlearn.store.model_files import load_model
 from trl_unlearn.store.run_configs import read_config
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.transaction import finish_deletion
-from trl_unlearn.training.progress import mean_metrics
 
 # Changing any other key would make the saved config untrue of the steps already taken.
 MAY_CHANGE: dict[str, Any] = {
@@ -21,7 +23,9 @@ MAY_CHANGE: dict[str, Any] = {
 }
 
 
-def open_run(run: str | os.PathLike[str], *overrides: dict[str, Any]) -> tuple[RunFolder, Config]:
+def open_run(
+    run: str | os.PathLike[str], *overrides: dict[str, Any]
+) -> tuple[RunFolder, RunConfig]:
     folder = RunFolder(Path(run).expanduser())
     folder.require_run()
     finish_deletion(folder)
@@ -45,11 +49,11 @@ def _require_sound_config(folder: RunFolder) -> None:
         raise UserError(f"{folder.config} is damaged: {error}") from error
 
 
-def seed_folders(folder: RunFolder, config: Config) -> list[RunFolder]:
+def seed_folders(folder: RunFolder, config: RunConfig) -> list[RunFolder]:
     return [folder.of_seed(seed) for seed in config.seeds] if config.seeds else [folder]
 
 
-def only_seed(folder: RunFolder, config: Config) -> RunFolder:
+def only_seed(folder: RunFolder, config: RunConfig) -> RunFolder:
     first, *others = seed_folders(folder, config)
     if others:
         raise UserError(f"{folder.path} holds a run for each seed: name one, such as {first.path}")
@@ -62,6 +66,24 @@ def read_model(folder: RunFolder, *, tensors: bool = True) -> State:
     return load_state(folder.model, tensors=tensors)
 
 
+def read_whole_model(folder: RunFolder) -> State:
+    """Read a run's or an export's model, with the parts that a run keeps under private/."""
+    read_model(folder, tensors=False)  # It says why, if there is no model yet.
+    return load_model(folder)
+
+
+def require_file(path: Path) -> Path:
+    if not path.exists():
+        raise UserError(f"{path} is missing")
+    return path
+
+
+def mean_metrics(members: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """The mean over seeds of each tag that all of them have."""
+    shared = [tag for tag in members[0] if all(tag in own for own in members)]
+    return {tag: statistics.fmean(own[tag] for own in members) for tag in shared}
+
+
 def parent_run(folder: RunFolder) -> RunFolder | None:
     """The run that this is one seed of."""
     path = folder.path.resolve()
@@ -71,7 +93,7 @@ def parent_run(folder: RunFolder) -> RunFolder | None:
     return parent if RunFolder(path) in seed_folders(parent, read_config(parent)) else None
 
 
-def require_as_checkpointed(folder: RunFolder, config: Config) -> int:
+def require_as_checkpointed(folder: RunFolder, config: RunConfig) -> int:
     """Refuses a folder that training on from there would spoil. Returns the checkpoint's step."""
     if not folder.checkpoint.exists():
         if folder.summary.exists() or folder.model.exists():
@@ -93,7 +115,7 @@ def require_as_checkpointed(folder: RunFolder, config: Config) -> int:
         and (longer := old.lengthening(config.steps or 0))
     ):
         old = load_config(saved["config"], longer)
-    if len({isinstance(each, ActingConfig) and each.mentor.is_given for each in (old, config)}) > 1:
+    if len({each.value_of("mentor.is_given") for each in (old, config)}) > 1:
         raise UserError(f"{folder.path} cannot gain or lose a mentor: train a new run")
     now, then = (each.model_dump(exclude=MAY_CHANGE) for each in (config, old))
     if changed := [key for key in now if now[key] != then.get(key)]:
@@ -113,7 +135,7 @@ def _privacy_of_seeds(summaries: list[State]) -> State:
     return {"privacy": stated[0] | {"all_seeds": {"seeds": len(stated)} | sums}}
 
 
-def summarise_seeds(folder: RunFolder, settings: Config) -> None:
+def summarise_seeds(folder: RunFolder, settings: RunConfig) -> None:
     summaries = [own.read_summary() for own in seed_folders(folder, settings)]
     if settings.seeds and all(summaries):
         folder.write_summary(

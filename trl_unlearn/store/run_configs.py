@@ -2,14 +2,15 @@
 
 import os
 
-from trl_unlearn.configs.loading import Config, Overrides, load_config, to_yaml
+from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.loading import Overrides, load_config, to_yaml
 from trl_unlearn.configs.private_keys import take_private_keys
 from trl_unlearn.core.files import write_text
 from trl_unlearn.core.stored import write_json
 from trl_unlearn.store.run_folder import RunFolder
 
 
-def read_config(folder: RunFolder, *overrides: Overrides) -> Config:
+def read_config(folder: RunFolder, *overrides: Overrides) -> RunConfig:
     """Load a run's config. One that was handed on without private/ still predicts and exports."""
     is_readable = any(
         os.access(path, os.R_OK) for path in (folder.private_config, folder.checkpoint)
@@ -18,7 +19,7 @@ def read_config(folder: RunFolder, *overrides: Overrides) -> Config:
     return load_config(folder.config, *overrides, private=is_readable or not is_trained)
 
 
-def save_config(folder: RunFolder, config: Config) -> None:
+def save_config(folder: RunFolder, config: RunConfig) -> None:
     """Write config.yaml, after the keys of it that go in private/."""
     values = config.model_dump()
     if private := take_private_keys(values):

@@ -59,6 +59,11 @@ class RunFolder:
         return self.private / "checkpoint.safetensors"
 
     @property
+    def inputs(self) -> Path:
+        """The folder in which a method from another package keeps its copy of the data."""
+        return self.private / "inputs"
+
+    @property
     def snapshots(self) -> Path:
         return self.private / "snapshots"
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.configs.loading import Config, parse_override
+from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.loading import parse_override
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing
 from trl_unlearn.core.people import Forgotten
@@ -62,7 +63,9 @@ class SweepFolder:
     def _run(self, number: int, count: int) -> str:
         return f"run_{number:0{len(str(count - 1))}}"
 
-    def create(self, keys: Sequence[str], configs: Sequence[Config], forgotten: Forgotten) -> None:
+    def create(
+        self, keys: Sequence[str], configs: Sequence[RunConfig], forgotten: Forgotten
+    ) -> None:
         self.path.resolve().parent.mkdir(parents=True, exist_ok=True)
         with replacing(self.path.resolve()) as staged:
             for number, config in enumerate(configs):
@@ -99,7 +102,7 @@ class SweepFolder:
             raise UserError(f"{self.path} is a sweep without its run_ folders")
         return runs
 
-    def require_same(self, configs: Sequence[Config]) -> None:
+    def require_same(self, configs: Sequence[RunConfig]) -> None:
         runs = self.read()[1]
         stored = [read_config(run) for run in runs]
         if len(runs) == len(configs):

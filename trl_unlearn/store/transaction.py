@@ -27,7 +27,7 @@ def _files(folder: Path) -> Iterator[Path]:
 def _written(run: RunFolder) -> set[Path]:
     """What training writes but may not write again, and what a killed write leaves behind."""
     partial = [*run.path.glob(".*.partial"), *run.private.glob(".*.partial")]
-    folders = run.snapshots, run.audit, run.private / "events", *partial
+    folders = run.snapshots, run.inputs, run.audit, run.private / "events", *partial
     files = {path for folder in folders for path in _files(folder)}
     files |= {run.rows("train"), run.rows("test"), *run.private.glob(run.source_log("*").name)}
     files |= {run.pairs("train"), run.pairs("test"), run.demonstrations}
@@ -43,6 +43,7 @@ def require_no_links(root: RunFolder, runs: Sequence[RunFolder]) -> None:
             run.path,
             run.private,
             run.snapshots,
+            run.inputs,
             run.audit,
             run.private / "events",
             run.receipts,

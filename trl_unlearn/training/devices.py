@@ -4,12 +4,13 @@ import functools
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 
 import torch
 
 from trl_unlearn.configs.agents import SpeedSection
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.version import VERSION
 
@@ -57,6 +58,13 @@ def using_threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(previous)
+
+
+def select_device(config: RunConfig, cleanup: ExitStack, device: str | None = None) -> torch.device:
+    """Return the device to train on, and set the config's threads until `cleanup`."""
+    cleanup.enter_context(using_threads(config.threads))
+    chosen = config.model_copy(update={"device": device or config.device})
+    return resolve_device(chosen.training_device)
 
 
 def library_versions(*more: str) -> dict[str, str]:

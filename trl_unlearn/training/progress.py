@@ -1,7 +1,6 @@
 """What a user sees while a run trains: a bar, and reports to their callback."""
 
-import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from rich import progress as bars
@@ -18,12 +17,6 @@ SHOWN = {
     "mentor/query_rate": "asks",
     "safety/catastrophes": "catastrophes",
 }
-
-
-def mean_metrics(members: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """The mean over seeds of each tag that all of them have."""
-    shared = [tag for tag in members[0] if all(tag in own for own in members)]
-    return {tag: statistics.fmean(own[tag] for own in members) for tag in shared}
 
 
 @contextmanager

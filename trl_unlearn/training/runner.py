@@ -1,101 +1,64 @@
-"""Trains the seeds of a run that stand at the same step, from there to the end."""
+"""Trains a job in its seeds' folders, with a progress bar, the user's callback and Ctrl-C."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from trl_unlearn.configs.bayes import BayesConfig
-from trl_unlearn.configs.dqn import DqnConfig
-from trl_unlearn.configs.loading import Config
-from trl_unlearn.configs.mentored import ImitationConfig
-from trl_unlearn.configs.noisy import NoisyConfig
-from trl_unlearn.configs.planners import PlannerConfig
-from trl_unlearn.configs.sharded import ShardedConfig
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import MentorError
-from trl_unlearn.core.people import Forgotten, all_but
+from trl_unlearn.core.interfaces import Job
+from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.report import Callback, Report
-from trl_unlearn.core.state import load_state
-from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.privacy.distributed import ProcessGroup
+from trl_unlearn.core.state import State, load_state
 from trl_unlearn.store.checkpointer import Checkpointer
-from trl_unlearn.store.lineage import located
+from trl_unlearn.store.opening import mean_metrics
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.devices import library_versions, resolve_device, using_threads
-from trl_unlearn.training.progress import mean_metrics, progress_bar
-from trl_unlearn.training.setup import Setup
+from trl_unlearn.training.devices import library_versions
+from trl_unlearn.training.progress import progress_bar
 from trl_unlearn.training.signals import deferred_signals
-from trl_unlearn.training.trainer import Trainer
-from trl_unlearn.unlearning.subjects import check_roster
+from trl_unlearn.training.trainer import Schedule, Trainer
 
 
-def machine_for(config: Config, cleanup: ExitStack, device: str | None = None) -> torch.device:
-    """Set the threads until `cleanup`, and return the device."""
-    cleanup.enter_context(using_threads(config.threads))
-    chosen = config.model_copy(update={"device": device or config.device})
-    return resolve_device(chosen.training_device)
+class Setup(NamedTuple):
+    """A job that has been checked and is ready to train, as a method hands it to the runner.
 
-
-def assemble(
-    configs: Sequence[Config],
-    user_objects: UserObjects,
-    forgotten: Forgotten,
-    cleanup: ExitStack,
-    resumed: RunFolder | None = None,
-    group: ProcessGroup | None = None,
-    used: Config | None = None,
-) -> "Runner":
-    """It writes nothing. `resumed` is the folder of one of the seeds, unless the run is new.
-
-    `used` is the config with other places for its parents, or another device. It is not saved.
+    `start` gets each seed's folder, saves there any inputs that it lacks, and returns the job.
+    `label` names the progress bar, and `notice` is shown before it. A job that asks a person at
+    the terminal has no bar. The summary notes the versions of `libraries`.
     """
-    config = used.for_each_seed()[0] if used else located(configs[0], resumed)
-    seeds, is_new = [each.seed for each in configs], resumed is None
-    device, user_filter = machine_for(config, cleanup), all_but(config.exclude_users, forgotten)
-    if used is None and not (resumed and resumed.checkpoint.exists()):
-        check_roster(config, forgotten)
-    # Each method is imported when it is needed, since its libraries take seconds to load.
-    if isinstance(config, ShardedConfig):
-        from trl_unlearn.methods.sharded.method import assemble_sharded
-        from trl_unlearn.methods.sharded.partition import Sharding
 
-        sharding = Sharding(config, user_objects, user_filter, device, cleanup, resumed)
-        setup = assemble_sharded(sharding, seeds, is_new)
-    elif isinstance(config, DqnConfig | PlannerConfig):
-        from trl_unlearn.methods.rl.online import assemble_agents
-
-        setup = assemble_agents(config, seeds, user_objects, user_filter, device, cleanup, resumed)
-    elif isinstance(config, ImitationConfig):
-        from trl_unlearn.methods.mentored.method import assemble_mentored
-
-        setup = assemble_mentored(
-            config, seeds, user_objects, user_filter, device, cleanup, resumed
-        )
-    elif isinstance(config, NoisyConfig):
-        from trl_unlearn.methods.noisy.building import assemble_noisy
-
-        is_fitted = resumed is not None and resumed.checkpoint.exists()
-        setup = assemble_noisy(
-            config, seeds, user_objects, user_filter, device, cleanup, is_new, is_fitted
-        )
-    elif isinstance(config, BayesConfig):
-        from trl_unlearn.methods.bayes.building import assemble_bayes
-
-        setup = assemble_bayes(config, seeds, user_objects, user_filter, device, resumed)
-    else:
-        from trl_unlearn.methods.reward.building import assemble_rewards
-
-        setup = assemble_rewards(config, seeds, user_filter, device, resumed, group)
-    return Runner(configs, setup, device)
+    start: Callable[[Sequence[RunFolder]], Job]
+    schedule: Schedule
+    label: str
+    libraries: tuple[str, ...] = ()
+    notice: str = ""
+    has_bar: bool = True
 
 
+def starting(
+    job: Job, save_inputs: Callable[[RunFolder], None] = lambda _folder: None
+) -> Callable[[Sequence[RunFolder]], Job]:
+    """Return a `Setup.start` for a job that keeps no files of its own."""
+
+    def start(folders: Sequence[RunFolder]) -> Job:
+        for folder in folders:
+            save_inputs(folder)
+        return job
+
+    return start
+
+
+@dataclass(frozen=True)
 class Runner:
-    """`configs` differ in their seed alone."""
+    """Trains seeds that stand at the same step. `configs` has one for each."""
 
-    def __init__(self, configs: Sequence[Config], setup: Setup, device: torch.device) -> None:
-        self._configs, self._device, self.schedule = configs, device, setup.schedule
-        self._setup, self._job, self._steps = setup, setup.job, setup.schedule.steps
+    configs: Sequence[RunConfig]
+    setup: Setup
+    device: torch.device
+    personal_parts: Callable[[State], Iterable[PersonalPart]]
 
     def train(
         self,
@@ -104,10 +67,11 @@ class Runner:
         progress: bool,
         until: int | None = None,
     ) -> bool:
-        """Returns whether it reached the step `until`, which by default is the last."""
-        job, setup, until = self._job, self._setup, self._steps if until is None else until
-        checkpointers = [self._open(member, folder) for member, folder in enumerate(folders)]
-        trainer = Trainer(job, checkpointers, self.schedule)
+        """Train from any checkpoint to the step `until`, or the last. Return whether it did."""
+        setup, job = self.setup, self.setup.start(folders)
+        until = setup.schedule.steps if until is None else until
+        checkpointers = [self._restore(job, *each) for each in enumerate(folders)]
+        trainer = Trainer(job, checkpointers, setup.schedule)
         if progress and setup.notice:
             print(setup.notice, file=sys.stderr)
 
@@ -120,7 +84,7 @@ class Runner:
                     metrics = [each.metrics for each in checkpointers]
                     show(job.step, mean_metrics(metrics) if logged else None)
                     if signals or (
-                        logged and callback and not self._may_go_on(callback, checkpointers)
+                        logged and callback and self._is_stopped(callback, job, metrics)
                     ):
                         break
             except MentorError:
@@ -130,25 +94,24 @@ class Runner:
             trainer.save()
         return job.step >= until and not trainer.owes_report
 
-    def _may_go_on(self, callback: Callback, checkpointers: Sequence[Checkpointer]) -> bool:
+    def _is_stopped(self, callback: Callback, job: Job, metrics: Sequence[State]) -> bool:
         answers = [
-            callback(Report(config.seed, self._job.step, self._steps, dict(checkpointer.metrics)))
-            for config, checkpointer in zip(self._configs, checkpointers, strict=True)
+            callback(Report(config.seed, job.step, self.setup.schedule.steps, dict(own)))
+            for config, own in zip(self.configs, metrics, strict=True)
         ]
-        return all(answer is None or answer for answer in answers)
+        return not all(answer is None or answer for answer in answers)
 
-    def _open(self, member: int, folder: RunFolder) -> Checkpointer:
-        config = self._configs[member]
-        self._setup.save_inputs(folder)
+    def _restore(self, job: Job, member: int, folder: RunFolder) -> Checkpointer:
+        config = self.configs[member]
         checkpoint = load_state(folder.checkpoint) if folder.checkpoint.exists() else None
         if checkpoint is not None:
-            self._job.step = checkpoint["step"]
-            self._job.load_member_state(member, checkpoint.pop("job"))
+            job.step = checkpoint["step"]
+            job.load_member_state(member, checkpoint.pop("job"))
         facts = {
             "method": config.method,
             "seed": config.seed,
-            "steps": self._steps,
-            "device": str(self._device),
-            "versions": library_versions(*self._setup.libraries),
+            "steps": self.setup.schedule.steps,
+            "device": str(self.device),
+            "versions": library_versions(*self.setup.libraries),
         }
-        return Checkpointer(folder, config.model_dump(), facts, checkpoint)
+        return Checkpointer(folder, config.model_dump(), facts, checkpoint, self.personal_parts)

@@ -22,8 +22,8 @@ class Schedule:
     steps: int
     log_every: int
     eval_every: int
-    checkpoint_every: int
-    checkpoint_seconds: float
+    checkpoint_every: int = 0
+    checkpoint_seconds: float = 300.0
     is_private: bool = False
     is_timed: bool = True
     checkpoint_share: float | None = None

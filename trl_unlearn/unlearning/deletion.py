@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from trl_unlearn.configs.bayes import BayesConfig
-from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.spellings import listed
-from trl_unlearn.methods.base import Erasure
+from trl_unlearn.methods.base import ErasesRows, Erasure, StoredRun, Unlearns
+from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.store import lineage, receipts
 from trl_unlearn.store.descendants import descendants
 from trl_unlearn.store.export_records import exports_to_recall
 from trl_unlearn.store.opening import require_as_checkpointed, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.runner import machine_for
-from trl_unlearn.unlearning.by_method import Forgettable, Unlearning
+from trl_unlearn.training.devices import select_device
+from trl_unlearn.unlearning.by_method import Unlearning
 from trl_unlearn.unlearning.filing import RequestDetails
 from trl_unlearn.unlearning.request import DeletionRequest
 from trl_unlearn.unlearning.retraining import Retraining
@@ -30,7 +30,7 @@ class Deletion:
     """
 
     def __init__(
-        self, folder: RunFolder, config: Config, request: DeletionRequest, cleanup: ExitStack
+        self, folder: RunFolder, config: RunConfig, request: DeletionRequest, cleanup: ExitStack
     ) -> None:
         request.user_objects.require_named_in(config)
         # A damaged record is met before any work.
@@ -38,15 +38,12 @@ class Deletion:
         exports_to_recall(folder)
         receipts.all_exact(folder)
         self._folder, self._request = folder, request
-        runs, forgotten = seed_folders(folder, config), folder.read_forgotten()
-        self._runs = runs
-        self.asked, erased = request.asked, None
-        if isinstance(config, BayesConfig):
-            from trl_unlearn.methods.bayes.request import read_request
-
-            device = machine_for(config, cleanup, request.device)
-            erased = read_request(config, runs[0], device, self.asked, request.erasure)
-            self.asked = erased.users
+        run, forgotten = StoredRun(folder, config, request.user_objects), folder.read_forgotten()
+        self._runs, self.asked = seed_folders(folder, config), request.asked
+        method: object = method_of(config)
+        if isinstance(method, ErasesRows):
+            device = select_device(config, cleanup, request.device)
+            self.asked, method = method.read_request(run, self.asked, request.erasure, device)
         elif request.erasure != Erasure():
             raise UserError("rows, method and lambda are for Bayesian runs; others take --retrain")
         by_row = request.by_row if request.asked else None
@@ -57,12 +54,11 @@ class Deletion:
         self._method: Unlearning | Retraining | None = None
         self.price, self.unknown = "", frozenset[str]()
         if not self.users and not self._is_renewed:
-            configs: Sequence[Config] = config.for_each_seed()
-            for each, own in zip(configs, runs, strict=True):
-                require_as_checkpointed(own, each)
+            for seed in run.seeds():
+                require_as_checkpointed(seed.folder, seed.config)
             return
-        if isinstance(config, Forgettable) and not self._is_renewed:
-            self._method = Unlearning(folder, config, request, cleanup, erased)
+        if isinstance(method, Unlearns) and not self._is_renewed:
+            self._method = Unlearning(run, method, request, cleanup)
         else:
             self._method = Retraining(folder, config, request)
             self.price = self._method.cost()

@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.state import State
+from trl_unlearn.methods.base import Context, InputCopy, StoredRun
+from trl_unlearn.methods.lookup import build_runner, method_of
 from trl_unlearn.store import lineage, receipts
 from trl_unlearn.store.descendants import relatives
 from trl_unlearn.store.opening import open_run, require_as_checkpointed, seed_folders
-from trl_unlearn.store.parents import parents_named, with_paths
+from trl_unlearn.store.parents import with_paths
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.runner import assemble
+from trl_unlearn.training.devices import select_device
 from trl_unlearn.unlearning.filing import DeletionOutcome, RequestDetails, file_receipt
 from trl_unlearn.unlearning.request import DeletionRequest
 from trl_unlearn.unlearning.rewriting import rewriting_without, train_through
-from trl_unlearn.unlearning.staging import stage_inputs
 from trl_unlearn.unlearning.stale_parents import StaleParents
 from trl_unlearn.unlearning.subjects import people_in
 
@@ -28,25 +29,25 @@ class Retraining:
     def __init__(
         self,
         folder: RunFolder,
-        config: Config,
+        config: RunConfig,
         request: DeletionRequest,
         known: Sequence[RunFolder] = (),
     ) -> None:
         self._request = request
         self._folder, self._config, self._runs = folder, config, seed_folders(folder, config)
-        configs: Sequence[Config] = config.for_each_seed()
-        self._step = min(map(require_as_checkpointed, self._runs, configs))
+        self._step = min(map(require_as_checkpointed, self._runs, config.for_each_seed()))
         if not all(own.checkpoint.exists() for own in self._runs):
             raise UserError(f"{folder.path} has no checkpoint yet: `resume` it first")
         for own in self._runs:
             if not own.summary.exists():
                 raise UserError(f"{own.summary} is missing: `resume` writes it again")
-        self._stale_parents = StaleParents(folder, config, known)
+        self._parents = StaleParents(folder, config, known)
 
     def knows(self, users: frozenset[str]) -> set[str]:
-        theirs = self._stale_parents.forgotten()
+        theirs = self._parents.forgotten()
         known = {user for user in users if any(user in each for each in theirs)}
-        return known.union(*(people_in(own, self._config, users) for own in self._runs))
+        seeds = StoredRun(self._folder, self._config).seeds()
+        return known.union(*(people_in(seed, users) for seed in seeds))
 
     def cost(self) -> str:
         """As a phrase, for the operator to agree to."""
@@ -64,30 +65,28 @@ class Retraining:
 
     def without(self, users: frozenset[str], details: RequestDetails) -> dict[str, Any]:
         """Train the run again without these people, and return the operator's receipt."""
-        user_objects, device = self._request.user_objects, self._request.device
-        folder, stale_parents, parents = (
-            self._folder,
-            self._stale_parents,
-            self._stale_parents.as_of_now(),
-        )
-        forgotten = folder.read_forgotten().adding(users).joining(stale_parents.forgotten())
+        folder, request, parents = self._folder, self._request, self._parents.as_of_now()
+        forgotten = folder.read_forgotten().adding(users).joining(self._parents.forgotten())
+        stale = {each.link.key: each for each in parents if each.link.key in self._parents.renewed}
         with rewriting_without(folder, self._config, forgotten) as staged, ExitStack() as cleanup:
             _, config = open_run(staged.path)
-            runs, user_filter = (
-                seed_folders(staged, config),
-                all_but(config.exclude_users, forgotten),
-            )
+            runs, configs = seed_folders(staged, config), config.for_each_seed()
+            user_filter = all_but(config.exclude_users, forgotten)
             lineage.record(parents, folder, staged)
-            for old, new in zip(self._runs, runs, strict=True):
-                stage_inputs(old, new, config, user_filter, stale_parents)
+            for old, new, own in zip(self._runs, runs, configs, strict=True):
+                new.make_private()
+                method_of(config).copy_inputs(
+                    StoredRun(old, own), InputCopy(new, user_filter, stale)
+                )
                 lineage.record(parents, old, new)
             copies = {path.name: path for path in runs[0].parent_copies.glob("*")}
-            used = with_paths(config, stale_parents.paths | copies)
-            used = used.model_copy(update={"device": device or config.device})
-            runner = assemble(
-                config.for_each_seed(), user_objects, forgotten, cleanup, runs[0], used=used
+            used = with_paths(configs[0], self._parents.paths | copies)
+            used = used.model_copy(update={"device": request.device or config.device})
+            seeds, device = [each.seed for each in configs], select_device(used, cleanup)
+            context = Context(
+                used, seeds, request.user_objects, user_filter, device, cleanup, runs[0]
             )
-            train_through(runner, runs, self._step, self._request.progress)
+            train_through(build_runner(configs, context), runs, self._step, request.progress)
             outcome = self._outcome(forgotten, users, runs[0])
             receipt = file_receipt(folder, staged, outcome, details)
         lineage.register(parents, folder)
@@ -96,14 +95,12 @@ class Retraining:
     def _outcome(
         self, forgotten: Forgotten, users: frozenset[str], new: RunFolder
     ) -> DeletionOutcome:
-        before, renewed = self._folder.read_forgotten(), list(self._stale_parents.renewed)
+        before, renewed = self._folder.read_forgotten(), list(self._parents.renewed)
         hashes, summary = forgotten.hashes - before.hashes, new.read_summary()
         claim: State = {"method": "retrain"}
-        is_borrowed = "transfer.start" in parents_named(self._config)
+        is_borrowed = "transfer.start" in self._config.parent_runs()
         has_start = is_borrowed and lineage.start_has_people(new)
-        if reason := self._stale_parents.doubt(
-            users, hashes - forgotten.hashes_of(users), has_start
-        ):
+        if reason := self._parents.doubt(users, hashes - forgotten.hashes_of(users), has_start):
             claim["reason"] = reason
         if renewed:
             claim["rebuilt_for"] = renewed

@@ -1,30 +1,30 @@
 """Writes a stored run again as one step, for the commands that change what it has learned from."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from trl_unlearn.configs.loading import Config
-from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import RunError, UserError
-from trl_unlearn.core.people import Forgotten, all_but
-from trl_unlearn.data.stored import load_log
-from trl_unlearn.methods.base import Revised
-from trl_unlearn.store.mentions import unnamed, without_emptied_batches
+from trl_unlearn.core.people import Forgotten
+from trl_unlearn.methods.base import Revised, StoredRun
+from trl_unlearn.methods.lookup import method_of
+from trl_unlearn.store.mentions import unnamed
 from trl_unlearn.store.opening import open_run, parent_run, seed_folders, summarise_seeds
 from trl_unlearn.store.run_configs import save_config
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.transaction import Transaction, require_no_links
-from trl_unlearn.training.runner import Runner, machine_for
+from trl_unlearn.training.devices import select_device
+from trl_unlearn.training.runner import Runner
 
 
 @contextmanager
 def locked_run(
     run: str | os.PathLike[str], command: str
-) -> Iterator[tuple[RunFolder, Config, ExitStack]]:
+) -> Iterator[tuple[RunFolder, RunConfig, ExitStack]]:
     """Locks the run and its seeds. A failure says what state it leaves them in."""
     folder, _ = open_run(run)
     folder.require_no_export()
@@ -59,23 +59,21 @@ def locked_run(
 
 @contextmanager
 def rewriting_without(
-    folder: RunFolder, config: Config, forgotten: Forgotten, kept: Collection[Path] = ()
+    folder: RunFolder, config: RunConfig, forgotten: Forgotten, kept: Collection[Path] = ()
 ) -> Iterator[RunFolder]:
     """As `rewriting`, with all that names a `forgotten` person taken out of the config."""
-    log = seed_folders(folder, config)[0].log
-    if isinstance(config, LoggedConfig) and config.data.added and log.exists():
-        config = without_emptied_batches(config, load_log(log).only(all_but((), forgotten)))
+    config = method_of(config).config_without(StoredRun(folder, config), forgotten)
     with rewriting(folder, unnamed(config, forgotten), forgotten, kept) as staged:
         yield staged
 
 
 @contextmanager
 def rewriting(
-    folder: RunFolder, config: Config, forgotten: Forgotten, kept: Collection[Path] = ()
+    folder: RunFolder, config: RunConfig, forgotten: Forgotten, kept: Collection[Path] = ()
 ) -> Iterator[RunFolder]:
     """Yields a folder with `config`, whose files then replace all of the run's but those `kept`."""
     transaction = Transaction(folder)
-    staged, configs = transaction.staged, list[Config](config.for_each_seed())
+    staged, configs = transaction.staged, config.for_each_seed()
     try:
         transaction.begin()
         each_seeds = dict(zip(seed_folders(staged, config), configs, strict=True))
@@ -94,9 +92,8 @@ def rewriting(
 
 def train_through(runner: Runner, folders: Sequence[RunFolder], step: int, progress: bool) -> None:
     """With no checkpoint on the way, since a rewrite that is stopped is thrown away."""
-    runner.schedule = dataclasses.replace(
-        runner.schedule, checkpoint_every=0, checkpoint_seconds=math.inf
-    )
+    schedule = replace(runner.setup.schedule, checkpoint_every=0, checkpoint_seconds=math.inf)
+    runner = replace(runner, setup=runner.setup._replace(schedule=schedule))
     if not runner.train(folders, None, progress, until=step):
         raise RunError("it was interrupted")
 
@@ -105,10 +102,11 @@ def write_revised(
     staged: RunFolder, revised: Sequence[Revised], device: str | None, progress: bool
 ) -> None:
     """Speed is not logged: most of the work is skipped, and how much could tell of a person."""
-    _, config = open_run(staged.path)
-    configs: Sequence[Config] = config.for_each_seed()
-    for own, own_config, each in zip(seed_folders(staged, config), configs, revised, strict=True):
+    run = StoredRun(*open_run(staged.path))
+    personal_parts = method_of(run.config).personal_parts
+    for seed, each in zip(run.seeds(), revised, strict=True):
         with ExitStack() as cleanup:
-            runner = Runner([own_config], each.setup, machine_for(own_config, cleanup, device))
-            runner.schedule = dataclasses.replace(runner.schedule, is_timed=False)
-            train_through(runner, [own], each.step, progress)
+            setup = each.setup._replace(schedule=replace(each.setup.schedule, is_timed=False))
+            used = select_device(seed.config, cleanup, device)
+            runner = Runner([seed.config], setup, used, personal_parts)
+            train_through(runner, [seed.folder], each.step, progress)

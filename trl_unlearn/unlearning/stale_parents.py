@@ -4,13 +4,12 @@ import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from trl_unlearn.configs.bayes import BayesConfig
-from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Forgotten
 from trl_unlearn.store import lineage
 from trl_unlearn.store.opening import open_run, read_model
-from trl_unlearn.store.parents import BACKBONE, parents_named
+from trl_unlearn.store.parents import BACKBONE
 from trl_unlearn.store.receipts import all_exact
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.unlearning import subjects
@@ -27,9 +26,9 @@ OTHER_SPELLING = (
 class StaleParents:
     """`renewed` are the parents that have forgotten someone, by key. `known` are places to look."""
 
-    def __init__(self, folder: RunFolder, config: Config, known: Sequence[RunFolder]) -> None:
+    def __init__(self, folder: RunFolder, config: RunConfig, known: Sequence[RunFolder]) -> None:
         self._folder, self._config = folder, config
-        named = {*parents_named(config), BACKBONE}
+        named = {*config.parent_runs(), BACKBONE}
         given = {link.key: link.given for link in lineage.built_from(folder)}
         # Only `mentor.run` may be edited: to follow a run that has moved, or to take another.
         edited = {
@@ -51,12 +50,6 @@ class StaleParents:
         for key, run in self.renewed.items():
             if lineage.outdated_by(run, known):
                 raise UserError(f"{run.path}, its {key}, is out of date too: rebuild that first")
-        if BACKBONE in self.renewed and isinstance(config, BayesConfig):
-            raise UserError(
-                f"{folder.path} keeps what its old {BACKBONE} made of the texts, and not the "
-                f"texts: export {self.renewed[BACKBONE].path} again, train a new run on that and "
-                "on votes without these people, and delete this one"
-            )
 
     @property
     def paths(self) -> dict[str, Path]:
@@ -95,7 +88,7 @@ class StaleParents:
         return backbone_doubt(folder, config, users)
 
 
-def backbone_doubt(folder: RunFolder, config: Config, users: Collection[str]) -> str:
+def backbone_doubt(folder: RunFolder, config: RunConfig, users: Collection[str]) -> str:
     """Say why a deletion is not exact in a run that keeps its backbone, if it is not."""
     if not (backbone := lineage.backbone_of(folder, config)):
         return ""
@@ -107,7 +100,7 @@ def backbone_doubt(folder: RunFolder, config: Config, users: Collection[str]) ->
     return IN_THE_BACKBONE
 
 
-def _forgotten_in(parent: RunFolder, child: RunFolder, config: Config) -> Forgotten:
+def _forgotten_in(parent: RunFolder, child: RunFolder, config: RunConfig) -> Forgotten:
     """Read whom a parent has forgotten. A row's number means nothing to another run."""
     if subjects.is_numbered(child, config) or subjects.is_numbered(*open_run(parent.path)):
         return Forgotten()

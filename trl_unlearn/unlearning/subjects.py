@@ -2,20 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from trl_unlearn.configs.agents import ActingConfig
-from trl_unlearn.configs.bayes import BayesConfig
-from trl_unlearn.configs.loading import Config
-from trl_unlearn.configs.noisy import NoisyConfig
-from trl_unlearn.configs.reward import RewardConfig
-from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.people import Forgotten, all_but, is_place_number
-from trl_unlearn.core.spellings import likeness, listed, other_spellings
-from trl_unlearn.data.ids import check_ids, require_none_passed_over
-from trl_unlearn.methods.rl.users import UNREADABLE, UserFile, holdings, visits
-from trl_unlearn.store.opening import open_run, seed_folders
+from trl_unlearn.core.people import Forgotten
+from trl_unlearn.core.spellings import listed, other_spellings
+from trl_unlearn.methods.base import UNREADABLE, ErasesRows, StoredRun, UserFile
+from trl_unlearn.methods.lookup import has_ids, method_of
+from trl_unlearn.store.opening import open_run
 from trl_unlearn.store.run_folder import RunFolder
 
 MATCHED = (
@@ -40,7 +35,7 @@ class Subjects(NamedTuple):
 
 def resolve_request(
     folder: RunFolder,
-    config: Config,
+    config: RunConfig,
     asked: frozenset[str],
     by_row: bool | None,
     exact_spelling: bool = False,
@@ -50,8 +45,8 @@ def resolve_request(
     `by_row` is None if the people were found from a file of their rows. `exact_spelling` says that
     ids which differ only in spelling belong to other people.
     """
-    runs, configs = seed_folders(folder, config), list[Config](config.for_each_seed())
-    held = list(holdings(runs[0], configs[0], asked))
+    method, seeds = method_of(config), StoredRun(folder, config).seeds()
+    held = list(method.users(seeds[0], asked))
     numbered = [each for each in held if not each.is_named and each.records]
     if by_row is not None and asked:
         _require_the_right_kind(folder, config, held, asked, by_row)
@@ -70,26 +65,24 @@ def resolve_request(
             "people's, and their records remain."
         )
     records = sum(each.records[user] for each in held for user in asked)
-    if isinstance(config, ActingConfig | NoisyConfig):
-        played = map(visits, runs, config.for_each_seed())
-        records += max(sum(each[user] for user in asked) for each in played)
+    played = (method.visitors(seed, asked) for seed in seeds)
+    records += max(sum(each[user] for user in asked) for each in played)
     meaning = None
     if numbered and by_row is not False:
         meaning = _meaning(held, numbered, asked) if by_row else MATCHED
     return Subjects(asked, meaning, unreached, records)
 
 
-def _learns_from_a_file(config: Config) -> bool:
-    return isinstance(config, BayesConfig | LoggedConfig | RewardConfig) and bool(config.data.path)
-
-
-def _roster(config: Config) -> list[str]:
-    places = config.roster if isinstance(config, ActingConfig | NoisyConfig) else None
-    return list(filter(None, places or ()))
+def _roster(config: RunConfig) -> list[str]:
+    return list(filter(None, config.value_of("roster") or ()))
 
 
 def _require_the_right_kind(
-    folder: RunFolder, config: Config, held: Sequence[UserFile], asked: frozenset[str], by_row: bool
+    folder: RunFolder,
+    config: RunConfig,
+    held: Sequence[UserFile],
+    asked: frozenset[str],
+    by_row: bool,
 ) -> None:
     """Refuse an id that would be taken for a row's number, and the reverse."""
     numbered = [each for each in held if not each.is_named and each.records]
@@ -101,9 +94,9 @@ def _require_the_right_kind(
     if by_row or not numbered:
         return
     # Beside a file with ids, an id that cannot be taken for a number is safe.
-    has_ids = not _learns_from_a_file(config) or any(each.is_named for each in held)
+    is_safe = not config.value_of("data.path") or any(each.is_named for each in held)
     for each in numbered:
-        if has_ids and asked.isdisjoint(each.records):
+        if is_safe and asked.isdisjoint(each.records):
             continue
         if each.is_named is None:
             raise UserError(
@@ -113,7 +106,7 @@ def _require_the_right_kind(
                 "number; nothing has changed"
             )
         remedy = "train again with data.user_column set"
-        if isinstance(config, BayesConfig):
+        if isinstance(method_of(config), ErasesRows):
             remedy = f"give their rows alone with --rows, or {remedy}"
         raise UserError(
             f"{folder.path} has no ids from {each.key}, so --user would name {each.unit}s by their "
@@ -158,28 +151,16 @@ def _meaning(held: Sequence[UserFile], numbered: Sequence[UserFile], asked: froz
     return meaning
 
 
-def people_in(folder: RunFolder, config: Config, users: frozenset[str]) -> set[str]:
+def people_in(run: StoredRun[Any], users: frozenset[str]) -> set[str]:
     """Return those of `users` who have come to this seed's run, or are yet to."""
-    held = holdings(folder, config, users)
-    known = {user for each in held for user in users.intersection(each.records)}
-    if not isinstance(config, ActingConfig | NoisyConfig) or isinstance(config, LoggedConfig):
-        return known
-    if config.roster is not None:
-        return known | users.intersection(config.roster)
-    if not folder.read_summary()["finished"]:
-        return known.union(filter(is_place_number, users))
-    return known | users.intersection(visits(folder, config))
+    method = method_of(run.config)
+    counts = [*(each.records for each in method.users(run, users)), method.visitors(run, users)]
+    return {user for each in counts for user in users.intersection(each)}
 
 
-def _has_ids(folder: RunFolder, config: Config) -> bool | None:
-    if not _learns_from_a_file(config):
-        return True
-    return next(holdings(seed_folders(folder, config)[0], config, frozenset())).is_named
-
-
-def is_numbered(folder: RunFolder, config: Config) -> bool:
+def is_numbered(folder: RunFolder, config: RunConfig) -> bool:
     """Whether the run forgets by row, so that whom it has forgotten means nothing to another."""
-    return _has_ids(folder, config) is False
+    return has_ids(folder, config) is False
 
 
 def carried_over(folder: RunFolder) -> Forgotten:
@@ -187,32 +168,13 @@ def carried_over(folder: RunFolder) -> Forgotten:
     forgotten = folder.read_forgotten()
     if not (forgotten.hashes and folder.model.exists()):
         return forgotten
-    has_ids = _has_ids(*open_run(folder.path))
-    return replace(forgotten, are_rows=None if has_ids is None else not has_ids)
+    is_named = has_ids(*open_run(folder.path))
+    return replace(forgotten, are_rows=None if is_named is None else not is_named)
 
 
-def holds_another_spelling(folder: RunFolder, config: Config, forgotten: Forgotten) -> bool:
+def holds_another_spelling(folder: RunFolder, config: RunConfig, forgotten: Forgotten) -> bool:
     """Whether the run has an id that differs only in spelling from one of those `forgotten`."""
-    held = holdings(seed_folders(folder, config)[0], config, frozenset())
+    held = method_of(config).users(StoredRun(folder, config).seeds()[0], frozenset())
     known = {user for each in held if each.is_named for user in each.records}
     others = (user for user in known.union(_roster(config)) if user not in forgotten)
     return any(map(forgotten.resembles, others))
-
-
-def user_column(config: Config) -> str | None:
-    """Return the column in which the run's own data has its ids."""
-    if isinstance(config, BayesConfig | LoggedConfig | RewardConfig):
-        return config.data.user_column
-    return None
-
-
-def check_roster(config: Config, forgotten: Forgotten) -> None:
-    """Check a new run's roster, or simulated people, against those whom it must keep out."""
-    if not isinstance(config, ActingConfig | NoisyConfig) or isinstance(config, LoggedConfig):
-        return
-    if config.roster is None:
-        places = set(filter(is_place_number, map(likeness, config.exclude_users)))
-        require_none_passed_over("the queue", places, all_but(config.exclude_users, Forgotten()))
-    else:
-        check_ids("roster", people := set(_roster(config)))
-        require_none_passed_over("roster", people, all_but(config.exclude_users, forgotten))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from trl_unlearn.configs.loading import Config
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import NeedsConsentError, RunError, UserError
 from trl_unlearn.core.spellings import listed
 from trl_unlearn.store.descendants import relatives
@@ -63,7 +63,7 @@ def siblings_with(folder: RunFolder, users: frozenset[str]) -> list[str]:
     return [f"{shown} of the same sweep: give `forget` the sweep's folder"] * bool(names)
 
 
-def _is_started(folder: RunFolder, config: Config) -> bool:
+def _is_started(folder: RunFolder, config: RunConfig) -> bool:
     runs = seed_folders(folder, config)
     return any(own.checkpoint.exists() or own.model.exists() for own in runs)
 
@@ -95,7 +95,7 @@ def _checked(sweep: SweepFolder, runs: list[RunFolder], request: DeletionRequest
 
 
 def _reset(
-    folder: RunFolder, config: Config, users: frozenset[str], request: DeletionRequest
+    folder: RunFolder, config: RunConfig, users: frozenset[str], request: DeletionRequest
 ) -> Receipt:
     """Take a run that has no checkpoint back to its config, so that it trains without them."""
     before = folder.read_forgotten()

@@ -14,11 +14,12 @@ from trl_unlearn import UserError
 from trl_unlearn.core.spaces import ObservationCodec, describe
 from trl_unlearn.envs import RandomRewardGrid
 from trl_unlearn.envs.models import known_model
+from trl_unlearn.methods.noisy import unlearn
 from trl_unlearn.noisy_counts.codes import SoftCodes, StateCodes
 from trl_unlearn.noisy_counts.counting import TransitionCounter, largest_norm
 from trl_unlearn.noisy_counts.episodes import Episodes
 from trl_unlearn.ops import planning
-from trl_unlearn.unlearning import by_method, filing
+from trl_unlearn.unlearning import filing
 
 TABULAR = "trl_unlearn/TabularMdp-v0"
 STATES = StateCodes(ObservationCodec(describe(gym.spaces.Discrete(3))))
@@ -129,9 +130,9 @@ def test_with_much_noise_a_deletion_keeps_the_model(train):
 
 def test_a_deletion_that_is_run_again_tosses_the_same_coins(train, monkeypatch):
     run, tossed = train(SETTINGS["noisy"], "unlearning.rho=0.5"), []
-    coins = by_method._coins
+    coins = unlearn._coins
     monkeypatch.setattr(
-        by_method, "_coins", lambda *how: tossed.append(coins(*how).random()) or coins(*how)
+        unlearn, "_coins", lambda *how: tossed.append(coins(*how).random()) or coins(*how)
     )
     with monkeypatch.context() as failing:
         failing.setattr(filing, "write_receipt", None)

@@ -20,7 +20,7 @@ from trl_unlearn.core import seeding
 from trl_unlearn.core.state import load_state
 from trl_unlearn.data import replay
 from trl_unlearn.rewards.backbone import Backbone
-from trl_unlearn.training import devices, runner
+from trl_unlearn.training import devices
 
 aten = torch.ops.aten
 SHORT = {"steps": 30, "seeds": [0, 1], "eval.max_steps": 3}
@@ -86,7 +86,7 @@ class OneDevice(TorchDispatchMode):
 
 @pytest.fixture
 def on_meta(monkeypatch):
-    monkeypatch.setattr(runner, "resolve_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr(devices, "resolve_device", lambda _: torch.device("meta"))
     with OneDevice() as mode:
         yield mode
 

@@ -14,9 +14,9 @@ from trl_unlearn.agents.planning.bases import GaussianBasis
 from trl_unlearn.core.state import as_arrays
 from trl_unlearn.envs import RandomRewardGrid
 from trl_unlearn.methods.planner.model import build_blueprint
-from trl_unlearn.methods.rl.networks import read_whole_model
 from trl_unlearn.ops.kernels import gaussian_kernel
 from trl_unlearn.ops.ridge import CellDesign, DenseDesign, tally
+from trl_unlearn.store.opening import read_whole_model
 from trl_unlearn.store.run_folder import RunFolder
 
 SMALL = {"size": 3, "dims": 2, "horizon": 3}

@@ -26,7 +26,6 @@ USUAL_METRICS = (
     "mentor/query_rate",  # A task without resets has no return.
     "train/elbo",
 )
-COUNT_UPDATES = {"bayes", "logged", "reward"}
 TASK_KEYS = ("env.id", "env.kwargs.", "data.path", "data.test_path", "data.target", "data.generate")
 MAX_POINTS = 200
 ENOUGH_SEEDS = 10
@@ -61,12 +60,11 @@ def compare(
     rows = [_row(each, metric, step, notes) for each in experiments]
     if not any(row["seeds"] for row in rows):
         raise UserError(f"no run has a finite {metric}" + (f" by step {step:,}" if step else ""))
-    units = {each.settings["method"] in COUNT_UPDATES for each in experiments}
     result = {
         "metric": metric,
         "confidence": CONFIDENCE,
         "resamples": RESAMPLES,
-        "unit": " or ".join("updates" if each else "environment steps" for each in sorted(units)),
+        "unit": " or ".join(sorted({each.config.step_unit for each in experiments})),
         "rows": rows,
         "notes": notes + _cautions(experiments, rows, metric),
     }
@@ -172,8 +170,8 @@ def _curve(seed: Seed, metric: str, until: float) -> dict[int, float]:
 def _cautions(experiments: Sequence[Experiment], rows: Sequence[Row], metric: str) -> list[str]:
     shown = [(each, row) for each, row in zip(experiments, rows, strict=True) if row["seeds"]]
     notes, counts = [], {len(row["seeds"]) for _, row in shown}
-    # A Bayesian fit ends when it has converged, so its length is no budget.
-    ends = {row["step"] for _, row in shown if row["method"] != "bayes"}
+    # The length of a run that ends when it has converged is no budget.
+    ends = {row["step"] for each, row in shown if not each.config.stops_early}
     if len(ends) > 1 and min(ends) < 0.95 * max(ends):
         notes.append(f"The rows end at different steps: --step {min(ends)} reads none past that.")
     keys = differing_keys([each for each, _ in shown])

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.private_keys import PRIVATE_KEYS
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.store.run_configs import read_config
@@ -36,6 +37,7 @@ class Experiment:
 
     name: str
     path: Path
+    config: RunConfig
     settings: Mapping[str, Any]
     forgotten: int
     seeds: Sequence[Seed]
@@ -90,7 +92,7 @@ def _of_run(path: Path, name: str) -> Experiment:
     folders = {seed: folder.of_seed(seed) for seed in config.seeds or ()} or {config.seed: folder}
     seeds = [Seed(number, own, _read_summary(own)) for number, own in folders.items()]
     settings = dict(_dotted(config.model_dump(exclude=INCIDENTAL)))
-    return Experiment(name, path, settings, len(folder.read_forgotten().hashes), seeds)
+    return Experiment(name, path, config, settings, len(folder.read_forgotten().hashes), seeds)
 
 
 def _read_summary(folder: RunFolder) -> Mapping[str, Any]:

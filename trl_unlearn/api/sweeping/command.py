@@ -20,18 +20,17 @@ from trl_unlearn.api.training import (
     forgotten_beside,
     open_seed_folders,
 )
-from trl_unlearn.configs.agents import ActingConfig
-from trl_unlearn.configs.loading import Config, ConfigSource, Overrides, load_config
-from trl_unlearn.configs.reward import RewardConfig
-from trl_unlearn.configs.sharded import ShardedConfig
+from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.loading import ConfigSource, Overrides, load_config
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Forgotten
+from trl_unlearn.methods.base import Spreads
+from trl_unlearn.methods.lookup import build_runner, method_of, training_context
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.run_configs import read_config
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.sweep_folder import Grid, SweepFolder, points, read_grid
 from trl_unlearn.training.progress import progress_bar
-from trl_unlearn.training.runner import assemble
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +88,7 @@ def sweep(
     return {"folder": str(folder.path), "runs": rows}
 
 
-def _usual_workers(executor: Executor, configs: Sequence[Config]) -> int:
+def _usual_workers(executor: Executor, configs: Sequence[RunConfig]) -> int:
     workers = max(1, executor.cores() // max(each.threads or 1 for each in configs))
     on_a_gpu = torch.cuda.is_available() and any(each.training_device != "cpu" for each in configs)
     return (
@@ -97,7 +96,7 @@ def _usual_workers(executor: Executor, configs: Sequence[Config]) -> int:
     )
 
 
-def _value(config: Config, key: str) -> Any:
+def _value(config: RunConfig, key: str) -> Any:
     return functools.reduce(operator.getitem, key.split("."), config.model_dump())
 
 
@@ -115,7 +114,7 @@ def _open(
     configs = [load_config(source, *overrides, point) for point in points(axes)]
     if len({each.model_dump_json() for each in configs}) < len(configs):
         raise UserError("two points of the grid give the same config")
-    if spread_shards and not any(isinstance(each, ShardedConfig) for each in configs):
+    if spread_shards and not any(isinstance(method_of(each), Spreads) for each in configs):
         raise UserError(f"a {configs[0].method} run has no shards to spread")
     chosen = None if out is None else SweepFolder(Path(out).expanduser())
     if chosen and chosen.exists():
@@ -132,12 +131,12 @@ def _open(
 
 
 def _try_out(
-    configs: Sequence[Config], grid: Sequence[Mapping[str, Any]], forgotten: Forgotten
+    configs: Sequence[RunConfig], grid: Sequence[Mapping[str, Any]], forgotten: Forgotten
 ) -> None:
     """The schema has checked the numbers. A name or a path is checked by using it once."""
     tried: set[str] = set()
     for config, point in zip(configs, grid, strict=True):
-        if isinstance(config, ActingConfig) and config.mentor.is_a_person:
+        if config.value_of("mentor.is_a_person"):
             raise UserError("a sweep's workers have no terminal at which to ask a mentor")
         names = {"", *(repr(pair) for pair in point.items() if isinstance(pair[1], str | Mapping))}
         if names - tried:
@@ -145,8 +144,8 @@ def _try_out(
             # On the CPU, since the workers' devices may not be here.
             here = config.for_each_seed()[0].model_copy(update={"device": "cpu"})
             with ExitStack() as cleanup:
-                assemble([here], UserObjects(), forgotten, cleanup)
-    private = [each for each in configs if isinstance(each, RewardConfig) and each.privacy.epsilon]
+                build_runner([here], training_context([here], UserObjects(), forgotten, cleanup))
+    private = [each for each in configs if each.value_of("privacy.epsilon")]
     if len(private) > 1:
         logger.warning("each of the %d private runs spends its own epsilon", len(private))
 
@@ -158,7 +157,7 @@ class _Scheduler:
         self,
         executor: Executor,
         pool: ThreadPoolExecutor,
-        configs: Mapping[RunFolder, Config],
+        configs: Mapping[RunFolder, RunConfig],
         progress: bool,
     ) -> None:
         self._executor, self._pool, self._configs, self._progress = (
@@ -172,7 +171,7 @@ class _Scheduler:
     def finish(self, folder: str, parts: int) -> None:
         runs = [run for run in self._configs if not run.read_summary().get("finished")]
         if parts > 1:
-            sharded = [run for run in runs if isinstance(self._configs[run], ShardedConfig)]
+            sharded = [run for run in runs if isinstance(method_of(self._configs[run]), Spreads)]
             with ExitStack() as locks:
                 for run in sharded:
                     locks.enter_context(run.locked())
@@ -214,7 +213,7 @@ class _Scheduler:
             self._executor.stop(at_once=True)
             self._pool.shutdown(cancel_futures=True)
 
-    def _see_to(self, task: Task, config: Config) -> str | None:
+    def _see_to(self, task: Task, config: RunConfig) -> str | None:
         for _ in range(TRIES):
             with suppress(WorkerLostError):
                 return self._executor.do(

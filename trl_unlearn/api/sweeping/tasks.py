@@ -5,7 +5,11 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from trl_unlearn.api import training
 from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.methods.base import Spreads, StoredRun
+from trl_unlearn.methods.lookup import method_of
+from trl_unlearn.store.opening import open_run
 
 
 class Task(NamedTuple):
@@ -27,13 +31,12 @@ def attempt(task: Task, import_path: list[str]) -> str | None:
         os.chdir(folder)
         sys.path += [each for each in (*import_path, folder) if each not in sys.path]
         if task.kind == "resume":
-            from trl_unlearn.api.training import resume
-
-            resume(task.run)
+            training.resume(task.run)
         else:
-            from trl_unlearn.methods.sharded.worker import train_shards
-
-            train_shards(task.run, None if task.kind == "start" else task.part, task.parts)
+            run = StoredRun(*open_run(task.run))
+            method = method_of(run.config)
+            assert isinstance(method, Spreads)
+            method.train_part(run, None if task.kind == "start" else task.part, task.parts)
     except (RunError, UserError) as error:
         return str(error)
     except Exception as error:

@@ -3,6 +3,8 @@
 import logging
 import math
 import os
+import shlex
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +24,8 @@ from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.seeding import derive_seed, generator
 from trl_unlearn.core.table import Table, find, sample_of
+from trl_unlearn.core.text import printable, table_lines
+from trl_unlearn.methods.base import Finding, StoredRun
 from trl_unlearn.methods.bayes.data import RowReader, admitted, labelled, stored_splits
 from trl_unlearn.methods.bayes.request import (
     model_kinds,
@@ -31,11 +35,10 @@ from trl_unlearn.methods.bayes.request import (
 )
 from trl_unlearn.methods.bayes.specs import plan
 from trl_unlearn.methods.bayes.unlearn import read_fitted
-from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.events import EventLog
 from trl_unlearn.store.opening import require_as_checkpointed, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.runner import machine_for
+from trl_unlearn.training.devices import select_device
 
 logger = logging.getLogger(__name__)
 
@@ -53,16 +56,12 @@ class Case(NamedTuple):
     is_rehearsal: bool
 
 
-def audit_bayes(
-    folder: RunFolder,
-    config: BayesConfig,
-    user_objects: UserObjects,
-    data: str | os.PathLike[str] | None,
-) -> dict[str, Any]:
+def audit_bayes(run: StoredRun[BayesConfig], data: Path | None) -> dict[str, Any]:
+    folder, config, user_objects = run.folder, run.config, run.user_objects
     user_objects.require_named_in(config)
     folders, forgotten, runs = seed_folders(folder, config), folder.read_forgotten(), []
     with ExitStack() as cleanup:
-        device = machine_for(config, cleanup)
+        device = select_device(config, cleanup)
         require_finished(folders[0])
         case = _case(config, folders[0], forgotten, device, data)
         for own, each in zip(folders, config.for_each_seed(), strict=True):
@@ -196,3 +195,50 @@ def _draw(
         logger.warning("the picture was not written: %s", error)
         return None
     return str(folder.audit)
+
+
+def finding(result: Mapping[str, Any]) -> Finding:
+    if result["rehearsal"]:
+        return Finding(
+            None, "Inconclusive. Without the training file as it was, it was only a rehearsal."
+        )
+    kls = [each["kl"]["unlearned"] for each in result["runs"]]
+    done = "The model's predictions were compared with those of one trained without these people"
+    # The divergence on the erased rows would tell of them.
+    gap = f"a KL divergence of {max(0, *(kl['remaining'] for kl in kls)):.1g}, where 0 is identical"
+    if result["refuted"]:
+        return Finding(
+            False, f"FAILED. {done}, and are further from them than the receipt allows: {gap}."
+        )
+    if all(value <= NEGLIGIBLE for kl in kls for value in kl.values()):
+        return Finding(True, f"Passed. {done}. They are the same but for rounding error ({gap}).")
+    return Finding(
+        True, f"Passed. {done}. They differ ({gap}), but no more than before the deletion."
+    )
+
+
+def report(result: Mapping[str, Any]) -> Iterator[str]:
+    if result["rehearsal"]:
+        yield ("A rehearsal: a copy of the model forgot a tenth of the people.")
+    names = {
+        "unlearned": "unlearned",
+        "nothing": "doing nothing",
+        "noise_floor": "a second retraining",
+        "kept_settings": "a refit with what was kept",
+    }
+    erased, remaining = (f"{result[f'{name}_rows']:,} {name}" for name in ("erased", "remaining"))
+    for each in result["runs"]:
+        cells = {
+            f"  {names[name]}": f"{kl['erased']:<{len(erased)}.2e}  {kl['remaining']:.2e}"
+            for name, kl in each["kl"].items()
+        }
+        yield from table_lines(
+            {f"seed {each['seed']}: mean KL from retraining": f"{erased}  {remaining}"} | cells
+        )
+        if each["guarantee"] == "exact":
+            yield ("It DIFFERS from retraining." if each["refuted"] else "It equals retraining.")
+        else:
+            verdict = "WORSE" if each["refuted"] else "no worse"
+            yield (f"Allowing for how retrainings differ, it is {verdict} than doing nothing.")
+        if each["picture"]:
+            yield (f"Picture: tensorboard --logdir {printable(shlex.quote(each['picture']))}")

@@ -3,10 +3,9 @@
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
-import torch
 
 from trl_unlearn.bayes.job import BayesJob
 from trl_unlearn.bayes.learner import PosteriorLearner
@@ -26,11 +25,11 @@ from trl_unlearn.data.ids import (
     require_none_passed_over,
     settle_ids,
 )
+from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.bayes.data import RowReader, admitted, kinds_of, labelled, stored_splits
 from trl_unlearn.methods.bayes.specs import plan
-from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.setup import Setup
+from trl_unlearn.training.runner import Setup, starting
 from trl_unlearn.training.trainer import Schedule
 
 logger = logging.getLogger(__name__)
@@ -38,22 +37,18 @@ logger = logging.getLogger(__name__)
 SCORED_ROWS = 2048
 
 
-def assemble_bayes(
-    config: BayesConfig,
-    seeds: Sequence[int],
-    user_objects: UserObjects,
-    user_filter: UserFilter,
-    device: torch.device,
-    resumed: RunFolder | None,
-) -> Setup:
-    """A mistake in the set-up or the data shows here, before a file is written."""
+def build_bayes(context: Context[BayesConfig]) -> Setup:
+    config, device, resumed = context.config, context.device, context.folder
     source = RowReader(config, device, resumed)
-    plans = [plan(config.model_copy(update={"seed": seed}), user_objects, device) for seed in seeds]
+    plans = [
+        plan(config.model_copy(update={"seed": seed}), context.user_objects, device)
+        for seed in context.seeds
+    ]
     is_started = resumed is not None and resumed.checkpoint.exists()
     if resumed and is_started and config.unlearning.keep_rows:
         splits = stored_splits(config, resumed)
     else:
-        splits = _read_splits(config, source, user_filter, is_new=not is_started)
+        splits = _read_splits(config, source, context.user_filter, is_new=not is_started)
     table, members = labelled(splits["train"]), []
     rows = hashlib.blake2b(splits["train"].prints.tobytes(), digest_size=16).hexdigest()
     if resumed and is_started:
@@ -97,7 +92,7 @@ def bayes_setup(
         is_timed=False,  # A fit that has converged skips its other steps.
     )
     libraries = ("pyro-ppl", *["transformers"] * bool(config.reward.backbone))
-    return Setup(job, schedule, label, save_inputs, libraries)
+    return Setup(starting(job, save_inputs), schedule, label, libraries)
 
 
 def _read_splits(

@@ -3,6 +3,8 @@
 import functools
 import logging
 import os
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,10 +20,12 @@ from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.table import Table, digests, fingerprints, is_text, mix
 from trl_unlearn.data import generated
 from trl_unlearn.data.features import ColumnLayout, read_features
-from trl_unlearn.data.ledger import ledger_of
+from trl_unlearn.data.ledger import ids_like, is_hashed, ledger_of
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_table, save_table
 from trl_unlearn.data.tables import column_name
+from trl_unlearn.methods.base import UNREADABLE, UserFile
+from trl_unlearn.methods.splits import file_keys, require_a_copy
 from trl_unlearn.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -166,3 +170,16 @@ def _votes(pairs: Preferences) -> Table:
     votes = mix(mix(prints[pairs.chosen], np.zeros(1, np.uint64)), prints[pairs.rejected])
     index = np.stack([pairs.chosen, pairs.rejected], 1)
     return Table(columns, index, np.ones(len(pairs)), pairs.users, votes, bool(pairs.is_named))
+
+
+def row_owners(folder: RunFolder, config: BayesConfig, asked: frozenset[str]) -> Iterator[UserFile]:
+    """List whose rows a run holds. A hashed id can be read only if it is like one `asked` for."""
+    for split, key in file_keys(config).items():
+        require_a_copy(folder, folder.rows(split))
+        table = load_table(folder.rows(split))
+        users = ids_like(table, asked) if is_hashed(table) else table.users
+        records = Counter(user or UNREADABLE for user in users)
+        if table.is_named or split == "train":
+            yield UserFile(key, records, table.is_named or config.data.path is None)
+        elif config.data.path is not None:
+            yield UserFile(key, Counter(), False)

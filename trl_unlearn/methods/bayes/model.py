@@ -1,7 +1,5 @@
 """A stored Bayesian model, and `predict` and `eval` on it."""
 
-import os
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,6 @@ from trl_unlearn.bayes.models import Model
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.people import all_but
 from trl_unlearn.core.table import Table, plain_table
 from trl_unlearn.data.arrays import as_features
 from trl_unlearn.data.exchanges import as_exchanges
@@ -20,20 +17,15 @@ from trl_unlearn.data.features import ColumnLayout, features_from, read_features
 from trl_unlearn.data.responses import read_responses
 from trl_unlearn.data.stored import load_table
 from trl_unlearn.data.tables import column_name
+from trl_unlearn.methods.base import StoredRun, with_means
 from trl_unlearn.methods.bayes.data import RowReader, admitted, feature_columns, labelled
 from trl_unlearn.methods.bayes.request import model_kinds
 from trl_unlearn.methods.bayes.specs import network_maker
-from trl_unlearn.methods.rl.networks import read_whole_model
-from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.store.opening import seed_folders
-from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.devices import resolve_device
 
 
-def _read(folder: RunFolder, config: BayesConfig, user_objects: UserObjects) -> Model:
-    device = resolve_device(config.device)
-    make_network = network_maker(config, user_objects, device)
-    return Model.from_state(read_whole_model(folder), make_network, device)
+def _read(run: StoredRun[BayesConfig]) -> Model:
+    make_network = network_maker(run.config, run.user_objects, run.device)
+    return Model.from_state(run.model(), make_network, run.device)
 
 
 class BayesModel:
@@ -42,8 +34,8 @@ class BayesModel:
     `columns` names its features in order, and `classes` its classes, if it has any.
     """
 
-    def __init__(self, folder: RunFolder, config: BayesConfig, user_objects: UserObjects) -> None:
-        self._model = _read(folder, config, user_objects)
+    def __init__(self, run: StoredRun[BayesConfig]) -> None:
+        self._model, folder, config = _read(run), run.folder, run.config
         frame = self._model.frame
         self._embed = (
             RowReader(config, frame.device, folder).embedder if config.reward.backbone else None
@@ -104,40 +96,19 @@ class BayesModel:
         return {name: each.tolist() for name, each in columns.items()}
 
 
-def predict_bayes(
-    folder: RunFolder, config: BayesConfig, user_objects: UserObjects, path: Path
-) -> dict[str, list[Any]]:
-    return BayesModel(folder, config, user_objects)._predict_file(path)
-
-
-def evaluate_bayes(
-    folder: RunFolder,
-    config: BayesConfig,
-    user_objects: UserObjects,
-    data: str | os.PathLike[str] | None,
-) -> dict[str, Any]:
-    folders = seed_folders(folder, config)
-    source, kinds = (
-        RowReader(config, resolve_device(config.device), folders[0]),
-        model_kinds(folders[0]),
-    )
+def evaluate_bayes(run: StoredRun[BayesConfig], data: Path | None) -> dict[str, Any]:
+    folder, config, seeds = run.folder, run.config, run.seeds()
+    first = seeds[0].folder
+    source, kinds = RowReader(config, run.device, first), model_kinds(first)
     if data is not None:
         table = source.read(data, kinds)
-    elif config.unlearning.keep_rows and folders[0].rows("test").exists():
-        table = load_table(folders[0].rows("test"))
+    elif config.unlearning.keep_rows and first.rows("test").exists():
+        table = load_table(first.rows("test"))
     elif (everyone := source.split("test", kinds)) is not None:
-        table = admitted(
-            everyone, all_but(config.exclude_users, folder.read_forgotten()), is_test=True
-        )
+        table = admitted(everyone, run.user_filter, is_test=True)
     else:
         raise UserError(f"{folder.path} had no data.test_path: give a file of rows with --data")
     if not len(scored := source.ready(labelled(table))):
         raise UserError("there is no row with a target to score")
-    runs = [
-        {"seed": each.seed} | _read(own, each, user_objects).scores(scored, warn=True)
-        for own, each in zip(folders, config.for_each_seed(), strict=True)
-    ]
-    means = {
-        name: statistics.fmean(each[name] for each in runs) for name in runs[0] if name != "seed"
-    }
-    return {"rows": len(scored), "without_target": len(table) - len(scored), **means, "runs": runs}
+    runs = [{"seed": each.config.seed} | _read(each).scores(scored, warn=True) for each in seeds]
+    return {"rows": len(scored), "without_target": len(table) - len(scored), **with_means(runs)}

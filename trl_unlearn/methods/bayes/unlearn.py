@@ -2,9 +2,7 @@
 
 import logging
 from dataclasses import replace
-
-import numpy as np
-import torch
+from typing import NamedTuple
 
 from trl_unlearn.bayes.encoding import looks_like_classes, shows_a_regression
 from trl_unlearn.bayes.job import BayesJob, Curves
@@ -18,15 +16,14 @@ from trl_unlearn.core.state import State, load_state
 from trl_unlearn.core.table import Table, find, is_text
 from trl_unlearn.data.cells import Cells
 from trl_unlearn.data.tables import column_name
-from trl_unlearn.methods.base import Revised
+from trl_unlearn.methods.base import Context, Revised
 from trl_unlearn.methods.bayes.building import bayes_setup, count_rows, measurer
 from trl_unlearn.methods.bayes.data import labelled
 from trl_unlearn.methods.bayes.request import Request, require_finished
 from trl_unlearn.methods.bayes.specs import plan
-from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.receipts import INHERITED
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.setup import Setup
+from trl_unlearn.training.runner import Setup
 
 logger = logging.getLogger(__name__)
 
@@ -51,19 +48,23 @@ def read_fitted(folder: RunFolder, unlearner: Unlearner) -> Fitted:
     return Fitted.from_state(state, blueprint.make_network, blueprint.device)
 
 
+class RowEraser(NamedTuple):
+    """Opens each seed of a run for one request, which is read once for them all."""
+
+    request: Request
+
+    def revision(self, context: Context[BayesConfig]) -> "BayesRevision":
+        return BayesRevision(context, self.request)
+
+
 class BayesRevision:
-    def __init__(
-        self,
-        config: BayesConfig,
-        user_objects: UserObjects,
-        device: torch.device,
-        folder: RunFolder,
-        request: Request,
-    ) -> None:
+    def __init__(self, context: Context[BayesConfig], request: Request) -> None:
+        config, folder = context.config, context.folder
+        assert folder is not None
         require_finished(folder)
         self._request, self._is_task_guessed = request, config.model.task == "auto"
         self._config = config.model_copy(update={"model": request.config.model})
-        self._unlearner = plan(self._config, user_objects, device)
+        self._unlearner = plan(self._config, context.user_objects, context.device)
         self._old = read_fitted(folder, self._unlearner)
         has_network = config.network.module or config.reward.backbone
         self.relative_to = (
@@ -78,7 +79,7 @@ class BayesRevision:
             known |= {listed[each] for each in listed.keys() & table.users}
         return known
 
-    def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
+    def without(self, users: frozenset[str]) -> Revised:
         config, request = self._config, self._request
         owned = {name: request.owned(name, users) for name in request.splits}
         splits = {name: each.take(~owned[name]) for name, each in request.splits.items()}
@@ -116,7 +117,9 @@ class BayesRevision:
             )
         to_retrain = round(new.fitted.passes * len(remaining)) + new.fitted.tuning_visits
         cost = {"rows_visited": new.rows_visited, "rows_visited_to_retrain": to_retrain}
-        return Revised(setup_of(new), config.updates, [], cost, {}, _claim(new))
+        return Revised(
+            setup_of(new), config.updates, [], cost, {}, _claim(new), counts_earlier_deletions=True
+        )
 
     def _kept_guesses(self, fitted: Fitted, left: Table) -> tuple[str, ...]:
         """Name what the run keeps as it was, though a fresh one might guess it otherwise."""

@@ -3,22 +3,22 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.core.interfaces import Array, Metrics
-from trl_unlearn.core.people import Queue, Roster, UserFilter
+from trl_unlearn.core.people import Queue, Roster
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.envs.models import known_model
+from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.noisy.encoder import build_codes, fit_encoder
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.evaluators import episode_evaluator, evaluation_seeds
-from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.methods.rl.online import plain_schedule
 from trl_unlearn.noisy_counts.codes import Codes, TablePolicy
 from trl_unlearn.noisy_counts.counting import TransitionCounter, largest_norm
 from trl_unlearn.noisy_counts.episodes import Episodes, Player
@@ -26,7 +26,7 @@ from trl_unlearn.noisy_counts.job import Member, NoisyJob
 from trl_unlearn.noisy_counts.ucb import NoisyUcb, UcbSettings
 from trl_unlearn.ops import coupling, planning
 from trl_unlearn.training.devices import require_memory
-from trl_unlearn.training.setup import Setup, plain_schedule
+from trl_unlearn.training.runner import Setup, starting
 
 logger = logging.getLogger(__name__)
 
@@ -45,22 +45,15 @@ class Truth:
         return planning.policy_value(self._model, actions[: self._horizon], exploration)
 
 
-def assemble_noisy(
-    config: NoisyConfig,
-    seeds: Sequence[int],
-    user_objects: UserObjects,
-    user_filter: UserFilter,
-    device: torch.device,
-    cleanup: ExitStack,
-    is_new: bool,
-    is_fitted: bool,
-) -> Setup:
-    """`is_fitted` says that a checkpoint will bring the encoder's weights."""
-    targets = EnvFactory(user_objects.target_maker(config), "env", cleanup)
+def build_noisy(context: Context[NoisyConfig]) -> Setup:
+    config, seeds, user_objects = context.config, context.seeds, context.user_objects
+    # A checkpoint will bring the encoder's weights.
+    is_fitted = context.folder is not None and context.folder.checkpoint.exists()
+    targets = EnvFactory(user_objects.target_maker(config), "env", context.cleanup)
     codecs, horizon, roster = (
         targets.codecs,
         config.planner.horizon,
-        Roster(config.roster, user_filter),
+        Roster(config.roster, context.user_filter),
     )
     description = {
         "method": config.method,
@@ -68,12 +61,12 @@ def assemble_noisy(
         "codes": config.encoder.codes,
         "network": config.network.model_dump(),
     }
-    encoders = [build_codes(description, seed, user_objects, device) for seed in seeds]
+    encoders = [build_codes(description, seed, user_objects, context.device) for seed in seeds]
     costs = _costs(config, _counter(config, codecs, encoders[0][0]), codecs)
     what = f"with {config.episodes_in(config.steps) // config.leaf:,} releases, the learner"
     advice = "(raise unlearning.leaf, or take fewer states or encoder.codes)"
     require_memory(len(seeds) * costs["memory"], torch.device("cpu"), f"{what} {advice}")
-    if is_new:
+    if context.folder is None:
         _try_out(config, targets, roster, costs, encoders[0][0])
 
     truth = None
@@ -108,7 +101,9 @@ def assemble_noisy(
     optimal = truth.optimal if truth else None
     job = NoisyJob(members, horizon, optimal, description, {"unlearning": costs})
     schedule = plain_schedule(config, math.ceil(config.planned_steps / 100))
-    return Setup(job, schedule, "noisy UCB-VI" if tuning.sigma else "UCB-VI", notice=_notice(costs))
+    return Setup(
+        starting(job), schedule, "noisy UCB-VI" if tuning.sigma else "UCB-VI", notice=_notice(costs)
+    )
 
 
 def _counter(config: NoisyConfig, codecs: Codecs, codes: Codes) -> TransitionCounter:

@@ -1,20 +1,23 @@
 """Deletes people from a noisy run's learner, in memory."""
 
+import hashlib
 import itertools
-from contextlib import ExitStack
+import json
+import secrets
+from dataclasses import replace
 
 import numpy as np
-import torch
 
 from trl_unlearn.configs.noisy import NoisyConfig
-from trl_unlearn.core.people import Roster, UserFilter, is_place_number
+from trl_unlearn.core.files import write_text
+from trl_unlearn.core.people import Roster, is_place_number
 from trl_unlearn.core.state import load_state
-from trl_unlearn.methods.base import Revised
-from trl_unlearn.methods.noisy.building import assemble_noisy
+from trl_unlearn.methods.base import Context, Revised
+from trl_unlearn.methods.noisy.building import build_noisy
 from trl_unlearn.methods.rl.environments import EnvFactory
-from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.noisy_counts.job import NoisyJob
 from trl_unlearn.rollout import determinism
+from trl_unlearn.store.opening import parent_run
 from trl_unlearn.store.receipts import NOT_REPLAYED
 from trl_unlearn.store.run_folder import RunFolder
 
@@ -25,29 +28,21 @@ class NoisyRevision:
         "that have an empty episode in each of their places"
     )
 
-    def __init__(
-        self,
-        config: NoisyConfig,
-        user_objects: UserObjects,
-        user_filter: UserFilter,
-        device: torch.device,
-        cleanup: ExitStack,
-        folder: RunFolder,
-    ) -> None:
-        self._config, self._roster = config, Roster(config.roster, user_filter)
-        self._gone: frozenset[str] = frozenset()
-        self._setup = assemble_noisy(
+    def __init__(self, context: Context[NoisyConfig]) -> None:
+        config, folder, user_filter = context.config, context.folder, context.user_filter
+        assert folder is not None
+        self._config, self._folder, self._roster = (
             config,
-            [config.seed],
-            user_objects,
-            lambda user: user not in self._gone and user_filter(user),
-            device,
-            cleanup,
-            is_new=False,
-            is_fitted=folder.checkpoint.exists(),
+            folder,
+            Roster(config.roster, user_filter),
         )
-        self._env_factory = EnvFactory(user_objects.target_maker(config), "env", cleanup)
-        job, self._step = self._setup.job, 0
+        self._gone: frozenset[str] = frozenset()
+        self._setup = build_noisy(
+            replace(context, user_filter=lambda user: user not in self._gone and user_filter(user))
+        )
+        maker = context.user_objects.target_maker(config)
+        self._env_factory = EnvFactory(maker, "env", context.cleanup)
+        job, self._step = self._setup.start([]), 0
         assert isinstance(job, NoisyJob)
         if folder.checkpoint.exists():
             checkpoint = load_state(folder.checkpoint)
@@ -79,17 +74,32 @@ class NoisyRevision:
             self._env_factory.make(), self._env_factory.codecs, played, exactly=True
         )
 
-    def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
+    def without(self, users: frozenset[str]) -> Revised:
         """Any replay is over before a file is written, so no file's time shows whether one ran."""
         claim = {} if self._replays_alike(users) else {"reason": NOT_REPLAYED}
         learner, played, self._gone = self._learner, self._learner.played, users
         owners = itertools.islice(self._roster.places(), played)
         places = [place for place, user in enumerate(owners) if user in users]
         cost = {"replay_probability": learner.replay_bound(places), "episodes_to_retrain": played}
-        replayed = learner.delete(places, coins)
+        replayed = learner.delete(places, _coins(self._folder, self._config.seed, users))
         while learner.played < played:
             learner.play_some(played)
         is_finished = self._step == self._config.steps
         step = self._step if is_finished else played * self._config.planner.horizon
         setup = self._setup._replace(label="forgetting", notice="")
         return Revised(setup, step, [], cost, {"episodes_replayed": replayed}, claim)
+
+
+def _coins(folder: RunFolder, seed: int, users: frozenset[str]) -> np.random.Generator:
+    """Return a deletion's secret coins, which are the same if it is killed and run again.
+
+    A replay takes longer and is likelier to be killed, and fresh coins would then favour keeping.
+    """
+    whole = parent_run(folder) or folder
+    if not whole.coins.exists():
+        whole.make_private()
+        write_text(whole.coins, secrets.token_hex(32))
+    request = hashlib.blake2b(json.dumps(sorted(users)).encode()).digest()
+    return np.random.default_rng(
+        [int.from_bytes(whole.coins.read_bytes()), seed, int.from_bytes(request)]
+    )

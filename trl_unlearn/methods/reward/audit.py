@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1 import privacy as format_1
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State
+from trl_unlearn.core.text import printable, table_lines
+from trl_unlearn.methods.base import AuditOptions, Finding
 from trl_unlearn.methods.reward.building import tuning
 from trl_unlearn.methods.reward.file_audit import audit_files
 from trl_unlearn.methods.reward.plans import stored_plan
@@ -25,7 +28,7 @@ from trl_unlearn.training.devices import using_threads
 DEFAULT_TRIALS = {"sparse": (400, 1000), "dense": (2048, 65_536)}
 
 
-def audit_rewards(folder: RunFolder, config: RewardConfig, trials: int | None) -> dict[str, Any]:
+def audit_rewards(folder: RunFolder, config: RewardConfig, options: AuditOptions) -> dict[str, Any]:
     """An empirical lower bound on a reward run's epsilon, beside the claim. Nothing is written.
 
     The same test without the noise shows whether it could have passed the claim. `files` has the
@@ -34,7 +37,9 @@ def audit_rewards(folder: RunFolder, config: RewardConfig, trials: int | None) -
     first = seed_folders(folder, config)[0]
     stated = read_model(first, tensors=False)["privacy"]
     plan = _plan(first, stated)
-    present = generator(config.seed, "canaries").random(trials or _enough_trials(plan)) < 0.5
+    present = (
+        generator(config.seed, "canaries").random(options.trials or _enough_trials(plan)) < 0.5
+    )
 
     def lower_bound(tested: Plan) -> float:
         with using_threads(1):
@@ -45,7 +50,9 @@ def audit_rewards(folder: RunFolder, config: RewardConfig, trials: int | None) -
 
     found = lower_bound(plan)
     # Today's files would say nothing of a model whose claim takes the count to be public.
-    files = audit_files(config, plan) if plan.is_private and not plan.count_is_public else None
+    files = (
+        audit_files(config, plan, options) if plan.is_private and not plan.count_is_public else None
+    )
     files_fail = files is not None and files["lower_bound"] > files["epsilon"]
     return {
         "epsilon": plan.budget,
@@ -76,3 +83,41 @@ def _enough_trials(plan: Plan) -> int:
     """n flawless trials show an epsilon of about log(n / 14)."""
     wanted = 40 * math.exp(min(plan.budget or 0, 20))
     return int(np.clip(wanted, *DEFAULT_TRIALS["sparse" if plan.sparsity else "dense"]))
+
+
+def finding(result: Mapping[str, Any]) -> Finding:
+    if result["epsilon"] is None:
+        return Finding(
+            None, "Inconclusive. The model is not private, so it has no privacy claim to test."
+        )
+    claim = f"the stated privacy loss (epsilon {result['epsilon']:.4g})"
+    if result["refuted"]:
+        return Finding(False, f"FAILED. An attack learned more than {claim} allows.")
+    if result["lower_bound_without_noise"] <= result["epsilon"]:
+        return Finding(None, f"Inconclusive. There were too few trials to test {claim}.")
+    return Finding(True, f"Passed. An attack learned no more than {claim} allows.")
+
+
+def report(result: Mapping[str, Any]) -> Iterator[str]:
+    claim = result["epsilon"]
+    yield (f"Epsilon, from {result['trials']:,} canaries at {result['confidence']:.0%} confidence:")
+    yield from table_lines(
+        {
+            "  claimed": "none" if claim is None else f"{claim:.4g}",
+            "  lower bound": f"{result['lower_bound']:.3g}",
+            "  lower bound with the noise removed": f"{result['lower_bound_without_noise']:.3g}",
+        }
+    )
+    if files := result.get("files"):
+        source = f", from {files['telling']}" * (files["lower_bound"] > files["epsilon"])
+        yield (
+            f"The files of {files['trials']:,} small runs at epsilon {files['epsilon']:.4g}, "
+            f"with and without one {result['unit']}: lower bound {files['lower_bound']:.3g}"
+            + printable(f"{source}.")
+        )
+    if result["refuted"]:
+        yield ("The claim is REFUTED: do not release this model.")
+    elif claim is not None and result["lower_bound_without_noise"] <= claim:
+        yield ("This test could not have refuted the claim: raise --trials.")
+    elif claim is not None:
+        yield ("The claim stands.")

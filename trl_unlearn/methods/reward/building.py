@@ -1,7 +1,7 @@
 """Builds the job that a reward config describes."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,9 +9,9 @@ import torch
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core import seeding
 from trl_unlearn.core.guarantees import with_backbones
-from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.state import State
+from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.reward.data import find_splits, keep_pairs
 from trl_unlearn.methods.reward.features import FeatureProblem, Problem
 from trl_unlearn.methods.reward.plans import (
@@ -23,7 +23,6 @@ from trl_unlearn.methods.reward.plans import (
     stored_plan,
     warn_of_the_plan,
 )
-from trl_unlearn.privacy.distributed import ProcessGroup
 from trl_unlearn.privacy.plan import Plan
 from trl_unlearn.privacy.units import PrivacyUnits
 from trl_unlearn.rewards.held_out import private_metrics
@@ -33,24 +32,17 @@ from trl_unlearn.rewards.metrics import margins_of, ranking_metrics
 from trl_unlearn.rewards.scorers import Scorer
 from trl_unlearn.store.lineage import privacy_behind
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.setup import Setup
+from trl_unlearn.training.runner import Setup, starting
 from trl_unlearn.training.trainer import Schedule
 
 logger = logging.getLogger(__name__)
 
 
-def assemble_rewards(
-    config: RewardConfig,
-    seeds: Sequence[int],
-    user_filter: UserFilter,
-    device: torch.device,
-    resumed: RunFolder | None,
-    group: ProcessGroup | None = None,
-) -> Setup:
-    """A mistake in the set-up or the data shows here, before a file is written."""
+def build_rewards(context: Context[RewardConfig]) -> Setup:
+    config, device, resumed, group = context.config, context.device, context.folder, context.group
     if resumed:
         require_as_planned(resumed, config)
-    found = find_splits(config, resumed, user_filter)
+    found = find_splits(config, resumed, context.user_filter)
     splits = {split: pairs for split, pairs in found.items() if len(pairs)}
     unit = protected_unit(config, splits["train"])
 
@@ -67,7 +59,7 @@ def assemble_rewards(
     )
     learners = [
         RewardLearner(plan, *problem.build(seed), units, tuning(config, seed), group)
-        for seed in seeds
+        for seed in context.seeds
     ]
     counts = {
         split: {"pairs": len(pairs), "users": len(set(pairs.users))}
@@ -104,10 +96,9 @@ def assemble_rewards(
             owes_warning = False
 
     return Setup(
-        job,
+        starting(job, save_inputs),
         _schedule(config, plan, is_evaluated),
         "reward model",
-        save_inputs,
         ("opacus", *problem.libraries),
     )
 

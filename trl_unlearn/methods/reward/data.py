@@ -1,6 +1,7 @@
 """Where a reward run's pairs come from: its own copy, the user's files, or the generator."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1.ids import settled_by_file
-from trl_unlearn.core.people import UserFilter
+from trl_unlearn.core.people import UserFilter, is_place_number
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.data import generated
 from trl_unlearn.data.id_columns import USUAL_COLUMN
@@ -22,7 +23,9 @@ from trl_unlearn.data.ids import (
 )
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_preferences, save_preferences
+from trl_unlearn.methods.base import UserFile
 from trl_unlearn.methods.reward.simulated_votes import segment_preferences
+from trl_unlearn.methods.splits import file_keys, require_a_copy
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import require_memory
 
@@ -161,3 +164,22 @@ def _generate(config: RewardConfig, split: str) -> Preferences:
     require_memory(16 * pairs * how.features, torch.device("cpu"), "data.generate")
     weights = generated.true_weights(how.seed, how.features, how.nonzero)
     return generated.feature_preferences(how.seed, split, pairs, how.users, weights)
+
+
+def voters(folder: RunFolder, config: RewardConfig, asked: frozenset[str]) -> Iterator[UserFile]:
+    """List whose votes a run holds. Generated people are listed only if they are `asked` for."""
+    for split, key in file_keys(config).items():
+        if _path(config, split) is None:
+            how = config.data.generate
+            pairs = how.pairs if split == "train" else max(1, how.pairs // 4)
+            votes = {
+                u: len(range(int(u), pairs, how.users)) for u in filter(is_place_number, asked)
+            }
+            yield UserFile(
+                key, Counter({u: n for u, n in votes.items() if int(u) < how.users and n})
+            )
+        else:
+            require_a_copy(folder, folder.pairs(split))
+            held = stored_pairs(config, split, folder)
+            owners = held.owners if held.is_named or split == "train" else ()
+            yield UserFile(key, Counter(owners), held.is_named)

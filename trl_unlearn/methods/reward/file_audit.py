@@ -17,11 +17,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from trl_unlearn.api.exporting import export
-from trl_unlearn.api.training import train
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State, flattened, load_state
+from trl_unlearn.methods.base import AuditOptions, StoredRun
 from trl_unlearn.methods.reward.model import evaluate_rewards
 from trl_unlearn.ops.auditing import best_distinguisher, epsilon_lower_bound
 from trl_unlearn.privacy.plan import Plan
@@ -34,14 +33,16 @@ PEOPLE, VOTES_EACH, TARGET_VOTES, WIDTH = 6, 3, 7, 4
 NAMED_NUMBER = re.compile(r"([A-Za-z_/]+)[^\w-]+(-?\d[\d,]*\.?\d*(?:e[-+]?\d+)?)\b")
 
 
-def audit_files(config: RewardConfig, plan: Plan) -> State:
+def audit_files(config: RewardConfig, plan: Plan, commands: AuditOptions) -> State:
     """Return a lower bound on the epsilon of the shipped files, and the number that gave it."""
     assert plan.budget is not None
     epsilon, present = min(plan.budget, EPSILON), np.arange(TRIALS) % 2 == 0
     with TemporaryDirectory() as name, _without_warnings():
         folder = Path(name)
         settings = _small_settings(config, plan, folder) | {"privacy.epsilon": epsilon}
-        seen = [_trial(config, settings, plan, each, folder / "trial") for each in present]
+        seen = [
+            _trial(config, settings, plan, each, folder / "trial", commands) for each in present
+        ]
     names = sorted(set().union(*seen))
     numbers = np.array([[each.get(name, -1.0) for name in names] for each in seen])
     best, guesses = best_distinguisher(numbers, present)
@@ -115,7 +116,12 @@ def _write_votes(path: Path, has_texts: bool, unit: str, is_present: bool) -> Pa
 
 
 def _trial(
-    config: RewardConfig, settings: State, plan: Plan, is_present: bool, folder: Path
+    config: RewardConfig,
+    settings: State,
+    plan: Plan,
+    is_present: bool,
+    folder: Path,
+    commands: AuditOptions,
 ) -> dict[str, float]:
     """Train and export once, and return all that the attacker can read or work out."""
     (folder / "known").mkdir(parents=True)
@@ -126,8 +132,10 @@ def _trial(
             folder / "test", *how, is_present and plan.held_out != "public"
         ),
     }
-    run, used = open_run(train(config.model_dump(), settings, files, out=folder / "out/run"))
-    export(run.path, out=folder / "out/export")
+    run, used = open_run(
+        commands.train(config.model_dump(), settings, files, out=folder / "out/run")
+    )
+    commands.export(run.path, out=folder / "out/export")
     metrics = run.read_summary()["metrics"]
     seen = {
         f"{tag} at step {step}": value
@@ -142,7 +150,9 @@ def _trial(
 
     # With the model and the others' votes, the attacker knows what an exact metric would be.
     assert isinstance(used, RewardConfig)
-    expected = evaluate_rewards(run, used, _write_votes(folder / "known/test", *how, False))
+    expected = evaluate_rewards(
+        StoredRun(run, used), _write_votes(folder / "known/test", *how, False)
+    )
     for name in expected.keys() & {tag.removeprefix("eval/") for tag in metrics}:
         differs = abs(metrics[f"eval/{name}"] - expected[name]) > 1e-5
         seen[f"eval/{name}, against its value on the others' votes"] = float(differs)

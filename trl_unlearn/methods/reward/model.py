@@ -1,7 +1,5 @@
 """A stored reward model, and `eval` on it."""
 
-import os
-import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,18 +9,17 @@ import torch
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.people import all_but
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.data.arrays import as_features
 from trl_unlearn.data.exchanges import as_exchanges
 from trl_unlearn.data.preferences import read_preferences
+from trl_unlearn.methods.base import StoredRun, with_means
 from trl_unlearn.methods.reward.data import find_pairs
 from trl_unlearn.rewards.metrics import ranking_metrics
 from trl_unlearn.rewards.scorers import Inputs, Scorer, feature_scorer, trained_weights
 from trl_unlearn.rewards.tokens import Tokens
-from trl_unlearn.store.opening import read_model, seed_folders
+from trl_unlearn.store.opening import read_model
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.devices import resolve_device
 
 if TYPE_CHECKING:
     from trl_unlearn.rewards.backbone import Backbone
@@ -82,23 +79,17 @@ class RewardModel:
         return Inputs.from_features(features.to(self._device)).through(self._scorer).cpu().numpy()
 
 
-def evaluate_rewards(
-    folder: RunFolder, config: RewardConfig, data: str | os.PathLike[str] | None
-) -> dict[str, Any]:
-    folders = seed_folders(folder, config)
-    user_filter = all_but(config.exclude_users, folder.read_forgotten())
+def evaluate_rewards(run: StoredRun[RewardConfig], data: Path | None) -> dict[str, Any]:
+    folder, config, seeds = run.folder, run.config, run.seeds()
     if data is not None:
-        pairs = read_preferences(Path(data).expanduser(), texts=config.reward.backbone is not None)
-    elif held_out := find_pairs(config, "test", folders[0], user_filter):
+        pairs = read_preferences(data, texts=config.reward.backbone is not None)
+    elif held_out := find_pairs(config, "test", seeds[0].folder, run.user_filter):
         pairs = held_out
     else:
         lack = "had no data.test_path" if held_out is None else "has no held-out votes left"
         raise UserError(f"{folder.path} {lack}: give a file of preferences with --data")
     runs = []
-    for own, own_config in zip(folders, config.for_each_seed(), strict=True):
-        rewards = RewardModel(own, resolve_device(config.device)).score(pairs.items)
-        runs.append({"seed": own_config.seed} | ranking_metrics(torch.from_numpy(rewards), pairs))
-    means = {
-        name: statistics.fmean(each[name] for each in runs) for name in runs[0] if name != "seed"
-    }
-    return {"pairs": len(pairs), **pairs.counts, **means, "runs": runs}
+    for seed in seeds:
+        rewards = torch.from_numpy(RewardModel(seed.folder, run.device).score(pairs.items))
+        runs.append({"seed": seed.config.seed} | ranking_metrics(rewards, pairs))
+    return {"pairs": len(pairs), **pairs.counts, **with_means(runs)}

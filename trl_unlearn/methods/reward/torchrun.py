@@ -5,25 +5,27 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from trl_unlearn.configs.loading import Config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import RunError, UserError
-from trl_unlearn.core.people import Forgotten, all_but
+from trl_unlearn.core.people import Forgotten
+from trl_unlearn.methods.lookup import training_context
+from trl_unlearn.methods.reward.building import build_rewards
+from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.privacy.distributed import DISMISSED, ProcessGroup
+from trl_unlearn.rewards.job import RewardJob
 from trl_unlearn.store.opening import seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import resolve_device
-from trl_unlearn.training.runner import machine_for
 
 
 def run_distributed(
-    config: Config,
+    config: RewardConfig,
     forgotten: Forgotten,
     resumed: RunFolder | None,
     lead: Callable[[ProcessGroup], Path],
 ) -> Path:
     """Every process returns the run's folder."""
-    if not isinstance(config, RewardConfig) or config.mechanism != "dp_sgd":
+    if config.mechanism != "dp_sgd":
         raise UserError(
             "only a reward model that trains by DP-SGD runs under torchrun; `sweep` spreads others"
         )
@@ -43,15 +45,10 @@ def run_distributed(
 def _follow(
     group: ProcessGroup, config: RewardConfig, forgotten: Forgotten, resumed: RunFolder | None
 ) -> Path:
-    # Here, since Opacus takes seconds to load.
-    from trl_unlearn.methods.reward.building import assemble_rewards
-    from trl_unlearn.rewards.job import RewardJob
-
-    seeds = [each.seed for each in config.for_each_seed()]
     with ExitStack() as cleanup:
-        first = resumed and seed_folders(resumed, config)[0]
-        user_filter, device = all_but(config.exclude_users, forgotten), machine_for(config, cleanup)
-        job = assemble_rewards(config, seeds, user_filter, device, first, group).job
+        first, configs = resumed and seed_folders(resumed, config)[0], config.for_each_seed()
+        context = training_context(configs, UserObjects(), forgotten, cleanup, first, group)
+        job = build_rewards(context).start([])
         assert isinstance(job, RewardJob)
         with _leaving_signals_to_the_leader():
             while (order := group.receive())[0] != DISMISSED:

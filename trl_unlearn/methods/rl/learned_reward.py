@@ -1,15 +1,16 @@
 """An agent's own environment, and the reward model that may pay for its steps there."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
 
-from trl_unlearn.api.loading import load
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.envs.learned_reward import LearnedReward
 from trl_unlearn.envs.making import EnvMaker
+from trl_unlearn.methods.lookup import load_run
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.user_objects import UserObjects
 
@@ -23,8 +24,29 @@ def open_targets(config: AgentConfig, user_objects: UserObjects, cleanup: ExitSt
         return LearnedReward(targets.factory(), model, reward.features)
 
     try:
-        model = load(reward.run)
+        model = load_run(reward.run, UserObjects())
         targets.for_training = EnvFactory(EnvMaker(paid, is_uniform=False), "env", cleanup)
     except ValueError as error:
         raise UserError(f"reward.run, on the {reward.features} of env: {error}") from error
     return targets
+
+
+class _FromRun(LearnedReward):
+    """Gymnasium compares a wrapper's arguments when it makes a task again, so they are plain."""
+
+    def __init__(self, env: gym.Env[Any, Any], run: str, features: str) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self, run=run, features=features)
+        super().__init__(env, load_run(run, UserObjects()), features)
+
+
+def task_with_learned_reward(
+    run: str,
+    task: str = "CartPole-v1",
+    task_kwargs: Mapping[str, Any] | None = None,
+    features: str = "next_observation",
+    render_mode: str | None = None,
+) -> gym.Env[Any, Any]:
+    """Any registered task, paid by the reward model in `run`."""
+    rendering: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
+    env = gym.make(task, disable_env_checker=True, **rendering, **(task_kwargs or {}))
+    return _FromRun(env, run, features)

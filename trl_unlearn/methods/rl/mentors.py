@@ -11,20 +11,18 @@ from types import FrameType
 from typing import Any
 
 import gymnasium as gym
+import torch
 
 from trl_unlearn.agents.agent import Agent
-from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.mentor import MentorSection
-from trl_unlearn.configs.noisy import NoisyConfig
-from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import MentorError, UserError
 from trl_unlearn.core.importing import import_attribute
 from trl_unlearn.core.interfaces import Mentor
+from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
-from trl_unlearn.methods.rl.networks import load_policy
+from trl_unlearn.methods.rl.stored import Acts, stored_policy
 from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.store.opening import only_seed, open_run
-from trl_unlearn.training.devices import resolve_device
+from trl_unlearn.store.opening import only_seed, open_run, read_whole_model
 from trl_unlearn.training.signals import Interrupted, interruptible
 
 # As a `Mentor`, but it gives the action as the environment has it.
@@ -87,11 +85,12 @@ def _advice(keys: MentorSection, user_objects: UserObjects, targets: EnvFactory)
 
 def _trained(run: str, targets: EnvFactory) -> Agent:
     folder, config = open_run(run)
-    if isinstance(config, BayesConfig | RewardConfig):
+    if not isinstance(method := method_of(config), Acts):
         raise UserError(f"{folder.path} is a {config.method} run, which takes no actions")
-    if isinstance(config, NoisyConfig):
-        raise UserError(f"{folder.path} is a noisy run, whose actions depend on the step")
-    policy, codecs = load_policy(only_seed(folder, config), UserObjects(), resolve_device("cpu"))
+    if not method.is_stationary:
+        raise UserError(f"{folder.path} is a {config.method} run, whose actions depend on the step")
+    model = read_whole_model(only_seed(folder, config))
+    policy, codecs = stored_policy(method, model, UserObjects(), torch.device("cpu"))
     require_same_spaces(codecs, run, targets.codecs, "env")
     return Agent(policy, codecs)
 

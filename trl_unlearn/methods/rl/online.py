@@ -1,31 +1,27 @@
 """Builds the job of an agent that learns while it acts, with a network or by planning."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from trl_unlearn.agents.planning.plans import PlanPolicy
-from trl_unlearn.agents.policy import training_policy
+from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.planners import PlannerConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Policy
-from trl_unlearn.core.log import Log
-from trl_unlearn.core.people import Queue, Roster, UserFilter, source_visit
+from trl_unlearn.core.people import Queue, Roster, source_visit
 from trl_unlearn.core.state import State
-from trl_unlearn.envs.models import scorable_model
-from trl_unlearn.methods.off_policy.dqn import build_learner, train_frequency
-from trl_unlearn.methods.off_policy.pretraining import Pretraining, SharedStart
-from trl_unlearn.methods.planner import model
+from trl_unlearn.methods.base import Context
+from trl_unlearn.methods.off_policy.pretraining import SharedStart
 from trl_unlearn.methods.rl.demonstrations import keep_demonstrations
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.evaluators import make_evaluators
 from trl_unlearn.methods.rl.experience import ExperienceBuilder
 from trl_unlearn.methods.rl.learned_reward import open_targets
-from trl_unlearn.methods.rl.networks import build_network, describe_model
 from trl_unlearn.methods.rl.sources import (
     OpenSource,
     keep_sources,
@@ -33,27 +29,18 @@ from trl_unlearn.methods.rl.sources import (
     source_environments,
 )
 from trl_unlearn.methods.rl.supervision import Supervised, Supervision, supervise_seeds
-from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.methods.rl.users import check_roster
 from trl_unlearn.ops.schedules import next_multiple
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.best_model import ModelSelection
-from trl_unlearn.training.devices import require_memory
 from trl_unlearn.training.online import OnlineJob
 from trl_unlearn.training.regret import Regret
-from trl_unlearn.training.setup import Setup, online_schedule
+from trl_unlearn.training.runner import Setup, starting
 from trl_unlearn.training.streams import Stream
-from trl_unlearn.training.update_schedule import DataSources, GradientSteps, Replanning, UpdatePhase
+from trl_unlearn.training.trainer import Schedule
+from trl_unlearn.training.update_schedule import DataSources, UpdatePhase
 
 logger = logging.getLogger(__name__)
-
-LABELS = {
-    "rwt": "RWT-DQN",
-    "pool": "pooled DQN",
-    "darc": "DARC",
-    "finetune": "fine-tuned DQN",
-    "none": "DQN",
-}
-PLANNER_LABELS = {"rwt": "RWT-Q", "pool": "pooled Q", "none": "Q"}
 
 
 @dataclass(frozen=True)
@@ -140,82 +127,39 @@ class AgentParts:
                 start.keep_in(folder)
 
         has_bar = not config.mentor.is_a_person
-        return Setup(job, online_schedule(config), label, save_inputs, has_bar=has_bar)
+        return Setup(starting(job, save_inputs), online_schedule(config), label, has_bar=has_bar)
 
 
-def assemble_agents(
-    config: DqnConfig | PlannerConfig,
-    seeds: Sequence[int],
-    user_objects: UserObjects,
-    user_filter: UserFilter,
-    device: torch.device,
-    cleanup: ExitStack,
-    resumed: RunFolder | None,
-) -> Setup:
-    """A mistake in the set-up shows here, before a file is written."""
-    roster = require_people(Roster(config.roster, user_filter))
-    targets = open_targets(config, user_objects, cleanup)
-    environments = source_environments(config, user_objects, targets, cleanup)
-    sources = open_sources(config, environments, targets, targets.codecs, user_filter, resumed)
-    if isinstance(config, DqnConfig):
-        capacity = min(config.dqn.buffer_size, config.steps)
-    else:
-        capacity, device = config.steps, torch.device("cpu")
+def open_parts(context: Context[Any], capacity: int, device: torch.device) -> AgentParts:
+    """Open an agent's environments, sources and mentor. Its replay holds `capacity` steps."""
+    check_roster(context)
+    config, user_objects, folder = context.config, context.user_objects, context.folder
+    roster, seeds = require_people(Roster(config.roster, context.user_filter)), context.seeds
+    targets = open_targets(config, user_objects, context.cleanup)
+    environments = source_environments(config, user_objects, targets, context.cleanup)
+    sources = open_sources(
+        config, environments, targets, targets.codecs, roster.user_filter, folder
+    )
     builder = ExperienceBuilder(config, targets.codecs, device, config.steps, capacity)
     supervision = None
     if config.mentor.is_given:
-        supervision = supervise_seeds(config, seeds, user_objects, targets, roster, resumed)
-    parts = AgentParts(builder, seeds, roster, targets, sources, supervision, resumed is None)
-    if isinstance(config, DqnConfig):
-        return _with_a_network(config, parts, user_objects, resumed)
-    return _with_a_planner(config, parts)
+        supervision = supervise_seeds(config, seeds, user_objects, targets, roster, folder)
+    return AgentParts(builder, seeds, roster, targets, sources, supervision, folder is None)
 
 
-def _with_a_network(
-    config: DqnConfig, parts: AgentParts, user_objects: UserObjects, resumed: RunFolder | None
-) -> Setup:
-    codecs, device, start = parts.builder.codecs, parts.builder.device, None
-    description = describe_model(config, codecs)
-    network = build_network(description, parts.seeds, user_objects).to(device)
-    learner, policy = build_learner(config, network), training_policy(network, codecs.observations)
-    if config.has_start:
-        pretraining = Pretraining(config, description, user_objects, device)
-        start = SharedStart(config, pretraining, parts.sources, resumed)
-        if config.exclude_users and config.transfer.start and start.has_people:
-            raise UserError("exclude_users cannot reach what transfer.start learned from people")
-
-    def pretraining_work() -> Iterator[None]:
-        if start:
-            yield from start.applied_to(network, len(parts.seeds))
-            learner.sync_target_network()
-
-    supervised = parts.supervise(policy)
-    target, data_sources = parts.experience(policy, supervised)
-    update_phase = GradientSteps(learner, data_sources, train_frequency(config, codecs))
-    label = LABELS[config.transfer.mode]
-    return parts.setup(
-        label, description, update_phase, target, policy, supervised, start, pretraining_work()
+def plain_schedule(config: ActingConfig | NoisyConfig, usual_log_every: int) -> Schedule:
+    return Schedule(
+        steps=config.steps,
+        log_every=config.log.every or usual_log_every,
+        eval_every=config.eval.every,
+        checkpoint_every=config.checkpoint.period,
+        checkpoint_share=config.checkpoint.share,
+        checkpoint_seconds=config.checkpoint.seconds,
     )
 
 
-def _with_a_planner(config: PlannerConfig, parts: AgentParts) -> Setup:
-    builder, members, every = parts.builder, len(parts.seeds), config.planner.every
-    description = model.describe_planner(config, builder.codecs)
-    logged = sum(len(s.experience) for s in parts.sources if isinstance(s.experience, Log))
-    rows = logged + config.steps * (1 + builder.lanes(parts.sources))
-    size = model.bytes_to_plan(description, rows, members)
-    require_memory(size, builder.device, "a plan (see steps, transfer.ratio and kernel.landmarks)")
-
-    blueprint = model.build_blueprint(description)
-    planner = model.build_planner(config, blueprint, members)
-    hopeful, greedy = (PlanPolicy(blueprint, planner.plans, each) for each in (True, False))
-    supervised = parts.supervise(greedy)
-    target, data_sources = parts.experience(hopeful, supervised)
-    update_phase = Replanning(planner, data_sources, every, config.steps - config.steps % every)
-    known = scorable_model(parts.targets.first)
-    regret = known and Regret(*known, builder.codecs.observations, members)
-    label = f"{config.method} {PLANNER_LABELS[config.transfer.mode]}"
-    return parts.setup(label, description, update_phase, target, greedy, supervised, regret=regret)
+def online_schedule(config: ActingConfig) -> Schedule:
+    return plain_schedule(config, min(1000, max(1, config.steps // 100)))
 
 
 def require_people(roster: Roster) -> Roster:

@@ -1,7 +1,7 @@
 """Checks a sharded run against retraining, and tests whether its people can be told from others."""
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,35 +15,34 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State
-from trl_unlearn.methods.rl.networks import averaged_policy
-from trl_unlearn.methods.sharded.method import sharded_job
+from trl_unlearn.methods.base import Finding, StoredRun
+from trl_unlearn.methods.sharded.building import job_factory
+from trl_unlearn.methods.sharded.ensemble import averaged_policy
 from trl_unlearn.methods.sharded.partition import Sharding
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
-from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.auditing import own_rank, rank_margin
-from trl_unlearn.store.opening import read_model, seed_folders
+from trl_unlearn.store.opening import read_model
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.snapshots import Snapshots, stops
-from trl_unlearn.unlearning.by_method import open_revision
 
 # Few enough of the people that the shards are much the same without them.
 TESTED_PEOPLE, TESTED_SHARE = 200, 0.25
 ROWS_PER_PERSON = 256
 
 
-def audit_sharded(
-    folder: RunFolder, config: ShardedConfig, user_objects: UserObjects, trials: int | None
-) -> dict[str, Any]:
-    user_objects.require_named_in(config)
+def audit_sharded(run: StoredRun[ShardedConfig], trials: int | None) -> dict[str, Any]:
+    run.user_objects.require_named_in(run.config)
     runs = []
-    for own, each in zip(seed_folders(folder, config), config.for_each_seed(), strict=True):
+    for seed in run.seeds():
+        own = seed.folder
         if not own.read_summary().get("finished") or not own.checkpoint.exists():
             raise UserError(f"{own.path} is unfinished, or has no private/ folder")
         with ExitStack() as cleanup:
             cleanup.enter_context(own.locked())
-            revision = open_revision(each, own, user_objects, own.read_forgotten(), None, cleanup)
-            assert isinstance(revision, ShardedRevision)
-            runs.append({"seed": each.seed} | _audit_seed(revision, own, trials or TESTED_PEOPLE))
+            revision = ShardedRevision(*seed.contexts(cleanup))
+            runs.append(
+                {"seed": revision.seed} | _audit_seed(revision, own, trials or TESTED_PEOPLE)
+            )
     equal = all(each["equals_retraining"] for each in runs)
     refuted = any(each["refuted"] for each in runs)
     return {"equals_retraining": equal, "refuted": refuted, "runs": runs}
@@ -53,8 +52,7 @@ def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> di
     def train(sharding: Sharding, kept: Iterable[Path] = ()) -> State:
         # Named and placed so that a later deletion reaches what a killed audit leaves.
         with tempfile.TemporaryDirectory(".partial", ".audit", folder.private) as scratch:
-            job = sharded_job(sharding, [revision.seed])
-            job.stores.append(Snapshots(Path(scratch), kept))
+            job = job_factory(sharding, [revision.seed])([Snapshots(Path(scratch), kept)])
             for step in stops(revision.step, sharding.config.snapshot_every):
                 while job.step < step:
                     job.advance(step)
@@ -80,8 +78,7 @@ def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> di
 
 def _model_of(revision: ShardedRevision, folder: RunFolder) -> State:
     """Return the model that the run's last snapshots make."""
-    job = sharded_job(revision.sharding, [revision.seed])
-    job.stores.append(Snapshots(folder.snapshots))
+    job = job_factory(revision.sharding, [revision.seed])([Snapshots(folder.snapshots)])
     job.step = revision.step
     return job.model(0)
 
@@ -143,3 +140,36 @@ def _errors(policy: AveragedPolicy, steps: dict[str, Array], gamma: float) -> Ar
     labels = steps["reward"] + gamma * ~steps["terminated"] * next_q.max(-1)
     errors: Array = np.square(taken - labels).mean(1)
     return errors
+
+
+def finding(result: Mapping[str, Any]) -> Finding:
+    done = "The model was trained again from nothing, without these people"
+    if result["equals_retraining"]:
+        return Finding(True, f"Passed. {done}, and the two are equal bit for bit.")
+    if result["refuted"]:
+        return Finding(False, f"FAILED. {done}, and the two differ.")
+    return Finding(
+        None, f"Inconclusive. {done}. The two differ, as rounding alone could make them."
+    )
+
+
+def report(result: Mapping[str, Any]) -> Iterator[str]:
+    for each in result["runs"]:
+        gap = each["largest_difference"]
+        verdict = "DIFFERS from retraining" + (f", by up to {gap:.3g}" if gap else "")
+        if each["equals_retraining"]:
+            verdict = "equals retraining, bit for bit"
+        elif not each["refuted"]:
+            verdict = (
+                "cannot be verified here: it differs from retraining, as another device, machine, "
+                "version or number of threads would make it"
+            )
+        yield (f"seed {each['seed']}: the model {verdict}.")
+        if test := each["membership"]:
+            yield (
+                f"  Membership test on {test['people']:,} people (chance is 0.50 ± "
+                f"{test['margin']:.2f}): {test['before']:.2f} now, {test['after']:.2f} in a copy "
+                "that forgot them."
+            )
+        else:
+            yield ("  There are too few people or shards for a membership test.")

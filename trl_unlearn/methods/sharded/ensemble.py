@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
 from trl_unlearn.agents.policy import AveragedPolicy
 from trl_unlearn.core.interfaces import Metrics, Policy
@@ -9,6 +11,7 @@ from trl_unlearn.core.state import State, as_tensors, copy_into
 from trl_unlearn.methods.rl.evaluators import make_evaluators
 from trl_unlearn.methods.rl.networks import build_network
 from trl_unlearn.methods.sharded.partition import Sharding, shard_seed
+from trl_unlearn.methods.user_objects import UserObjects
 
 
 class DqnEnsemble:
@@ -58,3 +61,13 @@ class DqnEnsemble:
     def model(self) -> State:
         shards = dict(zip(map(str, self.numbers), self._weights, strict=True))
         return self._description | {"shards": shards} | self._gated
+
+
+def averaged_policy(
+    model: State, user_objects: UserObjects, device: torch.device
+) -> AveragedPolicy:
+    shards = list(model["shards"].values())
+    network = build_network(model, [0] * len(shards), user_objects)
+    for member, weights in enumerate(shards):
+        copy_into(network.member_weights(member), weights)
+    return AveragedPolicy(network.to(device), len(shards), device)

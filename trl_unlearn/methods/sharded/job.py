@@ -55,13 +55,18 @@ TrainerFactory = Callable[
 
 
 class ShardedJob:
-    """`step` moves from one snapshot to the next. `stores` gets one for each seed before use."""
+    """`step` moves from one snapshot to the next. `stores` has one for each seed."""
 
     def __init__(
-        self, ensembles: Sequence[Ensemble], make_trainer: TrainerFactory, every: int, facts: State
+        self,
+        ensembles: Sequence[Ensemble],
+        make_trainer: TrainerFactory,
+        every: int,
+        facts: State,
+        stores: Sequence[Snapshots],
     ) -> None:
         self.step = 0
-        self.stores: list[Snapshots] = []
+        self.stores = stores
         self._ensembles, self._make_trainer, self._every, self._facts = (
             ensembles,
             make_trainer,

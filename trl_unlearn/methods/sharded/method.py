@@ -1,101 +1,156 @@
-"""Builds the job that a sharded or logged config describes."""
+"""The methods that deal people among shards: `sharded` acts, and `logged` learns from a log."""
 
-import functools
-import logging
-import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 
-from trl_unlearn.core.people import Queue
-from trl_unlearn.data.stored import save_log
-from trl_unlearn.methods.rl.online import LABELS, try_out
-from trl_unlearn.methods.rl.sources import OpenSource, keep_sources
-from trl_unlearn.methods.sharded.ensemble import DqnEnsemble
-from trl_unlearn.methods.sharded.job import ShardedJob
-from trl_unlearn.methods.sharded.partition import Sharding
-from trl_unlearn.methods.sharded.shard_trainer import make_trainer
-from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.store.snapshots import Snapshots
-from trl_unlearn.training.setup import Setup
-from trl_unlearn.training.trainer import Schedule
-
-logger = logging.getLogger(__name__)
-
-ON_THE_CPU = (
-    "Training on the CPU, where `audit` can verify a deletion bit for bit. With device=cuda, "
-    "deletions remove the person all the same, but cannot be verified that way."
+from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
+from trl_unlearn.core.interfaces import Policy
+from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.people import NOBODY, Forgotten, Roster, all_but, deal
+from trl_unlearn.core.state import State
+from trl_unlearn.data.stored import load_log
+from trl_unlearn.exporting.cards import ModelDescription
+from trl_unlearn.exporting.facts import data_source
+from trl_unlearn.methods.base import (
+    Addition,
+    AuditOptions,
+    Context,
+    Finding,
+    Revised,
+    Revision,
+    StoredRun,
+    UserFile,
 )
+from trl_unlearn.methods.rl.card import IF_REPEATABLE
+from trl_unlearn.methods.rl.earlier_runs import joined_steps
+from trl_unlearn.methods.rl.method import AgentMethod
+from trl_unlearn.methods.rl.users import check_roster, first_visitors, logged_users, users_of_log
+from trl_unlearn.methods.sharded import audit
+from trl_unlearn.methods.sharded.batches import (
+    config_with_batch,
+    revised_with_batch,
+    without_emptied_batches,
+)
+from trl_unlearn.methods.sharded.building import build_sharded
+from trl_unlearn.methods.sharded.dataset import find_log, stored_log
+from trl_unlearn.methods.sharded.ensemble import averaged_policy
+from trl_unlearn.methods.sharded.unlearn import ShardedRevision
+from trl_unlearn.methods.sharded.worker import train_shards
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.opening import read_model
+from trl_unlearn.store.snapshots import Snapshots, snapshot_name, stops
+from trl_unlearn.training.runner import Setup
+
+BY_SHARD = "exactly, by training their shard again without them"
 
 
-def sharded_job(sharding: Sharding, seeds: Sequence[int]) -> ShardedJob:
-    ensembles = [DqnEnsemble(sharding, seed) for seed in seeds]
-    members = sum(len(each.numbers) for each in ensembles)
-    builder, log = sharding.builder, sharding.log
-    builder.require_memory(members, (log is None) + builder.lanes(sharding.sampled))
-    facts = {"data": {"train": {"steps": len(log), "users": len(log.users)}}} if log else {}
-    every = sharding.config.snapshot_every
-    return ShardedJob(ensembles, functools.partial(make_trainer, sharding, seeds), every, facts)
+class ShardedMethod(AgentMethod[Any]):
+    title = "Sharded DQN agent"
 
+    def build(self, context: Context[ShardedConfig]) -> Setup:
+        check_roster(context)
+        return build_sharded(context)
 
-def assemble_sharded(sharding: Sharding, seeds: Sequence[int], is_new: bool) -> Setup:
-    """A mistake in the set-up shows here, before a file is written."""
-    config = sharding.config
-    job = sharded_job(sharding, seeds)
-    if is_new:
-        _try_out(sharding, seeds[0])
+    def train_part(self, run: StoredRun[ShardedConfig], part: int | None, parts: int) -> None:
+        train_shards(run, part, parts)
 
-    def save_inputs(folder: RunFolder) -> None:
-        job.stores.append(Snapshots(folder.snapshots))
-        keep_inputs(sharding, folder)
+    def revision(self, context: Context[ShardedConfig]) -> Revision:
+        return ShardedRevision(context)
 
-    label = f"sharded {LABELS[config.transfer.mode]}"
-    has_bar = not config.mentor.is_a_person
-    notice = ON_THE_CPU if config.device == "auto" and torch.cuda.is_available() else ""
-    return Setup(
-        job, sharded_schedule(sharding), label, save_inputs, has_bar=has_bar, notice=notice
-    )
+    def audit(self, run: StoredRun[ShardedConfig], options: AuditOptions) -> tuple[State, Finding]:
+        options.require_no_data()
+        result = audit.audit_sharded(run, options.trials)
+        return result, audit.finding(result)
 
+    def audit_report(self, result: Mapping[str, Any]) -> Iterator[str]:
+        return audit.report(result)
 
-def keep_inputs(sharding: Sharding, folder: RunFolder) -> None:
-    folder.make_private()
-    if sharding.log and not folder.log.exists():
-        save_log(folder.log, sharding.log)
-    keep_sources(sharding.sources, folder)
-    if sharding.start:
-        sharding.start.keep_in(folder)
+    def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
+        return averaged_policy(model, user_objects, device)
 
+    def describe(self, config: ShardedConfig, model: State) -> ModelDescription:
+        return replace(super().describe(config, model), forgets=BY_SHARD + IF_REPEATABLE)
 
-def sharded_schedule(sharding: Sharding) -> Schedule:
-    """Curves have points at snapshots only, where a deletion can work them out again."""
-    config, every = sharding.config, sharding.config.snapshot_every
-    eval_every = math.ceil(config.eval.every / every) * every if sharding.targets else 0
-    return Schedule(config.steps, every, eval_every, every, math.inf)
-
-
-def _try_out(sharding: Sharding, seed: int) -> None:
-    config, targets = sharding.config, sharding.targets
-    if targets and sharding.log is None:
-        targets.try_a_visit(Queue(sharding.roster, seed)(0))
-    try_out(config, targets, sharding.sources, config.shard_steps(config.steps))
-    for source in sharding.sampled:
-        if source.people:
-            _warn_of_uneven_shares(sharding, seed, source)
-
-
-def _warn_of_uneven_shares(sharding: Sharding, seed: int, source: OpenSource) -> None:
-    shards, dealt = set(sharding.shards(seed)), set(sharding.shares(seed, source.number))
-    if lacking := shards - dealt:
-        logger.warning(
-            "%d of %d shards get no rows from %s, whose people are dealt among them",
-            len(lacking),
-            len(shards),
-            source.key,
+    def steps(self, run: StoredRun[Any]) -> Log:
+        model, store = read_model(run.folder, tensors=False), Snapshots(run.folder.snapshots)
+        steps = stops(model["step"], run.config.snapshot_every)
+        roster = Roster(run.config.roster, run.user_filter)
+        return joined_steps(
+            [
+                (_roster_of(run.config, roster, shard), store.records(shard, steps, "target"))
+                for shard in map(int, model["shards"])
+            ]
         )
-    if unused := sum(sharding.shard_of(seed, user) not in shards for user in source.people):
-        logger.warning(
-            "%d of the people in %s are not learned from, since the target has no one in their "
-            "shard: lower unlearning.shards",
-            unused,
-            source.key,
-        )
+
+    def episodes_begun(
+        self, run: StoredRun[ShardedConfig], roster: Roster, saved: State
+    ) -> Counter[str]:
+        config, step, store = run.config, saved["step"], Snapshots(run.folder.snapshots)
+        step -= 0 if step == config.steps else step % config.snapshot_every
+        counts = Counter[str]()
+        for shard in range(config.unlearning.shards):
+            if (name := snapshot_name(shard, step)) in store:
+                begun = store.load(name, tensors=False)["episodes_begun"]
+                counts.update(first_visitors(_roster_of(config, roster, shard), begun))
+        return counts
+
+
+def _roster_of(config: ShardedConfig, roster: Roster, shard: int) -> Roster:
+    shards = config.unlearning.shards
+    return roster.only(lambda user: deal(config.seed, "shard", user, shards) == shard)
+
+
+class LoggedMethod(ShardedMethod):
+    title = "Sharded DQN agent, trained on logged episodes"
+
+    def build(self, context: Context[ShardedConfig]) -> Setup:
+        return build_sharded(context)
+
+    def add(
+        self, run: StoredRun[LoggedConfig], batch: Addition, cleanup: ExitStack
+    ) -> tuple[RunConfig, list[Revised]]:
+        longer = config_with_batch(run.folder, run.config, batch.path, batch.steps)
+        contexts = run.contexts(cleanup, batch.device)
+        return longer, revised_with_batch(contexts, longer, batch.allow_repeats)
+
+    def describe(self, config: ShardedConfig, model: State) -> ModelDescription:
+        about = super().describe(config, model)
+        own = data_source("logged episodes", config.value_of("data.path"))
+        return replace(about, sources=[own, *about.sources[1:]], forgets=BY_SHARD)
+
+    def steps(self, run: StoredRun[LoggedConfig]) -> Log:
+        log = stored_log(run.config, run.folder)
+        steps = {name: column for name, column in log.steps.items() if name != JOINS}
+        if log.is_named is False:  # Its episodes' numbers would name the new run's people.
+            return Log([], steps | {"user": np.full(len(log), NOBODY)}, False)
+        return Log(log.users, steps, log.is_named)
+
+    def users(self, run: StoredRun[LoggedConfig], asked: frozenset[str]) -> Iterator[UserFile]:
+        folder, config = run.folder, run.config
+        if config.data.path or folder.log.exists():
+            if folder.log.exists() or folder.model.exists():
+                log = stored_log(config, folder)
+            else:
+                log = find_log(config, all_but(config.exclude_users, Forgotten()), None, None)
+            if log.is_named or JOINS not in log.steps:
+                yield users_of_log("data.path", log, log.is_named)
+            else:
+                yield users_of_log("data.path", log.take(log.steps[JOINS] == 0), log.is_named)
+                yield users_of_log("data.added", log.take(log.steps[JOINS] > 0), True)
+        yield from logged_users(run)
+
+    def visitors(self, run: StoredRun[LoggedConfig], asked: frozenset[str]) -> Counter[str]:
+        return Counter()
+
+    def config_without(self, run: StoredRun[LoggedConfig], forgotten: Forgotten) -> LoggedConfig:
+        log = run.seeds()[0].folder.log
+        if not (run.config.data.added and log.exists()):
+            return run.config
+        return without_emptied_batches(run.config, load_log(log).only(all_but((), forgotten)))

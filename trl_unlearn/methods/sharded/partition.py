@@ -3,18 +3,16 @@
 import copy
 import functools
 from collections.abc import Sequence
-from contextlib import ExitStack
-
-import torch
 
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.people import Roster, UserFilter, deal
+from trl_unlearn.core.people import Roster, deal
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.data.slices import Share, deal_log
+from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.pretraining import Pretraining, SharedStart
 from trl_unlearn.methods.rl.experience import ExperienceBuilder
 from trl_unlearn.methods.rl.learned_reward import open_targets
@@ -23,8 +21,6 @@ from trl_unlearn.methods.rl.online import require_people
 from trl_unlearn.methods.rl.sources import OpenSource, open_sources, source_environments
 from trl_unlearn.methods.rl.supervision import Supervision
 from trl_unlearn.methods.sharded.dataset import find_log, spaces_of
-from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.store.run_folder import RunFolder
 
 
 def shard_seed(seed: int, number: int) -> int:
@@ -34,15 +30,9 @@ def shard_seed(seed: int, number: int) -> int:
 class Sharding:
     """`log` is None for a run that acts. `targets` is None for a log with no environment."""
 
-    def __init__(
-        self,
-        config: ShardedConfig,
-        user_objects: UserObjects,
-        user_filter: UserFilter,
-        device: torch.device,
-        cleanup: ExitStack,
-        folder: RunFolder | None,
-    ) -> None:
+    def __init__(self, context: Context[ShardedConfig]) -> None:
+        config, user_objects, folder = context.config, context.user_objects, context.folder
+        user_filter, device, cleanup = context.user_filter, context.device, context.cleanup
         self.config, self.user_objects, self.device = config, user_objects, device
         self.roster = require_people(Roster(config.roster, user_filter))
         self.targets = None

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,18 +14,16 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Queue, Visit, is_place_number
 from trl_unlearn.core.state import State, load_state
-from trl_unlearn.methods.base import Revised
+from trl_unlearn.methods.base import Context, Revised
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.experience import source_visits
 from trl_unlearn.methods.sharded.arithmetic import arithmetic, is_repeatable
-from trl_unlearn.methods.sharded.method import keep_inputs, sharded_job, sharded_schedule
+from trl_unlearn.methods.sharded.building import sharded_setup
 from trl_unlearn.methods.sharded.partition import Sharding, shard_seed
 from trl_unlearn.ops.schedules import update_phases_by
 from trl_unlearn.rollout import determinism
 from trl_unlearn.store.receipts import NOT_REPLAYED, all_equal_bits
-from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.snapshots import PRETRAINED, Snapshots, snapshot_name, stops
-from trl_unlearn.training.setup import Setup
 from trl_unlearn.training.source_sampler import source_name
 
 
@@ -40,7 +39,9 @@ def _relative_to(sharding: Sharding) -> str:
 
 
 class ShardedRevision:
-    def __init__(self, sharding: Sharding, seed: int, folder: RunFolder) -> None:
+    def __init__(self, context: Context[Any]) -> None:
+        sharding, (seed,), folder = Sharding(context), context.seeds, context.folder
+        assert folder is not None
         self.sharding, self.seed, self.store = sharding, seed, Snapshots(folder.snapshots)
         config, saved = sharding.config, folder.checkpoint
         step = load_state(saved, tensors=False)["step"] if saved.exists() else 0
@@ -175,7 +176,7 @@ class ShardedRevision:
         }
         return rest, self._stored(names), cost
 
-    def without(self, users: frozenset[str], coins: np.random.Generator) -> Revised:
+    def without(self, users: frozenset[str]) -> Revised:
         claim: State = {} if self._replays_alike(users) else {"reason": NOT_REPLAYED}
         claim["equal_bits"] = self.is_repeatable and not self.sharding.config.mentor.is_a_person
         rest, kept, cost = self.rewind(users)
@@ -194,13 +195,4 @@ class ShardedRevision:
         return [self.store.path(name) for name in (*names, PRETRAINED) if name in self.store]
 
     def _revised(self, rest: Sharding, kept: list[Path], step: int, label: str) -> Revised:
-        """It trains only what the `kept` snapshots lack."""
-        job = sharded_job(rest, [self.seed])
-
-        def save_inputs(folder: RunFolder) -> None:
-            job.stores.append(Snapshots(folder.snapshots, kept))
-            keep_inputs(rest, folder)
-
-        has_bar = not rest.config.mentor.is_a_person
-        setup = Setup(job, sharded_schedule(rest), label, save_inputs, has_bar=has_bar)
-        return Revised(setup, step, kept, {}, {})
+        return Revised(sharded_setup(rest, [self.seed], label, kept), step, kept, {}, {})

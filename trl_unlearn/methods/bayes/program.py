@@ -1,4 +1,4 @@
-"""Reward models on features, and Bayesian models, as programs."""
+"""A Bayesian model as a module that torch.export can trace."""
 
 import math
 
@@ -16,31 +16,9 @@ from trl_unlearn.bayes.program import latent_values
 from trl_unlearn.bayes.sites import latent_nodes, marginals
 from trl_unlearn.core.state import State
 from trl_unlearn.exporting.programs import EXAMPLE_ROWS, Port, Program
+from trl_unlearn.exporting.usage import ONLY_DIFFERENCES
 from trl_unlearn.exporting.values import squared_distances
 from trl_unlearn.ops.quadrature import even_draws
-
-ONLY_DIFFERENCES = "Only differences between rewards mean anything"
-
-
-class Scoring(nn.Module):
-    def __init__(self, scorer: nn.Module) -> None:
-        super().__init__()
-        self.scorer = scorer
-
-    def forward(self, features: Tensor) -> Tensor:
-        rewards: Tensor = self.scorer(features.float())
-        return rewards
-
-
-def reward_program(scorer: nn.Module, width: int) -> Program:
-    return Program(
-        "model",
-        Scoring(scorer),
-        (torch.zeros(EXAMPLE_ROWS, width),),
-        [Port("features", torch.float32, (width,), "A row for each response")],
-        [Port("reward", torch.float32, (), ONLY_DIFFERENCES)],
-        "reward = model(features)",
-    )
 
 
 class KernelFeatures(nn.Module):

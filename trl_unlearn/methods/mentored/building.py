@@ -1,0 +1,122 @@
+"""Builds the job of an agent that learns from a mentor's answers alone."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from trl_unlearn.agents.mentor.hedge import Hedger
+from trl_unlearn.agents.mentor.imitation import Imitator, Practice
+from trl_unlearn.agents.policy import GreedyPolicy
+from trl_unlearn.configs.mentored import HedgeConfig, ImitationConfig, MentoredConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array, Policy
+from trl_unlearn.core.people import Queue, Roster
+from trl_unlearn.core.seeding import UniformStream, generator
+from trl_unlearn.core.state import State
+from trl_unlearn.methods.base import Context
+from trl_unlearn.methods.rl.collectors import sync_vector_env, target_routes
+from trl_unlearn.methods.rl.demonstrations import keep_demonstrations
+from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.rl.evaluators import make_evaluators
+from trl_unlearn.methods.rl.networks import build_network
+from trl_unlearn.methods.rl.online import online_schedule, require_people
+from trl_unlearn.methods.rl.supervision import Supervision, supervise_seeds
+from trl_unlearn.methods.rl.users import check_roster
+from trl_unlearn.ops.slabs import HALVING_RATE, Cover, learning_rate
+from trl_unlearn.rollout.collector import Collector
+from trl_unlearn.training.best_model import ModelSelection
+from trl_unlearn.training.devices import require_memory
+from trl_unlearn.training.mentored import MentoredJob
+from trl_unlearn.training.runner import Setup, starting
+
+
+def build_imitation(context: Context[ImitationConfig]) -> Setup:
+    check_roster(context)
+    config, seeds, user_objects = context.config, context.seeds, context.user_objects
+    device, resumed = context.device, context.folder
+    roster = require_people(Roster(config.roster, context.user_filter))
+    targets = EnvFactory(user_objects.target_maker(config), "env", context.cleanup)
+    names, codecs = [f"seed {seed}" for seed in seeds], targets.codecs
+    routes = target_routes([Queue(roster, seed) for seed in seeds], names)
+    vector_env = sync_vector_env(targets, routes, careful=True)
+    supervision = supervise_seeds(config, seeds, user_objects, targets, roster, resumed)
+    description: State = {"method": config.method, "spaces": codecs.description}
+    learner: Imitator | Hedger
+    acting: Policy
+    if isinstance(config, MentoredConfig):
+        description |= _describe_network(config, targets)
+        network = build_network(description, seeds, user_objects).to(device)
+        practice = Practice(**dict(config.imitation), batch_size=config.batch_size, lr=config.lr)
+        generators = [generator(seed, "answers") for seed in seeds]
+        learner = Imitator(network, supervision.answers, generators, practice)
+        acting = GreedyPolicy(network, device)
+        supervised = supervision.over(acting, {"pupil": learner}, learner.input_gradients)
+    else:
+        assert isinstance(config, HedgeConfig)
+        acting = learner = _hedger(config, seeds, targets, supervision)
+        supervised = supervision.over(learner.voting, {"pupil": learner})
+
+    generators = [generator(seed, "target", "acting") for seed in seeds]
+    collector = Collector(vector_env, generators, acting, codecs, supervised.supervisor)
+    if resumed is None:
+        with targets.first_use("at its first reset"):
+            collector.begin()
+        targets.warn_of_running_statistics()
+    evaluators = []
+    if config.eval.every:
+        evaluators = make_evaluators(config, seeds, targets, supervised.gated, supervised.mentor)
+    selection = ModelSelection(learner, description, config.eval.keep_best, supervised.shipped)
+    job = MentoredJob(collector, len(seeds), selection, evaluators)
+    save_inputs = functools.partial(keep_demonstrations, supervision.demonstrations)
+    has_bar = not config.mentor.is_a_person
+    return Setup(
+        starting(job, save_inputs), online_schedule(config), config.method, has_bar=has_bar
+    )
+
+
+def _describe_network(config: MentoredConfig, targets: EnvFactory) -> State:
+    if config.network.kwargs and config.network.module is None:
+        raise UserError("network.kwargs needs network.module")
+    return {
+        "network": config.network.model_dump(),
+        "correction": None,
+        "standardised": targets.codecs.observations.is_numeric,
+    }
+
+
+def _hedger(
+    config: HedgeConfig, seeds: Sequence[int], targets: EnvFactory, supervision: Supervision
+) -> Hedger:
+    hedge, actions = config.hedge, targets.codecs.actions.count
+    low, high = _bounds(config, targets)
+    tables = 8 * actions * (len(low) + hedge.directions) * hedge.cuts * (2 * len(seeds) + 6)
+    require_memory(tables, torch.device("cpu"), "the cover (see hedge.cuts and hedge.directions)")
+    slanted = generator(0, "cover").standard_normal((len(low), hedge.directions))
+    cover = Cover.of_box(low, high, hedge.cuts, slanted)
+    if hedge.rule == "halving":
+        return Hedger(cover, actions, supervision.answers, lambda _step: HALVING_RATE, None)
+    size, checks = cover.size, supervision.rates.checks
+    return Hedger(
+        cover,
+        actions,
+        supervision.answers,
+        lambda step: learning_rate(size, checks(step)),
+        UniformStream(seeds, "slabs", actions),
+    )
+
+
+def _bounds(config: HedgeConfig, targets: EnvFactory) -> tuple[Array, Array]:
+    codec, bounds = targets.codecs.observations, []
+    for name, default in zip(("low", "high"), targets.bounds(), strict=True):
+        given = getattr(config.hedge, name)
+        if isinstance(given, list) and len(given) != codec.size:
+            raise UserError(
+                f"hedge.{name} has {len(given)} entries, and an observation {codec.size}"
+            )
+        bounds.append(default if given is None else np.full(codec.size, given))
+    low, high = bounds
+    if not (np.isfinite(high - low) & (low < high)).all():
+        raise UserError("the cover needs a finite box: set hedge.low, and hedge.high above it")
+    return low, high

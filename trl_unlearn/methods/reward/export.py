@@ -1,0 +1,76 @@
+"""Exports a reward model: as a program on features, or as a stock text classifier."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from trl_unlearn.core.state import State
+from trl_unlearn.exporting import usage
+from trl_unlearn.exporting.programs import EXAMPLE_ROWS, Port, Program
+from trl_unlearn.exporting.usage import ONLY_DIFFERENCES
+from trl_unlearn.exporting.writing import ExportTarget
+from trl_unlearn.methods.reward.model import load_feature_scorer, load_text_scorer
+from trl_unlearn.store.origins import ORIGIN_KEY, Origin
+from trl_unlearn.store.run_folder import RunFolder
+
+CLASSIFIER = """\
+It gives one reward for each text. Only differences between rewards mean anything.
+
+```python
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(".")
+model = AutoModelForSequenceClassification.from_pretrained(".")
+texts = ["A prompt. Its response."]
+reward = model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")).logits[:, 0]
+```
+
+Join a prompt and its response with a space, and put messages through the tokenizer's chat template.
+Pad on the right."""
+
+
+def export_rewards(run: RunFolder, model: State, target: ExportTarget) -> str:
+    if "tune" not in model:
+        return target.write_program(reward_program(load_feature_scorer(model), model["features"]))
+    target.refuse_onnx()
+    if model["length_feature"]:
+        # A stock classifier without the length's term would load, and give other scores.
+        target.write_loadable(run, model, {"method": "reward", "reward": {"backbone": "backbone"}})
+        return usage.package_usage(
+            "it counts tokens (`reward.length_feature`), which a stock classifier cannot",
+            'reward = model.score(["A response."], ["Its prompt."])  # Only differences count.',
+        )
+    write_classifier(run, model, target.origin, target.folder)
+    return CLASSIFIER
+
+
+def write_classifier(run: RunFolder, model: State, origin: Origin, out: Path) -> None:
+    """Write a text reward model as a stock one-label classifier, with its adapters merged."""
+    from trl_unlearn.rewards.text import merged
+
+    backbone = merged(*load_text_scorer(run, model))
+    backbone.tokenizer.model_max_length = model["max_length"]
+    setattr(backbone.classifier.config, ORIGIN_KEY, origin.model_dump())
+    backbone.save(out)
+
+
+class Scoring(nn.Module):
+    def __init__(self, scorer: nn.Module) -> None:
+        super().__init__()
+        self.scorer = scorer
+
+    def forward(self, features: Tensor) -> Tensor:
+        rewards: Tensor = self.scorer(features.float())
+        return rewards
+
+
+def reward_program(scorer: nn.Module, width: int) -> Program:
+    return Program(
+        "model",
+        Scoring(scorer),
+        (torch.zeros(EXAMPLE_ROWS, width),),
+        [Port("features", torch.float32, (width,), "A row for each response")],
+        [Port("reward", torch.float32, (), ONLY_DIFFERENCES)],
+        "reward = model(features)",
+    )

@@ -1,0 +1,93 @@
+"""The part of the `Method` protocol that is the same for every agent."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from trl_unlearn.agents.agent import Agent
+from trl_unlearn.configs.common import SomeConfig
+from trl_unlearn.core.interfaces import ASK, Policy
+from trl_unlearn.core.people import Roster, is_place_number
+from trl_unlearn.core.personal import PersonalPart
+from trl_unlearn.core.state import State, load_state
+from trl_unlearn.data.logs import read_observations
+from trl_unlearn.exporting.cards import ModelDescription
+from trl_unlearn.exporting.writing import CPU, ExportTarget
+from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, StoredRun, UserFile
+from trl_unlearn.methods.rl.card import describe_agent, gate_parts
+from trl_unlearn.methods.rl.programs import policy_program
+from trl_unlearn.methods.rl.scoring import score_agent, score_report
+from trl_unlearn.methods.rl.stored import stored_policy
+from trl_unlearn.methods.rl.users import copy_agent_inputs, first_visitors, logged_users
+from trl_unlearn.methods.user_objects import UserObjects
+
+ROWS_PER_PASS = 1024
+
+
+class AgentMethod(Method[SomeConfig]):
+    """A method whose model acts in an environment. Each adds its `title`, `build` and `policy`."""
+
+    plays_episodes = True
+    is_stationary: ClassVar[bool] = True
+    title: ClassVar[str]
+
+    @abstractmethod
+    def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
+        """Return the policy in a model, without any gate."""
+
+    def load(self, run: StoredRun[SomeConfig]) -> Agent:
+        return Agent(*stored_policy(self, run.model(), run.user_objects, run.device))
+
+    def evaluate(self, run: StoredRun[SomeConfig], options: EvalOptions) -> State:
+        return score_agent(self, run, options, run.config.value_of("eval.max_steps"))
+
+    def evaluation_report(self, result: Mapping[str, Any]) -> Iterator[str]:
+        return score_report(result)
+
+    def predict(self, run: StoredRun[SomeConfig], file: Path) -> dict[str, list[Any]]:
+        policy, codecs = stored_policy(self, run.model(), run.user_objects, run.device)
+        rows = read_observations(file, codecs.observations)
+        passes = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))
+        actions = np.concatenate([policy.act(some[None])[0] for some in passes])
+        numbers = (actions + codecs.actions.lowest).astype(object)
+        return {"action": np.where(actions == ASK, "ask", numbers).tolist()}
+
+    def export(self, run: StoredRun[SomeConfig], model: State, target: ExportTarget) -> str:
+        return target.write_program(
+            policy_program(*stored_policy(self, model, run.user_objects, CPU))
+        )
+
+    def describe(self, config: SomeConfig, model: State) -> ModelDescription:
+        return describe_agent(self.title, config, model)
+
+    def personal_parts(self, model: State) -> Iterable[PersonalPart]:
+        return gate_parts(model)
+
+    def users(self, run: StoredRun[SomeConfig], asked: frozenset[str]) -> Iterable[UserFile]:
+        return logged_users(run)
+
+    def visitors(self, run: StoredRun[SomeConfig], asked: frozenset[str]) -> Counter[str]:
+        expected = listed = run.config.value_of("roster")
+        if listed is None:
+            is_finished = run.folder.read_summary().get("finished")
+            expected = () if is_finished else filter(is_place_number, asked)
+        counts = Counter(dict.fromkeys(filter(None, expected), 0))
+        if run.folder.checkpoint.exists():
+            saved = load_state(run.folder.checkpoint, tensors=False)
+            counts.update(self.episodes_begun(run, Roster(listed, run.user_filter), saved))
+        return counts
+
+    def episodes_begun(
+        self, run: StoredRun[SomeConfig], roster: Roster, saved: State
+    ) -> Counter[str]:
+        """Count each person's episodes up to the checkpoint that is `saved`."""
+        env = saved["job"]["target"]["lanes"]["0"]
+        return first_visitors(roster, env["episode"] + ("return" in env))
+
+    def copy_inputs(self, run: StoredRun[SomeConfig], to: InputCopy) -> None:
+        copy_agent_inputs(run, to)

@@ -1,0 +1,94 @@
+"""`eval` for an agent: greedy episodes that neither trained nor selected it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.configs.agents import ActingConfig
+from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.mentor import MentorSection
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.seeding import derive_seed
+from trl_unlearn.core.state import State
+from trl_unlearn.methods.base import EvalOptions, StoredRun
+from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.rl.gifs import filmed_copy, gif_path
+from trl_unlearn.methods.rl.mentors import open_mentor
+from trl_unlearn.methods.rl.stored import Acts, stored_policy
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.rollout.evaluation import MAX_COPIES, EpisodeEvaluator
+from trl_unlearn.store.lineage import located
+from trl_unlearn.store.run_configs import read_config
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.devices import using_threads
+
+
+def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_steps: int) -> State:
+    if options.data is not None:
+        raise UserError("an agent is scored in its environment, not on a file")
+    folder, user_objects, seeds = run.folder, run.user_objects, run.seeds()
+    checked: Any = read_config(folder, {"eval.episodes": options.episodes})
+    config, episodes = located(checked, seeds[0].folder), checked.eval.episodes
+    if config.env.id is None and user_objects.env is None:
+        raise UserError(
+            f"{folder.path} has no env.id to play in: train with one, or pass `env=` in Python"
+        )
+    keys = _mentor_keys(folder, config, user_objects)
+    resets = [[derive_seed(options.seed, "held out", episode) for episode in range(episodes)]]
+    runs, gif = list[State](), options.gif and gif_path(options.gif)
+    for seed in seeds:
+        with ExitStack() as cleanup, using_threads(config.threads):
+            policy, codecs = stored_policy(method, seed.model(), user_objects, run.device)
+            factory = EnvFactory(user_objects.target_maker(config), "env", cleanup)
+            factory.require_spaces_of(codecs, "the model")
+            film = filmed_copy(config, user_objects, cleanup) if gif and not runs else None
+            mentor = open_mentor(keys, user_objects, factory) if keys else None
+            envs = [film or factory.make(), *(factory.make() for _ in resets[0][1:MAX_COPIES])]
+            played = EpisodeEvaluator(
+                [envs], resets, factory.codecs, policy, max_steps, not method.is_stationary, mentor
+            ).play()
+            if gif and film:
+                film.save(gif)
+        means = {name: float(each.mean()) for name, each in played.items()}
+        returns = {
+            "return_std": float(played["return"].std()),
+            "returns": played["return"][0].tolist(),
+        }
+        runs.append({"seed": seed.config.seed} | means | returns)
+    mean_return = float(np.mean([each["return"] for each in runs]))
+    result = {"episodes": episodes, "return": mean_return, "runs": runs}
+    return result | {"gif": str(gif)} if gif else result
+
+
+def _mentor_keys(
+    folder: RunFolder, config: RunConfig, user_objects: UserObjects
+) -> MentorSection | None:
+    """Return the keys of any mentor to ask. One that is passed stands in for the run's own."""
+    if not config.value_of("mentor.is_given"):
+        if user_objects.mentor is not None:
+            raise UserError(f"{folder.path} was trained without a mentor, and has no gate")
+        return None
+    standing_in = UserObjects(mentor=user_objects.mentor).as_overrides()
+    found = {"mentor.run": config.value_of("mentor.run"), "mentor.regret": False}
+    settings = read_config(folder, found, standing_in)
+    assert isinstance(settings, ActingConfig)
+    return settings.mentor
+
+
+def score_report(result: Mapping[str, Any]) -> Iterator[str]:
+    episodes = f"{result['episodes']} episode{'s' * (result['episodes'] > 1)}"
+    for each in result["runs"]:
+        line = (
+            f"seed {each['seed']}: return {each['return']:.4g} over {episodes} "
+            f"(standard deviation {each['return_std']:.3g}, length {each['episode_length']:.4g})"
+        )
+        if "query_rate" in each:
+            line += (
+                f", asking on {each['query_rate']:.2%} of the steps, "
+                f"with {each['catastrophes']:.3g} catastrophes an episode"
+            )
+        yield line
+    if len(result["runs"]) > 1:
+        yield f"mean return {result['return']:.4g}"

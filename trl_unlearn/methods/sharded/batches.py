@@ -1,0 +1,79 @@
+"""Adds a batch of episodes to a logged run, and forgets the name of one that is emptied."""
+
+import hashlib
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.methods.base import Context, Revised
+from trl_unlearn.methods.sharded.dataset import read_batch, with_batch
+from trl_unlearn.methods.sharded.unlearn import ShardedRevision
+from trl_unlearn.store.run_configs import read_config
+from trl_unlearn.store.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+COMPARED = "observation", "action", "reward", "next_observation"
+
+
+def config_with_batch(
+    folder: RunFolder, config: LoggedConfig, path: str, steps: int | None
+) -> LoggedConfig:
+    start = config.round_at(config.steps) * config.snapshot_every
+    added = [*(each.model_dump() for each in config.data.added), {"path": path, "step": start}]
+    total = start + (steps or -(-config.planned_steps // 2))
+    longer = read_config(folder, config.lengthening(total), {"data.added": added})
+    assert isinstance(longer, LoggedConfig)
+    return longer
+
+
+def revised_with_batch(
+    contexts: Iterable[Context[LoggedConfig]], longer: LoggedConfig, allow_repeats: bool
+) -> list[Revised]:
+    """Return each seed's run so far, with the last batch of `longer` in its log."""
+    revisions = list(map(ShardedRevision, contexts))
+    sharding, added = revisions[0].sharding, longer.data.added[-1]
+    assert sharding.log is not None
+    user_filter = sharding.roster.user_filter
+    batch = read_batch(longer, added, sharding.codecs, user_filter, sharding.log.users)
+    if not len(rest := batch.only(user_filter)):
+        raise UserError(f"{added.path} has only rows of forgotten or excluded people")
+    if not allow_repeats:
+        _require_new(rest, sharding.log, str(added.path))
+    if left_out := len(batch.users) - len(rest.users):
+        logger.warning("people who are forgotten or excluded stay out: %d", left_out)
+    log = with_batch(sharding.log, rest, longer, added)
+    return [each.grown(log, longer) for each in revisions]
+
+
+def _require_new(batch: Log, log: Log, path: str) -> None:
+    """An export that also has the earlier episodes would count them twice, for good."""
+    known, episodes = set(_episodes(log)), list(_episodes(batch))
+    if repeats := sum(each in known for each in episodes):
+        raise UserError(
+            f"the run already has {repeats:,} of the {len(episodes):,} episodes in {path}: take "
+            "them out or, if those people really did the same again, give --allow-repeats"
+        )
+
+
+def _episodes(log: Log) -> Iterator[tuple[str, bytes]]:
+    """Each one's owner, and a digest of its steps."""
+    starts = np.flatnonzero(np.diff(log.steps["episode"], prepend=-1)).tolist()
+    for start, end in itertools.pairwise([*starts, len(log)]):
+        held = (log.steps[name][start:end].tobytes() for name in COMPARED)
+        yield log.users[log.steps["user"][start]], hashlib.blake2b(b"".join(held)).digest()
+
+
+def without_emptied_batches(config: LoggedConfig, log: Log) -> LoggedConfig:
+    """Drop the path of each added file that has no rows in `log`, as it may be a person's name."""
+    rounds = set(np.unique(log.steps.get(JOINS, [])).tolist())
+    added = [
+        each if config.round_at(each.step) in rounds else each.model_copy(update={"path": None})
+        for each in config.data.added
+    ]
+    return config.model_copy(update={"data": config.data.model_copy(update={"added": added})})
