@@ -10,6 +10,7 @@ from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.agents.nn.manual_backward import Pass
 from trl_unlearn.agents.nn.networks import MemberQNetwork
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.policy_module import PolicyModule
 from trl_unlearn.core.spaces import ObservationCodec
 
 
@@ -35,6 +36,21 @@ class GreedyPolicy:
     def act(self, observations: Array, step: int = 0) -> Array:
         actions: Array = self.q_values(observations).argmax(-1)
         return actions
+
+    def module(self) -> PolicyModule:
+        return GreedyModule(self.network)
+
+
+class GreedyModule(PolicyModule):
+    """Acts on the mean Q of a network's members, which are shards if there are several."""
+
+    def __init__(self, network: MemberQNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def q_values(self, rows: Tensor, step: Tensor) -> Tensor:
+        each = rows.expand(len(self.network.trust), -1, -1)
+        return self.network.forward(self.network.features.forward(each)).mean(0)
 
 
 class QuickPolicy(GreedyPolicy):

@@ -1,12 +1,16 @@
 """The gate: an action is taken alone only near a state in which the mentor took it."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from trl_unlearn.agents.mentor.neighbours import Neighbours
+from trl_unlearn.agents.mentor.neighbours import Neighbours, reach_of
 from trl_unlearn.core.answers import Answers
 from trl_unlearn.core.interfaces import ASK, ActionValues, Array, Policy
+from trl_unlearn.core.policy_module import PolicyModule, module_of
 from trl_unlearn.core.state import State, as_arrays, as_tensors
 from trl_unlearn.ops.asking import Rates
 from trl_unlearn.ops.schedules import has_grown
@@ -70,6 +74,39 @@ class GatedPolicy:
                 allowed = (each for each in others if each != action and gate.allows(seen, each))
                 actions[member, at] = next(allowed, ASK)
         return actions
+
+    def module(self) -> PolicyModule:
+        return GatedModule(module_of(self.policy), self.gates[0], self.substitutes)
+
+
+class GatedModule(PolicyModule):
+    """One member's `GatedPolicy` in torch. Where it asks, the action is the policy's own guess."""
+
+    can_ask = True
+
+    def __init__(self, policy: PolicyModule, gate: Gate, substitutes: bool) -> None:
+        super().__init__()
+        self.policy, self.horizon, self._substitutes = policy, policy.horizon, substitutes
+        points, taken = gate.remembered()
+        self.metric = nn.Buffer(torch.tensor(gate.metric))
+        self.points, self.taken = nn.Buffer(torch.tensor(points)), nn.Buffer(torch.tensor(taken))
+        # A tensor, since ONNX would round a plain number to float32.
+        self.limit = nn.Buffer(torch.tensor(reach_of(gate.radius) ** 2, dtype=torch.float64))
+
+    def forward(self, rows: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+        if not len(self.points):
+            return self.policy(rows, step), torch.ones_like(rows[:, 0], dtype=torch.bool)
+        # Not expanded: categories lie so far apart that the squares would cancel.
+        gaps = (rows.double() @ self.metric)[:, None] - self.points
+        is_near = (gaps * gaps).sum(-1) < self.limit
+        if not self._substitutes:
+            action = self.policy(rows, step)
+            return action, ~(is_near & (self.taken == action[:, None])).any(1)
+        q_values = self.policy.q_values(rows, step)
+        actions = torch.arange(q_values.shape[1], device=rows.device)
+        allowed = is_near.float() @ (self.taken[:, None] == actions).float() > 0
+        ask = ~allowed.any(1)
+        return q_values.where(allowed | ask[:, None], -math.inf).argmax(1), ask
 
 
 def action_values(policy: Policy) -> ActionValues | None:

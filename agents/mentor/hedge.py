@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from trl_unlearn.core.answers import Answers
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.policy_module import PolicyModule
 from trl_unlearn.core.seeding import UniformStream
 from trl_unlearn.core.state import State, as_tensors
 from trl_unlearn.ops.slabs import Cover, claims
@@ -27,6 +29,25 @@ class VotingPolicy:
     def act(self, observations: Array, step: int = 0) -> Array:
         actions: Array = self.q_values(observations).argmax(-1)
         return actions
+
+    def module(self) -> PolicyModule:
+        return VotingModule(self.cover, self.claims[0])
+
+
+class VotingModule(PolicyModule):
+    """One member's `VotingPolicy` in torch."""
+
+    def __init__(self, cover: Cover, claims: Array) -> None:
+        super().__init__()
+        self._cuts = int(cover.cuts)
+        self.directions = nn.Buffer(torch.tensor(cover.directions))
+        self.offsets = nn.Buffer(torch.tensor(cover.offsets))
+        self.starts = nn.Buffer(self._cuts * torch.arange(len(cover.offsets)))
+        self.claims = nn.Buffer(torch.tensor(claims).flatten(1).T.contiguous())
+
+    def q_values(self, rows: Tensor, step: Tensor) -> Tensor:
+        parts = (rows.double() @ self.directions + self.offsets).clamp(0, self._cuts - 1).long()
+        return self.claims[self.starts + parts].sum(1)
 
 
 class Hedger:
