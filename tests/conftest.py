@@ -2,10 +2,12 @@ import functools
 import itertools
 import signal
 import sys
+import tomllib
 
 import numpy as np
 import pytest
 import torch
+from helpers import ROOT
 from hypothesis import settings
 from reward_helpers import save_tiny_model
 
@@ -52,6 +54,24 @@ def command(tmp_path, monkeypatch, capsys):
 def tiny_model(tmp_path_factory):
     """The folder of a random text model, by architecture."""
     return functools.cache(lambda kind: save_tiny_model(kind, tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture
+def own_method(tmp_path, monkeypatch):
+    """Installs examples/own_method as pip would, and gives a small config of it."""
+    source = ROOT / "examples" / "own_method"
+    project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
+    (info := tmp_path / "site" / "ridge_method-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: 1.0\n")
+    ((group, entries),) = project["entry-points"].items()
+    lines = [f"[{group}]", *(f"{name} = {value}" for name, value in entries.items())]
+    (info / "entry_points.txt").write_text("\n".join(lines))
+    for folder in (source, info.parent):
+        monkeypatch.syspath_prepend(folder)
+    features = np.random.default_rng(0).normal([0, 50], [1, 10], (60, 2))
+    rows = [f"{at % 12},{a},{b},{3 * a - b / 10}" for at, (a, b) in enumerate(features)]
+    (table := tmp_path / "table.csv").write_text("\n".join(["user_id,a,b,target", *rows]))
+    return {"method": "ridge", "device": "cpu", "steps": 40, "data": {"path": str(table)}}
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ TEXTS = ["a", "the cat sat on the mat", "no"]
 
 
 def same_answers(run, exported, **user_objects):
-    """For any kind of run and either format. `provided` is what `load` needs, as `network=`."""
+    """For any kind of run and either format. `user_objects` is what `load` needs, as `network=`."""
     if not (run / "model.safetensors").exists():
         (run,) = run.glob("seed_*")
     state, model = read_whole_model(RunFolder(run)), trl_unlearn.load(run, **user_objects)
@@ -30,6 +30,9 @@ def same_answers(run, exported, **user_objects):
         np.testing.assert_allclose(_text_scores(exported), model.score(TEXTS), atol=1e-4)
     elif "frame" in state:
         _same_predictions(state, model, exported, user_objects)
+    elif isinstance(model, torch.nn.Module):
+        rows = torch.randn(ROWS, len(state["columns"]), generator=torch.Generator().manual_seed(0))
+        np.testing.assert_allclose(program_in(exported)(rows.numpy())[0], model(rows), atol=1e-5)
     else:
         rows = np.random.default_rng(0).standard_normal((ROWS, state["features"]), np.float32)
         np.testing.assert_allclose(program_in(exported)(rows)[0], model.score(rows), atol=1e-5)

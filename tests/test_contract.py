@@ -1,4 +1,4 @@
-"""What holds of every bundled config."""
+"""What holds of every bundled config, and of the example of a method from another package."""
 
 import itertools
 import shutil
@@ -50,16 +50,17 @@ def test_every_bundled_config_is_under_contract():
     assert SMALL.keys() == trl_unlearn.configs().keys()
 
 
-@pytest.mark.parametrize("name", SMALL)
-def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model):
+@pytest.mark.parametrize("name", [*SMALL, "own_method"])
+def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model, request):
     """One test, so that each clause builds on the runs of the last."""
-    config = load_config(name, SMALL[name])
+    given = (name, SMALL[name]) if name in SMALL else (request.getfixturevalue(name),)
+    config = load_config(*given)
     is_text = config.method == "reward" and config.reward.backbone is not None
     folders = (tmp_path / f"run{number}" for number in itertools.count())
 
     def train(*more, **options):
         backbone = {"reward.backbone": tiny_model("bert")} if is_text else {}
-        return trl_unlearn.train(name, SMALL[name], backbone, *more, out=next(folders), **options)
+        return trl_unlearn.train(*given, backbone, *more, out=next(folders), **options)
 
     first, stopped = train(), train(callback=lambda _report: False)
     # A Gaussian posterior's first report may come only once it has converged.

@@ -181,10 +181,13 @@ class Job(Stateful, Protocol):
     def take_metrics(self) -> list[Metrics]:
         """Each member's training measurements since the last call."""
 
-    def evaluate(self) -> list[Metrics]: ...
+    def evaluate(self) -> list[Metrics]:
+        """Measure each member, if the schedule has evaluations."""
+        raise NotImplementedError
 
     def facts(self, member: int) -> "State":
         """What the summary says of this kind of job."""
+        return {}
 
     def model(self, member: int) -> "State":
         """What may be shipped. Its `step` is that of the weights in it."""

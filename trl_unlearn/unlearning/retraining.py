@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from trl_unlearn.configs.common import RunConfig
-from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context, InputCopy, StoredRun
@@ -87,6 +87,7 @@ class Retraining:
                 used, seeds, request.user_objects, user_filter, device, cleanup, runs[0]
             )
             train_through(build_runner(configs, context), runs, self._step, request.progress)
+            _require_gone(StoredRun(runs[0], configs[0]), users)
             outcome = self._outcome(forgotten, users, runs[0])
             receipt = file_receipt(folder, staged, outcome, details)
         lineage.register(parents, folder)
@@ -114,3 +115,10 @@ class Retraining:
         cost = {"steps": steps, "steps_to_retrain": steps}
         outside = relatives(self._folder, self._config, renewed)
         return DeletionOutcome(claim, relative_to, {"cost": cost}, outside)
+
+
+def _require_gone(run: StoredRun[Any], users: frozenset[str]) -> None:
+    """Refuse to vouch for a method that has kept these people's records."""
+    for file in method_of(run.config).users(run, users):
+        if run.config.value_of(file.key) and not users.isdisjoint(file.records):
+            raise RunError(f"method {run.config.method} has kept their records from {file.key}")

@@ -1,0 +1,114 @@
+"""A method from another package gets every command, and no other method's way of doing one."""
+
+import json
+
+import pytest
+import torch
+from helpers import ROOT, contents, curves
+
+import trl_unlearn
+from trl_unlearn import RunError, UserError
+from trl_unlearn.configs.loading import METHODS
+from trl_unlearn.methods import lookup
+from trl_unlearn.store.run_folder import RunFolder
+
+
+@pytest.fixture
+def ridge(own_method):
+    import ridge_method
+
+    return ridge_method.RidgeMethod
+
+
+def test_each_built_in_config_has_a_complete_method():
+    assert lookup.BUILT_IN.keys() == METHODS.keys()
+    for schema in METHODS.values():
+        assert lookup.method_of(schema()).build
+
+
+def test_the_example_is_short():
+    assert len((ROOT / "examples/own_method/ridge_method.py").read_text().splitlines()) < 100
+
+
+def test_the_commands_work_on_it(own_method, command, tmp_path):
+    (tmp_path / "ridge.yaml").write_text(json.dumps(own_method))
+    table = own_method["data"]["path"]
+    assert (
+        command("train", "ridge.yaml", "seeds=[0,1]", "data.target=TARGET", "--out", "run")[0] == 0
+    )
+    (_, first), *_, (step, last) = curves(tmp_path / "run/seed_0")["train/rmse"]
+    assert (step, last) == (40, pytest.approx(0.03, abs=0.02))
+    assert last < first
+    assert f"seed 0: rmse {last:.4g}" in command("eval", "run", "--data", table)[1]
+    weights = trl_unlearn.load(tmp_path / "run/seed_1").weight
+    assert torch.allclose(weights, torch.tensor([[3, -0.1]]), rtol=0.03)
+    assert "train/rmse" in command("compare", "run")[1]
+    assert "is exact" in command("forget", "run", "--user", "3", "--retrain")[1]
+    card = (trl_unlearn.export(tmp_path / "run/seed_0") / "README.md").read_text()
+    assert card.startswith("# Ridge regression")
+    assert "`train/rmse`" in card
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("audit",), "no claim to audit"),
+        (("predict", "table.csv"), "a ridge run does not predict"),
+        (("add", "table.csv"), "is a ridge run"),
+        (("eval", "--gif", "a.gif"), "plays no episodes"),
+        (("forget", "--user", "3", "--method", "eubo"), "others take --retrain"),
+        (("forget", "--user", "nobody", "--retrain"), "has no"),
+    ],
+)
+def test_what_it_lacks_is_refused(own_method, train, command, arguments, message):
+    run = train(own_method)
+    before = contents(run)
+    status, _, error = command(arguments[0], run, *arguments[1:])
+    assert (status, contents(run)) == (2, before)
+    assert message in error
+
+
+def test_a_run_names_the_method_that_is_not_installed(own_method, train, monkeypatch):
+    run = train(own_method)
+    monkeypatch.undo()
+    with pytest.raises(UserError, match="a package that is installed here; got 'ridge'"):
+        trl_unlearn.load(run)
+
+
+def test_a_method_that_does_not_say_what_its_files_hold_is_refused(
+    ridge, own_method, train, monkeypatch
+):
+    monkeypatch.setattr(ridge, "__abstractmethods__", frozenset({"personal_parts"}))
+    with pytest.raises(UserError, match="incomplete: it has no personal_parts"):
+        train(own_method)
+
+
+def test_the_parts_that_it_calls_personal_stay_private(ridge, own_method, train, monkeypatch):
+    monkeypatch.setattr(ridge, "personal_parts", lambda *_: [("a mean", ("layer", "bias"))])
+    run = train(own_method)
+    assert b"layer/bias" not in (run / "model.safetensors").read_bytes()
+    with pytest.raises(UserError, match=r"personal data.*a mean"):
+        trl_unlearn.export(run)
+    card = trl_unlearn.export(run, with_personal_data=True) / "README.md"
+    assert "no training rows" not in card.read_text()
+
+
+def test_there_is_no_receipt_if_it_keeps_the_persons_rows(ridge, own_method, train, monkeypatch):
+    run, copy_inputs = train(own_method), ridge.copy_inputs
+    monkeypatch.setattr(
+        ridge,
+        "copy_inputs",
+        lambda own, old, to: copy_inputs(own, old, to._replace(user_filter=bool)),
+    )
+    before = contents(run)
+    with pytest.raises(RunError, match=r"has kept their records from data\.path"):
+        trl_unlearn.forget(run, "3", retrain=True)
+    assert contents(run) == before
+
+
+def test_a_deletion_leaves_none_of_its_old_inputs(own_method, train):
+    run = RunFolder(train(own_method))
+    run.inputs.mkdir()
+    (run.inputs / "3.txt").write_text("what person 3 said")
+    trl_unlearn.forget(run.path, "3", retrain=True)
+    assert not list(run.inputs.glob("*"))
