@@ -1,4 +1,4 @@
-"""`add`."""
+"""The `add` command: gives a finished run more data."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`audit`."""
+"""The `audit` command: tests what a run claims of privacy or deletion."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""`eval`."""
+"""The `eval` command: scores a run's model."""
 
 import os
 from pathlib import Path
@@ -23,7 +23,7 @@ def evaluate(
     data: str | os.PathLike[str] | None = None,
     gif: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Play the shipped model greedily, on episodes that neither trained nor selected it.
+    """Score a run's model. An agent plays greedily, on episodes that it has not seen.
 
     `seed` chooses the episodes. The result has the mean `return`, and under `runs` each training
     seed's own figures. An agent with a mentor plays under its gate, and asks.

@@ -1,4 +1,4 @@
-"""`export`."""
+"""The `export` command: writes a model and its card for use elsewhere."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ def export(
     network: Any = None,
     with_personal_data: bool = False,
 ) -> Path:
-    """Write what may be shipped of a run, with a card in README.md, and return the folder.
+    """Export a run's model, with a card in README.md, and return the folder.
 
     `out` is a new folder outside any run, by default the run's with `-export` added. The model is a
     `torch.export` program or an ONNX file, and a text reward model is a stock one-label sequence
@@ -171,7 +171,7 @@ def _account(stated: State, history: History) -> State:
 
 
 def _paid_by(own: RunFolder, parents: Sequence[lineage.Parent]) -> Guarantee | None:
-    """The guarantee of the reward model that paid it, with that one's total if it can be found."""
+    """Return the guarantee of the reward model that paid an agent, with any total that is found."""
     copy = RunFolder(own.parent_copies / "reward.run")
     if not copy.model.exists():
         return None

@@ -1,4 +1,4 @@
-"""`forget`."""
+"""The `forget` command: deletes people from a run or a sweep."""
 
 import json
 import logging
@@ -116,7 +116,7 @@ def _forget_in_run(path: Path, request: DeletionRequest) -> dict[str, Any]:
 
 
 def _write_copy(path: Path, result: dict[str, Any]) -> None:
-    """A failure is only logged, since the caller has the one copy that is left."""
+    """Save the operator's receipt. A failure is only logged, so that the caller still gets it."""
     is_json = path.suffix.lower() == ".json"
     try:
         write_text(path, json.dumps(result, indent=2) + "\n" if is_json else result_text(result))
@@ -127,7 +127,7 @@ def _write_copy(path: Path, result: dict[str, Any]) -> None:
 def _see_to_descendants(
     folder: RunFolder, rebuild: bool, request: DeletionRequest
 ) -> dict[str, Any]:
-    """Each is rebuilt as a whole or not at all, and one that fails does not stop the others."""
+    """Rebuild or list the runs built from this one. One that fails does not stop the others."""
     found, missing = descendants(folder)
     known, rebuilt, left = [RunFolder(folder.path.resolve()), *found], {}, {}
     for child in found:

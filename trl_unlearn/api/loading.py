@@ -1,4 +1,4 @@
-"""`load`."""
+"""The `load` function: opens a run's model in Python."""
 
 import os
 from typing import Any

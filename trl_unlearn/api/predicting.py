@@ -1,4 +1,4 @@
-"""`predict`."""
+"""The `predict` command: applies a run's model to a file."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ def predict(
     device: str = "cpu",
     network: Any = None,
 ) -> dict[str, list[Any]]:
-    """A reward, a prediction or an agent's `action` for each row of `file`, in order, by column.
+    """Return a reward, a prediction or an agent's `action` for each row of `file`, by column.
 
     The column is `reward` or, for a file of pairs, one for each side, such as `chosen_reward`.
     A Bayesian model gives `mean`, `std` and any `class`. A gate may make an `action` "ask".

@@ -1,4 +1,4 @@
-"""`recipe`: the chain from people's votes to an agent, and then one person's deletion."""
+"""The `recipe` command: the chain from people's votes to an agent, and then one person's deletion."""
 
 import os
 import shlex

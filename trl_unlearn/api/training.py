@@ -1,4 +1,4 @@
-"""`train` and `resume`."""
+"""The `train` and `resume` commands."""
 
 import functools
 import itertools
@@ -164,7 +164,7 @@ def _resume(
 
 
 def forgotten_beside(config: ConfigSource) -> Forgotten:
-    """A run's config cannot name those whom it forgot, so they are kept out this way."""
+    """Return whom the run of this config has forgotten, since the config cannot name them."""
     if isinstance(config, Mapping) or (path := find_config(config)).name != "config.yaml":
         return Forgotten()
     folder = RunFolder(path.parent)
@@ -175,7 +175,7 @@ def forgotten_beside(config: ConfigSource) -> Forgotten:
 def _lengthen(
     folder: RunFolder, steps: int, user_objects: UserObjects, device: str | None
 ) -> RunConfig:
-    """Schedules and noise stay as they were planned, so the steps so far are the longer run's."""
+    """Raise `steps` in the stored config. Schedules and noise stay as they were planned."""
     if parent := parent_run(folder):
         raise UserError(f"{folder.path} is one seed of {parent.path}: lengthen that")
     old = read_config(folder)
@@ -195,7 +195,7 @@ def _lengthen(
 
 
 def claim_default_folder(config: ConfigSource) -> RunFolder:
-    """Making the folder claims it, so runs that start in the same second each get their own."""
+    """Make a new folder under runs/. Runs that start in the same second each get their own."""
     name = "run" if isinstance(config, Mapping) else Path(config).stem
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     Path("runs").mkdir(exist_ok=True)
@@ -241,7 +241,7 @@ def open_seed_folders(
     cleanup: ExitStack,
     parents: Sequence[lineage.Parent] = (),
 ) -> list[RunFolder]:
-    """Each is locked too, since a seed's folder is a run that can be resumed by itself."""
+    """Set up each seed's folder, and lock it, since it can be resumed by itself."""
     folders = seed_folders(folder, settings)
     if settings.seeds:
         for own, config in zip(folders, settings.for_each_seed(), strict=True):

@@ -25,6 +25,8 @@ from trl_unlearn.envs.making import EnvMaker, env_maker
 
 @dataclass(frozen=True)
 class UserObjects:
+    """The arguments of a command that stand in for what a config would name."""
+
     env: Any = None
     source: Any = None
     network: Any = None
@@ -39,7 +41,7 @@ class UserObjects:
         return isinstance(self.source, list | tuple)
 
     def as_overrides(self) -> dict[str, Any]:
-        """How the saved config names these, so that it never claims something else was used."""
+        """Return the keys that name these in a saved config, which must not name anything else."""
         named = {"env.id": self.env, "network.module": self.network}
         if not self._has_several:
             named["transfer.source.id"] = self.source
@@ -58,7 +60,7 @@ class UserObjects:
         return overrides
 
     def require_named_in(self, config: RunConfig) -> None:
-        """A run goes on with what it began with."""
+        """Refuse objects other than those that the run began with."""
         for key, name in self.as_overrides().items():
             if key not in schema_keys(type(config)):
                 raise UserError(f"a {config.method} run has no {key}")

@@ -37,7 +37,7 @@ def uses_graphs(speed: SpeedSection, device: torch.device) -> bool:
 
 
 def require_memory(needed: int, device: torch.device, what: str) -> None:
-    """Pages are taken as they are filled, so without this a run would die hours in."""
+    """Refuse what cannot fit. Pages are taken as they fill, so a run would die hours in."""
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
     elif hasattr(os, "sysconf"):

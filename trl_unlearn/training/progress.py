@@ -1,4 +1,4 @@
-"""What a user sees while a run trains: a bar, and reports to their callback."""
+"""The progress bar."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

@@ -11,8 +11,9 @@ from trl_unlearn.store.checkpointer import Checkpointer
 
 @dataclass(frozen=True)
 class Schedule:
-    """In the job's steps. Each also falls due at the last step, unless it is 0, which is never.
+    """How long a job trains, and how often it logs, evaluates and checkpoints, in its own steps.
 
+    Each also falls due at the last step, unless its period is 0, which is never.
     With a `checkpoint_share`, one is skipped until the last has taken only that share of the time.
     With `is_private`, an evaluation is shown only once its step is in a checkpoint. A crash then
     loses only steps that no one has seen, and taking them again spends no more privacy. Its
@@ -30,6 +31,8 @@ class Schedule:
 
 
 class Trainer:
+    """The training loop. `checkpointers` has one for each of the job's members."""
+
     def __init__(self, job: Job, checkpointers: Sequence[Checkpointer], schedule: Schedule) -> None:
         self._job, self._checkpointers, self._schedule = job, checkpointers, schedule
         self._saved_step: int | None = None
@@ -40,7 +43,7 @@ class Trainer:
             checkpointer.events.stop_clock()
 
     def chunks(self, until: int) -> Iterator[bool]:
-        """Train to the step `until`, yielding after each stretch whether it logged.
+        """Train to the step `until`, yielding after each chunk whether it logged.
 
         The caller may stop at any yield, and `save` is safe there.
         """
