@@ -4,20 +4,36 @@ Each name is loaded on first use, so that using DQN imports neither Opacus nor P
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trl_unlearn.nn.accountant import PrivacyAccountant
+    from trl_unlearn.nn.dp_sgd import PrivateGradients
+    from trl_unlearn.nn.sparse import SparseEstimator
+    from trl_unlearn.nn.unlearning import EUBOLoss, ReverseKLLoss
 
 __all__ = [
     "DQNLoss",
+    "EUBOLoss",
+    "PrivacyAccountant",
+    "PrivateGradients",
     "QNetwork",
     "RWTLoss",
     "RWTQNetwork",
+    "ReverseKLLoss",
+    "SparseEstimator",
 ]
 
 _MODULES = {
     "DQNLoss": "dqn",
+    "EUBOLoss": "unlearning",
+    "PrivacyAccountant": "accountant",
+    "PrivateGradients": "dp_sgd",
     "QNetwork": "dqn",
     "RWTLoss": "rwt",
     "RWTQNetwork": "rwt",
+    "ReverseKLLoss": "unlearning",
+    "SparseEstimator": "sparse",
 }
 
 

@@ -12,6 +12,7 @@ from trl_unlearn.core.seeding import derive_seed, generator
 from trl_unlearn.core.state import State
 from trl_unlearn.privacy.distributed import ProcessGroup
 from trl_unlearn.privacy.labels import Labels
+from trl_unlearn.privacy.mechanisms import set_noisy_gradients
 from trl_unlearn.privacy.pair_gradients import Comparisons, passes
 from trl_unlearn.privacy.plan import Plan
 from trl_unlearn.privacy.units import PrivacyUnits
@@ -53,11 +54,9 @@ class DenseEstimator:
         if self._group:
             self._group.send(np.r_[self._signature, rows])
         plan, weights, total = self._plan, self._comparisons.weights, self._clipped_sum(rows)
-        noise = torch.from_numpy(self._secret.standard_normal(len(total)))
-        total += plan.noise * plan.clip * noise.to(total.device)
-        parts = (total / plan.expected_batch).split([weight.numel() for weight in weights])
-        for weight, part in zip(weights, parts, strict=True):
-            weight.grad = part.to(weight).view_as(weight)  # Rounded only once it has its noise.
+        set_noisy_gradients(
+            weights, total, plan.noise * plan.clip, plan.expected_batch, self._secret
+        )
 
     def helps_with(self, order: Array) -> bool:
         if is_ours := bool(order[0] == self._signature):

@@ -1,7 +1,7 @@
 """Bounding what one unit adds, and the noisy choices that hide it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -71,6 +71,16 @@ def sums_by_owner(blocks: Iterable[tuple[Tensor, Array]]) -> Iterator[Tensor]:
         held, held_owner = sums[-1:], distinct[-1]
     if held is not None:
         yield held
+
+
+def set_noisy_gradients(
+    weights: Sequence[Tensor], total: Tensor, std: float, batch: float, rng: np.random.Generator
+) -> None:
+    """Add Gaussian noise to the flat `total`, divide by `batch`, and write it to each `.grad`."""
+    noisy = total + std * torch.from_numpy(rng.standard_normal(len(total))).to(total.device)
+    parts = (noisy / batch).split([weight.numel() for weight in weights])
+    for weight, part in zip(weights, parts, strict=True):
+        weight.grad = part.to(weight).view_as(weight)  # Rounded only once it has its noise.
 
 
 def noisy_count(count: int, epsilon: float, rng: np.random.Generator) -> int:
