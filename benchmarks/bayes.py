@@ -52,7 +52,7 @@ def each_set(measure, name, data, posterior, seeds=SEEDS):
 
 
 def objectives(own, kind, seed):
-    """Each lambda without the guard, whether the guard passes it, and the chosen lambda."""
+    """Measure each lambda without the guard, whether the guard passes it, and the chosen one."""
     erased, remaining = own.split(kind, seed)
     full, retrained = own.full.model, own.unlearner.train(remaining).model
 
@@ -82,7 +82,7 @@ def objectives(own, kind, seed):
 
 
 def paper(data):
-    """Medians of the ratio on erased rows, with the worst in brackets."""
+    """Print the median ratios on erased rows, with the worst in brackets."""
     guarded = []
     for name in ("moons", "banknote"):
         results = [each_set(objectives, name, data, posterior) for posterior in POSTERIORS]
@@ -92,16 +92,10 @@ def paper(data):
             header.append("full, the 20 rightmost")
             columns.append([objectives(case(name, data), "rightmost", SEEDS[0])])
         runs = [f"{method} {each}" for method in OBJECTIVES for each in (*LAMBDAS, "chosen")]
-        rows = [
-            [
-                row,
-                *(
-                    spread([each[row] for each in column]) if row in column[0] else ""
-                    for column in columns
-                ),
-            ]
-            for row in ("nothing", *runs, "sites")
-        ]
+        rows = []
+        for row in ("nothing", *runs, "sites"):
+            found = ([each[row] for each in column if row in each] for column in columns)
+            rows.append([row, *(spread(values) if values else "" for values in found)])
         print_table([name, *header], rows)
         guarded += [
             (each[run], each[f"{run} passed"])
@@ -121,7 +115,7 @@ def paper(data):
 
 
 def _two_modes(layers, seed):
-    """The remaining rows leave equal modes at ±1.5, and the erased ones favour the right one."""
+    """Unlearn where the remaining rows give equal modes at ±1.5, and the erased favour one."""
     rng, grid = np.random.default_rng(seed), torch.linspace(-6, 6, 2001).double()[:, None]
 
     def remaining(weights):
@@ -152,7 +146,7 @@ def _two_modes(layers, seed):
 
 
 def two_modes(_data):
-    """KL from the true posterior of the remaining rows, at lambda 0."""
+    """Print the KL from the remaining rows' true posterior, at lambda 0."""
     rows = []
     for name, layers in (("Gaussian", 0), ("flow", 1)):
         measure = functools.partial(_two_modes, layers)
@@ -171,7 +165,7 @@ def with_rows(own, kind, seed):
 
 
 def repair(data):
-    """A set is met if the ratio is under 0.01, or no more than the noise floor's."""
+    """Print repair's ratios. An erased set is met if under 0.01, or within the noise floor."""
     rows = []
     for name in ("moons", "banknote"):
         for posterior in POSTERIORS:
@@ -206,7 +200,7 @@ def alone(data):
 
 
 def in_a_row(own, kind, seed):
-    """Twenty requests erase twice the usual rows in all. Gives both ratios after the last."""
+    """Erase twice the usual rows in 20 requests. Return the last ratios with and without rows."""
     fitted, gone = [own.full, own.full], np.zeros(len(own.table), bool)
     for request in range(1, 21):
         marks = own.marks(kind, seed, 2 * own.erased_rows * request // 20)
@@ -224,13 +218,8 @@ def sequence(data):
     cases = [(name, each) for name in ("moons", "banknote") for each in POSTERIORS]
     rows = []
     for name, posterior in [*cases, ("banknote, bayes_logistic", "full")]:
-        found = each_set(
-            in_a_row,
-            name,
-            data,
-            posterior,
-            SEEDS[:FLOW_SEQUENCES] if posterior == "flow" else SEEDS,
-        )
+        seeds = SEEDS[:FLOW_SEQUENCES] if posterior == "flow" else SEEDS
+        found = each_set(in_a_row, name, data, posterior, seeds)
         rows.append([f"{name}, {posterior}", *map(spread, np.concatenate(list(found.values())).T)])
     print_table(["", "with the rows", "without"], rows)
 

@@ -40,7 +40,7 @@ class Case:
         return self.unlearner.train(self.table)
 
     def marks(self, kind, seed, count=None):
-        """A cluster is the rows nearest to a random one. Votes go by labeller."""
+        """Mark the rows to erase, by whole voters if any. A cluster is the rows nearest to one."""
         rng, table, count = np.random.default_rng(seed), self.table, count or self.erased_rows
         inputs = np.stack(list(table.columns.values()), 1)
         scaled = (inputs - inputs.mean(0)) / inputs.std(0)

@@ -1,4 +1,4 @@
-"""What fitting and forgetting take, on moons, banknote and all of the flights.
+"""The time and memory of fitting and forgetting, on moons, banknote and all of the flights.
 
 python benchmarks/bayes_speed.py DATA
 """
@@ -22,7 +22,7 @@ from trl_unlearn.methods.bayes.specs import plan
 from trl_unlearn.methods.user_objects import UserObjects
 
 INDUCING = 512
-# Where each column lies, from the data's description and not from its rows.
+# Each column's range, from the data set's description and not from its rows.
 RANGES = [(1, 12), (1, 31), (0, 6), (0, 30), (20, 400), (80, 3000), (300, 1440), (0, 1440)]
 
 
@@ -32,7 +32,7 @@ def ids_file(folder, marks):
 
 
 def repair(data):
-    """In memory. Medians over the erased sets, of which a flow gets two of each kind."""
+    """Print median in-memory times over the erased sets. A flow gets only two of each kind."""
     rows = []
     for name in ("moons", "banknote"):
         for posterior in ("diagonal", "full", "flow"):
@@ -122,14 +122,8 @@ def flights(data, folder):
                 [np.abs(np.subtract(ours, theirs)).max(), seconds, to_refit, to_refit / seconds]
             )
         gaps, *times = np.transpose(found)
-        rows.append(
-            [
-                kind,
-                f"{gaps.max():.1e}",
-                *(f"{np.median(each):.1f}" for each in times),
-                f"{times[2].min():.1f}",
-            ]
-        )
+        medians = (f"{np.median(each):.1f}" for each in times)
+        rows.append([kind, f"{gaps.max():.1e}", *medians, f"{times[2].min():.1f}"])
     print_table(
         ["erased", "largest difference", "forget, s", "refit, s", "ratio", "least ratio"], rows
     )

@@ -31,7 +31,7 @@ def road(seed):
 
 
 def trained(seed, name, *overrides, votes=None):
-    """The true return of the shipped agent under its gate, and what its training cost."""
+    """Train an agent, and return its last metrics and the saved model's true gated return."""
 
     def measure():
         with tempfile.TemporaryDirectory() as folder:
@@ -107,7 +107,7 @@ def others():
 
 
 def repeats():
-    """The recipe as bundled, which differs from run to run by its secret noise alone."""
+    """Repeat the bundled recipe, whose runs differ only in their secret noise."""
 
     def measure():
         with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""What the benchmarks share: kept results, learning curves and intervals."""
+"""What the benchmarks share: cached results, timing, learning curves and intervals."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ def config_of(schema: type[Schema], *layers) -> Schema:
 
 
 def kept(name, measure):
-    """A stopped benchmark goes on where it was. Delete RESULTS to measure everything again."""
+    """Return `measure()`, cached in RESULTS so that a stopped benchmark resumes where it was."""
     path = RESULTS / f"{name}.json"
     if not path.exists():
         RESULTS.mkdir(parents=True, exist_ok=True)
@@ -41,12 +41,12 @@ def kept(name, measure):
 
 
 def digest(text):
-    """Names a kept result by its settings."""
+    """Return a short hash of some settings, to name a cached result by."""
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def run_parts(parts, names, *arguments):
-    """Call the functions that the command line `names`, or else all of them."""
+    """Call the functions in `parts` that the command line `names`, or else all of them."""
     known = {part.__name__: part for part in parts}
     if unknown := [name for name in names if name not in known]:
         sys.exit(f"there is no part {unknown[0]!r}; the parts are {', '.join(known)}")
@@ -57,7 +57,7 @@ def run_parts(parts, names, *arguments):
 def timed(
     function: Callable[Arguments, Result], *arguments: Arguments.args, **options: Arguments.kwargs
 ) -> tuple[Result, float]:
-    """Its result, and the seconds that it took."""
+    """Call a function, and return its result and the seconds that it took."""
     start = time.perf_counter()
     return function(*arguments, **options), time.perf_counter() - start
 
@@ -83,7 +83,7 @@ def curves(tag, config, *overrides):
 
 
 def half_width(samples):
-    """Of the 95% t interval of the mean over the first axis."""
+    """Return the half-width of the 95% t interval of the mean over the first axis."""
     return stats.t.ppf(0.975, len(samples) - 1) * stats.sem(samples)
 
 
@@ -92,7 +92,7 @@ def with_interval(samples, digits):
 
 
 def share_with_interval(share, seeds):
-    """`share` of some seeds' numbers, with a 95% interval from resampling the seeds."""
+    """Format `share(indices)` of all the seeds, with a 95% bootstrap interval."""
     draws = np.random.default_rng(0).integers(seeds, size=(2000, seeds))
     low, high = np.quantile([share(each) for each in draws], [0.025, 0.975])
     return f"{share(np.arange(seeds)):.0%} ({low:.0%} to {high:.0%})"
@@ -113,7 +113,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 
 def measured_command(*arguments):
-    """Run `trl-unlearn` in a new process. Gives its JSON, its seconds and its peak memory in MB."""
+    """Run `trl-unlearn` in a new process, and return its JSON, seconds and peak memory in MB."""
     command = [sys.executable, "-m", "trl_unlearn", *map(str, arguments), "--json", "--quiet"]
     start = time.perf_counter()
     printed = subprocess.check_output([sys.executable, "-c", PRINT_PEAK, *command], text=True)
@@ -127,7 +127,7 @@ def last_metrics(run):
 
 
 def kept_run(measure, config, *overrides):
-    """Train into a scratch folder, and keep what `measure` finds in it."""
+    """Train into a temporary folder, and cache what `measure` returns for the run."""
     settings = load_config(config, *overrides, {"device": "cpu"})
 
     def train_and_measure():

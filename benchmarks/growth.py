@@ -1,4 +1,4 @@
-"""Time a step, memory and the cost of checkpoints, as replay fills to a million rows a seed.
+"""Step time, memory and the cost of checkpoints, as replay fills to a million rows a seed.
 
 Run it while nothing else runs, on Linux: python benchmarks/growth.py [SEEDS]
 """

@@ -48,12 +48,12 @@ def cached(measure, *arguments):
 
 
 def played(config, *overrides):
-    """For each seed: its falls, its share of the mentor's reward, its queries and their rate."""
+    """Return each seed's falls, share of the mentor's reward, queries and final query rate."""
     return cached(mentored, load_config(config, *overrides, {"device": "cpu"}).model_dump())
 
 
 def mentored(config):
-    """It stops once every seed has fallen, and takes the mentor to go on at the same pace."""
+    """Train until the end or until all seeds have fallen, extrapolating the mentor's reward."""
     last = {}
 
     def note(report):
@@ -75,7 +75,7 @@ def mentored(config):
 
 
 def ensemble(seeds, steps, spread, warmup):
-    """Five of our networks for each seed. It asks where their chances for an action differ."""
+    """Run the baseline that asks when five networks disagree on the action probabilities."""
     config = config_of(MentoredConfig, TRACK)
     envs: list = [[gym.make(config.env.id).unwrapped for _ in ("own", "mentor's")] for _ in seeds]
     spaces = {"observations": envs[0][0].observation_space, "actions": envs[0][0].action_space}
@@ -127,7 +127,7 @@ def row(name, results):
 
 
 def tuned(name, play, trials, seeds):
-    """The fewest falls, then 97% of the mentor's reward or as near as can be, then few queries."""
+    """Pick the trial with the fewest falls, then up to 97% of the reward, then fewest queries."""
 
     def cost(trial):
         falls, share, queries, _ = play(trial, **TUNING).mean(0)

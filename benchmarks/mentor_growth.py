@@ -26,7 +26,7 @@ def totals(run):
 
 
 def exponent(values):
-    """Of the mean over seeds, `[seeds, lengths]`, with a 95% interval from resampling them."""
+    """Fit the growth exponent of the mean of `[seeds, lengths]`, with a 95% bootstrap interval."""
 
     def slope(some):
         return np.polyfit(np.log(LENGTHS), np.log(some.mean(0)), 1)[0]
@@ -61,9 +61,9 @@ def paper():
 
 
 def microseconds(states, dims):
-    """The median of 5 passes over 2,000 decisions, about half of which are to ask.
+    """Time a gate's decision: the median of 5 passes over 2,000, about half of which ask.
 
-    The states come one at a time, as in a run, so that some are not yet in the tree.
+    The states are added one at a time, as in a run, so some are not yet in the search tree.
     """
     rng = np.random.default_rng(0)
     seen, asked = rng.random((states, dims)), rng.random((2_000, dims))

@@ -43,10 +43,10 @@ HILL_TRIALS = [(releases, codes) for releases in (3, 6) for codes in (32, 64)]
 
 
 def mean_deletion(run):
-    """The share of episodes to play again. Each person is deleted from the same state."""
+    """Return the mean share of episodes that one deletion from the finished run replays."""
     with ExitStack() as cleanup:
         learner = NoisyRevision(*StoredRun(*open_run(run)).contexts(cleanup))._learner
-    rng, leaf, shares = np.random.default_rng(0), learner.tuning.leaf, []
+    rng, leaf, shares = np.random.default_rng(0), learner.settings.leaf, []
     for number in range(1, len(learner.sums.nodes) + 1):
         learner.sums._leaf(number)
     for place in rng.integers(learner.played, size=DELETIONS):
@@ -137,14 +137,8 @@ def hills():
             returns.append(np.array([hill_return(people, rho, best, seed) for seed in range(10)]))
             chosen.append(best)
         scaled = (returns[0] - random) / (returns[1].mean() - random)
-        rows.append(
-            [
-                f"{people:,}",
-                *(with_interval(each, 2) for each in returns),
-                with_interval(scaled, 3),
-                chosen,
-            ]
-        )
+        means = (with_interval(each, 2) for each in returns)
+        rows.append([f"{people:,}", *means, with_interval(scaled, 3), chosen])
     print(f"Random play: {random:.2f}")
     print_table(["people", "rho 0.1", "noiseless", "scaled", "releases and codes"], rows)
 

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's DQN with the RL Baselines3 Zoo's settings, and the scoring both sides get."""
+"""Stable-Baselines3's DQN with the RL Baselines3 Zoo's settings, and the scoring for both sides."""
 
 import copy
 
@@ -38,7 +38,7 @@ HELD_OUT_SEEDS = range(1_000_000, 1_000_100)
 
 
 def mean_return(act, env_id, seeds):
-    """The mean return of `act` over one episode for each seed."""
+    """Return the mean episode return of `act`, over one episode for each seed."""
     env, total = gym.make(env_id), 0.0
     for seed in seeds:
         observation, _ = env.reset(seed=seed)
@@ -58,7 +58,7 @@ def greedy(q_network):
 
 
 class KeepBest:
-    """The rule of `eval.keep_best`: the same episodes each time, and a tie goes to the later."""
+    """A callback that selects as `eval.keep_best` does: on fixed episodes, the later on a tie."""
 
     def __init__(self, env_id, every, seed):
         self.env_id, self.every = env_id, every
@@ -93,7 +93,7 @@ def build(env_id, seed, log_folder=None, width=256):
 
 
 def returns(env_id, seed):
-    """Held-out returns of the best evaluated weights and of the last ones."""
+    """Train, and return the held-out returns of the best evaluated weights and of the last."""
     torch.set_num_threads(1)
     steps = ZOO[env_id]["steps"]
     keeper = KeepBest(env_id, steps // EVALUATIONS, seed)

@@ -53,7 +53,7 @@ def files(data, name):
 
 
 def metrics(config, *settings):
-    """Each seed's last metrics."""
+    """Train, and return each seed's last metrics."""
     resolved = load_config(config, *settings)
 
     def measure():
@@ -66,7 +66,7 @@ def metrics(config, *settings):
 
 
 def embedding_once():
-    """Every run of a table has the same frozen encoder and texts, so one pass serves them all."""
+    """Return a patch that caches embeddings: a table's runs share a frozen encoder and texts."""
     through, known = Inputs.through, {}
 
     def remembering(inputs, network):
@@ -88,16 +88,10 @@ def heads(data):
 
         with embedding_once():
             (plain,) = metrics("reward_text", *common, {"privacy.epsilon": None, "seeds": [0]})
-            rows = [
-                [
-                    unit,
-                    *(
-                        accuracy({"privacy.unit": unit, "privacy.epsilon": each})
-                        for each in EPSILONS
-                    ),
-                ]
-                for unit in units
-            ]
+            rows = []
+            for unit in units:
+                budgets = ({"privacy.unit": unit, "privacy.epsilon": each} for each in EPSILONS)
+                rows.append([unit, *map(accuracy, budgets)])
         with embedding_once():
             longer = ({"reward.length_feature": True, "privacy.epsilon": each} for each in EPSILONS)
             rows.append([f"{units[0]}, with reward.length_feature", *map(accuracy, longer)])

@@ -1,6 +1,7 @@
-"""One timed run of DQN on CartPole by one library, in a process of its own.
+"""Times one library's DQN on CartPole, in a process of its own.
 
-Each function imports and builds, and returns the work to time, which gives its count of steps.
+Each library's function does its imports and set-up, and returns the work to time: a function that
+trains, and returns its number of steps.
 """
 
 import json
@@ -11,7 +12,7 @@ import time
 
 
 def ours(width, seeds, steps, folder, *overrides):
-    """Building, checkpoints and summaries are inside `train`, and so count against us."""
+    """Set up trl_unlearn. Its building, checkpoints and summaries are timed, inside `train`."""
     import torch
 
     import trl_unlearn.methods.rl.online  # noqa: F401
@@ -38,7 +39,7 @@ def stable_baselines(width, seeds, steps, folder):
 
 
 def flushing_stable_baselines(*given):
-    """With the one line by which its users can escape denormal floats."""
+    """Set up Stable-Baselines3 with denormal floats flushed to zero, as its users can."""
     import torch
 
     assert torch.set_flush_denormal(True)
@@ -46,7 +47,7 @@ def flushing_stable_baselines(*given):
 
 
 def torchrl(width, seeds, steps, folder):
-    """Its own collector, buffer and loss, with nothing compiled."""
+    """Set up DQN from TorchRL's own collector, buffer and loss, with nothing compiled."""
     import torch
     from peer import ZOO
     from tensordict.nn import TensorDictSequential
@@ -84,7 +85,7 @@ def torchrl(width, seeds, steps, folder):
             exploring.step(len(records))
             done += len(records)
             if done > zoo["learning_starts"]:
-                target.step()  # The Zoo's period is shorter than the time between two bursts.
+                target.step()  # The Zoo's target period is shorter than its train_freq.
                 for _ in range(zoo["gradient_steps"]):
                     optimiser.zero_grad()
                     (last := loss(buffer.sample(zoo["batch_size"]))["loss"]).backward()
@@ -107,7 +108,7 @@ LIBRARIES = {
 
 
 def race(library, width, seeds, steps, threads=1, *overrides):
-    """Gives `speed` in steps a second over all seeds, `seconds`, and the seconds of `start_up`."""
+    """Time a run. Return `speed` in steps a second over all seeds, `seconds` and `start_up`."""
     order = json.dumps([time.time(), library, threads, width, seeds, steps, overrides])
     printed = subprocess.check_output([sys.executable, __file__, order], text=True)
     return json.loads(printed.splitlines()[-1])

@@ -30,7 +30,7 @@ KEYS = {
 
 
 def our_returns(env_id, seed):
-    """Held-out returns of the best evaluated weights and of the last ones."""
+    """Train, and return the held-out returns of the best evaluated weights and of the last."""
     zoo = {KEYS[key]: value for key, value in peer.ZOO[env_id].items()}
     scoring = {
         "eval.every": zoo["steps"] // peer.EVALUATIONS,
@@ -40,12 +40,12 @@ def our_returns(env_id, seed):
     with tempfile.TemporaryDirectory() as folder:
         run = trl_unlearn.train("dqn_cartpole", zoo, scoring, own, out=folder)
         best = peer.mean_return(trl_unlearn.load(run).act, env_id, peer.HELD_OUT_SEEDS)
-        ship_the_last_weights(RunFolder(run))
+        save_last_weights_as_model(RunFolder(run))
         last = peer.mean_return(trl_unlearn.load(run).act, env_id, peer.HELD_OUT_SEEDS)
     return {"best": best, "last": last}
 
 
-def ship_the_last_weights(run):
+def save_last_weights_as_model(run):
     last = load_state(run.checkpoint)["job"]["learner"]["weights"]
     save_state(run.model, load_state(run.model) | {"weights": last})
 

@@ -2,7 +2,7 @@
 
 python benchmarks/sepsis.py DATA [LEARNER...]
 
-DATA has icu_sepsis/dynamics.npz. A return is the shipped policy's exact chance of survival.
+DATA has icu_sepsis/dynamics.npz. A return is the trained policy's exact chance of survival.
 """
 
 import sys
@@ -85,14 +85,14 @@ class Sepsis:
         return {"id": "trl_unlearn/TabularMdp-v0", "kwargs": {"path": str(self.path), **kwargs}}
 
     def clinicians_log(self, seed):
-        """Patients whom the clinicians' policy treats. Each seed has its own."""
+        """Write this seed's log of patients under the clinicians' policy, and return its path."""
         path = RESULTS / f"sepsis-{PATIENTS}-{seed}.parquet"
         if path.exists():
             return str(path)
         rng, steps = np.random.default_rng(seed), []
 
         def draw(chances, rows):
-            """Adding the row's number to its cumulative chances lets one search serve all."""
+            """Sample a column for each of `rows` in one search, by offsetting each row's CDF."""
             sums = chances.cumsum(1) / np.maximum(chances.sum(1, keepdims=True), 1e-300)
             ladder = (sums + np.arange(len(sums))[:, None]).ravel()
             return np.searchsorted(ladder, rows + rng.random(len(rows)), "right") % sums.shape[1]

@@ -67,7 +67,7 @@ def megabytes(run):
 
 
 def costs():
-    """Each deletion is the first from a copy of one run. The people are spread over the roster."""
+    """Measure deletions, each from a fresh copy of one run, of people spread over the roster."""
     rows, people = [], np.linspace(0, PEOPLE, DELETIONS, endpoint=False).astype(int) + 4
     reports = []
     for title in ("RWT-DQN, 8 shards", "DQN, 8 shards", "RWT-DQN, unsharded"):
@@ -106,7 +106,7 @@ def costs():
 
 
 def forget_or_nearest(run, person):
-    """A shard that was dealt many people does not get to its last ones."""
+    """Forget this person or the nearest before: a crowded shard never reaches its last ones."""
     try:
         return trl_unlearn.forget(run, int(person))
     except trl_unlearn.UserError:

@@ -75,7 +75,7 @@ def problem(n, s, d, seed):
 
 
 def squared_error(point, settings, seed):
-    """What `train` does, less the folder, so that the methods can share one data set."""
+    """Train as `train` does, but in memory, so that the methods can share one data set."""
 
     def measure():
         truth, features = problem(point.n, point.s, point.d, seed)
@@ -85,10 +85,8 @@ def squared_error(point, settings, seed):
         config = config_of(RewardConfig, "reward_sparse", base, settings)
         plan = make_plan(config, config.privacy.unit, point.n, point.d, None)
         scorer = feature_scorer(point.d, [], seed)
-        comparisons, units = (
-            LinearComparisons(scorer.head, features),
-            PrivacyUnits.from_keys(np.arange(point.n)),
-        )
+        comparisons = LinearComparisons(scorer.head, features)
+        units = PrivacyUnits.from_keys(np.arange(point.n))
         learner = RewardLearner(plan, scorer, comparisons, units, tuning(config, seed))
         for step in range(plan.steps):
             learner.update(step)
@@ -110,7 +108,7 @@ def tune(d, fixed, grid):
 
 
 def errors(point, methods, seeds):
-    """`[methods][seeds]`."""
+    """Return each method's squared error for each seed."""
     by_seed = [[squared_error(point, each, seed) for each in methods.values()] for seed in seeds]
     return dict(zip(methods, np.transpose(by_seed), strict=True))
 
@@ -120,10 +118,8 @@ def plot(tuned):
     figure, panels = plt.subplots(1, 4, figsize=(14, 4.2), sharey=True, layout="constrained")
     for axes, (name, values) in zip(panels, SWEEPS.items(), strict=True):
         points = [Point(**{name: value}) for value in values]
-        found, middle = (
-            [errors(point, tuned[point.d], SWEEP_SEEDS) for point in points],
-            points.index(Point()),
-        )
+        found = [errors(point, tuned[point.d], SWEEP_SEEDS) for point in points]
+        middle = points.index(Point())
         for method in methods:
             samples = np.array([each[method] for each in found]).T
             means = samples.mean(0)

@@ -24,20 +24,20 @@ REPEATS, BATCH, UPDATES_PER_STEP = 3, 64, 0.5
 
 
 def matrix_rate():
-    """The best float32 operations a second on large square matrices."""
+    """Measure the peak float32 operations a second, on large square matrices."""
     square = torch.randn(1024, 1024)
     return 2 * 1024**3 / min(timed(lambda: square @ square)[1] for _ in range(30))
 
 
 def operations_per_step(width):
-    """An update passes online, target, and back to the weights and to all but the first inputs."""
+    """Count a step's operations: acting, and an update's two forward passes and one backward."""
     first, rest = 4 * width, width * width + width * 2
     return 2 * (BATCH * UPDATES_PER_STEP * (3 * first + 4 * rest) + first + rest)
 
 
 def update_seconds(width):
-    """Of DQN, RWT-DQN and guarded RWT-DQN, labels included, in turn."""
-    env, bursts = gym.make("CartPole-v1"), []
+    """Time an update of DQN, RWT-DQN and guarded RWT-DQN, TD targets included."""
+    env, phases = gym.make("CartPole-v1"), []
     spaces = {
         "observations": describe(env.observation_space),
         "actions": describe(env.action_space),
@@ -55,8 +55,8 @@ def update_seconds(width):
         description = describe_model(config, Codecs.from_description(spaces))
         learner = build_learner(config, build_network(description, [0], UserObjects()))
         sources = [Weighted(rows)] if transfer else []
-        bursts.append(lambda learner=learner, sources=sources: learner.update(rows, sources, 16))
-    times = [[timed(burst)[1] / 16 for burst in bursts] for _ in range(60)]
+        phases.append(lambda learner=learner, sources=sources: learner.update(rows, sources, 16))
+    times = [[timed(phase)[1] / 16 for phase in phases] for _ in range(60)]
     return [statistics.median(own) for own in zip(*times, strict=True)]
 
 

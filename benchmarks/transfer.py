@@ -45,13 +45,13 @@ CARTPOLE = Task(
 
 
 def steps_to_reach(steps, values, level):
-    """The first step at which the mean over seeds is at `level`, or infinity."""
+    """Return the first step at which the mean over seeds reaches `level`, or infinity."""
     reached = steps[values.mean(0) >= level]
     return reached[0] if len(reached) else np.inf
 
 
 def resampled_range(steps, values, baseline):
-    """A 95% bootstrap interval of `steps_to_reach` the baseline's final score."""
+    """Return a 95% bootstrap interval of `steps_to_reach` the baseline's final score."""
     rng = np.random.default_rng(0)
     draws = [
         steps_to_reach(

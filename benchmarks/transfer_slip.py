@@ -53,7 +53,7 @@ def with_ratio(method):
 
 
 def best_on_the_lake(method):
-    """The correction is a table here, and could make up for the slip: each ratio tunes it."""
+    """Tune the correction for each ratio: it is a table here, and could make up for the slip."""
 
     def score(settings):
         return final(

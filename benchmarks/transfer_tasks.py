@@ -107,7 +107,7 @@ TASKS = {
 
 
 def standing(results, ours):
-    """RWT against the best of the others, seed by seed, on the score that all were tuned for."""
+    """Compare RWT with the best other mode, seed by seed, on the score that all were tuned for."""
     scores = {mode: (each.mean(1) + final(each)) / 2 for mode, (_, each) in results.items()}
     rival = max(set(MODES) - {"rwt"}, key=lambda mode: area_and_final(*results[mode]))
     lead = scores[ours] - scores[rival]

@@ -1,4 +1,4 @@
-"""The random search that every way of using a source gets alike, and the tasks on the grid."""
+"""The random search that tunes every transfer mode alike, and the tasks on the grid."""
 
 import json
 import logging
@@ -42,10 +42,10 @@ def area_and_final(steps, values):
 
 @dataclass(frozen=True)
 class Task:
-    """`search` lists each key's values, the first guess first. `tuning` holds only while tuning.
+    """A task to tune on. `search` lists each key's values, with the first guess first.
 
-    The modes in `started` begin from a network that was trained with the settings `pretraining`.
-    A mode in `second_search` gets as many trials again, with those values in place of the search's.
+    `tuning` applies only while tuning. The modes in `started` begin from a network trained with
+    `pretraining`. A mode in `second_search` gets as many trials again, with those values instead.
     """
 
     title: str
@@ -69,7 +69,7 @@ def reads(mode, key):
 
 
 def trials(task, mode):
-    """The same draws for every mode. A key that the mode does not read keeps its first value."""
+    """Yield the same draws for every mode. A key that the mode ignores keeps its first value."""
     rng = np.random.default_rng(0)
     for trial in range(task.trials):
         drawn = {key: rng.integers(len(each)) if trial else 0 for key, each in task.search.items()}
@@ -77,7 +77,7 @@ def trials(task, mode):
 
 
 def start_for(task, *settings):
-    """One for each network and source, whatever else is being tried."""
+    """Return the pretrained run to start from: one per network and source, whatever the trial."""
     tried = load_config(task.config, task.fixed, *settings).model_dump()
     same = {"env": tried["env"], "network": tried["network"]}
     same["transfer.source"] = tried["transfer"]["source"]
@@ -118,7 +118,7 @@ def print_settings(task, tuned):
 
 
 def style_of(name):
-    """A variant of RWT has its colour."""
+    """Return a curve's colour and line style. Variants of RWT share its colour."""
     line = "-" if name in MODES else ":" if name == WITHOUT_GUARD else "--"
     return {"color": COLOURS.get(name, COLOURS["rwt"]), "ls": line}
 
