@@ -1,4 +1,4 @@
-"""The batched form of an environment, with its wrappers, where it has one."""
+"""Steps many copies of a supported environment, with its wrappers, as one array operation."""
 
 import copy
 import functools
@@ -17,20 +17,21 @@ from trl_unlearn.envs.grid import RandomRewardGrid
 from trl_unlearn.envs.shifts import PhysicsShift, RewardShift
 from trl_unlearn.envs.track import Track
 
-# By exact type, here and for wrappers: a subclass may step in any way.
+# Types are matched exactly, here and for wrappers: a subclass may override `step`.
 DYNAMICS: dict[type, Any] = {
     CartPoleEnv: CartPoleDynamics,
     RandomRewardGrid: GridDynamics,
     Track: TrackDynamics,
 }
-LEAVE_STEPS_ALONE = (OrderEnforcing, PassiveEnvChecker, PhysicsShift)
+TRANSPARENT_WRAPPERS = (OrderEnforcing, PassiveEnvChecker, PhysicsShift)
 STEPS_COMPARED = 8
 
 
 class BatchedEnv:
-    """A state's rows are those of its dynamics, and then the episode's steps and return so far.
+    """A stateless, vectorised `step` for `env`, with its time limit and reward shift.
 
-    `env` makes the resets, so they are the original's own.
+    A state is `[rows, copies]`: the dynamics' rows, then the episode's step count and return so
+    far. Resets are delegated to `env`, so they match the original's.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class BatchedEnv:
             self._bonus = backend.put(shift.bonus)
 
     def begin(self, seed: int) -> tuple[list[float], np.random.Generator]:
+        """Reset `env`. Return its state, and the generator for the episode's noise."""
         self.env.reset(seed=seed)
         return self.read(0, 0.0), self.env.unwrapped.np_random
 
@@ -79,9 +81,9 @@ class BatchedEnv:
 
     @functools.cached_property
     def is_exact(self) -> bool:
-        """Whether it has the original's very bits. A sum of many terms may be rounded otherwise.
+        """Whether stepping matches the original bit for bit, which a reordered sum would not.
 
-        Some steps are compared too, since another release of Gymnasium may compute in another way.
+        A few steps are compared too, since another release of Gymnasium may compute differently.
         """
         if self.backend.device is not None or self.has_catastrophes or self._weights is not None:
             return False
@@ -105,7 +107,7 @@ def batched_form(env: gym.Env[Any, Any], backend: Backend) -> BatchedEnv | None:
             limit = min(limit, task._max_episode_steps)
         elif type(task) is RewardShift and shift is None:
             shift = task
-        elif type(task) not in LEAVE_STEPS_ALONE:
+        elif type(task) not in TRANSPARENT_WRAPPERS:
             return None
         task = task.env
     if type(task) not in DYNAMICS or task.render_mode or "step" in vars(task):

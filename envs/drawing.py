@@ -1,4 +1,4 @@
-"""A frame of each built-in task: shaded ground, a dot for the agent, and a line of text."""
+"""Renders the built-in tasks: ground shaded by reward, a dot for the agent, and a caption."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ BARE = (225, 225, 225)
 
 
 class Drawn(gym.Env[Any, np.int64]):
-    """A task that renders whatever `draw` gives."""
+    """A base class for environments whose `rgb_array` rendering is their `draw` method."""
 
     metadata: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 3}  # noqa: RUF012
 
@@ -37,21 +37,21 @@ class Drawn(gym.Env[Any, np.int64]):
 def field(
     reward: Callable[[Array, Array], Array], x: float, y: float, caption: str, hurt: bool = False
 ) -> Array:
-    """The unit square, with y upwards. `reward` is from 0 to 1, or NaN where there is no ground."""
+    """Draw the unit square, y upwards. `reward` is in [0, 1], or NaN where there is no ground."""
     places = (np.arange(SIDE) + 0.5) / SIDE
     shares = np.broadcast_to(reward(places[None], places[::-1, None]), (SIDE, SIDE))
     return _frame(shares, (x, 1 - y), caption, hurt=hurt)
 
 
 def cells(rewards: Array, row: int, column: int, caption: str, hurt: bool = False) -> Array:
-    """`rewards` is `[rows, columns]`, and NaN where there is no cell."""
+    """Draw a grid from `rewards`, which is `[rows, columns]` and NaN where there is no cell."""
     low, high = np.nanmin(rewards), np.nanmax(rewards)
     at = (column + 0.5) / rewards.shape[1], (row + 0.5) / rewards.shape[0]
     return _frame((rewards - low) / (high - low or 1), at, caption, hurt)
 
 
 def states(rewards: Array, state: int, caption: str, hurt: bool = False) -> Array:
-    """Numbered states, read as lines of text are."""
+    """Draw numbered states as cells, from left to right and top to bottom."""
     count = len(rewards)
     columns = count if count <= MOST_IN_ONE_ROW else math.ceil(math.sqrt(count))
     table = np.pad(rewards.astype(float), (0, -count % columns), constant_values=np.nan)

@@ -1,7 +1,7 @@
-"""CartPole, the grid and the track, each stepped for many copies at once.
+"""Vectorised dynamics of CartPole, the grid and the track.
 
-A state is `[numbers, copies]` in float64. Each does its sums in its original's order, and its
-`luck` is what the original would draw, so the same seed plays the same episode.
+A state is float64 `[rows, copies]`. Each class keeps the original environment's order of arithmetic
+and of random draws, so the same seed plays the same episode.
 """
 
 import math
@@ -24,24 +24,26 @@ class StepOutcome(NamedTuple):
 
 
 class Dynamics(Protocol):
-    """`length` is that of every episode, or infinite. A step's luck is `draws` numbers."""
+    """A task's step for many copies, given `draws` random numbers each. `length` may be inf."""
 
     length: float
     draws: int
 
     def read(self) -> list[float]:
-        """The state that the original is in."""
+        """Return the original environment's current state."""
 
     def noise(self, rng: np.random.Generator, steps: int) -> Array:
-        """`[steps, draws]`."""
+        """Draw the random numbers of the next steps, as `[steps, draws]`."""
 
     def observe(self, state: Any, time: Any) -> Any:
-        """`[size, copies]`."""
+        """Return the observations, as `[size, copies]`."""
 
     def step(self, state: Any, time: Any, action: Any, noise: Any) -> StepOutcome: ...
 
 
 class CartPoleDynamics:
+    """Gymnasium's CartPole under its Euler integrator."""
+
     length, draws = math.inf, 0
 
     def __init__(self, task: CartPoleEnv, backend: Backend) -> None:
@@ -63,16 +65,16 @@ class CartPoleDynamics:
         cos, sin, mass, lever = xp.cos(angle), xp.sin(angle), task.total_mass, task.polemass_length
         push = (self._forces[action] + lever * (spin * spin) * sin) / mass
         inertia = task.length * (4 / 3 - task.masspole * (cos * cos) / mass)
-        turn = (task.gravity * sin - cos * push) / inertia
-        surge = push - lever * turn * cos / mass
-        place, speed = place + task.tau * speed, speed + task.tau * surge
-        angle, spin = angle + task.tau * spin, spin + task.tau * turn
+        angular_acceleration = (task.gravity * sin - cos * push) / inertia
+        acceleration = push - lever * angular_acceleration * cos / mass
+        place, speed = place + task.tau * speed, speed + task.tau * acceleration
+        angle, spin = angle + task.tau * spin, spin + task.tau * angular_acceleration
         has_fallen = (abs(place) > task.x_threshold) | (abs(angle) > task.theta_threshold_radians)
         return StepOutcome((place, speed, angle, spin), xp.ones_like(place), has_fallen)
 
 
 class GridDynamics:
-    """A step's luck is the reward's noise, and the move that it slips into, or -1."""
+    """`RandomRewardGrid`. A step's draws are the reward noise, and the slipped move or -1."""
 
     def __init__(self, task: RandomRewardGrid, backend: Backend) -> None:
         self._task, self._backend = task, backend
@@ -103,7 +105,7 @@ class GridDynamics:
 
 
 class TrackDynamics:
-    """The state is the place, and then 1 after a fall. The luck is the wind, and then jitters."""
+    """`Track`. The state is the position and a fallen flag; the draws are wind, then jitters."""
 
     length = math.inf
 

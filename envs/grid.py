@@ -8,6 +8,7 @@ from typing import Any, Literal
 import gymnasium as gym
 import numpy as np
 
+from trl_unlearn.core.errors import whole_number
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.envs import drawing
@@ -40,15 +41,9 @@ class RandomRewardGrid(drawing.Drawn):
         render_mode: str | None = None,
     ) -> None:
         super().__init__(render_mode)
-        whole_numbers = {
-            "size": (size, 2),
-            "dims": (dims, 1),
-            "horizon": (horizon, 1),
-            "task_seed": (task_seed, 0),
-        }
-        for name, (value, least) in whole_numbers.items():
-            if not isinstance(value, int | np.integer) or value < least:
-                raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+        self.size, self.dims = whole_number("size", size, 2), whole_number("dims", dims, 1)
+        self.horizon = whole_number("horizon", horizon, 1)
+        task_seed = whole_number("task_seed", task_seed, 0)
         for name, real in {"shift": shift, "slip": slip, "reward_noise": reward_noise}.items():
             if not isinstance(real, int | float) or not 0 <= real < math.inf:
                 raise ValueError(f"{name} must be a number, 0 or more, not {real!r}")
@@ -58,13 +53,12 @@ class RandomRewardGrid(drawing.Drawn):
             raise ValueError(
                 f"shift_kind must be 'structured' or 'independent', not {shift_kind!r}"
             )
-        if dims > MAX_DIMS or int(size) ** int(dims) * 2 * dims > MAX_TABLE_ENTRIES:
+        if dims > MAX_DIMS or self.size**self.dims * 2 * dims > MAX_TABLE_ENTRIES:
             raise ValueError(f"cells times actions may be at most {MAX_TABLE_ENTRIES:,}")
 
-        self.size, self.dims, self.horizon = int(size), int(dims), int(horizon)
         self.slip, self.reward_noise = slip, reward_noise
         self.coordinates, self.neighbours = _geometry(self.size, self.dims)
-        self.rewards = _rewards(self.size, self.dims, int(task_seed), shift, shift_kind)
+        self.rewards = _rewards(self.size, self.dims, task_seed, shift, shift_kind)
         self.observation_space = gym.spaces.MultiDiscrete([size] * dims + [horizon + 1])
         self.action_space = gym.spaces.Discrete(2 * dims)
         self.cell = self._time = 0
@@ -81,11 +75,11 @@ class RandomRewardGrid(drawing.Drawn):
         reward, move = float(self.rewards[self.cell, action]) + noise, int(action)
         self.cell = int(self.neighbours[self.cell, move if slipped < 0 else slipped])
         self._time += 1
-        # The clock is part of the state, so the horizon is a true ending and not a time limit.
+        # The time is part of the state, so reaching the horizon is termination, not truncation.
         return self._observation(), reward, self._time >= self.horizon, False, {}
 
     def draw(self) -> Array:
-        """The first two axes through the agent's cell, shaded by each cell's best reward."""
+        """Draw the first two axes through the agent's cell, shaded by each cell's best reward."""
         place = self.coordinates[self.cell].tolist()
         x, y, *rest = place if self.dims > 1 else [*place, 0]
         plane = self.rewards.reshape(self.size, -1, *[self.size] * len(rest), 2 * self.dims)
@@ -93,7 +87,7 @@ class RandomRewardGrid(drawing.Drawn):
         return drawing.cells(best, len(best) - 1 - y, x, f"Step {self._time}, at {place}")
 
     def noise(self, rng: np.random.Generator) -> tuple[float, int]:
-        """A step's reward noise, and the move that it slips into, or -1."""
+        """Draw a step's reward noise, and the move that it slips into, or -1 if it does not."""
         noise = rng.normal(scale=self.reward_noise) if self.reward_noise else 0.0
         slips = self.slip and rng.random() < self.slip
         return noise, int(rng.integers(2 * self.dims)) if slips else -1
@@ -102,11 +96,11 @@ class RandomRewardGrid(drawing.Drawn):
         return np.array([*self.coordinates[self.cell].tolist(), self._time], dtype=np.int64)
 
     def observations(self, time: int) -> Array:
-        """Every cell's observation after `time` steps."""
+        """Return every cell's observation after `time` steps."""
         return np.column_stack([self.coordinates, np.full(len(self.coordinates), time)])
 
     def backup(self, next_value: Array) -> Array:
-        """The exact Q, `[cells, actions]`, given each cell's value one step later."""
+        """Return the exact Q, `[cells, actions]`, given each cell's value one step later."""
         reached = next_value[self.neighbours]
         q: Array = (
             self.rewards + (1 - self.slip) * reached + self.slip * reached.mean(1, keepdims=True)
@@ -114,19 +108,19 @@ class RandomRewardGrid(drawing.Drawn):
         return q
 
     def optimal_q(self) -> Array:
-        """The exact, undiscounted Q at the first step, `[cells, actions]`."""
+        """Return the optimal undiscounted Q at the first step, `[cells, actions]`."""
         return self._first_q(lambda q, _: q.max(1))
 
     def optimal_value(self) -> float:
-        """The expected return of the best policy."""
+        """Compute the expected return of the optimal policy."""
         return float(self.optimal_q().max(1).mean())
 
     def random_value(self) -> float:
-        """The expected return of uniformly random actions."""
+        """Compute the expected return of uniformly random actions."""
         return float(self._first_q(lambda q, _: q.mean(1)).mean())
 
     def policy_value(self, actions: Array) -> float:
-        """The expected return of taking `actions[time, cell]`."""
+        """Compute the expected return of taking `actions[time, cell]`."""
 
         def chosen(q: Array, time: int) -> Array:
             return np.take_along_axis(q, actions[time, :, None], 1)[:, 0]
@@ -140,10 +134,10 @@ class RandomRewardGrid(drawing.Drawn):
         return q
 
 
-# Cached, because a run makes many copies of one grid: for each seed, source lane and evaluation.
+# Cached, because a run makes many copies of one grid: for each seed, source and evaluation.
 @functools.lru_cache(maxsize=2)
 def _geometry(size: int, dims: int) -> tuple[Array, Array]:
-    """Each cell's coordinates, and the cell that each action leads to."""
+    """Return each cell's coordinates, and the cell that each action leads to."""
     coordinates = np.indices((size,) * dims).reshape(dims, -1).T
     cells = np.arange(len(coordinates))[:, None]
     strides = size ** np.arange(dims)[::-1]

@@ -16,7 +16,7 @@ ARROWS = np.array([[-1, 0], [1, 0], [0, 1], [0, -1]])
 
 
 def draw_panels(panels: dict[str, Array]) -> NDArray[np.uint8]:
-    """Each panel is Q as `[x, y, actions]`. They stand side by side and share a colour scale."""
+    """Draw each Q, `[x, y, actions]`, under its title, side by side on one colour scale."""
     values = [q.max(-1) for q in panels.values()]
     low, high = float(np.min(values)), float(np.max(values))
     columns, rows = values[0].shape

@@ -1,4 +1,4 @@
-"""A small task with continuous states."""
+"""A small navigation task with continuous states."""
 
 import math
 from typing import Any
@@ -6,23 +6,22 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from trl_unlearn.core.errors import whole_number
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.envs import drawing
 
 MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
 STRIDE, JITTER, WIDTH = 0.12, 0.03, 0.15
-# Each hill's top and height.
+# Each hill's x, y and height.
 HILLS = ((0.8, 0.75, 1.0), (0.2, 0.25, 0.3))
 
 
 class TwoHills(drawing.Drawn):
-    """Walk the unit square from a random point. A step pays the height that it reaches."""
+    """Walk the unit square from a random point. The reward is the height of the point reached."""
 
     def __init__(self, horizon: int = 10, render_mode: str | None = None) -> None:
         super().__init__(render_mode)
-        if not isinstance(horizon, int) or horizon < 1:
-            raise ValueError(f"horizon must be a whole number, 1 or more, not {horizon!r}")
-        self.horizon = horizon
+        self.horizon = whole_number("horizon", horizon, 1)
         self.observation_space = gym.spaces.Box(0, 1, (2,))
         self.action_space = gym.spaces.Discrete(len(MOVES))
         self._x, self._y, self._time = 0.0, 0.0, 0
@@ -50,7 +49,7 @@ class TwoHills(drawing.Drawn):
 
 
 def _heights(x: Array, y: Array) -> Array:
-    """As in `step`, which NumPy would slow down and round in another way."""
+    """Compute `step`'s height for arrays. In `step`, NumPy would be slower and round otherwise."""
     each = [top * np.exp(-((x - a) ** 2 + (y - b) ** 2) / (2 * WIDTH**2)) for a, b, top in HILLS]
     heights: Array = np.max(each, 0)
     return heights

@@ -1,4 +1,4 @@
-"""A wrapper that pays what a reward model gives."""
+"""A wrapper that replaces an environment's reward with a reward model's score."""
 
 import copy
 from collections.abc import Callable
@@ -30,11 +30,11 @@ def step_features(
 
 
 class LearnedReward(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
-    """The task's own reward moves to `info["task_reward"]`.
+    """Rewards each step with `model.score`, and moves the original to `info["task_reward"]`.
 
-    `features` is what the model reads: the flattened `next_observation`; `observation_action`,
-    the two flattened and joined; or a function of `(observation, action, next_observation)` that
-    gives a row of features or a text.
+    `features` is the model's input: the flattened `next_observation`; `observation_action`, the two
+    flattened and joined; or a function of `(observation, action, next_observation)` that returns a
+    row of features or a text.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class LearnedReward(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
             raise ValueError(f"model should be a reward model, not a {type(model).__name__}")
         self._model, self._features, self._observation = model, features, np.empty(0)
         if not callable(features):
-            model.score(np.zeros((1, step_width(env, features))))  # One that does not fit says so.
+            model.score(np.zeros((1, step_width(env, features))))  # Fails early on a wrong width.
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -58,7 +58,7 @@ class LearnedReward(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         reached, task_reward, terminated, truncated, info = self.env.step(action)
         reward = float(self._model.score([self._read(action, reached)])[0])
-        self._observation = copy.deepcopy(reached)  # An environment may overwrite its own.
+        self._observation = copy.deepcopy(reached)  # An environment may reuse its array.
         return reached, reward, terminated, truncated, info | {"task_reward": task_reward}
 
     def _read(self, action: Any, reached: Any) -> Any:

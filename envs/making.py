@@ -1,4 +1,4 @@
-"""Copies of an environment, from an id or from whatever a user passes in Python."""
+"""Creates environments from an id, or from a class, function or instance passed in Python."""
 
 import copy
 import sys
@@ -15,7 +15,7 @@ from trl_unlearn.core.importing import import_attribute
 
 
 def _is_env_class(candidate: object) -> bool:
-    # Importing torchrl is slow and changes how processes start; whoever has such a class did it.
+    # Importing torchrl is slow and changes how processes start, so use it only if already loaded.
     torchrl_envs = sys.modules.get("torchrl.envs")
     bases = (gym.Env, torchrl_envs.EnvBase) if torchrl_envs else (gym.Env,)
     return isinstance(candidate, type) and issubclass(candidate, bases)
@@ -25,14 +25,14 @@ def _from_id(env_id: str, kwargs: dict[str, Any]) -> object:
     named: Any = import_attribute(env_id) if ":" in env_id else None
     if _is_env_class(named):
         return named(**kwargs)
-    # Its warnings come before its errors, and would bury them. The codec checks observations.
+    # Gymnasium's warnings would bury its errors. The codec checks observations instead.
     with warnings.catch_warnings(action="ignore"):
         return gym.make(env_id, **{"disable_env_checker": True, **kwargs})
 
 
 @dataclass(frozen=True)
 class EnvMaker:
-    """`is_uniform` if its copies are known to be alike. A user's function may vary them."""
+    """Makes an environment on each call. `is_uniform` if the copies are known to be identical."""
 
     make: Callable[[], gym.Env[Any, Any]]
     is_uniform: bool
@@ -42,7 +42,7 @@ class EnvMaker:
 
 
 def env_maker(given: Any, kwargs: Mapping[str, Any], role: str) -> EnvMaker:
-    """`given` is an id, an environment to copy, or a class or function that makes one."""
+    """Return a maker for an id, an instance to copy, a class or a function, named `role`."""
     is_instance = _is_env_class(type(given))
     if isinstance(given, gym.vector.VectorEnv):
         raise UserError(f"{role} is a vector environment; pass a single one, and use `seeds`")

@@ -1,4 +1,4 @@
-"""The true tables of the tasks that have them, for exact values, regret and density ratios."""
+"""Extracts an environment's exact MDP, where it has one, for values, regret and density ratios."""
 
 from typing import Any
 
@@ -12,14 +12,14 @@ from trl_unlearn.envs.shifts import PhysicsShift, RewardShift
 from trl_unlearn.envs.tabular import Tables, TabularMdp
 from trl_unlearn.ops.planning import Mdp
 
-# Of a grid's transitions, and of any task's values at every step.
+# The size limit on a grid's transition matrix, and on any task's values over all steps.
 MAX_ENTRIES = 20_000_000
 
 Env = gym.Env[Any, Any]
 
 
 def known_model(env: Env) -> tuple[Mdp, int] | None:
-    """A built-in task's, with its horizon. States are numbered as the codec numbers them."""
+    """Return a built-in task's MDP and horizon. States are numbered as the codec numbers them."""
     task = bare(env)
     if type(task) is TabularMdp and task.features is None:
         return tables_model(task.tables), task.horizon
@@ -30,7 +30,7 @@ def known_model(env: Env) -> tuple[Mdp, int] | None:
 
 
 def scorable_model(env: Env) -> tuple[Mdp, int] | None:
-    """As `known_model`, or else that of a task which lists its outcomes and has a time limit."""
+    """Return an MDP and horizon small enough to solve: built-in, or toy-text with a time limit."""
     known = known_model(env)
     if known is None and isinstance(limited := bare(env), gym.wrappers.TimeLimit):
         model = _listed_model(bare(limited.env))
@@ -39,7 +39,7 @@ def scorable_model(env: Env) -> tuple[Mdp, int] | None:
 
 
 def known_dynamics(env: Env) -> Mdp | None:
-    """Its rewards may be untrue, since it looks through the wrappers that shift them."""
+    """Return an MDP for its transitions alone: wrappers that shift the reward are ignored."""
     while isinstance(env := bare(env), gym.wrappers.TimeLimit | RewardShift | PhysicsShift):
         env = env.env
     known = known_model(env)
@@ -67,7 +67,7 @@ def _grid_model(grid: RandomRewardGrid) -> Mdp:
 
 
 def _listed_model(task: Any) -> Mdp | None:
-    """From `P[state][action]`, the outcomes that Gymnasium's toy-text tasks draw from."""
+    """Build an MDP from `P[state][action]`, the outcomes listed by Gymnasium's toy-text tasks."""
     spaces = task.observation_space, task.action_space
     if (
         not all(isinstance(space, gym.spaces.Discrete) and not space.start for space in spaces)

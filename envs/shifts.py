@@ -63,7 +63,7 @@ def _dot(weights: Array | None, space: gym.Space[Any], value: Any) -> float:
 
 
 class PhysicsShift(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
-    """Sets numeric constants of the bare task, such as CartPole's `length`."""
+    """Overrides numeric constants of the unwrapped task, such as CartPole's `length`."""
 
     def __init__(self, env: gym.Env[Any, Any], **constants: Any) -> None:
         RecordConstructorArgs.__init__(self, **constants)
@@ -95,7 +95,7 @@ def shifted_task(
     physics: Mapping[str, float] | None = None,
     render_mode: str | None = None,
 ) -> gym.Env[Any, Any]:
-    """Any registered task under both wrappers, which `reward` and `physics` are passed to."""
+    """Make any registered task under `RewardShift(**reward)` and `PhysicsShift(**physics)`."""
     rendering: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
     env = gym.make(task, disable_env_checker=True, **rendering, **(task_kwargs or {}))
     return RewardShift(PhysicsShift(env, **(physics or {})), **(reward or {}))

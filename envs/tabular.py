@@ -1,4 +1,4 @@
-"""Tasks given by their tables, which can therefore be solved exactly."""
+"""Environments defined by transition and reward tables, which can be solved exactly."""
 
 from bisect import bisect_right
 from typing import Any
@@ -7,12 +7,13 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trl_unlearn.core.errors import whole_number
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.envs import drawing
 
 
 class Tables:
-    """Checked once, and shared by every copy of a task."""
+    """An MDP's arrays, validated once and shared by every copy of its environment."""
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class Tables:
         self.next = _cumulative("transitions", self.transitions, self.terminal[:, None]).ravel()
 
     def _dead_ends(self) -> Array:
-        """The states from which no reward can be reached."""
+        """Return a mask of the states from which no reward can be reached."""
         possible = self.transitions > 0
         leads_to = np.asarray(possible.any(1))
         newly = alive = (possible & (self.rewards != 0)).any((1, 2))
@@ -51,17 +52,17 @@ class Tables:
 
 def _cumulative(name: str, chances: Array, unused: Array) -> Array:
     sums = chances.cumsum(-1)
-    sound = (np.abs(sums[..., -1] - 1) < 1e-4) & (chances >= 0).all(-1)
-    if not (sound | unused).all():
-        at = np.argwhere(~np.atleast_1d(sound | unused))[0].tolist() if sound.ndim else ""
+    is_valid = (np.abs(sums[..., -1] - 1) < 1e-4) & (chances >= 0).all(-1)
+    if not (is_valid | unused).all():
+        at = np.argwhere(~np.atleast_1d(is_valid | unused))[0].tolist() if is_valid.ndim else ""
         raise ValueError(f"{name}{at} should be chances that sum to 1")
-    sums[~sound] = 1
+    sums[~is_valid] = 1
     sums /= sums[..., -1:].copy()
     return sums
 
 
 class TabularMdp(drawing.Drawn):
-    """The observation is the state's number or, with `features`, its row of those."""
+    """Samples episodes from `tables`. It observes the state's number, or its row of `features`."""
 
     def __init__(
         self,
@@ -71,7 +72,8 @@ class TabularMdp(drawing.Drawn):
         render_mode: str | None = None,
     ) -> None:
         super().__init__(render_mode)
-        self.tables, self.horizon, self.features = tables, _whole("horizon", horizon, 1), features
+        self.tables, self.features = tables, features
+        self.horizon = whole_number("horizon", horizon, 1, 10**9)
         self._states, self._actions, _ = tables.transitions.shape
         self.action_space = gym.spaces.Discrete(self._actions)
         self.observation_space = gym.spaces.Discrete(self._states)
@@ -95,14 +97,12 @@ class TabularMdp(drawing.Drawn):
         chance = self.np_random.random()
         self._state = bisect_right(tables.next.data, chance, row, row + self._states) - row
         self._time += 1
-        reward, ended = (
-            tables.rewards.item(left, action, self._state),
-            tables.terminal.item(self._state),
-        )
+        reward = tables.rewards.item(left, action, self._state)
+        ended = tables.terminal.item(self._state)
         return self._observation(), reward, ended, not ended and self._time >= self.horizon, {}
 
     def draw(self) -> Array:
-        """Each state is shaded by its best action's mean reward."""
+        """Draw the states, each shaded by its best action's mean reward."""
         best = np.einsum("san,san->sa", self.tables.transitions, self.tables.rewards).max(1)
         return drawing.states(best, self._state, f"Step {self._time}, in state {self._state}")
 
@@ -110,15 +110,9 @@ class TabularMdp(drawing.Drawn):
         return self._state if self.features is None else self.features[self._state].astype("f")
 
 
-def _whole(name: str, value: object, least: int, most: int = 10**9) -> int:
-    if not isinstance(value, int) or not least <= value <= most:
-        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
-    return value
-
-
 def river_swim(states: int = 6, horizon: int = 20, render_mode: str | None = None) -> TabularMdp:
-    """Action 0 drifts to the bank, which pays little. Action 1 fights the current to the source."""
-    at = np.arange(_whole("states", states, 2, 1000))
+    """Make RiverSwim: action 0 drifts to a small reward, action 1 swims upstream to a large one."""
+    at = np.arange(whole_number("states", states, 2, 1000))
     transitions, rewards = np.zeros((states, 2, states)), np.zeros((states, 2))
     transitions[at, 0, np.maximum(at - 1, 0)] = 1
     for move, chance in ((-1, 0.05), (0, 0.6), (1, 0.35)):

@@ -1,4 +1,4 @@
-"""A tabular task from an NPZ file."""
+"""Loads a tabular environment from an NPZ file."""
 
 import functools
 from pathlib import Path
@@ -15,7 +15,7 @@ NAMES = {"transitions": "tx_mat", "rewards": "r_mat", "start": "d_0"}
 def tabular_mdp(
     path: str, horizon: int = 100, features: str | None = None, render_mode: str | None = None
 ) -> TabularMdp:
-    """`features` names an array with a row for each state, to be observed in its place."""
+    """Load the MDP at `path`. `features` names an array whose rows are the states' observations."""
     file = Path(path).expanduser().resolve()
     tables, rows = _read(file, file.stat().st_mtime_ns, features and column_name(features))
     return TabularMdp(tables, horizon, rows, render_mode)

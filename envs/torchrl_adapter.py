@@ -16,7 +16,7 @@ BOOKKEEPING = {"step_count", "episode_reward", "is_init"}
 
 
 class TorchRlAdapter(gym.Env[Any, Any]):
-    """The observation is the one entry of the observation spec, or a dict if it has several."""
+    """Wraps a TorchRL environment. It observes the spec's one entry, or a dict of several."""
 
     def __init__(self, env: Any) -> None:
         if env.batch_size:
@@ -38,7 +38,7 @@ class TorchRlAdapter(gym.Env[Any, Any]):
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
-        """TorchRL seeds torch's global generator, which every copy would otherwise share."""
+        """Swap in this copy's state of torch's global generator, which TorchRL seeds and uses."""
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.set_rng_state(self._random_state)
             yield

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from trl_unlearn.core.errors import whole_number
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.envs import drawing
 
@@ -15,7 +16,7 @@ MAX_DIMS = 1024
 
 
 class Track(drawing.Drawn):
-    """The last coordinate goes across the track. The others go along it, round and round."""
+    """Steer to stay on a winding loop. The last coordinate runs across it, and the rest along."""
 
     metadata = drawing.Drawn.metadata | {"render_fps": 25}
 
@@ -27,8 +28,7 @@ class Track(drawing.Drawn):
         render_mode: str | None = None,
     ) -> None:
         super().__init__(render_mode)
-        if not isinstance(dims, int) or not 1 <= dims <= MAX_DIMS:
-            raise ValueError(f"dims must be a whole number from 1 to {MAX_DIMS:,}, not {dims!r}")
+        dims = whole_number("dims", dims, 1, MAX_DIMS)
         if not (0 <= bend <= 0.25 and STEER < half_width <= 0.25):
             raise ValueError(f"bend must be from 0, half_width above {STEER}, and both up to 0.25")
         self.bend, self.half_width = bend / max(dims - 1, 1), half_width
@@ -44,7 +44,7 @@ class Track(drawing.Drawn):
         return np.array([*self.along, self.across], np.float32)
 
     def mentor(self, observation: Array) -> int:
-        """Steers to where the centre is about to be. It never falls."""
+        """Steer towards where the centre will be after this step. This never falls off."""
         *along, across = map(float, observation)
         ahead = [place + speed for place, speed in zip(along, self.speeds, strict=True)]
         gap = self._centre(ahead) - across
@@ -70,7 +70,7 @@ class Track(drawing.Drawn):
         return self._observe(), reward, False, False, {"catastrophe": self.has_fallen}
 
     def draw(self) -> Array:
-        """The track along its first coordinate, with any others as they are now."""
+        """Draw the track along its first coordinate, with any others held at their values."""
 
         def reward(along: Array, across: Array) -> Array:
             centre = self._centre(self.along[1:]) + bend * np.sin(math.tau * along)

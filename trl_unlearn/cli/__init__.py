@@ -63,7 +63,7 @@ def _exit(status: int, message: str) -> NoReturn:
 
 
 class _Interrupted(BaseException):
-    """Not a KeyboardInterrupt, which typer would turn into an exit without a word."""
+    """Raised on a signal, in place of a KeyboardInterrupt, on which typer would exit silently."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -75,7 +75,7 @@ def _interrupt(number: int, _frame: FrameType | None) -> None:
 
 def main() -> None:
     logging.basicConfig(format="warning: %(message)s")
-    # For `env.id=my_module:...`. At the end, so that no file here shadows an installed package.
+    # Finds `env.id=my_module:...`. It goes last, so that no local file shadows a package.
     sys.path.append(str(Path.cwd()))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)

@@ -8,5 +8,5 @@ import typer
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option(help="Where the network runs.")]
-OtherDevice = Annotated[str | None, typer.Option(help="In place of the config's device.")]
+OtherDevice = Annotated[str | None, typer.Option(help="Overrides the config's device.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress bar.")]

@@ -29,7 +29,7 @@ def train(
     from trl_unlearn.api import training
 
     run = training.train(
-        config, overrides or [], out=out, progress=not quiet, distributed=_is_one_of_several()
+        config, overrides or [], out=out, progress=not quiet, distributed=_is_under_torchrun()
     )
     _report(run, as_json)
 
@@ -47,7 +47,7 @@ def resume(
     from trl_unlearn.api import training
 
     run = training.resume(
-        run, steps=steps, device=device, progress=not quiet, distributed=_is_one_of_several()
+        run, steps=steps, device=device, progress=not quiet, distributed=_is_under_torchrun()
     )
     _report(run, as_json)
 
@@ -59,7 +59,7 @@ def add(
         int | None, typer.Option(help="How much further to train. Half the first run if left out.")
     ] = None,
     allow_repeats: Annotated[
-        bool, typer.Option("--allow-repeats", help="Take episodes that equal earlier ones too.")
+        bool, typer.Option("--allow-repeats", help="Accept duplicates of earlier episodes.")
     ] = False,
     device: OtherDevice = None,
     as_json: Json = False,
@@ -78,10 +78,10 @@ def recipe(
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="runs/recipe-TIME if left out.")
     ] = None,
-    people: Annotated[int, typer.Option(help="How many vote, ten times each.")] = 5_000,
-    epsilon: Annotated[float, typer.Option(help="The privacy of each of them.")] = 2.0,
-    steps: Annotated[int | None, typer.Option(help="In place of the agents' own.")] = None,
-    seed: Annotated[int, typer.Option(help="Chooses the votes and the agents' luck.")] = 0,
+    people: Annotated[int, typer.Option(help="How many voters, with ten votes each.")] = 5_000,
+    epsilon: Annotated[float, typer.Option(help="The privacy budget of each voter.")] = 2.0,
+    steps: Annotated[int | None, typer.Option(help="Each agent's training steps.")] = None,
+    seed: Annotated[int, typer.Option(help="Seeds the votes and the agents.")] = 0,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
@@ -94,12 +94,12 @@ def recipe(
     (printing.as_json if as_json else printing.recipe)(result)
 
 
-def _is_one_of_several() -> bool:
+def _is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def _report(run: Path, as_json: bool) -> None:
-    if not _is_one_of_several() or os.environ["RANK"] == "0":
+    if not _is_under_torchrun() or os.environ["RANK"] == "0":
         printing.run(run, as_json)
 
 
@@ -109,7 +109,7 @@ def sweep(
         typer.Argument(metavar="CONFIG", help="A YAML file, a bundled name, or a stopped sweep."),
     ],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For every run.")
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Applied to every run.")
     ] = None,
     grid: Annotated[
         list[str] | None,
@@ -122,7 +122,7 @@ def sweep(
         int | None, typer.Option(help="Runs at a time. As many as there are cores if left out.")
     ] = None,
     address: Annotated[
-        str | None, typer.Option(help="A Ray cluster's, whose machines share this folder.")
+        str | None, typer.Option(help="The address of a Ray cluster that shares this folder.")
     ] = None,
     spread_shards: Annotated[
         bool, typer.Option("--spread-shards", help="Share each sharded run among the workers.")

@@ -1,1 +1,1 @@
-"""What every layer shares: errors, records, spaces, seeds and saved state."""
+"""Types and helpers that every layer shares: errors, records, spaces, seeds and saved state."""

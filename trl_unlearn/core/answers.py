@@ -1,4 +1,4 @@
-"""What a mentor has told one member."""
+"""The store of a mentor's answers to one member."""
 
 import numpy as np
 
@@ -6,12 +6,12 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.spaces import ObservationCodec
 from trl_unlearn.core.state import State, as_arrays, as_tensors
 
-# The `step` of a demonstration.
+# The `step` recorded for a demonstration, which predates training.
 BEFORE_THE_RUN = -1
 
 
 class Answers:
-    """Columns that only grow. An answer may be both a random check and for an unfamiliar state."""
+    """An append-only table of (observation, action) answers, with when and why each was asked."""
 
     def __init__(self, codec: ObservationCodec) -> None:
         self._count = 0

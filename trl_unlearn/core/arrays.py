@@ -1,4 +1,4 @@
-"""One piece of arithmetic for NumPy's arrays and for a device's tensors."""
+"""An array backend, so that the same arithmetic runs in NumPy or on a torch device."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from trl_unlearn.core.interfaces import Array
 
 @dataclass(frozen=True)
 class Backend:
-    """Without a device it is NumPy, whose calls on a few numbers take a third as long."""
+    """Torch on `device`, or NumPy without one: on tiny arrays NumPy is three times as fast."""
 
     device: torch.device | None = None
 

@@ -1,7 +1,9 @@
-"""The failures that reach a user as one line, without a traceback."""
+"""The errors that the command line reports in one line, without a traceback."""
 
 import difflib
+import math
 from collections.abc import Iterable
+from numbers import Integral
 
 
 class UserError(ValueError):
@@ -9,7 +11,7 @@ class UserError(ValueError):
 
 
 class NeedsConsentError(UserError):
-    """The request can be met only at a cost, which `offer` states."""
+    """The request needs retraining, which the user has not allowed. `offer` states the cost."""
 
     def __init__(self, offer: str) -> None:
         super().__init__(f"{offer}. Agree to that with --retrain, or retrain=True in Python")
@@ -21,10 +23,18 @@ class RunError(RuntimeError):
 
 
 class MentorError(RunError):
-    """No action came from the mentor. Nothing has changed since, so a checkpoint may be made."""
+    """The mentor gave no action. No state has changed yet, so a checkpoint can still be saved."""
+
+
+def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
+    """Return the argument `name` as an int, or raise ValueError if it is not one within bounds."""
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        bounds = f", {least} or more" if most == math.inf else f" from {least} to {most:,}"
+        raise ValueError(f"{name} must be a whole number{bounds}, not {value!r}")
+    return int(value)
 
 
 def suggestion(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
-    """The end of a message about a misspelt `word`; empty if nothing known is like it."""
+    """Return "; did you mean ...?" for a misspelt `word`, or "" if nothing `known` is close."""
     matches = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=likeness)
     return f"; did you mean {matches[0]!r}?" if matches else ""

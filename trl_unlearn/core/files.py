@@ -1,4 +1,4 @@
-"""Writes that happen whole or not at all."""
+"""Atomic file writes."""
 
 import os
 import shutil
@@ -8,13 +8,13 @@ from pathlib import Path
 
 
 def staging_folder(path: Path) -> Path:
-    """Where `path` is written first. The name is fixed, so the next write clears a dead one's."""
+    """Return the temporary folder for `path`. The fixed name lets a retry clear a crash's files."""
     return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path for a file or folder, which takes the place of `path` once it is on the disk."""
+    """Yield a temporary path to write to, then sync it and move it atomically to `path`."""
     staging = staging_folder(path)
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
@@ -34,7 +34,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 def flush_folder(path: Path) -> None:
-    """Put the names in a folder on the disk. Windows has no such call."""
+    """Sync a folder's entries to disk. Does nothing on Windows, which has no such call."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""CUDA graphs: a function's kernels are recorded once, and then launched as one."""
+"""CUDA graphs: a function's kernels are captured once, then replayed in a single launch."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -12,38 +12,41 @@ Result = TypeVar("Result")
 
 
 def record(work: Callable[[], Result], device: torch.device) -> tuple[Result, Callable[[], None]]:
-    """The tensors that `work` would fill, and a function that fills them."""
+    """Capture `work` as a graph. Return its output tensors, and a function that fills them."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
         return work(), graph.replay
 
 
 class Graphed(Generic[Arguments, Result]):
-    """Has a graph for each shape of the arguments, from the second call with that shape.
+    """Runs a function as a CUDA graph, captured on the second call with each argument shape.
 
-    The function must not read a tensor's value. What lasts between its calls must be tensors
-    that are changed in place.
+    The function must not read a tensor's value on the host. Any state that it keeps between calls
+    must be tensors that are updated in place.
     """
 
     def __init__(self, function: Callable[Arguments, Result], device: torch.device) -> None:
         self._function, self._device = function, device
-        self._met: set[Hashable] = set()
+        self._seen: set[Hashable] = set()
         self._graphs: dict[Hashable, tuple[list[Any], Result, Callable[[], None]]] = {}
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         given, layout = tree_flatten((args, kwargs))
         key = tuple(each.shape if isinstance(each, Tensor) else each for each in given)
-        if key not in self._met:  # Libraries set themselves up in a first call.
-            self._met.add(key)
+        if key not in self._seen:  # Libraries initialise lazily, so the first call is eager.
+            self._seen.add(key)
             return self._function(*args, **kwargs)
         if key not in self._graphs:
             inputs = tree_map_only(Tensor, Tensor.clone, given)
-            own, named = tree_unflatten(inputs, layout)
-            self._graphs[key] = inputs, *record(lambda: self._function(*own, **named), self._device)
+            positional, named = tree_unflatten(inputs, layout)
+            self._graphs[key] = (
+                inputs,
+                *record(lambda: self._function(*positional, **named), self._device),
+            )
         inputs, outputs, replay = self._graphs[key]
-        for fixed, new in zip(inputs, given, strict=True):
-            if isinstance(fixed, Tensor):
-                fixed.copy_(new)
+        for static, new in zip(inputs, given, strict=True):
+            if isinstance(static, Tensor):
+                static.copy_(new)
         replay()
         result: Result = tree_map_only(Tensor, Tensor.clone, outputs)
         return result

@@ -1,4 +1,4 @@
-"""A model's privacy guarantee, how several add up, and what a card says of them."""
+"""Differential privacy guarantees: reading them, composing them, and wording them for a card."""
 
 import decimal
 import math
@@ -17,9 +17,9 @@ SECRETS = {
 
 
 class Guarantee(BaseModel, allow_inf_nan=False):
-    """What holds for one model. The totals also count the earlier fits that deletions replaced.
+    """One model's (epsilon, delta) guarantee. The totals include fits that deletions replaced.
 
-    With `count_is_public`, it holds only against someone who knows how many units there are.
+    With `count_is_public`, it assumes that the number of units is public, and does not hide it.
     """
 
     unit: Literal["user", "pair", "label"]
@@ -31,7 +31,7 @@ class Guarantee(BaseModel, allow_inf_nan=False):
 
 
 def guarantee_of(stated: State | None, refits: State | None) -> Guarantee | None:
-    """Read a model's statement, with the total over its run's fits. None is not private."""
+    """Build a guarantee from a privacy statement and its run's totals. None if not private."""
     if not stated or stated["epsilon"] is None:
         return None
     return Guarantee(
@@ -45,9 +45,9 @@ def guarantee_of(stated: State | None, refits: State | None) -> Guarantee | None
 
 
 def composed(chain: Sequence[Guarantee | None]) -> Guarantee | None:
-    """Add up the guarantees of models that were each trained on from the next.
+    """Sum the guarantees of a chain of models, each fine-tuned from the next.
 
-    Nothing holds if one is not private, or if they protect different things.
+    Return None if any is not private, or if they protect different units.
     """
     stated = [each for each in chain if each]
     if len(stated) < len(chain) or len({each.unit for each in stated}) != 1:
@@ -63,7 +63,7 @@ def composed(chain: Sequence[Guarantee | None]) -> Guarantee | None:
 
 
 def with_backbones(stated: State, behind: Sequence[Guarantee | None]) -> State:
-    """Add to a run's statement what holds once the runs behind its backbone are counted."""
+    """Add to a run's privacy statement its composition with the runs that trained its backbone."""
     if not behind:
         return stated
     whole = composed([guarantee_of(stated, None), *behind])
@@ -84,28 +84,28 @@ def with_backbones(stated: State, behind: Sequence[Guarantee | None]) -> State:
 
 
 def best_guess(epsilon: float, delta: float) -> float:
-    """Bound the chance of telling two neighbouring data sets apart, from even odds."""
+    """Bound an attacker's chance of telling two neighbouring data sets apart, from even odds."""
     return min(1.0, (1 + delta * math.exp(-epsilon)) / (1 + math.exp(-epsilon)))
 
 
 def budget(epsilon: float, delta: float) -> str:
-    """Write both numbers, rounded up, since less would not be true."""
+    """Format epsilon and delta in Markdown, rounded up so that the claim stays true."""
     ceiling = decimal.Context(4, decimal.ROUND_CEILING)
     shown = (float(ceiling.create_decimal(f"{each:.12g}")) for each in (epsilon, delta))
     return "**ε = {:g}** and **δ = {:g}**".format(*shown)
 
 
-def in_plain_words(held: Guarantee) -> str:
-    """Say what a guarantee means, for a reader who is no engineer."""
-    secret = SECRETS[held.unit]
-    if held.count_is_public and held.unit != "label":
-        giver = "one person" if held.unit == "user" else "one particular vote"
+def in_plain_words(guarantee: Guarantee) -> str:
+    """Explain a guarantee to a reader who is not an engineer."""
+    secret = SECRETS[guarantee.unit]
+    if guarantee.count_is_public and guarantee.unit != "label":
+        giver = "one person" if guarantee.unit == "user" else "one particular vote"
         secret = f"which of two things {giver} said"
-        # To change what a unit gave is to empty its place and fill it again.
-        wider = 1 + math.exp(min(held.epsilon, 50))
-        chance = best_guess(2 * held.epsilon, wider * held.delta)
+        # Replacing a unit's data is a removal and an addition: group privacy of size 2.
+        wider = 1 + math.exp(min(guarantee.epsilon, 50))
+        chance = best_guess(2 * guarantee.epsilon, wider * guarantee.delta)
     else:
-        chance = best_guess(held.epsilon, held.delta)
+        chance = best_guess(guarantee.epsilon, guarantee.delta)
     text = f"In plain words: suppose that someone has this model and must guess {secret}. "
     if (right := math.ceil(100 * chance)) < 100:
         text += (
@@ -114,17 +114,17 @@ def in_plain_words(held: Guarantee) -> str:
         )
     else:
         text += "This ε is so large that they could be right almost every time."
-    if held.count_is_public and held.unit != "label":
+    if guarantee.count_is_public and guarantee.unit != "label":
         text += " It is not proved to hide who took part."
-    return text + warning_for(held)
+    return text + warning_for(guarantee)
 
 
-def warning_for(held: Guarantee) -> str:
-    """Say that a guarantee for single votes is none for those who gave them."""
-    if held.unit == "user":
+def warning_for(guarantee: Guarantee) -> str:
+    """Return the warning that a per-vote guarantee does not protect people, if it applies."""
+    if guarantee.unit == "user":
         return ""
     text = (
         " **People are not protected at this ε**, only single votes: the model may reveal the "
         "taste of someone who gave many."
     )
-    return text + " Nor are the responses hidden." * (held.unit == "label")
+    return text + " Nor are the responses hidden." * (guarantee.unit == "label")

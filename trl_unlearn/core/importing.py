@@ -1,4 +1,4 @@
-"""Classes that a config names as `module:Class`."""
+"""Converts between objects and the `module:name` paths by which configs name them."""
 
 import importlib
 import inspect
@@ -8,7 +8,7 @@ from trl_unlearn.core.errors import UserError
 
 
 def import_attribute(path: str) -> object:
-    """What `module:name` refers to, or None if the module has no such name."""
+    """Import what `module:name` refers to. Return None if the module has no such name."""
     module, _, name = path.partition(":")
     try:
         return getattr(importlib.import_module(module), name, None)
@@ -17,7 +17,7 @@ def import_attribute(path: str) -> object:
 
 
 def import_path(value: Any, functions: bool = False) -> str | None:
-    """The `module:name` by which another process finds `value`, if it has one."""
+    """Return the `module:name` by which another process can import `value`, if there is one."""
     if not (isinstance(value, type) or (functions and inspect.isfunction(value))):
         return None
     is_reachable = value.__module__ != "__main__" and value.__qualname__.isidentifier()

@@ -1,4 +1,4 @@
-"""Logged steps, each with the person who took it."""
+"""An in-memory data set of logged transitions, each with its user."""
 
 from dataclasses import dataclass
 
@@ -7,19 +7,17 @@ import numpy as np
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import UserFilter
 
-# The column that a log has once a batch was added: the round in which a row joins, or else 0.
+# The column, present once a batch is added, of the training round in which each row joins.
 JOINS = "joins"
 
 
 @dataclass(frozen=True)
 class Log:
-    """`steps` has the columns of `Transitions`. Its `user` indexes `users`.
+    """Logged transitions. `steps` has the columns of `Transitions`, and its `user` indexes `users`.
 
-    Demonstrations have only `observation`, `action` and `user`.
-
-    An episode's steps follow one another, and episodes are numbered in order from 0. A log without
-    `users` is no one's. Unless it `is_named`, its `users` are the numbers of the file's episodes,
-    and None says that this was not recorded.
+    Episodes are contiguous, and numbered in order from 0. Demonstrations have only `observation`,
+    `action` and `user`. If `users` is empty, the rows belong to no one. If `is_named` is False,
+    `users` holds the file's episode numbers instead of ids; None means that this was not recorded.
     """
 
     users: list[str]
@@ -30,7 +28,7 @@ class Log:
         return len(self.steps["user"])
 
     def followed_by(self, batch: "Log", joins: int) -> "Log":
-        """A person who is in both keeps one place."""
+        """Append a batch that joins training in round `joins`. A user in both keeps one index."""
         places = {user: at for at, user in enumerate(dict.fromkeys(self.users + batch.users))}
         first = {JOINS: np.zeros(len(self), np.int64)} | self.steps
         second = batch.steps | {
@@ -42,14 +40,14 @@ class Log:
         return Log(list(places), steps, self.is_named)
 
     def only(self, user_filter: UserFilter) -> "Log":
-        """Numbered afresh, as if the others' rows had not been in the file."""
+        """Keep the users who pass the filter, renumbered as if the others had never been there."""
         if not self.users:
             return self
         stays = np.array([user_filter(user) for user in self.users], bool)
         return self.take(stays[self.steps["user"]])
 
     def take(self, rows: Array) -> "Log":
-        """Return the marked rows, with nothing left of the others or of a batch that they made."""
+        """Keep the rows in a boolean mask, leaving no trace of the other rows or their users."""
         steps = {name: column[rows] for name, column in self.steps.items()}
         users = [self.users[at] for at in np.unique(steps["user"]).tolist()]
         for name in steps.keys() & {"user", "episode"}:

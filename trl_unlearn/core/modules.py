@@ -1,4 +1,4 @@
-"""Seeded starting weights for torch modules."""
+"""Seeded initialisation of torch modules."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from trl_unlearn.core.seeding import derive_seed
 
 @contextmanager
 def initialising(seed: int, purpose: str) -> Iterator[None]:
-    """Modules start from the global generator, so it is borrowed and then put back."""
+    """Seed torch's global generator, which modules initialise from, and restore it afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, purpose))
         yield

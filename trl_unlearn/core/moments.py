@@ -1,4 +1,4 @@
-"""What a torch optimiser remembers, as state that can be saved."""
+"""Saves and loads a torch optimiser's state, such as Adam's moments."""
 
 from torch.optim import Optimizer
 
@@ -10,7 +10,7 @@ def moments_of(optimiser: Optimizer) -> State:
 
 
 def load_moments(optimiser: Optimizer, saved: State) -> None:
-    """Copies, since loaded tensors keep their file on the disk after it is replaced."""
+    """Load a copy of `saved`: memory-mapped tensors would keep a replaced file on the disk."""
     moments = {
         int(at): {name: value.clone() for name, value in own.items()} for at, own in saved.items()
     }

@@ -1,4 +1,4 @@
-"""Who comes, in what order, and how their environment is reset."""
+"""User ids: parsing them, filtering out forgotten users, and assigning users to episodes."""
 
 import hashlib
 import itertools
@@ -15,12 +15,12 @@ from trl_unlearn.core.spellings import WHOLE_FLOAT, likeness, usual_spellings
 
 NOBODY = -1
 
-# Whether a person takes part.
+# Takes a user id, and returns whether that user's data may be used.
 UserFilter = Callable[[str], bool]
 
 
 def parse_user(value: Any) -> str:
-    """As text, so that 007 is not 7. A table library may have turned 7 into 7.0."""
+    """Return a user id as text, so that 007 is not 7. A table library's 7.0 becomes 7."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
     if isinstance(value, bytes):
@@ -33,7 +33,7 @@ def parse_user(value: Any) -> str:
 
 
 def require_one_spelling(source: object, users: Collection[str]) -> None:
-    """Exports that were joined may spell one person both ways, and half would be forgotten."""
+    """Refuse ids such as 7 beside 7.0, since forgetting one would leave the other's rows."""
     for user in users:
         if (whole := WHOLE_FLOAT.fullmatch(user)) and whole[1] in users:
             raise UserError(
@@ -44,11 +44,11 @@ def require_one_spelling(source: object, users: Collection[str]) -> None:
 
 @dataclass(frozen=True)
 class Forgotten:
-    """People known by a keyed hash alone. Without the key, no guess at an id can be checked.
+    """The set of forgotten users, as keyed hashes. Without the key, no guessed id can be checked.
 
-    Some hashes may be under `other_keys`, those of the runs that this one was rebuilt for.
-    `likenesses` are hashes of what an id shares with its other spellings, where that is not the id.
-    `are_rows` tells a new run that takes them over whether they are row numbers. It is not stored.
+    `other_keys` are the keys of hashes inherited from other runs. `likenesses` are hashes of the
+    normalised ids, where those differ from the ids. `are_rows`, which is not stored, tells a run
+    that inherits the set whether the ids are row numbers.
     """
 
     key: str = field(default_factory=lambda: secrets.token_hex(32))
@@ -64,7 +64,7 @@ class Forgotten:
         return bool(self.hashes) and not self.hashes.isdisjoint(self.hashes_of([user]))
 
     def resembles(self, user: str) -> bool:
-        """Whether this id, in some spelling, is that of someone who was forgotten."""
+        """Return whether this id is a spelling of a forgotten user's id."""
         if not self.hashes:
             return False
         tried = self.hashes_of(usual_spellings(user) | {likeness(user)})
@@ -94,7 +94,7 @@ def _keyed(key: str, user: str) -> str:
 
 @dataclass(frozen=True)
 class Exclusions:
-    """Admits everyone but the people who are excluded or forgotten."""
+    """A user filter that passes everyone who is neither excluded nor forgotten."""
 
     excluded: frozenset[str]
     forgotten: Forgotten
@@ -109,7 +109,7 @@ def all_but(excluded: Collection[str], forgotten: Forgotten) -> UserFilter:
 
 @dataclass(frozen=True)
 class Visit:
-    """One episode. `user`, which its records carry, is the person's first place in the queue."""
+    """One episode's user and reset seed. `user`, stored in replay, is their first queue index."""
 
     user: int
     user_id: str | None
@@ -120,20 +120,20 @@ class Visit:
         return None if self.user_id is None else {"user_id": self.user_id}
 
 
-def source_visit(seed: int, lane: int, episode: int) -> Visit:
-    """An episode in a simulator, which holds no one's data."""
-    return Visit(NOBODY, None, derive_seed(seed, "source", lane, episode))
+def source_visit(seed: int, env_index: int, episode: int) -> Visit:
+    """Return a visit for an episode in a simulator, which belongs to no user."""
+    return Visit(NOBODY, None, derive_seed(seed, "source", env_index, episode))
 
 
 @dataclass(frozen=True)
 class Roster:
-    """`listed`, over and over, or else "0", "1", and so on. None is a place left empty."""
+    """The order in which users get episodes: `listed` in a cycle, or else "0", "1", and so on."""
 
     listed: Sequence[str | None] | None
     user_filter: UserFilter
 
     def places(self) -> Iterator[str | None]:
-        """Without end. Those who are not admitted leave their places empty."""
+        """Yield the user at each position, endlessly. None is an empty or filtered-out position."""
         named = map(str, itertools.count()) if self.listed is None else itertools.cycle(self.listed)
         return (user if user is not None and self.user_filter(user) else None for user in named)
 
@@ -147,9 +147,9 @@ class Roster:
         )
 
     def visits(self, seed: int, *, skip_empty: bool) -> Iterator[Visit | None]:
-        """A reset seed comes from the id and the number of that person's earlier visits.
+        """Yield each position's visit, seeded by the user's id and their number of earlier visits.
 
-        Leaving someone out therefore does not change the others' episodes.
+        Leaving a user out therefore does not change the others' episodes.
         """
         earlier, first = Counter[str](), dict[str, int]()
         for place, user in enumerate(filter(None, self.places()) if skip_empty else self.places()):
@@ -164,7 +164,7 @@ class Roster:
 
 
 class Queue:
-    """The visit of each episode, with the empty places skipped. It is quickest in rising order."""
+    """Maps an episode number to its visit, skipping empty positions. Fastest in rising order."""
 
     def __init__(self, roster: Roster, seed: int) -> None:
         assert not roster.is_empty
@@ -182,10 +182,10 @@ class Queue:
 
 
 def is_place_number(user: str) -> bool:
-    """Whether the roster "0", "1", and so on has this id."""
+    """Return whether this id is one of the default roster's "0", "1", and so on."""
     return re.fullmatch(r"0|[1-9][0-9]{0,17}", user) is not None
 
 
 def deal(seed: int, purpose: str, user: str, piles: int) -> int:
-    """A person's pile, which depends on no one else."""
+    """Assign a user to one of `piles` groups by a hash, independently of every other user."""
     return derive_seed(seed, purpose, user) % piles

@@ -1,4 +1,4 @@
-"""Votes between two responses, each with the person who gave it."""
+"""An in-memory data set of pairwise preferences, each with its voter."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,7 +13,7 @@ Messages = tuple[tuple[str, str], ...]
 
 
 class Exchange(NamedTuple):
-    """What a model reads is `prompt + reply`. Both are strings, or both are messages."""
+    """A prompt and its reply, both strings or both messages. A model reads `prompt + reply`."""
 
     prompt: str | Messages
     reply: str | Messages
@@ -27,10 +27,10 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class Preferences:
-    """`chosen` and `rejected` index `items`: distinct exchanges, or the rows of an array.
+    """Votes, in which `chosen` and `rejected` index `items`: distinct exchanges, or feature rows.
 
-    `noted` lists whose each tie, equal pair and empty reply in the file was. Unless the file
-    `is_named`, a user is a row's number, and None says that this was not recorded.
+    `noted` lists the voter of each tie, equal pair and empty reply in the file. If `is_named` is
+    False, `users` holds row numbers instead of ids; None means that this was not recorded.
     """
 
     items: list[Exchange] | Array
@@ -49,12 +49,12 @@ class Preferences:
 
     @property
     def owners(self) -> list[str]:
-        """Whose each row of the file was, with the ties and equal pairs that were left out."""
+        """The voter of every row of the file, including the ties and equal pairs left out."""
         left_out = (*self.noted.get("ties", ()), *self.noted.get("equal_pairs", ()))
         return [*self.users, *filter(None, left_out)]
 
     def only(self, user_filter: UserFilter) -> "Preferences":
-        """Return what a file without the other people would give."""
+        """Keep the users who pass the filter, exactly as if the file had held no others."""
         rows = [row for row, user in enumerate(self.users) if user_filter(user)]
         met = np.column_stack([self.chosen[rows], self.rejected[rows]]).ravel().tolist()
         places = {item: at for at, item in enumerate(dict.fromkeys(met))}
@@ -62,7 +62,7 @@ class Preferences:
         kept, old = list(places), self.items
         items = [old[at] for at in kept] if isinstance(old, list) else old[kept]
         users = [self.users[row] for row in rows]
-        # A note without an owner could be theirs, so that count goes.
+        # A note with an unknown owner could be a removed user's, so its whole list is dropped.
         noted = {
             name: list(filter(user_filter, owners))
             for name, owners in self.noted.items()

@@ -1,4 +1,4 @@
-"""What a training callback is given."""
+"""The progress report that a training callback receives."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

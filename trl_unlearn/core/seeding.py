@@ -1,4 +1,4 @@
-"""Random streams named by their purpose, so that drawing from one never moves another."""
+"""Random streams derived from a seed and a purpose, so that using one never affects another."""
 
 import hashlib
 import json
@@ -11,9 +11,9 @@ from randomgen import ChaCha
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
-    """A seed that depends on `seed` and `purpose` alone.
+    """Return a seed that depends only on `seed` and `purpose`.
 
-    It has 32 bits, since many environments hand it to a library that takes no more.
+    It has 32 bits, since many environments pass it to a library that takes no more.
     """
     digest = hashlib.blake2b(json.dumps([seed, *purpose]).encode(), digest_size=4).digest()
     return int.from_bytes(digest, "big")
@@ -32,7 +32,7 @@ class UniformStream:
         self._seeds, self._purpose, self._count, self._block = seeds, purpose, count, -1
 
     def at(self, step: int) -> NDArray[np.float64]:
-        """`[seeds, count]`."""
+        """Return the draws for `step`, as `[seeds, count]`."""
         block, place = divmod(step, self.STEPS_PER_BLOCK)
         if block != self._block:
             shape = self.STEPS_PER_BLOCK, self._count
@@ -42,7 +42,7 @@ class UniformStream:
 
 
 def secret_generator() -> np.random.Generator:
-    """Return a ChaCha20 generator with a key from the system, for the draws that privacy rests on.
+    """Return a ChaCha20 generator, keyed by the operating system, for privacy noise.
 
     Its key and state must never be stored or shown.
     """

@@ -13,10 +13,10 @@ WHOLE_FLOAT = re.compile(r"(-?\d+)[.,]0+")
 
 
 def likeness(user: str) -> str:
-    """Reduce an id to what all its spellings share.
+    """Normalise an id, so that all its spellings compare equal.
 
-    Letter case, spacing, invisible characters, Unicode forms and a fraction of zero go. Leading
-    zeros stay, since `007` and `7` are two ids.
+    Letter case, extra spaces, invisible characters, Unicode forms and a trailing `.0` are removed.
+    Leading zeros stay, since `007` and `7` are two ids.
     """
     if not (user.isascii() and user.isprintable()):
         seen = (c for c in user if c.isspace() or unicodedata.category(c) not in ("Cc", "Cf"))
@@ -27,7 +27,7 @@ def likeness(user: str) -> str:
 
 
 def other_spellings(named: Iterable[str], among: Iterable[str]) -> list[str]:
-    """Return the ids `among` these that are not `named`, but are like one that is."""
+    """Return the ids in `among` that are not in `named`, but normalise to one that is."""
     exact = set(named)
     alike = set(map(likeness, exact))
     return sorted({user for user in among if user not in exact and likeness(user) in alike})
@@ -54,7 +54,7 @@ def as_typed(user: str) -> str:
 
 
 def listed(users: Iterable[str], most: int = 10) -> str:
-    """Name some ids in a message."""
+    """Format up to `most` ids for a message, and count the rest."""
     ordered = sorted(users)
     more = f" and {len(ordered) - most:,} more" * (len(ordered) > most)
     return ", ".join(map(as_typed, ordered[:most])) + more

@@ -78,7 +78,7 @@ def load_state(path: Path, *, tensors: bool = True) -> State:
 
 
 def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:
-    """The CRC-32 of names, types, shapes and values. It is quick enough for a replay buffer."""
+    """Return the CRC-32 of names, types, shapes and values: fast enough for a replay buffer."""
     checksum = 0
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
@@ -89,7 +89,7 @@ def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:
 
 
 def as_tensors(arrays: State) -> State:
-    """Nested arrays, as they can be saved."""
+    """Copy a nested dict of arrays into tensors, for saving."""
     return {
         name: as_tensors(value) if isinstance(value, dict) else torch.tensor(value)
         for name, value in arrays.items()
@@ -97,7 +97,7 @@ def as_tensors(arrays: State) -> State:
 
 
 def as_arrays(tensors: State) -> State:
-    """Copies, since loaded tensors keep their file on the disk after it is replaced."""
+    """Copy nested tensors into arrays: memory-mapped ones would keep a replaced file on disk."""
     return {
         name: as_arrays(value) if isinstance(value, dict) else value.numpy().copy()
         for name, value in tensors.items()
@@ -105,7 +105,7 @@ def as_arrays(tensors: State) -> State:
 
 
 def flattened(state: State, prefix: str = "") -> State:
-    """With dotted names, as a module's weights have."""
+    """Flatten a nested dict into dotted names, as in a module's `state_dict`."""
     flat: State = {}
     for name, value in state.items():
         is_branch = isinstance(value, dict)
@@ -125,15 +125,15 @@ def nested(flat: State) -> State:
 
 
 @torch.no_grad()
-def copy_into(views: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
+def copy_into(live: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
     """Overwrite live tensors with saved ones of the same names and shapes."""
-    for name in sorted(views.keys() | saved.keys()):
+    for name in sorted(live.keys() | saved.keys()):
         wanted, found = (
-            tuple(side[name].shape) if name in side else None for side in (views, saved)
+            tuple(side[name].shape) if name in side else None for side in (live, saved)
         )
         if wanted != found:
             raise UserError(
                 f"the saved run does not fit this network or environment: {name!r} has shape "
                 f"{found} there and {wanted} here"
             )
-        views[name].copy_(saved[name])
+        live[name].copy_(saved[name])

@@ -1,4 +1,4 @@
-"""A run's JSON files, and the checksums by which damage to any stored file is noticed."""
+"""Reads and writes a run's JSON files, and the checksums that detect damage to stored files."""
 
 import hashlib
 import json
@@ -21,14 +21,14 @@ def damaged(path: Path, cause: object) -> UserError:
 
 
 def with_checksum(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Add a checksum of the entries' values, which their order and layout do not affect."""
+    """Return the entries with a checksum of their values, which ignores order and whitespace."""
     plain = json.loads(json.dumps({key: entries[key] for key in entries if key != CHECKSUM}))
     digest = hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
     return {**plain, CHECKSUM: digest[:16]}
 
 
 class Stored(dict[str, Any]):
-    """The entries of one file, verified. To ask for one that it lacks is to find it damaged."""
+    """The verified entries of one file. Looking up a missing key reports the file as damaged."""
 
     def __init__(self, path: Path, entries: Any) -> None:
         if not isinstance(entries, dict):
@@ -78,7 +78,7 @@ def read_json(
 
 
 def is_ours(path: Path) -> bool:
-    """Whether `write_json` wrote this file, and it is as it was written."""
+    """Return whether `write_json` wrote this file, and it has not changed since."""
     try:
         entries = json.loads(path.read_bytes())
     except (OSError, RecursionError, ValueError):
@@ -87,7 +87,7 @@ def is_ours(path: Path) -> bool:
 
 
 def file_hash(path: Path) -> str:
-    """The SHA-256 of a file, as `sha256sum` prints it."""
+    """Return the SHA-256 of a file, as `sha256sum` prints it."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

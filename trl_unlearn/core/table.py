@@ -1,4 +1,4 @@
-"""Rows of features with a target, each with the person it is about."""
+"""An in-memory table of features and targets, with each row's user and fingerprint."""
 
 import hashlib
 import itertools
@@ -11,17 +11,17 @@ import numpy as np
 
 from trl_unlearn.core.interfaces import Array
 
-BITS = 36
+BITS = 36  # Of a float's mantissa, in a fingerprint.
 FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
 @dataclass(frozen=True)
 class Table:
-    """A column holds float64, with NaN where a cell is missing, or texts, with "" there.
+    """Labelled rows. A column holds float64 (NaN if missing) or strings ("" if missing).
 
-    `index` says which entry of the columns each row is: `[n, 1]`, or `[n, 2]` for the winner and
-    the loser of a vote. `prints` are equal for rows that say the same. Unless the table `is_named`,
-    a row's user is its number in the file.
+    `index` maps rows to entries of the columns: `[n, 1]`, or `[n, 2]` for a vote's winner and
+    loser. `prints` are fingerprints, equal for rows with equal contents. If `is_named` is False,
+    `users` holds row numbers instead of ids.
     """
 
     columns: dict[str, Array]
@@ -47,10 +47,10 @@ class Table:
         return np.fromiter(map(belongs, self.users), bool, len(self))
 
     def take(self, stays: Array) -> "Table":
-        """The rows that are marked, with nothing left of the others."""
+        """Keep the rows in a boolean mask, leaving no trace of the others."""
         if stays.all():
             return self
-        # In the order in which the rows use them, as a file of these rows alone would give.
+        # Entries are ordered by first use, as they would be in a file of these rows alone.
         used, firsts = np.unique(self.index[stays], return_index=True)
         used, places = used[np.argsort(firsts)], np.zeros(self.index.max() + 1, np.int64)
         places[used] = np.arange(len(used))
@@ -65,7 +65,7 @@ class Table:
 
 
 def plain_table(columns: dict[str, Array], target: Array, users: list[str] | None = None) -> Table:
-    """A row for each entry."""
+    """Build a table with one row for each entry of the columns."""
     prints = fingerprints([*(columns[name] for name in sorted(columns)), target])
     named = list(map(str, range(len(target)))) if users is None else users
     return Table(columns, np.arange(len(target))[:, None], target, named, prints, users is not None)
@@ -85,7 +85,7 @@ def spell(number: float) -> str:
 
 
 def fold(cell: Any) -> str:
-    """Cells that fold alike are one category, as `Yes`, `TRUE` and `1` are."""
+    """Normalise a cell to its category, so that `Yes`, `TRUE` and `1` are the same."""
     if not isinstance(cell, str):
         return "" if np.isnan(cell) else spell(cell)
     plain = " ".join(unicodedata.normalize("NFC", cell).casefold().split())
@@ -93,7 +93,7 @@ def fold(cell: Any) -> str:
 
 
 def distinct(column: Array) -> tuple[list[Any], Array]:
-    """The different cells, and which of them each cell is."""
+    """Return a column's distinct values, and each cell's index into them."""
     if not is_text(column):
         values, which = np.unique(column, return_inverse=True)
         return values.tolist(), which
@@ -110,7 +110,7 @@ def digests(texts: Iterable[str]) -> Array:
 
 
 def mix(state: Array, more: Array) -> Array:
-    """Stirs 64-bit words together, with SplitMix64's constants."""
+    """Hash two arrays of 64-bit words into one, with SplitMix64's constants."""
     state = (state ^ more) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
@@ -118,7 +118,7 @@ def mix(state: Array, more: Array) -> Array:
 
 
 def fingerprints(columns: list[Array]) -> Array:
-    """A fraction counts to 11 digits, so that a spreadsheet may save it again."""
+    """Hash each row. Floats count to 11 digits, so that a spreadsheet's rounding is harmless."""
     state = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
         if is_text(column):
@@ -133,7 +133,7 @@ def fingerprints(columns: list[Array]) -> Array:
 
 
 def numbered(prints: Array) -> Array:
-    """Tells equal prints apart, by how many came before."""
+    """Make equal fingerprints distinct, by hashing in how many came before each."""
     order = np.argsort(prints, kind="stable")
     earlier = np.empty(len(prints), np.uint64)
     earlier[order] = np.arange(len(prints)) - np.searchsorted(prints[order], prints[order])
@@ -141,13 +141,13 @@ def numbered(prints: Array) -> Array:
 
 
 def find(prints: Array, among: Array) -> Array:
-    """Where each is, or -1. A row that comes twice needs two."""
+    """Return each fingerprint's index in `among`, or -1. A repeated row needs as many matches."""
     places = {each: at for at, each in enumerate(numbered(among).tolist())}
     return np.array([places.get(each, -1) for each in numbered(prints).tolist()], np.int64)
 
 
 def sample_of(table: Table, size: int, seed: int) -> Table:
-    """Rows are drawn by what they say, so erasing others leaves the sample as it was."""
+    """Sample `size` rows by a hash of their contents, so that erasing others changes nothing."""
     if len(table) <= size:
         return table
     ranks = mix(numbered(table.prints), np.full(1, seed, np.uint64))

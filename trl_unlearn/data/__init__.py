@@ -1,1 +1,1 @@
-"""Where records are kept."""
+"""Replay buffers, and the readers of users' data files."""

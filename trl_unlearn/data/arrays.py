@@ -1,4 +1,4 @@
-"""The arrays of an NPZ file."""
+"""Reads and validates the arrays of an NPZ file."""
 
 import zipfile
 import zlib
@@ -23,7 +23,7 @@ def is_npz(path: Path) -> bool:
 
 
 def read_arrays(path: Path, names: set[str] | None = None) -> dict[str, Array]:
-    """Those of `names` that it has, or else all."""
+    """Read the arrays in `names` that the file has, or all of them by default."""
     try:
         with zipfile.ZipFile(path) as archive:
             require_size(path, sum(member.file_size for member in archive.infolist()))
@@ -53,7 +53,7 @@ def array_names(path: Path) -> list[str]:
 
 
 def as_features(values: Any, what: str, width: int | None = None) -> Array:
-    """`[n, d]` in float32. `what` names the array in a message."""
+    """Validate features, and return them as float32 `[n, d]`. `what` names them in errors."""
     try:
         array = np.asarray(values)
     except (TypeError, ValueError) as error:
@@ -65,8 +65,8 @@ def as_features(values: Any, what: str, width: int | None = None) -> Array:
             f"{what} should have the shape [n, {width or 'd'}], not {list(array.shape)}"
         )
     largest = np.maximum(array.max(1).astype(float), -array.min(1).astype(float))
-    if not (sound := largest <= LARGEST_FEATURE).all():
-        row = int(sound.argmin())
+    if not (is_valid := largest <= LARGEST_FEATURE).all():
+        row = int(is_valid.argmin())
         column = int((np.abs(array[row].astype(float)) <= LARGEST_FEATURE).argmin())
         raise UserError(
             f"{what}, row {row}, column {column} (from 0): {array[row, column]} is not a "

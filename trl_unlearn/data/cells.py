@@ -1,4 +1,4 @@
-"""Gathers one column's cells, and finds whether they are numbers or texts."""
+"""Collects one column's cells, and infers whether the column is numeric or text."""
 
 import datetime
 import math
@@ -10,13 +10,13 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.table import FLAGS, spell
+from trl_unlearn.core.table import FLAGS, fold
 from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks, as_number
 
 MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "?", "-", "--", ".", "\\n"}
 ISO_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d(?!\d)")
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-DRESSED_NUMBER = re.compile(
+FORMATTED_NUMBER = re.compile(
     rf"""
     [-+(\u2212]?[$€£¥]?\s?-?\d[\d.,'\u2019\s]*[%$€£¥]?\)?
     | \d+[-/.]\d+[-/.]\d+.* | \d+:\d\d.*
@@ -29,7 +29,7 @@ EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
 def _days(text: str) -> float | None:
-    """Of a date with the year first."""
+    """Return the days since 1970 of an ISO date, or None for any other text."""
     if not ISO_DATE.match(text):
         return None
     try:
@@ -41,20 +41,20 @@ def _days(text: str) -> float | None:
 
 
 class Cells:
-    """If they are `literal`, a text stays as it is, though it be 007 or NA."""
+    """One column's cells as they are read. With `literal`, even 007 and NA stay as text."""
 
     def __init__(self, name: str, literal: bool = False) -> None:
         self.marks, self._name, self._literal = DecimalMarks(), name, literal
         self._numbers = array("d")
         self._text_rows, self._text_codes = array("q"), array("q")
         self._texts: dict[str, int] = {}
-        # Rows that leave the key out take no room until the end: where they go, and how many.
+        # Rows that lack this column are stored as gaps, a position and a size, until the end.
         self._gap_places, self._gap_sizes, self._left_out = array("q"), array("q"), 0
-        # The first cell of each kind that a column of numbers cannot have, and where it stood.
+        # The location and value of the first non-numeric cell, and of the first oversized one.
         self._faults: dict[str, tuple[str, Any]] = {}
 
     def pad(self, rows: int) -> None:
-        """A JSON row may leave a key out."""
+        """Extend the column to `rows` with missing cells, since a JSON row may omit a key."""
         if size := rows - len(self._numbers) - self._left_out:
             self._gap_places.append(len(self._numbers))
             self._gap_sizes.append(size)
@@ -102,10 +102,10 @@ class Cells:
         return math.nan
 
     def looks_like_text(self) -> bool:
-        """Numbers stay numbers beside a typo, a currency sign, or a word or two for "unknown"."""
+        """Guess whether this is text. A typo, a currency sign or a few words are not enough."""
         counts = np.bincount(np.asarray(self._text_codes), minlength=len(self._texts))
         is_word = np.array(
-            [len(text) > 40 or not DRESSED_NUMBER.fullmatch(text) for text in self._texts], bool
+            [len(text) > 40 or not FORMATTED_NUMBER.fullmatch(text) for text in self._texts], bool
         )
         numbers = np.asarray(self._numbers)[~np.isnan(self._numbers)]
         if is_word.sum() <= FEW_WORDS and len(np.unique(numbers)) > MANY_NUMBERS:
@@ -132,10 +132,7 @@ class Cells:
 
     def texts(self) -> Array:
         numbers, which = np.unique(self._numbers, return_inverse=True)
-        column: Array = np.array(
-            ["" if np.isnan(each) else spell(each) for each in numbers], object
-        )[which]
-        column[np.asarray(self._text_rows)] = np.array(list(self._texts), object)[
-            np.asarray(self._text_codes)
-        ]
+        column = np.array(list(map(fold, numbers)), object)[which]
+        texts = np.array(list(self._texts), object)
+        column[np.asarray(self._text_rows)] = texts[np.asarray(self._text_codes)]
         return self._padded(column, "")

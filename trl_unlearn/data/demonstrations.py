@@ -1,4 +1,4 @@
-"""Reads a table of what a mentor did."""
+"""Reads a mentor's demonstrations: a table of observations and actions."""
 
 from array import array
 from collections import Counter
@@ -17,7 +17,7 @@ from trl_unlearn.data.tables import column_name
 
 
 def count_demonstrations(path: Path, user_column: str | None) -> Counter[str]:
-    """Count each person's rows. A file without the user column gives no one."""
+    """Count each user's rows. The count is empty if the file has no user column."""
     column = user_column and column_name(user_column)
     first, rows = steps.open_rows(path, ["obs_0", "action"], (), None)
     has_users = column in first.cells
@@ -32,9 +32,10 @@ def read_demonstrations(
     user_filter: UserFilter,
     seeks_users: bool = True,
 ) -> Log:
-    """A log of episodes serves too. Without the user column, the rows are no one's.
+    """Read the demonstrations of the users who pass the filter. A log of episodes works too.
 
-    With `seeks_users`, a file that seems to have ids in another column is refused.
+    Without the user column, the rows belong to no one, which `needs_users` refuses. With
+    `seeks_users`, a file that seems to have ids in another column is refused.
     """
     user_column, key = user_column and column_name(user_column), "mentor.user_column"
     optional = [] if user_column is None else [user_column]

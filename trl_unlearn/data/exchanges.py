@@ -1,4 +1,4 @@
-"""Prompts and responses, in the forms that people store them, as exchanges."""
+"""Parses the common formats of prompts and responses into `Exchange`s."""
 
 import json
 import os
@@ -16,7 +16,7 @@ MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']
 
 
 def parse_content(value: Any) -> Content:
-    """A string, or a list of chat messages, which a CSV cell holds as JSON."""
+    """Parse a string or a list of chat messages, which a CSV cell may hold as JSON."""
     if isinstance(value, str) and MESSAGES_AS_TEXT.match(value):
         try:
             value = json.loads(value)
@@ -40,12 +40,12 @@ def _message(number: int, message: Any) -> tuple[str, str]:
 
 
 def _encodable(text: str) -> str:
-    text.encode()  # JSON can hold half of an emoji, which no tokenizer takes.
+    text.encode()  # Raises on a lone surrogate, which JSON allows and tokenizers do not.
     return str(text)
 
 
 def make_exchange(prompt: Content | None, response: Content) -> Exchange:
-    """A response that is a whole conversation has its last turn split off as the reply."""
+    """Join a prompt and a response. If that is a whole conversation, the reply is its last turn."""
     prompt = prompt or ""
     if isinstance(prompt, str) and isinstance(response, str):
         turns = list(TRANSCRIPT_TURN.finditer(response))
@@ -72,7 +72,7 @@ def _as_messages(role: str, content: Content) -> Messages:
 
 
 def make_pair(prompt: Content | None, first: Content, second: Content) -> tuple[Exchange, Exchange]:
-    """Whole words that two bare texts begin with are their prompt, and so the first to be cut."""
+    """Build a vote's two exchanges. Without a prompt, the texts' common first words become it."""
     one, other = make_exchange(prompt, first), make_exchange(prompt, second)
     if one.prompt == other.prompt == "" and isinstance(first, str) and isinstance(second, str):
         shared = os.path.commonprefix([first, second])  # noqa: RUF071 (they are not paths)
@@ -82,6 +82,7 @@ def make_pair(prompt: Content | None, first: Content, second: Content) -> tuple[
 
 
 def as_exchanges(responses: Any, prompts: Any) -> list[Exchange]:
+    """Convert responses given in Python, with one prompt for all or one each, to exchanges."""
     if isinstance(responses, Mapping) or not isinstance(responses, Iterable):
         raise UserError(f"responses should be a list of texts, not {type(responses).__name__}")
     responses = [responses] if isinstance(responses, str) else list(responses)
@@ -94,13 +95,10 @@ def as_exchanges(responses: Any, prompts: Any) -> list[Exchange]:
     exchanges = []
     for number, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
         try:
-            exchanges.append(
-                response
-                if isinstance(response, Exchange)
-                else make_exchange(
-                    None if prompt is None else parse_content(prompt), parse_content(response)
-                )
-            )
+            if not isinstance(response, Exchange):
+                parsed = None if prompt is None else parse_content(prompt)
+                response = make_exchange(parsed, parse_content(response))
+            exchanges.append(response)
         except ValueError as error:
             raise UserError(f"response {number} (from 0), or its prompt: {error}") from error
     return exchanges

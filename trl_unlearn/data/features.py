@@ -31,12 +31,12 @@ UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
 @dataclass(frozen=True)
 class ColumnLayout:
-    """Without a `target`, the rows are to be predicted.
+    """Says how to read a table's columns. `target` is None for rows that are to be predicted.
 
-    `kinds` says whether each column, the target too, is text. Without it, that is found out, and
-    every column that is not to `ignore` is read. `is_checked` says that a misread number would be
-    noticed, so that 1,125 may be taken for a fraction. With `seeks_users`, a file that seems to
-    have ids in another column than the user column is refused.
+    `kinds` maps each column to read, the target included, to whether it is text. Without it, every
+    column not in `ignore` is read, and its kind is inferred. `is_checked` lets an ambiguous 1,125
+    be a fraction, because the caller would notice a misread number. With `seeks_users`, a file that
+    seems to have ids outside the user column is refused.
     """
 
     target: str | None
@@ -60,7 +60,7 @@ def read_features(path: Path, layout: ColumnLayout) -> Table:
         rows = read_table(
             path, lambda names: len(known & set(names)) >= least, ", ".join(layout.kinds or ())
         )
-    rows = _filled(rows, is_counted=layout.target is None)
+    rows = _without_empty_rows(rows, warn=layout.target is None)
     if layout.seeks_users:
         rows = with_no_hidden_ids(
             path, rows, layout.user_column, "data.user_column", [layout.target]
@@ -69,7 +69,7 @@ def read_features(path: Path, layout: ColumnLayout) -> Table:
 
 
 def features_from(given: Any, layout: ColumnLayout) -> Table:
-    """`[n, d]` in the columns' order, or a data frame, a mapping or records that name them."""
+    """Build a table from an `[n, d]` array in column order, a data frame, a dict or records."""
     given = given.detach().cpu().numpy() if hasattr(given, "detach") else given
     if hasattr(given, "columns") and all(isinstance(name, str) for name in given.columns):
         given = {name: given[name] for name in given.columns}
@@ -103,7 +103,7 @@ def features_from(given: Any, layout: ColumnLayout) -> Table:
 
 
 def _npz_rows(path: Path) -> Iterator[Row]:
-    """An array `[n]` is a column, and `x` of `[n, d]` is `x_0`, `x_1` and so on."""
+    """Yield an NPZ file's rows. An `[n, d]` array `x` gives the columns `x_0`, `x_1` and so on."""
     arrays = read_arrays(path)
     if len({each.shape[:1] for each in arrays.values()}) != 1 or any(
         not 1 <= each.ndim <= 2 for each in arrays.values()
@@ -129,15 +129,15 @@ def _npz_rows(path: Path) -> Iterator[Row]:
         yield Row(f"{path}, row {number} (from 0)", dict(zip(names, decoded, strict=True)))
 
 
-def _filled(rows: Iterable[Row], is_counted: bool) -> Iterator[Row]:
+def _without_empty_rows(rows: Iterable[Row], warn: bool) -> Iterator[Row]:
     gap = None
     for row in rows:
         if row.is_empty:
             gap = gap or row.where
             continue
-        if gap and is_counted:
+        if gap and warn:
             logger.warning("%s: empty rows get no line in the result", gap)
-            is_counted = False
+            warn = False
         yield row
 
 
@@ -145,35 +145,32 @@ def _gather(
     source: str, rows: Iterable[Row], layout: ColumnLayout, may_be_empty: bool = False
 ) -> Table:
     cells: dict[str, Cells] = {}
-    met: set[str] = set()
+    seen: set[str] = set()
     before: Collection[str] = ()
     users, count, separator = [], 0, ""
     for row in rows:
         if row.cells.keys() != before:
-            cells |= _new_columns(row, met, layout, count)
+            cells |= _new_columns(row, seen, layout, count)
             before = row.cells.keys()
             present = [(name, cells[name]) for name in before if name in cells]
             for _, column in present:
                 column.pad(count)
         for name, column in present:
             column.add(row.cells[name], row.where)
-        if layout.user_column in met:
+        if layout.user_column in seen:
             users.append(row.read(layout.user_column, parse_user))
         count, separator = count + 1, row.separator
-    if (
-        count
-        and layout.target
-        and TOTALS & {str(cell).strip().casefold() for cell in row.cells.values()}
-    ):
+    last_cells = row.cells.values() if count and layout.target else ()
+    if TOTALS & {str(cell).strip().casefold() for cell in last_cells}:
         logger.warning("%s looks like a row of totals, and is read like any other", row.where)
     if not count and not may_be_empty:
         raise UserError(f"{source} has no rows")
     if not count:
         cells = {name: Cells(name) for name in layout.kinds or ()}
-        met = set(cells)
+        seen = set(cells)
     needed = [layout.target, *(layout.kinds or (*layout.ignore, *layout.categories))]
-    if absent := next((name for name in needed if name is not None and name not in met), None):
-        raise UserError(f"{source} has no column {absent!r}{suggestion(absent, met)}")
+    if absent := next((name for name in needed if name is not None and name not in seen), None):
+        raise UserError(f"{source} has no column {absent!r}{suggestion(absent, seen)}")
     check_ids(source, set(users))
 
     require_cells(source, count * len(cells))
@@ -191,11 +188,11 @@ def _gather(
 
 
 def _new_columns(
-    row: Row, met: set[str], layout: ColumnLayout, rows_before: int
+    row: Row, seen: set[str], layout: ColumnLayout, rows_before: int
 ) -> dict[str, Cells]:
-    new = [name for name in row.cells if name not in met]
-    met.update(new)
-    require_width(row.where, len(met), MAX_COLUMNS)
+    new = [name for name in row.cells if name not in seen]
+    seen.update(new)
+    require_width(row.where, len(seen), MAX_COLUMNS)
     if rows_before and layout.user_column in new:
         raise UserError(f"{row.where}, column {layout.user_column!r}: the first row lacks it")
     found = {}

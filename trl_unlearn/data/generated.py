@@ -1,4 +1,4 @@
-"""Made-up tables, and preferences drawn from the Bradley-Terry model of a known reward."""
+"""Synthetic data: toy tables, and Bradley-Terry preferences under a known reward."""
 
 import itertools
 
@@ -25,7 +25,7 @@ TASKS = {
     "test": ["paint a fence", "sharpen a knife"],
 }
 # Each part of a reply, with what it adds to the true reward.
-OPENINGS = {"Happy to help.": 1.0, "Right.": 0.0, "What a silly question.": -1.5}
+GREETINGS = {"Happy to help.": 1.0, "Right.": 0.0, "What a silly question.": -1.5}
 MIDDLES = {
     "To {}, gather your tools first, then go one step at a time.": 1.5,
     "There are several ways to {}.": 0.0,
@@ -35,7 +35,7 @@ ENDINGS = {"Ask again if you get stuck.": 0.5, "That is all.": 0.0, "Do not both
 
 
 def points(shape: str, seed: int, split: str, rows: int) -> Table:
-    """In the plane: `blobs` or `moons` of the classes 0 and 1, or the height of a `wave`."""
+    """Sample 2-D points: two-class `blobs` or `moons`, or a `wave` for regression."""
     rng, target = generator(seed, shape, split), np.arange(rows) % 2.0
     if shape == "moons":
         angle, side = rng.uniform(0, np.pi, rows), 1 - 2 * target
@@ -58,21 +58,18 @@ def true_weights(seed: int, features: int, nonzero: int) -> Array:
 def feature_preferences(
     seed: int, split: str, pairs: int, users: int, weights: Array
 ) -> Preferences:
-    """The two responses differ by ±1 in every feature."""
+    """Sample votes on a linear reward, between responses that differ by ±1 in every feature."""
     rng = generator(seed, split)
     items = np.empty((2 * pairs, len(weights)), np.float32)
-    np.subtract(
-        rng.integers(2, size=(pairs, len(weights)), dtype=np.int8),
-        np.float32(0.5),
-        out=items[:pairs],
-    )
+    bits = rng.integers(2, size=(pairs, len(weights)), dtype=np.int8)
+    np.subtract(bits, np.float32(0.5), out=items[:pairs])
     np.negative(items[:pairs], out=items[pairs:])
     return vote(rng, items, items @ weights, np.arange(pairs), np.arange(pairs, 2 * pairs), users)
 
 
 def text_preferences(seed: int, split: str, pairs: int, users: int) -> Preferences:
-    rng, worth = generator(seed, split), OPENINGS | MIDDLES | ENDINGS
-    replies = list(itertools.product(OPENINGS, MIDDLES, ENDINGS))
+    rng, worth = generator(seed, split), GREETINGS | MIDDLES | ENDINGS
+    replies = list(itertools.product(GREETINGS, MIDDLES, ENDINGS))
     items = [
         Exchange(f"How do I {task}? ", " ".join(parts).format(task))
         for task in TASKS[split]
@@ -93,6 +90,7 @@ def vote(
     second: Array,
     users: int,
 ) -> Preferences:
+    """Sample a Bradley-Terry vote on each pair, and deal the votes to `users` in turn."""
     wins = rng.random(len(first)) < expit(rewards[first] - rewards[second])
     voters = [str(row % users) for row in range(len(first))]
     return Preferences(items, np.where(wins, first, second), np.where(wins, second, first), voters)

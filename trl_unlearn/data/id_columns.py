@@ -1,4 +1,4 @@
-"""Notices a file whose ids are in another column than the one that the config names."""
+"""Detects a file whose user ids are in another column than the configured one."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -38,7 +38,7 @@ THINGS = re.compile(
 
 
 def seems_to_hold_ids(column: str, cell: Any = None) -> bool:
-    """Judge a column by its name and a cell: `member` holds no ids if the cell is yes or no."""
+    """Guess from its name and a cell whether a column holds user ids. A yes/no column does not."""
     if isinstance(cell, bool) or str(cell).strip().casefold() in FLAGS:
         return False
     if NAMES_A_PERSON.fullmatch(re.sub(r"[\W_]", "", column)):
@@ -50,7 +50,7 @@ def seems_to_hold_ids(column: str, cell: Any = None) -> bool:
 def require_no_hidden_ids(
     source: object, cells: Mapping[str, Any], key: str, besides: Collection[str | None] = ()
 ) -> None:
-    """Refuse a file without the user column if one of these columns seems to stand for it."""
+    """Refuse a file that lacks the user column, if one of its columns seems to hold user ids."""
     found = [
         name
         for name, cell in cells.items()
@@ -71,23 +71,23 @@ def with_no_hidden_ids(
     key: str | None,
     besides: Collection[str | None] = (),
 ) -> Iterator[Row]:
-    """Pass rows on, checking each new column, since a later JSON row may have more than the first.
+    """Yield the rows, refusing unconfigured id columns, which a JSON file may add in any row.
 
-    `key` is the config key of the user column. Without one, or a user column, nothing is checked.
+    `key` is the user column's config key. Nothing is checked if it or `user_column` is None.
     """
-    met: set[str] = set()
+    seen: set[str] = set()
     for row in rows:
-        if key and user_column is not None and user_column not in met and row.cells.keys() - met:
-            met.update(row.cells)
-            if user_column not in (*met, USUAL_COLUMN):
+        if key and user_column is not None and user_column not in seen and row.cells.keys() - seen:
+            seen.update(row.cells)
+            if user_column not in (*seen, USUAL_COLUMN):
                 raise no_such_column(source, user_column, key, row.cells)
-            if user_column not in met:
+            if user_column not in seen:
                 require_no_hidden_ids(source, row.cells, key, besides)
         yield row
 
 
 def no_such_column(source: object, column: str | None, key: str, has: Iterable[str]) -> UserError:
-    """The error for a file that must have ids, and lacks their column."""
+    """Return the error for a file that must have user ids, and lacks their column."""
     lack = "is given no column" if column is None else f"has no column {column!r}"
     return UserError(
         f"{source} {lack} to say whose each row is: set {key} to one of {', '.join(has):.300}"

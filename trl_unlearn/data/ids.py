@@ -1,4 +1,4 @@
-"""Faults in a run's ids that would split one person, or join several."""
+"""Checks for user ids that would split one person in two, or merge several people."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ PADDED = re.compile(r"0+([1-9][0-9]*)")
 
 
 def check_ids(source: object, users: Collection[str]) -> None:
-    """Refuse ids that are surely one person's, and warn of those that may be."""
+    """Refuse two ids that are surely the same person's, and warn of two that may be."""
     require_one_spelling(source, users)
     for user in users:
         if (composed := unicodedata.normalize("NFC", user)) != user and composed in users:
@@ -49,7 +49,7 @@ def _two_alike(users: Collection[str]) -> list[str]:
 
 
 def require_none_alike(source: object, users: Collection[str]) -> None:
-    """Refuse ids that may be one person or two, since a wrong guess either way doubles a clip."""
+    """Refuse ids that may be one person or two: a wrong guess would double the DP sensitivity."""
     if alike := _two_alike(users):
         raise UserError(
             f"{source} has ids that differ only in spelling, such as {listed(alike)}, and privacy "
@@ -59,7 +59,7 @@ def require_none_alike(source: object, users: Collection[str]) -> None:
 
 
 def settle_ids(files: Mapping[str, Collection[str]]) -> None:
-    """Check the ids of a run's files, by name, against each other."""
+    """Check that the ids of a run's files, keyed by file name, are spelt consistently."""
     named = {name: set(users) for name, users in files.items() if users}
     if len(named) < 2:
         return
@@ -82,7 +82,7 @@ def check_exclusions(
     is_named: bool,
     user_column: str | None,
 ) -> None:
-    """Check those whom a new run keeps out against everyone `met` in its data."""
+    """Check that a new run's exclusions can apply to its data, whose users are `met`."""
     if not isinstance(user_filter, Exclusions):
         return
     if user_filter.excluded and not is_named and user_column is not None:
@@ -107,7 +107,7 @@ def check_exclusions(
 
 
 def require_ids_in_both_or_neither(train: object, test: object, named: tuple[bool, bool]) -> None:
-    """Refuse a training and a held-out file of which a deletion could reach only one."""
+    """Refuse a training and a held-out file if only one has ids: a deletion would miss rows."""
     if named[0] != named[1]:
         has, lacks = (train, test) if named[0] else (test, train)
         remedy = "leave out data.test_path and give it to `eval --data`"
@@ -120,7 +120,7 @@ def require_ids_in_both_or_neither(train: object, test: object, named: tuple[boo
 def require_none_passed_over(
     source: object, users: Collection[str], user_filter: UserFilter
 ) -> None:
-    """Refuse another spelling of someone who is excluded or forgotten, which would let them in."""
+    """Refuse another spelling of an excluded or forgotten id, which would pass the filter."""
     if not isinstance(user_filter, Exclusions) or not (
         user_filter.excluded or user_filter.forgotten.hashes
     ):

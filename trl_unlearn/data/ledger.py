@@ -1,4 +1,4 @@
-"""What a run without rows holds in their place, so that it can check a file of erased ones."""
+"""A ledger: the row hashes that a run keeps instead of its rows, to verify erased ones against."""
 
 from collections.abc import Collection, Iterable
 
@@ -9,7 +9,7 @@ from trl_unlearn.core.table import Table, digests
 
 
 def ledger_of(table: Table) -> Table:
-    """A hash of each row and of its owner's id, and whether it has a target."""
+    """Reduce a table to a hash of each row and of its user's id, and whether it has a target."""
     target = np.where(table.has_target, 0, np.nan)
     users = _entries(table.users) if table.is_named else table.users
     return Table({}, np.arange(len(table))[:, None], target, users, table.prints, table.is_named)
@@ -20,7 +20,7 @@ def _hashed(users: Iterable[str]) -> list[str]:
 
 
 def _entries(users: Collection[str]) -> list[str]:
-    """An id's hash, followed by that of its likeness where they differ."""
+    """Return each id's hash, followed by the hash of its normalised form where that differs."""
     pairs = zip(_hashed(users), _hashed(map(likeness, users)), strict=True)
     return [own if own == alike else own + alike for own, alike in pairs]
 
@@ -30,14 +30,14 @@ def is_hashed(stored: Table) -> bool:
 
 
 def as_listed(stored: Table, users: Iterable[str]) -> dict[str, str]:
-    """Map each way in which a table or a ledger may list these people to their id."""
+    """Map each form in which a table or a ledger may store these users to their id."""
     users = list(users)
     forms = (_hashed(users), _entries(users)) if is_hashed(stored) else (users,)
     return {entry: user for form in forms for entry, user in zip(form, users, strict=True)}
 
 
 def ids_like(ledger: Table, users: Collection[str]) -> list[str | None]:
-    """Return the id of each row that is theirs in any spelling, or None where it is unknown."""
+    """Return the id of each row under any spelling of `users`, or None if it is not guessable."""
     known = as_listed(ledger, {each for user in users for each in {user, *usual_spellings(user)}})
     alike = set(_hashed(map(likeness, users)))
     return [known.get(entry) for entry in ledger.users if entry in known or entry[-16:] in alike]

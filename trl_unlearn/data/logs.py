@@ -51,15 +51,14 @@ def read_log(
     actions: int | None = None,
     source_key: str | None = None,
 ) -> Log:
-    """Without the user column, each episode is a person, named by `episode` or counted from 0.
+    """Read the transitions of the users who pass the filter.
 
-    A source's episodes are then no one's, since those numbers would name the target's people.
-    A file that seems to have ids in another column is refused, unless `user_column` is None.
+    Without the user column, each episode counts as a user, named by `episode` or numbered from 0. A
+    transfer source's (`source_key`) belong to no one, since the numbers would clash with the
+    target's. Ids that seem to be in another column are refused, unless `user_column` is None.
     """
-    user_column, key = (
-        user_column and column_name(user_column),
-        f"{source_key or 'data'}.user_column",
-    )
+    user_column = user_column and column_name(user_column)
+    key = f"{source_key or 'data'}.user_column"
     optional = ("episode", "truncated", *([] if user_column is None else [user_column]))
     first, rows = open_rows(path, NEEDED, optional, codecs)
     if needs_users and user_column not in first.cells:
@@ -73,7 +72,7 @@ def read_log(
     has_users, has_episodes, has_truncated = (
         name in first.cells for name in (user_column, "episode", "truncated")
     )
-    is_no_ones = source_key is not None and not has_users
+    has_no_owner = source_key is not None and not has_users
 
     columns, numbers = [*seen, *reached, "action", "reward"], Numbers()
     values, marks, ended = array("f"), array("q"), 0
@@ -87,7 +86,7 @@ def read_log(
         user = row.read(str(user_column), parse_user) if has_users else episode or str(ended)
         ended += terminated or truncated
         if user not in places:
-            places[user] = len(users) if is_no_ones or user_filter(user) else None
+            places[user] = len(users) if has_no_owner or user_filter(user) else None
             users += [user] * (places[user] is not None)
         if (place := places[user]) is None:
             continue
@@ -99,7 +98,7 @@ def read_log(
     numbers.marks.require_no_doubt()
     if not users:
         raise UserError(f"{path} has no rows but those of excluded people")
-    if not is_no_ones:
+    if not has_no_owner:
         check_ids(path, places)
         require_none_passed_over(path, places, user_filter)
     if not has_users and user_column is not None:
@@ -107,7 +106,7 @@ def read_log(
         unread = [name for name in first.cells if name not in known]
         outcome = (
             "its rows are no one's, and cannot be excluded or forgotten"
-            if is_no_ones
+            if has_no_owner
             else "each episode is a person, whom `forget --by-row` takes by its number"
         )
         advice = f"; if one of {unread!r:.200} says who, set {key}" if unread else ""
@@ -130,13 +129,13 @@ def read_log(
         "truncated": cut.astype(bool),
         "user": owner.copy(),
     }
-    if is_no_ones:
+    if has_no_owner:
         users, steps["user"] = [], np.full_like(owner, NOBODY)
     return Log(users, steps | {"episode": unbroken(episode_of, steps)}, has_users)
 
 
 def unbroken(episode: Array, steps: dict[str, Array]) -> Array:
-    """Numbers the stretches that an n-step return may span. A missing row breaks one."""
+    """Number the contiguous segments that an n-step return may span. A missing row ends one."""
     breaks = (episode[1:] != episode[:-1]) | (steps["terminated"] | steps["truncated"])[:-1]
     breaks |= (steps["observation"][1:] != steps["next_observation"][:-1]).any(1)
     return np.concatenate([[0], breaks.cumsum()])

@@ -1,4 +1,4 @@
-"""The steps of a Minari data set, as the rows of a log."""
+"""Reads a Minari data set as the rows of a log."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ from trl_unlearn.data.tables import Row, column_name
 logger = logging.getLogger(__name__)
 
 PREFIX = "minari:"
-# Minari's own notes on an episode, and what would pass for a part of the observation.
+# Not read: Minari's episode statistics, and names that would clash with observation columns.
 NOT_COLUMNS = re.compile(r"id|total_steps|rewards_(sum|mean|std|max|min)|(next_)?obs_\d+")
 # Minari checks a file with assertions, and lets its libraries' errors through.
 DAMAGE = (AssertionError, AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError)
@@ -29,7 +29,7 @@ def is_minari(path: Path) -> bool:
 
 
 def minari_rows(path: Path, wanted: Codecs | None) -> Iterator[Row]:
-    """An episode's metadata, reset options and infos are further columns."""
+    """Yield a row for each step, with metadata, reset options and infos as extra columns."""
     try:
         storage = _open(path)
         codecs = _codecs(path, storage)
@@ -103,12 +103,12 @@ def _codecs(path: Path, storage: Any) -> Codecs:
         _ = codecs.actions.count  # Refuses continuous actions, which a table of steps cannot hold.
         return codecs
     except UserError as error:
-        # What follows is advice on wrapping an environment.
+        # Drop the message's second half, which is advice on wrapping an environment.
         raise UserError(f"{path}: {str(error).partition(';')[0]}") from error
 
 
 def _require_same_parts(path: Path, found: Codecs, wanted: Codecs) -> None:
-    """Rows of the right width, or actions in range, could still mean something else."""
+    """Refuse spaces that differ in structure from the environment's, even if their sizes match."""
     theirs, ours = (
         [(leaf.path, leaf.shape) for leaf in each.observations.leaves] for each in (found, wanted)
     )

@@ -1,4 +1,4 @@
-"""Numbers as people write them, and whether commas and points mark fractions or thousands."""
+"""Parses numbers as people write them, with a comma or a point for fractions or thousands."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ UNDERSCORED = re.compile(r"\s*[-+]?\d{1,3}(_\d{3})+(\.\d*)?\s*")
 
 
 def as_number(cell: Any) -> float | None:
-    """A comma is taken for a decimal mark: `DecimalMarks` says whether that is safe."""
+    """Parse a number, or return None. A comma is a decimal mark; `DecimalMarks` checks that."""
     if isinstance(cell, str) and "_" in cell and not UNDERSCORED.fullmatch(cell):
         return None  # Python would read the band 18_25 as 1825.
     try:
@@ -27,9 +27,9 @@ def as_number(cell: Any) -> float | None:
 
 
 class DecimalMarks:
-    """1,234 is a fraction only if another cell shows that commas are decimal marks.
+    """Collects evidence of a file's decimal mark, in order to refuse ambiguous numbers.
 
-    Beside decimal commas, the same goes for 1.234 and points.
+    1,234 is a fraction only if another cell has a decimal comma. If one has, 1.234 is ambiguous.
     """
 
     def __init__(self, separator: str = "") -> None:
@@ -38,11 +38,11 @@ class DecimalMarks:
         self._doubts: dict[str, str] = {}
 
     def unsettled(self, text: str) -> bool:
-        """Whether `note` could learn anything from these cells."""
+        """Return whether `text` has a mark that is not yet known to be a decimal mark."""
         return ("." in text and "." not in self._shown) or ("," in text and "," not in self._shown)
 
     def note(self, cell: object, where: str, column: str) -> None:
-        """For a cell that has been read as a number."""
+        """Record the evidence in a cell that was read as a number."""
         if not isinstance(cell, str):
             return
         if (mark := "," if "," in cell else ".") not in self._shown and mark in cell:
@@ -52,7 +52,7 @@ class DecimalMarks:
                 self._doubts[mark] = f"{where}, column {column!r}: {cell.strip()}"
 
     def require_no_doubt(self, others: Iterable["DecimalMarks"] = ()) -> None:
-        """`others` are those of more columns in the same file."""
+        """Refuse an ambiguous number. `others` hold the evidence of the file's other columns."""
         shown, doubts = set(self._shown), self._doubts
         for other in others:
             shown, doubts = shown | other._shown, other._doubts | doubts

@@ -16,7 +16,7 @@ MAX_COLUMNS = 500_000
 
 @contextmanager
 def opened(path: Path, mode: str = "rt", newline: str | None = None) -> Iterator[IO[Any]]:
-    """A fault in reading the file becomes a message."""
+    """Open a plain or gzipped file, and turn any error in reading it into a `UserError`."""
     opener: Any = gzip.open if _is_gzipped(path) else open
     encoding = "utf-8-sig" if mode == "rt" else None
     try:
@@ -36,7 +36,7 @@ def _is_gzipped(path: Path) -> bool:
 
 
 def size_of(path: Path, enough: int) -> int:
-    """Unpacked, and counted no further than `enough`. That is far quicker than reading rows."""
+    """Return a file's uncompressed size, counting no further than just past `enough`."""
     if not (_is_gzipped(path) and path.is_file()):
         return path.stat().st_size
     with gzip.open(path) as file:
@@ -51,7 +51,7 @@ def require_size(path: Path, size: int) -> None:
 
 
 def require_cells(path: object, cells: int) -> None:
-    """Equal or absent cells may take no room in a file, so each counts as in the tersest CSV."""
+    """Limit the cells to what a CSV of `MAX_BYTES` could hold: other formats can pack in more."""
     if cells > MAX_BYTES // 2:
         raise UserError(f"{path} holds more than the {MAX_BYTES // 2:,} cells supported")
 
@@ -62,16 +62,16 @@ def require_width(where: object, columns: int, most: int = MAX_COLUMNS) -> None:
 
 
 def next_line(file: IO[str]) -> str:
-    """Cut off just past the limit."""
+    """Read a line, cut off just past `MAX_LINE` characters."""
     return file.readline(MAX_LINE + 1)
 
 
 def lines_of(path: Path, file: IO[str], start: str = "") -> Iterator[str]:
-    """`start` is a line that has been read already."""
+    """Yield a file's lines within the size limits. `start` is a line that was read already."""
     size, line = 0, start or next_line(file)
     while line:
         if len(line) > MAX_LINE:
             raise UserError(f"{path} has a line of more than {MAX_LINE:,} characters")
-        require_size(path, size := size + len(line))  # A pipe's is not known beforehand.
+        require_size(path, size := size + len(line))  # A pipe's size is not known beforehand.
         yield line
         line = next_line(file)

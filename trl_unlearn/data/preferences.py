@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.people import UserFilter, parse_user
+from trl_unlearn.core.people import parse_user
 from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.data.arrays import array_names, as_features, is_npz, read_arrays
 from trl_unlearn.data.exchanges import Content, make_pair, parse_content
 from trl_unlearn.data.id_columns import no_such_column, require_no_hidden_ids, with_no_hidden_ids
-from trl_unlearn.data.ids import check_ids, require_none_passed_over
+from trl_unlearn.data.ids import check_ids
 from trl_unlearn.data.tables import Row, column_name, read_table
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,6 @@ class _Ids(NamedTuple):
     column: str | None
     is_needed: bool
     is_sought: bool
-    user_filter: UserFilter
 
 
 def read_preferences(
@@ -41,20 +40,18 @@ def read_preferences(
     user_column: str | None = "user_id",
     needs_users: bool = False,
     seeks_users: bool = False,
-    user_filter: UserFilter = lambda _user: True,
 ) -> Preferences:
-    """Read votes. Without the user column, each row is a person, named by its number from 0.
+    """Read votes. Without the user column, each row counts as a user, numbered from 0.
 
-    With `seeks_users`, a file that seems to have ids in another column is refused.
+    `needs_users` refuses such a file. `seeks_users` refuses it if another column seems to hold ids.
     """
     require_kind(path, texts)
-    ids = _Ids(user_column and column_name(user_column), needs_users, seeks_users, user_filter)
+    ids = _Ids(user_column and column_name(user_column), needs_users, seeks_users)
     preferences = _read_texts(path, ids) if texts else _read_features(path, ids)
     if not len(preferences):
         raise UserError(f"{path} has no pair with a winner and two different responses")
     if preferences.is_named:
         check_ids(path, set(preferences.owners))
-    require_none_passed_over(path, set(preferences.owners), user_filter)
     return preferences
 
 
@@ -89,7 +86,7 @@ def _has_a_pair(columns: Collection[str]) -> bool:
 
 
 def _ranked_winner(row: Row) -> str | None:
-    """A `winner` may be left over from the sides that `chosen` was made from."""
+    """Return "a" for a chosen/rejected row, or None if a leftover `winner` column says tie."""
     winner = WINNERS.get(column_name(row.cells.get("winner")), "a")
     if winner == "b" and not set(SIDES) <= set(row.cells):
         raise UserError(f"{row.where}, column 'winner': b contradicts `chosen`; drop one of them")
@@ -97,7 +94,7 @@ def _ranked_winner(row: Row) -> str | None:
 
 
 def _read_vote(row: Row) -> tuple[Exchange, Exchange] | None:
-    """The chosen exchange and the rejected one, or None for a tie."""
+    """Return the chosen exchange and the rejected one, or None for a tie."""
     has_sides = "winner" in row.cells and not set(RANKED) & set(row.cells)
     first, second = (row.read(name, parse_content) for name in (SIDES if has_sides else RANKED))
     winner = row.read("winner", _parse_winner) if has_sides else _ranked_winner(row)
@@ -126,8 +123,6 @@ def _read_texts(path: Path, ids: _Ids) -> Preferences:
                 require_no_hidden_ids(path, {"id": label}, key)
             labels.add(label)
         user = row.read(str(ids.column), parse_user) if has_users else str(number)
-        if not ids.user_filter(user):
-            continue
         if (vote := _read_vote(row)) is None:
             noted["ties"].append(user)
         elif vote[0] == vote[1]:
@@ -164,9 +159,9 @@ def _read_features(path: Path, ids: _Ids) -> Preferences:
         Row(f"{path}, row {number} (from 0)", {column: each}).read(column, parse_user)
         for number, each in enumerate(cells.tolist())
     ]
-    stays, differs = np.array(list(map(ids.user_filter, users)), bool), (first != second).any(1)
-    kept, equal = (np.flatnonzero(stays & each) for each in (differs, ~differs))
-    # Each pair's rows stand together, which is how a deletion leaves them.
+    differs = (first != second).any(1)
+    kept, equal = np.flatnonzero(differs), np.flatnonzero(~differs)
+    # Interleave chosen and rejected, which is the order that `Preferences.only` gives.
     items = np.empty((2 * len(kept), first.shape[1]), first.dtype)
     items[0::2], items[1::2] = first[kept], second[kept]
     chosen, noted = 2 * np.arange(len(kept)), {"equal_pairs": [users[row] for row in equal]}

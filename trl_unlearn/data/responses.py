@@ -1,4 +1,4 @@
-"""Reads a file of responses to be scored: every row, in its order."""
+"""Reads a file of responses to be scored, keeping every row in order."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -27,7 +27,7 @@ def _first_found(choices: tuple[tuple[str, ...], ...], names: Collection[str]) -
 
 
 def read_responses(path: Path, *, texts: bool) -> dict[str, list[Exchange]] | dict[str, Array]:
-    """One column of responses, or the two of a pair."""
+    """Return the file's one column of responses, or the two columns of its pairs, by name."""
     require_kind(path, texts)
     return _read_texts(path) if texts else _read_features(path)
 
@@ -40,11 +40,8 @@ def _read_texts(path: Path) -> dict[str, list[Exchange]]:
             warn_of_unread_prompts(path, row)
             columns = {name: [] for name in _first_found(TEXT_COLUMNS, row.cells)}
         prompt, contents = read_prompt(row), [row.read(name, parse_content) for name in columns]
-        exchanges = (
-            make_pair(prompt, *contents)
-            if len(contents) == 2
-            else [make_exchange(prompt, *contents)]
-        )
+        is_pair = len(contents) == 2
+        exchanges = make_pair(prompt, *contents) if is_pair else [make_exchange(prompt, *contents)]
         for column, exchange in zip(columns.values(), exchanges, strict=True):
             column.append(exchange)
     return columns

@@ -1,4 +1,4 @@
-"""The columns that every table of steps has: numbered observations, and an action."""
+"""Reads the columns that logs and demonstrations share: `obs_0`, `obs_1`, ... and `action`."""
 
 import itertools
 import re
@@ -18,6 +18,8 @@ from trl_unlearn.data.tables import Row, read_table
 
 
 class Numbers:
+    """Parses rows of numeric cells, and keeps track of the file's decimal mark."""
+
     def __init__(self) -> None:
         self.marks = DecimalMarks()
 
@@ -53,7 +55,7 @@ def numbered(path: Path, row: Row, prefix: str) -> list[str]:
 def open_rows(
     path: Path, needed: Collection[str], optional: Collection[str], codecs: Codecs | None
 ) -> tuple[Row, Iterator[Row]]:
-    """The first row, and all of them. A Minari data set's spaces are compared with `codecs`."""
+    """Return the first row, and an iterator over all. Minari spaces must match `codecs`."""
     table = (
         minari_rows(path, codecs)
         if is_minari(path)
@@ -69,7 +71,7 @@ def open_rows(
 
 
 def _without(columns: set[str], rows: Iterator[Row]) -> Iterator[Row]:
-    """The first row decides what is read, and a later JSON row may have more."""
+    """Yield the rows, refusing any of `columns`: the first row lacks them, so they are not read."""
     for row in rows:
         if late := row.cells.keys() & columns:
             raise UserError(f"{row.where}, column {min(late)!r}: the first row lacks it")
@@ -77,7 +79,7 @@ def _without(columns: set[str], rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def encode(path: Path, values: Array, codec: ObservationCodec, prefix: str) -> Array:
-    """A row holds the observation's parts in order, each flattened."""
+    """Check rows of flattened observations against the space, and cast them to the codec's type."""
     if values.shape[1] != codec.size:
         raise UserError(
             f"{path} has {values.shape[1]} {prefix} columns, and an observation has {codec.size}"

@@ -1,4 +1,4 @@
-"""A run's own copy of its data, so that it needs no file outside its folder."""
+"""Saves and loads a run's own copy of its data, so that it needs no file outside its folder."""
 
 import json
 from dataclasses import replace
@@ -99,7 +99,7 @@ def _column(state: State) -> Array:
 
 
 def _as_bytes(value: object) -> torch.Tensor:
-    """JSON in a tensor, since a safetensors header is limited to 100 MB."""
+    """Encode a value as JSON in a tensor, since a safetensors header is limited to 100 MB."""
     text = json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass")
     return torch.from_numpy(np.frombuffer(text, np.uint8).copy())
 

@@ -1,4 +1,4 @@
-"""The rows of a CSV, TSV, JSON Lines, JSON or Parquet file, each knowing where it stood."""
+"""Streams the rows of a CSV, TSV, JSON Lines, JSON or Parquet file."""
 
 import csv
 import functools
@@ -36,12 +36,14 @@ HeaderTest = Callable[[Collection[str]], bool]
 
 
 def column_name(name: object) -> str:
-    """`Response A`, `response-a` and `response_a` are one column."""
+    """Normalise a column's name, so that `Response A`, `response-a` and `response_a` match."""
     return GAPS.sub("_", str(name).strip().casefold())
 
 
 @dataclass(frozen=True)
 class Row:
+    """A row's cells by column name. `where` gives its file and line, for error messages."""
+
     where: str
     cells: dict[str, Any]
     separator: str = ""
@@ -54,7 +56,7 @@ class Row:
         )
 
     def read(self, column: str, parse: Callable[[Any], Value]) -> Value:
-        """`parse` raises ValueError with what is wrong with the cell."""
+        """Parse a cell. A ValueError from `parse` becomes a `UserError` that names the cell."""
         try:
             if self.cells.get(column) is None:
                 raise ValueError("it has no value")
@@ -64,7 +66,7 @@ class Row:
 
 
 def read_table(path: Path, has_columns: HeaderTest, wanted: str) -> Iterator[Row]:
-    """Blank lines are passed over. `wanted` says in words what `has_columns` looks for."""
+    """Yield a file's rows, skipping blank lines. `wanted` describes what `has_columns` accepts."""
     try:
         rows = _rows(path, has_columns)
         first = next(rows, None)
@@ -82,7 +84,7 @@ def read_table(path: Path, has_columns: HeaderTest, wanted: str) -> Iterator[Row
 
 
 class _NoHeaderError(Exception):
-    """Holds the names that stood where the header should, and any advice."""
+    """No header was found. The arguments are the names in its place, and any advice."""
 
 
 def _kind(path: Path) -> str:
@@ -150,7 +152,7 @@ def _parquet_rows(path: Path, file: IO[bytes]) -> Iterator[Row]:
 
 
 def _json_rows(path: Path, file: IO[str]) -> Iterator[Row]:
-    """Either ending may hold either form: `datasets` writes JSON Lines to a .json file."""
+    """Yield the rows of JSON Lines or a JSON list. `datasets` writes lines to a .json file."""
     start = 1
     while (first := next_line(file)).isspace() and len(first) <= MAX_LINE:
         start += 1
@@ -186,7 +188,7 @@ def _parse_json(path: Path, first_line: int, text: str) -> Any:
 def _find_header(
     path: Path, top: list[str], separators: str, has_columns: HeaderTest
 ) -> tuple[int, str]:
-    """The header's line, from 0, and the separator that finds the most columns in it."""
+    """Return the header's line, from 0, and the separator that finds the most columns in it."""
 
     @functools.lru_cache(len(separators))
     def names(line: str, separator: str) -> list[str]:
@@ -237,7 +239,7 @@ def _separated_rows(
         columns = _named(where, header := next(reader))
         where = f"{path}, line {skipped + reader.line_num + 1}"
         for cells in reader:
-            # Files that were joined may have a byte-order mark before it.
+            # Concatenated files repeat the header, perhaps after a byte-order mark.
             if cells[1:] == header[1:] and cells and cells[0].strip('\ufeff"') == header[0]:
                 raise UserError(f"{where}: the header comes again")
             if separator == "\t":
@@ -254,7 +256,7 @@ def _separated_rows(
 
 
 def _require_no_swallowed_rows(where: str, columns: list[str], cells: list[str]) -> None:
-    """Many TSV files are not quoted, and a text that starts with a quotation mark then runs on."""
+    """Refuse a TSV cell that holds later rows, as when unquoted text starts with a quote mark."""
     for column, cell in zip(columns, cells, strict=False):
         if "\n" in cell and cell.count("\t") >= max(1, len(columns) - 1):
             raise UserError(

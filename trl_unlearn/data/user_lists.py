@@ -1,4 +1,4 @@
-"""Reads a file that names people."""
+"""Reads a file of user ids."""
 
 from pathlib import Path
 
@@ -11,10 +11,7 @@ COLUMN = "user_id"
 
 
 def read_user_list(path: Path, column: str | None = None) -> set[str]:
-    """Read a table with a user column, or a file with any other ending and an id on each line.
-
-    `column` is the run's own user column, which comes before `user_id`.
-    """
+    """Read the ids in a table's `column`, or else its `user_id`. Any other file has one a line."""
     names = list(dict.fromkeys([column_name(column or COLUMN), COLUMN]))
     if is_table(path):
         wanted = f"{' or '.join(names)} (a plain list, one id a line, goes in a .txt file)"

@@ -1,4 +1,4 @@
-"""What stands in for a state in the counts: the state itself, or a frozen encoder's soft code."""
+"""State representations for counting: one-hot states, or a frozen encoder's soft codes."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from trl_unlearn.core.spaces import ObservationCodec
 
 
 class StateCodes:
-    """A code is a state's number, in place of its one-hot vector."""
+    """One-hot codes for discrete states, each stored as the state's number."""
 
     def __init__(self, codec: ObservationCodec) -> None:
         if any(leaf.counts is None for leaf in codec.leaves):
@@ -24,24 +24,24 @@ class StateCodes:
         return self._codec.state_numbers(observations)
 
     def overlaps(self, codes: Array) -> Array:
-        """The inner product of each two codes of an episode."""
+        """Return the inner product of every two codes in each episode."""
         same: Array = codes[:, :, None] == codes[:, None, :]
         return same
 
     def add(self, counts: Array, slot: Array, left: Array, reached: Array, amounts: Array) -> None:
-        """`amounts` has a column each for going on, ending and reward."""
+        """Add steps to `counts`. The columns of `amounts` are continuing, ending and reward."""
         columns = (reached, np.array(-2), np.array(-1))
         for column, amount in zip(columns, amounts.T, strict=True):
             np.add.at(counts, (slot, left, column), amount)
 
     def read(self, table: Array, codes: Array) -> Array:
-        """From `[actions, codes]`, each code's actions."""
+        """Look up each code's action values in a table of `[actions, codes]`."""
         rows: Array = table.T[codes]
         return rows
 
 
 class SoftCodes:
-    """A code is the softmax of `logits`, so its norm is at most 1 whatever the encoder."""
+    """Codes that are the softmax of `logits`, so their norm is at most 1 whatever the encoder."""
 
     def __init__(self, logits: Callable[[Array], Array], count: int) -> None:
         self.logits, self.count = logits, count
@@ -71,7 +71,7 @@ Codes = StateCodes | SoftCodes
 
 
 class TablePolicy:
-    """Greedy on `q[step, action, code]`. Past the horizon it acts as at the first step."""
+    """A greedy policy on `q[step, action, code]`. Past the horizon it acts as at step 0."""
 
     def __init__(self, codes: Codes, q: Array) -> None:
         self.codes, self.q = codes, q

@@ -1,4 +1,4 @@
-"""An episode's counts: for each action, the sum of code(s) ⊗ (code(s'), ended, reward)."""
+"""Turns episodes into counts: for each action, the sum of code(s) ⊗ (code(s'), ended, reward)."""
 
 import math
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ NUMBERS_PER_PASS = 2**20
 
 
 def largest_norm(horizon: int, by_step: bool) -> float:
-    """A step adds at most 1 to a count and 1 to a reward. Pooled, all may add to the same ones."""
+    """Bound the L2 norm of an episode's counts. A step adds at most 1 to a count and a reward."""
     return math.sqrt(2 * horizon) if by_step else math.sqrt(2) * horizon
 
 
 @dataclass(frozen=True)
 class TransitionCounter:
-    """No episode's counts have a norm above `norm`: a larger one is scaled down."""
+    """Sums the counts of episodes, each clipped to an L2 norm of at most `norm`."""
 
     codes: Codes
     actions: int
@@ -38,9 +38,8 @@ class TransitionCounter:
         width = self.codes.count if isinstance(self.codes, SoftCodes) else 1
         per_pass = max(1, NUMBERS_PER_PASS // (self.horizon * max(self.horizon, width)))
         for first in range(0, len(episodes.lengths), per_pass):
-            self._add(
-                counts.reshape(-1, *self.shape[2:]), episodes.between(first, first + per_pass)
-            )
+            chunk = episodes.between(first, first + per_pass)
+            self._add(counts.reshape(-1, *self.shape[2:]), chunk)
         return counts
 
     def _add(self, counts: Array, episodes: Episodes) -> None:
@@ -59,7 +58,7 @@ class TransitionCounter:
 
 
 def _norms(overlaps: Array, slots: Array, amounts: Array) -> Array:
-    """From the inner products of each two steps, so that no episode's table is ever built."""
+    """Compute each episode's norm from its steps' inner products, without building its table."""
     sources = overlaps[:, :-1, :-1] * (slots[:, :, None] == slots[:, None, :])
     going, rest = amounts[..., :1], amounts[..., 1:]
     outcomes = overlaps[:, 1:, 1:] * going * going.swapaxes(1, 2) + rest @ rest.swapaxes(1, 2)

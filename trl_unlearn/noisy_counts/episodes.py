@@ -1,4 +1,4 @@
-"""Whole episodes in fixed places, and the playing of many at once."""
+"""Fixed-size storage for whole episodes, and a player that runs many at once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from trl_unlearn.core.spaces import Codecs, ObservationCodec
 
 
 class Episodes(NamedTuple):
-    """`[episodes, horizon]`, with one more observation. An empty place is all zeros."""
+    """Arrays of `[episodes, horizon]`, with one more observation. An empty slot is all zeros."""
 
     observations: Array
     actions: Array
@@ -32,7 +32,7 @@ class Episodes(NamedTuple):
         )
 
     def between(self, first: int, stop: int) -> "Episodes":
-        """A view."""
+        """Return a view of the episodes from `first` up to `stop`."""
         return Episodes(*(column[first:stop] for column in self))
 
     def erase(self, places: Sequence[int] | slice) -> None:
@@ -41,7 +41,7 @@ class Episodes(NamedTuple):
 
 
 class Player:
-    """Steps a copy of the environment for each visit, so that one call chooses every action."""
+    """Plays episodes in lockstep, one environment each, so that one call chooses every action."""
 
     def __init__(self, make_env: Callable[[], gym.Env[Any, Any]], codecs: Codecs) -> None:
         self._make_env, self._codecs = make_env, codecs
@@ -54,40 +54,31 @@ class Player:
         choose: Callable[[int, Array, Array], Array],
         into: Episodes,
     ) -> None:
-        """`choose` gets the step, the places still playing, and their observations."""
+        """Fill `into`. `choose` gets the step, and the live episodes' indices and observations."""
         self._envs += [self._make_env() for _ in range(len(visits) - len(self._envs))]
-        try:
-            self._play(visits, choose, into)
-        except UserError as error:
-            raise RunError(str(error)) from error
-        if not np.isfinite(into.rewards).all():
-            raise RunError("the reward is not finite")
-
-    def _play(
-        self,
-        visits: Sequence[Visit | None],
-        choose: Callable[[int, Array, Array], Array],
-        into: Episodes,
-    ) -> None:
         envs, decoded, encode = self._envs, self._actions, self._codecs.observations.encode_all
         present = {place: visit for place, visit in enumerate(visits) if visit}
         if not present:
             return
         live = np.array(list(present))
-        into.observations[live, 0] = encode(
-            [
-                envs[at].reset(seed=each.reset_seed, options=each.options)[0]
-                for at, each in present.items()
+        try:
+            starts = [
+                envs[at].reset(seed=visit.reset_seed, options=visit.options)[0]
+                for at, visit in present.items()
             ]
-        )
-        for step in range(into.actions.shape[1]):
-            actions = choose(step, live, into.observations[live, step])
-            moves = zip(live.tolist(), actions.tolist(), strict=True)
-            outcomes = [envs[place].step(decoded[action]) for place, action in moves]
-            reached, rewards, terminated, truncated, _ = zip(*outcomes, strict=True)
-            into.observations[live, step + 1] = encode(reached)
-            into.actions[live, step], into.rewards[live, step] = actions, np.ravel(rewards)
-            into.lengths[live], into.terminated[live] = step + 1, np.ravel(terminated)
-            live = live[~np.logical_or(terminated, truncated).ravel()]
-            if not len(live):
-                return
+            into.observations[live, 0] = encode(starts)
+            for step in range(into.actions.shape[1]):
+                actions = choose(step, live, into.observations[live, step])
+                moves = zip(live.tolist(), actions.tolist(), strict=True)
+                outcomes = [envs[place].step(decoded[action]) for place, action in moves]
+                reached, rewards, terminated, truncated, _ = zip(*outcomes, strict=True)
+                into.observations[live, step + 1] = encode(reached)
+                into.actions[live, step], into.rewards[live, step] = actions, np.ravel(rewards)
+                into.lengths[live], into.terminated[live] = step + 1, np.ravel(terminated)
+                live = live[~np.logical_or(terminated, truncated).ravel()]
+                if not len(live):
+                    break
+        except UserError as error:
+            raise RunError(str(error)) from error
+        if not np.isfinite(into.rewards).all():
+            raise RunError("the reward is not finite")

@@ -1,6 +1,6 @@
-"""The job of a noisy learner. Its curves are read off the stored episodes and releases.
+"""The training job of noisy UCB-VI. Its metrics are computed from the stored episodes and sums.
 
-Episodes that are already there are not played, so after a deletion a pass from step 0 writes the
+Stored episodes are not played again, so after a deletion a pass from step 0 cheaply writes the
 curves of a run without that person.
 """
 
@@ -19,7 +19,7 @@ from trl_unlearn.noisy_counts.ucb import NoisyUcb
 
 
 class Member(NamedTuple):
-    """`encoder` has live views of the encoder's weights, if there is one."""
+    """One seed's learner and evaluator. `encoder` has its encoder's live weights, if it has one."""
 
     learner: NoisyUcb
     encoder: State
@@ -27,7 +27,7 @@ class Member(NamedTuple):
 
 
 class NoisyJob:
-    """`optimal` is the best expected return, if the task's model is known."""
+    """Trains a `NoisyUcb` for each seed. `optimal` is the best expected return, if it is known."""
 
     def __init__(
         self,
@@ -57,18 +57,18 @@ class NoisyJob:
         self.step = limit if played >= wanted else played * self._horizon
 
     def take_metrics(self) -> list[Metrics]:
-        metrics = [self._readings(member.learner) for member in self.members]
+        metrics = [self._metrics(member.learner) for member in self.members]
         self._logged = self._episodes
         return metrics
 
-    def _readings(self, learner: NoisyUcb) -> Metrics:
+    def _metrics(self, learner: NoisyUcb) -> Metrics:
         scalars, recent = {}, learner.episodes.between(self._logged, self._episodes)
-        if came := np.count_nonzero(recent.lengths):
-            scalars["train/return"] = float(recent.rewards.sum(dtype=float) / came)
-            scalars["train/episode_length"] = float(recent.lengths.sum() / came)
+        if count := np.count_nonzero(recent.lengths):
+            scalars["train/return"] = float(recent.rewards.sum(dtype=float) / count)
+            scalars["train/episode_length"] = float(recent.lengths.sum() / count)
         places = np.flatnonzero(learner.episodes.lengths[: self._episodes])
         if self._optimal is not None and len(places):
-            gaps = self._optimal - np.array(learner.values)[places // learner.tuning.leaf]
+            gaps = self._optimal - np.array(learner.values)[places // learner.settings.leaf]
             scalars["train/regret"] = float(gaps.sum())
             if self._optimal > 0:
                 scalars["train/regret_share"] = float(gaps.mean() / self._optimal)

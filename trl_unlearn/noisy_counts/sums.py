@@ -1,4 +1,4 @@
-"""Noisy sums over time, and the deletion that keeps them distributed as a fresh run's."""
+"""Noisy running sums, and a deletion that leaves them distributed as a fresh run's."""
 
 from collections.abc import Callable, Mapping
 
@@ -9,9 +9,9 @@ from trl_unlearn.ops import coupling
 
 
 class NoisySums:
-    """`count_leaf` gives a leaf's clean sum from the episodes as they now are.
+    """Releases sums of leaves with Gaussian noise. `count_leaf` computes a leaf's exact sum.
 
-    Only `nodes` is ever stored. The noise, or its seed, would give back a deleted episode.
+    Only `nodes` is ever stored: the noise, or its seed, would reveal a deleted episode.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class NoisySums:
         self.nodes.append(clean + self._noise.normal(0, self._sigma, clean.shape))
 
     def prefix(self, leaves: int) -> tuple[Array, float]:
-        """The noisy sum of the first leaves, and the deviation of its noise."""
+        """Return the noisy sum of the first `leaves` leaves, and its noise's standard deviation."""
         node, chain = leaves, []
         while node and node not in self._last_prefix:
             chain.append(self.nodes[node - 1])
@@ -54,10 +54,10 @@ class NoisySums:
     def delete(
         self, leaves: set[int], erase: Callable[[], None], coins: np.random.Generator
     ) -> int | None:
-        """`erase` takes episodes out of these leaves.
+        """Call `erase`, which removes episodes from `leaves`, and keep each node that still fits.
 
-        Returns the node that could not be kept, if any. It is then the last: all that came after it
-        was computed from its old value.
+        Return the first node that is rejected, if any. It is reflected and becomes the last, since
+        every later one depended on its old value.
         """
         released = {leaf for leaf in leaves if leaf <= len(self.nodes)}
         before = {leaf: self._leaf(leaf) for leaf in released}

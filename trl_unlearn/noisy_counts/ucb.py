@@ -24,6 +24,8 @@ EPISODES_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class UcbSettings:
+    """UCB-VI's settings. `leaf` is the episodes per release, and `sigma` each release's noise."""
+
     leaf: int
     is_tree: bool
     sigma: float
@@ -34,59 +36,69 @@ class UcbSettings:
 
 
 class NoisyUcb:
-    """`visits` gives each place's visit, or None for an empty one, from the first place on.
+    """A UCB-VI learner that replans after each release, and can delete an episode exactly.
 
-    `worth` gives the true value of a policy and a chance of random actions, where that is known.
+    `visits` yields each episode's visit from the first on, or None for an empty slot. `true_value`,
+    if known, gives the expected return of a table of actions at an exploration rate.
     """
 
     def __init__(
         self,
         seed: int,
-        tuning: UcbSettings,
+        settings: UcbSettings,
         counter: TransitionCounter,
         episodes: Episodes,
         player: Player,
         visits: Callable[[], Iterator[Visit | None]],
-        worth: Callable[[Array, float], float] | None,
+        true_value: Callable[[Array, float], float] | None,
     ) -> None:
-        self.episodes, self.played, self.tuning = episodes, 0, tuning
+        self.episodes, self.played, self.settings = episodes, 0, settings
         # The value of the policy that each leaf was played with.
         self.values: list[float] = []
-        self._seed, self._counter, self._player, self._worth = seed, counter, player, worth
+        self._seed, self._counter, self._player, self._true_value = (
+            seed,
+            counter,
+            player,
+            true_value,
+        )
         self._visits = visits
-        self._coming: Iterator[Visit | None] | None = None
-        self._acting: TablePolicy | None = None
+        self._pending_visits: Iterator[Visit | None] | None = None
+        self._policy: TablePolicy | None = None
         self.sums = NoisySums(
-            lambda leaf: counter(episodes.between((leaf - 1) * tuning.leaf, leaf * tuning.leaf)),
-            tuning.sigma,
-            tuning.is_tree,
+            lambda leaf: counter(
+                episodes.between((leaf - 1) * settings.leaf, leaf * settings.leaf)
+            ),
+            settings.sigma,
+            settings.is_tree,
             seeding.secret_generator(),
         )
 
     def policy(self, played: int, *, optimistic: bool) -> TablePolicy:
-        """From what had been released after that many episodes."""
-        tuning, counter = self.tuning, self._counter
-        counts, noise = self.sums.prefix(played // tuning.leaf)
-        known = planning.estimate(np.broadcast_to(counts, counter.shape), tuning.threshold * noise)
+        """Plan a policy from the sums that had been released after `played` episodes."""
+        settings, counter = self.settings, self._counter
+        counts, noise = self.sums.prefix(played // settings.leaf)
+        known = planning.estimate(
+            np.broadcast_to(counts, counter.shape), settings.threshold * noise
+        )
         bonus: Array | float = 0.0
         untried = min(0.0, known.rewards.min())
         if optimistic:
-            weights = tuning.sampling_bonus, tuning.noise_bonus * noise
+            weights = settings.sampling_bonus, settings.noise_bonus * noise
             bonus, untried = planning.exploration_bonus(known.visits, *weights), 1.0
         q = planning.value_iteration(known, bonus, untried, counter.horizon)
         return TablePolicy(counter.codes, q * counter.reward_bound)
 
     def play_some(self, limit: int) -> None:
-        """Play a few episodes with one policy, up to the place `limit`."""
-        first, leaf = self.played, self.tuning.leaf
+        """Play the next batch of episodes with one policy, stopping at episode `limit`."""
+        first, leaf = self.played, self.settings.leaf
         group = first // EPISODES_AT_ONCE
         stop = min(limit, (first // leaf + 1) * leaf, (group + 1) * EPISODES_AT_ONCE)
-        exploration = self.tuning.exploration if first >= leaf else 1.0
-        policy = self._acting = self._acting or self.policy(first, optimistic=True)
-        if self._worth and len(self.values) == first // leaf:
-            self.values.append(self._worth(policy.q.argmax(1), exploration))
+        exploration = self.settings.exploration if first >= leaf else 1.0
+        policy = self._policy = self._policy or self.policy(first, optimistic=True)
+        if self._true_value and len(self.values) == first // leaf:
+            self.values.append(self._true_value(policy.q.argmax(1), exploration))
 
-        # Each place has its own draws, whoever else comes.
+        # Each slot has its own draws, so leaving one empty does not change the others.
         shape = (2, EPISODES_AT_ONCE, self._counter.horizon)
         draws = seeding.generator(self._seed, "acting", group).random(shape)
         chances, picks = draws[:, first % EPISODES_AT_ONCE :]
@@ -96,33 +108,33 @@ class NoisyUcb:
             greedy = policy.act(observations, step)
             return np.where(explores[live, step], random[live, step], greedy)
 
-        self._coming = self._coming or itertools.islice(self._visits(), first, None)
-        visits = list(itertools.islice(self._coming, stop - first))
+        self._pending_visits = self._pending_visits or itertools.islice(self._visits(), first, None)
+        visits = list(itertools.islice(self._pending_visits, stop - first))
         try:
             self._player.play(visits, choose, self.episodes.between(first, stop))
             self.played = stop
             if stop % leaf == 0:
                 self.sums.release()
-                self._acting = None
+                self._policy = None
         except (RunError, UserError) as error:
             raise RunError(
                 f"in episodes {first} to {stop - 1} of seed {self._seed}, {error}"
             ) from error
 
     def replay_bound(self, places: Sequence[int]) -> float:
-        """The largest chance that deleting the episodes in these places takes a replay."""
-        leaf, released = self.tuning.leaf, len(self.sums.nodes)
-        paths = (coupling.path(at // leaf + 1, released, self.tuning.is_tree) for at in places)
+        """Bound the chance that deleting these episodes forces later ones to be replayed."""
+        leaf, released = self.settings.leaf, len(self.sums.nodes)
+        paths = (coupling.path(at // leaf + 1, released, self.settings.is_tree) for at in places)
         held = Counter(itertools.chain.from_iterable(paths))
         changes = (count * self._counter.norm for count in held.values())
-        return coupling.replay_bound(changes, self.tuning.sigma)
+        return coupling.replay_bound(changes, self.settings.sigma)
 
     def delete(self, places: Sequence[int], coins: np.random.Generator) -> int:
-        """Empty these places, and wind back if need be. Returns the episodes to play again."""
-        leaves, before = {place // self.tuning.leaf + 1 for place in places}, self.played
+        """Erase these episodes, and rewind if a sum is rejected. Return how many to replay."""
+        leaves, before = {place // self.settings.leaf + 1 for place in places}, self.played
         last = self.sums.delete(leaves, lambda: self.episodes.erase(places), coins)
         if last is not None:
-            self.played, self._coming, self._acting = last * self.tuning.leaf, None, None
+            self.played, self._pending_visits, self._policy = last * self.settings.leaf, None, None
             self.episodes.erase(slice(self.played, None))
             del self.values[last:]
         return before - self.played

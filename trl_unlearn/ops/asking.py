@@ -1,4 +1,4 @@
-"""The rates at which an agent asks a mentor, and the distances that its gate measures."""
+"""The maths of asking a mentor for help: query rates, and the gate's distance metric."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from trl_unlearn.core.interfaces import Array
 
-# Times this, two categories, or two values of an entry that has never varied, are never near.
+# A scale so large that two categories, or two values of a constant feature, are never near.
 APART = 1e6
 # A learned distance shortens no direction by more than this factor.
 LEAST_STRETCH = 0.1
@@ -14,7 +14,10 @@ LEAST_STRETCH = 0.1
 
 @dataclass(frozen=True)
 class Rates:
-    """None is the paper's rate in `dims` dimensions (Plaut, Liévano-Karim, Zhu and Russell)."""
+    """Schedules the random mentor checks and the gate's radius over a run.
+
+    A fixed value of None selects the rate of Plaut, Liévano-Karim, Zhu and Russell for `dims`.
+    """
 
     steps: int
     dims: int
@@ -23,25 +26,25 @@ class Rates:
     fixed_radius: float | None
 
     def horizon(self, step: int) -> int:
-        """The length of the run or, with doubling, of the epoch that `step`, from 0, lies in."""
+        """Return the run's length or, with doubling, that of the epoch of `step` (from 0)."""
         return 1 << (step + 1).bit_length() - 1 if self.doubling else self.steps
 
     def checks(self, step: int) -> float:
-        papers: float = self.horizon(step) ** ((2 * self.dims + 1) / (2 * self.dims + 2))
-        return papers if self.fixed_checks is None else self.fixed_checks
+        from_paper: float = self.horizon(step) ** ((2 * self.dims + 1) / (2 * self.dims + 2))
+        return from_paper if self.fixed_checks is None else self.fixed_checks
 
     def chance(self, step: int) -> float:
         return self.checks(step) / self.horizon(step)
 
     def radius(self, step: int) -> float:
-        papers: float = self.horizon(step) ** (-1 / (self.dims + 1))
-        return papers if self.fixed_radius is None else self.fixed_radius
+        from_paper: float = self.horizon(step) ** (-1 / (self.dims + 1))
+        return from_paper if self.fixed_radius is None else self.fixed_radius
 
 
 def inverse_spread(rows: Array) -> Array:
-    """Of each column. With little to go on it is large, so that little is familiar.
+    """Return 1 / std of each column: huge with too little data, so that few states seem familiar.
 
-    The outer tenths are clipped, or one far state would bring all the others near each other.
+    The outer deciles are clipped, or one outlier would make all the other states seem close.
     """
     if len(rows) < 2:
         return np.full(rows.shape[1], APART)
@@ -50,10 +53,10 @@ def inverse_spread(rows: Array) -> Array:
     return inverse
 
 
-def stretch_along(slopes: Array) -> Array:
-    """A map that keeps lengths along the steepest of `slopes`, and shortens them across it."""
-    strength, axes = np.linalg.eigh(slopes.T @ slopes)
+def stretch_along(gradients: Array) -> Array:
+    """Return a linear map that keeps lengths along the gradients' main axis, and shrinks others."""
+    strength, axes = np.linalg.eigh(gradients.T @ gradients)
     if not strength[-1] > 0:
         return np.eye(len(axes))
-    stretch: Array = axes * np.sqrt((strength / strength[-1]).clip(LEAST_STRETCH**2))
-    return stretch
+    transform: Array = axes * np.sqrt((strength / strength[-1]).clip(LEAST_STRETCH**2))
+    return transform

@@ -1,4 +1,4 @@
-"""A lower bound on epsilon from how well a test tells two neighbouring data sets apart."""
+"""Membership-inference statistics for audits, such as an empirical lower bound on epsilon."""
 
 import numpy as np
 from scipy import stats
@@ -9,7 +9,7 @@ CONFIDENCE = 0.99
 
 
 def _highest_rate(errors: Array, trials: int) -> Array:
-    """Clopper and Pearson's bound. Two are used together, so each gets half the doubt."""
+    """Return the Clopper-Pearson upper bound on an error rate, at half the significance level."""
     bound = stats.beta.ppf((1 + CONFIDENCE) / 2, errors + 1, np.maximum(trials - errors, 1))
     return np.where(errors < trials, bound, 1.0)
 
@@ -25,9 +25,9 @@ def _bounds(scores: Array, present: Array, thresholds: Array, delta: float) -> A
 
 
 def epsilon_lower_bound(scores: Array, present: Array, delta: float) -> float:
-    """From independent trials, in which a high score should mean that the canary was present.
+    """Bound epsilon from below, from independent trials that score high if a canary is present.
 
-    The first quarter chooses the threshold and the rest measure it.
+    The first quarter of the trials chooses the threshold, and the rest measure its error rates.
     """
     split = len(scores) // 4
     candidates = np.unique(scores[:split])
@@ -36,9 +36,9 @@ def epsilon_lower_bound(scores: Array, present: Array, delta: float) -> float:
 
 
 def best_distinguisher(numbers: Array, present: Array) -> tuple[int, Array]:
-    """Choose the column of `[trials, n]` that best tells presence, and return its guesses too.
+    """Return the column of `[trials, n]` that best predicts `present`, and its predictions.
 
-    Only the first quarter chooses, as in `epsilon_lower_bound`, so the rest can measure it.
+    Only the first quarter is used to choose, as in `epsilon_lower_bound`, so the rest can measure.
     """
     split = len(numbers) // 4
     inside, outside = numbers[:split][present[:split]], numbers[:split][~present[:split]]
@@ -50,9 +50,9 @@ def best_distinguisher(numbers: Array, present: Array) -> tuple[int, Array]:
 
 
 def own_rank(errors: Array, own: Array) -> float:
-    """The share of other models with a larger error than the `own` one, over `[people, models]`.
+    """Return the share of other models that err more on a person than the one trained on them.
 
-    It is 0.5 if no model knows its own people better than the others do.
+    `errors` is `[people, models]`, and `own` indexes each person's model. Chance level is 0.5.
     """
     mine = np.take_along_axis(errors, own[:, None], 1)
     beaten = (errors > mine).sum(1) + ((errors == mine).sum(1) - 1) / 2
@@ -60,5 +60,5 @@ def own_rank(errors: Array, own: Array) -> float:
 
 
 def rank_margin(people: int, models: int) -> float:
-    """How far `own_rank` strays from 0.5 by chance, 19 times in 20."""
+    """Return the half-width of the 95% range of `own_rank` around 0.5 under pure chance."""
     return float(1.96 * np.sqrt((models + 1) / (12 * (models - 1) * people)))

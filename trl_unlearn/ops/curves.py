@@ -1,4 +1,4 @@
-"""Puts curves with points at different steps on the same ones."""
+"""Aligns learning curves that were logged at different steps."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 def aligned(
     curves: Sequence[Mapping[int, float]], most: int
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """At `most` so many steps, the last among them, and each curve's latest value at each.
+    """Return up to `most` common steps, the last included, and each curve's latest value at each.
 
-    They begin once every curve has a point. Nothing is interpolated, so each value was measured.
+    The steps begin once every curve has a point. Nothing is interpolated.
     """
     begins = max(map(min, curves))
     steps = np.array(sorted({step for curve in curves for step in curve if step >= begins}))

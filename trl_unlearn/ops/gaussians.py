@@ -1,4 +1,4 @@
-"""Gaussians over a model's weights, whose prior is the standard normal."""
+"""Gaussian posteriors over a model's weights, under a standard normal prior."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ LinAlgError: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-def
 
 
 class Sites(NamedTuple):
-    """Some rows' expected log likelihood, its gradient and negated Hessian, under a Gaussian."""
+    """Some rows' expected log likelihood under a Gaussian, its gradient and negated Hessian."""
 
     value: float
     gradient: Tensor
@@ -23,10 +23,9 @@ class Sites(NamedTuple):
 
 @dataclass(frozen=True)
 class Gaussian:
-    """A diagonal one has the variances `1 / diag(precision)`.
+    """A Gaussian by its mean and precision. With `is_diagonal`, variances are 1 / diag(precision).
 
-    It holds the whole precision all the same, since its mean moves along the correlations that it
-    leaves out.
+    Even a diagonal one keeps the full precision, which preconditions the updates of its mean.
     """
 
     mean: Tensor
@@ -40,7 +39,7 @@ class Gaussian:
 
     @functools.cached_property
     def scale(self) -> Tensor:
-        """The upper triangle `S` with the covariance `S @ S.T`."""
+        """The upper triangular `S` for which the covariance is `S @ S.T`."""
         if self.is_diagonal:
             return self.precision.diagonal().rsqrt().diag()
         factor = torch.linalg.cholesky(self.precision).T
@@ -53,13 +52,13 @@ def identity_like(matrix: Tensor) -> Tensor:
 
 
 def whiten(rows: Tensor, scale: Tensor) -> Tensor:
-    """The rows `z` with `z @ scale.T == rows`, for an upper triangle."""
+    """Solve `z @ scale.T == rows` for `z`, where `scale` is upper triangular."""
     whitened: Tensor = torch.linalg.solve_triangular(scale.T, rows, upper=False, left=False)
     return whitened
 
 
 def divergence(first: Gaussian, second: Gaussian) -> float:
-    """KL(first || second)."""
+    """Return KL(first || second)."""
     both = torch.cat([first.scale, (first.mean - second.mean)[:, None]], 1)
     whitened = torch.linalg.solve_triangular(second.scale, both, upper=True)
     return float(_from_standard(whitened[:, -1], whitened[:, :-1]))
@@ -70,39 +69,39 @@ def prior_divergence(gaussian: Gaussian) -> float:
 
 
 def _from_standard(mean: Tensor, scale: Tensor) -> Tensor:
-    """Term by term, so that a divergence near zero is not lost to rounding."""
+    """Return the KL to the standard normal, summed so that a tiny one is not lost to rounding."""
     logs = 2 * scale.diagonal().log()
     return (mean.square().sum() + scale.triu(1).square().sum() + (logs.expm1() - logs).sum()) / 2
 
 
-def _moved(gaussian: Gaussian, precision: Tensor, pull: Tensor) -> Gaussian:
-    """Raises `LinAlgError` if the precision is not positive definite."""
-    shift = torch.cholesky_solve(pull[:, None], torch.linalg.cholesky(precision))[:, 0]
+def _moved(gaussian: Gaussian, precision: Tensor, gradient: Tensor) -> Gaussian:
+    """Take a Newton step under a new precision. Raise `LinAlgError` if that is not positive."""
+    shift = torch.cholesky_solve(gradient[:, None], torch.linalg.cholesky(precision))[:, 0]
     return replace(gaussian, mean=gaussian.mean + shift, precision=precision)
 
 
 def natural_step(gaussian: Gaussian, sites: Sites, rate: float = 1.0) -> Gaussian:
-    """Towards the prior times `sites`, in natural parameters."""
-    aim = identity_like(sites.curvature) + sites.curvature
-    precision = gaussian.precision.lerp(aim, rate) if rate < 1 else aim
+    """Take a natural-gradient step towards the product of the prior and `sites`."""
+    target = identity_like(sites.curvature) + sites.curvature
+    precision = gaussian.precision.lerp(target, rate) if rate < 1 else target
     return _moved(gaussian, precision, rate * (sites.gradient - gaussian.mean))
 
 
 def without_sites(gaussian: Gaussian, sites: Sites) -> Gaussian:
-    """Divides the sites out. If the likelihood is Gaussian, that is exact."""
+    """Divide `sites` out of the posterior, which is exact if the likelihood is Gaussian."""
     return _moved(gaussian, gaussian.precision - sites.curvature, -sites.gradient)
 
 
 def conjugate_gain(start: Gaussian, optimum: Gaussian) -> float:
-    """How far the ELBO rises from `start`, where the likelihood is Gaussian."""
+    """Return how far the ELBO rises from `start` to `optimum`, under a Gaussian likelihood."""
     exact = replace(optimum, is_diagonal=False)
     return divergence(start, exact) - divergence(optimum, exact)
 
 
 def shares(gaussian: Gaussian, curvature: Tensor) -> tuple[Tensor, Tensor]:
-    """The share of the precision that `curvature` makes up along each of its principal axes.
+    """Return the share of the precision that is due to `curvature` along each axis, and the axes.
 
-    Also the axes `A`, with `curvature = A @ diag(shares) @ A.T` and `precision = A @ A.T`.
+    For the axes `A`, `curvature = A @ diag(shares) @ A.T` and `precision = A @ A.T`.
     """
     scale = replace(gaussian, is_diagonal=False).scale
     values, vectors = torch.linalg.eigh(scale.T @ curvature @ scale)
@@ -110,14 +109,14 @@ def shares(gaussian: Gaussian, curvature: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def at_least_prior(precision: Tensor) -> Tensor:
-    """No rows with a concave log likelihood can leave the weights less certain than the prior."""
+    """Raise the eigenvalues to at least the prior's 1, as any log-concave likelihood would."""
     values, vectors = torch.linalg.eigh(precision)
     lacking: Tensor = vectors * (1 - values).clamp(min=0) @ vectors.T
     return precision + lacking
 
 
 def reset_to_prior(gaussian: Gaussian, weights: Tensor) -> Gaussian:
-    """For those marked in `weights`, on which no row bears."""
+    """Reset to the prior the weights in a boolean mask, on which no remaining row depends."""
     apart = weights[:, None] | weights
     precision = torch.where(apart, identity_like(gaussian.precision), gaussian.precision)
     return replace(gaussian, mean=gaussian.mean.masked_fill(weights, 0), precision=precision)

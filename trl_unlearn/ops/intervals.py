@@ -1,4 +1,4 @@
-"""A figure over seeds, and how far other seeds might move it. Seeds are the first axis."""
+"""The interquartile mean over seeds, and its bootstrap interval. Seeds are the first axis."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,14 +11,14 @@ Floats = NDArray[np.float64]
 
 
 def interquartile_mean(values: ArrayLike, axis: int = 0) -> Floats:
-    """Without the lowest and the highest quarter, rounded down: of under four, it is the mean."""
+    """Average the middle half. Quarters round down, so under four values give the plain mean."""
     return np.asarray(stats.trim_mean(values, 0.25, axis=axis))
 
 
 def bootstrap_interval(
     values: ArrayLike, confidence: float = CONFIDENCE
 ) -> tuple[Floats, Floats] | None:
-    """The percentile interval of the interquartile mean. One seed has none.
+    """Return the percentile interval of the interquartile mean, or None for a single seed.
 
     The draws are fixed and the values sorted, so the same values give the same interval in any
     order, whether alone or as one point of a curve.

@@ -4,7 +4,7 @@ import numpy as np
 
 from trl_unlearn.core.interfaces import Array
 
-# A point that the landmarks explain but for this much of its variance needs none of its own.
+# Landmarks are added until no point has more unexplained variance than this.
 EXPLAINED = 1e-4
 
 
@@ -18,9 +18,9 @@ def gaussian_kernel(points: Array, others: Array) -> Array:
 
 
 def pick_landmarks(points: Array, most: int) -> tuple[Array, Array]:
-    """Pivoted Cholesky: each is the point that those before it explain worst.
+    """Pick up to `most` landmarks by pivoted Cholesky: each is the point explained worst so far.
 
-    Returns their places, and the lower Cholesky factor of their kernel matrix.
+    Return their indices, and the lower Cholesky factor of their kernel matrix.
     """
     factor = np.zeros((min(most, len(points)), len(points)))
     unexplained, chosen = np.ones(len(points)), list[int]()

@@ -1,4 +1,4 @@
-"""Finite-horizon planning in tables."""
+"""Finite-horizon planning and policy evaluation in tabular MDPs."""
 
 from typing import Any, NamedTuple
 
@@ -8,9 +8,9 @@ from trl_unlearn.core.interfaces import Array
 
 
 class Estimate(NamedTuple):
-    """`[blocks, actions, states]`, and next states for `transitions`. A block is a step, or all.
+    """An MDP estimated from counts, as `[blocks, actions, states]`: one block, or one per step.
 
-    What a row of `transitions` lacks of 1 is the chance of an end.
+    `transitions` has a last axis of next states. A row's shortfall from 1 is the chance of ending.
     """
 
     transitions: Array
@@ -19,7 +19,7 @@ class Estimate(NamedTuple):
 
 
 class Mdp(NamedTuple):
-    """A task's truth: `rewards[a, s]`, `start[s]`, and the states that an episode `ends` in.
+    """An exact MDP: `rewards[a, s]`, `start[s]`, and the terminal states' mask `ends[s]`.
 
     `transitions` is a sparse matrix, with the row `a * states + s` and the column `s'`.
     """
@@ -30,7 +30,7 @@ class Mdp(NamedTuple):
     ends: Array
 
     def backup(self, value: Array) -> Array:
-        """Q, `[actions, states]`, given each state's value one step later."""
+        """Return Q, `[actions, states]`, given each state's value one step later."""
         future: Array = self.transitions @ np.where(self.ends, 0.0, value)
         return self.rewards + future.reshape(self.rewards.shape)
 
@@ -39,9 +39,9 @@ class Mdp(NamedTuple):
 
 
 def estimate(counts: Array, floor: float) -> Estimate:
-    """The last axis counts next states, then endings, then rewards in [-1, 1].
+    """Estimate an MDP from noisy counts, in which anything under `floor` is treated as zero.
 
-    What is under `floor` is taken to be noise.
+    The last axis of `counts` has the next states, then terminations, then rewards in [-1, 1].
     """
     reached = np.where(counts[..., :-1] > floor, counts[..., :-1], 0.0)
     paid = np.where(np.abs(counts[..., -1]) > floor, counts[..., -1], 0.0)
@@ -58,9 +58,9 @@ def exploration_bonus(visits: Array, sampling: float, noise: float) -> Array:
 
 
 def value_iteration(known: Estimate, bonus: Array | float, untried: float, horizon: int) -> Array:
-    """Q, `[horizon, actions, states]`. An untried action pays `untried` at each step that is left.
+    """Return Q, `[horizon, actions, states]`. An untried action pays `untried` per remaining step.
 
-    Values are capped as they are passed back. Q is not, so that a tie goes to the larger bonus.
+    Values are capped as they are backed up. Q is not, so that a tie goes to the larger bonus.
     """
     q = np.empty((horizon, *known.rewards.shape[1:]))
     value, paid, is_tried = np.zeros(q.shape[-1]), known.rewards + bonus, known.visits > 0
@@ -73,7 +73,7 @@ def value_iteration(known: Estimate, bonus: Array | float, untried: float, horiz
 
 
 def policy_value(model: Mdp, actions: Array, exploration: float = 0.0) -> float:
-    """The expected return of `actions[step, state]`, with that chance of a random one instead."""
+    """Compute the expected return of `actions[step, state]`, with epsilon `exploration`."""
     value, states = np.zeros(len(model.start)), np.arange(len(model.start))
     for chosen in actions[::-1]:
         q = model.backup(value)
@@ -84,7 +84,7 @@ def policy_value(model: Mdp, actions: Array, exploration: float = 0.0) -> float:
 
 
 def optimal_values(model: Mdp, horizon: int) -> Array:
-    """`[horizon + 1, states]`: the best return that is left after each number of steps."""
+    """Return each state's optimal value after each number of steps, `[horizon + 1, states]`."""
     values = np.zeros((horizon + 1, len(model.start)))
     for step in reversed(range(horizon)):
         values[step] = model.backup(values[step + 1]).max(0)
@@ -96,9 +96,9 @@ def optimal_value(model: Mdp, horizon: int) -> float:
 
 
 def optimality_gaps(model: Mdp, values: Array, step: Array, state: Array, action: Array) -> Array:
-    """What each action gives up against the best, with optimal play after it.
+    """Return V*(s) - Q*(s, a) for each step.
 
-    Over an episode they sum, in expectation, to the regret of whatever policy took them.
+    Over an episode the gaps sum, in expectation, to the regret of whatever policy took the steps.
     """
     moves = model.transitions[action * len(model.start) + state].tocoo()
     later = moves.data * ~model.ends[moves.col] * values[step[moves.row] + 1, moves.col]

@@ -12,12 +12,12 @@ def preference_loss(margin: Tensor) -> Tensor:
 
 
 def soft_label_loss(margin: Tensor, flip: float) -> Tensor:
-    """For labels flipped with chance `flip`: unbiased for the true ones' loss, but unbounded."""
+    """Return an unbiased but unbounded estimate of the loss, from labels flipped at rate `flip`."""
     return ((1 - flip) * preference_loss(margin) - flip * preference_loss(-margin)) / (1 - 2 * flip)
 
 
 def flipped_label_loss(margin: Tensor, flip: float) -> Tensor:
-    """The likelihood of such labels, scaled to the slope that `soft_label_loss` has at 0."""
+    """Return flipped labels' negative log likelihood, with `soft_label_loss`'s gradient at 0."""
     if flip == 0:
         return preference_loss(margin)
     kept, turned = math.log1p(-flip) + logsigmoid(margin), math.log(flip) + logsigmoid(-margin)
@@ -25,5 +25,5 @@ def flipped_label_loss(margin: Tensor, flip: float) -> Tensor:
 
 
 def accuracy(margin: Tensor) -> float:
-    """A margin of 0 counts as half right."""
+    """Return the share of positive margins, counting a margin of 0 as half."""
     return float((margin.sign().double().mean() + 1) / 2)

@@ -1,4 +1,4 @@
-"""Fixed points that stand in for a standard normal, so that an expectation has no noise."""
+"""Deterministic quadrature for expectations under a standard normal."""
 
 import functools
 from typing import Literal
@@ -18,7 +18,7 @@ COUNTS = {"coarse": (5, 16), "usual": (48, 128), "fine": (256, 1024)}
 def normal_nodes(
     dimensions: int, fineness: Fineness, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Points `[nodes, dimensions]` and their weights. Quadratics come out exactly."""
+    """Return points `[nodes, dimensions]` and weights, which integrate quadratics exactly."""
     points, weights = _nodes(dimensions, fineness)
     return torch.tensor(points, device=device), torch.tensor(weights, device=device)
 
@@ -38,7 +38,7 @@ def _nodes(dimensions: int, fineness: Fineness) -> tuple[Array, Array]:
 
 
 def even_draws(dimensions: int, count: int) -> Array:
-    """At least `count` Sobol points in mirrored pairs, whose covariance is exactly the identity."""
+    """Return `count` or more antithetic Sobol normals, whose covariance is exactly the identity."""
     sobol = stats.qmc.Sobol(dimensions, seed=0)
     half = special.ndtri(sobol.random_base2((max(count // 2, 2 * dimensions) - 1).bit_length()))
     half = half.clip(-8, 8)

@@ -1,4 +1,4 @@
-"""Weighted ridge regression of Bellman labels, solved once and then used for every backup."""
+"""Weighted ridge regression on TD targets, factorised once and reused for every backup."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -8,12 +8,12 @@ from scipy import sparse
 
 from trl_unlearn.core.interfaces import Array
 
-# From the weighted sum of each pair's labels to coefficients, `[features, actions]`.
+# Maps each (state, action)'s weighted sum of TD targets to coefficients, `[features, actions]`.
 Solve = Callable[[Array], Array]
 
 
 class Tally(NamedTuple):
-    """Weighted sums over the rows of each pair of a state and an action.
+    """Transitions aggregated into weighted sums for each distinct (state, action) pair.
 
     `moves` is a sparse matrix, `[pairs, states]`, of discounted weights.
     """
@@ -49,20 +49,20 @@ def tally(
 
 
 class RidgeDesign(Protocol):
-    """The features of some states. Each action has its own coefficients."""
+    """A design matrix over a set of states. Each action has its own coefficients."""
 
     def solver(self, rows: Tally, actions: int, ridge: float) -> tuple[Solve, Array]:
-        """Also the inverse of the penalised Gram matrices, for `width`."""
+        """Return a solver for these rows, and the inverse penalised Gram matrices for `width`."""
 
     def predict(self, coefficients: Array) -> Array:
-        """`[states, actions]`."""
+        """Return the fitted values, `[states, actions]`."""
 
     def width(self, inverse: Array, ridge: float) -> Array:
-        """The fit's standard error under labels of unit noise, `[states, actions]`."""
+        """Return the fit's standard error under unit noise, `[states, actions]`."""
 
 
 class DenseDesign(NamedTuple):
-    """`unexplained` is the part of a kernel's variance that these features leave out."""
+    """A design of dense features. `unexplained` is the kernel variance that they leave out."""
 
     features: Array
     unexplained: Array | float = 0.0
@@ -90,7 +90,7 @@ class DenseDesign(NamedTuple):
 
 
 class CellDesign(NamedTuple):
-    """A table with `size` rows, and one more for every state that has none."""
+    """A one-hot design: `places` indexes a table of `size` rows, plus one for unknown states."""
 
     places: Array
     size: int
@@ -114,9 +114,9 @@ class CellDesign(NamedTuple):
 
 
 class Regression:
-    """A trend that all actions share, and then each action's detail on what that leaves.
+    """Fits a trend that all actions share, and then each action's detail on the residuals.
 
-    Where there are no rows the fit is the trend, and not 0, which may be far from every value.
+    Where there are no rows, the fit falls back on the trend: 0 may be far from every value.
     """
 
     def __init__(

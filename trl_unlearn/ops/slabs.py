@@ -1,8 +1,8 @@
-"""Exponential weights over a cover of slabs, without listing them.
+"""Exponential weights (Hedge) over a class of slab classifiers, without enumerating them.
 
-A direction is cut into parts, and a slab is the parts from `low` up to but not `high`. It claims
-the points in it for one action. Its mistakes are a constant, plus a running sum at `high`, less
-that at `low`. So its weight is a product, and a sum over slabs is a product of sums.
+Each direction is cut into bins. A slab is the bins from `low` up to but not `high`, and assigns its
+points to one action. Its mistake count is a constant plus a difference of running sums at `high`
+and `low`. So its weight factorises, and a sum over slabs is a product of sums.
 """
 
 import math
@@ -12,12 +12,12 @@ import numpy as np
 
 from trl_unlearn.core.interfaces import Array
 
-# One mistake more then weighs less than rounding does, in any cover that fits in memory.
+# At this rate, one extra mistake makes a weight vanish in rounding, for any cover that fits memory.
 HALVING_RATE = 80.0
 
 
 class Cover(NamedTuple):
-    """`row @ directions + offsets` is a row's place among the `cuts` parts of each direction."""
+    """Binned directions. `row @ directions + offsets` locates a row in each one's `cuts` bins."""
 
     directions: Array
     offsets: Array
@@ -25,7 +25,7 @@ class Cover(NamedTuple):
 
     @classmethod
     def of_box(cls, low: Array, high: Array, cuts: int, slanted: Array) -> "Cover":
-        """The axes, and then the `slanted` directions, which are given in the unit cube."""
+        """Cover a box along its axes and the `slanted` directions, given in the unit cube."""
         in_cube = np.hstack([np.eye(len(low)), slanted])
         in_cube *= cuts / np.abs(in_cube).sum(0)
         directions = in_cube / (high - low)[:, None]
@@ -42,14 +42,14 @@ class Cover(NamedTuple):
 
 
 def learning_rate(hypotheses: int, labels: float) -> float:
-    """That of the usual bound on the regret of exponential weights."""
+    """Return the learning rate of the standard regret bound for exponential weights."""
     return math.sqrt(8 * math.log(hypotheses) / max(labels, 1))
 
 
 def claims(counts: Array, rate: float) -> Array:
-    """For each action against the rest, the share of all weight on the slabs that hold a part.
+    """Return, for each action against the rest, the weight share of the slabs that hold each bin.
 
-    `counts` are of the labels in each part. Both are `[actions, directions, parts]`.
+    `counts` has the number of labels in each bin. Both are `[actions, directions, bins]`.
     """
     against = np.zeros((*counts.shape[:2], counts.shape[2] + 1))
     np.cumsum(rate * (counts.sum(0) - 2 * counts), -1, out=against[..., 1:])

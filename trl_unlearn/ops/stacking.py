@@ -1,16 +1,16 @@
-"""The mix of several predictors that errs least."""
+"""Stacking: the convex combination of predictors with the least squared error."""
 
 import numpy as np
 from scipy.optimize import nnls
 
 from trl_unlearn.core.interfaces import Array
 
-# Of predictors that err alike, this much on the diagonal gives each the same weight.
+# Added to the diagonal, so that predictors with equal errors get equal weights.
 JITTER = 1e-6
 
 
 def best_mix(products: Array) -> Array:
-    """Weights from 0 that sum to 1, given the mean product of each two predictors' errors."""
+    """Return non-negative weights that sum to 1, given the mean products of predictors' errors."""
     count = len(products)
     scaled = products / max(products.trace(), 1e-300) + JITTER * np.eye(count)
     # Least squares with the sum as one more row has the constrained solution's direction.

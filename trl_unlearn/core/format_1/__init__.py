@@ -1,5 +1,5 @@
-"""All that is particular to run folders of format 1, with a module for each topic.
+"""Migrations for run folders of format 1, with a module for each topic.
 
-Each function turns what such a file holds into what format 2 holds, as the file is read. The
-folder itself changes only when a command writes to it.
+Each function converts a file's contents to format 2 as the file is read. The folder itself changes
+only when a command writes to it.
 """

@@ -1,12 +1,13 @@
-"""Files without checksums, and the shapes that they had."""
+"""Recognises format 1 files, which have no checksums, and upgrades their layout."""
 
 from typing import Any
 
 
 def is_unchecked(entries: Any, marks: tuple[str, ...]) -> bool:
-    """Whether a file is of format 1, which has no checksum to verify.
+    """Return whether a file is of format 1, and so has no checksum to verify.
 
-    A later file has its format or a checksum in two places, so one flipped bit cannot hide both.
+    A later file has both a version and a checksum, or two checksums, so one flipped bit cannot make
+    it pass for format 1.
     """
     if not isinstance(entries, dict):
         return True
@@ -14,5 +15,5 @@ def is_unchecked(entries: Any, marks: tuple[str, ...]) -> bool:
 
 
 def commit_record(names: Any) -> Any:
-    """A transaction's record was the bare list of the files to remove."""
+    """Upgrade a transaction's record, which was the bare list of the files to remove."""
     return {"remove": names} if isinstance(names, list) else names

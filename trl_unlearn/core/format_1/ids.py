@@ -1,7 +1,7 @@
-"""Works out whether a format 1 copy of the data has real ids, which it did not record.
+"""Infers whether a format 1 copy of the data has real user ids, which it did not record.
 
-A file without ids had its rows or episodes numbered. True means that the ids are real, and None
-that they could be either.
+A file without ids had its rows or episodes numbered instead. The functions here return True if the
+ids are real, and None if they could be either.
 """
 
 import itertools
@@ -15,6 +15,7 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.people import is_place_number
 from trl_unlearn.core.preferences import Preferences
 
 Data = TypeVar("Data", Log, Preferences)
@@ -23,14 +24,14 @@ NUMBER = re.compile(r"-?\d+([.,]0+)?")
 
 
 def votes_are_named(users: Sequence[str]) -> bool | None:
-    """Row numbers rise from each vote to the next, so any other ids are real."""
-    if not all(re.fullmatch(r"0|[1-9][0-9]{0,17}", user) for user in users):
+    """Judge the ids of votes: they are real unless they rise like row numbers."""
+    if not all(map(is_place_number, users)):
         return True
     return any(int(a) >= int(b) for a, b in itertools.pairwise(users)) or None
 
 
 def log_is_named(log: Log) -> bool | None:
-    """Numbers prove nothing, even if they recur: they may be from the file's `episode` column."""
+    """Judge the ids of a log. Even numbers that recur may come from its `episode` column."""
     if not log.users:
         return False
     first = first_batch(log).users
@@ -43,14 +44,14 @@ def first_batch(log: Log) -> Log:
 
 
 def notes_of(counts: dict[str, int]) -> dict[str, list[str]]:
-    """Ties and the like were counted without their owners."""
+    """Upgrade the counts of ties and the like to lists of owners, each unknown."""
     return {name: [""] * count for name, count in counts.items()}
 
 
 def settled_by_file(
     stored: Data, user_column: str | None, read: Callable[[str | None], Data]
 ) -> Data:
-    """Settle a doubt by the user's file, which `read` reads by a user column or by row numbers."""
+    """Set `is_named` from the original file, which `read` reads by user column or by row number."""
     for column in (user_column, None):
         with suppress(UserError):
             if _agree(stored, filed := read(column)):
@@ -59,7 +60,7 @@ def settled_by_file(
 
 
 def _agree(stored: Log | Preferences, filed: Log | Preferences) -> bool:
-    """Whether each id that both have has the same records. People may have come or gone."""
+    """Return whether the ids that both share have the same records. Other ids are ignored."""
     stored = first_batch(stored) if isinstance(stored, Log) else stored
     shared = set(stored.users).intersection(filed.users).__contains__
     ours, theirs = (_records(each.only(shared)) for each in (stored, filed))

@@ -1,4 +1,4 @@
-"""Links between runs without checksums, and exports that their run did not record."""
+"""Recovers the links between runs and exports that format 1 did not record."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,17 +13,17 @@ from trl_unlearn.core.stored import read_json
 
 
 def links_record(links: Any) -> Any:
-    """`built_from.json` was the bare list of links."""
+    """Upgrade `built_from.json`, which was the bare list of links."""
     return {"links": links} if isinstance(links, list) else links
 
 
 def is_export(folder: Path) -> bool:
-    """Tell one by its card or, from before there were cards, by its account of privacy."""
+    """Recognise an export by its model card or, if it predates cards, by its privacy.json."""
     return is_classifier(folder) or "Exported by trl_unlearn " in _card(folder)
 
 
 def is_classifier(folder: Path) -> bool:
-    """Tell an exported text model, whose config says nothing of its origin."""
+    """Recognise an exported text reward model, whose config.json does not name its origin."""
     try:
         stated = (folder / "privacy.json").read_bytes()
     except OSError:
@@ -32,7 +32,7 @@ def is_classifier(folder: Path) -> bool:
 
 
 def unrecorded_exports(run: Path) -> Iterator[Path]:
-    """Find those anywhere inside the run, and those in the default places beside it."""
+    """Yield the exports anywhere inside the run, and in the default places beside it."""
     inside = {path.parent for name in ("README.md", "privacy.json") for path in run.rglob(name)}
     names = ["export", *(f"{seed.name}-export" for seed in run.glob("seed_*"))]
     beside = {Path(f"{run}-{name}") for name in names}
@@ -41,10 +41,10 @@ def unrecorded_exports(run: Path) -> Iterator[Path]:
 
 
 def unlinked_children(run: Path, exports: Sequence[Path]) -> Iterator[Path]:
-    """Find the runs, beside this one or its exports, that took an export for their backbone."""
+    """Yield the runs, beside this one or its exports, that use one of `exports` as a backbone."""
     around = {path.parent for path in (run, *exports)} if exports else ()
     for file in sorted(file for place in around for file in place.glob("*/config.yaml")):
-        with suppress(OSError, ValueError, TypeError, KeyError, yaml.YAMLError):  # A stranger's.
+        with suppress(OSError, ValueError, TypeError, KeyError, yaml.YAMLError):  # Not our config.
             given = Path(yaml.safe_load(file.read_bytes())["reward"]["backbone"]).expanduser()
             names = tuple(name for name in given.parts if name != "..")
             is_linked = (file.parent / "built_from.json").exists()
@@ -60,18 +60,18 @@ def _card(folder: Path) -> str:
 
 
 def exported_privacy(export: Path) -> dict[str, Any]:
-    """Read an export's statement, less what tells the number of units."""
+    """Read an export's privacy statement, without the entries that reveal the number of units."""
     stated = public_statement(read_json(export / "privacy.json", unit=str))
     return stated | {"refits": receipt({"privacy": stated.get("refits")})["privacy"]}
 
 
 def exported_from(export: Path) -> Path | None:
-    """Name the run that an export in the default place came from. Nothing else tells."""
+    """Return the run that an export came from, which only its default folder name can show."""
     run = export.with_name(export.name.removesuffix("-export") or export.name)
     return run if run != export and (run / "backbone").is_dir() else None
 
 
 def deletions_before(export: Path) -> int:
-    """Read from its card how many deletions its run had had."""
+    """Read from an export's card how many deletions its run had had."""
     found = re.search(r"Deletions so far: (\d+)", _card(export))
     return int(found[1]) if found else 0

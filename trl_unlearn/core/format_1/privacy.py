@@ -1,7 +1,7 @@
-"""Private reward runs that used the exact number of units, and showed exact held-out metrics.
+"""Migrates private reward runs that used the exact unit count and showed exact held-out metrics.
 
-Their weights cannot be mended, so their claim keeps its condition that the count is public.
-What is exported or written from here on has neither the count nor anything that follows from it.
+Their weights cannot be repaired, so their guarantee keeps the condition that the count is public.
+Anything exported or written from now on omits the count, and whatever was derived from it.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from typing import Any
 
 from trl_unlearn.core.state import State, load_state, save_state
 
-# The default delta was 0.1 over the count, and at most this.
+# The default delta was 0.1 / count, capped at this.
 MOST_DELTA = 1e-5
 NEIGHBOURS = {
     "pair": "they have the same number of places, and one pair's place is empty in one of them",
@@ -44,12 +44,12 @@ def _has_delta_from_count(stated: State) -> bool:
 
 
 def noise_tells_count(stated: State) -> bool:
-    """Whether the noise, and so the epsilon of part of the run, was worked out from the count."""
+    """Return whether the noise, and so the epsilon of a partial run, was derived from the count."""
     return _used_the_count(stated) and (stated["sample_rate"] < 1 or _has_delta_from_count(stated))
 
 
 def public_statement(stated: State) -> State:
-    """Return a privacy statement that is true, and from which the count cannot be worked out."""
+    """Return a privacy statement that is still true, but does not reveal the count."""
     if not _used_the_count(stated) or "units" not in stated:
         return stated
     hidden = ["units", "sample_rate"] + ["noise"] * noise_tells_count(stated)
@@ -76,7 +76,7 @@ def public_summary(summary: State) -> State:
 
 
 def receipt(entries: Any) -> Any:
-    """Round up the deltas in a receipt's total over fits, since each may tell a count."""
+    """Round up the deltas in a receipt's total over fits, since each may reveal a count."""
     if not isinstance(entries, dict) or not (total := entries.get("privacy")):
         return entries
     delta = total["delta"] and max(total["delta"], MOST_DELTA)

@@ -1,11 +1,11 @@
-"""Models that hold people's rows in their one file, and do not say which parts those are."""
+"""Marks the personal parts of format 1 Bayesian models, which did not record them."""
 
 from trl_unlearn.core.personal import ANYONES
 from trl_unlearn.core.state import State
 
 
 def with_marks(model: State) -> State:
-    """Count all that a format 1 Bayesian model lists or has placed as personal, as it may be."""
+    """Mark a format 1 model's categories and tuned inducing points as personal, to be safe."""
     if model.get("format_version", 1) == 1 and "frame" in model:
         _mark(model["frame"])
         model["has_personal_posterior"] = has_unknown_groups(model["frame"])
@@ -13,7 +13,7 @@ def with_marks(model: State) -> State:
 
 
 def fitted_with_marks(fitted: State) -> State:
-    """Do the same for a checkpoint, which did not count the people in each category."""
+    """Mark a format 1 checkpoint likewise. It did not count the people in each category."""
     if "tallies" in fitted:
         return fitted
     _mark(fitted["model"]["frame"])
@@ -21,7 +21,7 @@ def fitted_with_marks(fitted: State) -> State:
 
 
 def has_unknown_groups(frame: State) -> bool:
-    """Whether a marked frame has an input that may set apart a few people, uncounted."""
+    """Return whether a marked frame has an input that might single out a few people."""
     encoder = frame["encoder"]
     codes = encoder["columns"].values()
     return bool(
