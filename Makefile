@@ -17,15 +17,10 @@ test: $(VENV)/.has-dev
 test-slow: $(VENV)/.has-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
-# Scripts need no annotations, but mypy checks every call that they make into the package.
-SCRIPTS := benchmarks examples docs/generate.py
-UNANNOTATED := no-untyped-def no-untyped-call type-arg var-annotated
-
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict trl_unlearn
-	$(BIN)/mypy --cache-dir .mypy_cache/scripts $(UNANNOTATED:%=--disable-error-code %) $(SCRIPTS)
+	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.has-base

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import stats
 
 import trl_unlearn
+from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.files import write_text
 
@@ -64,7 +65,7 @@ def timed(
 
 def curves(tag, config, *overrides):
     """Train, and return the evaluated steps and `tag` at each, `[seeds, steps]`."""
-    settings = load_config(config, *overrides, {"device": "cpu"})
+    settings = config_of(ActingConfig, config, *overrides, {"device": "cpu"})
 
     def measure():
         points = {}

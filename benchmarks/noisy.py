@@ -10,6 +10,7 @@ import functools
 import sys
 import tempfile
 from contextlib import ExitStack
+from typing import Any
 
 import gymnasium as gym
 import matplotlib.pyplot as plt
@@ -45,7 +46,8 @@ HILL_TRIALS = [(releases, codes) for releases in (3, 6) for codes in (32, 64)]
 def mean_deletion(run):
     """Return the mean share of episodes that one deletion from the finished run replays."""
     with ExitStack() as cleanup:
-        learner = NoisyRevision(*StoredRun(*open_run(run)).contexts(cleanup))._learner
+        context: Any = StoredRun(*open_run(run)).contexts(cleanup)[0]
+        learner = NoisyRevision(context)._learner
     rng, leaf, shares = np.random.default_rng(0), learner.settings.leaf, []
     for number in range(1, len(learner.sums.nodes) + 1):
         learner.sums._leaf(number)

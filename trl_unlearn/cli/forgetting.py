@@ -1,4 +1,4 @@
-"""The commands that delete, and that check a claim."""
+"""The commands that forget users, and that audit a run's guarantee."""
 
 import functools
 import sys
@@ -16,7 +16,7 @@ from trl_unlearn.core.text import printable
 def forget(
     run: Run,
     users: Annotated[
-        list[str] | None, typer.Option("--user", metavar="ID", help="Give it once for each person.")
+        list[str] | None, typer.Option("--user", metavar="ID", help="Who to forget. Repeatable.")
     ] = None,
     users_file: Annotated[
         Path | None,
@@ -28,12 +28,10 @@ def forget(
     ] = False,
     exact_spelling: Annotated[
         bool,
-        typer.Option(
-            "--exact-spelling", help="Ids that are spelt nearly alike are other people's."
-        ),
+        typer.Option("--exact-spelling", help="Treat similarly spelt ids as other people's."),
     ] = False,
     reference: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Your name for the request, for the receipt.")
+        str | None, typer.Option(metavar="TEXT", help="Your ticket or case id, for the receipt.")
     ] = None,
     out: Annotated[
         Path | None,
@@ -47,16 +45,16 @@ def forget(
     ] = False,
     retrain: Annotated[
         bool,
-        typer.Option("--retrain", help="Agree to training the run again, if it needs that."),
+        typer.Option("--retrain", help="Allow retraining the run, if that is needed."),
     ] = False,
     rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Also train again the runs built from this one.")
+        bool, typer.Option("--rebuild", help="Also retrain the runs built from this one.")
     ] = False,
     rows: Annotated[
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="For a Bayesian run: these people's rows. Alone, it names them too.",
+            help="For a Bayesian run: the rows to erase. It can replace --user.",
         ),
     ] = None,
     method: Annotated[
@@ -72,7 +70,7 @@ def forget(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Leave a run, or a whole sweep, as if these people had never come."""
+    """Make a run, or a whole sweep, forget these people as if it had never had their data."""
     from trl_unlearn.api import forgetting
 
     request = functools.partial(

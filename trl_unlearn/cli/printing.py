@@ -53,7 +53,11 @@ def run(path: Path, in_json: bool) -> None:
             where = exact.relative_to(path).as_posix()
             print(f"Exact counts, such as of ties and cut texts, are in {where}.")
         _guarantee(summary["privacy"])
-    print(f"Curves: tensorboard --logdir {printable(shlex.quote(str(path)))}")
+    print(_curves(str(path)))
+
+
+def _curves(folder: str) -> str:
+    return f"Curves: tensorboard --logdir {printable(shlex.quote(folder))}"
 
 
 def sweep(result: Mapping[str, Any]) -> None:
@@ -63,7 +67,7 @@ def sweep(result: Mapping[str, Any]) -> None:
         return "  ".join([*settings, *([f"failed: {run['error']}"] if run["error"] else metrics)])
 
     table({run["run"]: line(run) for run in result["runs"]})
-    print(f"Curves: tensorboard --logdir {printable(shlex.quote(result['folder']))}")
+    print(_curves(result["folder"]))
 
 
 def _guarantee(privacy: Mapping[str, Any]) -> None:
@@ -114,7 +118,7 @@ def recipe(result: Mapping[str, Any]) -> None:
         f"It trained with {result['questions']:,.0f} questions to the mentor, and "
         f"{result['catastrophes']:,.0f} catastrophes."
     )
-    print(f"Curves: tensorboard --logdir {printable(shlex.quote(result['folder']))}")
+    print(_curves(result["folder"]))
 
 
 def audit(run: Path, result: Mapping[str, Any]) -> None:

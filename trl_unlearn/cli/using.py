@@ -13,19 +13,19 @@ from trl_unlearn.core.text import printable
 
 def evaluate(
     run: Run,
-    episodes: Annotated[int, typer.Option(help="How many to play.")] = 100,
-    seed: Annotated[int, typer.Option(help="Chooses the episodes.")] = 0,
+    episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 100,
+    seed: Annotated[int, typer.Option(help="Seeds the episodes.")] = 0,
     data: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Rows to score a reward or Bayesian model on."),
     ] = None,
     gif: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Record the first episode there.")
+        Path | None, typer.Option(metavar="FILE", help="Record the first episode as a GIF.")
     ] = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Score a run's shipped model on new episodes, or on held-out rows."""
+    """Score a run's saved model on new episodes, or on held-out rows."""
     from trl_unlearn.api import evaluating
 
     if gif:  # Without a screen, pygame would print errors of its own and carry on.
@@ -67,7 +67,7 @@ def export(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write what may be shipped of a run, with a model card."""
+    """Export a run's model to a stand-alone folder, with a model card."""
     from trl_unlearn.api import exporting
 
     folder = exporting.export(run, out=out, format=format, with_personal_data=with_personal_data)

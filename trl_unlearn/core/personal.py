@@ -1,4 +1,4 @@
-"""Takes the parts of a model that are people's rows out of it, and puts them back."""
+"""Separates the parts of a model that hold people's raw rows, and puts them back."""
 
 import functools
 import operator
@@ -9,21 +9,21 @@ from trl_unlearn.core.state import State
 
 # The keys that lead to one value in a model.
 Place = tuple[str, ...]
-# A value of a model that is made of people's rows: what it is, in a card's words, and where.
+# A part of a model that holds people's rows: its description for a model card, and its keys.
 PersonalPart = tuple[str, Place]
 
-# What fewer people than this have in common may single one of them out.
+# A value that fewer people than this share may identify one of them.
 CROWD = 5
-# Categories that tell of no one: a blanked one, an empty cell, no and yes.
+# Categories that identify no one: a blanked one, an empty cell, no and yes.
 ANYONES = frozenset({None, "", "0", "1"})
-# In a model whose rows were taken out, this entry describes them, and that text stands for each.
+# A split model lists its removed parts under ROWS_APART, and has ELSEWHERE in place of each.
 ROWS_APART, ELSEWHERE = "rows_apart", "private/model_rows.safetensors"
 # A picture whose tag starts with this shows people's rows, and is logged under private/.
 PRIVATE = "private/"
 
 
 def split(model: State, parts: Iterable[PersonalPart]) -> tuple[State, State]:
-    """Split a model into what may be shown and people's rows, which are empty for most."""
+    """Split a model into its public part and its personal `parts`, which most models lack."""
     if not (parts := list(parts)):
         return model, {}
     # Sorted, since a model that was loaded has its tensors in another order.

@@ -1,4 +1,4 @@
-"""Users' text, made safe for a terminal and a spreadsheet."""
+"""Formats text for a terminal or a spreadsheet, escaping whatever came from users."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def printable(text: str) -> str:
-    """One line, in which a user's text cannot steer the terminal."""
+    """Escape newlines and control characters, so that a user's text cannot steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
@@ -21,7 +21,7 @@ def csv_text(columns: Mapping[str, Sequence[Any]]) -> str:
 
 
 def _cell(value: object) -> str:
-    """A text that a spreadsheet would take for a formula gets an apostrophe."""
+    """Format a cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
     if not isinstance(value, str):
         return json.dumps(value)
     return "'" * bool(re.match(r"[=@]|[-+](?![\d.]*$)", value)) + printable(value)

@@ -91,7 +91,7 @@ class TableValues(nn.Module):
         super().__init__()
         self.q, self._codes = torch.tensor(policy.q).mT.contiguous(), policy.codes
         if isinstance(self._codes, SoftCodes):
-            encoder = getattr(self._codes.logits, "__self__", None)  # Its `q_values`.
+            encoder = self._codes.encoder
             assert isinstance(encoder, GreedyPolicy)
             self.encoder = NetworkValues(encoder)
 

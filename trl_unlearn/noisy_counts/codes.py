@@ -1,13 +1,15 @@
 """State representations for counting: one-hot states, or a frozen encoder's soft codes."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
+import torch
 from scipy.special import softmax
+from torch import Tensor, nn
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.interfaces import ActionValues, Array
+from trl_unlearn.core.policy_module import PolicyModule, module_of
 from trl_unlearn.core.spaces import ObservationCodec
 
 
@@ -41,13 +43,13 @@ class StateCodes:
 
 
 class SoftCodes:
-    """Codes that are the softmax of `logits`, so their norm is at most 1 whatever the encoder."""
+    """Codes that are the softmax of an encoder's outputs, so their norm is always at most 1."""
 
-    def __init__(self, logits: Callable[[Array], Array], count: int) -> None:
-        self.logits, self.count = logits, count
+    def __init__(self, encoder: ActionValues, count: int) -> None:
+        self.encoder, self.count = encoder, count
 
     def of(self, observations: Array) -> Array:
-        logits = self.logits(observations.reshape(1, -1, observations.shape[-1]))
+        logits = self.encoder.q_values(observations.reshape(1, -1, observations.shape[-1]))
         if not np.isfinite(logits).all():
             raise UserError("the encoder's output is not finite")
         codes: Array = softmax(logits.astype(float), -1)
@@ -83,3 +85,26 @@ class TablePolicy:
     def act(self, observations: Array, step: int = 0) -> Array:
         actions: Array = self.q_values(observations, step).argmax(-1)
         return actions
+
+    def module(self) -> PolicyModule:
+        return TableModule(self.codes, self.q)
+
+
+class TableModule(PolicyModule):
+    """A `TablePolicy` in torch."""
+
+    def __init__(self, codes: Codes, q: Array) -> None:
+        super().__init__()
+        self.q, self.horizon = nn.Buffer(torch.tensor(q).mT.contiguous()), len(q)
+        self.encoder = module_of(codes.encoder) if isinstance(codes, SoftCodes) else None
+        self._sizes = codes.sizes if isinstance(codes, StateCodes) else []
+
+    def q_values(self, rows: Tensor, step: Tensor) -> Tensor:
+        step = step.long().where(step < len(self.q), 0)
+        if self.encoder is not None:
+            codes = self.encoder.q_values(rows, step).double().softmax(-1)
+            return (codes[:, None] @ self.q[step].double())[:, 0]
+        number = torch.zeros_like(step)
+        for column, size in zip(rows.long().unbind(1), self._sizes, strict=True):
+            number = number * size + column
+        return self.q[step, number]

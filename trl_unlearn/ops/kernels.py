@@ -1,6 +1,7 @@
 """The Gaussian kernel, on points that are already divided by its bandwidth."""
 
 import numpy as np
+from torch import Tensor
 
 from trl_unlearn.core.interfaces import Array
 
@@ -31,3 +32,8 @@ def pick_landmarks(points: Array, most: int) -> tuple[Array, Array]:
         unexplained -= np.square(factor[len(chosen)])
         chosen.append(pivot)
     return np.array(chosen), np.tril(factor[: len(chosen), chosen].T)
+
+
+def squared_distances(points: Tensor, others: Tensor) -> Tensor:
+    """Return the squared distance of each pair of rows. It is precise only near the origin."""
+    return points.square().sum(1, keepdim=True) - 2 * points @ others.T + others.square().sum(1)

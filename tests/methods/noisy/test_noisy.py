@@ -1,5 +1,7 @@
 """The noisy learner's counts, plans and runs."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -23,7 +25,7 @@ from trl_unlearn.unlearning import filing
 
 TABULAR = "trl_unlearn/TabularMdp-v0"
 STATES = StateCodes(ObservationCodec(describe(gym.spaces.Discrete(3))))
-SOFT = SoftCodes(lambda seen: seen * np.array([2.0, 0, -1]), 3)
+SOFT = SoftCodes(SimpleNamespace(q_values=lambda seen: seen * np.array([2.0, 0, -1])), 3)
 SHORT_RIVER = {"steps": 24_000, "env.kwargs.states": 3, "planner.horizon": 6, "log.every": 2400}
 
 

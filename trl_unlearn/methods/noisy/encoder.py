@@ -37,8 +37,8 @@ def build_codes(
 
     base = users_base(trainable, codec, description["codes"], [seed])
     network = MemberQNetwork(Features(codec), [Expert(base, None, dueling=False)], 1).to(device)
-    logits = GreedyPolicy(network, device).q_values
-    return SoftCodes(logits, description["codes"]), base.member_weights(0)
+    encoder = GreedyPolicy(network, device)
+    return SoftCodes(encoder, description["codes"]), base.member_weights(0)
 
 
 def fit_encoder(
