@@ -1,26 +1,26 @@
-"""The batched updates, against TorchRL's loss and against plain torch modules."""
+"""The trainer's batched updates, against the public modules that define each algorithm."""
 
-import copy
+import functools
 
 import gymnasium as gym
 import pytest
 import torch
 from tensordict import TensorDict
 from torch import nn
-from torch.nn import functional
 from torch.testing import assert_close
 
 from trl_unlearn.agents.dqn import DqnUpdate
 from trl_unlearn.agents.learner import QLearner
-from trl_unlearn.agents.nn.ensemble import gradient_of
+from trl_unlearn.agents.nn.ensemble import aligned, trainable
 from trl_unlearn.agents.nn.networks import CorrectionShape, build_q_network
 from trl_unlearn.agents.nn.optimiser import MemberAdam
 from trl_unlearn.agents.rwt import RwtUpdate
-from trl_unlearn.agents.targets import Minibatch
 from trl_unlearn.core.records import Batch, Weighted
 from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.nn import DQNLoss, QNetwork, RWTLoss, RWTQNetwork
 
 GAMMA, ROWS, MAX_NORM, LR = 0.9, 16, 0.3, 1e-2
+HIDDEN, MEMBER, PHASES, UPDATES = [7, 20], 1, 2, 3
 CODECS = Codecs.from_description(
     {
         "observations": describe(gym.spaces.Box(-1, 1, (5,))),
@@ -29,144 +29,170 @@ CODECS = Codecs.from_description(
 )
 
 
-def random_batch(rows):
-    observation, next_observation = torch.randn(2, 2, rows, 5)
-    discount = GAMMA * (torch.rand(2, rows) > 0.3)
-    reward = 2 * torch.randn(2, rows)
-    return Batch(observation, torch.randint(3, (2, rows)), reward, discount, next_observation)
+OPTIONS = pytest.mark.parametrize(
+    ("loss", "double", "dueling", "conservatism", "weighted", "own_network"),
+    [
+        ("huber", False, False, 0.0, False, False),
+        ("mse", True, False, 0.7, False, False),
+        ("huber", True, True, 0.0, True, False),
+        ("mse", False, True, 0.7, True, False),
+        ("huber", True, True, 0.7, True, True),
+    ],
+)
 
 
-def minibatches(batch, member):
-    return (
-        Batch(*rows) for rows in zip(*(each[member].split(ROWS) for each in batch), strict=True)
+@pytest.fixture
+def gradients(monkeypatch):
+    """Every gradient that the fast path steps on, before it is clipped."""
+    found, step = [], MemberAdam.step
+
+    def recording(adam, gradient):
+        found.append(gradient.clone())
+        return step(adam, gradient)
+
+    monkeypatch.setattr(MemberAdam, "step", recording)
+    return found
+
+
+def random_batch(weighted=False):
+    """One update phase's rows for two members, of 1 to 3 steps each."""
+    shape = (2, UPDATES * ROWS)
+    observation, next_observation = torch.randn(2, *shape, 5)
+    discount = GAMMA ** torch.randint(1, 4, shape) * (torch.rand(shape) > 0.3)
+    action, reward = torch.randint(3, shape), 2 * torch.randn(shape)
+    rows = Batch(observation, action, reward, discount, next_observation)
+    return Weighted(rows, 2 * torch.rand(shape) if weighted else None)
+
+
+def minibatches(weighted):
+    """One member's rows for each update, with TorchRL's keys."""
+    rows, weight = weighted
+    ended = rows.discount == 0
+    steps = (rows.discount.where(~ended, GAMMA).log() / torch.tensor(GAMMA).log()).round()
+    data = {
+        "observation": rows.observation,
+        "action": rows.action,
+        "steps_to_next_obs": steps.long(),
+        "weight": torch.ones_like(steps) if weight is None else weight,
+        "next": {"observation": rows.next_observation, "reward": rows.reward, "ended": ended},
+    }
+    return TensorDict(data, steps.shape)[MEMBER].split(ROWS)
+
+
+def fast_network(dueling, own_network, correction=None):
+    """A user's own network takes the way through autograd."""
+    torch.manual_seed(0)
+    factory = (lambda shape, outputs: QNetwork(*shape, outputs, HIDDEN)) if own_network else None
+    return build_q_network(
+        CODECS, [0, 1], hidden=HIDDEN, dueling=dueling, correction=correction, factory=factory
     )
 
 
-def plain(stage, member):
-    """One member of a stage, as ordinary layers."""
-    layers = []
-    for layer in stage.layers:
-        linear = nn.Linear(layer.inputs, layer.outputs)
-        linear.load_state_dict(layer.member_weights(member))
-        layers += [linear, nn.ReLU()]
-    return nn.Sequential(*layers[:-1])
+def weights_of(stage):
+    named = stage.member_weights(MEMBER).items()
+    return {"layers." + name.removeprefix("layers."): each.clone() for name, each in named}
 
 
-def descend(optimiser, loss):
+def public(stage, *shape, **options):
+    network = QNetwork(5, *shape, **options)
+    network.load_state_dict(weights_of(stage))
+    return network
+
+
+def unpacked(gradient, stage):
+    """The fast path's flat gradient, laid out as `weights_of` has the weights."""
+    parameters = trainable(stage)
+    held = [each.data for each in parameters]
+    parts = gradient.split([aligned(each[0].numel()) for each in parameters], 1)
+    for parameter, part in zip(parameters, parts, strict=True):
+        parameter.data = part[:, : parameter[0].numel()].reshape(parameter.shape)
+    found = weights_of(stage)
+    for parameter, data in zip(parameters, held, strict=True):
+        parameter.data = data
+    return found
+
+
+def step_alike(network, optimiser, loss, fast_gradient):
     optimiser.zero_grad()
     loss.backward()
-    nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], MAX_NORM)
+    assert_close({name: each.grad for name, each in network.named_parameters()}, fast_gradient)
+    nn.utils.clip_grad_norm_(network.parameters(), MAX_NORM)
     optimiser.step()
 
 
-@pytest.mark.parametrize("double", [False, True])
-@pytest.mark.parametrize(("loss", "their_loss"), [("huber", "smooth_l1"), ("mse", "l2")])
-def test_a_burst_has_torchrls_losses(double, loss, their_loss):
-    from torchrl.modules import QValueActor
-    from torchrl.objectives import DQNLoss, HardUpdate
-
-    torch.manual_seed(0)
-    network = build_q_network(CODECS, [0, 1], hidden=[7], dueling=False)
-    actors = [
-        QValueActor(plain(network.experts[0].base, m), action_space="categorical") for m in (0, 1)
-    ]
-    batch = random_batch(20 * ROWS)
-    rule = DqnUpdate(network.experts[0], lr=LR, max_norm=MAX_NORM, loss=loss)
-    ours = QLearner(network, rule, double).update(batch, [], 20)["train/loss"]
-
-    for member, actor in enumerate(actors):
-        oracle = DQNLoss(
-            actor, loss_function=their_loss, double_dqn=double, action_space="categorical"
-        )
-        oracle.make_value_estimator(gamma=GAMMA)
-        HardUpdate(oracle, value_network_update_interval=10**9)
-        optimiser, theirs = torch.optim.Adam(oracle.parameters(), LR), []
-        for rows in minibatches(batch, member):
-            ended = (rows.discount == 0)[:, None]
-            after = {
-                "observation": rows.next_observation,
-                "reward": rows.reward[:, None],
-                "terminated": ended,
-                "done": ended,
-            }
-            data = {"observation": rows.observation, "action": rows.action, "next": after}
-            theirs.append(oracle(TensorDict(data, [ROWS]))["loss"])
-            descend(optimiser, theirs[-1])
-        assert_close(ours[member], torch.stack(theirs), rtol=1e-4, atol=1e-5)
+same_weights = functools.partial(assert_close, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [CorrectionShape([], True), CorrectionShape([4], False)])
-def test_rwt_is_the_two_stages_written_out(shape):
-    torch.manual_seed(0)
-    network = build_q_network(CODECS, [0, 1], hidden=[7], dueling=False, correction=shape)
-    base, delta = plain(network.experts[0].base, 1), plain(network.experts[0].correction, 1)
-    base_adam, delta_adam = (
-        torch.optim.Adam(stage.parameters(), lr) for stage, lr in ((base, LR), (delta, 0.1))
-    )
-    rule = RwtUpdate(
-        network.experts[0], lr=LR, correction_lr=0.1, shrinkage=0.5, max_norm=MAX_NORM, loss="mse"
-    )
-    learner = QLearner(network, rule, double=False)
+@OPTIONS
+def test_the_fast_dqn_update_is_dqn_loss(
+    gradients, loss, double, dueling, conservatism, weighted, own_network
+):
+    """With weights it also has a source, whose rows it pools with the target's."""
+    fast = fast_network(dueling, own_network)
+    (expert,), settings = fast.experts, {"loss": loss, "conservatism": conservatism}
+    learner = QLearner(fast, DqnUpdate(expert, lr=LR, max_norm=MAX_NORM, **settings), double)
+    network = public(expert.base, 3, HIDDEN, dueling=dueling)
+    loss_fn = DQNLoss(network, gamma=GAMMA, double=double, terminated_key="ended", **settings)
+    optimiser = torch.optim.Adam(loss_fn.parameters(), LR)
 
-    def taken(q_values, rows):
-        return q_values.expand(ROWS, 3)[range(ROWS), rows.action]
-
-    @torch.no_grad()
-    def label(rows, frozen):
-        combined = sum(stage(rows.next_observation) for stage in frozen)
-        return rows.reward + rows.discount * combined.max(1).values
-
-    for _ in range(3):
-        targets, sources = random_batch(4 * ROWS), random_batch(4 * ROWS)
+    for _ in range(PHASES):
+        target, sources = random_batch(), [random_batch(weighted)] * weighted
+        logged = learner.update(target[0], sources, UPDATES)["train/loss"][MEMBER]
+        for at, parts in enumerate(zip(*map(minibatches, [target, *sources]), strict=True)):
+            batch = torch.cat(parts)
+            rows = loss_fn.read(batch, batch["weight"])
+            assert_close(logged[at], loss_fn.td_loss(network(rows.observation), rows))
+            gradient = unpacked(gradients.pop(0), expert.base)
+            step_alike(network, optimiser, loss_fn(batch, batch["weight"]), gradient)
+        same_weights(weights_of(expert.base), network.state_dict())
         learner.sync_target_network()
-        learner.update(targets, [Weighted(sources)], 4)
-
-        frozen = copy.deepcopy([base, delta])
-        for target, source in zip(minibatches(targets, 1), minibatches(sources, 1), strict=True):
-            fitted = taken(base(source.observation), source)
-            descend(base_adam, functional.mse_loss(fitted, label(source, frozen)))
-            residual = label(target, frozen) - taken(base(target.observation), target).detach()
-            correction = delta(target.observation)
-            misfit = functional.mse_loss(taken(correction, target), residual)
-            descend(delta_adam, misfit + 0.5 * correction.square().mean())
-
-    assert_close(plain(network.experts[0].base, 1).state_dict(), base.state_dict())
-    assert_close(plain(network.experts[0].correction, 1).state_dict(), delta.state_dict())
+        loss_fn.sync_target_network()
 
 
-@pytest.mark.parametrize("kind", ["huber", "mse"])
-@pytest.mark.parametrize("correction", [None, CorrectionShape([4], True)])
-def test_the_written_gradients_are_autograds(monkeypatch, kind, correction):
-    """With all that the tests above leave out: two heads, weighted rows and conservatism."""
-    torch.manual_seed(0)
-    network = build_q_network(CODECS, [0, 1], hidden=[7, 20], dueling=True, correction=correction)
-    (expert,), found = network.experts, []
-    monkeypatch.setattr(MemberAdam, "step", lambda _, gradient: found.append(gradient))
-    rows = random_batch(ROWS)
-    rows = Minibatch(rows.observation, rows.action, rows.reward, torch.rand(2, ROWS))
-    settings = {"lr": LR, "max_norm": MAX_NORM, "loss": kind, "conservatism": 0.7}
+@OPTIONS
+@pytest.mark.parametrize(
+    ("shape", "shrinkage"),
+    [(([], True), 0.5), (([4], False), 0.5), (([4], True), 0.0)],
+)
+def test_the_fast_rwt_update_is_rwt_loss(
+    gradients, shape, shrinkage, loss, double, dueling, conservatism, weighted, own_network
+):
+    shape = CorrectionShape(*shape)
+    fast = fast_network(dueling, own_network, shape)
+    (expert,) = fast.experts
+    settings = {"loss": loss, "conservatism": conservatism, "shrinkage": shrinkage}
+    rule = RwtUpdate(expert, lr=LR, correction_lr=0.1, max_norm=MAX_NORM, **settings)
+    learner = QLearner(fast, rule, double)
+    base = public(expert.base, 3, HIDDEN, dueling=dueling)
+    correction = public(expert.correction, 3 if shape.per_action else 1, shape.hidden)
+    network = RWTQNetwork(base, correction)
+    loss_fn = RWTLoss(network, gamma=GAMMA, double=double, terminated_key="ended", **settings)
+    base_adam = torch.optim.Adam(base.parameters(), LR)
+    correction_adam = torch.optim.Adam(correction.parameters(), 0.1)
 
-    def misfit(q_values, weight):
-        taken = q_values.gather(-1, rows.action[..., None])[..., 0]
-        loss = getattr(functional, f"{kind}_loss")(taken, rows.td_target, reduction="none")
-        return (loss * weight).mean(-1)
+    for _ in range(PHASES):
+        targets, sources = random_batch(), random_batch(weighted)
+        logged = learner.update(targets[0], [sources], UPDATES)
+        paired = zip(minibatches(targets), minibatches(sources), strict=True)
+        for at, (target, source) in enumerate(paired):
+            # The trainer makes double DQN's choice for both stages before the base's step.
+            rows = loss_fn.read(target)
+            td_target = loss_fn.td_target(rows)
+            base_loss = loss_fn.base_loss(source, source["weight"])
+            assert_close(logged["train/base_loss"][MEMBER, at], base_loss)
+            step_alike(base, base_adam, base_loss, unpacked(gradients.pop(0), expert.base))
 
-    def overrated():
-        q_values = expert(rows.features).mT
-        return 0.7 * functional.cross_entropy(q_values, rows.action, reduction="none").mean(-1)
-
-    if correction:
-        rule = RwtUpdate(expert, correction_lr=LR, shrinkage=0, **settings)
-        losses = {
-            expert.base: misfit(expert.base_q(rows.features), rows.weight),
-            expert.correction: misfit(expert(rows.features), 1) + overrated(),
-        }
-    else:
-        rule = DqnUpdate(expert, **settings)
-        losses = {expert.base: misfit(expert(rows.features), rows.weight) + overrated()}
-    with torch.inference_mode():
-        rule(rows, [rows] if correction else [])
-    assert_close(found, [gradient_of(loss, stage) for stage, loss in losses.items()])
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(loss_fn, "td_target", lambda _, made=td_target: made)
+                misfit = loss_fn.td_loss(network(rows.observation), rows)
+                correction_loss = loss_fn.correction_loss(target)
+            assert_close(logged["train/correction_loss"][MEMBER, at], misfit)
+            gradient = unpacked(gradients.pop(0), expert.correction)
+            step_alike(correction, correction_adam, correction_loss, gradient)
+        same_weights(weights_of(expert.base), base.state_dict())
+        same_weights(weights_of(expert.correction), correction.state_dict())
+        learner.sync_target_network()
+        loss_fn.sync_target_network()
 
 
 def idle_adam(updates, resumed_at=None):

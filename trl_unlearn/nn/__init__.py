@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trl_unlearn.nn.accountant import PrivacyAccountant
     from trl_unlearn.nn.dp_sgd import PrivateGradients
+    from trl_unlearn.nn.dqn import DQNLoss, QNetwork
+    from trl_unlearn.nn.rwt import RWTLoss, RWTQNetwork
     from trl_unlearn.nn.sparse import SparseEstimator
     from trl_unlearn.nn.unlearning import EUBOLoss, ReverseKLLoss
 
