@@ -1,4 +1,4 @@
-"""The `recipe` command: the chain from people's votes to an agent, and then one person's deletion."""
+"""The `recipe` command: trains an agent from people's votes, and forgets one of them."""
 
 import os
 import shlex

@@ -1,7 +1,6 @@
-"""The device, its memory, and the CPU's threads."""
+"""Chooses the device and the CPU's threads."""
 
 import functools
-import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -34,20 +33,6 @@ def resolve_device(name: str) -> torch.device:
 def uses_graphs(speed: SpeedSection, device: torch.device) -> bool:
     """Elsewhere the key is ignored, so that a run from a GPU goes on, and forgets, on a CPU."""
     return speed.graphs and device.type == "cuda"
-
-
-def require_memory(needed: int, device: torch.device, what: str) -> None:
-    """Refuse what cannot fit. Pages are taken as they fill, so a run would die hours in."""
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-    elif hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
-        return
-    if needed > total:
-        raise UserError(
-            f"{what} needs {needed / 1e9:,.1f} GB, and {device} has {total / 1e9:,.1f} GB"
-        )
 
 
 @contextmanager

@@ -11,9 +11,9 @@ from trl_unlearn.bayes.tuning import NAMES, ModelSpec
 from trl_unlearn.bayes.unlearning import Unlearner
 from trl_unlearn.configs.bayes import MAX_WEIGHTS, BayesConfig
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.modules import initialising
 from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.training.devices import require_memory
 
 # About as many copies of the precision are alive during a fit.
 MATRICES = 48

@@ -12,6 +12,7 @@ from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.mentored import HedgeConfig, ImitationConfig, MentoredConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Policy
+from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue, Roster
 from trl_unlearn.core.seeding import UniformStream, generator
 from trl_unlearn.core.state import State
@@ -27,7 +28,6 @@ from trl_unlearn.methods.rl.users import check_roster
 from trl_unlearn.ops.slabs import HALVING_RATE, Cover, learning_rate
 from trl_unlearn.rollout.collector import Collector
 from trl_unlearn.training.best_model import ModelSelection
-from trl_unlearn.training.devices import require_memory
 from trl_unlearn.training.mentored import MentoredJob
 from trl_unlearn.training.runner import Setup, starting
 

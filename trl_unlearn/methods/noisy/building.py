@@ -10,6 +10,7 @@ import torch
 
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.core.interfaces import Array, Metrics
+from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue, Roster
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
@@ -25,7 +26,6 @@ from trl_unlearn.noisy_counts.episodes import Episodes, Player
 from trl_unlearn.noisy_counts.job import Member, NoisyJob
 from trl_unlearn.noisy_counts.ucb import NoisyUcb, UcbSettings
 from trl_unlearn.ops import coupling, planning
-from trl_unlearn.training.devices import require_memory
 from trl_unlearn.training.runner import Setup, starting
 
 logger = logging.getLogger(__name__)

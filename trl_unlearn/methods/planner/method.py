@@ -9,6 +9,7 @@ from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.planners import PlannerConfig
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.log import Log
+from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State
 from trl_unlearn.envs.models import scorable_model
@@ -26,7 +27,6 @@ from trl_unlearn.methods.rl.earlier_runs import steps_in_replay
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.online import open_parts
 from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.training.devices import require_memory
 from trl_unlearn.training.regret import Regret
 from trl_unlearn.training.runner import Setup
 from trl_unlearn.training.update_schedule import Replanning

@@ -10,6 +10,7 @@ import torch
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1.ids import settled_by_file
+from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import UserFilter, is_place_number
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.data import generated
@@ -27,7 +28,6 @@ from trl_unlearn.methods.base import UserFile
 from trl_unlearn.methods.reward.simulated_votes import segment_preferences
 from trl_unlearn.methods.splits import file_keys, require_a_copy
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.devices import require_memory
 
 
 def _path(config: RewardConfig, split: str) -> str | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.state import State
 from trl_unlearn.privacy.pair_gradients import (
@@ -19,7 +20,6 @@ from trl_unlearn.privacy.pair_gradients import (
 )
 from trl_unlearn.rewards.scorers import Inputs, Scorer, feature_scorer
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.devices import require_memory
 
 PAIRS_PER_PASS = 256
 

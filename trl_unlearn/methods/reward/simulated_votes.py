@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from trl_unlearn.configs.reward import RewardGenerateSection
+from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.data.generated import vote
 from trl_unlearn.envs.learned_reward import step_features, step_width
 from trl_unlearn.envs.making import env_maker
 from trl_unlearn.methods.rl.environments import EnvFactory
-from trl_unlearn.training.devices import require_memory
 
 KEY = "data.generate.env"
 

@@ -13,6 +13,7 @@ from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.planners import PlannerConfig
 from trl_unlearn.core.interfaces import Array, DensityRatio, Policy, Rows
 from trl_unlearn.core.log import Log
+from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue, Visit, source_visit
 from trl_unlearn.core.seeding import derive_seed, generator
 from trl_unlearn.core.spaces import Codecs
@@ -24,7 +25,6 @@ from trl_unlearn.methods.rl.sources import OpenSource
 from trl_unlearn.ops.schedules import exploration_rate
 from trl_unlearn.rollout.env_runner import Route
 from trl_unlearn.rollout.supervisor import Supervisor
-from trl_unlearn.training.devices import require_memory
 from trl_unlearn.training.guard import Guard
 from trl_unlearn.training.source_sampler import Alignment, SourceSampler
 from trl_unlearn.training.streams import Stream

@@ -13,6 +13,7 @@ from trl_unlearn.core.answers import BEFORE_THE_RUN, Answers
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Listener, Mentor, Policy
 from trl_unlearn.core.log import Log
+from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import NOBODY, Queue, Roster
 from trl_unlearn.core.seeding import UniformStream
 from trl_unlearn.core.spaces import ObservationCodec
@@ -25,7 +26,7 @@ from trl_unlearn.ops.asking import Rates
 from trl_unlearn.rollout.env_runner import EnvRunner
 from trl_unlearn.rollout.supervisor import Supervisor, Twins
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.devices import require_memory, resolve_device
+from trl_unlearn.training.devices import resolve_device
 
 MAX_ENTRIES = 1024
 
