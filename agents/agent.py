@@ -1,10 +1,14 @@
 """The trained agent that `trl_unlearn.load` returns."""
 
+import copy
+import functools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from trl_unlearn.agents.action_module import ActionModule
+from trl_unlearn.agents.agent_module import AgentModule
 from trl_unlearn.agents.mentor.gate import GatedPolicy, action_values
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import ASK, Array, Policy
@@ -14,14 +18,28 @@ from trl_unlearn.core.spaces import Codecs, ObservationCodec
 class Agent:
     """A trained agent, as `trl_unlearn.load` returns it.
 
-    `step` counts from the episode's start. Only a plan for a fixed horizon heeds it.
+    `step` counts from the episode's start. Only a plan for a fixed horizon uses it.
     """
 
     def __init__(self, policy: Policy, codecs: Codecs) -> None:
         self._policy, self._codecs = policy, codecs
 
+    @property
+    def module(self) -> AgentModule:
+        """An `nn.Module` from a batch of raw observations to actions, and a TorchRL policy.
+
+        Each access gives a new module, which can serve an environment of its own. They share one
+        copy of the weights, so moving them to another device leaves `act` as it was.
+        """
+        return AgentModule(self._acting).eval()
+
+    @functools.cached_property
+    def _acting(self) -> ActionModule:
+        acting = copy.deepcopy(ActionModule(self._policy, self._codecs)).requires_grad_(False)
+        return acting.to(next(acting.parameters(), acting.starts).device)
+
     def q_values(self, observation: Any, step: int = 0) -> Array:
-        """The value of each action, in the action space's order."""
+        """Return the value of each action, in the action space's order."""
         if (values := action_values(self._policy)) is None:
             raise UserError("this agent has no action values")
         row = self._codecs.observations.encode(observation)
@@ -60,7 +78,7 @@ class Agent:
 
 
 def _is_not_finite(observation: Any, codec: ObservationCodec) -> bool:
-    """Whether it has the space's shape, with a number that is NaN or too large for float32."""
+    """Return whether it has the space's shape, but a NaN or a number too large for float32."""
     leaves = (replace(leaf, counts=None, is_bytes=False) for leaf in codec.leaves)
     try:
         values = np.concatenate([leaf.read(observation) for leaf in leaves], dtype=float)

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from trl_unlearn.agents.planning.bases import RidgeBasis
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.policy_module import PolicyModule
 from trl_unlearn.core.state import State
 from trl_unlearn.ops.ridge import RidgeDesign
 
@@ -85,3 +88,38 @@ class PlanPolicy:
     def act(self, observations: Array, step: int = 0) -> Array:
         actions: Array = self.q_values(observations).argmax(-1)
         return actions
+
+    def module(self) -> PolicyModule:
+        (plan,) = self.plans
+        return PlanModule(self.blueprint, plan)
+
+
+class PlanModule(PolicyModule):
+    """One member's greedy plan in torch. Q is linear, so each basis has one term."""
+
+    def __init__(self, spec: PlanSpec, plan: State) -> None:
+        super().__init__()
+        self._actions, totals = spec.actions, State()
+        for name, fit in plan.get("greedy", {}).items():
+            stage = spec.stages[name]
+            for basis, own in (("trend", fit["trend"]), (stage.basis, fit["detail"])):
+                totals[basis] = totals.get(basis, 0) + plan["trust"][stage.expert] * own
+        self.terms = nn.ModuleList(
+            _Term(spec.bases[basis], plan["bases"][basis] | {"coefficients": total})
+            for basis, total in totals.items()
+        )
+
+    def q_values(self, rows: Tensor, step: Tensor) -> Tensor:
+        zeros = rows.new_zeros(rows.shape[0], self._actions, dtype=torch.float64)
+        return sum((term(rows) for term in self.terms), zeros)
+
+
+class _Term(nn.Module):
+    def __init__(self, basis: RidgeBasis, fitted: dict[str, Array]) -> None:
+        super().__init__()
+        self.basis, self._names = basis, list(fitted)
+        for name, array in fitted.items():
+            self.register_buffer(name, torch.tensor(array))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.basis.torch_predict({name: getattr(self, name) for name in self._names}, rows)

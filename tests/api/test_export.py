@@ -20,9 +20,7 @@ from toys import Perceptron, Quiz
 
 import trl_unlearn
 from trl_unlearn import RunError, UserError
-from trl_unlearn.agents.mentor.gate import Gate
 from trl_unlearn.exporting.programs import pickled_members
-from trl_unlearn.methods.rl.programs import Familiar
 
 # tests/test_cards.py has what happens without this choice.
 export = functools.partial(trl_unlearn.export, with_personal_data=True)
@@ -214,11 +212,6 @@ def test_a_model_whose_parent_has_forgotten_someone_says_so(train, tmp_path, cap
     assert str(tmp_path).encode() not in all_bytes(stale)
     shutil.rmtree(votes)
     assert "may be out of date" in card(export(agent))
-
-
-def test_a_gate_that_remembers_nothing_always_asks():
-    gate = Gate(np.zeros((0, 2)), np.zeros(0, int), np.eye(2), 1.0)
-    assert Familiar(gate, 3)(torch.zeros(4, 2)).tolist() == [[False] * 3] * 4
 
 
 def test_a_pickle_in_an_archive_is_found(tmp_path):

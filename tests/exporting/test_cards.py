@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ import trl_unlearn
 from trl_unlearn import UserError, export
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
 from trl_unlearn.core.guarantees import Guarantee, best_guess, budget, in_plain_words
+from trl_unlearn.core.policy_module import PolicyModule
 from trl_unlearn.core.spaces import Codecs, describe
 from trl_unlearn.exporting.facts import describe_metrics
 from trl_unlearn.exporting.markdown import escaped
@@ -86,17 +88,17 @@ def test_a_file_in_a_networks_arguments_is_not_shipped_unasked(train, tmp_path):
 
 
 @pytest.mark.parametrize("substitutes", [False, True])
-def test_an_exported_gate_asks_at_what_is_not_finite(monkeypatch, substitutes):
-    class Lookup(torch.nn.Module):
-        def forward(self, rows):
+def test_an_exported_gate_asks_at_what_is_not_finite(substitutes):
+    class Lookup(PolicyModule):
+        def q_values(self, rows, step):
             return torch.eye(2)[rows[:, 0].long()]
 
-    monkeypatch.setattr(programs, "values_of", lambda _: Lookup())
     for space in (spaces.Box(0, 1, (2,)), spaces.MultiBinary(2), spaces.MultiDiscrete([2, 2])):
         described = {"observations": describe(space), "actions": describe(spaces.Discrete(2))}
         gate = Gate(np.zeros((1, 2)), np.zeros(1, int), np.eye(2), 1e30)
         program = programs.policy_program(
-            GatedPolicy(None, [gate], substitutes), Codecs.from_description(described)
+            GatedPolicy(SimpleNamespace(module=Lookup), [gate], substitutes),
+            Codecs.from_description(described),
         )
         seen = torch.tensor([[0, 0], [math.nan, 0], [0, math.inf], [-math.inf, 0]])
         actions, asks = traced(program).module()(seen)

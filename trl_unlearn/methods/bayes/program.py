@@ -17,7 +17,7 @@ from trl_unlearn.bayes.sites import latent_nodes, marginals
 from trl_unlearn.core.state import State
 from trl_unlearn.exporting.programs import EXAMPLE_ROWS, Port, Program
 from trl_unlearn.exporting.usage import ONLY_DIFFERENCES
-from trl_unlearn.exporting.values import squared_distances
+from trl_unlearn.ops.kernels import squared_distances
 from trl_unlearn.ops.quadrature import even_draws
 
 
