@@ -14,7 +14,7 @@ from torch.distributions import MultivariateNormal, kl_divergence
 
 from trl_unlearn.bayes.bases import KernelBasis, LinearBasis
 from trl_unlearn.bayes.design import Design
-from trl_unlearn.bayes.fitting import Fit, Recipe
+from trl_unlearn.bayes.fitting import Fit, FitSettings
 from trl_unlearn.bayes.guides import Guide, Posterior, mirrored_noise
 from trl_unlearn.bayes.likelihoods import Classes, Noise
 from trl_unlearn.bayes.objectives import Objectives
@@ -46,7 +46,7 @@ def kernel(points, name="rbf"):
 
 
 def fitted(design, family="full", steps=300, batch_size=None):
-    fit = Fit(design, Recipe(family, 2, steps, 0.02, batch_size, 0))
+    fit = Fit(design, FitSettings(family, 2, steps, 0.02, batch_size, 0))
     while not fit.is_done:
         fit.step()
     return fit
@@ -155,7 +155,7 @@ def test_a_flows_density_is_that_of_its_draws_after_an_update_and_a_reload():
         for each in (guide, Guide(reloaded, seed=5), Guide(rewritten)):
             assert each.log_prob(weights) == pytest.approx(density, abs=1e-8)
         guide.bends[1].nn.layers[-1].bias += 0.5
-        assert guide.log_prob(weights) == pytest.approx(Guide(guide.bent()).log_prob(weights))
+        assert guide.log_prob(weights) == pytest.approx(Guide(guide.snapshot()).log_prob(weights))
         assert (guide.log_prob(weights) - density).abs().max() > 0.1
 
 
@@ -215,7 +215,7 @@ def test_each_objective_finds_the_exact_posterior_at_lambda_0_and_stays_put_near
     design = design_of(Noise(real(2.0)), rows=60)
     erased, full = design.take(design.targets.argsort()[:4]), fitted(design).posterior
     exact, _ = subtract(full.gaussian, 0, erased)
-    old = Guide(replace(full, layers=layers)).bent() if layers else full
+    old = Guide(replace(full, layers=layers)).snapshot() if layers else full
     objectives = Objectives(old, full.gaussian, np.random.default_rng(0))
 
     def distances(log_lambda):

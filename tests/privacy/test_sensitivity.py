@@ -184,11 +184,11 @@ def movements_among_millions():
         pairs = PrivacyUnits(np.arange(count), np.arange(count), count)
         users = PrivacyUnits((pairs.owners + count % 2) // 2, pairs.rows, (count + 1) // 2)
         gradients = BoundedGradients(linear, labels, pairs, CLIP)
-        slopes, _ = gradients.slopes(gradients.weights)
-        among, bound = gradients.among(np.arange(2), slopes)
+        by_pair, _ = gradients.by_margin(gradients.weights)
+        on_two, bound = gradients.sum_on(np.arange(2), by_pair)
         dense = [linear.sum_of_clipped(pairs.rows, labels, each, CLIP) for each in (pairs, users)]
-        largest = gradients.everywhere(slopes)[:1]
-        sums.append([*(each.numpy() / CLIP for each in dense), among / bound, largest / CLIP])
+        largest = gradients.sum_on_all(by_pair)[:1]
+        sums.append([*(each.numpy() / CLIP for each in dense), on_two / bound, largest / CLIP])
     return [np.linalg.norm(whole - rest) for whole, rest in zip(*sums, strict=True)]
 
 
@@ -208,9 +208,9 @@ def sparse_movements(seed, unit, scale):
             PrivacyUnits.from_keys(owners),
             CLIP,
         )
-        slopes, _ = gradients.slopes(gradients.weights)
-        among, bound = gradients.among(np.array([0, 1, 3]), slopes)
-        sums.append((gradients.everywhere(slopes) / CLIP, among / bound))
+        by_pair, _ = gradients.by_margin(gradients.weights)
+        on_three, bound = gradients.sum_on(np.array([0, 1, 3]), by_pair)
+        sums.append((gradients.sum_on_all(by_pair) / CLIP, on_three / bound))
     without, added, flipped = sums
     return [
         size

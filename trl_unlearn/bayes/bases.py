@@ -18,16 +18,18 @@ JITTER = 1e-6
 
 
 class Basis(Protocol):
+    """A map from inputs to `width` features."""
+
     @property
     def width(self) -> int: ...
 
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Features `[n, width]`, and any prior variance `[n]` that they leave unexplained."""
+        """Return features `[n, width]`, and any prior variance `[n]` that they do not explain."""
 
 
 @dataclass(frozen=True)
 class LinearBasis:
-    """`outputs` of a frozen `body`, and a constant for the intercept."""
+    """The `outputs` features of a frozen `body`, and a constant for the intercept."""
 
     outputs: int
     prior_scale: Tensor

@@ -1,4 +1,4 @@
-"""Rows as a model sees them, a bounded number at a time."""
+"""The design matrix: encoded rows as features and targets, a bounded number at a time."""
 
 import functools
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ CACHED_FLOATS = 2**26
 
 
 class DesignRows(NamedTuple):
-    """`residual` is the prior variance of a row's latent values that no weight explains."""
+    """A batch of rows. `residual` is the prior variance of each that no weight explains."""
 
     features: Tensor
     residual: Tensor | None
@@ -32,7 +32,7 @@ class DesignRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Design:
-    """`index` says which of `inputs` each row is: `[n, 1]`, or `[n, 2]` for winner and loser."""
+    """Rows with their model. `index` picks from `inputs`: `[n, 1]`, or `[n, 2]` for a vote."""
 
     basis: Basis
     likelihood: Likelihood
@@ -76,6 +76,6 @@ class Design:
         return list(self._computed())
 
     def passes(self, once: bool = False) -> Iterator[DesignRows]:
-        """Features that fit in the cache are kept, unless they are needed just `once`."""
+        """Yield the rows in batches, cached if they fit and are not needed just `once`."""
         fits = len(self) * self.basis.width <= CACHED_FLOATS
         return iter(self._cached) if fits and not once else self._computed()

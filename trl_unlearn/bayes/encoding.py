@@ -1,4 +1,4 @@
-"""How a table's cells become numbers. Each code is learned from rows, and is plain JSON."""
+"""Encodes a table's cells as numbers. A column's code is learned from rows, and is plain JSON."""
 
 import itertools
 import logging
@@ -31,7 +31,7 @@ TARGET = ""
 
 @dataclass(frozen=True)
 class Encoder:
-    """A code's `kind` is `number`, `category` or `words`, and the target's may be `vote`.
+    """The code of each column and of the target: a `number`, `category`, `words` or `vote`.
 
     A code `is_personal` if it lists a category, or has a scale, of fewer than `CROWD` people.
     """
@@ -75,7 +75,7 @@ class Encoder:
 
     @property
     def remarks(self) -> list[str]:
-        """What a user may not expect."""
+        """Warnings about the columns that are read in a way that a user may not expect."""
         tests: dict[str, Callable[[Code], object]] = {
             "have missing cells, which are marked as such": lambda code: code.get("marks_missing"),
             "are constant": lambda code: code.get("factor") == 0,
@@ -100,7 +100,7 @@ class Encoder:
         return inputs
 
     def targets(self, table: Table, warn: bool = False) -> Array:
-        """-1 for a class that is not listed."""
+        """Return the encoded targets, with -1 for a class that is not listed."""
         code = self.target
         if code["kind"] == "vote":
             return np.ones(len(table))
@@ -132,7 +132,7 @@ class Encoder:
         return self._counted(table, lambda: owners_of(table))
 
     def _counted(self, table: Table, number_rows: Callable[[], Array]) -> Counts:
-        """Rows with the same number count once in a category."""
+        """Count each category's rows. Those with the same number count once."""
         columns, listed, counts = table.columns | {TARGET: table.target}, self._listed(), {}
         numbers = number_rows() if listed else np.zeros(0)
         for name, code in listed.items():
@@ -153,7 +153,7 @@ class Encoder:
         return Encoder(codes, target)
 
     def only(self, counts: Counts) -> "Encoder":
-        """A category that no row has any more keeps its place, and loses its name."""
+        """Blank the name of each category that has no row in `counts`. It keeps its place."""
         codes = self.columns | {TARGET: self.target}
         for name, code in self._listed().items():
             if name == TARGET and code["values"] == ["0", "1"]:
@@ -172,7 +172,7 @@ class Encoder:
 
     @property
     def unused(self) -> Array:
-        """Which inputs are those of such categories."""
+        """Which inputs are those of categories with a blanked name."""
         marks = (code.get("values") or [""] * _width(code) for code in self.columns.values())
         return np.array([each is None for column in marks for each in column], bool)
 
@@ -215,7 +215,7 @@ def _unmarked_encoder(table: Table, sample: Table, task: str, standardise: bool)
 
 
 def _number_code(name: str, table: Table, sample: Table, standardise: bool) -> Code:
-    """A constant column gets the factor 0. A missing cell reads as the centre, and sets a mark."""
+    """Learn a column's centre and factor, which is 0 for a constant. A gap reads as the centre."""
     column, sampled = (each.columns.get(name, each.target) for each in (table, sample))
     code = {"kind": "number", "marks_missing": bool(np.isnan(column).any())}
     if not standardise:
@@ -237,12 +237,12 @@ def _number_code(name: str, table: Table, sample: Table, standardise: bool) -> C
 
 
 def _mark_if_few(users: Iterable[str]) -> Code:
-    """The mean and spread of two values give both of them."""
+    """Mark a scale from few people as personal: the mean and spread of two values give both."""
     return {"is_personal": True} if len(set(users)) < CROWD else {}
 
 
 def _tally(column: Array) -> dict[str, Counter[str]]:
-    """How often each category has each of its spellings."""
+    """Count how often each category has each of its spellings."""
     cells, which = distinct(column)
     tally: dict[str, Counter[str]] = {}
     for cell, count in zip(cells, np.bincount(which).tolist(), strict=True):
@@ -252,7 +252,7 @@ def _tally(column: Array) -> dict[str, Counter[str]]:
 
 
 def _text_code(column: Array) -> Code:
-    """A text that comes once may be someone's name, so it is never listed."""
+    """Choose categories or free text. A text that comes once may be a name, so is not listed."""
     counts = {value: spellings.total() for value, spellings in _tally(column).items()}
     repeated = sorted(value for value, count in counts.items() if count > 1)
     filled = len(column) - counts.get("", 0)
@@ -270,7 +270,7 @@ def looks_like_classes(target: Array) -> bool:
 
 
 def _class_code(target: Array) -> Code:
-    """In rising order, so that class 1 is `1`, `yes` or `true`."""
+    """List the classes in rising order, so that class 1 is `1`, `yes` or `true`."""
     tally = _tally(target)
     if len(tally) > MAX_CLASSES:
         raise UserError(
@@ -296,7 +296,7 @@ def _width(code: Code) -> int:
 
 
 def _places(code: Code, column: Array) -> Array:
-    """-1 for a cell that is not listed."""
+    """Return each cell's place in the code's list, or -1."""
     places = {value: at for at, value in enumerate(code["values"])}
     cells, which = distinct(column)
     found: Array = np.array([places.get(fold(cell), -1) for cell in cells], np.int64)[which]
@@ -304,7 +304,7 @@ def _places(code: Code, column: Array) -> Array:
 
 
 def _encode(code: Code, column: Array, out: Array) -> str:
-    """Returns what the code was not made for, if anything."""
+    """Write a column's inputs to `out`, and describe any cells that the code was not made for."""
     if code["kind"] == "words":
         cells, which = distinct(column)
         out[:] = np.array([_bag_of_words(cell) for cell in cells]).reshape(-1, WORD_BUCKETS)[which]
@@ -326,7 +326,7 @@ def _encode(code: Code, column: Array, out: Array) -> str:
 
 
 def _bag_of_words(text: str) -> Array:
-    """Each word adds ±1 to two buckets that its hash picks, so no word is stored."""
+    """Hash a text to a vector. Each word adds ±1 to two buckets, so no word is stored."""
     hashes, bag = digests(set(re.findall(r"\w+", fold(text)))), np.zeros(WORD_BUCKETS)
     for bits in (hashes >> np.uint64(32), hashes & np.uint64(2**32 - 1)):
         signed = bits.astype(np.int64)

@@ -24,8 +24,8 @@ SAMPLED_ROWS = 2048
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """`family` is diagonal, full or flow."""
+class FitSettings:
+    """How to fit a posterior. `family` is diagonal, full or flow."""
 
     family: str
     layers: int
@@ -36,26 +36,28 @@ class Recipe:
 
 
 class Fit:
-    """From nothing, or from `start`."""
+    """The optimisation of one posterior, from the prior or from `start`."""
 
-    def __init__(self, design: Design, recipe: Recipe, start: Posterior | None = None) -> None:
-        self._design, self._recipe, self.taken = design, recipe, 0
+    def __init__(
+        self, design: Design, settings: FitSettings, start: Posterior | None = None
+    ) -> None:
+        self._design, self._settings, self.taken = design, settings, 0
         self._is_warm, self._flow = start is not None, start.flow if start else {}
         self._natural = NaturalGradient(
-            design, start.gaussian if start else None, recipe.family == "diagonal"
+            design, start.gaussian if start else None, settings.family == "diagonal"
         )
         self._guide: Guide | None = None
         self._sampled_rows, self.elbo = 0, math.nan
 
     @property
     def has_converged(self) -> bool:
-        """Whether the Gaussian has."""
+        """Whether the Gaussian has converged. A flow trains on after that."""
         return self._natural.has_converged
 
     @property
     def is_done(self) -> bool:
-        is_flow = self._recipe.family == "flow"
-        return self.taken >= self._recipe.steps or (self.has_converged and not is_flow)
+        is_flow = self._settings.family == "flow"
+        return self.taken >= self._settings.steps or (self.has_converged and not is_flow)
 
     @property
     def rows_visited(self) -> int:
@@ -64,14 +66,16 @@ class Fit:
     @property
     def posterior(self) -> Posterior:
         if self._guide is not None:
-            return self._guide.bent()
-        layers = self._recipe.layers if self._recipe.family == "flow" else 0
+            return self._guide.snapshot()
+        layers = self._settings.layers if self._settings.family == "flow" else 0
         return Posterior(self._natural.gaussian, self._flow, layers)
 
     def step(self) -> None:
-        recipe = self._recipe
+        settings = self._settings
         try:
-            if recipe.family == "flow" and (self.has_converged or 2 * self.taken >= recipe.steps):
+            if settings.family == "flow" and (
+                self.has_converged or 2 * self.taken >= settings.steps
+            ):
                 self._flow_step()
             else:
                 self._natural_step()
@@ -85,37 +89,37 @@ class Fit:
         self.taken += 1
 
     def _natural_step(self) -> None:
-        """Mini-batches come first. Whole passes follow: erasing needs each row counted once."""
-        recipe, batch = self._recipe, self._design
-        if not self._is_warm and self.taken < min(BATCH_STEPS, recipe.steps // 4):
-            batch = batch.batch(recipe.batch_size, generator(recipe.seed, "batch", self.taken))
+        """Step on a mini-batch at first, and then on all rows: erasing needs each counted once."""
+        settings, batch = self._settings, self._design
+        if not self._is_warm and self.taken < min(BATCH_STEPS, settings.steps // 4):
+            batch = batch.batch(settings.batch_size, generator(settings.seed, "batch", self.taken))
         self._natural.step(None if batch is self._design else batch, 2 / (2 + self.taken))
         self.elbo = self._natural.elbo
 
     def _begin_flow(self) -> Guide:
-        self._guide = Guide(self.posterior, self._recipe.seed)
+        self._guide = Guide(self.posterior, self._settings.seed)
         self._adam = torch.optim.Adam(self._guide.parameters(), foreach=True)
         return self._guide
 
     @torch.enable_grad()
     def _flow_step(self) -> None:
-        recipe, gaussian = self._recipe, self._natural.gaussian
-        guide, rng = self._guide or self._begin_flow(), generator(recipe.seed, "flow", self.taken)
-        batch = self._design.batch(recipe.batch_size or SAMPLED_ROWS, rng)
+        settings, gaussian = self._settings, self._natural.gaussian
+        guide, rng = self._guide or self._begin_flow(), generator(settings.seed, "flow", self.taken)
+        batch = self._design.batch(settings.batch_size or SAMPLED_ROWS, rng)
         repeats = len(self._design) / len(batch)
         value, weights = elbo(batch, guide, mirrored_noise(rng, DRAWS, gaussian.mean), repeats)
         if batch is not self._design:
             # This has a mean of zero, and cancels the part of the batch's noise that is linear.
             error = self._natural.gradient - repeats * sites_of(batch, gaussian).gradient
             value = value + (weights.mean(0) - gaussian.mean) @ error
-        self._adam.param_groups[0]["lr"] = recipe.lr * cosine(self.taken, recipe.steps)
+        self._adam.param_groups[0]["lr"] = settings.lr * cosine(self.taken, settings.steps)
         self._adam.zero_grad()
         (-value).backward()
         self._adam.step()
         self.elbo, self._sampled_rows = float(value.detach()), self._sampled_rows + len(batch)
 
     def state(self) -> State:
-        """All but the posterior."""
+        """Return all that `resumed` needs but the posterior."""
         return {
             "taken": self.taken,
             "elbo": self.elbo,
@@ -125,8 +129,10 @@ class Fit:
         }
 
     @classmethod
-    def resumed(cls, design: Design, recipe: Recipe, posterior: Posterior, state: State) -> "Fit":
-        fit = cls(design, recipe, posterior)
+    def resumed(
+        cls, design: Design, settings: FitSettings, posterior: Posterior, state: State
+    ) -> "Fit":
+        fit = cls(design, settings, posterior)
         fit._is_warm, fit.taken, fit.elbo = False, state["taken"], state["elbo"]
         fit._sampled_rows = state["rows_visited"]
         fit._natural.load_state(state["natural"])
@@ -136,8 +142,8 @@ class Fit:
         return fit
 
 
-def repair_recipe(recipe: Recipe, start: Posterior) -> Recipe:
-    """A flow that is kept needs fewer and smaller steps than a new one."""
+def repair_settings(settings: FitSettings, start: Posterior) -> FitSettings:
+    """Return the settings to go on from `start`. A trained flow needs fewer, smaller steps."""
     if not start.flow:
-        return recipe
-    return replace(recipe, steps=max(2, recipe.steps // 2), lr=recipe.lr / 2)
+        return settings
+    return replace(settings, steps=max(2, settings.steps // 2), lr=settings.lr / 2)

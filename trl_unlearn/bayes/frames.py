@@ -1,10 +1,11 @@
-"""All of a model but its posterior: how rows become features, and how targets follow."""
+"""The frame: all of a model but its posterior, which is its encoder, features and likelihood."""
 
 import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,9 +23,10 @@ MakeNetwork = Callable[[int], nn.Module | None]
 
 @dataclass(frozen=True)
 class Frame:
-    """`values` are the kernel's settings, the noise and any tanh layers, and `tuned` names those
-    that came from rows. Frames with one `origin` were learned from the same rows.
-    `has_personal_points` says that a learned inducing point singles out someone's row.
+    """A model's encoder and its hyperparameters: the `values` of any kernel, noise and layers.
+
+    `tuned` names those that came from rows. Frames with one `origin` were learned from the same
+    rows. `has_personal_points` says that a learned inducing point singles out someone's row.
     """
 
     encoder: Encoder
@@ -85,17 +87,13 @@ class Frame:
         return inputs
 
     def design(self, table: Table, *, targets: bool = True, warn: bool = False) -> Design:
-        """Without `targets`, the rows are only to be predicted."""
+        """Encode a table's rows. Without `targets`, they can only be predicted."""
         inputs, index = (
             torch.from_numpy(each).to(self.device)
             for each in (self.encoder.inputs(table, warn), table.index)
         )
-        known = (
-            inputs.new_tensor(self.encoder.targets(table, warn))
-            if targets
-            else inputs.new_zeros(len(table))
-        )
-        return Design(self.basis, self.likelihood, inputs, index, known)
+        known = self.encoder.targets(table, warn) if targets else np.zeros(len(table))
+        return Design(self.basis, self.likelihood, inputs, index, inputs.new_tensor(known))
 
     def state(self) -> State:
         weights = {} if self.network is None else self.network.state_dict()

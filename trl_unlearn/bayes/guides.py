@@ -1,4 +1,4 @@
-"""Posteriors that gradients can move: a Gaussian, and a flow that bends its standard normal."""
+"""Variational families: a Gaussian, and a normalising flow on top of one."""
 
 import math
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ HIDDEN = 32
 
 @dataclass(frozen=True)
 class Posterior:
-    """`flow` holds the weights of a `Guide` with `layers` couplings, and is empty without one."""
+    """A Gaussian, and the weights `flow` of a `Guide` with `layers` couplings, if it has one."""
 
     gaussian: Gaussian
     flow: dict[str, Tensor]
@@ -45,8 +45,9 @@ class Posterior:
 
 
 class Guide(nn.Module):
-    """Noise goes through a spline and couplings if it has `layers`, a free affine map, and then
-    the posterior's Gaussian. New parts start as the identity, so it starts as that posterior.
+    """A trainable distribution over the weights, which starts as `posterior`.
+
+    Noise goes through any spline and couplings (`bends`), a free affine map, and then the Gaussian.
     """
 
     def __init__(self, posterior: Posterior, seed: int = 0) -> None:
@@ -68,9 +69,8 @@ class Guide(nn.Module):
         return self.log_scale.exp().diag() + self.shear.triu(1) / math.sqrt(len(self.shift))
 
     def _transforms(self) -> list[Any]:
-        reverse = transforms.Permute(
-            torch.arange(len(self.shift), device=self.shift.device).flip(0)
-        )
+        order = torch.arange(len(self.shift), device=self.shift.device)
+        reverse = transforms.Permute(order.flip(0))
         bends: list[Any] = list(self.bends)
         for bend in bends:
             bend.clear_cache()  # It would answer for the weights before the last update.
@@ -80,7 +80,7 @@ class Guide(nn.Module):
         return self.log_scale.sum() + self._gaussian.scale.diagonal().log().sum()
 
     def draw(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Weights for standard normal `noise`, `[draws, size]`, and their log density."""
+        """Map standard normal `noise`, `[draws, size]`, to weights and their log density."""
         density = _standard(noise).log_prob(noise) - self._log_volume()
         for step in self._transforms():
             after = step(noise)
@@ -92,20 +92,20 @@ class Guide(nn.Module):
     def log_prob(self, weights: Tensor) -> Tensor:
         # Pyro's own affine transform would copy its matrix for each draw.
         whitened = whiten(weights - self._gaussian.mean, self._gaussian.scale)
-        bent = distributions.TransformedDistribution(
+        snapshot = distributions.TransformedDistribution(
             _standard(weights), self._transforms(), validate_args=False
         )
-        density: Tensor = bent.log_prob(whiten(whitened - self.shift, self._triangle()))
+        density: Tensor = snapshot.log_prob(whiten(whitened - self.shift, self._triangle()))
         return density - self._log_volume()
 
-    def bent(self) -> Posterior:
-        """A flow as it stands."""
+    def snapshot(self) -> Posterior:
+        """Return a copy of the flow as it stands."""
         weights = {name: each.detach().clone() for name, each in self.state_dict().items()}
         return Posterior(self._gaussian, weights, self._layers)
 
     @torch.no_grad()
     def posterior(self, near: Gaussian) -> Posterior:
-        """The same distribution, written so that the Gaussian which it started from is gone.
+        """Return the same distribution, with no trace of the Gaussian that it started from.
 
         `near` gives what it does not fix: a flow's Gaussian, or a diagonal one's correlations.
         """
@@ -119,11 +119,11 @@ class Guide(nn.Module):
             "log_scale": triangle.diagonal().log(),
             "shear": triangle.triu(1) * math.sqrt(len(mean)),
         }
-        return Posterior(near, self.bent().flow | affine, self._layers)
+        return Posterior(near, self.snapshot().flow | affine, self._layers)
 
 
 def gaussian_with(mean: Tensor, scale: Tensor, near: Gaussian) -> Gaussian:
-    """Of `near`'s family, with the covariance `scale @ scale.T` or that one's diagonal."""
+    """Return a Gaussian of `near`'s family, with covariance `scale @ scale.T` or its diagonal."""
     if near.is_diagonal:
         ratio = near.scale.diagonal() / scale.norm(dim=1)
         return replace(near, mean=mean, precision=near.precision * ratio * ratio[:, None])
@@ -132,7 +132,7 @@ def gaussian_with(mean: Tensor, scale: Tensor, near: Gaussian) -> Gaussian:
 
 
 def mirrored_noise(rng: np.random.Generator, draws: int, like: Tensor) -> Tensor:
-    """In opposite pairs, which cancels most of a gradient's noise."""
+    """Draw standard normals in antithetic pairs, which cancels most of a gradient's noise."""
     half = torch.from_numpy(rng.standard_normal((draws // 2, len(like)))).to(like.device)
     return torch.cat([half, -half])
 
@@ -142,7 +142,7 @@ def _standard(like: Tensor) -> Any:
 
 
 def _bends(size: int, layers: int) -> list[Any]:
-    """Couplings score any point as quickly as they draw one, which autoregressive flows do not."""
+    """Build a spline and couplings, which unlike autoregressive flows score any point quickly."""
     bends = [transforms.Spline(size, count_bins=BINS, bound=4.0, order="quadratic")]
     for _ in range(layers if size > 1 else 0):
         first = size // 2

@@ -1,4 +1,4 @@
-"""The job of fitting Bayesian models, one for each seed, or of writing down one that forgot."""
+"""The job that fits a Bayesian model for each seed, or saves one that has been unlearned."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ class Curves:
 
 
 class BayesJob:
-    """`members` is empty if they are to come from checkpoints, through `restore`.
+    """Steps each member's fit, and reports it. An `Unlearned` member has no steps left.
 
     `measure` gets a model, and whether it is the last. `rows` identifies the training rows.
     """
@@ -45,15 +45,14 @@ class BayesJob:
         steps: int,
         measure: Callable[[Model, bool], Metrics],
         counts: State,
-        restore: Callable[[int, State], PosteriorLearner | Unlearned] | None = None,
         rows: str = "",
     ) -> None:
         self.step = 0
-        self._members, self._steps = dict(enumerate(members)), steps
-        self._measure, self._counts, self._restore, self._rows = measure, counts, restore, rows
+        self._members, self._steps = members, steps
+        self._measure, self._counts, self._rows = measure, counts, rows
 
     def advance(self, limit: int) -> None:
-        learners = (each for each in self._members.values() if isinstance(each, PosteriorLearner))
+        learners = (each for each in self._members if isinstance(each, PosteriorLearner))
         unfinished = [each for each in learners if not each.fit.is_done]
         for learner in unfinished:
             learner.step()
@@ -62,7 +61,7 @@ class BayesJob:
     def _read(
         self, member: PosteriorLearner | Unlearned, measure: Callable[[Fitted], Metrics]
     ) -> Metrics:
-        """Last values go where the member's fit ended. At `steps`, they would squash a curve."""
+        """Measure a member. Last values go where its fit ended, or they would squash the curve."""
         taken = member.fit.taken if isinstance(member, PosteriorLearner) else member.steps
         if self.step < self._steps:
             return measure(member.fitted) if self.step == taken else Metrics()
@@ -75,8 +74,8 @@ class BayesJob:
         return Metrics({}, last.images, series)
 
     def take_metrics(self) -> list[Metrics]:
-        metrics = [self._read(each, elbo_of) for each in self._members.values()]
-        for own, member in zip(metrics, self._members.values(), strict=True):
+        metrics = [self._read(each, elbo_of) for each in self._members]
+        for own, member in zip(metrics, self._members, strict=True):
             if isinstance(member, Unlearned):
                 own.series |= {
                     tag: each for tag, each in member.curves.items() if tag.startswith("forget/")
@@ -84,10 +83,10 @@ class BayesJob:
         return metrics
 
     def evaluate(self) -> list[Metrics]:
-        return [self._read(each, self._scores) for each in self._members.values()]
+        return [self._read(each, self._scores) for each in self._members]
 
     def _scores(self, fitted: Fitted) -> Metrics:
-        """A personal model's picture would show its rare classes, or the rows at its points."""
+        """Score a model. A personal one's picture is private, since it would show people's rows."""
         metrics = self._measure(fitted.model, self.step == self._steps)
         if fitted.model.frame.is_personal:
             metrics.images = {PRIVATE + tag: each for tag, each in metrics.images.items()}
@@ -101,13 +100,8 @@ class BayesJob:
     def facts(self, member: int) -> State:
         fitted = self._members[member].fitted
         frame = fitted.model.frame
-        task = (
-            "regression"
-            if frame.is_conjugate
-            else "preference"
-            if frame.has_votes
-            else "classification"
-        )
+        task = "preference" if frame.has_votes else "classification"
+        task = "regression" if frame.is_conjugate else task
         return {
             "data": self._counts,
             "unlearning": {"task": task, "learned": frame.learned, "kept": fitted.all_kept},
@@ -121,5 +115,4 @@ class BayesJob:
         return state | {"fit": own.fit.state(), "rows": self._rows}
 
     def load_member_state(self, member: int, state: State) -> None:
-        assert self._restore is not None
-        self._members[member] = self._restore(member, state)
+        """Do nothing: a resumed member is built from its checkpoint, frame and all."""

@@ -1,16 +1,16 @@
-"""One seed's model on its way from rows to a posterior."""
+"""Fits one seed's posterior, and records what unlearning will need of the rows."""
 
 import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from trl_unlearn.bayes.fitting import Fit, Recipe
+from trl_unlearn.bayes.fitting import Fit, FitSettings
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.models import Fitted, Model
-from trl_unlearn.bayes.pulls import Pulls
-from trl_unlearn.bayes.sites import pull_strengths
+from trl_unlearn.bayes.row_gradients import RowGradients
+from trl_unlearn.bayes.sites import row_gradient_norms
 from trl_unlearn.bayes.tallies import Tallies
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
@@ -19,43 +19,43 @@ logger = logging.getLogger(__name__)
 
 
 class PosteriorLearner:
-    """From nothing, or from `start`. With the `saved` state of a fit, that one goes on."""
+    """Fits a posterior in a frame, from the prior or `start`. With `saved`, it resumes a fit."""
 
     def __init__(
         self,
         table: Table,
         frame: Frame,
         tuning_visits: int,
-        recipe: Recipe,
+        settings: FitSettings,
         start: Posterior | None = None,
         saved: State | None = None,
     ) -> None:
-        if frame.is_conjugate and recipe.family == "flow":
-            recipe = replace(recipe, family="full")  # The true posterior is that Gaussian.
+        if frame.is_conjugate and settings.family == "flow":
+            settings = replace(settings, family="full")  # The true posterior is that Gaussian.
         self._frame, self._prints, self._tuning_visits = frame, table.prints, tuning_visits
         self._counts, self._tallies = frame.encoder.counts(table), Tallies.of(table, frame)
         self._design = design = frame.design(table)
         if start is not None and saved is not None:
-            self.fit = Fit.resumed(design, recipe, start, saved)
+            self.fit = Fit.resumed(design, settings, start, saved)
         else:
-            self.fit = Fit(design, recipe, start)
+            self.fit = Fit(design, settings, start)
 
     @functools.cached_property
-    def _last_pulls(self) -> Pulls:
-        strengths = pull_strengths(self._design, self.fit.posterior.gaussian)
-        return Pulls(self._prints, strengths.cpu().numpy())
+    def _last_row_gradients(self) -> RowGradients:
+        norms = row_gradient_norms(self._design, self.fit.posterior.gaussian)
+        return RowGradients(self._prints, norms.cpu().numpy())
 
     @property
     def fitted(self) -> Fitted:
         fit, frame = self.fit, self._frame
-        pulls = self._last_pulls if fit.is_done and not frame.is_conjugate else None
+        row_gradients = self._last_row_gradients if fit.is_done and not frame.is_conjugate else None
         model, passes = Model(frame, fit.posterior), fit.rows_visited / len(self._design)
         return Fitted(
-            model, fit.elbo, self._counts, self._tallies, passes, self._tuning_visits, pulls
+            model, fit.elbo, self._counts, self._tallies, passes, self._tuning_visits, row_gradients
         )
 
     def step(self) -> float:
-        """Returns the ELBO."""
+        """Take one step, and return the ELBO."""
         self.fit.step()
         if self.fit.is_done and not self.fit.has_converged:
             logger.warning(
@@ -64,7 +64,7 @@ class PosteriorLearner:
         return self.fit.elbo
 
     def run(self, watch: Callable[[int, Fitted], object] | None = None) -> list[float]:
-        """Fit to the end, showing `watch` each step's model. Returns the ELBO after each step."""
+        """Fit to the end, showing `watch` each step's model. Return the ELBO after each step."""
         curve = []
         while not self.fit.is_done:
             curve.append(self.step())

@@ -1,4 +1,4 @@
-"""How a target follows from a row's latent values."""
+"""The likelihoods: how a target follows from a row's latent values."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,17 +11,19 @@ from torch.nn import functional
 
 
 class Likelihood(Protocol):
+    """A distribution of a row's target, given its latent values."""
+
     @property
     def outputs(self) -> int:
-        """Latent values for each row."""
+        """The number of latent values in a row."""
 
     def distribution(self, latent: Tensor) -> Any:
-        """The Pyro distribution of the target, given `[..., outputs]`."""
+        """Return the Pyro distribution of the target, given `[..., outputs]`."""
 
 
 @dataclass(frozen=True)
 class Classes:
-    """Logistic for two, and softmax for more.
+    """The likelihood of a class: logistic for two, and softmax for more.
 
     Adding to every logit changes nothing, so the latent values are their orthonormal contrasts.
     """
@@ -50,7 +52,7 @@ class Classes:
 
 @dataclass(frozen=True)
 class Noise:
-    """Gaussian noise of the standard deviation `scale`."""
+    """The likelihood of a number: Gaussian, with the standard deviation `scale`."""
 
     scale: Tensor
     outputs: int = 1

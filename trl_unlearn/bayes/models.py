@@ -1,4 +1,4 @@
-"""A frame with its posterior, and what a run knows of how it came about."""
+"""A Bayesian model, and the record of its fit that unlearning needs."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -11,20 +11,24 @@ from trl_unlearn.bayes.exposure import exposes_a_row
 from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.predictions import TINY, Prediction, predict
-from trl_unlearn.bayes.pulls import Pulls
+from trl_unlearn.bayes.row_gradients import RowGradients
 from trl_unlearn.bayes.tallies import Tallies
 from trl_unlearn.core.format_1.rows import fitted_with_marks, has_unknown_groups
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 
+STORED_AS = {"row_gradients": "pulls", "has_old_row_gradients": "has_old_pulls"}
+
 
 @dataclass(frozen=True)
 class Model:
+    """A frame and the posterior over its weights."""
+
     frame: Frame
     posterior: Posterior
 
     def predict(self, table: Table, *, latent: bool = False, warn: bool = False) -> Prediction:
-        """On the CPU, and in the target's own units."""
+        """Predict each row, on the CPU and in the target's own units."""
         design, code = self.frame.design(table, targets=False, warn=warn), self.frame.encoder.target
         mean, std = (each.cpu() for each in predict(design, self.posterior, latent))
         if self.frame.is_conjugate:
@@ -32,7 +36,7 @@ class Model:
         return Prediction(mean, std)
 
     def scores(self, table: Table, warn: bool = False) -> dict[str, float]:
-        """`loss` is the mean negated log probability. A class that the model lacks is a miss."""
+        """Return the mean negative log likelihood, and accuracy or RMSE. Unknown classes miss."""
         mean, std = self.predict(table, warn=warn)
         if self.frame.is_conjugate:
             errors = mean - torch.from_numpy(table.target)
@@ -46,7 +50,7 @@ class Model:
         return {"accuracy": float(hits.double().sum()) / len(table), "loss": float(loss)}
 
     def divergence_from(self, retrained: "Model", table: Table) -> float:
-        """The mean of KL(retrained || self) between their predictions for the rows."""
+        """Return the mean of KL(retrained || self) between their predictions for the rows."""
         aim, own = retrained.predict(table), self.predict(table)
         theirs, ours = (each.frame.encoder.target.get("values", []) for each in (retrained, self))
         if theirs != ours:  # A class has gone with the erased rows.
@@ -65,12 +69,12 @@ class Model:
 
 @dataclass(frozen=True)
 class Fitted:
-    """`is_refit` says that the posterior is what a fit to the rows gives in this frame, and `kept`
-    names what the frame learned from rows that are gone. `elbo` is NaN where it is not known.
+    """A model, with what is known of its fit and of its rows.
 
-    `passes` over the rows and `tuning_visits` are what the last training took. `pulls` is None
-    in regression, and until the fit ends. `tallies` is None if they are not known.
-    `kept_guesses` names what a fresh run might guess otherwise from the rows that are left.
+    `is_refit` says that the posterior is what a fit to the rows gives in this frame. `kept` names
+    what the frame learned from rows that are gone, and `kept_guesses` what a fresh run might guess
+    otherwise. `passes` and `tuning_visits` are the work of the last training. If unknown, `elbo` is
+    NaN and `tallies` None. `row_gradients` is None in regression, and until the fit ends.
     """
 
     model: Model
@@ -79,10 +83,10 @@ class Fitted:
     tallies: Tallies | None
     passes: float
     tuning_visits: int
-    pulls: Pulls | None
+    row_gradients: RowGradients | None
     is_refit: bool = True
     kept: tuple[str, ...] = ()
-    has_old_pulls: bool = False
+    has_old_row_gradients: bool = False
     kept_guesses: tuple[str, ...] = ()
 
     @property
@@ -95,21 +99,21 @@ class Fitted:
 
     @property
     def all_kept(self) -> list[str]:
-        pulls = ["each remaining row's pull on the posterior"] * self.has_old_pulls
-        return [*self.kept, *self.kept_guesses, *pulls]
+        norms = ["each remaining row's pull on the posterior"] * self.has_old_row_gradients
+        return [*self.kept, *self.kept_guesses, *norms]
 
     def state(self) -> State:
-        own = {name: value for name, value in vars(self).items() if name != "model"}
-        own["pulls"] = self.pulls and self.pulls.state()
+        own = {STORED_AS.get(name, name): each for name, each in vars(self).items()}
+        own["pulls"] = self.row_gradients and self.row_gradients.state()
         own["tallies"] = self.tallies and asdict(self.tallies)
         return own | {"model": self.model.state() | {"origin": self.model.frame.origin}}
 
     @classmethod
     def from_state(cls, state: State, make_network: MakeNetwork, device: torch.device) -> "Fitted":
-        state = fitted_with_marks(state)
-        model = Model.from_state(state["model"], make_network, device)
-        pulls = state["pulls"] and Pulls.from_state(state["pulls"])
-        lists = {name: tuple(state[name]) for name in ("kept", "kept_guesses")}
-        fields: State = state | lists | {"model": model, "pulls": pulls}
+        state, names = fitted_with_marks(state), {key: name for name, key in STORED_AS.items()}
+        fields = {names.get(key, key): each for key, each in state.items()}
+        fields |= {name: tuple(state[name]) for name in ("kept", "kept_guesses")}
+        fields["model"] = Model.from_state(state["model"], make_network, device)
+        fields["row_gradients"] = state["pulls"] and RowGradients.from_state(state["pulls"])
         fields["tallies"] = state["tallies"] and Tallies(**state["tallies"])
         return cls(**fields)

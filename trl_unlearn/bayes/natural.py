@@ -35,7 +35,7 @@ class _Point(NamedTuple):
 
 
 class NaturalGradient:
-    """No step lowers the ELBO. `rows_visited` counts the work."""
+    """Natural-gradient ascent in which no step lowers the ELBO. `rows_visited` counts the work."""
 
     def __init__(self, design: Design, gaussian: Gaussian | None, is_diagonal: bool) -> None:
         self._design, self._is_started = design, gaussian is not None
@@ -47,11 +47,11 @@ class NaturalGradient:
 
     @property
     def gradient(self) -> Tensor:
-        """Of all the rows' expected log likelihood."""
+        """The gradient of all the rows' expected log likelihood."""
         return self._here().sites.gradient
 
     def step(self, batch: Design | None = None, rate: float = 1.0) -> None:
-        """On all the rows, or at no more than `rate` on a `batch` of them."""
+        """Take a step on all the rows, or one of at most `rate` on a `batch` of them."""
         if isinstance(self._design.likelihood, Noise):
             self._solve()
         elif not self._is_started:
@@ -122,7 +122,7 @@ class NaturalGradient:
         return None, rate
 
     def state(self) -> State:
-        """All but the Gaussian."""
+        """Return all the state but the Gaussian."""
         history = [] if self.has_converged else self._history
         return {
             "is_started": self._is_started,
@@ -148,7 +148,7 @@ def _flat(gaussian: Gaussian) -> Tensor:
 
 
 def _extrapolated(here: Gaussian, history: Tensor) -> Gaussian:
-    """Anderson's mix of the last steps' aims, given each step's start and aim.
+    """Return Anderson's extrapolation from the last steps, given each one's start and aim.
 
     Where classes nearly separate, the mean and the spread must grow together: plain steps crawl.
     """

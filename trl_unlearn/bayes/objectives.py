@@ -1,6 +1,6 @@
-"""The two objectives of Nguyen, Low and Jaillet (2020), which need the erased rows alone.
+"""The two objectives of Nguyen, Low and Jaillet (2020), made fast for our own posteriors.
 
-Each takes `erased`, the rows' log likelihood for some draws of the weights, and `log_lambda`.
+`trl_unlearn.nn` defines them for any Pyro model, and these are tested against it.
 """
 
 from collections.abc import Callable
@@ -24,12 +24,14 @@ AFFINE_LR, FLOW_LR = 0.05, 0.005
 
 
 class ObjectiveResult(NamedTuple):
+    """The unlearned posterior, and the objective's value at each step."""
+
     posterior: Posterior
     curve: list[float]
 
 
 class Objectives:
-    """Both start at `old`. `near` is a Gaussian for the result to be written about."""
+    """Minimises either objective from `old`. The result takes the family of the Gaussian `near`."""
 
     def __init__(self, old: Posterior, near: Gaussian, rng: np.random.Generator) -> None:
         self._old, self._near, self._rng = old, near, rng
@@ -41,14 +43,14 @@ class Objectives:
         self._peak = torch.cat([centre, self._density]).max()
 
     def log_lambda_for(self, mass: float) -> float:
-        """Where the adjusted likelihood heeds this share of the old posterior."""
+        """Return the log of the lambda above which this share of the old posterior lies."""
         return float(self._density.quantile(1 - mass) - self._peak)
 
     def _adjusted(self, erased: Tensor, density: Tensor, log_lambda: float) -> Tensor:
         return erased.where(density > self._peak + log_lambda, 0)
 
     def eubo(self, erased: LogLikelihood, log_lambda: float) -> ObjectiveResult:
-        """Minimises the expected adjusted log likelihood plus the KL to the old posterior."""
+        """Minimise the expected adjusted log likelihood plus the KL to the old posterior."""
 
         def bound(guide: Guide) -> Tensor:
             weights, new = guide.draw(mirrored_noise(self._rng, DRAWS, self._near.mean))
@@ -58,7 +60,7 @@ class Objectives:
         return self._minimise(bound)
 
     def reverse_kl(self, erased_at_pool: Tensor, log_lambda: float) -> ObjectiveResult:
-        """Maximises the density of the old draws, each weighted by one over its likelihood."""
+        """Maximise the density of the old draws, each weighted by one over its likelihood."""
         shares = (-self._adjusted(erased_at_pool, self._density, log_lambda)).softmax(0)
         if not self._old.flow:
             return self._match_moments(shares)
@@ -72,18 +74,15 @@ class Objectives:
         return self._minimise(cross_entropy)
 
     def _match_moments(self, shares: Tensor) -> ObjectiveResult:
-        """For a Gaussian, the weighted mean and covariance are the answer."""
+        """Return the weighted mean and covariance, which are the optimum for a Gaussian."""
         mean, old = shares @ self.pool, self._old.gaussian.scale
         apart = whiten(self.pool - mean, old)
         # One draw may have all the weight.
         covariance = apart.T * shares @ apart + 1e-9 * identity_like(old)
-        new = Posterior(
-            gaussian_with(mean, old @ torch.linalg.cholesky(covariance), self._near), {}
-        )
-        with torch.no_grad():
-            return ObjectiveResult(
-                new, [0.0, float(shares @ (self._density - Guide(new).log_prob(self.pool)))]
-            )
+        scale = old @ torch.linalg.cholesky(covariance)
+        new = Posterior(gaussian_with(mean, scale, self._near), {})
+        density = Guide(new).requires_grad_(False).log_prob(self.pool)
+        return ObjectiveResult(new, [0.0, float(shares @ (self._density - density))])
 
     @torch.enable_grad()
     def _minimise(self, objective: Callable[[Guide], Tensor]) -> ObjectiveResult:

@@ -24,7 +24,7 @@ def is_planar(model: Model) -> bool:
 
 
 def side_by_side(models: Mapping[str, Model], rows: Table) -> Array:
-    """By their titles, on one scale of colours, around `rows`. No row is drawn."""
+    """Draw a titled panel for each model, on one colour scale, around `rows`. No row is drawn."""
     spans = {name: _span(column) for name, column in rows.columns.items()}
     (across, (left, right)), (up, (bottom, top)) = spans.items()
     xs, ys = np.meshgrid(np.linspace(left, right, CELLS), np.linspace(top, bottom, CELLS))
@@ -55,7 +55,7 @@ def side_by_side(models: Mapping[str, Model], rows: Table) -> Array:
 
 
 def _key(models: Sequence[Model], low: float, high: float) -> list[tuple[str, Colour]]:
-    """What the colours stand for, each written in its own."""
+    """Return the legend's words, each with its colour."""
     classes, *others = (list(model.frame.encoder.classes) for model in models)
     if not classes:
         return [("Mean:", BLACK), (f"{low:.3g}", BLUE), ("to", BLACK), (f"{high:.3g}", ORANGE)]
@@ -71,7 +71,7 @@ def _colours(count: int) -> list[Colour]:
 
 
 def _span(column: Array) -> tuple[float, float]:
-    """Rounded, and from the spread, so that an edge is no one's value."""
+    """Return an axis's limits, rounded and from the spread, so that neither is anyone's value."""
     known = column[~np.isnan(column)]
     centre, spread = (known.mean(), known.std() or 1.0) if len(known) else (0.0, 1.0)
     digits = -int(np.floor(np.log10(spread / 2)))
@@ -79,7 +79,7 @@ def _span(column: Array) -> tuple[float, float]:
 
 
 def _panel(chances: Array, side: int) -> Image.Image:
-    """The likeliest class's colour, paler where it is less sure."""
+    """Draw the likeliest class's colour, paler where it is less sure."""
     count = chances.shape[1]
     layers = (Image.fromarray(each.reshape(CELLS, CELLS).astype(np.float32)) for each in chances.T)
     smooth = np.stack(

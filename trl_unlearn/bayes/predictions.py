@@ -27,7 +27,7 @@ class Prediction(NamedTuple):
     std: Tensor
 
     def divergences(self, other: "Prediction") -> Tensor:
-        """KL(self || other) for each row."""
+        """Return KL(self || other) for each row."""
         if self.mean.dim() == 2:
             ours, theirs = self.mean.clamp(min=TINY), other.mean.clamp(min=TINY)
             return (ours * (ours.log() - theirs.log()) + (theirs - ours)).sum(1).clamp(min=0)
@@ -37,7 +37,7 @@ class Prediction(NamedTuple):
 
 @torch.no_grad()
 def predict(design: Design, posterior: Posterior, latent: bool = False) -> Prediction:
-    """With `latent`, the first latent value itself, such as a reward."""
+    """Return the predictive distribution or, with `latent`, the first latent value: a reward."""
     likelihood = design.likelihood
     is_number = latent or isinstance(likelihood, Noise)
     means, variances = [], []
@@ -58,7 +58,7 @@ def predict(design: Design, posterior: Posterior, latent: bool = False) -> Predi
 def _latents(
     design: Design, posterior: Posterior, is_number: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Values `[nodes, n, outputs]` and their weights, for some rows at a time."""
+    """Yield latent values `[nodes, n, outputs]` and their weights, for some rows at a time."""
     outputs = design.likelihood.outputs
 
     def parts(nodes: int) -> Iterator[DesignRows]:

@@ -12,12 +12,12 @@ from trl_unlearn.ops.quadrature import normal_nodes
 
 
 def latent_values(rows: DesignRows, weights: Tensor) -> Tensor:
-    """`[draws, size]` to `[draws, n, outputs]`."""
+    """Map weights `[draws, size]` to the rows' latent values `[draws, n, outputs]`."""
     return (torch.unflatten(weights, -1, (-1, rows.features.shape[1])) @ rows.features.T).mT
 
 
 def _around(rows: DesignRows, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Latent values `[draws, nodes, n, outputs]` over the residual, and the shares `[nodes, 1]`."""
+    """Return quadrature nodes `[draws, nodes, n, outputs]` over the residual, and their weights."""
     latent = latent_values(rows, weights)[:, None]
     if rows.residual is None:
         return latent, latent.new_ones(1, 1)
@@ -26,7 +26,7 @@ def _around(rows: DesignRows, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def model(design: Design, draws: int, repeats: float) -> None:
-    """Standard normal weights, and a target for each row, which stands for `repeats` rows."""
+    """Sample standard normal weights, and observe the rows, each standing for `repeats` rows."""
     prior = distributions.Normal(design.inputs.new_zeros(design.size), 1, validate_args=False)
     with pyro.plate("draws", draws, dim=-3):
         weights = pyro.sample("weights", prior.to_event(1))[:, 0, 0]
@@ -44,7 +44,7 @@ def model(design: Design, draws: int, repeats: float) -> None:
 def elbo(
     design: Design, guide: Guide, noise: Tensor, repeats: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """An estimate that gradients pass through, and the weights that were drawn for it."""
+    """Return a differentiable estimate of the ELBO, and the weights that were drawn for it."""
     weights, density = guide.draw(noise)
 
     def drawn(_design: Design, draws: int, _repeats: float) -> None:
@@ -61,7 +61,7 @@ def elbo(
 
 
 def log_likelihood(design: Design, weights: Tensor) -> Tensor:
-    """Of all the rows, for each of `[draws, size]`."""
+    """Return the log likelihood of all the rows, for each of the weights `[draws, size]`."""
     total = weights.new_zeros(len(weights))
     for many in design.passes():
         for rows in many.split(FLOATS_PER_PASS // (4 * len(weights) * design.likelihood.outputs)):

@@ -29,7 +29,7 @@ class CollapseError(Exception):
 
 
 def subtract(gaussian: Gaussian, elbo: float, erased: Design) -> tuple[Gaussian, float]:
-    """Exact for a Gaussian likelihood. Also gives the remaining rows' ELBO."""
+    """Take rows out exactly, under a Gaussian likelihood. Also return the other rows' ELBO."""
     sites = sites_of(erased, gaussian)
     try:
         new = without_sites(gaussian, sites)
@@ -38,16 +38,16 @@ def subtract(gaussian: Gaussian, elbo: float, erased: Design) -> tuple[Gaussian,
         is_sound = float((gaussian.precision @ scale * scale).sum()) < 1 / LEAST_LEFT
     except LinAlgError:
         is_sound = False
-    pull = float((sites.gradient @ gaussian.scale).norm())
-    if not (is_sound and pull < 1 / LEAST_LEFT):
+    gradient_norm = float((sites.gradient @ gaussian.scale).norm())
+    if not (is_sound and gradient_norm < 1 / LEAST_LEFT):
         raise CollapseError(
             "these rows outweigh all the others so far that subtraction would leave only rounding"
         )
     return new, elbo - sites.value + conjugate_gain(gaussian, new)
 
 
-def remove_sites(gaussian: Gaussian, erased: Design, strongest: Tensor | None = None) -> Gaussian:
-    """Site removal, held back where the remaining rows would not stay as they were.
+def remove_sites(gaussian: Gaussian, erased: Design, max_norms: Tensor | None = None) -> Gaussian:
+    """Take out the rows' sites, with a damped step where the plain one would overshoot.
 
     Plain removal assumes that their sites do not change as the posterior moves and widens. That
     holds while logits are known well and move little. Otherwise those rows push back, and the plain
@@ -55,7 +55,7 @@ def remove_sites(gaussian: Gaussian, erased: Design, strongest: Tensor | None = 
     precision when the mean moves, and only `CAUTIOUS_WIDENING` of the curvature is taken out.
     """
     try:
-        new = _held_back(gaussian, erased, strongest)
+        new = _held_back(gaussian, erased, max_norms)
         if math.isfinite(float(new.mean.sum() + new.scale.sum())):
             return new
     except LinAlgError:
@@ -63,8 +63,8 @@ def remove_sites(gaussian: Gaussian, erased: Design, strongest: Tensor | None = 
     raise CollapseError("without these rows' sites, what is left is not a Gaussian")
 
 
-def _held_back(gaussian: Gaussian, erased: Design, strongest: Tensor | None) -> Gaussian:
-    sites = sites_of(erased, gaussian, strongest=strongest)
+def _held_back(gaussian: Gaussian, erased: Design, max_norms: Tensor | None) -> Gaussian:
+    sites = sites_of(erased, gaussian, max_norms=max_norms)
     parts, axes = shares(gaussian, sites.curvature)
 
     def capped(most: float) -> Sites:
@@ -79,7 +79,7 @@ def _held_back(gaussian: Gaussian, erased: Design, strongest: Tensor | None) -> 
 
 
 def _logit_error(old: Gaussian, new: Gaussian, erased: Design) -> float:
-    """The mean square by which the new posterior's latent values differ from the old mean's."""
+    """Return the mean square by which the new latent values differ from the old mean's."""
     total, whole = old.mean.new_zeros(()), replace(new, mean=new.mean - old.mean, is_diagonal=False)
     for rows in erased.passes():
         mean, covariance = marginals(whole, rows._replace(residual=None))

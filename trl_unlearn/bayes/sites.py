@@ -1,4 +1,4 @@
-"""What rows contribute to a Gaussian posterior: their expected gradient and curvature."""
+"""Computes sites: the expected gradient and curvature that rows add to a Gaussian posterior."""
 
 import math
 
@@ -15,7 +15,7 @@ LEAST_VARIANCE = 1e-10
 
 
 def marginals(gaussian: Gaussian, rows: DesignRows) -> tuple[Tensor, Tensor]:
-    """Each row's latent mean `[n, outputs]` and covariance `[n, outputs, outputs]`."""
+    """Return each row's latent mean `[n, outputs]` and covariance `[n, outputs, outputs]`."""
     width = rows.features.shape[1]
     scale = gaussian.scale.reshape(-1, width, len(gaussian.mean))
     spread = (rows.features @ scale).transpose(0, 1)
@@ -27,7 +27,7 @@ def marginals(gaussian: Gaussian, rows: DesignRows) -> tuple[Tensor, Tensor]:
 
 
 def latent_nodes(mean: Tensor, covariance: Tensor, fineness: Fineness) -> tuple[Tensor, Tensor]:
-    """Values `[nodes, n, outputs]` that stand in for those marginals, and their weights."""
+    """Return quadrature nodes `[nodes, n, outputs]` for those marginals, and their weights."""
     points, weights = normal_nodes(mean.shape[1], fineness, mean.device)
     if mean.shape[1] == 1:
         return mean + points[:, None] * covariance[:, 0].sqrt(), weights
@@ -43,24 +43,24 @@ def expected_log_likelihood(
     return total
 
 
-def pull_strengths(design: Design, gaussian: Gaussian) -> Tensor:
-    """How hard each row pulls on its latent values."""
-    slopes = (
+def row_gradient_norms(design: Design, gaussian: Gaussian) -> Tensor:
+    """Return the norm of each row's expected gradient with respect to its latent values."""
+    gradients = (
         _derivatives(design.likelihood, *marginals(gaussian, rows), rows.targets)[1]
         for rows in design.passes()
     )
-    return torch.cat([each.norm(dim=1) for each in slopes])
+    return torch.cat([each.norm(dim=1) for each in gradients])
 
 
 def sites_of(
     design: Design,
     gaussian: Gaussian,
     seen: tuple[Design, Gaussian] | None = None,
-    strongest: Tensor | None = None,
+    max_norms: Tensor | None = None,
 ) -> Sites:
-    """`seen` is the same rows in another basis, with a posterior there that gives the marginals.
+    """Return the sum of the rows' sites. A row's gradient is clipped to its `max_norms`.
 
-    A row whose pull is over `strongest` is scaled down to it.
+    `seen` is the same rows in another basis, with a posterior there that gives the marginals.
     """
     if isinstance(design.likelihood, Noise):
         return _conjugate_sites(design, design.likelihood, gaussian)
@@ -74,14 +74,14 @@ def sites_of(
         part = slice(done, done := done + len(rows.targets))
         if elsewhere is not None:
             moments = elsewhere[0][part], elsewhere[1][part]
-        own, slope, bend = _derivatives(design.likelihood, *moments, rows.targets)
-        if strongest is not None:
-            share = (strongest[part] / slope.norm(dim=1)).nan_to_num().clamp(max=1)[:, None]
-            slope, bend = share * slope, share[..., None] * bend
-        slope = slope + (bend @ (moments[0] - here[0])[..., None])[..., 0]
+        own, by_mean, row_curvature = _derivatives(design.likelihood, *moments, rows.targets)
+        if max_norms is not None:
+            share = (max_norms[part] / by_mean.norm(dim=1)).nan_to_num().clamp(max=1)[:, None]
+            by_mean, row_curvature = share * by_mean, share[..., None] * row_curvature
+        by_mean = by_mean + (row_curvature @ (moments[0] - here[0])[..., None])[..., 0]
         value += own
-        gradient += slope.T @ rows.features
-        weighted = bend[..., None] * rows.features[:, None, None]
+        gradient += by_mean.T @ rows.features
+        weighted = row_curvature[..., None] * rows.features[:, None, None]
         curvature += torch.einsum("nd,ncke->cdke", rows.features, weighted)
     curvature = curvature.view(design.size, design.size)
     return Sites(float(value), gradient.flatten(), (curvature + curvature.T) / 2)
@@ -98,11 +98,11 @@ def _all_marginals(design: Design, gaussian: Gaussian) -> tuple[Tensor, Tensor]:
 def _derivatives(
     likelihood: Likelihood, mean: Tensor, covariance: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the quadrature itself, so that a step along them raises the value that is measured."""
+    """Differentiate the quadrature itself, so that a step raises the value that is measured."""
     moments = mean.detach().requires_grad_(), covariance.detach().requires_grad_()
     value = expected_log_likelihood(likelihood, *moments, targets)
-    slope, by_covariance = torch.autograd.grad(value, moments)
-    return value.detach(), slope, -2 * by_covariance
+    by_mean, by_covariance = torch.autograd.grad(value, moments)
+    return value.detach(), by_mean, -2 * by_covariance
 
 
 def _conjugate_sites(design: Design, noise: Noise, gaussian: Gaussian) -> Sites:

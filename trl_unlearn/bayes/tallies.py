@@ -1,4 +1,4 @@
-"""What is counted of a model's rows, in sums from which erased rows can be taken again."""
+"""Counts of a model's rows and people, from which erased rows can be subtracted."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class Tallies:
         )
 
     def less(self, gone: "Tallies") -> "Tallies":
-        """Take out those of some people's rows, which are all that they have."""
+        """Subtract the tallies of some people, which must cover all of their rows."""
         return Tallies(
             counts_less(self.holders, gone.holders),
             np.subtract(self.input_holders, gone.input_holders).tolist(),

@@ -22,7 +22,7 @@ TOLERATED = 1.1
 
 
 class Search:
-    """`estimate` comes from site removal, and stands in for the retrained posterior."""
+    """Tries lambdas, and judges each by `estimate`: site removal's stand-in for retraining."""
 
     def __init__(
         self, old: Posterior, estimate: Posterior, erased: Design, rng: np.random.Generator
@@ -44,7 +44,7 @@ class Search:
         return self._log_likelihood(self._objectives.pool)
 
     def attempt(self, method: str, log_lambda: float) -> tuple[float, ObjectiveResult | None]:
-        """Unguarded. Also gives its KL from the estimate, on the erased rows."""
+        """Run an objective. Return its KL from the estimate, on the erased rows, and its result."""
         try:
             if method == "eubo":
                 outcome = self._objectives.eubo(self._log_likelihood, log_lambda)
@@ -55,7 +55,7 @@ class Search:
             return math.inf, None
 
     def best(self, method: str, threshold: float | None) -> tuple[ObjectiveResult, float]:
-        """At `threshold`, or else at the lambda that comes nearest to the estimate. Returns it."""
+        """Return a result and its lambda: `threshold`, or the one nearest the estimate."""
         if threshold is None:
             logs: Sequence[float] = [self._objectives.log_lambda_for(mass) for mass in MASSES]
         else:

@@ -61,45 +61,45 @@ class ModelSpec:
     device: torch.device
 
 
-class Draft:
-    """A frame before any tuning. `origin` says whether an earlier one would come out again."""
+class FrameLearner:
+    """Learns a frame from a table. An earlier frame with the same `origin` would come out again."""
 
-    def __init__(self, blueprint: ModelSpec, table: Table) -> None:
-        self._blueprint, self._table = blueprint, table
-        sample = self._sample if blueprint.standardise else table
-        self._encoder = learn_encoder(table, sample, blueprint.task, blueprint.standardise)
-        needed = ["variance", "lengthscale", "points"] if blueprint.kernel else ["prior_scale"]
+    def __init__(self, spec: ModelSpec, table: Table) -> None:
+        self._spec, self._table = spec, table
+        sample = self._sample if spec.standardise else table
+        self._encoder = learn_encoder(table, sample, spec.task, spec.standardise)
+        needed = ["variance", "lengthscale", "points"] if spec.kernel else ["prior_scale"]
         self._needed = needed + ["noise"] * (self._encoder.target["kind"] == "number")
-        tuned = [NAMES[name] for name in self._needed if name not in blueprint.given]
-        self._tuned = list(dict.fromkeys(tuned)) + ["the hidden layers"] * bool(blueprint.hidden)
+        tuned = [NAMES[name] for name in self._needed if name not in spec.given]
+        self._tuned = list(dict.fromkeys(tuned)) + ["the hidden layers"] * bool(spec.hidden)
         digest = hashlib.blake2b(json.dumps(asdict(self._encoder)).encode(), digest_size=16)
         digest.update(self._sample.prints.tobytes() if self._tuned else b"")
         self.origin = digest.hexdigest()
 
     @functools.cached_property
     def _sample(self) -> Table:
-        return sample_of(self._table, self._blueprint.sample, self._blueprint.seed)
+        return sample_of(self._table, self._spec.sample, self._spec.seed)
 
     def frame(self) -> tuple[Frame, int]:
-        """Also how many rows the tuning visited."""
-        blueprint, encoder = self._blueprint, self._encoder
+        """Return the tuned frame, and how many rows the tuning visited."""
+        spec, encoder = self._spec, self._encoder
         if not encoder.width:
             raise UserError("no column has anything to learn from")
-        blueprint.require_room(len(self._table), encoder.width, 0)
-        starts = _starting_values(blueprint, encoder, self._sample, self._needed)
+        spec.require_room(len(self._table), encoder.width, 0)
+        starts = _starting_values(spec, encoder, self._sample, self._needed)
         values = {
-            name: torch.tensor(each, dtype=torch.float64, device=blueprint.device)
+            name: torch.tensor(each, dtype=torch.float64, device=spec.device)
             for name, each in starts.items()
         }
-        network = blueprint.make_network(encoder.width)
-        frame = Frame(encoder, blueprint.kernel, values, network, self._tuned, self.origin)
-        blueprint.require_room(
+        network = spec.make_network(encoder.width)
+        frame = Frame(encoder, spec.kernel, values, network, self._tuned, self.origin)
+        spec.require_room(
             len(self._table), encoder.width, frame.likelihood.outputs * frame.basis.width
         )
         if not self._tuned:
             return frame, 0
         try:
-            names = set(values) - set(blueprint.given)
+            names = set(values) - set(spec.given)
             frame, visited = _tune(frame, frame.design(self._sample), names)
         except LinAlgError as error:
             raise RunError(
@@ -108,7 +108,7 @@ class Draft:
         return self.marked(frame), visited
 
     def marked(self, frame: Frame) -> Frame:
-        """Say of a frame with this origin which of its parts single out a person."""
+        """Mark the parts of a frame with this origin that single out a person."""
         is_personal = NAMES["points"] in self._tuned and singles_out(
             frame.values["points"].cpu().numpy(), self._encoder, self._sample
         )
@@ -116,9 +116,9 @@ class Draft:
 
 
 def _starting_values(
-    blueprint: ModelSpec, encoder: Encoder, sample: Table, needed: list[str]
+    spec: ModelSpec, encoder: Encoder, sample: Table, needed: list[str]
 ) -> dict[str, object]:
-    rng, inputs = generator(blueprint.seed, "frame"), encoder.inputs(sample)
+    rng, inputs = generator(spec.seed, "frame"), encoder.inputs(sample)
     targets, is_number = encoder.targets(sample), "noise" in needed
     size = float(np.sqrt(np.mean(targets**2))) or 1.0
     values: dict[str, object] = {
@@ -126,14 +126,14 @@ def _starting_values(
         "variance": size**2 if is_number else 4.0,
         "noise": (float(targets.std()) or size) / 2,
     }
-    if blueprint.kernel:
-        _require_width(blueprint.given, encoder.width)
+    if spec.kernel:
+        _require_width(spec.given, encoder.width)
         spreads = spreads_of(inputs, encoder)
         values["lengthscale"] = spreads * np.sqrt(len(encoder.columns))
-        if "points" not in blueprint.given:
-            values["points"] = spreads * _spread_points(inputs / spreads, blueprint.inducing, rng)
-    values = {name: (values | blueprint.given)[name] for name in needed}
-    for at, (before, after) in enumerate(itertools.pairwise([encoder.width, *blueprint.hidden])):
+        if "points" not in spec.given:
+            values["points"] = spreads * _spread_points(inputs / spreads, spec.inducing, rng)
+    values = {name: (values | spec.given)[name] for name in needed}
+    for at, (before, after) in enumerate(itertools.pairwise([encoder.width, *spec.hidden])):
         values[f"weight_{at}"] = rng.standard_normal((after, before))
         values[f"bias_{at}"] = rng.standard_normal(after) / 2
     return values
@@ -148,7 +148,7 @@ def _require_width(given: dict[str, object], width: int) -> None:
 
 
 def _spread_points(inputs: Array, count: int, rng: np.random.Generator) -> Array:
-    """Cluster centres, shaken so that a cluster of one is not its row to the digit.
+    """Return cluster centres, jittered so that a cluster of one is not its row to the digit.
 
     Each starts at the row nearest to a random place, so that erasing rows moves few of them.
     """
@@ -167,7 +167,7 @@ def _spread_points(inputs: Array, count: int, rng: np.random.Generator) -> Array
 
 
 def _shifted(frame: Frame, shifts: dict[str, Tensor]) -> Frame:
-    """Each shift is in units in which one learning rate suits them all."""
+    """Move the frame's values by shifts, in units in which one learning rate suits them all."""
     values = dict(frame.values)
     for name, shift in shifts.items():
         if name == "points":
@@ -180,7 +180,7 @@ def _shifted(frame: Frame, shifts: dict[str, Tensor]) -> Frame:
 
 
 def _penalty(frame: Frame, shifts: dict[str, Tensor]) -> Tensor:
-    """The negated log prior of what is tuned."""
+    """Return the negative log prior of what is tuned."""
     parts = [
         (shift / LOG_SPREAD if name in NAMES else (frame.values[name] + shift) / 2).square().sum()
         for name, shift in shifts.items()
@@ -190,7 +190,7 @@ def _penalty(frame: Frame, shifts: dict[str, Tensor]) -> Tensor:
 
 @torch.enable_grad()
 def _tune(start: Frame, design: Design, names: set[str]) -> tuple[Frame, int]:
-    """Steps on the frame take turns with natural steps on a Gaussian posterior."""
+    """Alternate Adam's steps on the frame with natural steps on a Gaussian posterior."""
     shifts = {
         name: torch.zeros_like(start.values[name], requires_grad=True) for name in sorted(names)
     }

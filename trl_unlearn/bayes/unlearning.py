@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from trl_unlearn.bayes.fitting import Recipe, repair_recipe
+from trl_unlearn.bayes.fitting import FitSettings, repair_settings
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.learner import PosteriorLearner
@@ -17,7 +17,7 @@ from trl_unlearn.bayes.removal import CollapseError, remove_sites, subtract
 from trl_unlearn.bayes.sites import sites_of
 from trl_unlearn.bayes.tallies import Tallies, counts_less
 from trl_unlearn.bayes.thresholds import Search
-from trl_unlearn.bayes.tuning import Draft, ModelSpec
+from trl_unlearn.bayes.tuning import FrameLearner, ModelSpec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.table import Table
@@ -42,19 +42,23 @@ class Unlearned:
 
 @dataclass(frozen=True)
 class Unlearner:
-    """Every table has a target in each row. With `relearn`, frames are learned again.
+    """Trains a model, and erases rows from one. Every row that it gets must have a target.
 
-    `watch` sees the model at each step that training on the remaining rows would take too.
+    With `relearn`, the frame is learned again. `watch` sees each step that a retraining would take.
     """
 
     blueprint: ModelSpec
-    recipe: Recipe
+    recipe: FitSettings
     relearn: bool
     watch: Callable[[int, Fitted], object] | None = None
 
+    def with_seed(self, seed: int) -> "Unlearner":
+        spec, settings = replace(self.blueprint, seed=seed), replace(self.recipe, seed=seed)
+        return Unlearner(spec, settings, self.relearn)
+
     def train(self, table: Table, frame: Frame | None = None) -> Fitted:
-        """From nothing, or in a `frame` that is given."""
-        learned = Draft(self.blueprint, table).frame() if frame is None else (frame, 0)
+        """Fit a model from the prior, in `frame` or else in one that is learned first."""
+        learned = FrameLearner(self.blueprint, table).frame() if frame is None else (frame, 0)
         learner = PosteriorLearner(table, *learned, self.recipe)
         learner.run()
         return learner.fitted
@@ -67,7 +71,7 @@ class Unlearner:
         method: str = "auto",
         threshold: float | None = None,
     ) -> Unlearned:
-        """Raises `CollapseError` rather than return what may be worse than `old`."""
+        """Erase rows. Raise `CollapseError` rather than return what may be worse than `old`."""
         frame = old.model.frame
         if method == "subtract" and not frame.is_conjugate:
             raise UserError("subtraction is for regression: for classes and votes, use sites")
@@ -75,47 +79,56 @@ class Unlearner:
             if remaining is None or old.kept or not old.is_refit:
                 return Unlearned(old, "none")
             method = "retrain"  # The model stays, but its curves were measured on their rows too.
-        draft = None
+        frame_learner = None
         if remaining is not None and (self.relearn or method == "retrain"):
             try:
-                draft = Draft(self.blueprint, remaining)
+                frame_learner = FrameLearner(self.blueprint, remaining)
             except UserError:  # One class is left, say. The old frame still serves.
                 if method == "retrain":
                     raise
         old = _uncounted(old, erased, remaining)
-        if draft is not None and draft.origin == frame.origin:
-            old, draft = replace(old, model=replace(old.model, frame=draft.marked(frame))), None
+        if frame_learner is not None and frame_learner.origin == frame.origin:
+            old, frame_learner = (
+                replace(old, model=replace(old.model, frame=frame_learner.marked(frame))),
+                None,
+            )
         else:
             old = _with_stale_frame(old)
         if remaining is not None and frame.is_conjugate and method in ("auto", "subtract", "sites"):
             is_exact = old.is_refit and not old.kept
             if is_exact and _would_show_in_rounding(frame, erased):
-                return self._from_remaining(old, remaining, draft, "retrain")
+                return self._from_remaining(old, remaining, frame_learner, "retrain")
         if remaining is None or method not in ("auto", "repair", "retrain"):
             return self._from_erased(old, frame, erased, method, threshold)
-        if method == "auto" and frame.is_conjugate and old.is_refit and draft is None:
+        if method == "auto" and frame.is_conjugate and old.is_refit and frame_learner is None:
             with contextlib.suppress(CollapseError):
                 return self._from_erased(old, frame, erased, "subtract", None)
-        return self._from_remaining(old, remaining, draft, method)
+        return self._from_remaining(old, remaining, frame_learner, method)
 
     def _from_remaining(
-        self, old: Fitted, remaining: Table, draft: Draft | None, method: str
+        self, old: Fitted, remaining: Table, frame_learner: FrameLearner | None, method: str
     ) -> Unlearned:
         before, start, visited = old.model.frame, None, 0
-        frame, tuning_visits = (before, old.tuning_visits) if draft is None else draft.frame()
+        frame, tuning_visits = (
+            (before, old.tuning_visits) if frame_learner is None else frame_learner.frame()
+        )
         same_classes = frame.encoder.target.get("values") == before.encoder.target.get("values")
         # Where tuning again is most of the work, a little more makes the result exact.
-        is_cheap = draft is not None and tuning_visits > old.passes * len(remaining)
+        is_cheap = frame_learner is not None and tuning_visits > old.passes * len(remaining)
         is_cold = method == "retrain" or (method == "auto" and is_cheap)
         if not (is_cold or frame.is_conjugate) and same_classes:
-            start = old.model.posterior if draft is None else _carried(old.model, frame, remaining)
-        if draft is not None:
+            start = (
+                old.model.posterior
+                if frame_learner is None
+                else _carried(old.model, frame, remaining)
+            )
+        if frame_learner is not None:
             visited = tuning_visits + (start is not None) * len(remaining)
-        recipe = self.recipe if start is None else repair_recipe(self.recipe, start)
+        recipe = self.recipe if start is None else repair_settings(self.recipe, start)
         learner = PosteriorLearner(remaining, frame, tuning_visits, recipe, start)
         curve = learner.run(self.watch if start is None else None)
         visited += learner.fit.rows_visited
-        new = replace(learner.fitted, kept=old.kept if draft is None else ())
+        new = replace(learner.fitted, kept=old.kept if frame_learner is None else ())
         if start is None:
             return Unlearned(new, "retrain", visited, len(curve))
         new = replace(new, is_refit=False, passes=old.passes)
@@ -126,14 +139,14 @@ class Unlearner:
     def _from_erased(
         self, old: Fitted, frame: Frame, erased: Table, method: str, threshold: float | None
     ) -> Unlearned:
-        """`frame` is the one that still knows the erased rows' categories."""
+        """Unlearn from the erased rows alone. `frame` still knows their categories."""
         design, posterior, elbo = frame.design(erased), old.model.posterior, math.nan
-        if old.pulls is None:
+        if old.row_gradients is None:
             gaussian, elbo = subtract(posterior.gaussian, old.elbo, design)
         else:
-            strongest, others = old.pulls.split(erased.prints)
-            gaussian = remove_sites(posterior.gaussian, design, design.inputs.new_tensor(strongest))
-            old = replace(old, pulls=others, has_old_pulls=True)
+            max_norms, others = old.row_gradients.split(erased.prints)
+            gaussian = remove_sites(posterior.gaussian, design, design.inputs.new_tensor(max_norms))
+            old = replace(old, row_gradients=others, has_old_row_gradients=True)
         estimate = replace(posterior, gaussian=_without_unused(gaussian, old.model.frame))
 
         def with_posterior(new: Posterior, elbo: float) -> Fitted:
@@ -196,7 +209,7 @@ def _without_unused(gaussian: Gaussian, frame: Frame) -> Gaussian:
 
 
 def _carried(old: Model, frame: Frame, table: Table) -> Posterior:
-    """Into another frame, by way of what the old posterior believes of each row."""
+    """Carry a posterior into another frame, by way of its marginals at each row."""
     design, gaussian = frame.design(table), old.posterior.gaussian
     prior = Gaussian.prior(design.size, design.device, gaussian.is_diagonal)
     sites = sites_of(design, prior, seen=(old.frame.design(table), gaussian))

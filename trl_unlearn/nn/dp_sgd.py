@@ -15,7 +15,12 @@ from trl_unlearn.nn.accountant import PrivacyAccountant
 from trl_unlearn.nn.checks import require_count
 from trl_unlearn.nn.votes import units_of
 from trl_unlearn.ops.preferences import preference_loss
-from trl_unlearn.privacy.mechanisms import clipped_sum, set_noisy_gradients, sums_by_owner, widened
+from trl_unlearn.privacy.mechanisms import (
+    as_float64,
+    clipped_sum,
+    set_noisy_gradients,
+    sums_by_owner,
+)
 from trl_unlearn.privacy.pair_gradients import passes
 from trl_unlearn.privacy.plan import DEFAULT_DELTA
 
@@ -85,7 +90,7 @@ class PrivateGradients:
         plan, secret = self.accountant.spend(), seeding.secret_generator()
 
         rows = self._units.sample(plan.sample_rate, secret)  # Each unit by its own coin, and whole.
-        total = widened(weights[0].new_zeros(sum(each.numel() for each in weights)))
+        total = as_float64(weights[0].new_zeros(sum(each.numel() for each in weights)))
         with _evaluating(self._network):
             by_pair = map(self._shares_of_the_mean, passes(rows, self._pairs_per_pass))
             for by_unit in sums_by_owner(by_pair):

@@ -1,6 +1,7 @@
-"""Epsilon from noise, and noise from epsilon. `noise` is a multiple of the sensitivity.
+"""Computes epsilon from the noise, and the noise from epsilon.
 
-`extra_rho` is the zCDP cost of Gaussian releases beside training, such as held-out metrics.
+`noise` is a multiple of the sensitivity. `extra_rho` is the zCDP cost of Gaussian releases beside
+training, such as held-out metrics.
 """
 
 import functools
@@ -36,24 +37,25 @@ def zcdp_epsilon(rho: float, delta: float) -> float:
 def pursuit_epsilon(
     noise: float, steps: int, period: int, delta: float, extra_rho: float = 0.0
 ) -> float:
-    """In zCDP a step's values cost 1 / (2 noise²), and a round's choice `period` times that.
+    """Return the epsilon of sparse pursuit, which chooses a support every `period` steps.
 
-    An exponential mechanism of scale b on scores that move by c costs (c / b)² / 2 (Cesar and
-    Rogers, 2021), and a round's s draws have b = noise · c · √(s / period).
+    In zCDP a step's values cost 1 / (2 noise²), and a choice `period` times that. An exponential
+    mechanism of scale b on scores that move by c costs (c / b)² / 2 (Cesar and Rogers, 2021), and a
+    choice's s draws have b = noise · c · √(s / period).
     """
     rho = (steps + period * math.ceil(steps / period)) / (2 * noise**2)
     return zcdp_epsilon(rho + extra_rho, delta)
 
 
 def peeling_epsilon(noise: float, sparsity: int, delta: float, extra_rho: float = 0.0) -> float:
-    """Each noisy maximum costs 2 / noise, since scores move both ways, and each value 1 / noise."""
+    """Return the epsilon of `peel`. A noisy maximum costs 2 / noise, and a value 1 / noise."""
     rho = sparsity * ((2 / noise) ** 2 + (1 / noise) ** 2) / 2
     extra = gaussian_epsilon(math.inf, 0, delta, extra_rho) if extra_rho else 0.0
     return min(3 * sparsity / noise + extra, zcdp_epsilon(rho + extra_rho, delta))
 
 
 def gaussian_epsilon(noise: float, steps: int, delta: float, extra_rho: float = 0.0) -> float:
-    """Exact without sampling, where the steps compose to one Gaussian (Balle and Wang, 2018)."""
+    """Return the exact epsilon of Gaussian steps without sampling (Balle and Wang, 2018)."""
     mu = math.sqrt(steps / noise**2 + 2 * extra_rho)
 
     def excess(epsilon: float) -> float:
@@ -69,7 +71,7 @@ def gaussian_epsilon(noise: float, steps: int, delta: float, extra_rho: float = 
 def rdp_epsilon(
     noise: float, rate: float, steps: int, delta: float, extra_rho: float = 0.0
 ) -> float:
-    """Under Poisson sampling. High orders take the curve without sampling, which lies above."""
+    """Return the RDP bound under Poisson sampling. High orders use the looser, unsampled curve."""
     curve, sampled = steps * ORDERS / (2 * noise**2), ORDERS <= MAX_SAMPLED_ORDER
     curve[sampled] = rdp.compute_rdp(
         q=rate, noise_multiplier=noise, steps=steps, orders=ORDERS[sampled]
@@ -81,7 +83,7 @@ def rdp_epsilon(
 def dp_sgd_epsilon(
     noise: float, rate: float, steps: int, delta: float, extra_rho: float = 0.0
 ) -> tuple[float, str]:
-    """An upper bound under Poisson sampling at `rate`, and the accountant that gave it."""
+    """Return the lowest bound under Poisson sampling at `rate`, and its accountant's name."""
     bounds = [(gaussian_epsilon(noise, steps, delta, extra_rho), "exact Gaussian composition")]
     if rate < 1:
         bounds.append((rough := rdp_epsilon(noise, rate, steps, delta, extra_rho), "RDP (Opacus)"))
@@ -105,7 +107,7 @@ def _prv_epsilon(history: list[tuple[float, float, int]], delta: float, error: f
 
 
 def calibrate(epsilon_of: Callable[[float], float], epsilon: float, guess: float = 1.0) -> float:
-    """About the least noise that keeps to `epsilon`. The one returned was itself checked."""
+    """Return about the least noise that keeps to `epsilon`. That very value has been checked."""
     excess = functools.cache(lambda noise: epsilon_of(noise) - epsilon)
     too_little = enough = guess
     while excess(enough) > 0:

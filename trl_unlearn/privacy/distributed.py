@@ -1,4 +1,4 @@
-"""The processes of one torchrun launch, which share each step of DP-SGD.
+"""Shares each step of DP-SGD among the processes of one torchrun launch.
 
 The leader draws the batch and the noise, and is the only one to write. Each process clips the
 gradients of some whole units, and their sums are added in float64 before the noise is.
@@ -19,12 +19,12 @@ from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Array
 
 # The others wait while the leader reads, evaluates and saves.
-PATIENCE = datetime.timedelta(hours=6)
-DISMISSED = -1
+TIMEOUT = datetime.timedelta(hours=6)
+STOP = -1
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
+def _communicating() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -33,7 +33,7 @@ def _talking() -> Iterator[None]:
 
 @dataclass
 class ProcessGroup:
-    """While it `is_mid_step`, the others wait for a sum and cannot hear an order."""
+    """One process's link to the rest. While it `is_mid_step`, they can receive no message."""
 
     rank: int
     size: int
@@ -49,38 +49,38 @@ class ProcessGroup:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         if not distributed.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            distributed.init_process_group(backend, timeout=PATIENCE)
+            distributed.init_process_group(backend, timeout=TIMEOUT)
             atexit.register(distributed.destroy_process_group)
         return cls(distributed.get_rank(), distributed.get_world_size())
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     def share(self, rows: Array, owners: Array) -> Array:
-        """Whole units: one that was clipped in two parts could move the sum twice as far."""
+        """Return this process's rows. Units stay whole: one clipped in two would count twice."""
         own: Array = rows[np.unique(owners[rows], return_inverse=True)[1] % self.size == self.rank]
         return own
 
-    @_talking()
+    @_communicating()
     def send(self, numbers: Sequence[int] | Array) -> None:
         distributed.broadcast(torch.tensor([len(numbers)]), 0)
         distributed.broadcast(torch.tensor(numbers, dtype=torch.int64), 0)
 
-    @_talking()
+    @_communicating()
     def receive(self) -> Array:
         distributed.broadcast(count := torch.tensor([0]), 0)
         distributed.broadcast(numbers := torch.empty(int(count), dtype=torch.int64), 0)
         return numbers.numpy()
 
-    @_talking()
-    def take_the_leaders(self, weights: Sequence[Tensor]) -> None:
+    @_communicating()
+    def broadcast_weights(self, weights: Sequence[Tensor]) -> None:
         self.is_mid_step = True
         for weight in weights:
             distributed.broadcast(weight.detach(), 0)
 
-    @_talking()
-    def add_up(self, total: Tensor) -> None:
+    @_communicating()
+    def all_reduce(self, total: Tensor) -> None:
         """Replace this process's sum with the sum over all the processes."""
         distributed.all_reduce(total)
         self.is_mid_step = False

@@ -1,4 +1,4 @@
-"""Descent on every weight, with plain gradients or with DP-SGD's."""
+"""Trains every weight of a reward model, by DP-SGD or by plain gradients."""
 
 import zlib
 from functools import cached_property
@@ -19,7 +19,7 @@ from trl_unlearn.privacy.units import PrivacyUnits
 
 
 class DenseEstimator:
-    """The learning rate falls to zero, which averages the noise away."""
+    """Takes an optimiser's steps, at a rate that falls to zero and so averages the noise away."""
 
     def __init__(
         self,
@@ -49,14 +49,13 @@ class DenseEstimator:
         return loss
 
     def _noisy_gradient(self) -> None:
-        """An empty batch is a step like any other, of noise alone."""
+        """Set the gradients from a Poisson batch. An empty one gives a step of noise alone."""
         rows = self._units.sample(self._plan.sample_rate, self._secret)
         if self._group:
             self._group.send(np.r_[self._signature, rows])
-        plan, weights, total = self._plan, self._comparisons.weights, self._clipped_sum(rows)
-        set_noisy_gradients(
-            weights, total, plan.noise * plan.clip, plan.expected_batch, self._secret
-        )
+        weights, total = self._comparisons.weights, self._clipped_sum(rows)
+        std = self._plan.noise * self._plan.clip
+        set_noisy_gradients(weights, total, std, self._plan.expected_batch, self._secret)
 
     def helps_with(self, order: Array) -> bool:
         if is_ours := bool(order[0] == self._signature):
@@ -65,18 +64,17 @@ class DenseEstimator:
 
     @cached_property
     def _signature(self) -> int:
-        """A process that had other owners or another clip would void the guarantee."""
-        return derive_seed(
-            self._seed, zlib.crc32(self._units.owners.tobytes()), repr(self._plan.clip)
-        )
+        """A hash of the seed, owners and clip, which all processes must share to be private."""
+        owners = zlib.crc32(self._units.owners.tobytes())
+        return derive_seed(self._seed, owners, repr(self._plan.clip))
 
     def _clipped_sum(self, rows: Array) -> torch.Tensor:
         if group := self._group:
-            group.take_the_leaders(self._comparisons.weights)
+            group.broadcast_weights(self._comparisons.weights)
             rows = group.share(rows, self._units.owners)
         total = self._comparisons.sum_of_clipped(rows, self._labels, self._units, self._plan.clip)
         if group:
-            group.add_up(total)
+            group.all_reduce(total)
         return total
 
     def _gradient(self, step: int) -> float | None:

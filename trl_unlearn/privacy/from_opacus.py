@@ -1,4 +1,4 @@
-"""All that we take from Opacus.
+"""Imports what we use of Opacus, without letting it set up the user's logging.
 
 Importing it calls `logging.basicConfig`, which would give the user's root logger Opacus's format
 and make their own later call do nothing. That call passes over a logger that has a handler.

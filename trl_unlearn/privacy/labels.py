@@ -1,4 +1,4 @@
-"""The labels that an estimator sees, and the loss that suits them."""
+"""Randomised response on the labels of pairs, and the loss that allows for it."""
 
 import functools
 from collections.abc import Callable
@@ -15,7 +15,7 @@ PairLoss = Callable[[Tensor], Tensor]
 
 
 class Labels:
-    """The order of a pair is its label, so a flip changes the sign of its margin.
+    """Each pair's label as a sign on its margin, which is flipped with the chance `flip`.
 
     `signs` is drawn once and kept in the checkpoint: a second draw would spend epsilon again.
     """
@@ -26,8 +26,4 @@ class Labels:
 
     def loss_on(self, rows: Array | slice) -> PairLoss:
         signs = self.signs[rows]
-
-        def loss(margins: Tensor) -> Tensor:
-            return self._loss(margins * signs.to(margins.device))
-
-        return loss
+        return lambda margins: self._loss(margins * signs.to(margins.device))

@@ -1,4 +1,4 @@
-"""Bounding what one unit adds, and the noisy choices that hide it."""
+"""The building blocks of privacy: float64 sums, clipping, noise and noisy selection."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from trl_unlearn.ops.losses import clipping_factor
 CPU_BLOCK_FLOATS, GPU_BLOCK_FLOATS = 2**18, 2**24
 
 
-def widened(values: Tensor) -> Tensor:
+def as_float64(values: Tensor) -> Tensor:
     """Convert to float64, on the CPU if the device has none.
 
     Near a sum of millions, two float32 numbers are a good part of the clip apart, so one unit
@@ -28,33 +28,33 @@ def _block_rows(rows: Tensor) -> int:
 
 
 def row_products(rows: Tensor, vector: Tensor) -> Tensor:
-    """`rows @ vector`, in float64."""
-    size, vector = _block_rows(rows), widened(vector)
+    """Return `rows @ vector`, in float64."""
+    size, vector = _block_rows(rows), as_float64(vector)
     products = vector.new_empty(len(rows))  # A list of small results would fragment the heap.
     for part, block in zip(products.split(size), rows.split(size), strict=True):
-        part.copy_(widened(block) @ vector)
+        part.copy_(as_float64(block) @ vector)
     return products
 
 
 def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:
-    """`weights @ rows`, in float64."""
-    size, total = _block_rows(rows), widened(rows.new_zeros(rows.shape[1]))
-    for part, block in zip(widened(weights).split(size), rows.split(size), strict=True):
-        total += part @ widened(block)
+    """Return `weights @ rows`, in float64."""
+    size, total = _block_rows(rows), as_float64(rows.new_zeros(rows.shape[1]))
+    for part, block in zip(as_float64(weights).split(size), rows.split(size), strict=True):
+        total += part @ as_float64(block)
     return total
 
 
 def clipped_sum(gradients: Tensor, bound: float) -> Tensor:
-    """The float64 sum of the rows, each cut to a norm of `bound`. One that is not finite is 0."""
-    total = widened(gradients.new_zeros(gradients.shape[1]))
-    for block in map(widened, gradients.split(_block_rows(gradients))):
+    """Sum the rows in float64, each clipped to a norm of `bound`. One that is not finite adds 0."""
+    total = as_float64(gradients.new_zeros(gradients.shape[1]))
+    for block in map(as_float64, gradients.split(_block_rows(gradients))):
         factors = clipping_factor(torch.linalg.vector_norm(block, dim=1), bound)
         total += factors.nan_to_num(0.0) @ block.nan_to_num(0.0, 0.0, 0.0)
     return total
 
 
 def sums_by_owner(blocks: Iterable[tuple[Tensor, Array]]) -> Iterator[Tensor]:
-    """Each owner's total, whole, from blocks of rows with their owners in rising order.
+    """Yield each owner's whole sum, from blocks of rows with their owners in rising order.
 
     A block's last owner is held back, since their rows may go on in the next.
     """
@@ -93,7 +93,7 @@ def noisy_count(count: int, epsilon: float, rng: np.random.Generator) -> int:
 
 
 def gumbel_top_k(scores: Array, count: int, scale: float, rng: np.random.Generator) -> Array:
-    """The same as `count` draws of the exponential mechanism, without replacement."""
+    """Pick `count` entries by the exponential mechanism, without replacement."""
     return np.argsort(-(scores + scale * rng.gumbel(size=len(scores))))[:count]
 
 

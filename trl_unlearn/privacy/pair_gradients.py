@@ -1,4 +1,4 @@
-"""A model joined to its training pairs: their margins, and a gradient for each pair."""
+"""Computes a reward model's margins on its training pairs, and the gradient of each pair."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,11 +15,11 @@ from trl_unlearn.ops.losses import clipping_factor
 from trl_unlearn.privacy.from_opacus import GradSampleModule
 from trl_unlearn.privacy.labels import Labels, PairLoss
 from trl_unlearn.privacy.mechanisms import (
+    as_float64,
     clipped_sum,
     row_products,
     sums_by_owner,
     weighted_sum,
-    widened,
 )
 from trl_unlearn.privacy.units import PrivacyUnits
 
@@ -33,6 +33,8 @@ PASSES_SORTED = 32
 
 
 class Comparisons(Protocol):
+    """A reward model together with the pairs that it trains on."""
+
     weights: list[nn.Parameter]
     pairs_per_pass: int
 
@@ -52,19 +54,19 @@ def passes(rows: Array, size: int) -> Iterator[Array]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def slopes(loss: PairLoss, margins: Tensor) -> Tensor:
+def margin_gradients(loss: PairLoss, margins: Tensor) -> Tensor:
     margins = margins.detach().requires_grad_()
     return torch.autograd.grad(loss(margins).sum(), margins)[0]
 
 
 def differences(features: Tensor, chosen: Array, rejected: Array) -> Tensor:
-    """Entries that are not finite become 0, or one pair would spoil every sum."""
+    """Return chosen less rejected, with 0 for what is not finite and would spoil every sum."""
     first, second = (torch.from_numpy(each).to(features.device) for each in (chosen, rejected))
     return features[first].sub_(features[second]).nan_to_num_(0.0, 0.0, 0.0)
 
 
 class LinearComparisons:
-    """A pair's gradient is its difference of features, times the loss's slope."""
+    """Pairs under a linear reward, whose gradient is a multiple of their features' difference."""
 
     def __init__(self, head: nn.Linear, differences: Tensor) -> None:
         self.differences = differences
@@ -76,37 +78,37 @@ class LinearComparisons:
     def _on_device(self, values: Array) -> Tensor:
         return torch.from_numpy(values).to(self.differences.device)
 
-    def _among(self, rows: Array) -> tuple[Tensor, Array]:
+    def _source(self, rows: Array) -> tuple[Tensor, Array]:
         """Return differences and the places of `rows` in them. Only a few rows are worth a copy."""
         if 4 * len(rows) > len(self.differences):
             return self.differences, rows
         return self.differences[self._on_device(rows)], np.arange(len(rows))
 
     def margins(self, rows: Array, signs: Tensor | None = None) -> Tensor:
-        among, places = self._among(rows)  # A swap negates a difference, which is exact.
-        return (among @ self.weights[0])[self._on_device(places)]
+        source, places = self._source(rows)  # A swap negates a difference, which is exact.
+        return (source @ self.weights[0])[self._on_device(places)]
 
     def sum_of_clipped(
         self, rows: Array, labels: Labels, units: PrivacyUnits, clip: float
     ) -> Tensor:
-        among, places = self._among(rows)
-        margins = row_products(among, self.weights[0].detach())
+        source, places = self._source(rows)
+        margins = row_products(source, self.weights[0].detach())
         picked = torch.from_numpy(places).to(margins.device)
-        factors = slopes(labels.loss_on(rows), margins[picked]).nan_to_num(0.0)
+        factors = margin_gradients(labels.loss_on(rows), margins[picked]).nan_to_num(0.0)
         if units.are_pairs:
-            norms = factors.abs() * widened(self._norms[self._on_device(rows)])
+            norms = factors.abs() * as_float64(self._norms[self._on_device(rows)])
             factors *= clipping_factor(norms, clip).nan_to_num(0.0)
-            return weighted_sum(torch.zeros_like(margins).index_copy_(0, picked, factors), among)
+            return weighted_sum(torch.zeros_like(margins).index_copy_(0, picked, factors), source)
         starts = self._on_device(np.unique(units.owners[rows], return_index=True)[1])
-        shares = factors.float().to(among.device) * self._on_device(units.shares[rows])
+        shares = factors.float().to(source.device) * self._on_device(units.shares[rows])
         by_unit = functional.embedding_bag(
-            self._on_device(places), among, starts, mode="sum", per_sample_weights=shares
+            self._on_device(places), source, starts, mode="sum", per_sample_weights=shares
         )
         return clipped_sum(by_unit, clip)
 
 
 class NetworkComparisons:
-    """Opacus gives each response's gradient. A pair's two are added before anything is clipped.
+    """Pairs under any network. Opacus gives each response's gradient, and a pair's two are added.
 
     `padded_lengths` has the length that `take` pads each pair to, were it alone. Only equal ones
     share a pass: some models read their padding, and one unit would then move others' gradients.
@@ -139,7 +141,7 @@ class NetworkComparisons:
     def sum_of_clipped(
         self, rows: Array, labels: Labels, units: PrivacyUnits, clip: float
     ) -> Tensor:
-        total = widened(self.weights[0].new_zeros(self._floats))
+        total = as_float64(self.weights[0].new_zeros(self._floats))
 
         def shares_of(part: Array) -> tuple[Tensor, Array]:
             shares = torch.from_numpy(units.shares[part, None]).to(self.weights[0].device)
@@ -161,7 +163,7 @@ class NetworkComparisons:
         return gradients
 
     def pair_gradients(self, rows: Array, loss: PairLoss) -> Tensor:
-        """`[rows, all weights]`."""
+        """Return each pair's gradient, as `[rows, all weights]`."""
         hooks = self._hooks
         hooks.enable_hooks()
         try:
@@ -175,7 +177,7 @@ class NetworkComparisons:
 
     @cached_property
     def _hooks(self) -> GradSampleModule:
-        """Opacus skips layers in evaluation mode. Those with weights leave it; dropout does not."""
+        """Opacus's wrapper. It skips layers in eval mode, so those with weights leave that mode."""
         for layer in self._scorer.modules():
             layer.training = any(each.requires_grad for each in layer.parameters(recurse=False))
         return GradSampleModule(self._scorer, loss_reduction="sum", strict=False)
@@ -189,7 +191,7 @@ def _by_pair(weight: nn.Parameter, pairs: int) -> Tensor:
 
 
 def looped_gradients(comparisons: Comparisons, rows: Array, loss: PairLoss) -> Tensor:
-    """What `pair_gradients` must equal: plain autograd, on one pair at a time."""
+    """Return what `pair_gradients` must equal: plain autograd, on one pair at a time."""
     gradients = [
         torch.autograd.grad(
             loss(comparisons.margins(row)).sum(), comparisons.weights, materialize_grads=True

@@ -1,4 +1,4 @@
-"""How a run keeps to its budget, and what it may then claim."""
+"""The privacy plan of a run: its noise, its sampling, and the claim that follows from them."""
 
 import dataclasses
 import math
@@ -34,7 +34,7 @@ PUBLIC_HELD_OUT = "the held-out votes, which data.test_is_public declares public
 
 @dataclass(frozen=True)
 class Plan:
-    """Fixed before training, from the config and a count of the units alone.
+    """A run's privacy settings, fixed before training from the config and a count of the units.
 
     `noise` is a multiple of the sensitivity or, under randomised response, the chance of a flip.
     `units` is the count, with noise that costs `count_epsilon` unless it needs none. `held_out`
@@ -108,14 +108,14 @@ class Plan:
         return dataclasses.replace(plan, noise=noise)
 
     def _guess(self, budget: float) -> float:
-        """The PRV accountant is slow, so its search starts from RDP's answer."""
+        """Return RDP's noise for the budget, at which the slow PRV search then starts."""
         if self.sample_rate == 1:
             return 1.0
         how = self.sample_rate, self.steps, self.delta, self._held_out_rho
         return accounting.calibrate(lambda noise: accounting.rdp_epsilon(noise, *how), budget)
 
     def _account(self, noise: float, steps: int) -> tuple[float, str]:
-        """The epsilon of `steps` and of all the run's evaluations, without the count's."""
+        """Return the epsilon of `steps` and all evaluations, but not the count, and its source."""
         assert self.budget is not None
         rest = self.delta, self._held_out_rho
         match self.mechanism, self.sparsity:
@@ -129,7 +129,7 @@ class Plan:
         return self.budget, "randomised response, once for each label"
 
     def spent(self, step: int) -> float:
-        """The budget bounds every step, whatever an accountant's rounding says."""
+        """Return the epsilon after `step` steps, which rounding cannot take past the budget."""
         assert self.budget is not None
         if noise_tells_count(dataclasses.asdict(self)):
             return self.budget
@@ -137,7 +137,7 @@ class Plan:
         return min(self.count_epsilon + trained, self.budget)
 
     def evaluation_share(self, step: int) -> float:
-        """This evaluation's part of the held-out budget. The last matters most, and gets half."""
+        """Return an evaluation's part of the held-out budget. The last one gets half."""
         if self.evaluations == 1:
             return 1.0
         return 0.5 if step == self.steps else 0.5 / (self.evaluations - 1)
@@ -146,12 +146,12 @@ class Plan:
         return self.units < self._units_to_stand_out(weights)
 
     def units_needed(self, weights: int) -> int:
-        """Roughly the fewest units that this budget can train `weights` on, with all in a step."""
+        """Estimate the fewest units that this budget can train `weights` on, with all in a step."""
         whole = dataclasses.replace(self, sample_rate=1.0).calibrated()
         return whole._units_to_stand_out(weights)
 
     def _units_to_stand_out(self, weights: int) -> int:
-        """Roughly the fewest units whose gradient stands out from this noise, at this rate."""
+        """Estimate the fewest units whose gradient stands out from this noise, at this rate."""
         if self.is_pure:  # Its noise averages away with the votes' own.
             return 0
         if self.mechanism == "disjoint_batches":

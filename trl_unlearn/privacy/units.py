@@ -10,7 +10,7 @@ from trl_unlearn.core.interfaces import Array
 
 @dataclass(frozen=True)
 class PrivacyUnits:
-    """Who owns each pair. `rows` lists the pairs, with each owner's together, in rising order.
+    """Maps pairs to the units that own them. `rows` lists the pairs, sorted by owner.
 
     With `most_sampled`, a batch has at most that many of a unit's pairs.
     """
@@ -37,7 +37,7 @@ class PrivacyUnits:
         return shares
 
     def sample(self, rate: float, rng: np.random.Generator) -> Array:
-        """Poisson sampling: each unit is in or out by a coin of its own."""
+        """Return the rows of a Poisson sample: each unit is in or out by a coin of its own."""
         drawn = rng.random(self.count) < rate
         rows: Array = self.rows[drawn[self.owners[self.rows]]]
         if self.most_sampled is not None:

@@ -37,6 +37,8 @@ FIXED_KEY = "trl_unlearn_fixed_modules"
 
 @dataclass(frozen=True)
 class Backbone:
+    """A one-label `transformers` classifier and its tokenizer."""
+
     classifier: Any
     tokenizer: Any
 
@@ -82,7 +84,7 @@ class Backbone:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """It would report the head that we add as missing."""
+    """Silence `transformers`, which would report the head that we add as missing."""
     logging: Any = transformers.utils.logging
     level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -151,7 +153,7 @@ def save_stand_in(folder: Path) -> None:
 
 
 def _prepare_tokenizer(name: str, tokenizer: Any, config: Any) -> None:
-    """So that the exported tokenizer gives what training saw."""
+    """Set the padding and the chat template, so that an export tokenises as training did."""
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name!r} has no tokenizer that `tokenizers` can read")
     if tokenizer.pad_token is None:

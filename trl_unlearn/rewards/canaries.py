@@ -1,4 +1,4 @@
-"""Trains a run's own estimator, with its own noise, on the data that would expose a unit most.
+"""The canary attack: trains a run's estimator, with its noise, on the most revealing data.
 
 A canary is a unit with huge features that no other unit has. A coin decides whether it is in the
 data or, for labels, which way it votes. Its reward afterwards is the attacker's score.
@@ -26,17 +26,17 @@ DECOYS = 4
 
 
 def canary_scores(
-    plan: Plan, tuning: OptimiserSettings, through_opacus: bool, present: Array
+    plan: Plan, settings: OptimiserSettings, through_opacus: bool, present: Array
 ) -> Array:
     # So slow a rate that the loss stays at its steepest, and every step tells as much as it can.
-    tuning = dataclasses.replace(tuning, lr=1e-6 / (SIZE_OVER_CLIP * plan.clip) ** 2)
+    settings = dataclasses.replace(settings, lr=1e-6 / (SIZE_OVER_CLIP * plan.clip) ** 2)
     together = 1 if plan.sparsity else DENSE_CANARIES
     rounds = (present[at : at + together] for at in range(0, len(present), together))
-    return np.concatenate([_one_training(plan, tuning, through_opacus, each) for each in rounds])
+    return np.concatenate([_one_training(plan, settings, through_opacus, each) for each in rounds])
 
 
 def _one_training(
-    plan: Plan, tuning: OptimiserSettings, through_opacus: bool, present: Array
+    plan: Plan, settings: OptimiserSettings, through_opacus: bool, present: Array
 ) -> Array:
     directions = torch.eye(len(present))
     if plan.sparsity:
@@ -46,13 +46,13 @@ def _one_training(
     owners = np.repeat(np.arange(len(present)), VOTES_OF_A_USER if plan.unit == "user" else 1)
     chosen = (torch.tensor(sizes, dtype=torch.float32)[:, None] * directions)[owners]
 
-    scorer = feature_scorer(directions.shape[1], [], tuning.seed)
+    scorer = feature_scorer(directions.shape[1], [], settings.seed)
     comparisons: Comparisons = LinearComparisons(scorer.head, chosen)
     if through_opacus:
         take = Inputs.from_features(torch.cat([chosen, -chosen]) / 2).take
         rows = np.arange(len(owners))
         comparisons = NetworkComparisons(scorer, take, rows, rows + len(rows), PAIRS_PER_PASS)
-    learner = RewardLearner(plan, scorer, comparisons, PrivacyUnits.from_keys(owners), tuning)
+    learner = RewardLearner(plan, scorer, comparisons, PrivacyUnits.from_keys(owners), settings)
     for step in range(plan.steps):
         learner.update(step)
     return Inputs.from_features(directions).through(scorer).numpy()

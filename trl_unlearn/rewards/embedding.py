@@ -9,12 +9,12 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.preferences import Exchange
 from trl_unlearn.rewards.backbone import load_backbone
 from trl_unlearn.rewards.text import text_scorer
-from trl_unlearn.rewards.tokens import Tokens
-
-TEXTS_PER_PASS = 16
+from trl_unlearn.rewards.tokens import TEXTS_PER_PASS, Tokens
 
 
 class Embedder:
+    """Maps each exchange to the features that the backbone's head would read."""
+
     def __init__(self, source: str | Path, max_length: int, device: torch.device) -> None:
         self.backbone, self._device = load_backbone(source), device
         self._max_length = min(max_length, self.backbone.max_length)

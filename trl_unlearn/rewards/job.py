@@ -13,7 +13,7 @@ from trl_unlearn.rewards.scorers import Scorer
 
 
 class RewardJob:
-    """Trains the learners in step.
+    """Trains one reward model for each seed, in lockstep.
 
     `held_out` gives a scorer's metrics at a step. `description` goes in the model file, and
     `counts` in the summary. `statement` gives the claim of privacy at a step, for both.
@@ -45,7 +45,7 @@ class RewardJob:
         self.step += 1
 
     def help_with(self, order: Array) -> None:
-        """Do this process's share of a step that the team's leader is taking."""
+        """Do this process's share of a step that the leading process is taking."""
         if not any(learner.helps_with(order) for learner in self._learners):
             raise RunError("the processes of this launch differ in their seeds, data or privacy")
 

@@ -1,4 +1,4 @@
-"""One reward model with the estimator that its plan calls for."""
+"""Trains one reward model with the estimator that its privacy plan calls for."""
 
 import dataclasses
 import math
@@ -21,6 +21,8 @@ from trl_unlearn.rewards.sparse import BoundedGradients, DisjointBatches, Pursui
 
 
 class Estimator(Protocol):
+    """An algorithm that updates a reward model's weights."""
+
     def update(self, step: int) -> float | None:
         """Take the step with this number, from 0. The loss that it may return is not private."""
 
@@ -41,42 +43,44 @@ class OptimiserSettings:
 
 
 class RewardLearner:
+    """One seed's reward model, with its labels and its estimator."""
+
     def __init__(
         self,
         plan: Plan,
         scorer: Scorer,
         comparisons: Comparisons,
         units: PrivacyUnits,
-        tuning: OptimiserSettings,
+        settings: OptimiserSettings,
         group: ProcessGroup | None = None,
     ) -> None:
         self.plan, self.scorer = plan, scorer
         secret = seeding.secret_generator()
         flip = plan.noise if plan.mechanism == "randomised_response" else 0.0
-        self._labels = labels = Labels(len(units.owners), flip, tuning.as_published, secret)
+        self._labels = labels = Labels(len(units.owners), flip, settings.as_published, secret)
 
         self._estimator: Estimator
         if plan.sparsity is None:
             *body, head = comparisons.weights
             groups: list[State] = [
                 {"params": body},
-                {"params": [head], "weight_decay": tuning.weight_decay},
+                {"params": [head], "weight_decay": settings.weight_decay},
             ]
-            optimiser = (optim.SGD if tuning.as_published else optim.Adam)(groups, tuning.lr)
+            optimiser = (optim.SGD if settings.as_published else optim.Adam)(groups, settings.lr)
             self._estimator = DenseEstimator(
-                plan, comparisons, labels, units, optimiser, tuning.seed, secret, group
+                plan, comparisons, labels, units, optimiser, settings.seed, secret, group
             )
             return
         assert isinstance(comparisons, LinearComparisons)
         gradients = BoundedGradients(comparisons, labels, units, plan.clip)
-        radius = tuning.radius if tuning.as_published else math.inf
+        radius = settings.radius if settings.as_published else math.inf
         if plan.mechanism == "disjoint_batches":
-            self._estimator = DisjointBatches(plan, gradients, units, tuning.lr, radius, secret)
+            self._estimator = DisjointBatches(plan, gradients, units, settings.lr, radius, secret)
         else:
-            self._estimator = Pursuit(plan, gradients, tuning.lr, radius, secret)
+            self._estimator = Pursuit(plan, gradients, settings.lr, radius, secret)
 
     def update(self, step: int) -> float | None:
-        """The training loss, unless showing it would break the guarantee."""
+        """Take a step, and return the training loss unless that would break the guarantee."""
         loss = self._estimator.update(step)
         return None if self.plan.is_private else loss
 

@@ -18,6 +18,8 @@ BRIDGE_SCALE = 0.5
 
 
 class PoolingLayout(NamedTuple):
+    """The names of the modules that `pool_by_mean` sets, in one architecture."""
+
     layers: str
     bridge: str
     value: str = "attention.self.value"
@@ -41,7 +43,7 @@ LAYOUTS = {
 
 @torch.no_grad()
 def pool_by_mean(classifier: Any) -> list[str]:
-    """Returns the names of the modules that must now stay as they are: none for other layouts."""
+    """Add the averaging layer, if the layout is known. Return the modules that must stay fixed."""
     if (layout := LAYOUTS.get(classifier.config.model_type)) is None:
         return []
     layers = classifier.get_submodule(layout.layers)

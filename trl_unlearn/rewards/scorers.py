@@ -1,4 +1,4 @@
-"""Networks from a batch of responses to one reward each, and their use on many."""
+"""Networks that map responses to rewards, and a way to run them on many responses."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ FLOATS_PER_PASS = 2**20
 
 @dataclass(frozen=True)
 class Inputs:
-    """Responses on their way into a network. `lengths` has one for each, in rising order."""
+    """Numbered responses, which `take` batches. `lengths` has one for each, in rising order."""
 
     take: Take
     lengths: Array
@@ -32,9 +32,7 @@ class Inputs:
 
     @torch.no_grad()
     def through(self, network: nn.Module) -> Tensor:
-        """Only equal lengths share a pass. Some models read their padding, and one text would
-        then change the features of others.
-        """
+        """Run the network on all of them, by length, as some models read their padding."""
         groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(self.lengths)) + 1)
         return torch.cat(
             [network(self.take(part)) for group in groups for part in passes(group, self.per_pass)]
@@ -66,5 +64,5 @@ def feature_scorer(features: int, hidden: Sequence[int], seed: int) -> Scorer:
 
 
 def trained_weights(scorer: nn.Module) -> dict[str, Tensor]:
-    """Live views."""
+    """Return live views of the weights that are trained."""
     return {name: each.detach() for name, each in scorer.named_parameters() if each.requires_grad}

@@ -1,4 +1,4 @@
-"""A backbone as a scorer of token ids, and the way back to a stock classifier."""
+"""Turns a backbone into a scorer of token ids, and a trained scorer into a stock classifier."""
 
 import copy
 from typing import Any
@@ -31,7 +31,7 @@ class TextBody(nn.Module):
                 layer.register_forward_pre_hook(self._one_row_each)
 
     def _one_row_each(self, _layer: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Models share one row of positions among a batch, which would mix the pairs' gradients."""
+        """Repeat a row of positions that the batch shares, which would mix pairs' gradients."""
         return (given[0].expand(self._rows, -1), *given[1:])
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class TextBody(nn.Module):
 def text_scorer(
     backbone: Backbone, tune: str, lora_rank: int, seed: int, with_length: bool = False
 ) -> Scorer:
-    """It has its own trained weights, and shares the frozen ones with the backbone."""
+    """Return a scorer with its own trained weights, which shares the backbone's frozen ones."""
     frozen = {
         id(weight): weight
         for name, weight in backbone.classifier.named_parameters()
@@ -89,7 +89,7 @@ def _add_adapters(classifier: Any, backbone: Backbone, rank: int) -> None:
 
 
 def merged(scorer: Scorer, backbone: Backbone) -> Backbone:
-    """The stock classifier with the same scores. It uses up both of its arguments."""
+    """Return the stock classifier with the same scores. Neither argument can be used afterwards."""
     from peft.tuners.lora import LoraLayer
 
     assert isinstance(scorer.body, TextBody)
@@ -104,7 +104,7 @@ def merged(scorer: Scorer, backbone: Backbone) -> Backbone:
 
 
 def require_separable(scorer: Scorer, backbone: Backbone) -> None:
-    """Refuses a model in which Opacus would mix two pairs, since no guarantee would hold.
+    """Refuse a model in which Opacus would mix two pairs, since no guarantee would hold.
 
     It is tried on made-up tokens, with weights moved off the zeros that would hide a fault.
     """
@@ -117,10 +117,8 @@ def require_separable(scorer: Scorer, backbone: Backbone) -> None:
     )
     with torch.no_grad():
         for weight in pairs.weights:
-            weight.add_(
-                torch.from_numpy(rng.standard_normal(weight.shape, np.float32)).to(device),
-                alpha=0.01,
-            )
+            noise = torch.from_numpy(rng.standard_normal(weight.shape, np.float32))
+            weight.add_(noise.to(device), alpha=0.01)
 
     slow = looped_gradients(pairs, rows, preference_loss)
     try:

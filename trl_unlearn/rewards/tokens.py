@@ -17,13 +17,13 @@ from trl_unlearn.rewards.scorers import Inputs
 
 # Marks padding apart from any token, since a text may hold the token that pads.
 PADDING = -1
-TEXTS_PER_CALL = 256
+TEXTS_PER_CALL, TEXTS_PER_PASS = 256, 16  # To the tokenizer, and through a model that scores.
 # In training, texts are padded to a multiple of this, so that many pairs share a length.
 PADDING_STEP = 16
 
 
 class Tokens:
-    """`sequences` are distinct and sorted, so their order says nothing of which one was chosen.
+    """The exchanges' distinct token `sequences`, sorted so as not to show which was chosen.
 
     `places` gives each exchange's sequence, and `was_cut` whether it lost tokens.
     `padded_lengths` has each sequence's length, rounded up.
@@ -58,7 +58,7 @@ class Tokens:
 
 
 def _render(tokenizer: Any, exchange: Exchange) -> tuple[str, int]:
-    """The text, and where its reply starts."""
+    """Return an exchange's text, and where its reply starts."""
     prompt, reply = exchange
     if isinstance(prompt, str) and isinstance(reply, str):
         return prompt + reply, len(prompt)

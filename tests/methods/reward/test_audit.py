@@ -58,7 +58,7 @@ def test_too_little_noise_is_refuted_by_the_command(train, command, monkeypatch)
     assert (status, json.loads(out)["refuted"]) == (1, True)
 
 
-def test_the_shipped_files_do_not_tell_who_took_part(train, caplog):
+def test_the_public_files_do_not_tell_who_took_part(train, caplog):
     run = train("reward_sparse", SMALL, "steps=3")
     caplog.clear()
     result = audit(run, trials=100)

@@ -29,7 +29,7 @@ def children(run):
     return [each.path for each in descendants(RunFolder(run)).found]
 
 
-def shipped(run):
+def exported_claims(run):
     """The card's section on privacy, and the account."""
     exported = export(run)
     section = re.search(r"## Privacy\n\n(.*?)\n## ", (exported / "README.md").read_text(), re.S)
@@ -95,28 +95,30 @@ def test_an_export_holds_no_path_and_still_leads_to_its_run(parent, tmp_path, ca
     shutil.rmtree(parent)
     orphan = text_run(exported, tmp_path / "three", BY_USER)
     assert "is not found, so `forget` there will not name this run" in caplog.text
-    assert shipped(orphan)[0].startswith("**No privacy is claimed for anyone in its backbone's")
+    assert exported_claims(orphan)[0].startswith(
+        "**No privacy is claimed for anyone in its backbone's"
+    )
     assert "may be out of date" in caplog.text
 
 
 def test_a_child_inherits_its_parents_privacy(parent, tmp_path, tiny_model):
-    text, account = shipped(text_run(export(parent), tmp_path / "open", BY_USER))
+    text, account = exported_claims(text_run(export(parent), tmp_path / "open", BY_USER))
     assert text.startswith("**No privacy is claimed for anyone in its backbone's data**")
     assert (account["backbones"], account["with_backbones"]) == ([None], None)
-    text, _ = shipped(text_run(tmp_path / "open-export", tmp_path / "grandchild", BY_USER))
+    text, _ = exported_claims(text_run(tmp_path / "open-export", tmp_path / "grandchild", BY_USER))
     assert text.startswith("**No privacy is claimed")
 
     first = text_run(tiny_model("bert"), tmp_path / "first", BY_USER, "privacy.epsilon=1")
     second = text_run(export(first), tmp_path / "second", BY_USER, "privacy.epsilon=3")
-    text, account = shipped(second)
+    text, account = exported_claims(second)
     assert re.match(r"Differentially private for each \*\*user\*\*, with \*\*ε = (4|3\.99)", text)
     assert account["with_backbones"]["delta"] == pytest.approx(2 * account["delta"])
-    text, _ = shipped(text_run(f"{first}-export", tmp_path / "pairs", "privacy.unit=pair"))
+    text, _ = exported_claims(text_run(f"{first}-export", tmp_path / "pairs", "privacy.unit=pair"))
     assert "guarantees for each pair and user do not add up" in text
 
     forget(first, "3", retrain=True, rebuild=True)
     shutil.rmtree(f"{second}-export")
-    assert shipped(second)[1]["with_backbones"]["total_epsilon"] == 8
+    assert exported_claims(second)[1]["with_backbones"]["total_epsilon"] == 8
 
 
 def test_a_bayesian_child_is_named_and_told_what_to_do(parent, tmp_path):
@@ -142,7 +144,7 @@ def test_an_export_of_format_1_is_a_parent_too(tmp_path):
 
     child = text_run(exported, tmp_path / "child", BY_USER, "reward.max_length=32")
     assert children(run) == [child]
-    text, account = shipped(child)
+    text, account = exported_claims(child)
     assert account["with_backbones"]["epsilon"] == pytest.approx(6.2698 + account["epsilon"], 1e-4)
     assert "not proved to hide who took part" in text
 

@@ -79,14 +79,14 @@ def test_too_few_people_are_pointed_out_before_training(train, tmp_path, caplog,
     assert ("too few people" in said[0]) == is_warned
 
 
-def test_exact_counts_and_times_stay_out_of_what_is_shipped(train, files):
+def test_exact_counts_and_times_stay_out_of_the_public_files(train, files):
     run = train("reward_sparse", QUICK, files, "reward.sparsity=null", "steps=3")
-    stated, shipped = summary(run), contents(run) | contents(export(run))
+    stated, exported = summary(run), contents(run) | contents(export(run))
     assert 0 < abs(stated["privacy"]["units"] - 3001) < 200
     assert stated["data"] == {"train": {"estimated_users": stated["privacy"]["units"]}}
     assert json.loads((run / "private/counts.json").read_text())["test"]["users"] == 3001
     for count in (b" 3001", b" 3,001", b" 6000", b" 6,000"):
-        assert all("private" in path.parts for path in shipped if count in shipped[path])
+        assert all("private" in path.parts for path in exported if count in exported[path])
     assert "time/steps_per_second" not in stated["metrics"]
     (events,) = run.glob("events.*")
     logged = [each for each in LegacyEventFileLoader(str(events)).Load() if each.step]
@@ -182,7 +182,7 @@ def test_the_metrics_have_the_planned_noise_and_say_so(mechanism, unit, step, sp
     assert np.mean(accuracy) == pytest.approx(0.75, abs=0.003)
 
 
-def test_a_run_of_format_1_ships_no_count_and_claims_no_more_than_holds(tmp_path):
+def test_a_run_of_format_1_exports_no_count_and_claims_no_more_than_holds(tmp_path):
     run = shutil.copytree(TESTS / "stored_runs/format_1_reward_sparse", tmp_path / "run")
 
     def exported(name):
@@ -204,8 +204,8 @@ def test_a_run_of_format_1_ships_no_count_and_claims_no_more_than_holds(tmp_path
     assert "eval/accuracy_noise" in summary(run)["metrics"]
 
 
-def test_nothing_that_format_1_worked_out_from_the_count_is_shipped():
-    def shipped(count):
+def test_nothing_that_format_1_worked_out_from_the_count_is_exported():
+    def exported(count):
         old = Plan("dp_sgd", "user", 2, 0.1 / count, count, 9, 64 / count, 1, None, count**-0.1)
         total = {"delta": old.delta, "total_delta": 2 * old.delta, "fits": 2}
         marked = dataclasses.replace(old, count_is_public=True)
@@ -213,4 +213,4 @@ def test_nothing_that_format_1_worked_out_from_the_count_is_shipped():
         receipt = format_1.receipt({"privacy": total})
         return format_1.public_statement(stated), marked.spent(3), receipt
 
-    assert shipped(20_000) == shipped(20_001)
+    assert exported(20_000) == exported(20_001)

@@ -6,7 +6,6 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ from trl_unlearn.core.seeding import derive_seed, generator
 from trl_unlearn.core.table import Table, find, sample_of
 from trl_unlearn.core.text import printable, table_lines
 from trl_unlearn.methods.base import Finding, StoredRun
-from trl_unlearn.methods.bayes.data import RowReader, admitted, labelled, stored_splits
+from trl_unlearn.methods.bayes.data import RowReader, filtered, labelled, stored_splits
 from trl_unlearn.methods.bayes.request import (
     model_kinds,
     require_finished,
@@ -48,7 +47,7 @@ NEGLIGIBLE = 1e-9
 
 
 class Case(NamedTuple):
-    """Rows with targets. In a rehearsal, the erased ones are still in the run."""
+    """The rows that an audit compares on. In a rehearsal, the erased ones are still in the run."""
 
     everyone: Table
     erased: Table
@@ -91,11 +90,9 @@ def _case(
     device: torch.device,
     data: str | os.PathLike[str] | None,
 ) -> Case:
-    """The run has nothing of those whom it forgot, so their rows can only come from a file."""
-    stored, source = (
-        labelled(stored_splits(config, folder)["train"]),
-        RowReader(config, device, folder),
-    )
+    """Find the rows to audit on. Those of forgotten people can come only from a file."""
+    stored = labelled(stored_splits(config, folder)["train"])
+    source = RowReader(config, device, folder)
     path, filed = config.data.path, None
     if data is not None:
         filed = source.read(data, model_kinds(folder))
@@ -104,7 +101,7 @@ def _case(
     ):
         filed = source.split("train", model_kinds(folder))
     if filed is not None:
-        filed = labelled(admitted(filed, all_but(config.exclude_users, Forgotten())))
+        filed = labelled(filtered(filed, all_but(config.exclude_users, Forgotten())))
         # Without ids, a row's number means the same only while the file is as it was.
         is_erased = filed.owned_by(forgotten.__contains__)
         others = np.flatnonzero(~is_erased)
@@ -146,10 +143,7 @@ def _compare(
             raise UserError(f"in the rehearsal, {error}") from error
     else:
         full = unlearner.train(case.everyone).model
-    seed = derive_seed(unlearner.recipe.seed, "second retraining")
-    other = Unlearner(
-        replace(unlearner.blueprint, seed=seed), replace(unlearner.recipe, seed=seed), True
-    )
+    other = unlearner.with_seed(derive_seed(unlearner.recipe.seed, "second retraining"))
     retrained = unlearner.train(case.remaining).model
     models = {
         "unlearned": fitted.model,
@@ -173,7 +167,7 @@ def _compare(
 
 
 def _allowed(kl: dict[str, float]) -> float:
-    """Doing nothing, and what no method could remove. A small KL's root behaves like a distance."""
+    """Return the KL of doing nothing plus what no method could remove. Roots add like distances."""
     floor = max(kl["noise_floor"], kl.get("kept_settings", 0))
     return (math.sqrt(TOLERATED * kl["nothing"]) + math.sqrt(floor)) ** 2
 
@@ -219,7 +213,7 @@ def finding(result: Mapping[str, Any]) -> Finding:
 
 def report(result: Mapping[str, Any]) -> Iterator[str]:
     if result["rehearsal"]:
-        yield ("A rehearsal: a copy of the model forgot a tenth of the people.")
+        yield "A rehearsal: a copy of the model forgot a tenth of the people."
     names = {
         "unlearned": "unlearned",
         "nothing": "doing nothing",
@@ -236,9 +230,9 @@ def report(result: Mapping[str, Any]) -> Iterator[str]:
             {f"seed {each['seed']}: mean KL from retraining": f"{erased}  {remaining}"} | cells
         )
         if each["guarantee"] == "exact":
-            yield ("It DIFFERS from retraining." if each["refuted"] else "It equals retraining.")
+            yield "It DIFFERS from retraining." if each["refuted"] else "It equals retraining."
         else:
             verdict = "WORSE" if each["refuted"] else "no worse"
-            yield (f"Allowing for how retrainings differ, it is {verdict} than doing nothing.")
+            yield f"Allowing for how retrainings differ, it is {verdict} than doing nothing."
         if each["picture"]:
-            yield (f"Picture: tensorboard --logdir {printable(shlex.quote(each['picture']))}")
+            yield f"Picture: tensorboard --logdir {printable(shlex.quote(each['picture']))}"

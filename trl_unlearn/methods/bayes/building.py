@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from trl_unlearn.bayes.job import BayesJob
 from trl_unlearn.bayes.learner import PosteriorLearner
 from trl_unlearn.bayes.models import Fitted, Model
 from trl_unlearn.bayes.pictures import is_planar, side_by_side
-from trl_unlearn.bayes.tuning import Draft
-from trl_unlearn.bayes.unlearning import Unlearned
+from trl_unlearn.bayes.tuning import FrameLearner
+from trl_unlearn.bayes.unlearning import Unlearned, Unlearner
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Metrics
@@ -26,10 +26,10 @@ from trl_unlearn.data.ids import (
     settle_ids,
 )
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.bayes.data import RowReader, admitted, kinds_of, labelled, stored_splits
+from trl_unlearn.methods.bayes.data import RowReader, filtered, kinds_of, labelled, stored_splits
 from trl_unlearn.methods.bayes.specs import plan
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.runner import Setup, starting
+from trl_unlearn.training.runner import Setup
 from trl_unlearn.training.trainer import Schedule
 
 logger = logging.getLogger(__name__)
@@ -49,40 +49,43 @@ def build_bayes(context: Context[BayesConfig]) -> Setup:
         splits = stored_splits(config, resumed)
     else:
         splits = _read_splits(config, source, context.user_filter, is_new=not is_started)
-    table, members = labelled(splits["train"]), []
+    table, new = labelled(splits["train"]), []
     rows = hashlib.blake2b(splits["train"].prints.tobytes(), digest_size=16).hexdigest()
     if resumed and is_started:
         if load_state(resumed.checkpoint, tensors=False)["job"].get("rows", rows) != rows:
             raise UserError(f"{config.data.path} has changed since {resumed.path} began on it")
     else:
-        members = [
-            PosteriorLearner(table, *Draft(each.blueprint, table).frame(), each.recipe)
+        new = [
+            PosteriorLearner(table, *FrameLearner(each.blueprint, table).frame(), each.recipe)
             for each in plans
         ]
-        _tell_of_the_data(config, splits, members[0].fitted.model)
+        _tell_of_the_data(config, splits, new[0].fitted.model)
 
-    def restore(member: int, state: State) -> PosteriorLearner | Unlearned:
-        old = Fitted.from_state(state["fitted"], plans[member].blueprint.make_network, device)
-        if "fit" not in state:  # It was killed between its last checkpoint and its summary.
-            return Unlearned(old, "none", 0)
-        frame, recipe = old.model.frame, plans[member].recipe
-        return PosteriorLearner(
-            table, frame, old.tuning_visits, recipe, old.model.posterior, state["fit"]
-        )
+    def start(folders: Sequence[RunFolder]) -> BayesJob:
+        for folder in folders:
+            source.store(splits, folder)
+            source.store_backbone(folder)
+        members = [
+            _resumed(folder, table, plans[at]) if folder.checkpoint.exists() else new[at]
+            for at, folder in enumerate(folders)
+        ]
+        return BayesJob(members, config.updates, measurer(splits), count_rows(splits), rows)
 
-    def save_inputs(folder: RunFolder) -> None:
-        source.store(splits, folder)
-        source.store_backbone(folder)
-
-    job = BayesJob(members, config.updates, measurer(splits), count_rows(splits), restore, rows)
-    return bayes_setup(config, job, "posterior", save_inputs)
+    return Setup(start, bayes_schedule(config), "posterior", libraries(config))
 
 
-def bayes_setup(
-    config: BayesConfig, job: BayesJob, label: str, save_inputs: Callable[[RunFolder], None]
-) -> Setup:
+def _resumed(folder: RunFolder, table: Table, how: Unlearner) -> PosteriorLearner | Unlearned:
+    state = load_state(folder.checkpoint)["job"]
+    old = Fitted.from_state(state["fitted"], how.blueprint.make_network, how.blueprint.device)
+    if "fit" not in state:  # It was killed between its last checkpoint and its summary.
+        return Unlearned(old, "none", 0)
+    frame, posterior = old.model.frame, old.model.posterior
+    return PosteriorLearner(table, frame, old.tuning_visits, how.recipe, posterior, state["fit"])
+
+
+def bayes_schedule(config: BayesConfig) -> Schedule:
     usual = max(1, config.updates // 10) if config.model.posterior == "flow" else 5
-    schedule = Schedule(
+    return Schedule(
         steps=config.updates,
         log_every=config.log.every,
         eval_every=usual if config.eval.every is None else config.eval.every,
@@ -91,8 +94,10 @@ def bayes_setup(
         checkpoint_seconds=config.checkpoint.seconds,
         is_timed=False,  # A fit that has converged skips its other steps.
     )
-    libraries = ("pyro-ppl", *["transformers"] * bool(config.reward.backbone))
-    return Setup(starting(job, save_inputs), schedule, label, libraries)
+
+
+def libraries(config: BayesConfig) -> tuple[str, ...]:
+    return ("pyro-ppl", *["transformers"] * bool(config.reward.backbone))
 
 
 def _read_splits(
@@ -103,11 +108,11 @@ def _read_splits(
     test = source.split("test", kinds_of(train), is_new=is_new)
     if is_new:
         _settle(config, train, test, user_filter)
-    splits = {"train": admitted(train, user_filter)}
+    splits = {"train": filtered(train, user_filter)}
     if not splits["train"].has_target.any():
         raise UserError("there is no row with a target to train on")
     if test is not None:
-        splits["test"] = admitted(test, user_filter, is_test=True)
+        splits["test"] = filtered(test, user_filter, is_test=True)
     return {name: source.ready(each) for name, each in splits.items()}
 
 
@@ -136,8 +141,8 @@ def _tell_of_the_data(config: BayesConfig, splits: dict[str, Table], model: Mode
             config.data.path,
             config.data.user_column,
         )
-    for name, table in splits.items():
-        if missing := len(table) - int(table.has_target.sum()):
+    for name, counts in count_rows(splits).items():
+        if missing := counts.get("without_target"):
             logger.warning("%s rows without a target are left out: %d", name, missing)
     for remark in model.frame.encoder.remarks:
         logger.warning("%s", remark)
@@ -155,18 +160,15 @@ def count_rows(splits: dict[str, Table]) -> State:
 
 
 def measurer(splits: dict[str, Table]) -> Callable[[Model, bool], Metrics]:
-    """There is nothing to measure on a ledger."""
+    """Return a function that scores a model on the splits. A ledger of hashes is skipped."""
 
     def measure(model: Model, is_last: bool) -> Metrics:
         metrics = Metrics()
         for name, table in scored.items():
-            metrics.scalars |= {
-                f"{name}/{key}": value for key, value in model.scores(table).items()
-            }
+            metrics.scalars |= {f"{name}/{key}": each for key, each in model.scores(table).items()}
         if is_last and "train" in scored and is_planar(model):
-            metrics.images["eval/predictions"] = side_by_side(
-                {"predictions": model}, scored["train"]
-            )
+            picture = side_by_side({"predictions": model}, scored["train"])
+            metrics.images["eval/predictions"] = picture
         return metrics
 
     scored = {

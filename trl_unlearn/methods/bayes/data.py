@@ -1,4 +1,4 @@
-"""Where a Bayesian run's rows come from: its own copy, the user's files, or the generator."""
+"""Reads a Bayesian run's rows: from its own copy, the user's files, or the generator."""
 
 import functools
 import logging
@@ -39,7 +39,7 @@ GENERATED_FEATURES, VOTES_PER_PERSON = 20, 10
 
 
 class RowReader:
-    """Texts are left as they are until `ready`, so that only those which are needed are embedded.
+    """Reads and stores a run's tables. Only `ready` embeds texts, so that few need to be.
 
     `folder` is the run, once it has its own copy of the backbone.
     """
@@ -77,7 +77,7 @@ class RowReader:
     def read(
         self, file: str | os.PathLike[str], like: tuple[Kinds, bool] | None, role: str = ""
     ) -> Table:
-        """`like` says which of the columns are text, and whether the target is.
+        """Read a file. `like` says which of the columns are text, and whether the target is.
 
         `role` is new for a file that a run is about to train on, which must not hide its ids, and
         erased for rows that will be matched with the run's.
@@ -115,7 +115,7 @@ class RowReader:
         return replace(table, columns=feature_columns(self.embedder(table.columns[TEXTS].tolist())))
 
     def store(self, splits: dict[str, Table], folder: RunFolder) -> None:
-        """What the folder does not have yet."""
+        """Save the splits that the folder lacks, as rows or as ledgers of hashes."""
         folder.make_private()
         if not self._config.unlearning.keep_rows:
             splits = {
@@ -131,7 +131,7 @@ class RowReader:
 
 
 def stored_splits(config: BayesConfig, folder: RunFolder) -> dict[str, Table]:
-    """Rows, or ledgers if the run keeps none."""
+    """Load the run's rows or, if it keeps none, its ledgers of their hashes."""
     has_test = config.data.path is None or config.data.test_path is not None
     paths = {name: folder.rows(name) for name in ("train", "test")[: 1 + has_test]}
     if missing := [path for path in paths.values() if not path.exists()]:
@@ -140,11 +140,11 @@ def stored_splits(config: BayesConfig, folder: RunFolder) -> dict[str, Table]:
 
 
 def names_people(table: Table, is_test: bool) -> bool:
-    """A held-out row's number is not that of a training row."""
+    """Whether a table's users are the run's. A held-out row's number is not a training row's."""
     return table.is_named or not is_test
 
 
-def admitted(table: Table, user_filter: UserFilter, is_test: bool = False) -> Table:
+def filtered(table: Table, user_filter: UserFilter, is_test: bool = False) -> Table:
     return table.take(table.owned_by(user_filter)) if names_people(table, is_test) else table
 
 

@@ -87,7 +87,7 @@ def _is_path(text: str) -> bool:
 
 
 def _needs_package(model: State, config: BayesConfig) -> bool:
-    """A tensor cannot hold free text."""
+    """Whether the model reads free text, which an exported program's tensors cannot hold."""
     columns = model["frame"]["encoder"]["columns"].values()
     return bool(config.reward.backbone) or any(each["kind"] == "words" for each in columns)
 

@@ -36,6 +36,8 @@ from trl_unlearn.training.runner import Setup
 
 
 class BayesMethod(Method[BayesConfig]):
+    """What the commands call for a run with `method: bayes`."""
+
     def build(self, context: Context[BayesConfig]) -> Setup:
         return build_bayes(context)
 

@@ -18,7 +18,7 @@ from trl_unlearn.data.responses import read_responses
 from trl_unlearn.data.stored import load_table
 from trl_unlearn.data.tables import column_name
 from trl_unlearn.methods.base import StoredRun, with_means
-from trl_unlearn.methods.bayes.data import RowReader, admitted, feature_columns, labelled
+from trl_unlearn.methods.bayes.data import RowReader, feature_columns, filtered, labelled
 from trl_unlearn.methods.bayes.request import model_kinds
 from trl_unlearn.methods.bayes.specs import network_maker
 
@@ -46,7 +46,7 @@ class BayesModel:
         self.classes = frame.encoder.classes
 
     def predict(self, features: Any, *, return_std: bool = False) -> Any:
-        """P(class 1), each class's probability if there are more than two, or the predictive mean.
+        """Return P(class 1), each class's probability if there are more, or the predictive mean.
 
         `features` are raw: `[n, d]`, or a data frame, a mapping or records that name the columns.
         `return_std` adds the spread: of a probability over the posterior, or of a new target.
@@ -61,7 +61,7 @@ class BayesModel:
         return (mean[:, 1], std[:, 1]) if len(self.classes) == 2 else (mean, std)
 
     def score(self, responses: Any, prompts: Any = None, *, return_std: bool = False) -> Any:
-        """A reward head's mean reward for each text or row of features, as `RewardModel.score`."""
+        """Return the mean reward of each text or row of features, as `RewardModel.score` does."""
         if not self._model.frame.has_votes:
             raise UserError("this model was not fitted to votes: use `predict`")
         if self._embed is not None:
@@ -105,7 +105,7 @@ def evaluate_bayes(run: StoredRun[BayesConfig], data: Path | None) -> dict[str, 
     elif config.unlearning.keep_rows and first.rows("test").exists():
         table = load_table(first.rows("test"))
     elif (everyone := source.split("test", kinds)) is not None:
-        table = admitted(everyone, run.user_filter, is_test=True)
+        table = filtered(everyone, run.user_filter, is_test=True)
     else:
         raise UserError(f"{folder.path} had no data.test_path: give a file of rows with --data")
     if not len(scored := source.ready(labelled(table))):

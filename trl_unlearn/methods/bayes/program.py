@@ -22,7 +22,7 @@ from trl_unlearn.ops.quadrature import even_draws
 
 
 class KernelFeatures(nn.Module):
-    """As `KernelBasis`, whose kernels from Pyro cannot be traced."""
+    """A traceable `KernelBasis`, without Pyro's kernels."""
 
     def __init__(self, basis: KernelBasis) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class KernelFeatures(nn.Module):
 
 
 class Predicting(nn.Module):
-    """As `Model.predict`, on one pass of rows whose categories are numbered."""
+    """A traceable `Model.predict`, for one batch of rows whose categories are numbered."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ class Predicting(nn.Module):
 
 
 class Columns(nn.Module):
-    """As `Encoder.inputs`. Each input is a column's scaled number, its gap or one category."""
+    """A traceable `Encoder.inputs`. An input is a scaled number, a gap's mark or one category."""
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()

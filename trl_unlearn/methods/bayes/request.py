@@ -1,4 +1,4 @@
-"""Whom a request to a Bayesian run is about, and which rows are theirs."""
+"""Works out whom a deletion request to a Bayesian run is about, and which rows are theirs."""
 
 import logging
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ METHODS = ("auto", "repair", "retrain", "subtract", "sites", "eubo", "reverse_kl
 
 @dataclass(frozen=True)
 class Request:
-    """`given` holds the rows of the operator's file, and `splits` those of the run.
+    """A checked deletion request. `given` has the rows of its file, and `splits` the run's.
 
     `config` is the run's, with its task fixed.
     """
@@ -42,11 +42,11 @@ class Request:
         return as_listed(table, users) if names_people(table, split != "train") else {}
 
     def owned(self, split: str, users: frozenset[str]) -> Array:
-        """Marks their rows."""
+        """Return a mask of these people's rows."""
         return self.splits[split].owned_by(self.listed(split, users).__contains__)
 
     def erased(self, marks: Array) -> Table:
-        """Those of the marked training rows that have a target."""
+        """Return those of the marked training rows that have a target."""
         stored = labelled(self.splits["train"].take(marks))
         if stored.columns or not len(stored):
             return stored
@@ -56,7 +56,7 @@ class Request:
 
 
 def rows_behind(ledger: Table, given: Table) -> Table:
-    """Taking out a row that differs from the one that went in would spoil the model."""
+    """Find a ledger's rows in `given`, exactly: taking out a changed row would spoil the model."""
     places = find(ledger.prints, given.prints)
     if missing := int((places < 0).sum()):
         raise UserError(
@@ -72,7 +72,7 @@ def model_kinds(folder: RunFolder) -> tuple[Kinds, bool]:
 
 
 def with_its_task(config: BayesConfig, folder: RunFolder) -> BayesConfig:
-    """Guessed again from fewer rows, it could turn a regression into a classifier."""
+    """Fix the run's task in its config. Guessed again from fewer rows, it could change."""
     task = folder.read_summary()["unlearning"]["task"]
     return config.model_copy(update={"model": config.model.model_copy(update={"task": task})})
 
@@ -89,7 +89,7 @@ def read_request(
     asked: frozenset[str],
     erasure: Erasure,
 ) -> Request:
-    """With no one `asked` for, it is everyone in the file. `folder` is one of the seeds."""
+    """Check a request against a seed's `folder`. If no one is `asked`, it is all in the file."""
     rows, method, threshold = erasure
     method = _known_method(config, method, threshold)
     require_finished(folder)

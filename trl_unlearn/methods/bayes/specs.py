@@ -1,11 +1,11 @@
-"""What a Bayesian config asks of the frame and of the fit."""
+"""Turns a Bayesian config into the settings of its model and of its fit."""
 
 import functools
 
 import torch
 from torch import nn
 
-from trl_unlearn.bayes.fitting import Recipe
+from trl_unlearn.bayes.fitting import FitSettings
 from trl_unlearn.bayes.frames import MakeNetwork
 from trl_unlearn.bayes.tuning import NAMES, ModelSpec
 from trl_unlearn.bayes.unlearning import Unlearner
@@ -24,7 +24,7 @@ def plan(config: BayesConfig, user_objects: UserObjects, device: torch.device) -
     given = {
         name: value for name, value in (*model, *kernel) if name in NAMES and value is not None
     }
-    blueprint = ModelSpec(
+    spec = ModelSpec(
         task=model.task,
         standardise=config.network.module is None if standardise is None else standardise,
         sample=model.sample,
@@ -37,7 +37,7 @@ def plan(config: BayesConfig, user_objects: UserObjects, device: torch.device) -
         seed=config.seed,
         device=device,
     )
-    recipe = Recipe(
+    settings = FitSettings(
         model.posterior,
         model.flow_layers,
         config.updates,
@@ -45,7 +45,7 @@ def plan(config: BayesConfig, user_objects: UserObjects, device: torch.device) -
         config.batch_size,
         config.seed,
     )
-    return Unlearner(blueprint, recipe, config.unlearning.relearn)
+    return Unlearner(spec, settings, config.unlearning.relearn)
 
 
 def _require_room(device: torch.device, rows: int, inputs: int, weights: int) -> None:
@@ -63,7 +63,7 @@ def network_maker(
     factory = user_objects.network_factory(config.network)
 
     def make(inputs: int) -> nn.Module | None:
-        """In float64, so that a row's features do not depend on which rows pass with it."""
+        """Build the user's network in float64, so that a row's features ignore its batch."""
         if factory is None:
             return None
         try:

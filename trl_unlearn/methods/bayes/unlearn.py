@@ -17,13 +17,13 @@ from trl_unlearn.core.table import Table, find, is_text
 from trl_unlearn.data.cells import Cells
 from trl_unlearn.data.tables import column_name
 from trl_unlearn.methods.base import Context, Revised
-from trl_unlearn.methods.bayes.building import bayes_setup, count_rows, measurer
+from trl_unlearn.methods.bayes.building import bayes_schedule, count_rows, libraries, measurer
 from trl_unlearn.methods.bayes.data import labelled
 from trl_unlearn.methods.bayes.request import Request, require_finished
 from trl_unlearn.methods.bayes.specs import plan
 from trl_unlearn.store.receipts import INHERITED
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.runner import Setup
+from trl_unlearn.training.runner import Setup, starting
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +58,8 @@ class RowEraser(NamedTuple):
 
 
 class BayesRevision:
+    """One seed's model, from which a request's people can be erased."""
+
     def __init__(self, context: Context[BayesConfig], request: Request) -> None:
         config, folder = context.config, context.folder
         assert folder is not None
@@ -90,15 +92,7 @@ class BayesRevision:
             listed = labelled(request.splits["train"].take(owned["train"]))
             owners = [listed.users[at] for at in find(erased.prints, listed.prints)]
             erased = replace(erased, users=owners)
-        measure = measurer(splits)
-
-        def setup_of(*members: Unlearned) -> Setup:
-            job = BayesJob(members, config.updates, measure, count_rows(splits))
-            return bayes_setup(
-                config, job, "forgetting", lambda own: request.source.store(splits, own)
-            )
-
-        schedule = setup_of().schedule
+        measure, schedule = measurer(splits), bayes_schedule(config)
         curves = Curves(measure, schedule.log_every, schedule.eval_every)
         try:
             new = replace(self._unlearner, watch=curves.add).without(
@@ -117,8 +111,11 @@ class BayesRevision:
             )
         to_retrain = round(new.fitted.passes * len(remaining)) + new.fitted.tuning_visits
         cost = {"rows_visited": new.rows_visited, "rows_visited_to_retrain": to_retrain}
+        job = BayesJob([new], config.updates, measure, count_rows(splits))
+        start = starting(job, lambda folder: request.source.store(splits, folder))
+        setup = Setup(start, schedule, "forgetting", libraries(config))
         return Revised(
-            setup_of(new), config.updates, [], cost, {}, _claim(new), counts_earlier_deletions=True
+            setup, config.updates, [], cost, {}, _claim(new), counts_earlier_deletions=True
         )
 
     def _kept_guesses(self, fitted: Fitted, left: Table) -> tuple[str, ...]:

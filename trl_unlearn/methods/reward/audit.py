@@ -1,4 +1,4 @@
-"""Tests a reward run's privacy claim: its mechanism with canaries, and the files that it ships."""
+"""Tests a reward run's privacy claim: its mechanism with canaries, and then its public files."""
 
 import dataclasses
 import math
@@ -29,17 +29,16 @@ DEFAULT_TRIALS = {"sparse": (400, 1000), "dense": (2048, 65_536)}
 
 
 def audit_rewards(folder: RunFolder, config: RewardConfig, options: AuditOptions) -> dict[str, Any]:
-    """An empirical lower bound on a reward run's epsilon, beside the claim. Nothing is written.
+    """Return an empirical lower bound on a run's epsilon, beside the claim. Nothing is written.
 
     The same test without the noise shows whether it could have passed the claim. `files` has the
-    attack on shipped files, and `refuted` says whether either bound is above its claim.
+    attack on the public files, and `refuted` says whether either bound is above its claim.
     """
     first = seed_folders(folder, config)[0]
     stated = read_model(first, tensors=False)["privacy"]
     plan = _plan(first, stated)
-    present = (
-        generator(config.seed, "canaries").random(options.trials or _enough_trials(plan)) < 0.5
-    )
+    trials = options.trials or _enough_trials(plan)
+    present = generator(config.seed, "canaries").random(trials) < 0.5
 
     def lower_bound(tested: Plan) -> float:
         with using_threads(1):
@@ -50,9 +49,8 @@ def audit_rewards(folder: RunFolder, config: RewardConfig, options: AuditOptions
 
     found = lower_bound(plan)
     # Today's files would say nothing of a model whose claim takes the count to be public.
-    files = (
-        audit_files(config, plan, options) if plan.is_private and not plan.count_is_public else None
-    )
+    hides_count = plan.is_private and not plan.count_is_public
+    files = audit_files(config, plan, options) if hides_count else None
     files_fail = files is not None and files["lower_bound"] > files["epsilon"]
     return {
         "epsilon": plan.budget,
@@ -80,7 +78,7 @@ def _plan(folder: RunFolder, stated: State) -> Plan:
 
 
 def _enough_trials(plan: Plan) -> int:
-    """n flawless trials show an epsilon of about log(n / 14)."""
+    """Return enough trials to refute the budget: n flawless ones show about log(n / 14)."""
     wanted = 40 * math.exp(min(plan.budget or 0, 20))
     return int(np.clip(wanted, *DEFAULT_TRIALS["sparse" if plan.sparsity else "dense"]))
 
@@ -100,7 +98,7 @@ def finding(result: Mapping[str, Any]) -> Finding:
 
 def report(result: Mapping[str, Any]) -> Iterator[str]:
     claim = result["epsilon"]
-    yield (f"Epsilon, from {result['trials']:,} canaries at {result['confidence']:.0%} confidence:")
+    yield f"Epsilon, from {result['trials']:,} canaries at {result['confidence']:.0%} confidence:"
     yield from table_lines(
         {
             "  claimed": "none" if claim is None else f"{claim:.4g}",
@@ -116,8 +114,8 @@ def report(result: Mapping[str, Any]) -> Iterator[str]:
             + printable(f"{source}.")
         )
     if result["refuted"]:
-        yield ("The claim is REFUTED: do not release this model.")
+        yield "The claim is REFUTED: do not release this model."
     elif claim is not None and result["lower_bound_without_noise"] <= claim:
-        yield ("This test could not have refuted the claim: raise --trials.")
+        yield "This test could not have refuted the claim: raise --trials."
     elif claim is not None:
-        yield ("The claim stands.")
+        yield "The claim stands."

@@ -1,7 +1,7 @@
 """Builds the job that a reward config describes."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from trl_unlearn.rewards.metrics import margins_of, ranking_metrics
 from trl_unlearn.rewards.scorers import Scorer
 from trl_unlearn.store.lineage import privacy_behind
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.runner import Setup, starting
+from trl_unlearn.training.runner import Setup
 from trl_unlearn.training.trainer import Schedule
 
 logger = logging.getLogger(__name__)
@@ -81,26 +81,22 @@ def build_rewards(context: Context[RewardConfig]) -> Setup:
 
     job = RewardJob(learners, metrics, description, _shown_counts(plan, counts), statement)
 
-    owes_warning = resumed is None and (group is None or group.leads)
-    if owes_warning:
+    warns = resumed is None and (group is None or group.is_leader)
+    if warns:
         _warn_of_the_data(config)
 
-    def save_inputs(folder: RunFolder) -> None:
-        nonlocal owes_warning
-        keep_pairs(config, found, folder)
-        problem.save_inputs(folder)
-        if plan.is_private:
-            keep_plan(plan, config, counts, folder)
-            if owes_warning:  # It shows the noisy count, which `resume` must find and not redraw.
-                warn_of_the_plan(plan, config, weights)
-            owes_warning = False
+    def start(folders: Sequence[RunFolder]) -> RewardJob:
+        for folder in folders:
+            keep_pairs(config, found, folder)
+            problem.save_inputs(folder)
+            if plan.is_private:
+                keep_plan(plan, config, counts, folder)
+        if warns and plan.is_private and folders:
+            warn_of_the_plan(plan, config, weights)  # It shows the noisy count, now stored.
+        return job
 
-    return Setup(
-        starting(job, save_inputs),
-        _schedule(config, plan, is_evaluated),
-        "reward model",
-        ("opacus", *problem.libraries),
-    )
+    libraries = "opacus", *problem.libraries
+    return Setup(start, _schedule(config, plan, is_evaluated), "reward model", libraries)
 
 
 def _held_out_kind(config: RewardConfig, pairs: Preferences | None, unit: str) -> str | None:
@@ -116,7 +112,7 @@ def _held_out_kind(config: RewardConfig, pairs: Preferences | None, unit: str) -
 
 
 def _shown_counts(plan: Plan, exact: State) -> State:
-    """What the summary may say of the data."""
+    """Return the counts that the summary may show."""
     if not plan.is_private:
         return exact
     if plan.count_is_public:

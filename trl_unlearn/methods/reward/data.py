@@ -1,4 +1,4 @@
-"""Where a reward run's pairs come from: its own copy, the user's files, or the generator."""
+"""Reads a reward run's pairs: from its own copy, the user's files, or the generator."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -63,10 +63,10 @@ def find_splits(
     settle_ids(people)
     for path, users in people.items():
         require_none_passed_over(path, users, user_filter)
-    admitted = {split: _admitted(pairs, split, user_filter) for split, pairs in splits.items()}
+    kept = {split: _filtered(pairs, split, user_filter) for split, pairs in splits.items()}
     if data.path and config.privacy.epsilon is not None:
-        _require_protectable(config, admitted)
-    return admitted
+        _require_protectable(config, kept)
+    return kept
 
 
 def _require_protectable(config: RewardConfig, splits: dict[str, Preferences]) -> None:
@@ -94,14 +94,14 @@ def _votes(pairs: Preferences) -> Counter[tuple[object, object]]:
 def find_pairs(
     config: RewardConfig, split: str, folder: RunFolder | None, user_filter: UserFilter
 ) -> Preferences | None:
-    """`split` is train or test. Once a run has trained, the user's files are never read again."""
+    """Return the `train` or `test` pairs. A trained run never reads the user's files again."""
     if _path(config, split) is None:
-        return None if config.data.path else _admitted(_generate(config, split), split, user_filter)
+        return None if config.data.path else _filtered(_generate(config, split), split, user_filter)
     if folder and folder.pairs(split).exists():
         return load_preferences(folder.pairs(split))
     if folder and folder.model.exists():
         raise UserError(f"{folder.pairs(split)} is missing")
-    return _admitted(_read(config, split), split, user_filter)
+    return _filtered(_read(config, split), split, user_filter)
 
 
 def _read(config: RewardConfig, split: str) -> Preferences:
@@ -115,8 +115,8 @@ def _read(config: RewardConfig, split: str) -> Preferences:
     )
 
 
-def _admitted(pairs: Preferences, split: str, user_filter: UserFilter) -> Preferences:
-    """A held-out row's number is not that of a training row."""
+def _filtered(pairs: Preferences, split: str, user_filter: UserFilter) -> Preferences:
+    """Keep the filter's people. A held-out row without an id is no one's, so it stays."""
     if (split == "test" and not pairs.is_named) or all(map(user_filter, set(pairs.owners))):
         return pairs
     if not len(rest := pairs.only(user_filter)) and split == "train":
@@ -142,7 +142,7 @@ def remaining_pairs(
 ) -> Preferences:
     """Return the run's copy of a file as it is after a deletion."""
     pairs = stored_pairs(config, split, folder)
-    rest = _admitted(pairs, split, user_filter)
+    rest = _filtered(pairs, split, user_filter)
     # Counts that were stored without their owners may include these people's.
     return rest.only(bool) if pairs.is_named or split == "train" else rest
 
@@ -154,9 +154,12 @@ def keep_pairs(config: RewardConfig, splits: dict[str, Preferences], folder: Run
             save_preferences(folder.pairs(split), preferences)
 
 
+def _generated_pairs(config: RewardConfig, split: str) -> int:
+    return max(1, config.data.generate.pairs // (1 if split == "train" else 4))
+
+
 def _generate(config: RewardConfig, split: str) -> Preferences:
-    how = config.data.generate
-    pairs = how.pairs if split == "train" else max(1, how.pairs // 4)
+    how, pairs = config.data.generate, _generated_pairs(config, split)
     if how.env is not None:
         return segment_preferences(how, split, pairs)
     if config.reward.backbone is not None:
@@ -170,14 +173,10 @@ def voters(folder: RunFolder, config: RewardConfig, asked: frozenset[str]) -> It
     """List whose votes a run holds. Generated people are listed only if they are `asked` for."""
     for split, key in file_keys(config).items():
         if _path(config, split) is None:
-            how = config.data.generate
-            pairs = how.pairs if split == "train" else max(1, how.pairs // 4)
-            votes = {
-                u: len(range(int(u), pairs, how.users)) for u in filter(is_place_number, asked)
-            }
-            yield UserFile(
-                key, Counter({u: n for u, n in votes.items() if int(u) < how.users and n})
-            )
+            pairs, people = _generated_pairs(config, split), config.data.generate.users
+            users = (user for user in filter(is_place_number, asked) if int(user) < people)
+            votes = Counter({user: len(range(int(user), pairs, people)) for user in users})
+            yield UserFile(key, +votes)  # Without those who have none.
         else:
             require_a_copy(folder, folder.pairs(split))
             held = stored_pairs(config, split, folder)

@@ -56,6 +56,8 @@ def write_classifier(run: RunFolder, model: State, origin: Origin, out: Path) ->
 
 
 class Scoring(nn.Module):
+    """A scorer that takes features of any dtype."""
+
     def __init__(self, scorer: nn.Module) -> None:
         super().__init__()
         self.scorer = scorer

@@ -1,4 +1,4 @@
-"""A run's pairs, made ready for a model on features. `reward_texts` does the same for texts."""
+"""Prepares a run's pairs for a model on features, as `texts` does for one on texts."""
 
 from typing import Protocol
 
@@ -25,7 +25,7 @@ PAIRS_PER_PASS = 256
 
 
 class Problem(Protocol):
-    """`width` counts the features. `description` is what a model file needs besides weights."""
+    """A run's prepared pairs, with `width` features. `description` goes in the model file."""
 
     width: int
     pair_sizes: Array
@@ -42,6 +42,8 @@ class Problem(Protocol):
 
 
 class FeatureProblem:
+    """Pairs of feature rows, for a linear reward or an MLP."""
+
     libraries: tuple[str, ...] = ()
 
     def __init__(
@@ -81,4 +83,4 @@ class FeatureProblem:
         return {}
 
     def save_inputs(self, folder: RunFolder) -> None:
-        """The model file is all that it needs."""
+        """Save nothing: the model file is all that this model needs."""

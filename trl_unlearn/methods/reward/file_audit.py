@@ -1,4 +1,4 @@
-"""Attacks everything that a reward run ships, on input files with and without one unit.
+"""Attacks a reward run's public files, trained on input files with and without one unit.
 
 Each trial is a real `train` and `export` with the run's settings, on a few made-up votes. The
 attacker knows all the other votes, and reads every number outside private/.
@@ -34,7 +34,7 @@ NAMED_NUMBER = re.compile(r"([A-Za-z_/]+)[^\w-]+(-?\d[\d,]*\.?\d*(?:e[-+]?\d+)?)
 
 
 def audit_files(config: RewardConfig, plan: Plan, commands: AuditOptions) -> State:
-    """Return a lower bound on the epsilon of the shipped files, and the number that gave it."""
+    """Return a lower bound on the epsilon of the public files, and the number that gave it."""
     assert plan.budget is not None
     epsilon, present = min(plan.budget, EPSILON), np.arange(TRIALS) % 2 == 0
     with TemporaryDirectory() as name, _without_warnings():
@@ -56,7 +56,7 @@ def audit_files(config: RewardConfig, plan: Plan, commands: AuditOptions) -> Sta
 
 @contextmanager
 def _without_warnings() -> Iterator[None]:
-    """Every trial would say that it has too few people."""
+    """Silence our warnings, or every trial would say that it has too few people."""
     logger = logging.getLogger("trl_unlearn")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -40,6 +40,8 @@ from trl_unlearn.training.runner import Setup
 
 
 class RewardMethod(Method[RewardConfig]):
+    """What the commands call for a run with `method: reward`."""
+
     def build(self, context: Context[RewardConfig]) -> Setup:
         return build_rewards(context)
 

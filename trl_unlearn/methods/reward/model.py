@@ -17,14 +17,12 @@ from trl_unlearn.methods.base import StoredRun, with_means
 from trl_unlearn.methods.reward.data import find_pairs
 from trl_unlearn.rewards.metrics import ranking_metrics
 from trl_unlearn.rewards.scorers import Inputs, Scorer, feature_scorer, trained_weights
-from trl_unlearn.rewards.tokens import Tokens
+from trl_unlearn.rewards.tokens import TEXTS_PER_PASS, Tokens
 from trl_unlearn.store.opening import read_model
 from trl_unlearn.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from trl_unlearn.rewards.backbone import Backbone
-
-TEXTS_PER_PASS = 16
 
 
 def load_feature_scorer(model: State) -> Scorer:
@@ -57,7 +55,7 @@ class RewardModel:
         self._scorer = scorer.to(device)
 
     def score(self, responses: Any, prompts: Any = None) -> Array:
-        """One reward for each text, list of chat messages or row of features.
+        """Return one reward for each text, list of chat messages or row of features.
 
         `prompts` has one for each response, or is one for all. Only differences between
         rewards mean anything.

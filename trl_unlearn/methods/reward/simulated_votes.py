@@ -19,7 +19,7 @@ KEY = "data.generate.env"
 
 
 def segment_preferences(how: RewardGenerateSection, split: str, pairs: int) -> Preferences:
-    """A segment's features are the sum of its steps', so a linear model's score is its return."""
+    """Generate the votes. A segment sums its steps' features, so a linear score is its return."""
     rng = generator(how.seed, "segments", split)
     with ExitStack() as cleanup:
         env_factory = EnvFactory(env_maker(how.env, how.env_kwargs, KEY), KEY, cleanup)

@@ -22,6 +22,8 @@ from trl_unlearn.store.run_folder import RunFolder
 
 
 class TextProblem:
+    """Pairs of texts, for a head, adapters or a whole backbone."""
+
     libraries: tuple[str, ...] = ("transformers", "peft")
 
     def __init__(
@@ -71,22 +73,16 @@ class TextProblem:
         return places[pairs.chosen], places[pairs.rejected]
 
     def _scorer(self, seed: int) -> Scorer:
-        return text_scorer(
-            self._backbone,
-            self._reward.tune,
-            self._reward.lora_rank,
-            seed,
-            self._reward.length_feature,
-        ).to(self._device)
+        how = self._reward
+        scorer = text_scorer(self._backbone, how.tune, how.lora_rank, seed, how.length_feature)
+        return scorer.to(self._device)
 
     def build(self, seed: int) -> tuple[Scorer, Comparisons]:
         scorer, pairs = self._scorer(seed), self._sequences("train")
         if self._reward.tune != "head":
             tokens = self._tokens["train"]
-            take, lengths = (
-                tokens.padding_take(self._device),
-                tokens.padded_lengths[self.pair_sizes],
-            )
+            take = tokens.padding_take(self._device)
+            lengths = tokens.padded_lengths[self.pair_sizes]
             return scorer, NetworkComparisons(
                 scorer, take, *pairs, self._reward.micro_batch, lengths
             )

@@ -1,4 +1,4 @@
-"""`train` and `resume` under torchrun: one process leads, and the others lend a hand."""
+"""`train` and `resume` under torchrun: one process leads, and the others share its steps."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from trl_unlearn.core.people import Forgotten
 from trl_unlearn.methods.lookup import training_context
 from trl_unlearn.methods.reward.building import build_rewards
 from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.privacy.distributed import DISMISSED, ProcessGroup
+from trl_unlearn.privacy.distributed import STOP, ProcessGroup
 from trl_unlearn.rewards.job import RewardJob
 from trl_unlearn.store.opening import seed_folders
 from trl_unlearn.store.run_folder import RunFolder
@@ -24,14 +24,14 @@ def run_distributed(
     resumed: RunFolder | None,
     lead: Callable[[ProcessGroup], Path],
 ) -> Path:
-    """Every process returns the run's folder."""
+    """Run `lead` in the first process and work for it in the rest. All return the run's folder."""
     if config.mechanism != "dp_sgd":
         raise UserError(
             "only a reward model that trains by DP-SGD runs under torchrun; `sweep` spreads others"
         )
     group = ProcessGroup.join(resolve_device(config.device))
-    if not group.leads:
-        return _follow(group, config, forgotten, resumed)
+    if not group.is_leader:
+        return _run_worker(group, config, forgotten, resumed)
     folder = b""
     try:
         folder = bytes(path := lead(group))
@@ -39,10 +39,10 @@ def run_distributed(
     finally:
         with suppress(RunError):
             if not group.is_mid_step:  # Otherwise they stop when this process does.
-                group.send([DISMISSED, *folder])
+                group.send([STOP, *folder])
 
 
-def _follow(
+def _run_worker(
     group: ProcessGroup, config: RewardConfig, forgotten: Forgotten, resumed: RunFolder | None
 ) -> Path:
     with ExitStack() as cleanup:
@@ -51,7 +51,7 @@ def _follow(
         job = build_rewards(context).start([])
         assert isinstance(job, RewardJob)
         with _leaving_signals_to_the_leader():
-            while (order := group.receive())[0] != DISMISSED:
+            while (order := group.receive())[0] != STOP:
                 job.help_with(order)
     if len(order) == 1:
         raise RunError("the leading process has stopped, and says why")
@@ -60,7 +60,7 @@ def _follow(
 
 @contextmanager
 def _leaving_signals_to_the_leader() -> Iterator[None]:
-    """Torchrun sends them to all. The leader needs the others to end its step, and then saves."""
+    """Ignore the signals that torchrun sends to all: the leader needs us to end its last step."""
     numbers = signal.SIGINT, signal.SIGTERM
     previous = [signal.signal(number, signal.SIG_IGN) for number in numbers]
     try:
