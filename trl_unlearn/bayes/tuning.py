@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -22,6 +22,7 @@ from trl_unlearn.bayes.natural import NaturalGradient
 from trl_unlearn.bayes.sites import expected_log_likelihood, marginals
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.table import Table, sample_of
 from trl_unlearn.ops.gaussians import LinAlgError
@@ -32,6 +33,8 @@ LONG, SHORT = (100, 0.15), (30, 0.4)
 # The prior's standard deviation for the log of a scale, around its starting value.
 LOG_SPREAD = 1.5
 LEAST_NOISE = 1e-3
+# About as many copies of the precision are alive during a fit.
+MATRICES = 48
 NAMES = {
     "variance": "the kernel",
     "lengthscale": "the kernel",
@@ -43,10 +46,7 @@ NAMES = {
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """What a config says of the frame. A value that is not `given` is learned.
-
-    `require_room` gets the numbers of rows, inputs and weights, and refuses too many.
-    """
+    """What a config says of the frame. A value that is not `given` is learned."""
 
     task: str
     standardise: bool
@@ -56,7 +56,7 @@ class ModelSpec:
     hidden: Sequence[int]
     given: dict[str, object]
     make_network: MakeNetwork
-    require_room: Callable[[int, int, int], None]
+    max_weights: int
     seed: int
     device: torch.device
 
@@ -85,7 +85,7 @@ class FrameLearner:
         spec, encoder = self._spec, self._encoder
         if not encoder.width:
             raise UserError("no column has anything to learn from")
-        spec.require_room(len(self._table), encoder.width, 0)
+        self._require_room(0)
         starts = _starting_values(spec, encoder, self._sample, self._needed)
         values = {
             name: torch.tensor(each, dtype=torch.float64, device=spec.device)
@@ -93,9 +93,7 @@ class FrameLearner:
         }
         network = spec.make_network(encoder.width)
         frame = Frame(encoder, spec.kernel, values, network, self._tuned, self.origin)
-        spec.require_room(
-            len(self._table), encoder.width, frame.likelihood.outputs * frame.basis.width
-        )
+        self._require_room(frame.likelihood.outputs * frame.basis.width)
         if not self._tuned:
             return frame, 0
         try:
@@ -106,6 +104,15 @@ class FrameLearner:
                 f"learning {self._tuned[0]} failed; data.standardise=true may help"
             ) from error
         return self.marked(frame), visited
+
+    def _require_room(self, weights: int) -> None:
+        if weights > (most := self._spec.max_weights):
+            raise UserError(
+                f"the model would have {weights:,} weights, and at most {most:,} are supported: "
+                "use fewer columns, classes or inducing points, or a narrower network.hidden"
+            )
+        floats = 2 * len(self._table) * self._encoder.width + MATRICES * weights**2
+        require_memory(8 * floats, self._spec.device, "the model")
 
     def marked(self, frame: Frame) -> Frame:
         """Mark the parts of a frame with this origin that single out a person."""

@@ -54,7 +54,7 @@ def test_two_processes_against_one(train, tmp_path, tiny_model, monkeypatch):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ([TINY], "only a reward model that trains by DP-SGD"),
+        ([TINY], "a dqn run does not train under torchrun"),
         ([*BY_USER, "privacy.epsilon=null"], "only a reward model that trains by DP-SGD"),
         (BY_USER, "needs a script that torchrun has started"),
     ],

@@ -1,7 +1,5 @@
 """Turns a Bayesian config into the settings of its model and of its fit."""
 
-import functools
-
 import torch
 from torch import nn
 
@@ -11,12 +9,8 @@ from trl_unlearn.bayes.tuning import NAMES, ModelSpec
 from trl_unlearn.bayes.unlearning import Unlearner
 from trl_unlearn.configs.bayes import MAX_WEIGHTS, BayesConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.modules import initialising
 from trl_unlearn.methods.user_objects import UserObjects
-
-# About as many copies of the precision are alive during a fit.
-MATRICES = 48
 
 
 def plan(config: BayesConfig, user_objects: UserObjects, device: torch.device) -> Unlearner:
@@ -33,7 +27,7 @@ def plan(config: BayesConfig, user_objects: UserObjects, device: torch.device) -
         hidden=config.network.hidden,
         given=given,
         make_network=network_maker(config, user_objects, device),
-        require_room=functools.partial(_require_room, device),
+        max_weights=MAX_WEIGHTS,
         seed=config.seed,
         device=device,
     )
@@ -46,15 +40,6 @@ def plan(config: BayesConfig, user_objects: UserObjects, device: torch.device) -
         config.seed,
     )
     return Unlearner(spec, settings, config.unlearning.relearn)
-
-
-def _require_room(device: torch.device, rows: int, inputs: int, weights: int) -> None:
-    if weights > MAX_WEIGHTS:
-        raise UserError(
-            f"the model would have {weights:,} weights, and at most {MAX_WEIGHTS:,} are supported: "
-            "use fewer columns, classes or inducing points, or a narrower network.hidden"
-        )
-    require_memory(8 * (2 * rows * inputs + MATRICES * weights**2), device, "the model")
 
 
 def network_maker(
