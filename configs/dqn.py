@@ -59,14 +59,6 @@ class DqnConfig(AgentConfig):
     def has_start(self) -> bool:
         return self.transfer.has_start
 
-    @property
-    def warmup(self) -> int:
-        return self.dqn.warmup
-
-    @property
-    def n_step(self) -> int:
-        return self.dqn.n_step
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.network.kwargs and self.network.module is None:

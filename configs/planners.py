@@ -52,14 +52,6 @@ class PlannerConfig(AgentConfig):
     transfer: RidgeTransferSection = RidgeTransferSection()
     planner: PlannerSection = PlannerSection()
 
-    @property
-    def warmup(self) -> int:
-        return self.planner.every
-
-    @property
-    def n_step(self) -> int:
-        return 1
-
 
 class TabularConfig(PlannerConfig):
     method: Annotated[Literal["tabular"], AnyCase] = "tabular"

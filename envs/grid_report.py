@@ -1,4 +1,4 @@
-"""What knowing the grid's model adds to an evaluation: an exact score, and a picture."""
+"""Evaluates a policy on the grid from its known model: an exact score, and a picture."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,14 +15,14 @@ MAX_SCORED_STATES = 250_000
 
 
 def bare(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
-    """`env` without the wrappers that cannot make a task's model untrue."""
+    """Return `env` without the wrappers that cannot make a task's model untrue."""
     while isinstance(env, gym.wrappers.OrderEnforcing | gym.wrappers.PassiveEnvChecker):
         env = env.env
     return env
 
 
 class GridReport:
-    """`q_values` maps observations `[n, size]` to every member's Q, `[members, n, actions]`."""
+    """Scores and draws `q_values`, a map from `[n, size]` to `[members, n, actions]`."""
 
     def __init__(self, grid: RandomRewardGrid, q_values: Callable[[Array], Array]) -> None:
         self._grid, self._q_values = grid, q_values

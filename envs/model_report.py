@@ -9,7 +9,7 @@ from trl_unlearn.ops.planning import Mdp, optimal_value, policy_value
 
 
 class ModelReport:
-    """`q_values` maps observations `[n, 1]` to every member's Q, `[members, n, actions]`."""
+    """Scores `q_values`, a map from states `[n, 1]` to `[members, n, actions]`."""
 
     def __init__(self, model: Mdp, horizon: int, q_values: Callable[[Array], Array]) -> None:
         self._model, self._horizon, self._q_values = model, horizon, q_values

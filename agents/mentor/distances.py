@@ -10,18 +10,20 @@ from trl_unlearn.ops.asking import APART, inverse_spread, stretch_along
 
 
 def plain(units: Array, is_category: Array) -> FitMetrics:
+    """Divide each entry by a fixed unit."""
     metric = np.diag(np.where(is_category, APART, 1 / units))
     return lambda remembered: [metric] * len(remembered)
 
 
 def scaled(is_category: Array) -> FitMetrics:
+    """Divide each entry by its spread among the remembered observations."""
     return lambda remembered: [
         np.diag(np.where(is_category, APART, inverse_spread(rows))) for rows in remembered
     ]
 
 
 def learned(input_gradients: Callable[[], Array]) -> FitMetrics:
-    """Scaled, and then shortened in the directions along which a network's choice changes least.
+    """Scale, and then shorten the directions along which a network's choice changes least.
 
     It is linear and bounded, since a network's own features may put a strange state anywhere.
     """

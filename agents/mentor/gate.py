@@ -23,9 +23,16 @@ FitMetrics = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 class Gate:
-    """One member's. Distances are those between `observation @ metric`."""
+    """Allows a discrete action within `radius` of a remembered observation with that action.
+
+    Distances are those between `observation @ metric`.
+    """
 
     def __init__(self, observations: Array, actions: Array, metric: Array, radius: float) -> None:
+        self.reset(observations, actions, metric, radius)
+
+    def reset(self, observations: Array, actions: Array, metric: Array, radius: float) -> None:
+        """Remember these, and nothing from before."""
         self.metric, self.radius = metric, radius
         points = observations @ metric
         self._by_action = {int(a): Neighbours(points[actions == a]) for a in np.unique(actions)}
@@ -38,7 +45,7 @@ class Gate:
             self._by_action[action] = Neighbours(point[None])
 
     def remembered(self) -> tuple[Array, Array]:
-        """The points that distances are measured to, and the action at each."""
+        """Return the points that distances are measured to, and the action at each."""
         points = [known.points for known in self._by_action.values()]
         actions = np.array(list(self._by_action), np.int64).repeat([len(own) for own in points])
         return np.vstack([np.empty((0, self.metric.shape[1])), *points]), actions
@@ -51,25 +58,27 @@ class Gate:
 
 
 class GatedPolicy:
-    """Any policy, whose action is `ASK` where its member's gate does not allow it."""
+    """Wraps a policy, whose action becomes `ASK` where its member's gate does not allow it.
+
+    With `substitutes`, a policy that has action values takes its best allowed action instead.
+    """
 
     def __init__(self, policy: Policy, gates: Sequence[Gate], substitutes: bool) -> None:
         self.policy, self.gates, self.substitutes = policy, gates, substitutes
-
-    def q_values(self, observations: Array, step: int = 0) -> Array:
-        return self.policy.q_values(observations, step)
+        self._values = action_values(policy) if substitutes else None
 
     def act(self, observations: Array, step: int = 0) -> Array:
         return self.screen(observations, self.policy.act(observations, step))
 
     def screen(self, observations: Array, proposed: Array) -> Array:
+        """Return the proposed actions, with a substitute or `ASK` for each that is not allowed."""
         actions, ranking = proposed.copy(), None
         for member, gate in enumerate(self.gates):
             for at, action in enumerate(proposed[member].tolist()):
                 if gate.allows(seen := observations[member, at], action):
                     continue
-                if self.substitutes and ranking is None:
-                    ranking = np.argsort(-self.q_values(observations), kind="stable")
+                if self._values and ranking is None:
+                    ranking = np.argsort(-self._values.q_values(observations), kind="stable")
                 others = () if ranking is None else ranking[member, at].tolist()
                 allowed = (each for each in others if each != action and gate.allows(seen, each))
                 actions[member, at] = next(allowed, ASK)
@@ -139,7 +148,7 @@ class GateKeeper:
         return answers["observation"][since:][counts], answers["action"][since:][counts]
 
     def _rebuild(self, member: int, metric: Array, radius: float) -> None:
-        self.gates[member] = Gate(*self._remembered(member), metric, radius)
+        self.gates[member].reset(*self._remembered(member), metric, radius)
         self._heard[member] = len(self._answers[member])
 
     def catch_up(self, step: int) -> dict[str, Array]:
@@ -156,8 +165,8 @@ class GateKeeper:
                 self._heard[member] = len(answers)
         return {}
 
-    def shipped(self, member: int) -> State:
-        """The arguments of a `Gate`."""
+    def model(self, member: int) -> State:
+        """Return the arguments of the member's `Gate`, for the model file."""
         observations, actions = self._remembered(member)
         remembered = as_tensors({"observations": observations, "actions": actions})
         return remembered | self.member_state(member)

@@ -15,7 +15,7 @@ from trl_unlearn.ops.slabs import Cover, claims
 
 
 class VotingPolicy:
-    """An action's value is the weight that claims the state for it."""
+    """Takes the action whose slabs claim the state with the most weight."""
 
     def __init__(self, cover: Cover, claims: Array) -> None:
         self.cover, self.claims = cover, claims
@@ -51,7 +51,10 @@ class VotingModule(PolicyModule):
 
 
 class Hedger:
-    """It learns from the random checks alone. With `dice`, each action's learner draws a slab."""
+    """Weighs the slabs by the mentor's answers to random checks, and acts on their votes.
+
+    With `uniforms`, each action's learner draws one slab at each step.
+    """
 
     def __init__(
         self,
@@ -66,12 +69,9 @@ class Hedger:
         self.voting = VotingPolicy(cover, np.zeros_like(self._counts))
         self._heard, self._step = [0] * len(answers), 0
 
-    def q_values(self, observations: Array, step: int = 0) -> Array:
-        return self.voting.q_values(observations)
-
     def act(self, observations: Array, step: int = 0) -> Array:
-        """Of the actions that are claimed, or else of all, the one with the most weight."""
-        votes = self.q_values(observations)
+        """Take the action with the most weight, among those claimed if there are any."""
+        votes = self.voting.q_values(observations)
         if self._uniforms:
             votes += self._uniforms.at(self._step)[:, None] < votes
         actions: Array = votes.argmax(-1)

@@ -14,15 +14,17 @@ LEAST_RECENT = 256
 
 
 def reach_of(radius: float) -> float:
-    """A point is within the radius if its distance is below this."""
+    """Return the strict bound on the distances that count as within `radius`."""
     return radius * (1 + ROUNDING) + ROUNDING
 
 
 class Neighbours:
-    def __init__(self, points: Array) -> None:
-        self._plant(points)
+    """A k-d tree of the older points, and a short list of the newer ones."""
 
-    def _plant(self, points: Array) -> None:
+    def __init__(self, points: Array) -> None:
+        self._build(points)
+
+    def _build(self, points: Array) -> None:
         self._tree = KDTree(points) if len(points) >= LEAST_RECENT else None
         room = max(LEAST_RECENT, 2 * math.isqrt(len(points)))
         self._recent, self._count = np.empty((room, points.shape[1])), 0
@@ -38,7 +40,7 @@ class Neighbours:
         self._recent[self._count] = point
         self._count += 1
         if self._count == len(self._recent):
-            self._plant(self.points)
+            self._build(self.points)
 
     def has_within(self, point: Array, radius: float) -> bool:
         reach = reach_of(radius)

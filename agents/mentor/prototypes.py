@@ -12,7 +12,7 @@ from trl_unlearn.core.interfaces import Array
 
 
 class Prototypes(nn.Module):
-    """Minus a squared distance is linear in the input, but for a term that the softmax drops."""
+    """A linear layer: minus the squared distances, but for a term that the softmax drops."""
 
     mean: Tensor
 
@@ -29,7 +29,7 @@ class Prototypes(nn.Module):
 def fit_prototypes(
     features: Array, count: int, sharpness: float, rng: np.random.Generator
 ) -> dict[str, Tensor]:
-    """The weights of `Prototypes`, by k-means on standardised features."""
+    """Fit the weights of `Prototypes`, by k-means on standardised features."""
     mean, deviation = features.mean(0, dtype=float), features.std(0, dtype=float)
     scale = np.where(deviation > 0, deviation, 1.0)
     points = (features - mean) / scale

@@ -6,18 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trl_unlearn.core.records import Transitions
-from trl_unlearn.core.spaces import ObservationCodec, describe
+from trl_unlearn.core.spaces import Codecs, describe
 from trl_unlearn.data.replay import Replay
 
-GAMMA, LANES = 0.5, 2
+GAMMA, COPIES = 0.5, 2
 GOES_ON, TERMINATES, TRUNCATES = range(3)
 step_outcomes = st.sampled_from([GOES_ON, GOES_ON, TERMINATES, TRUNCATES])
 
 
 def records(outcomes):
-    """One member's. An observation is the step and the lane, and a reward is the step."""
+    """One member's. An observation is the step and the copy, and a reward is the step."""
     steps = len(outcomes)
-    seen = torch.cartesian_prod(torch.arange(steps), torch.arange(LANES)).view(steps, LANES, 2)
+    seen = torch.cartesian_prod(torch.arange(steps), torch.arange(COPIES)).view(steps, COPIES, 2)
     ended = (outcomes != GOES_ON).long()
     return Transitions(
         observation=seen.float(),
@@ -28,7 +28,7 @@ def records(outcomes):
         truncated=outcomes == TRUNCATES,
         user=torch.zeros_like(ended),
         episode=ended.cumsum(0) - ended,
-        batch_size=(steps, LANES),
+        batch_size=(steps, COPIES),
     ).unsqueeze(0)
 
 
@@ -39,13 +39,13 @@ def records(outcomes):
     piece=st.integers(1, 20),
 )
 def test_samples_are_the_n_step_rows_of_the_newest_steps(outcomes, capacity, n_step, piece):
-    codec = ObservationCodec(describe(gym.spaces.Box(0, 99, (2,))))
+    seen, actions = describe(gym.spaces.Box(0, 99, (2,))), describe(gym.spaces.Discrete(30))
     replay = Replay(
-        codec,
+        Codecs.from_description({"observations": seen, "actions": actions}),
         [np.random.default_rng(0)],
         torch.device("cpu"),
         capacity=capacity,
-        lanes=LANES,
+        copies=COPIES,
         gamma=GAMMA,
         n_step=n_step,
     )
@@ -55,15 +55,15 @@ def test_samples_are_the_n_step_rows_of_the_newest_steps(outcomes, capacity, n_s
 
     drawn = set()
     rows = zip(*(column[0].tolist() for column in replay.sample(500)), strict=True)
-    for (first, lane), action, reward, discount, following in rows:
-        first, lane, last = int(first), int(lane), int(first)
-        while last + 1 < min(steps, first + n_step) and outcomes[last][lane] == GOES_ON:
+    for (first, copy), action, reward, discount, following in rows:
+        first, copy, last = int(first), int(copy), int(first)
+        while last + 1 < min(steps, first + n_step) and outcomes[last][copy] == GOES_ON:
             last += 1
         assert action == first
-        assert following == [last + 1, lane]
+        assert following == [last + 1, copy]
         assert reward == pytest.approx(
             sum(GAMMA ** (t - first) * t for t in range(first, last + 1))
         )
-        assert discount == (outcomes[last][lane] != TERMINATES) * GAMMA ** (last + 1 - first)
-        drawn.add((first, lane))
-    assert drawn == {(t, lane) for t in range(steps)[-capacity:] for lane in range(LANES)}
+        assert discount == (outcomes[last][copy] != TERMINATES) * GAMMA ** (last + 1 - first)
+        drawn.add((first, copy))
+    assert drawn == {(t, copy) for t in range(steps)[-capacity:] for copy in range(COPIES)}

@@ -1,4 +1,4 @@
-"""How the layers that may not import each other fit together."""
+"""The protocols through which layers use each other without importing each other."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from trl_unlearn.core.arrays import Backend
-    from trl_unlearn.core.records import Batch, Steps, Transitions, Weighted
+    from trl_unlearn.core.records import Batch, Steps, Weighted
     from trl_unlearn.core.state import State
 
 Array = NDArray[Any]
 
-# From an environment, its name for a person, and its own observation to an action's index. It
-# raises `MentorError`.
+# Returns an action's index, given an environment, what messages call it, and its raw observation.
+# It may raise `MentorError`.
 Mentor = Callable[[Any, str, Any], int]
 # What a policy with a gate gives in place of an action's index.
 ASK = -1
@@ -49,12 +49,20 @@ class Stateful(Protocol):
 
 
 class Policy(Protocol):
-    """`step` counts from the episode's start. Only a plan for a fixed horizon heeds it."""
-
-    def q_values(self, observations: Array, step: int = 0) -> Array: ...
+    """Chooses actions, without exploring."""
 
     def act(self, observations: Array, step: int = 0) -> Array:
-        """Encoded observations `[members, n, size]` to action indices `[members, n]`."""
+        """Map encoded observations `[members, n, size]` to encoded actions `[members, n, ...]`.
+
+        `step` counts from the episode's start. Only a plan for a fixed horizon heeds it.
+        """
+
+
+@runtime_checkable
+class DevicePolicy(Protocol):
+    """What a policy has besides `act`, if it can act with nothing leaving its device."""
+
+    def choose(self, rows: "Tensor") -> "Tensor": ...
 
 
 @runtime_checkable
@@ -66,60 +74,66 @@ class ActionValues(Protocol):
 
 
 class Weights(Stateful, Protocol):
-    def weights(self, member: int) -> dict[str, "Tensor"]:
-        """What may be shipped."""
+    """Something that learns, and whose weights go into the model file."""
+
+    def weights(self, member: int) -> dict[str, "Tensor"]: ...
 
 
 class Learner(Weights, Protocol):
+    """Takes gradient steps on sampled rows. Its saved state has its weights under `weights`."""
+
     def update(
         self, target: "Batch", sources: Sequence["Weighted"], updates: int
     ) -> dict[str, "Tensor"]:
         """Take `updates` gradient steps, each on its share of the rows.
 
-        Returns measurements by tag, each `[members, updates]`.
+        Returns metrics by tag, each `[members, updates]`.
         """
 
     def sync_target_network(self) -> None: ...
 
-    def errors(self, rows: "Batch") -> Array:
-        """Each expert's prediction less the label, `[members, rows, experts]`."""
-
-    def trust(self, weights: Array) -> None:
-        """Mix the experts by these, `[members, experts]`."""
-
 
 class Planner(Weights, Protocol):
-    """It learns from all its rows at once, one member at a time."""
+    """Learns from all its rows at once, one member at a time."""
 
     def plan(
         self, member: int, target: "Steps", sources: Sequence[tuple["Steps", Array]]
     ) -> dict[str, float]:
-        """Each source comes with its rows' weights. Returns measurements by tag."""
+        """Fit the target's rows and each source's weighted rows, and return metrics by tag."""
 
-    def errors(self, rows: "Batch") -> Array: ...
 
-    def trust(self, weights: Array) -> None: ...
+@runtime_checkable
+class ExpertMix(Protocol):
+    """What `transfer.guard` needs of a learner or planner: experts that it can weigh."""
+
+    def errors(self, rows: "Batch") -> Array:
+        """Return each expert's prediction less the TD target, `[members, rows, experts]`."""
+
+    def trust(self, weights: Array) -> None:
+        """Mix the experts with these weights, `[members, experts]`."""
 
 
 class Listener(Stateful, Protocol):
-    """It learns from a mentor's answers, which it was given a view of."""
+    """Learns from a mentor's answers, as they are added to the `Answers` that it was given."""
 
     def catch_up(self, step: int) -> dict[str, Array]:
-        """It is called before the first step and after each. Returns measurements by tag."""
+        """Learn from new answers, before the first step and after each. Returns metrics by tag."""
 
 
 class Rows(Stateful, Protocol):
+    """Stored steps that a learner samples: a replay buffer or a log."""
+
     def sample(self, rows: int) -> "Batch": ...
 
     def held(self, member: int) -> "Steps":
-        """All that `sample` draws from, oldest first."""
+        """Return all that `sample` draws from, oldest first."""
 
     def held_out(self, steps: int) -> "Batch":
-        """Rows that were not learned from, as long as nothing was in the last `steps` steps."""
+        """Return rows not yet learned from, given that no update came in the last `steps` steps."""
 
 
 class DensityRatio(Stateful, Protocol):
-    """How much likelier a step's outcome is in the target than in a source."""
+    """Estimates how much likelier a step's outcome is in the target than in a source."""
 
     def learn(self, target: Rows, source: Rows, before: int, now: int) -> None:
         """Catch up with the steps from `before` to `now`."""
@@ -127,14 +141,11 @@ class DensityRatio(Stateful, Protocol):
     def __call__(self, rows: "Batch") -> "Tensor": ...
 
 
-class Memory(Rows, Protocol):
-    def add(self, transitions: "Transitions") -> None: ...
-
-
 class BatchedTask(Protocol):
-    """Many copies of `env`, whose state is `[numbers, copies]` and ends in the steps and return.
+    """Steps many copies of `env` at once, with array arithmetic.
 
-    A step's luck is `draws` numbers. With any, every episode has `length` steps.
+    A state is `[numbers, copies]`, and its last two numbers are the episode's length and return so
+    far. A step takes `draws` random numbers. If it takes any, every episode has `length` steps.
     """
 
     env: Any
@@ -149,21 +160,22 @@ class BatchedTask(Protocol):
     def begin(self, seed: int) -> tuple[list[float], np.random.Generator]: ...
 
     def read(self, steps: int, total: float) -> list[float]:
-        """The state that `env` is in."""
+        """Return the state that `env` is in."""
 
     def noise(self, rng: np.random.Generator, steps: int) -> Array: ...
 
     def observe(self, state: Any) -> Any: ...
 
     def step(self, state: Any, action: Any, noise: Any) -> tuple[Any, Any, Any, Any]:
-        """The state reached, the reward, `terminated` and `truncated`."""
+        """Return the state reached, the reward, `terminated` and `truncated`."""
 
     def catastrophes(self, state: Any, reached: Any) -> Any: ...
 
 
 class Evaluator(Protocol):
-    def __call__(self) -> list[Metrics]:
-        """Measure the policy as it stands: one entry for each member."""
+    """Measures a policy as it stands, and returns each member's metrics."""
+
+    def __call__(self) -> list[Metrics]: ...
 
 
 class Job(Stateful, Protocol):
@@ -172,22 +184,22 @@ class Job(Stateful, Protocol):
     step: int
 
     def advance(self, limit: int) -> None:
-        """Do a short stretch of work, ending at `limit` or before.
+        """Do a short chunk of work, ending at `limit` or before.
 
-        The result must not depend on where the stretches end. A job whose steps are long may
+        The result must not depend on where the chunks end. A job whose steps are long may
         return with `step` as it was, and one that has nothing left to do may go to its last.
         """
 
     def take_metrics(self) -> list[Metrics]:
-        """Each member's training measurements since the last call."""
+        """Return each member's training metrics since the last call."""
 
     def evaluate(self) -> list[Metrics]:
         """Measure each member, if the schedule has evaluations."""
         raise NotImplementedError
 
     def facts(self, member: int) -> "State":
-        """What the summary says of this kind of job."""
+        """Return what this kind of job adds to the summary."""
         return {}
 
     def model(self, member: int) -> "State":
-        """What may be shipped. Its `step` is that of the weights in it."""
+        """Return the model file's contents. Its `step` is that of the weights in it."""

@@ -12,7 +12,7 @@ from trl_unlearn.core.interfaces import Array
 
 
 class Transitions(TensorClass):
-    """One-step records, `[members, steps, lanes]`. A lane is one copy of an environment."""
+    """One-step records, `[members, steps, copies]`. A member has copies of its environment."""
 
     observation: Tensor
     action: Tensor
@@ -25,7 +25,7 @@ class Transitions(TensorClass):
 
 
 class Batch(NamedTuple):
-    """Sampled rows, `[members, rows]`, whose label is `reward + discount * V(next_observation)`."""
+    """Sampled rows, `[members, rows]`, with the TD target `reward + discount * V(next state)`."""
 
     observation: Tensor
     action: Tensor
@@ -43,7 +43,7 @@ class Batch(NamedTuple):
 
 
 class Weighted(NamedTuple):
-    """A source's rows, and what each counts for. None is 1."""
+    """A source's rows, and each one's weight in the loss. None is 1 for all."""
 
     rows: Batch
     weight: Tensor | None = None

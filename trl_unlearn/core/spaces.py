@@ -1,4 +1,4 @@
-"""Gymnasium spaces as JSON, and their values as flat rows and action indices."""
+"""Describes Gymnasium spaces as JSON, and encodes their observations and actions as arrays."""
 
 import itertools
 import math
@@ -20,16 +20,28 @@ MAX_ACTIONS = 10_000
 MAX_FEATURES = 2**22
 MIN_IMAGE_SIDE = 5
 SHORT_VECTOR = 64
+CONTINUOUS = (
+    "the action space is continuous (a Box), and these agents need discrete actions; "
+    "gymnasium.wrappers.DiscretizeAction can make them so"
+)
 
 
 def describe(space: spaces.Space[Any]) -> Description:
-    """All that an agent needs of a space. A Box's bounds are left out, so a source's may differ."""
+    """Return all that an agent needs to know of a space, as JSON values."""
     match space:
         case spaces.Box():
             pixels = space.dtype == np.uint8 and len(space.shape) > 1
             scale = max(int(space.high.max()), 1) if pixels else 1
             is_bytes = space.dtype in (np.uint8, np.bool_)
-            return {"type": "Box", "shape": list(space.shape), "bytes": is_bytes, "scale": scale}
+            return {
+                "type": "Box",
+                "shape": list(space.shape),
+                "bytes": is_bytes,
+                "scale": scale,
+                "dtype": str(space.dtype),
+                "low": _pack_bound(space.low),
+                "high": _pack_bound(space.high),
+            }
         case spaces.Discrete():
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
         case spaces.MultiDiscrete():
@@ -52,6 +64,24 @@ def describe(space: spaces.Space[Any]) -> Description:
         f"{type(space).__name__} spaces are not supported: use Box, Discrete, MultiDiscrete, "
         "MultiBinary, or a Tuple or Dict of these"
     )
+
+
+def _pack_bound(bound: Array) -> Any:
+    """Return the smallest nested list that broadcasts to `bound`, with None for an infinity."""
+    for axis in range(bound.ndim):
+        if bound.size and (bound == (first := bound.take([0], axis))).all():
+            bound = first
+    numbers = bound.astype(float).reshape(() if bound.size == 1 else bound.shape)
+    return np.where(np.isinf(numbers), np.array(None), numbers).tolist()
+
+
+def _box_bounds(box: Description) -> Array:
+    """Return `[2, size]`. Where a description has no bound, as a log's has none, it is infinite."""
+    sides = [
+        np.nan_to_num(np.array(box.get(name), float), nan=infinity)
+        for name, infinity in (("low", -np.inf), ("high", np.inf))
+    ]
+    return np.stack([np.broadcast_to(side, box["shape"]).ravel() for side in sides])
 
 
 def layout(description: Any) -> Any:
@@ -77,6 +107,15 @@ class Leaf:
     scale: int = 1
     counts: Array | None = None
     start: Array | None = None
+    box: Description | None = None
+
+    @property
+    def bounds(self) -> Array:
+        """Each entry's low and high, `[2, size]`. Categories get half a step on either side."""
+        if self.box is not None:
+            return _box_bounds(self.box)
+        counts = np.full(self.size, 2) if self.counts is None else self.counts
+        return np.stack([np.full(self.size, -0.5), counts - 0.5])
 
     @cached_property
     def size(self) -> int:
@@ -120,7 +159,7 @@ class Leaf:
         return self.check(values.reshape(-1))
 
     def check(self, values: Array) -> Array:
-        """Flat values, or rows of them, with categories numbered from 0."""
+        """Validate flat values, or rows of them, and number their categories from 0."""
         if self.counts is not None:
             given, values = values, values - self.start
             if not _whole_and_below(values, self.counts):
@@ -144,7 +183,8 @@ def _leaves(space: Description, path: tuple[str | int, ...] = ()) -> Iterator[Le
         counts, start = np.ravel(space["n"]), np.ravel(space["start"])
         yield Leaf(path, np.shape(space["n"]), bool(counts.max() <= 256), 1, counts, start)
     else:
-        yield Leaf(path, tuple(space["shape"]), space["bytes"], space["scale"])
+        box = space if space["type"] == "Box" else None
+        yield Leaf(path, tuple(space["shape"]), space["bytes"], space["scale"], box=box)
 
 
 class ObservationCodec:
@@ -169,20 +209,25 @@ class ObservationCodec:
 
     @cached_property
     def is_category(self) -> Array:
-        """For each entry of a row."""
+        """Whether each entry of a row is a category."""
         return np.concatenate([np.full(leaf.size, leaf.counts is not None) for leaf in self.leaves])
+
+    @property
+    def bounds(self) -> Array:
+        """The low and the high of each entry of a row, `[2, size]`."""
+        return np.concatenate([leaf.bounds for leaf in self.leaves], 1)
 
     @property
     def is_numeric(self) -> bool:
         return all(leaf.counts is None and leaf.image_axes is None for leaf in self.leaves)
 
     def state_numbers(self, rows: Array) -> Array:
-        """Where every entry is a category: the combinations, counted row by row."""
+        """Return the index of each row among all combinations. Every entry must be a category."""
         sizes = [size for leaf in self.leaves if leaf.counts is not None for size in leaf.counts]
         return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(rows, -1, 0).astype(int)), sizes))
 
     def encode(self, observation: Any) -> Array:
-        """A new array, since an environment may go on to overwrite its own."""
+        """Return the observation as a row. It is a copy: an environment may overwrite its own."""
         # What most tasks give, checked in a fifth of the time.
         is_plain = type(observation) is np.ndarray and observation.dtype == np.float32
         if (
@@ -202,7 +247,7 @@ class ObservationCodec:
         return row
 
     def encode_all(self, observations: Sequence[Any]) -> Array:
-        """As `encode`, and in one pass where each observation is a single array."""
+        """Encode several observations, in one pass if each is a single array."""
         leaf, count = self.leaves[0], len(observations)
         with suppress(TypeError, ValueError):  # `encode` then says what is wrong.
             if not leaf.path:
@@ -212,8 +257,11 @@ class ObservationCodec:
         return np.stack([self.encode(each) for each in observations])
 
 
-class ActionCodec:
-    """Numbers the actions from 0. A space with several parts has one for each combination."""
+class DiscreteCodec:
+    """Encodes an action as an index from 0. A space of several parts has one per combination."""
+
+    is_discrete, dtype = True, np.dtype(np.int64)
+    shape: tuple[int, ...] = ()
 
     def __init__(self, description: Description) -> None:
         self.description = description
@@ -226,11 +274,11 @@ class ActionCodec:
 
     @property
     def lowest(self) -> int:
-        """What a table calls the first action: a Discrete space's start, or else 0."""
+        """The first action's number in a data file: a Discrete space's start, or else 0."""
         return int(self.description["start"]) if self.description["type"] == "Discrete" else 0
 
     def encode(self, action: Any) -> int:
-        """Raises a ValueError for anything that is not in the space."""
+        """Return the action's index, or raise a ValueError if it is not in the space."""
         try:
             if self.description["type"] == "Discrete" and type(action) is int:
                 return range(self.lowest, self.lowest + self.count).index(action)
@@ -244,13 +292,54 @@ class ActionCodec:
             return self.description["start"] + self._choices[index][0]
         return _build_action(self.description, iter(self._choices[index]))
 
+    def sample(self, rng: np.random.Generator) -> int:
+        return int(rng.integers(self.count))
+
+
+class BoxCodec:
+    """Encodes a continuous action as a flat float32 vector, in the environment's own units.
+
+    It has no `count` or `lowest`. Asking for one raises the error by which a discrete method
+    refuses the space, and which names the space's `owner`.
+    """
+
+    is_discrete, dtype = False, np.dtype(np.float32)
+
+    def __init__(self, description: Description, owner: str = "") -> None:
+        self.description, self._owner = description, owner
+        self.low, self.high = _box_bounds(description)
+        self.shape: tuple[int, ...] = self.low.shape
+
+    @property
+    def count(self) -> int:
+        raise UserError(f"{self._owner}: {CONTINUOUS}" if self._owner else CONTINUOUS)
+
+    lowest = count
+
+    def encode(self, action: Any) -> Array:
+        """Return the action as a vector, or raise a ValueError if it has another size."""
+        return np.array(action, self.dtype).reshape(self.shape)
+
+    def decode(self, vector: Any) -> Array:
+        """Return the action with the space's shape and dtype, clipped to its bounds."""
+        within: Array = np.asarray(vector, self.dtype).clip(self.low, self.high)
+        return within.astype(self.description["dtype"]).reshape(self.description["shape"])
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        """Draw a uniform action. An entry without both bounds is normal, and then clipped."""
+        is_bounded = np.isfinite(self.low) & np.isfinite(self.high)
+        uniform = rng.uniform(*np.where(is_bounded, [self.low, self.high], 0))
+        normal = rng.standard_normal(self.shape).clip(self.low, self.high)
+        return self.encode(np.where(is_bounded, uniform, normal))
+
+
+# Each has the `shape` and `dtype` of an encoded action. `decode` also takes its `tolist()`.
+ActionCodec = DiscreteCodec | BoxCodec
+
 
 def _action_counts(space: Description) -> Iterator[int]:
     if space["type"] == "Box":
-        raise UserError(
-            "the action space is continuous (a Box), and these agents need discrete actions; "
-            "gymnasium.wrappers.DiscretizeAction can make them so"
-        )
+        raise UserError(CONTINUOUS)
     if "parts" in space:
         for _, part in space["parts"]:
             yield from _action_counts(part)
@@ -275,12 +364,17 @@ def _build_action(space: Description, choices: Iterator[int]) -> Any:
 
 @dataclass(frozen=True)
 class Codecs:
+    """The codecs of one environment's observations and actions."""
+
     observations: ObservationCodec
     actions: ActionCodec
 
     @classmethod
-    def from_description(cls, description: Description) -> "Codecs":
-        actions = ActionCodec(description["actions"])
+    def from_description(cls, description: Description, owner: str = "") -> "Codecs":
+        """Build them from `description`. Messages call the environment `owner`."""
+        space = description["actions"]
+        is_continuous = space["type"] == "Box" and "float" in space["dtype"]
+        actions = BoxCodec(space, owner) if is_continuous else DiscreteCodec(space)
         return cls(ObservationCodec(description["observations"]), actions)
 
     @property

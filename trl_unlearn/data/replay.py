@@ -1,4 +1,4 @@
-"""Replay on the training device, with a ring for each member."""
+"""A replay buffer on the training device, with a ring for each member."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,19 +8,20 @@ from torch import Tensor
 
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.records import Batch, Steps, Transitions
-from trl_unlearn.core.spaces import ObservationCodec
+from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.ops.bellman import n_step_return
 
 
-def _empty(shape: tuple[int, ...], codec: ObservationCodec, device: torch.device) -> Transitions:
+def _empty(shape: tuple[int, ...], codecs: Codecs, device: torch.device) -> Transitions:
     def column(dtype: torch.dtype, *trailing: int) -> Tensor:
         return torch.empty(*shape, *trailing, dtype=dtype, device=device)
 
+    codec, actions = codecs.observations, codecs.actions
     observation_dtype = getattr(torch, codec.dtype.name)
     return Transitions(
         observation=column(observation_dtype, codec.size),
-        action=column(torch.int64),
+        action=column(getattr(torch, actions.dtype.name), *actions.shape),
         reward=column(torch.float32),
         next_observation=column(observation_dtype, codec.size),
         terminated=column(torch.bool),
@@ -32,12 +33,12 @@ def _empty(shape: tuple[int, ...], codec: ObservationCodec, device: torch.device
     )
 
 
-def bytes_per_record(codec: ObservationCodec) -> int:
-    return int(_empty((1,), codec, torch.device("cpu")).bytes())
+def bytes_per_record(codecs: Codecs) -> int:
+    return int(_empty((1,), codecs, torch.device("cpu")).bytes())
 
 
 class Replay:
-    """Holds the last `capacity` steps of each lane.
+    """A ring buffer of the last `capacity` steps in each of a member's `copies` of an environment.
 
     Records are single steps, each with one owner. They are joined into `n_step` returns only
     when sampled, and never across two episodes.
@@ -45,23 +46,23 @@ class Replay:
 
     def __init__(
         self,
-        codec: ObservationCodec,
+        codecs: Codecs,
         generators: Sequence[np.random.Generator],
         device: torch.device,
         *,
         capacity: int,
-        lanes: int,
+        copies: int,
         gamma: float,
         n_step: int,
     ) -> None:
         members = len(generators)
         # Plain tensors from here on: indexing the records as one takes longer than an update.
-        self._rings = dict(_empty((members, capacity, lanes), codec, device).items())
+        self._rings = dict(_empty((members, capacity, copies), codecs, device).items())
         self._flat = {name: ring.flatten(0, 2) for name, ring in self._rings.items()}
         self._generators, self._device = generators, device
-        self._capacity, self._lanes, self._gamma = capacity, lanes, gamma
+        self._capacity, self._copies, self._gamma = capacity, copies, gamma
         self._window = torch.arange(n_step, device=device)
-        self._member_start = torch.arange(members, device=device).view(-1, 1, 1) * capacity * lanes
+        self._member_start = torch.arange(members, device=device).view(-1, 1, 1) * capacity * copies
         self._written = 0
 
     def __len__(self) -> int:
@@ -80,20 +81,20 @@ class Replay:
     def sample(self, rows: int) -> Batch:
         """Draw uniformly with replacement, each member from its own generator."""
         draws = np.stack(
-            [rng.integers(len(self) * self._lanes, size=rows) for rng in self._generators]
+            [rng.integers(len(self) * self._copies, size=rows) for rng in self._generators]
         )
         return self._gather(draws)
 
     def held_out(self, steps: int) -> Batch:
-        """The newest."""
-        newest = np.arange(max(len(self) - steps, 0) * self._lanes, len(self) * self._lanes)
+        """Return the newest `steps` steps."""
+        newest = np.arange(max(len(self) - steps, 0) * self._copies, len(self) * self._copies)
         return self._gather(np.tile(newest, (len(self._generators), 1)))
 
     def _gather(self, places: Array) -> Batch:
-        """`places` count from the oldest row."""
+        """Return the rows at `places`, which count from the oldest."""
         drawn = torch.from_numpy(places).to(self._device).unsqueeze(-1)
-        step = self._written - len(self) + drawn // self._lanes + self._window
-        index = self._member_start + step % self._capacity * self._lanes + drawn % self._lanes
+        step = self._written - len(self) + drawn // self._copies + self._window
+        index = self._member_start + step % self._capacity * self._copies + drawn % self._copies
         return join_steps(self._flat, index, step < self._written, self._gamma)
 
     def held(self, member: int) -> Steps:
@@ -125,7 +126,7 @@ def single_steps(columns: Mapping[str, Array], gamma: float) -> Steps:
 
 
 def join_steps(columns: Mapping[str, Tensor], index: Tensor, exists: Tensor, gamma: float) -> Batch:
-    """`index` is `[members, rows, n_step]`, into the records' columns. Each row becomes one."""
+    """Join the records at `index`, `[members, rows, n_step]`, into one n-step row each."""
 
     def gather(name: str, at: Tensor) -> Tensor:
         picked = columns[name].index_select(0, at.reshape(-1))
@@ -151,7 +152,7 @@ def join_steps(columns: Mapping[str, Tensor], index: Tensor, exists: Tensor, gam
 
 
 def records_since(state: State, written: int) -> State:
-    """A member's state with only its later records, oldest first."""
+    """Return a member's state with only its later records, oldest first."""
     steps = torch.arange(written, state["written"])
     recent = {
         name: ring[steps.to(ring.device) % len(ring)] for name, ring in state["records"].items()
@@ -160,7 +161,7 @@ def records_since(state: State, written: int) -> State:
 
 
 def rejoin(pieces: Sequence[State], capacity: int) -> State:
-    """The state that `records_since` cut into these, which follow one another."""
+    """Rebuild the state that `records_since` cut into these consecutive pieces."""
     last, rings = pieces[-1], {}
     for name in last["records"]:
         kept = torch.cat([piece["records"][name] for piece in pieces])[-capacity:]

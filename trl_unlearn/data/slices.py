@@ -28,12 +28,19 @@ class Share(NamedTuple):
         return int(np.searchsorted(self.rounds, round_, "right"))
 
 
+# Each member's share, or None where it has no rows.
+Shares = Sequence[Share | None]
+
+
 def whole(log: Log) -> Share:
     return Share(np.arange(len(log)), np.zeros(len(log), int))
 
 
 def deal_log(log: Log, seed: int, shards: int, slices: int) -> dict[int, Share]:
-    """A shard's first slice with anyone in it joins at once, so that no round is without rows."""
+    """Deal a log's people among shards and slices, and return each shard's rows by its number.
+
+    A shard's first slice with anyone in it joins at once, so that no round is without rows.
+    """
     if not len(log):
         return {}
     shard_of, slice_of = (
@@ -51,7 +58,7 @@ def deal_log(log: Log, seed: int, shards: int, slices: int) -> dict[int, Share]:
 
 
 def mean_and_scale(observations: Array, rows: Array) -> tuple[Array, Array]:
-    """Of each column. One that does not vary keeps its scale."""
+    """Return each column's mean and deviation over `rows`. A constant column gets the scale 1."""
     passes = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))
     mean = sum(observations[some].sum(0, dtype=float) for some in passes) / len(rows)
     squares = sum(np.square(observations[some] - mean).sum(0) for some in passes)
@@ -68,7 +75,7 @@ class SlicedRows:
     def __init__(
         self,
         log: Log,
-        shares: Sequence[Share | None],
+        shares: Shares,
         generators: Sequence[np.random.Generator],
         device: torch.device,
         *,
@@ -87,9 +94,10 @@ class SlicedRows:
         }
         self._generators, self._device, self._gamma = generators, device, gamma
         self._window, self._holds_out = torch.arange(n_step, device=device), holds_out
-        self.admit(0)
+        self.start_round(0)
 
-    def admit(self, round_: int) -> None:
+    def start_round(self, round_: int) -> None:
+        """From now on, sample the rows that have joined by this round."""
         self.joined = [share.rows[: share.joined(round_)] for share in self._shares]
         self._learned = self._spared = self.joined
         if self._holds_out:

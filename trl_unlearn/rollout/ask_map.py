@@ -17,7 +17,7 @@ ANSWERS = np.array([[0, 114, 178], [230, 159, 0], [0, 158, 115], [204, 121, 167]
 def draw_map(
     axes: Sequence[int], now: int, observations: Array, steps: Array, actions: Array
 ) -> NDArray[np.uint8]:
-    """With one entry on both axes, the step goes across."""
+    """Plot the answers against two entries of the observation, or one entry against the step."""
     across, up = (at % observations.shape[1] for at in axes)
     places = {
         "step" if across == up else f"obs_{across}": steps

@@ -1,10 +1,12 @@
-"""Means of each member's measurements between two points of a curve."""
+"""Means of each member's metrics between two points of a curve."""
 
 from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.state import State
 
 
 class Averages:
+    """Sums values by member and tag, until `take` returns their means and starts afresh."""
+
     def __init__(self, members: int) -> None:
         self._sums: list[dict[str, tuple[float, int]]] = [{} for _ in range(members)]
 

@@ -1,6 +1,6 @@
-"""Epsilon-greedy acting in a batched environment, with no Python for each lane's step."""
+"""Collects training experience in a batched environment, with no Python for each copy's step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,17 +8,18 @@ import torch
 
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.graphs import Graphed
-from trl_unlearn.core.interfaces import Array, BatchedTask, Metrics
+from trl_unlearn.core.interfaces import BatchedTask, Metrics
 from trl_unlearn.core.records import Transitions
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
-from trl_unlearn.rollout.collector import Episode, random_choices
-from trl_unlearn.rollout.env_runner import LARGEST_REWARD, EnvRunner, Route
-from trl_unlearn.rollout.presampled import LEG, PresampledResets
+from trl_unlearn.rollout.collector import Episode
+from trl_unlearn.rollout.env_runner import LARGEST_REWARD, EnvRunner, EnvSlot
+from trl_unlearn.rollout.exploration import Exploration
+from trl_unlearn.rollout.presampled import SEGMENT, PresampledResets
 
 
-class _Leg(NamedTuple):
-    """Where it ends, its records, and `notes` on them for the CPU, each `[steps, lanes]`."""
+class _Segment(NamedTuple):
+    """Some steps' final state, their records, and `notes` for the CPU, each `[steps, envs]`."""
 
     state: Any
     episode: Any
@@ -27,99 +28,105 @@ class _Leg(NamedTuple):
 
 
 class BatchedCollector:
-    """It gives the records, and saves the state, that a `Collector` on the same routes would.
+    """Gives the records, and saves the state, that a `Collector` on the same slots would.
 
-    `act` takes the backend's own arrays. Of a leg's steps, only notes leave the device.
+    It steps in segments, of which only a few notes leave the device.
     """
 
     def __init__(
         self,
         task: BatchedTask,
-        routes: Sequence[Route],
+        slots: Sequence[EnvSlot],
         generators: Sequence[np.random.Generator],
-        act: Callable[[Any], Any],
+        exploration: Exploration,
         codecs: Codecs,
         graphs: bool,
     ) -> None:
-        self._task, self._backend, self._routes = task, task.backend, routes
-        self._generators, self._act, self._codecs = generators, act, codecs
-        self._shape = len(generators), len(routes) // len(generators)
+        self._task, self._backend, self._slots = task, task.backend, slots
+        self._generators, self.exploration, self._codecs = generators, exploration, codecs
+        self._shape = len(generators), len(slots) // len(generators)
         self._dtype = codecs.observations.dtype.name
-        self._resets = PresampledResets(task, routes)
-        self._episodes, self._state = np.zeros(len(routes), np.int64), self._resets.first()
-        self._actions: list[list[int]] = [[] for _ in routes]
-        self._catastrophes = np.zeros(len(routes), np.int64)
-        self._lanes = self._backend.put(np.arange(len(routes)))
+        self._resets = PresampledResets(task, slots)
+        self._episodes, self._state = np.zeros(len(slots), np.int64), self._resets.first()
+        self._actions: list[list[Any]] = [[] for _ in slots]
+        self._catastrophes = np.zeros(len(slots), np.int64)
+        self._envs = self._backend.put(np.arange(len(slots)))
         device = self._backend.device
-        self._play = Graphed(self._leg, device) if graphs and device else self._leg
+        self._play = Graphed(self._segment, device) if graphs and device else self._segment
 
     def begin(self) -> None:
-        """The first resets are made already."""
+        """Do nothing, since the first resets are made already."""
 
-    def collect(self, steps_done: int, epsilons: Array) -> tuple[Transitions, list[Episode]]:
-        choices = random_choices(self._generators, epsilons, self._shape[1], self._codecs)
-        choices, legs, episodes = choices.reshape(len(epsilons), -1), [], []
-        for start in range(0, len(epsilons), LEG):
-            own = choices[start : start + LEG]
+    def collect(self, start: int, end: int) -> tuple[Transitions, list[Episode]]:
+        drawn = self.exploration.draw(self._generators, np.arange(start, end), self._shape[1])
+        segments, episodes = [], []
+        for done in range(0, end - start, SEGMENT):
+            own = drawn[done : done + SEGMENT]
             starts, users, noise = self._resets.ahead(self._episodes, self._state[-2], len(own))
             given = self._state, self._episodes, starts, users, own, noise
-            legs.append(leg := self._play(*map(self._backend.put, given)))
-            episodes += self._note(leg, steps_done + start)
+            segments.append(segment := self._play(*map(self._backend.put, given)))
+            episodes += self._note(segment, start + done)
         columns: State = {}
-        for name in legs[0].records:
-            column = torch.cat([torch.as_tensor(leg.records[name]) for leg in legs])
+        for name in segments[0].records:
+            column = torch.cat([torch.as_tensor(segment.records[name]) for segment in segments])
             columns[name] = column.unflatten(1, self._shape).transpose(0, 1)
-        return Transitions(**columns, batch_size=columns["action"].shape), episodes
+        return Transitions(**columns, batch_size=columns["reward"].shape), episodes
 
     def _observations(self, state: Any) -> Any:
         return self._backend.cast(self._task.observe(state), self._dtype)
 
     @torch.inference_mode()
-    def _leg(
-        self, state: Any, episode: Any, starts: Any, users: Any, choices: Any, noise: Any
-    ) -> _Leg:
-        task, xp, cast, lanes = self._task, self._backend.xp, self._backend.cast, self._lanes
+    def _segment(
+        self, state: Any, episode: Any, starts: Any, users: Any, drawn: Any, noise: Any
+    ) -> _Segment:
+        task, xp, cast, envs = self._task, self._backend.xp, self._backend.cast, self._envs
         steps = []
-        for choice, own_noise in zip(choices, noise, strict=True):
-            greedy = self._act(self._observations(state).reshape(*self._shape, -1)).reshape(-1)
-            action = xp.where(choice < 0, greedy, choice)
+        for action_noise, own_noise in zip(drawn, noise, strict=True):
+            seen = self._observations(state).reshape(*self._shape, -1)
+            action = self.exploration.act_batched(seen, action_noise, self._backend)
             reached, reward, terminated, truncated = task.step(state, action, own_noise)
             steps.append((state, reached, action, reward, terminated, truncated, episode))
             ended = terminated | truncated
             episode = episode + ended
-            state = xp.where(ended, starts[:, episode % len(users), lanes], reached)
+            state = xp.where(ended, starts[:, episode % len(users), envs], reached)
 
         befores, afters, *columns = zip(*steps, strict=True)
         before, after = xp.concatenate(befores, 1), xp.concatenate(afters, 1)
         action, reward, terminated, truncated, number = map(self._backend.stack, columns)
         records = {
-            "observation": self._observations(before).reshape(*action.shape, -1),
+            "observation": self._observations(before).reshape(*reward.shape, -1),
             "action": action,
             "reward": cast(reward, "float32"),
-            "next_observation": self._observations(after).reshape(*action.shape, -1),
+            "next_observation": self._observations(after).reshape(*reward.shape, -1),
             "terminated": terminated,
             "truncated": truncated,
-            "user": users[number % len(users), lanes],
+            "user": users[number % len(users), envs],
             "episode": number,
         }
-        is_sound = (abs(after[:-1]) <= LARGEST_REWARD).all(0).reshape(action.shape)
+        is_sound = (abs(after[:-1]) <= LARGEST_REWARD).all(0).reshape(reward.shape)
         is_unsound = ~(is_sound & (abs(reward) <= LARGEST_REWARD))
         harm = task.catastrophes(before, after)
-        notes = action, terminated | truncated, after[-2], after[-1], harm, is_unsound
-        stacked = self._backend.stack([cast(n.reshape(action.shape), "float64") for n in notes])
-        return _Leg(state, episode, records, stacked)
+        entries = xp.moveaxis(action.reshape(*reward.shape, -1), -1, 0)
+        notes = terminated | truncated, after[-2], after[-1], harm, is_unsound, *entries
+        stacked = self._backend.stack([cast(n.reshape(reward.shape), "float64") for n in notes])
+        return _Segment(state, episode, records, stacked)
 
-    def _note(self, leg: _Leg, steps_done: int) -> list[Episode]:
-        self._state, self._episodes = self._backend.get(leg.state), self._backend.get(leg.episode)
-        actions, ended, lengths, returns, harms, is_unsound = self._backend.get(leg.notes)
-        for step, lane in np.argwhere(is_unsound):
+    def _note(self, segment: _Segment, steps_done: int) -> list[Episode]:
+        self._state, self._episodes = (
+            self._backend.get(segment.state),
+            self._backend.get(segment.episode),
+        )
+        notes, codec = self._backend.get(segment.notes), self._codecs.actions
+        ended, lengths, returns, harms, is_unsound = notes[:5]
+        actions = notes[5:].T.reshape(len(self._slots), -1, *codec.shape).astype(codec.dtype)
+        for step, env in np.argwhere(is_unsound):
             raise RunError(
-                f"at step {steps_done + step + 1}, in {self._routes[lane].name}, "
+                f"at step {steps_done + step + 1}, in {self._slots[env].name}, "
                 "the observation or the reward is not finite"
             )
         self._catastrophes += harms.sum(0).astype(int)
-        by_lane = zip(self._actions, actions.T.astype(int).tolist(), self._state[-2], strict=True)
-        for taken, new, length in by_lane:
+        by_env = zip(self._actions, actions.tolist(), self._state[-2], strict=True)
+        for taken, new, length in by_env:
             taken += new
             del taken[: len(taken) - int(length)]
         ends = ended.nonzero()
@@ -133,21 +140,21 @@ class BatchedCollector:
         return metrics
 
     def member_state(self, member: int) -> State:
-        lanes = self._shape[1]
+        copies = self._shape[1]
         return {
             "generator": self._generators[member].bit_generator.state,
-            "lanes": {str(at): self._lane_state(member * lanes + at) for at in range(lanes)},
+            "lanes": {str(at): self._env_state(member * copies + at) for at in range(copies)},
         }
 
-    def _lane_state(self, lane: int) -> State:
-        state: State = {"episode": int(self._episodes[lane])}
+    def _env_state(self, env: int) -> State:
+        state: State = {"episode": int(self._episodes[env])}
         if self._task.has_catastrophes:
-            state["catastrophes"] = int(self._catastrophes[lane])
-        if not self._actions[lane]:
+            state["catastrophes"] = int(self._catastrophes[env])
+        if not self._actions[env]:
             return state
-        own = self._state[:, [lane]]
+        own = self._state[:, [env]]
         state |= {
-            "actions": torch.tensor(self._actions[lane]),
+            "actions": torch.tensor(self._actions[env]),
             "return": float(own[-1, 0]),
             "observation": torch.as_tensor(self._observations(self._backend.put(own))[0]),
         }
@@ -157,14 +164,14 @@ class BatchedCollector:
     def load_member_state(self, member: int, state: State) -> None:
         self._generators[member].bit_generator.state = state["generator"]
         for at, saved in state["lanes"].items():
-            lane, now = member * self._shape[1] + int(at), saved.get("state")
+            env, now = member * self._shape[1] + int(at), saved.get("state")
             if now is None and "actions" in saved:
-                original = EnvRunner(self._task.env, self._codecs, *self._routes[lane])
+                original = EnvRunner(self._task.env, self._codecs, *self._slots[env])
                 original.load_state(saved)
                 if "actions" in (saved := original.state()):
                     now = self._task.read(len(saved["actions"]), saved["return"])
-            self._episodes[lane] = saved["episode"]
-            self._catastrophes[lane] = saved.get("catastrophes", 0)
-            self._actions[lane] = saved["actions"].tolist() if now else []
-            start = self._resets.move_to(lane, saved["episode"], len(self._actions[lane]))
-            self._state[:, lane] = now or start
+            self._episodes[env] = saved["episode"]
+            self._catastrophes[env] = saved.get("catastrophes", 0)
+            self._actions[env] = saved["actions"].tolist() if now else []
+            start = self._resets.move_to(env, saved["episode"], len(self._actions[env]))
+            self._state[:, env] = now or start

@@ -1,48 +1,44 @@
-"""Epsilon-greedy acting in every member's lanes at once."""
+"""Collects training experience in every member's copies of an environment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from trl_unlearn.core.errors import MentorError, RunError, UserError
-from trl_unlearn.core.interfaces import Array, Metrics, Policy, Stateful
+from trl_unlearn.core.interfaces import Array, Metrics, Stateful
 from trl_unlearn.core.records import Transitions
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.rollout.env_runner import Step
+from trl_unlearn.rollout.exploration import Exploration
 from trl_unlearn.rollout.supervisor import Supervisor
 from trl_unlearn.rollout.vector import SyncVectorEnv, VectorEnv
 
-# A stretch's records are held at once, and an interrupt waits for its end.
+# A chunk's records are held at once, and an interrupt waits for its end.
 MAX_CHUNK = 256
 
+# An ended episode's member, return and length.
 Episode = tuple[int, float, int]
 
 
-class Collects(Stateful, Protocol):
-    def begin(self) -> None:
-        """Make the first lane's first reset now."""
+class ExperienceCollector(Stateful, Protocol):
+    """Steps environments with an exploring policy, and returns what happened."""
 
-    def collect(self, steps_done: int, epsilons: Array) -> tuple[Transitions, list[Episode]]:
-        """A step for each epsilon. Also gives each ended episode's member, return and length."""
+    exploration: Exploration
+
+    def begin(self) -> None:
+        """Make the first copy's first reset now."""
+
+    def collect(self, start: int, end: int) -> tuple[Transitions, list[Episode]]:
+        """Take the steps from `start` to `end` in every copy."""
 
     def add_metrics(self, metrics: list[Metrics]) -> list[Metrics]: ...
 
 
-def random_choices(
-    generators: Sequence[np.random.Generator], epsilons: Array, lanes: int, codecs: Codecs
-) -> Array:
-    """`[steps, members, lanes]`: an action where a lane explores, and -1 where it does not."""
-    # Two draws a step, used or not, so that it does not matter how steps are grouped in calls.
-    draws = np.stack([rng.random((len(epsilons), lanes, 2)) for rng in generators], 1)
-    actions = (draws[..., 1] * codecs.actions.count).astype(np.int64)
-    return np.where(draws[..., 0] < epsilons[:, None, None], actions, -1)
-
-
 class Collector:
-    """The fleet has each member's lanes in turn.
+    """Collects from a vector env that has each member's copies in turn.
 
     A `supervisor` has the last word on each action, random ones included.
     """
@@ -51,73 +47,73 @@ class Collector:
         self,
         vector_env: VectorEnv,
         generators: Sequence[np.random.Generator],
-        policy: Policy,
+        exploration: Exploration,
         codecs: Codecs,
         supervisor: Supervisor | None = None,
     ) -> None:
         self._vector_env, self._generators, self._supervisor = vector_env, generators, supervisor
-        self._policy, self._codecs = policy, codecs
+        self.exploration = exploration
+        self._dtypes = {"action": codecs.actions.dtype, "reward": np.dtype(np.float32)}
         self._shape = len(generators), len(vector_env) // len(generators)
         self._failure: MentorError | None = None
 
     def begin(self) -> None:
         self._vector_env.begin()
 
-    def collect(self, steps_done: int, epsilons: Array) -> tuple[Transitions, list[Episode]]:
-        """If the mentor fails, the steps before that are returned, and the next call raises."""
+    def collect(self, start: int, end: int) -> tuple[Transitions, list[Episode]]:
+        """Take the steps. If the mentor fails, return those before that; the next call raises."""
         if self._failure:
             raise self._failure
-        (members, lanes), supervisor = self._shape, self._supervisor
-        choices = random_choices(self._generators, epsilons, lanes, self._codecs)
+        (members, copies), supervisor = self._shape, self._supervisor
+        act, observe, rng_states = self.exploration.act, self._observe, []
         if supervisor:
             supervisor.begin()
+            act, rng_states = self._supervised, [r.bit_generator.state for r in self._generators]
 
         records: list[Step] = []
         episodes = []
-        for done, chosen in enumerate(choices.reshape(len(epsilons), -1).tolist()):
+        for step, noise in enumerate(self._draw(start, end).tolist(), start):
             try:
-                for index, (record, finished) in enumerate(
-                    self._vector_env.step(self._actions(chosen))
-                ):
-                    records.append(record)
-                    if finished:
-                        episodes.append((index // lanes, *finished))
+                stepped = self._vector_env.step(act(observe, noise))
             except MentorError as error:
-                self._stop(error, steps_done + done + 1, 2 * choices[done:, 0].size)
-                if not done:
-                    return self.collect(steps_done, epsilons)
+                self._stop(error, rng_states, start, step)
+                if step == start:
+                    return self.collect(start, end)
                 break
             except (RunError, UserError) as error:
-                raise RunError(f"at step {steps_done + done + 1}, {error}") from error
+                raise RunError(f"at step {step + 1}, {error}") from error
+            for index, (record, finished) in enumerate(stepped):
+                records.append(record)
+                if finished:
+                    episodes.append((index // copies, *finished))
             if supervisor:
                 supervisor.note(records[-members:])
         return self._to_transitions(records, len(records) // len(self._vector_env)), episodes
 
-    def _actions(self, chosen: list[int]) -> list[int]:
-        if min(chosen) >= 0 and not self._supervisor:
-            return chosen
-        observations = np.array(self._vector_env.observe()).reshape(*self._shape, -1)
-        greedy = self._policy.act(observations).ravel().tolist()
-        actions = [best if own < 0 else own for own, best in zip(chosen, greedy, strict=True)]
-        if self._supervisor:
-            assert isinstance(self._vector_env, SyncVectorEnv)
-            proposed = np.reshape(actions, self._shape)
-            actions = self._supervisor.choose(
-                self._vector_env.lanes, observations, proposed
-            ).tolist()
-        return actions
+    def _draw(self, start: int, end: int) -> Array:
+        return self.exploration.draw(self._generators, np.arange(start, end), self._shape[1])
 
-    def _stop(self, error: MentorError, step: int, unused_draws: int) -> None:
-        self._failure = MentorError(f"at step {step}, {error}")
+    def _observe(self) -> Array:
+        return np.array(self._vector_env.observe()).reshape(*self._shape, -1)
+
+    def _supervised(self, observe: Callable[[], Array], noise: list[Any]) -> list[Any]:
+        assert self._supervisor is not None
+        assert isinstance(self._vector_env, SyncVectorEnv)
+        observations = observe()
+        proposed = np.reshape(self.exploration.act(lambda: observations, noise), self._shape)
+        return self._supervisor.choose(self._vector_env.runners, observations, proposed)
+
+    def _stop(self, error: MentorError, rng_states: Sequence[Any], start: int, step: int) -> None:
+        """Leave the generators as if only the steps from `start` to `step` had been drawn for."""
+        self._failure = MentorError(f"at step {step + 1}, {error}")
         self._failure.__cause__ = error
-        for rng in self._generators:
-            assert isinstance(rng.bit_generator, np.random.PCG64)
-            rng.bit_generator.advance(-unused_draws)
+        for rng, state in zip(self._generators, rng_states, strict=True):
+            rng.bit_generator.state = state
+        self._draw(start, step)
 
     def add_metrics(self, metrics: list[Metrics]) -> list[Metrics]:
-        for own, count in zip(
-            metrics, self._vector_env.catastrophes()[:: self._shape[1]], strict=True
-        ):
+        counts = self._vector_env.catastrophes()[:: self._shape[1]]
+        for own, count in zip(metrics, counts, strict=True):
             if count is not None:
                 own.scalars["safety/catastrophes"] = count
         if self._supervisor:
@@ -126,27 +122,26 @@ class Collector:
         return metrics
 
     def _to_transitions(self, records: list[Step], steps: int) -> Transitions:
-        members, lanes = self._shape
+        members, copies = self._shape
         columns: dict[str, Any] = {}
         for name, values in zip(Step._fields, zip(*records, strict=True), strict=True):
-            column = np.array(values, dtype=np.float32 if name == "reward" else None)
-            by_step = column.reshape(steps, members, lanes, *column.shape[1:])
+            column = np.array(values, self._dtypes.get(name))
+            by_step = column.reshape(steps, members, copies, *column.shape[1:])
             columns[name] = torch.from_numpy(by_step.swapaxes(0, 1))
-        return Transitions(**columns, batch_size=(members, steps, lanes))
+        return Transitions(**columns, batch_size=(members, steps, copies))
 
     def member_state(self, member: int) -> State:
         supervised = (
             {"supervisor": self._supervisor.member_state(member)} if self._supervisor else {}
         )
-        lanes = self._shape[1]
-        return supervised | {
-            "generator": self._generators[member].bit_generator.state,
-            "lanes": {str(at): self._vector_env.state(member * lanes + at) for at in range(lanes)},
-        }
+        copies = self._shape[1]
+        runners = {str(at): self._vector_env.state(member * copies + at) for at in range(copies)}
+        generator = self._generators[member].bit_generator.state
+        return supervised | {"generator": generator, "lanes": runners}
 
     def load_member_state(self, member: int, state: State) -> None:
         self._generators[member].bit_generator.state = state["generator"]
-        for at in range(lanes := self._shape[1]):
-            self._vector_env.load_state(member * lanes + at, state["lanes"][str(at)])
+        for at in range(copies := self._shape[1]):
+            self._vector_env.load_state(member * copies + at, state["lanes"][str(at)])
         if self._supervisor:
             self._supervisor.load_member_state(member, state["supervisor"])

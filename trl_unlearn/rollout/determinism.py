@@ -1,4 +1,4 @@
-"""Whether an environment plays stored episodes the same way again."""
+"""Checks whether an environment plays stored episodes the same way again."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ class Played(NamedTuple):
 
 
 def spread(count: int) -> list[int]:
-    """Which of `count` episodes to check: all, or some from the first to the last."""
+    """Choose which of `count` episodes to check: all, or some from the first to the last."""
     return sorted({*np.linspace(0, count - 1, min(count, CHECKED_EPISODES)).astype(int).tolist()})
 
 

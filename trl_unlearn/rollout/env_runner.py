@@ -1,4 +1,4 @@
-"""One copy of an environment, walked through one visit after another."""
+"""Steps one copy of an environment through one episode after another."""
 
 import logging
 import zlib
@@ -21,8 +21,10 @@ LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class Step(NamedTuple):
+    """One step's record, with its observations and action encoded."""
+
     observation: Array
-    action: int
+    action: Any
     reward: float
     next_observation: Array
     terminated: bool
@@ -31,18 +33,18 @@ class Step(NamedTuple):
     episode: int
 
 
-class Route(NamedTuple):
-    """Whose each of a lane's episodes is, and what messages call the lane."""
+class EnvSlot(NamedTuple):
+    """One copy's place in a run: the visit that each episode is, and its name in messages."""
 
     visits: Callable[[int], Visit]
     name: str
 
 
 class EnvRunner:
-    """Resets are made here and not by a vector wrapper, so no record spans two episodes.
+    """Steps and resets one environment, and can be saved in the middle of an episode.
 
     An environment cannot be saved without pickle. Its reset seed and the actions since then can,
-    and playing those again restores any environment that depends on nothing else. A `careful` lane
+    and playing those again restores any environment that depends on nothing else. If `careful`, it
     plays an action again only on the very observation that it was taken on.
     """
 
@@ -59,7 +61,7 @@ class EnvRunner:
         self.name = name
         self._env, self._codecs, self._visits = env, codecs, visits
         self._episode = 0
-        self._actions: list[int] = []
+        self._actions: list[Any] = []
         self._return = 0.0
         self._observation: Array | None = None
         self._raw: Any = None
@@ -67,7 +69,7 @@ class EnvRunner:
         self.catastrophes: int | None = None
 
     def observe(self) -> Array:
-        """The observation to act on. A person's episode begins only once it is needed."""
+        """Return the observation to act on. An episode begins only once this is needed."""
         if self._observation is None:
             self._visit = self._visits(self._episode)
             self._raw, _ = self._env.reset(seed=self._visit.reset_seed, options=self._visit.options)
@@ -78,8 +80,8 @@ class EnvRunner:
         self.observe()
         return mentor(self._env, self.name, self._raw)
 
-    def step(self, action: int) -> tuple[Step, tuple[float, int] | None]:
-        """The record, and the episode's return and length if this step ended it."""
+    def step(self, action: Any) -> tuple[Step, tuple[float, int] | None]:
+        """Take an encoded action. Returns its record, and any ended episode's return and length."""
         observation = self.observe()
         taken = self._codecs.actions.decode(action)
         self._raw, paid, terminated, truncated, info = self._env.step(taken)
@@ -125,7 +127,7 @@ class EnvRunner:
         if self._careful:
             state["checksums"] = torch.tensor(self._checksums)
         return state | {
-            "actions": torch.tensor(self._actions),
+            "actions": torch.from_numpy(np.array(self._actions, self._codecs.actions.dtype)),
             "return": self._return,
             "observation": torch.from_numpy(self.observe()),
         }

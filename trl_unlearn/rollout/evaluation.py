@@ -1,4 +1,4 @@
-"""Whole episodes of a policy, in environments and from seeds that training never touches."""
+"""Evaluates a policy on whole episodes, in environments and from seeds of its own."""
 
 import logging
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ Envs = Sequence[Sequence[gym.Env[Any, Any]]]
 
 
 class EpisodeEvaluator:
-    """`envs` is `[members][copies]`, or their batched form. `reset_seeds` is `[members][episodes]`.
+    """Plays the same episodes at each call, so that two evaluations differ by the policy alone.
 
-    Every call plays the same seeds, so two evaluations differ by the policy and not by luck.
+    `envs` is `[members][copies]`, or their batched form. `reset_seeds` is `[members][episodes]`.
     Where the policy asks, the `mentor` acts, and nothing is learned from that.
     """
 
@@ -49,7 +49,7 @@ class EpisodeEvaluator:
         ]
 
     def play(self) -> dict[str, Array]:
-        """Each episode's figures by name, `[members, episodes]`."""
+        """Return each episode's metrics by name, `[members, episodes]`."""
         envs, seeds = self._envs, self._reset_seeds
         try:
             rounds = [
@@ -74,9 +74,9 @@ class EpisodeEvaluator:
         returns, lengths, queries, harms = totals
 
         for step in range(self._max_steps):
-            actions = self._policy.act(observations, step)
+            actions = self._policy.act(observations, step).tolist()
             for at, env in list(running.items()):
-                if (action := int(actions[at])) == ASK:
+                if (action := actions[at[0]][at[1]]) == ASK:
                     assert self._mentor is not None
                     action = self._mentor(env, "an evaluation episode", raw[at])
                     queries[at] += 1
@@ -102,7 +102,8 @@ class EpisodeEvaluator:
         state, is_over = np.array(starts, float).T, np.zeros(seeds.size, bool)
         for step, own_noise in enumerate(noise):
             seen = task.observe(state).astype(self._codecs.observations.dtype, order="C")
-            actions = self._policy.act(seen.reshape(*seeds.shape, -1), step).ravel()
+            actions = self._policy.act(seen.reshape(*seeds.shape, -1), step)
+            actions = actions.reshape(seeds.size, *actions.shape[2:])
             reached, _, terminated, truncated = task.step(state, actions, own_noise)
             state, is_over = np.where(is_over, state, reached), is_over | terminated | truncated
             if is_over.all():

@@ -18,16 +18,16 @@ from trl_unlearn.rollout.env_runner import EnvRunner, Step
 MAPS = 10
 
 
-class Twins:
-    """Copies of the members' environments, with the same seeds, which the mentor plays alone."""
+class MentorBaseline:
+    """Measures regret: the mentor plays alone, in a copy of each member's environment and seeds."""
 
-    def __init__(self, lanes: Sequence[EnvRunner]) -> None:
-        self.lanes = lanes
-        self._rewards = np.zeros((len(lanes), 2))
+    def __init__(self, runners: Sequence[EnvRunner]) -> None:
+        self.runners = runners
+        self._rewards = np.zeros((len(runners), 2))
 
     def step(self, actions: Sequence[int], records: Sequence[Step]) -> None:
-        paired = zip(self.lanes, actions, records, strict=True)
-        self._rewards += [(own.reward, lane.step(action)[0].reward) for lane, action, own in paired]
+        paired = zip(self.runners, actions, records, strict=True)
+        self._rewards += [(own.reward, env.step(action)[0].reward) for env, action, own in paired]
 
     def scalars(self, member: int) -> dict[str, float]:
         own, mentors = self._rewards[member].tolist()
@@ -35,15 +35,18 @@ class Twins:
         return {"mentor/regret": mentors - own} | share
 
     def member_state(self, member: int) -> State:
-        return {"lane": self.lanes[member].state(), "rewards": self._rewards[member].tolist()}
+        return {"lane": self.runners[member].state(), "rewards": self._rewards[member].tolist()}
 
     def load_member_state(self, member: int, state: State) -> None:
-        self.lanes[member].load_state(state["lane"])
+        self.runners[member].load_state(state["lane"])
         self._rewards[member] = state["rewards"]
 
 
 class Supervisor:
-    """Each member has one lane. `screen` turns the proposed actions that need help into `ASK`."""
+    """Asks the mentor where the gate or a random check says to, and records the answers.
+
+    Each member has one environment. `screen` turns the proposed actions that need help into `ASK`.
+    """
 
     def __init__(
         self,
@@ -53,34 +56,38 @@ class Supervisor:
         listeners: Mapping[str, Listener],
         rates: Rates,
         uniforms: UniformStream,
-        twins: Twins | None,
+        baseline: MentorBaseline | None,
         map_axes: Sequence[int],
     ) -> None:
         self._mentor, self._answers, self._screen = mentor, answers, screen
         self._listeners, self._rates, self._uniforms = listeners, rates, uniforms
-        self._twins, self._map_axes = twins, map_axes
+        self._baseline, self._map_axes = baseline, map_axes
         self._averages = Averages(len(answers))
         self._step, self._has_begun, self._maps = 0, False, 0
 
     def begin(self) -> None:
-        """Have any demonstrations learned from."""
+        """Let the listeners learn from any demonstrations, before the first step."""
         if not self._has_begun:
             self._has_begun = True
             self._notify_listeners()
 
-    def choose(self, lanes: Sequence[EnvRunner], observations: Array, proposed: Array) -> Array:
-        """The actions to take. It changes nothing that is saved, since the mentor may fail."""
-        actions = self._screen(observations, proposed)[:, 0].copy()
+    def choose(
+        self, runners: Sequence[EnvRunner], observations: Array, proposed: Array
+    ) -> list[int]:
+        """Return the actions to take. No saved state changes, since the mentor may fail."""
+        actions = self._screen(observations, proposed)[:, 0]
         self._is_unfamiliar = actions == ASK
         self._is_check = self._uniforms.at(self._step)[:, 0] < self._rates.chance(self._step)
         self._asked = np.flatnonzero(self._is_unfamiliar | self._is_check).tolist()
+        taken: list[int] = actions.tolist()
         for member in self._asked:
-            actions[member] = lanes[member].ask(self._mentor)
-        self._alone = [lane.ask(self._mentor) for lane in self._twins.lanes] if self._twins else []
-        return actions
+            taken[member] = runners[member].ask(self._mentor)
+        if self._baseline:
+            self._alone = [runner.ask(self._mentor) for runner in self._baseline.runners]
+        return taken
 
     def note(self, records: Sequence[Step]) -> None:
-        """The steps that were taken with the last choice."""
+        """Record the steps that were taken with the last choice, and learn from any answers."""
         for member in self._asked:
             self._answers[member].add(
                 1,
@@ -91,9 +98,9 @@ class Supervisor:
                 is_check=self._is_check[member],
                 is_unfamiliar=self._is_unfamiliar[member],
             )
-        if self._twins:
+        if self._baseline:
             try:
-                self._twins.step(self._alone, records)
+                self._baseline.step(self._alone, records)
             except (RunError, UserError) as error:
                 raise RunError(
                     f"at step {self._step + 1}, in the mentor's copy, {error}"
@@ -119,8 +126,8 @@ class Supervisor:
             shown, earlier = np.searchsorted(answers["step"], [0, self._step - window]).tolist()
             own.scalars["mentor/queries"] = len(answers) - shown
             own.scalars["mentor/query_rate"] = (len(answers) - earlier) / window
-            if self._twins:
-                own.scalars |= self._twins.scalars(member)
+            if self._baseline:
+                own.scalars |= self._baseline.scalars(member)
             if has_map and len(answers) > shown:
                 columns = (answers[name][shown:] for name in ("observation", "step", "action"))
                 own.images[PRIVATE + "mentor/map"] = draw_map(self._map_axes, self._step, *columns)
@@ -131,7 +138,7 @@ class Supervisor:
             "progress": [self._step, self._has_begun, self._maps],
             "answers": self._answers[member].state(),
             "averages": self._averages.member_state(member),
-            "twin": self._twins.member_state(member) if self._twins else {},
+            "twin": self._baseline.member_state(member) if self._baseline else {},
             **{name: each.member_state(member) for name, each in self._listeners.items()},
         }
 
@@ -139,7 +146,7 @@ class Supervisor:
         self._step, self._has_begun, self._maps = state["progress"]
         self._answers[member].load_state(state["answers"])
         self._averages.load_member_state(member, state["averages"])
-        if self._twins:
-            self._twins.load_member_state(member, state["twin"])
+        if self._baseline:
+            self._baseline.load_member_state(member, state["twin"])
         for name, listener in self._listeners.items():
             listener.load_member_state(member, state[name])

@@ -1,7 +1,7 @@
-"""Lanes that are stepped together."""
+"""Copies of an environment that are stepped together."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Array
@@ -12,55 +12,59 @@ Stepped = tuple[Step, tuple[float, int] | None]
 
 
 class VectorEnv(Protocol):
+    """Env runners in a row. Each resets itself, so that no record spans two episodes."""
+
     def __len__(self) -> int: ...
 
     def begin(self) -> None:
-        """Make the first lane's first reset now. It is not made again."""
+        """Make the first copy's first reset now. It is not made again."""
 
     def observe(self) -> list[Array]: ...
 
-    def step(self, actions: Sequence[int]) -> list[Stepped]: ...
+    def step(self, actions: Sequence[Any]) -> list[Stepped]: ...
 
     def catastrophes(self) -> list[int | None]: ...
 
-    def state(self, lane: int) -> State: ...
+    def state(self, index: int) -> State: ...
 
-    def load_state(self, lane: int, state: State) -> None: ...
+    def load_state(self, index: int, state: State) -> None: ...
 
 
 class SyncVectorEnv:
-    def __init__(self, lanes: Sequence[EnvRunner]) -> None:
-        self.lanes = lanes
+    """Steps its runners in turn, in this process."""
+
+    def __init__(self, runners: Sequence[EnvRunner]) -> None:
+        self.runners = runners
 
     def __len__(self) -> int:
-        return len(self.lanes)
+        return len(self.runners)
 
     def begin(self) -> None:
-        self.lanes[0].observe()
+        self.runners[0].observe()
 
     def observe(self) -> list[Array]:
         seen = []
         try:
-            for lane in self.lanes:
-                seen.append(lane.observe())
+            for runner in self.runners:
+                seen.append(runner.observe())
         except (RunError, UserError) as error:
-            raise RunError(f"in {lane.name}, {error}") from error
+            raise RunError(f"in {runner.name}, {error}") from error
         return seen
 
-    def step(self, actions: Sequence[int]) -> list[Stepped]:
+    def step(self, actions: Sequence[Any]) -> list[Stepped]:
         stepped = []
         try:
-            for lane, action in zip(self.lanes, actions, strict=True):
-                stepped.append(lane.step(action))
+            for runner, action in zip(self.runners, actions, strict=True):
+                stepped.append(runner.step(action))
         except (RunError, UserError) as error:
-            raise RunError(f"in {lane.name}, {error}") from error
+            raise RunError(f"in {runner.name}, {error}") from error
         return stepped
 
     def catastrophes(self) -> list[int | None]:
-        return [lane.catastrophes for lane in self.lanes]
+        return [runner.catastrophes for runner in self.runners]
 
-    def state(self, lane: int) -> State:
-        return self.lanes[lane].state()
+    def state(self, index: int) -> State:
+        return self.runners[index].state()
 
-    def load_state(self, lane: int, state: State) -> None:
-        self.lanes[lane].load_state(state)
+    def load_state(self, index: int, state: State) -> None:
+        self.runners[index].load_state(state)

@@ -1,4 +1,4 @@
-"""The frames of an episode, and their GIF."""
+"""Records an episode as a GIF."""
 
 import logging
 from pathlib import Path
@@ -22,7 +22,7 @@ LAST_FRAME_MS = 1000
 
 
 def frame_of(env: gym.Env[Any, Any]) -> Image.Image:
-    """A small copy with a palette, so that an episode's take 120 MB at most."""
+    """Render a small frame with a palette, so that an episode takes 120 MB at most."""
     pixels = np.asarray(env.render())
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4):
         raise ValueError(
@@ -34,31 +34,31 @@ def frame_of(env: gym.Env[Any, Any]) -> Image.Image:
 
 
 class Filmed(gym.Wrapper[Any, Any, Any, Any]):
-    """Keeps the frames of its first episode, up to `MAX_STEPS`."""
+    """A wrapper that keeps the frames of its first episode, up to `MAX_STEPS`."""
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
         self._frames: list[Image.Image] = []
-        self._is_rolling = False
+        self._is_recording = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(seed=seed, options=options)
-        self._is_rolling = not self._frames
-        self._shoot()
+        self._is_recording = not self._frames
+        self._record()
         return result
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        if self._is_rolling and len(self._frames) > MAX_STEPS:
-            self._is_rolling = False
+        if self._is_recording and len(self._frames) > MAX_STEPS:
+            self._is_recording = False
             logger.warning("the GIF shows the episode's first %d steps", MAX_STEPS)
-        self._shoot()
+        self._record()
         return result
 
-    def _shoot(self) -> None:
-        if self._is_rolling:
+    def _record(self) -> None:
+        if self._is_recording:
             try:
                 self._frames.append(frame_of(self.env))
             except Exception as error:

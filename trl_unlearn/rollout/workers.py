@@ -1,4 +1,4 @@
-"""Lanes that are stepped in Gymnasium's vector workers."""
+"""Steps copies of an environment in Gymnasium's vector workers."""
 
 import functools
 import os
@@ -19,15 +19,15 @@ from trl_unlearn.rollout.vector import Stepped, SyncVectorEnv
 
 
 class _Worker(gym.Env[Any, Any]):
-    """Some of the lanes, as the one environment that a vector worker holds.
+    """Some of the env runners, as the one environment that a vector worker holds.
 
     It is driven by `call`. The vector's own `step` would give each environment a process.
     """
 
     observation_space = action_space = gym.spaces.Discrete(1)
 
-    def __init__(self, make_lane: Callable[[int], EnvRunner], numbers: range) -> None:
-        self._make_lane, self._numbers = make_lane, numbers
+    def __init__(self, make_runner: Callable[[int], EnvRunner], numbers: range) -> None:
+        self._make_runner, self._numbers = make_runner, numbers
         self._vector_env = SyncVectorEnv([])
 
     def _start(self) -> list[None]:
@@ -35,11 +35,11 @@ class _Worker(gym.Env[Any, Any]):
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         torch.set_num_threads(1)
-        self._vector_env = SyncVectorEnv([self._make_lane(number) for number in self._numbers])
+        self._vector_env = SyncVectorEnv([self._make_runner(number) for number in self._numbers])
         return []
 
     def do(self, name: str, *arguments: Any) -> Any:
-        """An error is returned, since the vector would print it and stop the worker."""
+        """Call a method. An error is returned, or the vector would print it and stop the worker."""
         try:
             return getattr(self, f"_{name}")(*arguments)
         except (RunError, UserError) as error:
@@ -55,28 +55,28 @@ class _Worker(gym.Env[Any, Any]):
     def _observe(self) -> list[Array]:
         return self._vector_env.observe()
 
-    def _step(self, actions: Sequence[int]) -> list[Stepped]:
+    def _step(self, actions: Sequence[Any]) -> list[Stepped]:
         return self._vector_env.step(actions[self._numbers.start : self._numbers.stop])
 
     def _catastrophes(self) -> list[int | None]:
         return self._vector_env.catastrophes()
 
-    def _state(self, lane: int) -> list[State]:
-        own = lane - self._numbers.start
-        return [_for_a_pipe(self._vector_env.state(own))] if lane in self._numbers else []
+    def _state(self, index: int) -> list[State]:
+        own = index - self._numbers.start
+        return [_for_a_pipe(self._vector_env.state(own))] if index in self._numbers else []
 
-    def _load_state(self, lane: int, state: State) -> list[None]:
-        if lane in self._numbers:
-            self._vector_env.load_state(lane - self._numbers.start, _from_a_pipe(state))
+    def _load_state(self, index: int, state: State) -> list[None]:
+        if index in self._numbers:
+            self._vector_env.load_state(index - self._numbers.start, _from_a_pipe(state))
         return []
 
     def close(self) -> None:
-        for lane in self._vector_env.lanes:
-            lane.close()
+        for runner in self._vector_env.runners:
+            runner.close()
 
 
 def _for_a_pipe(state: State) -> State:
-    """Torch would send each tensor through shared memory."""
+    """Turn tensors into arrays, since torch would send each through shared memory."""
     return {key: v.numpy() if isinstance(v, torch.Tensor) else v for key, v in state.items()}
 
 
@@ -85,10 +85,12 @@ def _from_a_pipe(state: State) -> State:
 
 
 class SubprocVectorEnv:
-    def __init__(self, make_lane: Callable[[int], EnvRunner], lanes: int, workers: int) -> None:
-        self._lanes, workers = lanes, min(workers, lanes)
-        shares = [range(lanes * n // workers, lanes * (n + 1) // workers) for n in range(workers)]
-        makers = [functools.partial(_Worker, make_lane, share) for share in shares]
+    """Divides `envs` env runners among worker processes, each of which makes its own."""
+
+    def __init__(self, make_runner: Callable[[int], EnvRunner], envs: int, workers: int) -> None:
+        self._envs, workers = envs, min(workers, envs)
+        shares = [range(envs * n // workers, envs * (n + 1) // workers) for n in range(workers)]
+        makers = [functools.partial(_Worker, make_runner, share) for share in shares]
         self._vector: Any = gym.vector.AsyncVectorEnv(makers, shared_memory=False)
         self._seen: list[Array] | None = None
         self._is_busy, self._owner = False, os.getpid()
@@ -106,7 +108,7 @@ class SubprocVectorEnv:
         return [each for own in answers for each in own]
 
     def __len__(self) -> int:
-        return self._lanes
+        return self._envs
 
     def begin(self) -> None:
         self._do("begin")
@@ -114,7 +116,7 @@ class SubprocVectorEnv:
     def observe(self) -> list[Array]:
         return self._seen or self._do("observe")
 
-    def step(self, actions: Sequence[int]) -> list[Stepped]:
+    def step(self, actions: Sequence[Any]) -> list[Stepped]:
         stepped: list[Stepped] = self._do("step", actions)
         needs_a_reset = any(finished for _, finished in stepped)
         self._seen = None if needs_a_reset else [step.next_observation for step, _ in stepped]
@@ -123,15 +125,15 @@ class SubprocVectorEnv:
     def catastrophes(self) -> list[int | None]:
         return self._do("catastrophes")
 
-    def state(self, lane: int) -> State:
-        return _from_a_pipe(*self._do("state", lane))
+    def state(self, index: int) -> State:
+        return _from_a_pipe(*self._do("state", index))
 
-    def load_state(self, lane: int, state: State) -> None:
+    def load_state(self, index: int, state: State) -> None:
         self._seen = None
-        self._do("load_state", lane, _for_a_pipe(state))
+        self._do("load_state", index, _for_a_pipe(state))
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # A later fleet's workers inherit this one.
+        if os.getpid() != self._owner:  # A later vector env's workers inherit this one.
             return
         if not self._is_busy:
             with suppress(EOFError, ConnectionError):

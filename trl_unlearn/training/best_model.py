@@ -1,18 +1,19 @@
-"""Which weights go into the model file."""
+"""Chooses which weights go into the model file."""
 
 import copy
 from collections.abc import Callable, Sequence
 
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Evaluator, Metrics, Weights
+from trl_unlearn.core.spaces import layout
 from trl_unlearn.core.state import State
 
 
 class ModelSelection:
-    """The latest weights or, with `keep_best`, those with the best evaluation return so far.
+    """Keeps the latest weights or, with `keep_best`, those with the best evaluation return so far.
 
-    A tie goes to the later weights, which have seen more data.
-    `besides` is what else a member ships.
+    A tie goes to the later weights, which have seen more data. `extras` gives what else a member's
+    model file holds, such as its gate.
     """
 
     def __init__(
@@ -20,9 +21,9 @@ class ModelSelection:
         learner: Weights,
         description: State,
         keep_best: bool,
-        besides: Callable[[int], State] = lambda _member: {},
+        extras: Callable[[int], State] = lambda _member: {},
     ) -> None:
-        self._besides = besides
+        self._extras = extras
         self._learner, self._description, self._keep_best = learner, description, keep_best
         self._best: dict[int, State] = {}
 
@@ -34,10 +35,10 @@ class ModelSelection:
                     member.update(more)
         except RunError as error:
             raise type(error)(f"at step {step}, {error}") from error
-        self.consider(step, metrics)
+        self._consider(step, metrics)
         return metrics
 
-    def consider(self, step: int, evaluations: Sequence[Metrics]) -> None:
+    def _consider(self, step: int, evaluations: Sequence[Metrics]) -> None:
         if not self._keep_best:
             return
         for member, metrics in enumerate(evaluations):
@@ -51,14 +52,19 @@ class ModelSelection:
 
     def model(self, step: int, member: int) -> State:
         chosen = self._best.get(member) or {"step": step, "weights": self._learner.weights(member)}
-        shipped = {"step": chosen["step"], "weights": chosen["weights"]}
-        return self._description | shipped | self._besides(member)
+        selected = {"step": chosen["step"], "weights": chosen["weights"]}
+        return self._description | selected | self._extras(member)
 
     def member_state(self, member: int) -> State:
         return {"spaces": self._description["spaces"], "best": self._best.get(member, {})}
 
     def load_member_state(self, member: int, state: State) -> None:
-        if state["spaces"] != self._description["spaces"]:
+        if not _may_continue(state["spaces"], self._description["spaces"]):
             raise UserError("the environment's spaces are not those that the run began with")
         # A copy, since loaded tensors keep their file on the disk after it is replaced.
         self._best[member] = copy.deepcopy(state["best"])
+
+
+def _may_continue(saved: State, spaces: State) -> bool:
+    """Compare the spaces. Only the actions' bounds count, since a policy may be scaled to them."""
+    return bool(layout(saved) == layout(spaces) and saved["actions"] == spaces["actions"])

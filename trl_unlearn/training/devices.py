@@ -8,7 +8,6 @@ from importlib import metadata
 
 import torch
 
-from trl_unlearn.configs.agents import SpeedSection
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.version import VERSION
@@ -28,11 +27,6 @@ def resolve_device(name: str) -> torch.device:
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise UserError("device: torch finds no mps device")
     return device
-
-
-def uses_graphs(speed: SpeedSection, device: torch.device) -> bool:
-    """Elsewhere the key is ignored, so that a run from a GPU goes on, and forgets, on a CPU."""
-    return speed.graphs and device.type == "cuda"
 
 
 @contextmanager

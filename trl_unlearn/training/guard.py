@@ -1,10 +1,9 @@
 """Weighs the experts by how well they predict target steps that none of them has learned from."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from trl_unlearn.core.interfaces import Array, Learner, Planner, Rows
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array, ExpertMix, Rows, Weights
 from trl_unlearn.core.state import State
 from trl_unlearn.ops.stacking import best_mix
 from trl_unlearn.rollout.averages import Averages
@@ -17,17 +16,18 @@ HANDICAP = 0.25
 
 
 class Guard:
-    """`experts` name them in tags: each source's, and last the one that has the target alone."""
+    """Sets the mix of a learner's experts: one for each source, and last one without any."""
 
-    def __init__(self, members: int, experts: Sequence[str]) -> None:
-        self._experts = experts
-        self._products = np.zeros((members, len(experts), len(experts)))
+    def __init__(self, learner: Weights, members: int, sources: int) -> None:
+        if not isinstance(learner, ExpertMix):
+            raise UserError("transfer.guard needs an algorithm that has an expert for each source")
+        self._learner = learner
+        self._experts = [*(f"source_{at}" for at in range(sources)), "target_only"]
+        self._products = np.zeros((members, sources + 1, sources + 1))
 
-    def reweigh(
-        self, learner: Learner | Planner, target: Rows, before: int, now: int, averages: Averages
-    ) -> None:
-        """It is called before the steps from `before` to `now` are learned from."""
-        errors = learner.errors(target.held_out(now - before)).astype(float)
+    def reweigh(self, target: Rows, before: int, now: int, averages: Averages) -> None:
+        """Update the mix from the steps `before` to `now`, which must not be learned from yet."""
+        errors = self._learner.errors(target.held_out(now - before)).astype(float)
         if not np.isfinite(errors).all():
             return  # The next update says what has gone wrong.
         novelty = min(1.0, (now - before) / min(MEMORY_SHARE * now, LONGEST_MEMORY))
@@ -38,7 +38,7 @@ class Guard:
             for at, name in enumerate(self._experts):
                 averages.add(member, f"transfer/weight/{name}", weights[-1][at])
                 averages.add(member, f"transfer/held_out_error/{name}", products[at, at] ** 0.5)
-        learner.trust(np.stack(weights))
+        self._learner.trust(np.stack(weights))
 
     def member_state(self, member: int) -> State:
         return {"products": self._products[member].tolist()}

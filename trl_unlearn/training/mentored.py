@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from trl_unlearn.core.interfaces import Evaluator, Metrics, Stateful
 from trl_unlearn.core.state import State
 from trl_unlearn.rollout.averages import Averages
 from trl_unlearn.rollout.collector import MAX_CHUNK, Collector
 from trl_unlearn.training.best_model import ModelSelection
-from trl_unlearn.training.streams import note_episodes
+from trl_unlearn.training.experience import note_episodes
 
 
 class MentoredJob:
+    """Collects steps under a mentor, and evaluates and saves what its listeners have learned."""
+
     def __init__(
         self,
         collector: Collector,
@@ -29,8 +29,8 @@ class MentoredJob:
         }
 
     def advance(self, limit: int) -> None:
-        never_random = np.zeros(min(limit - self.step, MAX_CHUNK))
-        transitions, episodes = self._collector.collect(self.step, never_random)
+        end = min(limit, self.step + MAX_CHUNK)
+        transitions, episodes = self._collector.collect(self.step, end)
         note_episodes(episodes, "train/{}", self._averages)
         self.step += transitions.shape[1]
 

@@ -1,8 +1,6 @@
-"""The job of an agent that learns while it acts: a few steps, then a lesson."""
+"""The job of an agent that learns while it acts: a few steps, then an update phase."""
 
 from collections.abc import Iterable, Sequence
-
-import numpy as np
 
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.interfaces import Evaluator, Metrics, Stateful
@@ -11,38 +9,39 @@ from trl_unlearn.ops.schedules import next_multiple
 from trl_unlearn.rollout.averages import Averages
 from trl_unlearn.rollout.collector import MAX_CHUNK
 from trl_unlearn.training.best_model import ModelSelection
+from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.regret import Regret
-from trl_unlearn.training.streams import Stream
 from trl_unlearn.training.update_schedule import UpdatePhase
 
 
 class OnlineJob:
-    """`target` is None for a log. `prelude` is work to do before step 0, in short stretches."""
+    """Alternates between collecting in the target and any sources, and learning.
+
+    `target` is None for a log. `pretraining` is work to do before step 0, in short chunks. A job
+    whose state is about to be loaded may begin at a later `step`.
+    """
 
     def __init__(
         self,
         update_phase: UpdatePhase,
-        target: Stream | None,
+        target: OnlineExperience | None,
         selection: ModelSelection,
         evaluators: Sequence[Evaluator] = (),
         *,
-        pretraining_work: Iterable[None] = (),
+        step: int = 0,
+        pretraining: Iterable[None] = (),
         regret: Regret | None = None,
     ) -> None:
         data_sources = update_phase.data_sources
-        self.step, self.target = 0, target
-        self._update_phase, self._learner, self._names = (
-            update_phase,
-            update_phase.learner,
-            data_sources.names,
-        )
+        self.step, self.target, self._names = step, target, data_sources.names
+        self._update_phase, self._learner = update_phase, update_phase.learner
         self._evaluators, self._selection = evaluators, selection
-        self._pretraining, self._regret = iter(pretraining_work), regret
+        self._pretraining, self._regret = iter(pretraining), regret
         self._averages = Averages(len(self._names))
         self._sources = [
             sampler.experience
             for sampler in data_sources.samplers
-            if isinstance(sampler.experience, Stream)
+            if isinstance(sampler.experience, OnlineExperience)
         ]
         parts: dict[str, Stateful | None] = {
             "shipping": selection,
@@ -76,9 +75,9 @@ class OnlineJob:
     def take_metrics(self) -> list[Metrics]:
         metrics = self._averages.take()
         if self.target is not None:
-            epsilon = self.target.exploration(np.array(self.step)).item()
+            level = self.target.collector.exploration.level(self.step)
             for member in metrics:
-                member.scalars["train/exploration"] = epsilon
+                member.scalars["train/exploration"] = level
             self.target.collector.add_metrics(metrics)
         if self._regret:
             for at, member in enumerate(metrics):

@@ -1,4 +1,4 @@
-"""What an agent's actions have cost so far, in a task whose model is known."""
+"""Exact regret, in a task whose model is known."""
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from trl_unlearn.ops import planning
 
 
 class Regret:
+    """Sums how much worse than the best action each of a member's actions was."""
+
     def __init__(
         self, model: planning.Mdp, horizon: int, codec: ObservationCodec, members: int
     ) -> None:
@@ -18,7 +20,7 @@ class Regret:
         self._progress = [(0.0, 0, 0)] * members
 
     def add(self, transitions: Transitions) -> None:
-        """The target's next steps, which come in one lane."""
+        """Add the target's next steps. Each member has one copy of the target."""
         states = self._codec.state_numbers(transitions.observation[:, :, 0].numpy())
         for member, (total, current, taken) in enumerate(self._progress):
             steps = []

@@ -8,7 +8,7 @@ from types import FrameType
 
 
 class Interrupted(BaseException):
-    """A signal came in an `interruptible` stretch. It is still to be delivered."""
+    """A signal came in an `interruptible` block. It is still to be delivered."""
 
 
 class _Deferral(threading.local):
@@ -21,7 +21,7 @@ _deferral = _Deferral()
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """For a wait that may be long, and that can be given up with nothing lost."""
+    """Let a signal end a wait that may be long, and that can be given up with nothing lost."""
     _deferral.is_interruptible = True
     try:
         if _deferral.received:

@@ -1,4 +1,4 @@
-"""A source's rows, as a learner is to take them."""
+"""Samples a source's rows, and corrects them for the difference from the target's dynamics."""
 
 import logging
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from trl_unlearn.core.records import Batch, Steps, Weighted
 from trl_unlearn.ops.ratios import effective_share
 from trl_unlearn.ops.schedules import has_grown
 from trl_unlearn.rollout.averages import Averages
-from trl_unlearn.training.streams import Stream, rows_of
+from trl_unlearn.training.experience import OnlineExperience, rows_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +24,13 @@ ROWS_PER_PASS = 2**13
 
 
 def source_name(number: int) -> str:
-    """In a checkpoint."""
+    """Return the key under which a checkpoint holds this source."""
     return f"source_{number}" if number else "source"
 
 
 @dataclass(frozen=True)
 class Alignment:
-    """The ratio weighs a row or, with a `penalty`, its log joins the reward, as in DARC."""
+    """A density ratio that weighs each row or, with a `penalty`, adds its log to the reward."""
 
     ratio: DensityRatio
     overlap: Callable[[Steps, Steps], float]
@@ -39,13 +39,16 @@ class Alignment:
 
 
 class SourceSampler:
-    """`key` names it in messages. `has_rows` is 1 or 0 for each member, where some have none."""
+    """Gives a learner one source's weighted rows, and warns if they overlap the target's poorly.
+
+    `key` names it in messages. `has_rows` is 1 or 0 for each member, where some have none.
+    """
 
     def __init__(
         self,
         number: int,
         key: str,
-        experience: Stream | Rows,
+        experience: OnlineExperience | Rows,
         members: int,
         alignment: Alignment | None,
         has_rows: Tensor | None,
@@ -58,7 +61,7 @@ class SourceSampler:
     def parts(self) -> dict[str, Stateful]:
         name = source_name(self._number)
         parts: dict[str, Stateful] = {f"{name}_replay": self.rows}
-        if isinstance(self.experience, Stream):
+        if isinstance(self.experience, OnlineExperience):
             parts[name] = self.experience.collector
         return parts | ({f"{name}_ratio": self._alignment.ratio} if self._alignment else {})
 
@@ -96,7 +99,7 @@ class SourceSampler:
         return Weighted(batch, weight)
 
     def held(self, averages: Averages) -> list[tuple[Steps, Array]]:
-        """Every member's rows, of which each has as many, with their weights."""
+        """Return every member's rows, of which each has as many, with their weights."""
         held = [self.rows.held(member) for member in range(self._members)]
         weights = np.ones((len(held), len(held[0].action)))
         if (alignment := self._alignment) is not None:

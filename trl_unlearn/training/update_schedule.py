@@ -1,4 +1,4 @@
-"""When an agent learns, and from which rows: in bursts of updates, or by planning afresh."""
+"""When an agent learns, and from which rows: by gradient steps, or by planning afresh."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.interfaces import Learner, Planner, Rows, Weights
-from trl_unlearn.ops.schedules import has_grown, next_multiple
+from trl_unlearn.ops.schedules import has_grown, next_multiple, update_phases_by
 from trl_unlearn.rollout.averages import Averages
 from trl_unlearn.training.guard import Guard
 from trl_unlearn.training.source_sampler import SourceSampler
@@ -20,22 +20,24 @@ REPLAN_GROWTH = 1.05
 
 @dataclass(frozen=True)
 class DataSources:
-    """What there is to learn from. `names` are the members', for messages."""
+    """The target's rows and the sources' samplers. `names` are the members', for messages."""
 
     names: Sequence[str]
     target: Rows
     samplers: Sequence[SourceSampler] = ()
     guard: Guard | None = None
 
-    def review(self, learner: Learner | Planner, before: int, now: int, averages: Averages) -> None:
-        """What the steps since `before` say of the sources, before they are learned from."""
+    def review(self, before: int, now: int, averages: Averages) -> None:
+        """Update the density ratios and the guard from steps that are not yet learned from."""
         for sampler in self.samplers:
             sampler.align(self.target, before, now, averages)
         if self.guard:
-            self.guard.reweigh(learner, self.target, before, now, averages)
+            self.guard.reweigh(self.target, before, now, averages)
 
 
 class UpdatePhase(Protocol):
+    """The learning that an online job does between its steps."""
+
     @property
     def learner(self) -> Weights: ...
 
@@ -46,12 +48,16 @@ class UpdatePhase(Protocol):
     def every(self) -> int: ...
 
     def learn(self, step: int, averages: Averages) -> None:
-        """It is called at each multiple of `every`."""
+        """Learn, if it is due. The job calls this at each multiple of `every`."""
 
 
 @dataclass(frozen=True)
-class TrainFrequency:
-    """The first three are in environment steps. A burst is sampled in passes, to bound memory."""
+class UpdateSchedule:
+    """When an off-policy algorithm takes gradient steps, and on what rows.
+
+    After `warmup` environment steps it takes `updates` gradient steps every `train_every`, and
+    syncs its target network every `target_every`. Rows are sampled in passes, to bound memory.
+    """
 
     warmup: int
     train_every: int
@@ -59,33 +65,38 @@ class TrainFrequency:
     updates: int
     updates_per_pass: int
     batch_size: int
+    buffer_size: int
+    n_step: int
+
+    def updates_by(self, step: int) -> int:
+        return update_phases_by(step, self.train_every, self.warmup) * self.updates
 
 
 @dataclass(frozen=True)
 class GradientSteps:
+    """The update phase of a learner that takes gradient steps on sampled rows."""
+
     learner: Learner
     data_sources: DataSources
-    frequency: TrainFrequency
+    schedule: UpdateSchedule
 
     @property
     def every(self) -> int:
-        return self.frequency.train_every
+        return self.schedule.train_every
 
     def learn(self, step: int, averages: Averages) -> None:
-        frequency, before = self.frequency, step - self.every
-        if step <= frequency.warmup:
+        schedule, before = self.schedule, step - self.every
+        if step <= schedule.warmup:
             return
-        self.data_sources.review(
-            self.learner, before if before > frequency.warmup else 0, step, averages
-        )
-        # Weights change only in bursts, so a sync that fell due since the last can wait.
-        if next_multiple(before, frequency.target_every) <= step:
+        self.data_sources.review(before if before > schedule.warmup else 0, step, averages)
+        # Weights change only here, so a sync that fell due since the last can wait.
+        if next_multiple(before, schedule.target_every) <= step:
             self.learner.sync_target_network()
-        for done in range(0, frequency.updates, frequency.updates_per_pass):
-            self._update(min(frequency.updates_per_pass, frequency.updates - done), step, averages)
+        for done in range(0, schedule.updates, schedule.updates_per_pass):
+            self._update(min(schedule.updates_per_pass, schedule.updates - done), step, averages)
 
     def _update(self, updates: int, step: int, averages: Averages) -> None:
-        data_sources, rows = self.data_sources, updates * self.frequency.batch_size
+        data_sources, rows = self.data_sources, updates * self.schedule.batch_size
         sources = [sampler.sample(rows, averages) for sampler in data_sources.samplers]
         measured = self.learner.update(data_sources.target.sample(rows), sources, updates)
         # One transfer from the device for the whole pass.
@@ -102,7 +113,10 @@ class GradientSteps:
 
 @dataclass(frozen=True)
 class Replanning:
-    """A plan also falls due at the `last` multiple of `every`, so that it ships."""
+    """The update phase of a planner, which plans afresh whenever the steps have grown enough.
+
+    A plan also falls due at the `last` multiple of `every`, for the model file.
+    """
 
     learner: Planner
     data_sources: DataSources
@@ -117,11 +131,10 @@ class Replanning:
             return
         data_sources = self.data_sources
         before = next(filter(self._is_due, range(step - self.every, 0, -self.every)), 0)
-        data_sources.review(self.learner, before, step, averages)
+        data_sources.review(before, step, averages)
         sources = [sampler.held(averages) for sampler in data_sources.samplers]
         for member in range(len(data_sources.names)):
             own = [by_member[member] for by_member in sources]
-            for tag, value in self.learner.plan(
-                member, data_sources.target.held(member), own
-            ).items():
+            metrics = self.learner.plan(member, data_sources.target.held(member), own)
+            for tag, value in metrics.items():
                 averages.add(member, tag, value)

@@ -10,7 +10,7 @@ import trl_unlearn
 from trl_unlearn.agents.targets import TargetNetwork
 from trl_unlearn.core import graphs
 from trl_unlearn.methods.off_policy import dqn
-from trl_unlearn.training import devices
+from trl_unlearn.methods.rl import collectors
 
 aten = torch.ops.aten
 NEEDS_THE_HOST = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero}
@@ -57,7 +57,7 @@ def taping(monkeypatch):
 
     monkeypatch.setattr(graphs, "record", record)
     monkeypatch.setattr(Tape, "replays", 0)
-    for module in (devices, dqn):
+    for module in (collectors, dqn):
         monkeypatch.setattr(module, "uses_graphs", lambda speed, _: speed.graphs)
 
 

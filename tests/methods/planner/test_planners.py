@@ -13,7 +13,7 @@ from trl_unlearn import UserError
 from trl_unlearn.agents.planning.bases import GaussianBasis
 from trl_unlearn.core.state import as_arrays
 from trl_unlearn.envs import RandomRewardGrid
-from trl_unlearn.methods.planner.model import build_blueprint
+from trl_unlearn.methods.planner.model import build_plan_spec
 from trl_unlearn.ops.kernels import gaussian_kernel
 from trl_unlearn.ops.ridge import CellDesign, DenseDesign, tally
 from trl_unlearn.store.opening import read_whole_model
@@ -102,7 +102,7 @@ def test_the_bonus_has_a_part_for_each_stage_and_is_not_shipped(train):
     settings = {"method": "tabular", "env.id": "ToyFork-v0", "steps": 20, "transfer": how}
     run = train(settings, {"planner": {"every": 20, "bonus": 3, "ridge": 1, "horizon": 2}})
     model, plan = read_whole_model(RunFolder(run)), as_arrays(job_state(run)["learner"])
-    blueprint = build_blueprint(model)
+    blueprint = build_plan_spec(model)
     bonus = blueprint.bonus(blueprint.designs(plan["bases"], np.zeros((1, 1), np.uint8)), plan)
 
     def visits(stream):

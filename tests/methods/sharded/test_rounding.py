@@ -66,7 +66,7 @@ def test_shards_train_on_the_cpu_unless_told_otherwise(train, tmp_path, monkeypa
 def elsewhere(monkeypatch):
     """Trains as another device would: its snapshots say so, and its weights are a bit off."""
 
-    def snapshots(trainer, taken=shard_trainer.DqnShardTrainer.snapshots):
+    def snapshots(trainer, taken=shard_trainer.ShardTrainer.snapshots):
         for each in (states := taken(trainer)):
             each["arithmetic"] = [each["arithmetic"][-1] | {"device": "cuda"}]
             weights = each["job"]["learner"]["weights"]
@@ -75,7 +75,7 @@ def elsewhere(monkeypatch):
 
     def train(*arguments, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(shard_trainer.DqnShardTrainer, "snapshots", snapshots)
+            patch.setattr(shard_trainer.ShardTrainer, "snapshots", snapshots)
             return trl_unlearn.train(*arguments, **options)
 
     return train

@@ -13,41 +13,44 @@ from trl_unlearn.configs.mentored import HedgeConfig, ImitationConfig, MentoredC
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Policy
 from trl_unlearn.core.memory import require_memory
-from trl_unlearn.core.people import Queue, Roster
+from trl_unlearn.core.people import Queue
 from trl_unlearn.core.seeding import UniformStream, generator
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.rl.collectors import sync_vector_env, target_routes
-from trl_unlearn.methods.rl.demonstrations import keep_demonstrations
-from trl_unlearn.methods.rl.environments import EnvFactory
-from trl_unlearn.methods.rl.evaluators import make_evaluators
+from trl_unlearn.methods.rl.collectors import sync_vector_env, target_slots
+from trl_unlearn.methods.rl.demonstrations import save_demonstrations
+from trl_unlearn.methods.rl.environments import EnvFactory, Targets
 from trl_unlearn.methods.rl.networks import build_network
-from trl_unlearn.methods.rl.online import online_schedule, require_people
-from trl_unlearn.methods.rl.supervision import Supervision, supervise_seeds
+from trl_unlearn.methods.rl.online import online_setup, open_roster
+from trl_unlearn.methods.rl.supervision import Supervision
 from trl_unlearn.methods.rl.users import check_roster
 from trl_unlearn.ops.slabs import HALVING_RATE, Cover, learning_rate
 from trl_unlearn.rollout.collector import Collector
-from trl_unlearn.training.best_model import ModelSelection
+from trl_unlearn.rollout.exploration import EpsilonGreedy
 from trl_unlearn.training.mentored import MentoredJob
 from trl_unlearn.training.runner import Setup, starting
 
 
 def build_imitation(context: Context[ImitationConfig]) -> Setup:
     check_roster(context)
-    config, seeds, user_objects = context.config, context.seeds, context.user_objects
-    device, resumed = context.device, context.folder
-    roster = require_people(Roster(config.roster, context.user_filter))
-    targets = EnvFactory(user_objects.target_maker(config), "env", context.cleanup)
+    config, seeds, device, roster = (
+        context.config,
+        context.seeds,
+        context.device,
+        open_roster(context),
+    )
+    targets = EnvFactory(context.user_objects.target_maker(config), "env", context.cleanup)
     names, codecs = [f"seed {seed}" for seed in seeds], targets.codecs
-    routes = target_routes([Queue(roster, seed) for seed in seeds], names)
-    vector_env = sync_vector_env(targets, routes, careful=True)
-    supervision = supervise_seeds(config, seeds, user_objects, targets, roster, resumed)
+    slots = target_slots([Queue(roster, seed) for seed in seeds], names)
+    vector_env = sync_vector_env(targets, slots, careful=True)
+    people = [(roster, seed) for seed in seeds]
+    supervision = Supervision(context, people, config.steps, Targets(targets, targets))
     description: State = {"method": config.method, "spaces": codecs.description}
     learner: Imitator | Hedger
     acting: Policy
     if isinstance(config, MentoredConfig):
         description |= _describe_network(config, targets)
-        network = build_network(description, seeds, user_objects).to(device)
+        network = build_network(description, seeds, context.user_objects).to(device)
         practice = Practice(**dict(config.imitation), batch_size=config.batch_size, lr=config.lr)
         generators = [generator(seed, "answers") for seed in seeds]
         learner = Imitator(network, supervision.answers, generators, practice)
@@ -59,21 +62,16 @@ def build_imitation(context: Context[ImitationConfig]) -> Setup:
         supervised = supervision.over(learner.voting, {"pupil": learner})
 
     generators = [generator(seed, "target", "acting") for seed in seeds]
-    collector = Collector(vector_env, generators, acting, codecs, supervised.supervisor)
-    if resumed is None:
+    never_random = EpsilonGreedy(acting, codecs.actions.count, np.zeros_like)
+    collector = Collector(vector_env, generators, never_random, codecs, supervised.supervisor)
+    if context.folder is None:
         with targets.first_use("at its first reset"):
             collector.begin()
         targets.warn_of_running_statistics()
-    evaluators = []
-    if config.eval.every:
-        evaluators = make_evaluators(config, seeds, targets, supervised.gated, supervised.mentor)
-    selection = ModelSelection(learner, description, config.eval.keep_best, supervised.shipped)
-    job = MentoredJob(collector, len(seeds), selection, evaluators)
-    save_inputs = functools.partial(keep_demonstrations, supervision.demonstrations)
-    has_bar = not config.mentor.is_a_person
-    return Setup(
-        starting(job, save_inputs), online_schedule(config), config.method, has_bar=has_bar
-    )
+    evaluation = supervised.evaluation(context, targets, learner, description)
+    job = MentoredJob(collector, len(seeds), *evaluation)
+    save_inputs = functools.partial(save_demonstrations, supervision.demonstrations)
+    return online_setup(config, starting(job, save_inputs), config.method)
 
 
 def _describe_network(config: MentoredConfig, targets: EnvFactory) -> State:
@@ -109,7 +107,7 @@ def _hedger(
 
 def _bounds(config: HedgeConfig, targets: EnvFactory) -> tuple[Array, Array]:
     codec, bounds = targets.codecs.observations, []
-    for name, default in zip(("low", "high"), targets.bounds(), strict=True):
+    for name, default in zip(("low", "high"), codec.bounds, strict=True):
         given = getattr(config.hedge, name)
         if isinstance(given, list) and len(given) != codec.size:
             raise UserError(

@@ -1,1 +1,1 @@
-"""`method: dqn`: an off-policy algorithm that learns online, with any transfer and mentor."""
+"""`method: dqn`: off-policy algorithms, and training one online with any transfer and mentor."""

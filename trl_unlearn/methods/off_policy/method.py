@@ -1,72 +1,86 @@
 """Builds an agent that learns online from replay, with any sources and mentor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from trl_unlearn.agents.policy import training_policy
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.log import Log
+from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
+from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.methods.base import Context, StoredRun
-from trl_unlearn.methods.off_policy.dqn import build_learner, train_frequency
-from trl_unlearn.methods.off_policy.pretraining import Pretraining, SharedStart
+from trl_unlearn.methods.off_policy.algorithms import (
+    algorithm_of,
+    describe_model,
+    label_of,
+    load_networks,
+)
+from trl_unlearn.methods.off_policy.members import Members, schedule_of, warn_if_too_short
+from trl_unlearn.methods.off_policy.pretraining import SharedStart
+from trl_unlearn.methods.rl.card import describe_agent
 from trl_unlearn.methods.rl.earlier_runs import steps_in_replay
 from trl_unlearn.methods.rl.method import AgentMethod
-from trl_unlearn.methods.rl.networks import build_network, describe_model, greedy_policy
-from trl_unlearn.methods.rl.online import open_parts
+from trl_unlearn.methods.rl.online import OnlineTask, online_setup
 from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.online import OnlineJob
 from trl_unlearn.training.runner import Setup
 from trl_unlearn.training.update_schedule import GradientSteps
 
-LABELS = {
-    "rwt": "RWT-DQN",
-    "pool": "pooled DQN",
-    "darc": "DARC",
-    "finetune": "fine-tuned DQN",
-    "none": "DQN",
-}
-
 
 class OffPolicyMethod(AgentMethod[DqnConfig]):
-    title = "DQN agent"
+    """`method: dqn`: one agent for each seed, trained by the config's off-policy algorithm."""
 
     def build(self, context: Context[DqnConfig]) -> Setup:
-        config, user_objects = context.config, context.user_objects
-        parts = open_parts(context, min(config.dqn.buffer_size, config.steps), context.device)
-        codecs, device, start = parts.builder.codecs, parts.builder.device, None
-        description = describe_model(config, codecs)
-        network = build_network(description, parts.seeds, user_objects).to(device)
-        learner, policy = (
-            build_learner(config, network),
-            training_policy(network, codecs.observations),
+        config, task = context.config, OnlineTask(context)
+        description, schedule = (
+            describe_model(config, task.codecs),
+            schedule_of(config, task.codecs),
         )
-        if config.has_start:
-            pretraining = Pretraining(config, description, user_objects, device)
-            start = SharedStart(config, pretraining, parts.sources, context.folder)
-            if config.exclude_users and config.transfer.start and start.has_people:
-                raise UserError(
-                    "exclude_users cannot reach what transfer.start learned from people"
-                )
+        capacity = min(schedule.buffer_size, config.steps)
+        members = Members(context, description, task.names, config.steps, capacity)
+        learner = members.algorithm.learner(config, members.networks, offline=False)
+        start = SharedStart(context, task.codecs, task.sources) if config.has_start else None
+        if start and config.exclude_users and config.transfer.start and start.has_people:
+            raise UserError("exclude_users cannot reach what transfer.start learned from people")
 
-        def pretraining_work() -> Iterator[None]:
-            if start:
-                yield from start.applied_to(network, len(parts.seeds))
-                learner.sync_target_network()
-
-        supervised = parts.supervise(policy)
-        target, data_sources = parts.experience(policy, supervised)
-        update_phase = GradientSteps(learner, data_sources, train_frequency(config, codecs))
-        label = LABELS[config.transfer.mode]
-        return parts.setup(
-            label, description, update_phase, target, policy, supervised, start, pretraining_work()
+        supervised = task.supervise(members.policy)
+        target, data = task.experience(
+            members.builder, learner, supervised, f"{config.algorithm}.buffer_size"
         )
+        if context.folder is None:
+            warn_if_too_short(config, schedule, config.steps)
+        selection, evaluators = supervised.evaluation(
+            context, task.targets.own, learner, description
+        )
+
+        def pretrain(start: SharedStart, folders: Sequence[RunFolder]) -> Iterator[None]:
+            weights = yield from start.weights(folders)
+            members.start_from([weights] * len(folders))
+            learner.sync_target_network()
+
+        def begin(folders: Sequence[RunFolder]) -> OnlineJob:
+            for folder in folders:
+                task.save_inputs(folder)
+                if start:
+                    start.save(folder)
+            updates = GradientSteps(learner, data, schedule)
+            pretraining = pretrain(start, folders) if start else ()
+            return OnlineJob(updates, target, selection, evaluators, pretraining=pretraining)
+
+        return online_setup(config, begin, label_of(config))
 
     def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
-        return greedy_policy(model, user_objects, device)
+        networks = load_networks(model, [model["weights"]], user_objects, device)
+        codecs = Codecs.from_description(model["spaces"])
+        return algorithm_of(model).policy(networks, codecs, training=False)
+
+    def describe(self, config: DqnConfig, model: State) -> ModelDescription:
+        return describe_agent(f"{algorithm_of(model).title} agent", config, model)
 
     def steps(self, run: StoredRun[AgentConfig]) -> Log:
         return steps_in_replay(run)

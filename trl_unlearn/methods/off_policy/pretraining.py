@@ -1,92 +1,115 @@
-"""Weights that were learned from a source alone, for seeds and shards to start from."""
+"""Learns weights from a source alone, for seeds and shards to start from."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from trl_unlearn.agents.nn.networks import MemberQNetwork
-from trl_unlearn.agents.policy import training_policy
-from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into, load_state, save_state
-from trl_unlearn.methods.off_policy.dqn import build_learner, train_frequency
+from trl_unlearn.methods.base import Context
+from trl_unlearn.methods.off_policy.algorithms import algorithm_of, describe_model
+from trl_unlearn.methods.off_policy.members import Members, schedule_of
 from trl_unlearn.methods.rl.environments import require_same_spaces
-from trl_unlearn.methods.rl.experience import ExperienceBuilder
-from trl_unlearn.methods.rl.networks import build_network
 from trl_unlearn.methods.rl.sources import OpenSource
-from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.opening import only_seed, open_run, read_model, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.best_model import ModelSelection
+from trl_unlearn.training.experience import OnlineExperience, rows_of
 from trl_unlearn.training.online import OnlineJob
-from trl_unlearn.training.streams import Stream, rows_of
 from trl_unlearn.training.update_schedule import DataSources, GradientSteps
+
+# What a start's file keeps of the model's description.
+DESCRIBED = ("algorithm", "spaces", "network")
 
 
 class Pretraining:
-    """Plain DQN on a source, with the run's own network and settings."""
+    """Trains the run's algorithm on a source, with the run's settings and without transfer."""
 
-    def __init__(
-        self, config: DqnConfig, description: State, user_objects: UserObjects, device: torch.device
-    ) -> None:
-        alone = config.transfer.model_copy(update={"mode": "none"})
-        self._config = config.model_copy(update={"transfer": alone})
-        self.description = {key: description[key] for key in ("spaces", "network")}
-        self._user_objects, self._device = user_objects, device
-
-    def network(self, seeds: Sequence[int]) -> MemberQNetwork:
-        return build_network(self.description | {"correction": None}, seeds, self._user_objects)
+    def __init__(self, context: Context[Any], codecs: Codecs) -> None:
+        alone = context.config.transfer.model_copy(update={"mode": "none"})
+        config = context.config.model_copy(update={"transfer": alone})
+        self._context, self._codecs = replace(context, config=config), codecs
+        self._model = describe_model(config, codecs)
+        self.description = {key: self._model[key] for key in DESCRIBED if key in self._model}
 
     def __call__(
         self, source: OpenSource, steps: int, seeds: Sequence[int], names: Sequence[str]
     ) -> Generator[None, None, list[State]]:
-        """Yields between short stretches, and returns each seed's weights."""
-        config, device = self._config, self._device
-        codecs = Codecs.from_description(self.description["spaces"])
-        builder = ExperienceBuilder(
-            config, codecs, device, steps, min(config.dqn.buffer_size, steps)
-        )
-        network = self.network(seeds).to(device)
-        learner = build_learner(config, network)
-        experience = builder.source(
-            source, seeds, names, training_policy(network, codecs.observations)
-        )
+        """Yield between short chunks of training, and return each seed's weights."""
+        context = replace(self._context, seeds=seeds)
+        schedule = schedule_of(context.config, self._codecs)
+        members = Members(context, self._model, names, steps, min(schedule.buffer_size, steps))
+        algorithm, networks = members.algorithm, members.networks
+        learner = algorithm.learner(context.config, networks, offline=False)
+        experience = members.builder.source(source)
         job = OnlineJob(
-            GradientSteps(
-                learner, DataSources(names, rows_of(experience)), train_frequency(config, codecs)
-            ),
-            experience if isinstance(experience, Stream) else None,
+            GradientSteps(learner, DataSources(names, rows_of(experience)), schedule),
+            experience if isinstance(experience, OnlineExperience) else None,
             ModelSelection(learner, self.description, keep_best=False),
         )
         while job.step < steps:
             job.advance(steps)
             yield
-        return [network.experts[0].base.member_weights(member) for member in range(len(seeds))]
+        return [algorithm.start_weights(networks, member)[0] for member in range(len(seeds))]
+
+    def taken_from(self, run: str) -> State:
+        """Return another run's start or, if it has one agent and no correction, its model."""
+        folder, config = open_run(run)
+        if (first := seed_folders(folder, config)[0]).start.exists():
+            state = load_state(first.start)
+        elif config.value_of("transfer.has_start"):
+            raise UserError(f"{first.start} is missing")
+        elif config.method == "dqn" and config.value_of("transfer.mode") != "rwt":
+            state = read_model(only_seed(folder, config))
+        else:
+            raise UserError(f"{folder.path} is not a single network, and has no start of its own")
+        self._require_fitting(run, state)
+        algorithm, user_objects = algorithm_of(self._model), self._context.user_objects
+        networks = algorithm.networks(self._model, [0], user_objects, torch.device("cpu"))
+        (views,) = algorithm.start_weights(networks, 0)
+        if "has_people" in state:  # It is a start already, and this checks its shapes.
+            copy_into(views, state["weights"])
+            return state
+        copy_into(networks.member_weights(0), state["weights"])
+        return {key: state[key] for key in self.description} | {
+            "weights": views,
+            "has_people": True,
+        }
+
+    def _require_fitting(self, run: str, state: State) -> None:
+        if state.get("algorithm") != self._model.get("algorithm"):
+            theirs, ours = algorithm_of(state).title, algorithm_of(self._model).title
+            raise UserError(f"{run} was trained by {theirs}, not {ours}")
+        require_same_spaces(Codecs.from_description(state["spaces"]), run, self._codecs, "this run")
+        for key, value in self._model["network"].items():
+            if state["network"][key] != value:
+                raise UserError(f"{run} has network.{key}={state['network'][key]}, not {value}")
 
 
 class SharedStart:
-    """It depends on no run's seed. Each seed's folder keeps a copy, and then needs nothing else."""
+    """The pretrained weights that every seed and shard of a run starts from.
+
+    They depend on no run's seed. Each seed's folder keeps a copy, and then needs nothing else.
+    """
 
     def __init__(
-        self,
-        config: DqnConfig,
-        pretraining: Pretraining,
-        sources: Sequence[OpenSource],
-        folder: RunFolder | None,
+        self, context: Context[Any], codecs: Codecs, sources: Sequence[OpenSource]
     ) -> None:
-        self._pretraining, self._sources = pretraining, sources
-        self._steps = config.transfer.pretrain
-        self._folders: list[RunFolder] = []
+        folder, transfer = context.folder, context.config.transfer
+        self._pretraining, self._sources = Pretraining(context, codecs), sources
+        self._steps = transfer.pretrain
         self._state: State | None = None
         if folder and folder.start.exists():
             self._state = load_state(folder.start)
-        elif (run := config.transfer.start) is not None:
+        elif transfer.start is not None:
             if folder and folder.model.exists():
                 raise UserError(f"{folder.start} is missing")
             try:
-                self._state = _taken_from(run, pretraining)
+                self._state = self._pretraining.taken_from(transfer.start)
             except UserError as error:
                 raise UserError(f"transfer.start: {error}") from error
 
@@ -94,58 +117,21 @@ class SharedStart:
     def has_people(self) -> bool:
         return bool(self._state["has_people"] if self._state else self._sources[0].people)
 
-    def keep_in(self, folder: RunFolder) -> None:
-        if self._state is None:
-            self._folders.append(folder)
-        elif not folder.start.exists():
+    def save(self, folder: RunFolder) -> None:
+        """Save the start in the folder, unless it is there already or is yet to be trained."""
+        if self._state is not None and not folder.start.exists():
             folder.make_private()
             save_state(folder.start, self._state)
 
-    def weights(self) -> Generator[None, None, State]:
+    def weights(self, folders: Sequence[RunFolder]) -> Generator[None, None, State]:
+        """Return the weights. If need be, train them in chunks first and save them in `folders`."""
         if self._state is None:
             found: State = {"has_people": self.has_people}
             (found["weights"],) = yield from self._pretraining(
                 self._sources[0], self._steps, [derive_seed(0, "start")], ["the pretraining"]
             )
             self._state = self._pretraining.description | found
-            for folder in self._folders:
-                self.keep_in(folder)
+            for folder in folders:
+                self.save(folder)
         weights: State = self._state["weights"]
         return weights
-
-    def applied_to(self, network: MemberQNetwork, members: int) -> Iterator[None]:
-        weights = yield from self.weights()
-        start_from(network, [weights] * members)
-
-
-def start_from(network: MemberQNetwork, starts: Sequence[State]) -> None:
-    """A guard's last expert owes nothing to any source."""
-    for expert in network.experts:
-        if expert.correction is not None or len(network.experts) == 1:
-            for member, weights in enumerate(starts):
-                copy_into(expert.base.member_weights(member), weights)
-
-
-def _taken_from(run: str, pretraining: Pretraining) -> State:
-    """That run's own start or, if it is plain DQN, its model."""
-    folder, config = open_run(run)
-    if (first := seed_folders(folder, config)[0]).start.exists():
-        state = load_state(first.start)
-    elif isinstance(config, DqnConfig) and config.transfer.has_start:
-        raise UserError(f"{first.start} is missing")
-    elif config.method == "dqn" and isinstance(config, DqnConfig) and config.transfer.mode != "rwt":
-        model = read_model(only_seed(folder, config))
-        weights = {name.removeprefix("base."): each for name, each in model["weights"].items()}
-        state = {key: model[key] for key in pretraining.description}
-        state |= {"weights": weights, "has_people": True}
-    else:
-        raise UserError(f"{folder.path} is not a single Q-network, and has no start of its own")
-    theirs, ours = (
-        Codecs.from_description(each["spaces"]) for each in (state, pretraining.description)
-    )
-    require_same_spaces(theirs, run, ours, "this run")
-    for key, value in pretraining.description["network"].items():
-        if state["network"][key] != value:
-            raise UserError(f"{run} has network.{key}={state['network'][key]}, not {value}")
-    copy_into(pretraining.network([0]).experts[0].base.member_weights(0), state["weights"])
-    return state

@@ -1,5 +1,6 @@
 """Builds a tabular or kernel agent, which plans afresh on all its steps."""
 
+import logging
 from collections.abc import Iterator
 
 import torch
@@ -16,20 +17,24 @@ from trl_unlearn.envs.models import scorable_model
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.methods.base import Context, StoredRun
 from trl_unlearn.methods.planner.model import (
-    build_blueprint,
+    build_plan_spec,
     build_planner,
     bytes_to_plan,
     describe_planner,
-    shipped_policy,
+    saved_policy,
 )
 from trl_unlearn.methods.rl.card import describe_agent, gate_parts
 from trl_unlearn.methods.rl.earlier_runs import steps_in_replay
+from trl_unlearn.methods.rl.experience import ExperienceBuilder, epsilon_greedy, source_copies
 from trl_unlearn.methods.rl.method import AgentMethod
-from trl_unlearn.methods.rl.online import open_parts
+from trl_unlearn.methods.rl.online import OnlineTask, online_setup
 from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.training.online import OnlineJob
 from trl_unlearn.training.regret import Regret
-from trl_unlearn.training.runner import Setup
+from trl_unlearn.training.runner import Setup, starting
 from trl_unlearn.training.update_schedule import Replanning
+
+logger = logging.getLogger(__name__)
 
 LABELS = {"rwt": "RWT-Q", "pool": "pooled Q", "none": "Q"}
 KEYED_BY_STATES = {
@@ -39,33 +44,41 @@ KEYED_BY_STATES = {
 
 
 class PlannerMethod(AgentMethod[PlannerConfig]):
-    def build(self, context: Context[PlannerConfig]) -> Setup:
-        config = context.config
-        parts = open_parts(context, config.steps, torch.device("cpu"))
-        builder, members, every = parts.builder, len(parts.seeds), config.planner.every
-        description = describe_planner(config, builder.codecs)
-        logged = sum(len(s.experience) for s in parts.sources if isinstance(s.experience, Log))
-        rows = logged + config.steps * (1 + builder.lanes(parts.sources))
-        size = bytes_to_plan(description, rows, members)
-        require_memory(
-            size, builder.device, "a plan (see steps, transfer.ratio and kernel.landmarks)"
-        )
+    """`method: tabular` and `method: kernel`, for discrete actions."""
 
-        blueprint = build_blueprint(description)
-        planner = build_planner(config, blueprint, members)
-        hopeful, greedy = (PlanPolicy(blueprint, planner.plans, each) for each in (True, False))
-        supervised = parts.supervise(greedy)
-        target, data_sources = parts.experience(hopeful, supervised)
-        update_phase = Replanning(planner, data_sources, every, config.steps - config.steps % every)
-        known = scorable_model(parts.targets.first)
-        regret = known and Regret(*known, builder.codecs.observations, members)
-        label = f"{config.method} {LABELS[config.transfer.mode]}"
-        return parts.setup(
-            label, description, update_phase, target, greedy, supervised, regret=regret
+    def build(self, context: Context[PlannerConfig]) -> Setup:
+        config, task, cpu = context.config, OnlineTask(context), torch.device("cpu")
+        codecs, members, every = task.codecs, len(context.seeds), config.planner.every
+        description = describe_planner(config, codecs)
+        logged = sum(len(s.experience) for s in task.sources if isinstance(s.experience, Log))
+        rows = logged + config.steps * (1 + source_copies(config, task.sources))
+        size = bytes_to_plan(description, rows, members)
+        require_memory(size, cpu, "a plan (see steps, transfer.ratio and kernel.landmarks)")
+
+        spec = build_plan_spec(description)
+        planner = build_planner(config, spec, members)
+        optimistic, greedy = (PlanPolicy(spec, planner.plans, each) for each in (True, False))
+        in_target, in_source = (
+            epsilon_greedy(config, optimistic, codecs, config.steps, every, each)
+            for each in (False, True)
         )
+        builder = ExperienceBuilder(
+            config, codecs, cpu, context.seeds, task.names, in_target, in_source, config.steps
+        )
+        supervised = task.supervise(greedy)
+        target, data = task.experience(builder, planner, supervised, "steps")
+        if context.folder is None and every > config.steps:
+            logger.warning("the run ends before any plan: see planner.every")
+        updates = Replanning(planner, data, every, config.steps - config.steps % every)
+        known = scorable_model(task.targets.own.first)
+        regret = known and Regret(*known, codecs.observations, members)
+        evaluation = supervised.evaluation(context, task.targets.own, planner, description)
+        job = OnlineJob(updates, target, *evaluation, regret=regret)
+        label = f"{config.method} {LABELS[config.transfer.mode]}"
+        return online_setup(config, starting(job, task.save_inputs), label)
 
     def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
-        return shipped_policy(model)
+        return saved_policy(model)
 
     def steps(self, run: StoredRun[AgentConfig]) -> Log:
         return steps_in_replay(run)

@@ -1,4 +1,4 @@
-"""What a planner's model file says of it, and the way from that to a blueprint."""
+"""Describes a planner for its model file, and builds one from that description."""
 
 import numpy as np
 
@@ -22,6 +22,7 @@ MAX_FEATURES = 1024
 
 def describe_planner(config: PlannerConfig, codecs: Codecs) -> State:
     codec, transfer, correction = codecs.observations, config.transfer, config.transfer.correction
+    _ = codecs.actions.count  # It refuses continuous actions.
     _require_fitting(config, codec)
     landmarks, bases = 256, {"trend": {"kind": "linear"}, "base": State(kind="cells")}
     if isinstance(config, KernelConfig):
@@ -65,7 +66,7 @@ def _require_fitting(config: PlannerConfig, codec: ObservationCodec) -> None:
             raise UserError(f"{key} has {len(given)} entries, and an observation {codec.size}")
 
 
-def build_blueprint(description: State) -> PlanSpec:
+def build_plan_spec(description: State) -> PlanSpec:
     codecs = Codecs.from_description(description["spaces"])
 
     def basis(shape: State) -> RidgeBasis:
@@ -80,15 +81,15 @@ def build_blueprint(description: State) -> PlanSpec:
     )
 
 
-def build_planner(config: PlannerConfig, blueprint: PlanSpec, members: int) -> RidgePlanner:
-    """The sources start with even weights."""
-    trust = np.ones(blueprint.experts)
+def build_planner(config: PlannerConfig, spec: PlanSpec, members: int) -> RidgePlanner:
+    """Build a planner whose sources start with even weights."""
+    trust = np.ones(spec.experts)
     trust[-1] = not config.transfer.is_guarded
-    return RidgePlanner(blueprint, members, config.planner.horizon, trust / trust.sum())
+    return RidgePlanner(spec, members, config.planner.horizon, trust / trust.sum())
 
 
 def bytes_to_plan(description: State, rows: int, members: int) -> int:
-    """Roughly: one member's features and values at a time, and every member's Gram matrices."""
+    """Estimate the memory: one member's features and values, and every member's Gram matrices."""
     codecs = Codecs.from_description(description["spaces"])
     codec, actions = codecs.observations, codecs.actions.count
     linear = 1 if is_one_category(codec) else codec.feature_count
@@ -102,5 +103,5 @@ def bytes_to_plan(description: State, rows: int, members: int) -> int:
     return 8 * int((states + rows) * sum(widths) + 4 * stages * states * actions + grams)
 
 
-def shipped_policy(model: State) -> PlanPolicy:
-    return PlanPolicy(build_blueprint(model), [as_arrays(nested(model["weights"]))], hopeful=False)
+def saved_policy(model: State) -> PlanPolicy:
+    return PlanPolicy(build_plan_spec(model), [as_arrays(nested(model["weights"]))], hopeful=False)

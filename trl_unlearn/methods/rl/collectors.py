@@ -7,20 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.agents import SpeedSection
 from trl_unlearn.core.arrays import Backend
-from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.people import Queue
 from trl_unlearn.envs.batched import BatchedEnv, batched_form
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.rollout.batched_collector import BatchedCollector
-from trl_unlearn.rollout.collector import Collector, Collects
-from trl_unlearn.rollout.env_runner import EnvRunner, Route
+from trl_unlearn.rollout.collector import Collector, ExperienceCollector
+from trl_unlearn.rollout.env_runner import EnvRunner, EnvSlot
+from trl_unlearn.rollout.exploration import Exploration
 from trl_unlearn.rollout.supervisor import Supervisor
 from trl_unlearn.rollout.vector import SyncVectorEnv
 from trl_unlearn.rollout.workers import SubprocVectorEnv
-from trl_unlearn.training import devices
 
 logger = logging.getLogger(__name__)
 
@@ -28,16 +26,21 @@ logger = logging.getLogger(__name__)
 LEAST_ON_A_CPU, LEAST_ON_A_DEVICE = 8, 16
 
 
-def target_routes(queues: Sequence[Queue], names: Sequence[str]) -> list[Route]:
+def uses_graphs(speed: SpeedSection, device: torch.device) -> bool:
+    """Return whether to use CUDA graphs. A CPU ignores the key, so it can resume a GPU's run."""
+    return speed.graphs and device.type == "cuda"
+
+
+def target_slots(queues: Sequence[Queue], names: Sequence[str]) -> list[EnvSlot]:
     named = zip(queues, names, strict=True)
-    return [Route(queue, f"the environment of {name}") for queue, name in named]
+    return [EnvSlot(queue, f"the environment of {name}") for queue, name in named]
 
 
 def sync_vector_env(
-    env_factory: EnvFactory, routes: Sequence[Route], careful: bool = False
+    env_factory: EnvFactory, slots: Sequence[EnvSlot], careful: bool = False
 ) -> SyncVectorEnv:
     return SyncVectorEnv(
-        [EnvRunner(env_factory.make(), env_factory.codecs, *route, careful) for route in routes]
+        [EnvRunner(env_factory.make(), env_factory.codecs, *slot, careful) for slot in slots]
     )
 
 
@@ -45,23 +48,21 @@ def build_collector(
     speed: SpeedSection,
     device: torch.device,
     env_factory: EnvFactory,
-    routes: Sequence[Route],
+    slots: Sequence[EnvSlot],
     generators: Sequence[np.random.Generator],
-    policy: Policy,
+    exploration: Exploration,
     supervisor: Supervisor | None,
-) -> Collects:
+) -> ExperienceCollector:
     codecs, factory = env_factory.codecs, env_factory.factory
     if supervisor:
-        return Collector(
-            sync_vector_env(env_factory, routes, True), generators, policy, codecs, supervisor
-        )
-    graphs = devices.uses_graphs(speed, device)
+        runners = sync_vector_env(env_factory, slots, careful=True)
+        return Collector(runners, generators, exploration, codecs, supervisor)
+    graphs = uses_graphs(speed, device)
     # States are in float64, which mps lacks.
     backend = Backend(device) if graphs or device.type not in ("cpu", "mps") else Backend()
-    count = LEAST_ON_A_DEVICE if graphs else len(routes)  # A graph's calls cost nothing.
+    count = LEAST_ON_A_DEVICE if graphs else len(slots)  # A graph's calls cost nothing.
     if task := batched_task(speed.batched, env_factory, count, backend):
-        act = policy.choose if isinstance(policy, GreedyPolicy) and backend.device else policy.act
-        return BatchedCollector(task, routes, generators, act, codecs, graphs)
+        return BatchedCollector(task, slots, generators, exploration, codecs, graphs)
     if speed.batched:
         logger.warning(
             "%s has no batched form, so each copy is stepped by itself", env_factory.role
@@ -69,12 +70,13 @@ def build_collector(
     # A task with a batched form is a simulator, whose stored state must suit both collectors.
     careful = batched_form(env_factory.first, Backend()) is None
     if not speed.workers:
-        return Collector(sync_vector_env(env_factory, routes, careful), generators, policy, codecs)
+        runners = sync_vector_env(env_factory, slots, careful)
+        return Collector(runners, generators, exploration, codecs)
     vector_env = SubprocVectorEnv(
-        lambda at: EnvRunner(factory(), codecs, *routes[at], careful), len(routes), speed.workers
+        lambda at: EnvRunner(factory(), codecs, *slots[at], careful), len(slots), speed.workers
     )
-    collector = Collector(vector_env, generators, policy, codecs)
-    # Pretraining and crews of shards are dropped before the run ends, and their workers with them.
+    collector = Collector(vector_env, generators, exploration, codecs)
+    # Pretraining and shard trainers are dropped before the run ends, and their workers with them.
     env_factory.cleanup.callback(weakref.finalize(collector, vector_env.close))
     return collector
 
@@ -82,7 +84,10 @@ def build_collector(
 def batched_task(
     wanted: bool | None, env_factory: EnvFactory, count: int, backend: Backend
 ) -> BatchedEnv | None:
-    """Unasked, the CPU batches only what keeps every bit, so that a seed is the same alone."""
+    """Return the environment's batched form, if it is `wanted` or would pay for `count` copies.
+
+    Unasked, the CPU batches only what keeps every bit, so that a seed is the same alone.
+    """
     on_cpu = backend.device is None
     pays = count >= (LEAST_ON_A_CPU if on_cpu else LEAST_ON_A_DEVICE)
     if not (pays and env_factory.factory.is_uniform if wanted is None else wanted):

@@ -1,6 +1,4 @@
-"""The steps that a stored agent took or was given, as a log with each person's id."""
-
-import itertools
+"""Reads the steps that a stored agent took or was given, as a log with each person's id."""
 
 import numpy as np
 
@@ -15,11 +13,12 @@ from trl_unlearn.data.logs import unbroken
 from trl_unlearn.methods.base import StoredRun
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.rl.stored import LendsSteps
+from trl_unlearn.methods.rl.users import first_visitors
 from trl_unlearn.store.opening import only_seed, open_run, read_model
 
 
 def steps_of_run(run: str) -> tuple[Log, Codecs]:
-    """Those of its target alone, as far as its replay still holds them."""
+    """Return a run's steps in its target, as far as it still holds them, and its codecs."""
     folder, config = open_run(run)
     if not isinstance(method := method_of(config), LendsSteps):
         raise UserError(f"{folder.path} is a {config.method} run, which has no steps to lend")
@@ -44,10 +43,10 @@ def steps_in_replay(run: StoredRun[AgentConfig]) -> Log:
 
 
 def joined_steps(parts: list[tuple[Roster, dict[str, Array]]]) -> Log:
-    """A record's `user` is a place in its own part's queue."""
+    """Join records into one log. A record's `user` is a place in its own part's roster."""
     users: dict[str, int] = {}
     for roster, records in parts:
-        queue = list(itertools.islice(filter(None, roster.places()), records["user"].max() + 1))
+        queue = first_visitors(roster, records["user"].max() + 1)
         owners = [users.setdefault(queue[place], len(users)) for place in records["user"].tolist()]
         records["user"] = np.array(owners)
     steps = {name: np.concatenate([own[name] for _, own in parts]) for name in parts[0][1]}

@@ -1,59 +1,41 @@
-"""The copies of an environment that a run needs, their spaces, and their closing."""
+"""Makes, checks and closes the copies of an environment that a run needs."""
 
-import functools
 import json
 import logging
-import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import Visit
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import Codecs, describe, layout
 from trl_unlearn.envs.making import EnvMaker
 
 logger = logging.getLogger(__name__)
 
 
 class EnvFactory:
-    """The copy that the spaces are read from is handed out first, so that none is wasted.
+    """Makes copies of one environment, which messages call `role`, and has `cleanup` close them.
 
-    `for_training` differs from it where a reward model pays in the environment's place.
+    The copy that the spaces are read from is handed out first, so that none is wasted.
     """
 
     def __init__(self, factory: EnvMaker, role: str, cleanup: ExitStack) -> None:
         self.factory, self.role, self.cleanup = factory, role, cleanup
         self._made: set[int] = set()
         self.first = self._new()
-        self._spare, self.for_training = [self.first], self
+        self._spare = [self.first]
         try:
-            self.codecs = Codecs.from_description(
-                {
-                    "observations": describe(self.first.observation_space),
-                    "actions": describe(self.first.action_space),
-                }
-            )
+            spaces = {
+                "observations": describe(self.first.observation_space),
+                "actions": describe(self.first.action_space),
+            }
+            self.codecs = Codecs.from_description(spaces, role)
         except (UserError, AttributeError) as error:
             raise UserError(f"{role}: {error}") from error
-
-    def bounds(self) -> Array:
-        """The lows and the highs of an encoded observation's entries. A category has some room."""
-        parts = []
-        for leaf in self.codecs.observations.leaves:
-            space = functools.reduce(
-                operator.getitem, leaf.path, cast(Any, self.first.observation_space)
-            )
-            if isinstance(space, gym.spaces.Box):
-                parts.append([space.low.ravel(), space.high.ravel()])
-            else:
-                counts = np.full(leaf.size, 2) if leaf.counts is None else leaf.counts
-                parts.append([np.full(leaf.size, -0.5), counts - 0.5])
-        return np.concatenate(parts, 1, dtype=float)
 
     def make(self) -> gym.Env[Any, Any]:
         return self._spare.pop() if self._spare else self._new()
@@ -70,7 +52,7 @@ class EnvFactory:
 
     @contextmanager
     def first_use(self, what: str) -> Iterator[None]:
-        """What fails on the very first call is a mistake in the set-up."""
+        """Report any error inside as a mistake in the set-up, since this is the first call."""
         try:
             yield
         except Exception as error:
@@ -83,12 +65,13 @@ class EnvFactory:
             self.codecs.observations.encode(observation)
 
     def try_an_evaluation(self) -> None:
-        """Otherwise a fault here would show only after `eval.every` steps."""
-        env = self.make()
+        """Reset and step a copy, or else a fault would show only after `eval.every` steps."""
+        env, actions = self.make(), self.codecs.actions
+        action = actions.decode(np.zeros(actions.shape, actions.dtype).tolist())
         with self.first_use("in an evaluation episode, which is reset without options"):
             env.reset(seed=0)
         with self.first_use("at its first step"):
-            _observation, _reward, _ended, _cut, _info = env.step(self.codecs.actions.decode(0))
+            _observation, _reward, _ended, _cut, _info = env.step(action)
 
     def warn_of_running_statistics(self) -> None:
         env = self.first
@@ -106,10 +89,19 @@ class EnvFactory:
         require_same_spaces(self.codecs, self.role, other, other_role)
 
 
+class Targets(NamedTuple):
+    """An agent's `own` environment, and that of `training`, in which a reward model may pay."""
+
+    own: EnvFactory
+    training: EnvFactory
+
+
 def require_same_spaces(codecs: Codecs, role: str, other: Codecs, other_role: str) -> None:
-    for kind, own in codecs.description.items():
-        if own != other.description[kind]:
+    """Refuse spaces that differ in anything but a Box's bounds and dtype."""
+    theirs = layout(other.description)
+    for kind, own in layout(codecs.description).items():
+        if own != theirs[kind]:
             raise UserError(
                 f"{role} and {other_role} need the same {kind[:-1]} space, but have "
-                f"{json.dumps(own)} and {json.dumps(other.description[kind])}"
+                f"{json.dumps(own)} and {json.dumps(theirs[kind])}"
             )

@@ -1,9 +1,10 @@
-"""Makes what measures an agent's policy."""
+"""Builds the evaluators that measure an agent's policy during training."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from trl_unlearn.agents.mentor.gate import action_values
 from trl_unlearn.agents.planning.bases import is_one_category
 from trl_unlearn.configs.agents import ActingConfig, AgentConfig
 from trl_unlearn.core.arrays import Backend
@@ -46,6 +47,7 @@ def make_evaluators(
     policy: Policy,
     mentor: Mentor | None = None,
 ) -> list[Evaluator]:
+    """Return an evaluator that plays episodes, and an exact one if the task's model is known."""
     reset_seeds = [evaluation_seeds(seed, config.eval.episodes) for seed in seeds]
     task, most = None, config.eval.max_steps
     if isinstance(config, AgentConfig) and mentor is None:
@@ -57,9 +59,12 @@ def make_evaluators(
         else episode_evaluator(env_factory, reset_seeds, policy, most, mentor=mentor)
     ]
 
+    if (values := action_values(policy)) is None:
+        return evaluators
+
     def q_values(observations: Array) -> Array:
         rows = observations.astype(env_factory.codecs.observations.dtype)
-        return policy.q_values(np.tile(rows, (len(seeds), 1, 1)))
+        return values.q_values(np.tile(rows, (len(seeds), 1, 1)))
 
     if type(grid := bare(env_factory.first)) is RandomRewardGrid:
         evaluators.append(GridReport(grid, q_values))

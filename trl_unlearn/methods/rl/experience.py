@@ -1,4 +1,4 @@
-"""Makes an agent's streams of experience, for members that are seeds or shards."""
+"""Builds an agent's collectors, replay buffers and source samplers."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,181 +9,158 @@ import torch
 
 from trl_unlearn.agents.density_ratio import estimators
 from trl_unlearn.agents.density_ratio.classifiers import Classifiers
-from trl_unlearn.configs.dqn import DqnConfig
-from trl_unlearn.configs.planners import PlannerConfig
-from trl_unlearn.core.interfaces import Array, DensityRatio, Policy, Rows
+from trl_unlearn.configs.agents import AgentConfig
+from trl_unlearn.core.interfaces import Array, DensityRatio, Policy, Rows, Weights
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue, Visit, source_visit
 from trl_unlearn.core.seeding import derive_seed, generator
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data.replay import Replay, bytes_per_record
-from trl_unlearn.data.slices import Share, SlicedRows, whole
-from trl_unlearn.methods.rl.collectors import build_collector, target_routes
+from trl_unlearn.data.slices import Shares, SlicedRows, whole
+from trl_unlearn.methods.rl.collectors import build_collector, target_slots
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.sources import OpenSource
 from trl_unlearn.ops.schedules import exploration_rate
-from trl_unlearn.rollout.env_runner import Route
+from trl_unlearn.rollout.env_runner import EnvSlot
+from trl_unlearn.rollout.exploration import EpsilonGreedy, Exploration
 from trl_unlearn.rollout.supervisor import Supervisor
+from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.guard import Guard
 from trl_unlearn.training.source_sampler import Alignment, SourceSampler
-from trl_unlearn.training.streams import Stream
+from trl_unlearn.training.update_schedule import DataSources
 
 
 def source_seed(seed: int, number: int) -> int:
     return derive_seed(seed, "source number", number) if number else seed
 
 
-def source_visits(seed: int, number: int, lane: int) -> Callable[[int], Visit]:
-    return functools.partial(source_visit, source_seed(seed, number), lane)
+def source_visits(seed: int, number: int, copy: int) -> Callable[[int], Visit]:
+    return functools.partial(source_visit, source_seed(seed, number), copy)
+
+
+def source_copies(config: AgentConfig, sources: Sequence[OpenSource]) -> int:
+    """Count the copies of source environments that one member steps."""
+    return config.transfer.ratio * sum(isinstance(s.experience, EnvFactory) for s in sources)
+
+
+def require_replay_memory(records: int, codecs: Codecs, device: torch.device, key: str) -> None:
+    require_memory(records * bytes_per_record(codecs), device, f"replay (see {key})")
+
+
+def epsilon_greedy(
+    config: AgentConfig, policy: Policy, codecs: Codecs, steps: int, warmup: int, in_source: bool
+) -> EpsilonGreedy:
+    """Return the exploration that the `exploration` keys plan for a run of `steps` steps."""
+    keys, least = config.exploration, config.transfer.exploration if in_source else 0.0
+
+    def epsilon(at: Array) -> Array:
+        rate = exploration_rate(at, keys.start, keys.end, keys.fraction * steps, warmup)
+        return np.maximum(rate, least)
+
+    return EpsilonGreedy(policy, codecs.actions.count, epsilon)
 
 
 @dataclass(frozen=True)
 class ExperienceBuilder:
-    """In a member's own steps, exploration is planned for `steps` and replay holds `capacity`."""
+    """Builds for members that are seeds or shards, each with a seed and a name for messages.
 
-    config: DqnConfig | PlannerConfig
+    Replay holds the last `capacity` steps of each copy of an environment.
+    """
+
+    config: AgentConfig
     codecs: Codecs
     device: torch.device
-    steps: int
+    seeds: Sequence[int]
+    names: Sequence[str]
+    exploration: Exploration
+    source_exploration: Exploration
     capacity: int
-
-    def lanes(self, sources: Sequence[OpenSource]) -> int:
-        """Of one member, in all the sources that are environments."""
-        return self.config.transfer.ratio * sum(
-            isinstance(s.experience, EnvFactory) for s in sources
-        )
-
-    def require_memory(self, members: int, lanes: int) -> None:
-        size = members * self.capacity * lanes * bytes_per_record(self.codecs.observations)
-        key = "dqn.buffer_size" if isinstance(self.config, DqnConfig) else "steps"
-        require_memory(size, self.device, f"replay (see {key})")
+    n_step: int = 1
 
     def target(
-        self,
-        targets: EnvFactory,
-        queues: Sequence[Queue],
-        seeds: Sequence[int],
-        names: Sequence[str],
-        policy: Policy,
-        supervisor: Supervisor | None = None,
-    ) -> Stream:
-        routes = target_routes(queues, names)
-        env_factory = targets.for_training
-        return self._stream(
-            "target", seeds, policy, env_factory, routes, 0.0, "train/{}", supervisor
+        self, env_factory: EnvFactory, queues: Sequence[Queue], supervisor: Supervisor | None
+    ) -> OnlineExperience:
+        slots, acting = (
+            target_slots(queues, self.names),
+            _generators(self.seeds, "target", "acting"),
         )
+        collector = build_collector(
+            self.config.speed, self.device, env_factory, slots, acting, self.exploration, supervisor
+        )
+        return OnlineExperience(collector, self._replay(self.seeds, "target", 1), "train/{}")
 
-    def source(
-        self,
-        source: OpenSource,
-        seeds: Sequence[int],
-        names: Sequence[str],
-        policy: Policy,
-        shares: Sequence[Share | None] | None = None,
-    ) -> Stream | Rows:
-        """Of a log, each member gets its share, or else all."""
-        experience, number, transfer = source.experience, source.number, self.config.transfer
-        own_seeds = [source_seed(seed, number) for seed in seeds]
+    def source(self, source: OpenSource, shares: Shares | None = None) -> OnlineExperience | Rows:
+        """Return a source's experience. Of a log, each member gets its share, or else all."""
+        experience, number, config = source.experience, source.number, self.config
+        seeds, copies = [source_seed(seed, number) for seed in self.seeds], config.transfer.ratio
         if isinstance(experience, Log):
             shares = shares or [whole(experience)] * len(seeds)
-            return self.logged_rows(experience, shares, own_seeds, "source log")
-        title = f"source {number}" if transfer.sources else "the source"
-        routes = [
-            Route(source_visits(seed, number, lane), f"{title} of {name}")
-            for seed, name in zip(seeds, names, strict=True)
-            for lane in range(transfer.ratio)
+            return self._sliced(experience, shares, _generators(seeds, "source log"), False)
+        title = f"source {number}" if config.transfer.sources else "the source"
+        slots = [
+            EnvSlot(source_visits(seed, number, copy), f"{title} of {name}")
+            for seed, name in zip(self.seeds, self.names, strict=True)
+            for copy in range(copies)
         ]
+        acting = _generators(seeds, "source", "acting")
+        collector = build_collector(
+            config.speed, self.device, experience, slots, acting, self.source_exploration, None
+        )
         tag = "train/source_{}" + (f"/source_{number}" if number else "")
-        return self._stream(
-            "source", own_seeds, policy, experience, routes, transfer.exploration, tag
-        )
+        return OnlineExperience(collector, self._replay(seeds, "source", copies), tag)
 
-    def logged_rows(
-        self,
-        log: Log,
-        shares: Sequence[Share | None],
-        seeds: Sequence[int],
-        purpose: str,
-        holds_out: bool = False,
-    ) -> SlicedRows:
-        generators, config = [generator(seed, purpose) for seed in seeds], self.config
-        return SlicedRows(
-            log,
-            shares,
-            generators,
-            self.device,
-            gamma=config.gamma,
-            n_step=config.n_step,
-            holds_out=holds_out,
-        )
+    def logged_target(self, log: Log, shares: Shares) -> SlicedRows:
+        holds_out = self.config.transfer.is_guarded
+        return self._sliced(log, shares, _generators(self.seeds, "log"), holds_out)
 
-    def sampler(
-        self,
-        source: OpenSource,
-        seeds: Sequence[int],
-        names: Sequence[str],
-        policy: Policy,
-        shares: Sequence[Share | None] | None = None,
-    ) -> SourceSampler:
-        has_rows = None
+    def sampler(self, source: OpenSource, shares: Shares | None = None) -> SourceSampler:
+        has_rows, members = None, len(self.seeds)
         if shares is not None:
             has_rows = torch.tensor([[float(each is not None)] for each in shares]).to(self.device)
-        experience = self.source(source, seeds, names, policy, shares)
-        alignment = self._alignment(source, seeds)
-        return SourceSampler(source.number, source.key, experience, len(seeds), alignment, has_rows)
+        experience, alignment = self.source(source, shares), self._alignment(source)
+        return SourceSampler(source.number, source.key, experience, members, alignment, has_rows)
 
-    def guard(self, members: int) -> Guard | None:
+    def data_sources(
+        self, learner: Weights, target: Rows, samplers: Sequence[SourceSampler]
+    ) -> DataSources:
         transfer = self.config.transfer
-        experts = [*(f"source_{at}" for at in range(len(transfer.used))), "target_only"]
-        return Guard(members, experts) if transfer.is_guarded else None
+        guard = Guard(learner, len(self.seeds), len(transfer.used)) if transfer.is_guarded else None
+        return DataSources(self.names, target, samplers, guard)
 
-    def _alignment(self, source: OpenSource, seeds: Sequence[int]) -> Alignment | None:
+    def _alignment(self, source: OpenSource) -> Alignment | None:
         config, how = self.config, self.config.transfer.density_ratio
         ratio: DensityRatio
         if source.estimator is not None:
-            ratio = estimators.Refitted(source.estimator, len(seeds))
+            ratio = estimators.Refitted(source.estimator, len(self.seeds))
         elif config.transfer.ratio_method == "classifier":
-            own = [source_seed(seed, source.number) for seed in seeds]
+            own = [source_seed(seed, source.number) for seed in self.seeds]
             ratio = Classifiers(self.codecs, own, self.device, updates=how.updates, prior=how.prior)
         else:
             return None
-        is_darc = isinstance(config, DqnConfig) and config.transfer.mode == "darc"
-        penalty = config.transfer.darc_penalty if is_darc else None  # type: ignore[union-attr]
+        is_darc = config.value_of("transfer.mode") == "darc"
+        penalty = config.value_of("transfer.darc_penalty") if is_darc else None
         return Alignment(ratio, estimators.overlap_in(self.codecs.observations), how.clip, penalty)
 
-    def _stream(
-        self,
-        role: str,
-        seeds: Sequence[int],
-        policy: Policy,
-        env_factory: EnvFactory,
-        routes: Sequence[Route],
-        least_exploration: float,
-        tag: str,
-        supervisor: Supervisor | None = None,
-    ) -> Stream:
-        config = self.config
-
-        def exploration(steps: Array) -> Array:
-            falling = config.exploration
-            duration = falling.fraction * self.steps
-            rate = exploration_rate(steps, falling.start, falling.end, duration, config.warmup)
-            return np.maximum(rate, least_exploration)
-
-        acting, sampling = (
-            [generator(seed, role, use) for seed in seeds] for use in ("acting", "replay")
-        )
-        replay = Replay(
-            self.codecs.observations,
-            sampling,
+    def _replay(self, seeds: Sequence[int], role: str, copies: int) -> Replay:
+        return Replay(
+            self.codecs,
+            _generators(seeds, role, "replay"),
             self.device,
             capacity=self.capacity,
-            lanes=len(routes) // len(seeds),
-            gamma=config.gamma,
-            n_step=config.n_step,
+            copies=copies,
+            gamma=self.config.gamma,
+            n_step=self.n_step,
         )
-        collector = build_collector(
-            config.speed, self.device, env_factory, routes, acting, policy, supervisor
+
+    def _sliced(
+        self, log: Log, shares: Shares, generators: list[np.random.Generator], holds_out: bool
+    ) -> SlicedRows:
+        gamma, n_step = self.config.gamma, self.n_step
+        return SlicedRows(
+            log, shares, generators, self.device, gamma=gamma, n_step=n_step, holds_out=holds_out
         )
-        return Stream(collector, replay, exploration, tag)
+
+
+def _generators(seeds: Sequence[int], *purpose: str) -> list[np.random.Generator]:
+    return [generator(seed, *purpose) for seed in seeds]

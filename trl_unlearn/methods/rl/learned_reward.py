@@ -1,38 +1,40 @@
-"""An agent's own environment, and the reward model that may pay for its steps there."""
+"""Opens an agent's environment, and the reward model that may pay for its steps there."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
 
-from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.envs.learned_reward import LearnedReward
 from trl_unlearn.envs.making import EnvMaker
+from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.lookup import load_run
-from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.rl.environments import EnvFactory, Targets
 from trl_unlearn.methods.user_objects import UserObjects
 
 
-def open_targets(config: AgentConfig, user_objects: UserObjects, cleanup: ExitStack) -> EnvFactory:
-    targets, reward = EnvFactory(user_objects.target_maker(config), "env", cleanup), config.reward
+def open_targets(context: Context[Any]) -> Targets:
+    config, cleanup = context.config, context.cleanup
+    own, reward = (
+        EnvFactory(context.user_objects.target_maker(config), "env", cleanup),
+        config.reward,
+    )
     if reward.run is None:
-        return targets
+        return Targets(own, own)
 
     def paid() -> gym.Env[Any, Any]:
-        return LearnedReward(targets.factory(), model, reward.features)
+        return LearnedReward(own.factory(), model, reward.features)
 
     try:
         model = load_run(reward.run, UserObjects())
-        targets.for_training = EnvFactory(EnvMaker(paid, is_uniform=False), "env", cleanup)
+        return Targets(own, EnvFactory(EnvMaker(paid, is_uniform=False), "env", cleanup))
     except ValueError as error:
         raise UserError(f"reward.run, on the {reward.features} of env: {error}") from error
-    return targets
 
 
 class _FromRun(LearnedReward):
-    """Gymnasium compares a wrapper's arguments when it makes a task again, so they are plain."""
+    """`LearnedReward` with plain arguments, which Gymnasium compares when it remakes a task."""
 
     def __init__(self, env: gym.Env[Any, Any], run: str, features: str) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, run=run, features=features)
@@ -46,7 +48,7 @@ def task_with_learned_reward(
     features: str = "next_observation",
     render_mode: str | None = None,
 ) -> gym.Env[Any, Any]:
-    """Any registered task, paid by the reward model in `run`."""
+    """Make any registered task, paid by the reward model in `run`."""
     rendering: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
     env = gym.make(task, disable_env_checker=True, **rendering, **(task_kwargs or {}))
     return _FromRun(env, run, features)

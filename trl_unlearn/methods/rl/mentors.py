@@ -48,7 +48,7 @@ def open_mentor(keys: MentorSection, user_objects: UserObjects, targets: EnvFact
         except (Exception, SystemExit) as error:
             raise MentorError(f"the mentor failed: {type(error).__name__}: {error}") from error
         try:
-            return actions.encode(answer)
+            return int(actions.encode(answer))
         except ValueError:
             raise MentorError(
                 f"the mentor's answer, {reprlib.repr(answer)}, is not an action in "
@@ -117,12 +117,12 @@ def _ask_at_the_terminal(env: gym.Env[Any, Any], place: str, observation: Any) -
 
 
 class _TooLate(BaseException):
-    """Not an Exception, which a mentor's own code might catch."""
+    """The mentor's time is up. It is no Exception, which the mentor's own code might catch."""
 
 
 @contextmanager
 def _within(seconds: float) -> Iterator[None]:
-    """An alarm, since a thread that waits for input could not be stopped."""
+    """Raise `_TooLate` by an alarm, since a thread that waits for input could not be stopped."""
 
     def ring(_number: int, _frame: FrameType | None) -> None:
         raise _TooLate

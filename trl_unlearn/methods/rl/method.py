@@ -23,7 +23,12 @@ from trl_unlearn.methods.rl.card import describe_agent, gate_parts
 from trl_unlearn.methods.rl.programs import policy_program
 from trl_unlearn.methods.rl.scoring import score_agent, score_report
 from trl_unlearn.methods.rl.stored import stored_policy
-from trl_unlearn.methods.rl.users import copy_agent_inputs, first_visitors, logged_users
+from trl_unlearn.methods.rl.users import (
+    copy_agent_inputs,
+    episodes_begun,
+    first_visitors,
+    logged_users,
+)
 from trl_unlearn.methods.user_objects import UserObjects
 
 ROWS_PER_PASS = 1024
@@ -54,6 +59,9 @@ class AgentMethod(Method[SomeConfig]):
         rows = read_observations(file, codecs.observations)
         passes = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))
         actions = np.concatenate([policy.act(some[None])[0] for some in passes])
+        if not codecs.actions.is_discrete:
+            columns = np.array([*map(codecs.actions.decode, actions)]).reshape(len(rows), -1).T
+            return {f"action_{at}": column.tolist() for at, column in enumerate(columns)}
         numbers = (actions + codecs.actions.lowest).astype(object)
         return {"action": np.where(actions == ASK, "ask", numbers).tolist()}
 
@@ -86,8 +94,7 @@ class AgentMethod(Method[SomeConfig]):
         self, run: StoredRun[SomeConfig], roster: Roster, saved: State
     ) -> Counter[str]:
         """Count each person's episodes up to the checkpoint that is `saved`."""
-        env = saved["job"]["target"]["lanes"]["0"]
-        return first_visitors(roster, env["episode"] + ("return" in env))
+        return Counter(first_visitors(roster, episodes_begun(saved["job"])))
 
     def copy_inputs(self, run: StoredRun[SomeConfig], to: InputCopy) -> None:
         copy_agent_inputs(run, to)

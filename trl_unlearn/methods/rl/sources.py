@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from trl_unlearn.agents.density_ratio import estimators
 from trl_unlearn.configs.agents import AgentConfig
@@ -18,16 +18,19 @@ from trl_unlearn.data.ids import require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.stored import load_log, save_log
 from trl_unlearn.envs.models import known_dynamics
+from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.rl.earlier_runs import steps_of_run
 from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
-from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.planning import Mdp
 from trl_unlearn.store.run_folder import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
 class OpenSource:
-    """`key` names it in messages. `estimator` is of its ratio, unless that is 1 or a network's."""
+    """One source: copies of an environment, or a log. `key` names it in messages.
+
+    `estimator` is of its density ratio, unless that is 1 or comes from classifiers.
+    """
 
     number: int
     key: str
@@ -46,9 +49,14 @@ class OpenSource:
         return dataclasses.replace(self, experience=rest)
 
 
-def source_environments(
-    config: AgentConfig, user_objects: UserObjects, targets: EnvFactory | None, cleanup: ExitStack
-) -> dict[str, EnvFactory]:
+def sampled_sources(config: AgentConfig, sources: Sequence[OpenSource]) -> Sequence[OpenSource]:
+    """Return the sources that are still learned from after any pretraining."""
+    return [] if config.value_of("transfer.mode") == "finetune" else sources
+
+
+def source_environments(context: Context[Any], targets: EnvFactory | None) -> dict[str, EnvFactory]:
+    """Open the sources that are environments, by key, and check that all spaces agree."""
+    config, user_objects, cleanup = context.config, context.user_objects, context.cleanup
     user_objects.require_a_place_for_the_source(config)
     found = {
         key: EnvFactory(user_objects.source_maker(config, number), key, cleanup)
@@ -62,18 +70,17 @@ def source_environments(
 
 
 def open_sources(
-    config: AgentConfig,
+    context: Context[Any],
     environments: dict[str, EnvFactory],
     targets: EnvFactory | None,
     codecs: Codecs,
-    user_filter: UserFilter,
-    folder: RunFolder | None,
     log: Log | None = None,
 ) -> list[OpenSource]:
     """Open each source. Once a run has its copy of a log, the original is never read again.
 
     `log` is the target's, if the run learns from one.
     """
+    config, user_filter, folder = context.config, context.user_filter, context.folder
     opened, fresh = [], {}
     for number, (key, source) in enumerate(config.transfer.used.items()):
         experience: EnvFactory | Log
@@ -112,7 +119,7 @@ def _settle_with_the_target(
     settle_ids(people | sources)
 
 
-def keep_sources(sources: Sequence[OpenSource], folder: RunFolder) -> None:
+def save_sources(sources: Sequence[OpenSource], folder: RunFolder) -> None:
     for source in sources:
         if isinstance(source.experience, Log) and not folder.source_log(source.number).exists():
             folder.make_private()
@@ -148,6 +155,11 @@ def _estimator(
 ) -> estimators.RatioEstimator | None:
     codec, prior = codecs.observations, config.transfer.density_ratio.prior
     match config.transfer.ratio_method:
+        case method if method != "one" and not codecs.actions.is_discrete:
+            raise UserError(
+                "a density ratio is estimated for discrete actions only: use transfer.mode rwt or "
+                "pool, with transfer.density_ratio.method=one"
+            )
         case "known":
             return estimators.Known(_dynamics(targets, "env"), _dynamics(experience, key), codec)
         case "counts" if not codec.is_category.all():

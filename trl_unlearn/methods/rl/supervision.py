@@ -1,7 +1,7 @@
 """Puts any policy under a mentor and a gate."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,69 +11,70 @@ from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.mentored import HedgeConfig
 from trl_unlearn.core.answers import BEFORE_THE_RUN, Answers
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Array, Listener, Mentor, Policy
+from trl_unlearn.core.interfaces import Array, Evaluator, Listener, Mentor, Policy, Weights
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import NOBODY, Queue, Roster
 from trl_unlearn.core.seeding import UniformStream
-from trl_unlearn.core.spaces import ObservationCodec
+from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
+from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.rl.demonstrations import find_demonstrations
-from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.rl.environments import EnvFactory, Targets
+from trl_unlearn.methods.rl.evaluators import make_evaluators
 from trl_unlearn.methods.rl.mentors import open_mentor
-from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.asking import Rates
 from trl_unlearn.rollout.env_runner import EnvRunner
-from trl_unlearn.rollout.supervisor import Supervisor, Twins
-from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.rollout.supervisor import MentorBaseline, Supervisor
+from trl_unlearn.training.best_model import ModelSelection
 from trl_unlearn.training.devices import resolve_device
 
 MAX_ENTRIES = 1024
 
 
 class Supervised(NamedTuple):
-    """`gated` is the policy as it ships, and `shipped` what a member's model file gains."""
+    """A policy under any gate, with what asks its mentor and what its model file gains."""
 
-    supervisor: Supervisor
-    mentor: Mentor
-    gated: Policy
-    shipped: Callable[[int], State]
+    policy: Policy
+    supervisor: Supervisor | None = None
+    mentor: Mentor | None = None
+    extras: Callable[[int], State] = lambda _member: {}
 
-
-def supervise_seeds(
-    config: ActingConfig,
-    seeds: Sequence[int],
-    user_objects: UserObjects,
-    targets: EnvFactory,
-    roster: Roster,
-    resumed: RunFolder | None,
-) -> "Supervision":
-    shown = find_demonstrations(config, targets, roster.user_filter, resumed)
-    people = [(roster, seed) for seed in seeds]
-    return Supervision(config, seeds, people, config.steps, user_objects, targets, shown)
+    def evaluation(
+        self, context: Context[Any], env_factory: EnvFactory, learner: Weights, description: State
+    ) -> tuple[ModelSelection, list[Evaluator]]:
+        """Return what chooses the weights to save, and what measures this policy for it."""
+        config, evaluators = context.config, []
+        if config.eval.every:
+            evaluators = make_evaluators(
+                config, context.seeds, env_factory, self.policy, self.mentor
+            )
+        return ModelSelection(learner, description, config.eval.keep_best, self.extras), evaluators
 
 
 class Supervision:
-    """Its members are seeds or shards, each of which takes `steps` steps with its own people."""
+    """A mentor, and its answers to each of the context's members, which are seeds or shards.
+
+    Each member takes `steps` steps with its own `people`: a roster, and the seed of its resets.
+    """
 
     def __init__(
         self,
-        config: ActingConfig,
-        seeds: Sequence[int],
+        context: Context[Any],
         people: Sequence[tuple[Roster, int]],
         steps: int,
-        user_objects: UserObjects,
-        targets: EnvFactory,
-        demonstrations: Log | None = None,
+        targets: Targets,
     ) -> None:
-        self._config, self._seeds, self._targets, self._people = config, seeds, targets, people
-        keys, codec = config.mentor, targets.codecs.observations
-        _require_fitting(config, codec, len(seeds))
-        self.mentor, self.demonstrations = open_mentor(keys, user_objects, targets), demonstrations
+        config: ActingConfig = context.config
+        self._config, self._seeds, self._people = config, context.seeds, people
+        self._targets, keys, codecs = targets.training, config.mentor, targets.own.codecs
+        _require_fitting(config, codecs, len(people))
+        self.demonstrations, codec = find_demonstrations(context, codecs), codecs.observations
+        self.mentor = open_mentor(keys, context.user_objects, targets.own)
         self.rates = Rates(steps, codec.size, keys.doubling, keys.checks, config.gate.radius)
-        self.answers = [Answers(codec) for _ in seeds]
-        if demonstrations is not None:
-            self._demonstrate(demonstrations)
+        self.answers = [Answers(codec) for _ in people]
+        if self.demonstrations is not None:
+            self._demonstrate(self.demonstrations)
 
     def _demonstrate(self, shown: Log) -> None:
         for answers in self.answers:
@@ -88,7 +89,7 @@ class Supervision:
             )
 
     def pooled_gate(self, answers: Sequence[State], step: int) -> State:
-        """The arguments of the `Gate` that remembers all of these, as `Answers` saves them."""
+        """Return the arguments of a `Gate` that remembers all of these saved `Answers`."""
         observations, actions = (
             np.concatenate([self.answers[0][name][:0], *(own[name].numpy() for own in answers)])
             for name in ("observation", "action")
@@ -108,34 +109,38 @@ class Supervision:
         learners: Mapping[str, Listener] = {},
         input_gradients: Callable[[], Array] | None = None,
     ) -> Supervised:
-        """`pupils` learn from the answers. A learned distance follows the `slopes` of one."""
+        """Put a policy under the mentor and any gate.
+
+        `learners` learn from the answers, and a learned distance follows one's `input_gradients`.
+        """
         config, substitute = self._config, self._config.gate.substitute
         if not config.gate.enabled:
             supervisor = self._supervisor(lambda _seen, proposed: proposed, learners)
-            return Supervised(supervisor, self.mentor, policy, lambda _member: {})
+            return Supervised(policy, supervisor, self.mentor)
         remembers_checks = not isinstance(config, HedgeConfig)
         keeper = GateKeeper(
             self.answers, self._metrics(input_gradients), self.rates, remembers_checks
         )
         gated = GatedPolicy(policy, keeper.gates, substitute)
         return Supervised(
+            gated,
             self._supervisor(gated.screen, {**learners, "gate": keeper}),
             self.mentor,
-            gated,
-            lambda member: {"gate": keeper.shipped(member), "substitutes": substitute},
+            lambda member: {"gate": keeper.model(member), "substitutes": substitute},
         )
 
     def _supervisor(
         self, screen: Callable[[Array, Array], Array], listeners: Mapping[str, Listener]
     ) -> Supervisor:
-        keys, targets = self._config.mentor, self._targets.for_training
-        lanes = [
+        keys, targets = self._config.mentor, self._targets
+        runners = [
             EnvRunner(targets.make(), targets.codecs, Queue(*own), "the mentor's copy", True)
             for own in (self._people if keys.regret else ())
         ]
-        uniforms, twins = UniformStream(self._seeds, "checks", 1), Twins(lanes) if lanes else None
+        uniforms = UniformStream(self._seeds, "checks", 1)
+        baseline = MentorBaseline(runners) if runners else None
         return Supervisor(
-            self.mentor, self.answers, screen, listeners, self.rates, uniforms, twins, keys.map
+            self.mentor, self.answers, screen, listeners, self.rates, uniforms, baseline, keys.map
         )
 
     def _metrics(self, input_gradients: Callable[[], Array] | None) -> FitMetrics:
@@ -149,8 +154,14 @@ class Supervision:
         return distances.learned(input_gradients)
 
 
-def _require_fitting(config: ActingConfig, codec: ObservationCodec, members: int) -> None:
-    size, units = codec.size, config.gate.units
+def _require_fitting(config: ActingConfig, codecs: Codecs, members: int) -> None:
+    size, units = codecs.observations.size, config.gate.units
+    if not codecs.actions.is_discrete:
+        raise UserError(
+            "a mentor and its gate need discrete actions, since an action is familiar only where "
+            "the mentor took the very same one. The action space is continuous (a Box); "
+            "gymnasium.wrappers.DiscretizeAction can make it discrete"
+        )
     if size > MAX_ENTRIES:
         raise UserError(
             f"an observation has {size:,} entries, and a gate takes up to {MAX_ENTRIES:,}: "

@@ -15,6 +15,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Forgotten, Roster, all_but, is_place_number
 from trl_unlearn.core.spellings import likeness
+from trl_unlearn.core.state import State
 from trl_unlearn.data.demonstrations import count_demonstrations
 from trl_unlearn.data.ids import check_ids, require_none_passed_over
 from trl_unlearn.data.stored import load_log, save_log
@@ -75,9 +76,15 @@ def _lender_has_ids(run: StoredRun[Any], number: int) -> bool:
         return False
 
 
-def first_visitors(roster: Roster, episodes: int) -> Counter[str]:
-    """Count each person's share of a roster's first episodes."""
-    return Counter(itertools.islice(filter(None, roster.places()), episodes))
+def episodes_begun(job: State) -> int:
+    """Count the target's episodes in one member's saved state, with any that is under way."""
+    env = job["target"]["lanes"]["0"]
+    return int(env["episode"] + ("return" in env))
+
+
+def first_visitors(roster: Roster, episodes: int) -> list[str]:
+    """Return whose each of a roster's first episodes is."""
+    return list(itertools.islice(filter(None, roster.places()), episodes))
 
 
 def copy_agent_inputs(run: StoredRun[Any], to: InputCopy) -> None:

@@ -1,4 +1,4 @@
-"""Where a sharded run's numbers were computed, and so whether it can be repeated bit for bit."""
+"""Records how a sharded run's numbers were rounded, to tell if it can be repeated exactly."""
 
 import torch
 

@@ -9,21 +9,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from trl_unlearn.agents.policy import AveragedPolicy
 from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.records import Batch, Steps
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State
+from trl_unlearn.data.replay import single_steps
 from trl_unlearn.methods.base import Finding, StoredRun
-from trl_unlearn.methods.sharded.building import job_factory
-from trl_unlearn.methods.sharded.ensemble import averaged_policy
-from trl_unlearn.methods.sharded.partition import Sharding
+from trl_unlearn.methods.off_policy.algorithms import algorithm_of, load_networks
+from trl_unlearn.methods.sharded.building import build_ensembles
+from trl_unlearn.methods.sharded.ensemble import ShardEnsemble
+from trl_unlearn.methods.sharded.job import ShardedJob
+from trl_unlearn.methods.sharded.partition import Sharding, shard_of
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
 from trl_unlearn.ops.auditing import own_rank, rank_margin
 from trl_unlearn.store.opening import read_model
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.store.snapshots import Snapshots, stops
+from trl_unlearn.store.snapshots import Snapshots
 
 # Few enough of the people that the shards are much the same without them.
 TESTED_PEOPLE, TESTED_SHARE = 200, 0.25
@@ -52,42 +55,41 @@ def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> di
     def train(sharding: Sharding, kept: Iterable[Path] = ()) -> State:
         # Named and placed so that a later deletion reaches what a killed audit leaves.
         with tempfile.TemporaryDirectory(".partial", ".audit", folder.private) as scratch:
-            job = job_factory(sharding, [revision.seed])([Snapshots(Path(scratch), kept)])
-            for step in stops(revision.step, sharding.config.snapshot_every):
-                while job.step < step:
-                    job.advance(step)
+            ensembles = build_ensembles(sharding, [revision.seed])
+            job = ShardedJob(sharding, ensembles, [Snapshots(Path(scratch), kept)])
+            job.train_to(revision.step)
             return job.model(0)
 
-    shipped = read_model(folder)
-    gap = _largest_difference(shipped["shards"], train(revision.sharding)["shards"])
+    saved = read_model(folder)
+    gap = _largest_difference(saved["shards"], train(revision.sharding)["shards"])
     result: State = {"equals_retraining": gap == 0, "largest_difference": gap, "membership": None}
     # Where rounding may differ, a gap proves nothing. The model must still be its snapshots'.
     result["refuted"] = gap != 0 and (
         revision.is_repeatable
-        or _largest_difference(shipped["shards"], _model_of(revision, folder)["shards"]) != 0
+        or _largest_difference(saved["shards"], _model_of(revision)["shards"]) != 0
     )
-    if len(shipped["shards"]) > 1 and (people := _some_people(revision, trials)):
+    if len(saved["shards"]) > 1 and (people := _some_people(revision, trials)):
         rest, kept, _ = revision.rewind(frozenset(people))
         if (
             rest.description == revision.sharding.description
             and len(rest.shards(revision.seed)) > 1
         ):
-            result["membership"] = _membership(revision, people, shipped, train(rest, kept))
+            result["membership"] = _membership(revision, people, saved, train(rest, kept))
     return result
 
 
-def _model_of(revision: ShardedRevision, folder: RunFolder) -> State:
+def _model_of(revision: ShardedRevision) -> State:
     """Return the model that the run's last snapshots make."""
-    job = job_factory(revision.sharding, [revision.seed])([Snapshots(folder.snapshots)])
-    job.step = revision.step
-    return job.model(0)
+    ensemble = ShardEnsemble(revision.sharding, revision.seed)
+    ensemble.load(revision.store, revision.step)
+    return ensemble.model()
 
 
-def _largest_difference(shipped: State, retrained: State) -> float | None:
-    """None if their shapes differ, or a difference is not finite."""
+def _largest_difference(saved: State, retrained: State) -> float | None:
+    """Return the largest gap between weights, or None if shapes differ or it is not finite."""
     first, second = (
         {(shard, name): value.cpu() for shard, own in side.items() for name, value in own.items()}
-        for side in (shipped, retrained)
+        for side in (saved, retrained)
     )
     if {key: value.shape for key, value in first.items()} != {
         key: value.shape for key, value in second.items()
@@ -97,49 +99,46 @@ def _largest_difference(shipped: State, retrained: State) -> float | None:
     return max(gaps) if np.isfinite(gaps).all() else None
 
 
-def _some_people(revision: ShardedRevision, trials: int) -> dict[str, dict[str, Array]]:
-    """Some of the people, each with their first records."""
-    sharding, tables = revision.sharding, []
+def _some_people(revision: ShardedRevision, trials: int) -> dict[str, Steps]:
+    """Choose some of the people at random, and return each one's first steps."""
+    sharding, history, tables = revision.sharding, revision.history, []
     if sharding.log is not None:
         tables.append((sharding.log.users, sharding.log.steps))
     else:
         shards = sharding.shards(revision.seed)
-        tables += [(revision.people_of(at), revision.records(at, "target")) for at in shards]
+        tables += [(history.people_of(at), history.records(at, "target")) for at in shards]
     owners = [(names, table, user) for names, table in tables for user in np.unique(table["user"])]
     count = min(trials, int(TESTED_SHARE * len(owners)))
     people = {}
     for pick in generator(revision.seed, "audit").choice(len(owners), count, replace=False):
         names, table, user = owners[pick]
         rows = np.flatnonzero(table["user"] == user)[:ROWS_PER_PERSON]
-        people[names[user]] = {name: column[rows] for name, column in table.items()}
+        columns = {name: column[rows] for name, column in table.items()}
+        people[names[user]] = single_steps(columns, sharding.config.gamma)
     return people
 
 
 def _membership(
-    revision: ShardedRevision, people: dict[str, dict[str, Array]], before: State, after: State
+    revision: ShardedRevision, people: dict[str, Steps], before: State, after: State
 ) -> dict[str, Any] | None:
-    """How often a person's own shard fits their steps better than one that never saw them."""
+    """Measure how often a person's shard fits their steps better than one that never saw them."""
     sharding, found = revision.sharding, {}
-    homes = {user: str(sharding.shard_of(revision.seed, user)) for user in people}
+    homes = {user: str(shard_of(sharding.config, revision.seed, user)) for user in people}
     if not (tested := [user for user in people if homes[user] in after["shards"]]):
         return None
     for name, model in (("before", before), ("after", after)):
-        policy = averaged_policy(model, sharding.user_objects, torch.device("cpu"))
-        errors = np.stack([_errors(policy, people[user], sharding.config.gamma) for user in tested])
+        shards, user_objects = list(model["shards"].values()), sharding.context.user_objects
+        networks = load_networks(model, shards, user_objects, torch.device("cpu"))
+        errors = np.stack([_errors(model, networks, people[user]) for user in tested])
         own = np.array([list(model["shards"]).index(homes[user]) for user in tested])
         found[name] = own_rank(errors, own)
     return found | {"people": len(tested), "margin": rank_margin(len(tested), len(after["shards"]))}
 
 
-def _errors(policy: AveragedPolicy, steps: dict[str, Array], gamma: float) -> Array:
-    """Each shard's mean squared Bellman error."""
-    q, next_q = (
-        policy.member_q_values(steps[name][None]) for name in ("observation", "next_observation")
-    )
-    taken = q[:, np.arange(q.shape[1]), steps["action"]]
-    labels = steps["reward"] + gamma * ~steps["terminated"] * next_q.max(-1)
-    errors: Array = np.square(taken - labels).mean(1)
-    return errors
+def _errors(model: State, networks: Any, steps: Steps) -> Array:
+    """Return each shard's mean squared TD error on the same steps."""
+    rows = Batch.of_members([steps] * len(model["shards"]))
+    return algorithm_of(model).td_errors(networks, rows).square().mean(1).numpy()
 
 
 def finding(result: Mapping[str, Any]) -> Finding:
@@ -164,7 +163,7 @@ def report(result: Mapping[str, Any]) -> Iterator[str]:
                 "cannot be verified here: it differs from retraining, as another device, machine, "
                 "version or number of threads would make it"
             )
-        yield (f"seed {each['seed']}: the model {verdict}.")
+        yield f"seed {each['seed']}: the model {verdict}."
         if test := each["membership"]:
             yield (
                 f"  Membership test on {test['people']:,} people (chance is 0.50 ± "
@@ -172,4 +171,4 @@ def report(result: Mapping[str, Any]) -> Iterator[str]:
                 "that forgot them."
             )
         else:
-            yield ("  There are too few people or shards for a membership test.")
+            yield "  There are too few people or shards for a membership test."

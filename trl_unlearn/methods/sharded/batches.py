@@ -52,7 +52,7 @@ def revised_with_batch(
 
 
 def _require_new(batch: Log, log: Log, path: str) -> None:
-    """An export that also has the earlier episodes would count them twice, for good."""
+    """Refuse a batch that repeats earlier episodes, which would count twice for good."""
     known, episodes = set(_episodes(log)), list(_episodes(batch))
     if repeats := sum(each in known for each in episodes):
         raise UserError(
@@ -62,7 +62,7 @@ def _require_new(batch: Log, log: Log, path: str) -> None:
 
 
 def _episodes(log: Log) -> Iterator[tuple[str, bytes]]:
-    """Each one's owner, and a digest of its steps."""
+    """Yield each episode's owner, and a digest of its steps."""
     starts = np.flatnonzero(np.diff(log.steps["episode"], prepend=-1)).tolist()
     for start, end in itertools.pairwise([*starts, len(log)]):
         held = (log.steps[name][start:end].tobytes() for name in COMPARED)

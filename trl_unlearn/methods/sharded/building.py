@@ -1,9 +1,9 @@
 """Builds the job that a sharded or logged config describes."""
 
-import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -11,14 +11,18 @@ import torch
 from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.people import Queue
 from trl_unlearn.data.stored import save_log
-from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.off_policy.method import LABELS
+from trl_unlearn.methods.base import Context, StoredRun
+from trl_unlearn.methods.lookup import training_context
+from trl_unlearn.methods.off_policy.algorithms import label_of
+from trl_unlearn.methods.off_policy.members import warn_if_too_short
+from trl_unlearn.methods.rl.experience import require_replay_memory, source_copies
 from trl_unlearn.methods.rl.online import try_out
-from trl_unlearn.methods.rl.sources import OpenSource, keep_sources
-from trl_unlearn.methods.sharded.ensemble import DqnEnsemble
+from trl_unlearn.methods.rl.sources import OpenSource, save_sources
+from trl_unlearn.methods.sharded.ensemble import ShardEnsemble
 from trl_unlearn.methods.sharded.job import ShardedJob
-from trl_unlearn.methods.sharded.partition import Sharding
-from trl_unlearn.methods.sharded.shard_trainer import make_trainer
+from trl_unlearn.methods.sharded.partition import Sharding, shard_of
+from trl_unlearn.methods.sharded.shard_trainer import Shard, pretrained_starts
+from trl_unlearn.store.opening import seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.snapshots import Snapshots
 from trl_unlearn.training.runner import Setup
@@ -32,21 +36,19 @@ ON_THE_CPU = (
 )
 
 
-def job_factory(sharding: Sharding, seeds: Sequence[int]) -> Callable[..., ShardedJob]:
-    """Check that the job fits, and return what makes it from each seed's snapshots."""
-    ensembles = [DqnEnsemble(sharding, seed) for seed in seeds]
-    members = sum(len(each.numbers) for each in ensembles)
-    builder, log = sharding.builder, sharding.log
-    builder.require_memory(members, (log is None) + builder.lanes(sharding.sampled))
-    facts = {"data": {"train": {"steps": len(log), "users": len(log.users)}}} if log else {}
-    every = sharding.config.snapshot_every
-    trainers = functools.partial(make_trainer, sharding, seeds)
-    return functools.partial(ShardedJob, ensembles, trainers, every, facts)
+def build_ensembles(sharding: Sharding, seeds: Sequence[int]) -> list[ShardEnsemble]:
+    """Build each seed's ensemble, and check that all their shards' replay fits in memory."""
+    config, ensembles = sharding.config, [ShardEnsemble(sharding, seed) for seed in seeds]
+    copies = (sharding.log is None) + source_copies(config, sharding.sampled)
+    records = sum(len(each.numbers) for each in ensembles) * copies * sharding.capacity
+    key = f"{config.algorithm}.buffer_size"
+    require_replay_memory(records, sharding.codecs, sharding.context.device, key)
+    return ensembles
 
 
 def build_sharded(context: Context[ShardedConfig]) -> Setup:
-    config, sharding = context.config, Sharding(context)
-    setup = sharded_setup(sharding, context.seeds, f"sharded {LABELS[config.transfer.mode]}")
+    config, sharding = context.config, Sharding.open(context)
+    setup = sharded_setup(sharding, context.seeds, f"sharded {label_of(config)}")
     if context.folder is None:
         _try_out(sharding, context.seeds[0])
     is_surprising = config.device == "auto" and torch.cuda.is_available()
@@ -57,38 +59,57 @@ def sharded_setup(
     sharding: Sharding, seeds: Sequence[int], label: str, kept: Sequence[Path] = ()
 ) -> Setup:
     """Return a job that trains only what its folders' snapshots, and those `kept`, lack."""
-    make_job = job_factory(sharding, seeds)
+    config, ensembles = sharding.config, build_ensembles(sharding, seeds)
 
     def start(folders: Sequence[RunFolder]) -> ShardedJob:
-        for folder in folders:
-            keep_inputs(sharding, folder)
-        return make_job([Snapshots(folder.snapshots, kept) for folder in folders])
+        _save_inputs(sharding, folders)
+        stores = [Snapshots(folder.snapshots, kept) for folder in folders]
+        return ShardedJob(sharding, ensembles, stores, folders)
 
-    has_bar = not sharding.config.mentor.is_a_person
-    return Setup(start, sharded_schedule(sharding), label, has_bar=has_bar)
-
-
-def keep_inputs(sharding: Sharding, folder: RunFolder) -> None:
-    folder.make_private()
-    if sharding.log and not folder.log.exists():
-        save_log(folder.log, sharding.log)
-    keep_sources(sharding.sources, folder)
-    if sharding.start:
-        sharding.start.keep_in(folder)
-
-
-def sharded_schedule(sharding: Sharding) -> Schedule:
-    """Curves have points at snapshots only, where a deletion can work them out again."""
-    config, every = sharding.config, sharding.config.snapshot_every
+    # Curves have points at snapshots only, where a deletion can work them out again.
+    every = config.snapshot_every
     eval_every = math.ceil(config.eval.every / every) * every if sharding.targets else 0
-    return Schedule(config.steps, every, eval_every, every, math.inf)
+    schedule = Schedule(config.steps, every, eval_every, every, math.inf)
+    return Setup(start, schedule, label, has_bar=not config.mentor.is_a_person)
+
+
+def train_shards(run: StoredRun[ShardedConfig], part: int | None, parts: int) -> None:
+    """Train one worker's part of the shards. `resume` then finds their snapshots and skips them.
+
+    Without a `part`, write what all parts need: the run's inputs and any pretrained start. The
+    sweep holds the run's lock.
+    """
+    configs, folders = run.config.for_each_seed(), seed_folders(run.folder, run.config)
+    stores, forgotten = [Snapshots(own.snapshots) for own in folders], run.folder.read_forgotten()
+    with ExitStack() as cleanup:
+        context = training_context(configs, run.user_objects, forgotten, cleanup, folders[0])
+        sharding, seeds = Sharding.open(context), context.seeds
+        if part is None:
+            _save_inputs(sharding, folders)
+            firsts = [Shard(seed, 0, store) for seed, store in zip(seeds, stores, strict=True)]
+            for _ in pretrained_starts(sharding, firsts, folders):
+                pass
+        else:
+            ensembles, own = build_ensembles(sharding, seeds), slice(part, None, parts)
+            ShardedJob(sharding, ensembles, stores, part=own).train_to(run.config.steps)
+
+
+def _save_inputs(sharding: Sharding, folders: Sequence[RunFolder]) -> None:
+    for folder in folders:
+        folder.make_private()
+        if sharding.log and not folder.log.exists():
+            save_log(folder.log, sharding.log)
+        save_sources(sharding.sources, folder)
+        if sharding.start:
+            sharding.start.save(folder)
 
 
 def _try_out(sharding: Sharding, seed: int) -> None:
-    config, targets = sharding.config, sharding.targets
-    if targets and sharding.log is None:
-        targets.try_a_visit(Queue(sharding.roster, seed)(0))
-    try_out(config, targets, sharding.sources, config.shard_steps(config.steps))
+    config, target = sharding.config, sharding.targets.own if sharding.targets else None
+    if target and sharding.log is None:
+        target.try_a_visit(Queue(sharding.roster, seed)(0))
+    try_out(config, target, sharding.sources)
+    warn_if_too_short(config, sharding.schedule, config.shard_steps(config.steps))
     for source in sharding.sampled:
         if source.people:
             _warn_of_uneven_shares(sharding, seed, source)
@@ -103,7 +124,7 @@ def _warn_of_uneven_shares(sharding: Sharding, seed: int, source: OpenSource) ->
             len(shards),
             source.key,
         )
-    if unused := sum(sharding.shard_of(seed, user) not in shards for user in source.people):
+    if unused := sum(shard_of(sharding.config, seed, user) not in shards for user in source.people):
         logger.warning(
             "%d of the people in %s are not learned from, since the target has no one in their "
             "shard: lower unlearning.shards",

@@ -1,4 +1,4 @@
-"""Where a logged run's steps come from: its own copy, the user's file, or random play."""
+"""Gets a logged run's steps: from its own copy, the user's file, or random play."""
 
 import logging
 from collections.abc import Collection
@@ -31,7 +31,7 @@ def find_log(
     spaces: EnvFactory | None,
     folder: RunFolder | None,
 ) -> Log:
-    """Once a run has its copy, the user's file is never read again."""
+    """Return the run's log. Once it has its copy, the user's file is never read again."""
     if folder and folder.log.exists():
         return stored_log(config, folder)
     if folder and folder.model.exists():
@@ -99,7 +99,7 @@ def read_batch(
     user_filter: UserFilter = lambda _user: True,
     known: Collection[str] = (),
 ) -> Log:
-    """Read everyone's rows, and refuse another spelling of someone whom `admits` keeps out.
+    """Read everyone's rows, and refuse another spelling of someone whom `user_filter` keeps out.
 
     Ids that the run has `known` all along pass. A batch needs ids, since episodes counted from 0
     would name the earlier people.
@@ -133,12 +133,12 @@ def _cannot_grow(added: AddedSection) -> UserError:
 
 
 def _random_play(env_factory: EnvFactory, episodes: int, max_steps: int) -> Log:
-    """It does not depend on the run's seed, any more than a file does."""
+    """Log uniformly random play. Like a file, it does not depend on the run's seed."""
     rng, queue = generator(0, "generated log"), Queue(Roster(None, lambda _user: True), 0)
-    lane, played = EnvRunner(env_factory.make(), env_factory.codecs, queue, "env"), []
+    runner, played = EnvRunner(env_factory.make(), env_factory.codecs, queue, "env"), []
     for _ in range(episodes):
         for _ in range(max_steps):
-            record, finished = lane.step(int(rng.integers(env_factory.codecs.actions.count)))
+            record, finished = runner.step(env_factory.codecs.actions.sample(rng))
             played.append(record)
             if finished:
                 break
@@ -149,7 +149,9 @@ def _random_play(env_factory: EnvFactory, episodes: int, max_steps: int) -> Log:
     return Log([str(user) for user in range(episodes)], steps)
 
 
-def spaces_of(log: Log, actions: int | None) -> Codecs:
+def spaces_of(log: Log | None, actions: int | None) -> Codecs:
+    """Infer a log's spaces. They get no bounds, which would be some person's own values."""
+    assert log is not None
     width, count = log.steps["observation"].shape[1], actions or int(log.steps["action"].max()) + 1
     return Codecs.from_description(
         {

@@ -1,56 +1,54 @@
-"""One seed's shards, as the agent that ships."""
-
-from collections.abc import Sequence
-
-import torch
+"""Combines one seed's shards into the agent that is evaluated and saved."""
 
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
-from trl_unlearn.agents.policy import AveragedPolicy
-from trl_unlearn.core.interfaces import Metrics, Policy
+from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.state import State, as_tensors, copy_into
+from trl_unlearn.methods.off_policy.algorithms import algorithm_of
 from trl_unlearn.methods.rl.evaluators import make_evaluators
-from trl_unlearn.methods.rl.networks import build_network
-from trl_unlearn.methods.sharded.partition import Sharding, shard_seed
-from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.methods.sharded.partition import Sharding
+from trl_unlearn.store.snapshots import Snapshots, snapshot_name
 
 
-class DqnEnsemble:
-    """It acts on the mean of the shards' Q, under one gate that has all their answers.
+class ShardEnsemble:
+    """Acts as the algorithm combines the shards, under one gate that has all their answers.
 
     That gate is made afresh from the snapshots, and no shard reads it.
     """
 
     def __init__(self, sharding: Sharding, seed: int) -> None:
-        self.numbers, self._description = sharding.shards(seed), sharding.description
-        config, seeds = sharding.config, [shard_seed(seed, number) for number in self.numbers]
-        network = build_network(self._description, seeds, sharding.user_objects).to(sharding.device)
-        self._weights = [network.member_weights(member) for member in range(len(seeds))]
-        self._supervision = sharding.supervision([(seed, self.numbers[0])])
-        self._substitutes, self._gated = config.gate.substitute, State()
-        self._gates: list[Gate] = []
-        policy: Policy = AveragedPolicy(network, len(seeds), sharding.device)
-        self._is_gated = config.mentor.is_given and config.gate.enabled
-        if self._is_gated:
-            policy = GatedPolicy(policy, self._gates, self._substitutes)
-            self._pool([], 0)
+        self.seed, self.numbers = seed, sharding.shards(seed)
+        self._description, config = sharding.description, sharding.config
+        context = sharding.shards_context([(seed, number) for number in self.numbers])
+        algorithm, count = algorithm_of(self._description), len(self.numbers)
+        networks = algorithm.networks(
+            self._description, context.seeds, context.user_objects, context.device
+        )
+        self._weights = [networks.member_weights(member) for member in range(count)]
+        policy = algorithm.ensemble_policy(networks, sharding.codecs, count)
+        self._supervision = supervision = sharding.supervision([(seed, self.numbers[0])])
+        self._gate, self._pooled, self._substitutes = None, State(), config.gate.substitute
+        if supervision and config.gate.enabled:
+            self._pooled = supervision.pooled_gate([], 0)
+            self._gate = Gate(**self._pooled)
+            policy = GatedPolicy(policy, [self._gate], self._substitutes)
         self._evaluators = []
         if sharding.targets and config.eval.every:
-            mentor = self._supervision.mentor if self._supervision else None
-            self._evaluators = make_evaluators(config, [seed], sharding.targets, policy, mentor)
+            mentor = supervision.mentor if supervision else None
+            self._evaluators = make_evaluators(config, [seed], sharding.targets.own, policy, mentor)
 
-    def load(self, snapshots: Sequence[State]) -> None:
-        jobs = [snapshot["job"] for snapshot in snapshots]
+    def load(self, store: Snapshots, step: int) -> None:
+        """Take the weights, and any answers, from the shards' snapshots at this step."""
+        jobs = [store.load(snapshot_name(number, step))["job"] for number in self.numbers]
         for views, job in zip(self._weights, jobs, strict=True):
             copy_into(views, job["learner"]["weights"])
-        if self._is_gated:
+        if self._gate and self._supervision:
             supervisors = [job["target"]["supervisor"] for job in jobs]
-            self._pool([own["answers"] for own in supervisors], supervisors[0]["progress"][0])
-
-    def _pool(self, answers: Sequence[State], step: int) -> None:
-        assert self._supervision is not None
-        gate = self._supervision.pooled_gate(answers, step)
-        self._gates[:] = [Gate(**gate)]
-        self._gated = {"gate": as_tensors(gate), "substitutes": self._substitutes}
+            answers, asked_until = (
+                [own["answers"] for own in supervisors],
+                supervisors[0]["progress"][0],
+            )
+            self._pooled = self._supervision.pooled_gate(answers, asked_until)
+            self._gate.reset(**self._pooled)
 
     def evaluate(self) -> Metrics:
         metrics = Metrics()
@@ -60,14 +58,5 @@ class DqnEnsemble:
 
     def model(self) -> State:
         shards = dict(zip(map(str, self.numbers), self._weights, strict=True))
-        return self._description | {"shards": shards} | self._gated
-
-
-def averaged_policy(
-    model: State, user_objects: UserObjects, device: torch.device
-) -> AveragedPolicy:
-    shards = list(model["shards"].values())
-    network = build_network(model, [0] * len(shards), user_objects)
-    for member, weights in enumerate(shards):
-        copy_into(network.member_weights(member), weights)
-    return AveragedPolicy(network.to(device), len(shards), device)
+        gated = {"gate": as_tensors(self._pooled), "substitutes": self._substitutes}
+        return self._description | {"shards": shards} | (gated if self._gate else {})

@@ -13,7 +13,8 @@ from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.log import JOINS, Log
-from trl_unlearn.core.people import NOBODY, Forgotten, Roster, all_but, deal
+from trl_unlearn.core.people import NOBODY, Forgotten, Roster, all_but
+from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.exporting.cards import ModelDescription
@@ -28,31 +29,33 @@ from trl_unlearn.methods.base import (
     StoredRun,
     UserFile,
 )
-from trl_unlearn.methods.rl.card import IF_REPEATABLE
+from trl_unlearn.methods.off_policy.algorithms import algorithm_of, load_networks
+from trl_unlearn.methods.rl.card import IF_REPEATABLE, describe_agent
 from trl_unlearn.methods.rl.earlier_runs import joined_steps
 from trl_unlearn.methods.rl.method import AgentMethod
-from trl_unlearn.methods.rl.users import check_roster, first_visitors, logged_users, users_of_log
+from trl_unlearn.methods.rl.users import check_roster, logged_users, users_of_log
 from trl_unlearn.methods.sharded import audit
 from trl_unlearn.methods.sharded.batches import (
     config_with_batch,
     revised_with_batch,
     without_emptied_batches,
 )
-from trl_unlearn.methods.sharded.building import build_sharded
+from trl_unlearn.methods.sharded.building import build_sharded, train_shards
 from trl_unlearn.methods.sharded.dataset import find_log, stored_log
-from trl_unlearn.methods.sharded.ensemble import averaged_policy
+from trl_unlearn.methods.sharded.history import ShardHistory
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
-from trl_unlearn.methods.sharded.worker import train_shards
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.opening import read_model
-from trl_unlearn.store.snapshots import Snapshots, snapshot_name, stops
+from trl_unlearn.store.snapshots import stops
 from trl_unlearn.training.runner import Setup
 
 BY_SHARD = "exactly, by training their shard again without them"
 
 
 class ShardedMethod(AgentMethod[Any]):
-    title = "Sharded DQN agent"
+    """`method: sharded`: each shard of people trains an off-policy agent of its own."""
+
+    title = "Sharded {} agent"
 
     def build(self, context: Context[ShardedConfig]) -> Setup:
         check_roster(context)
@@ -73,42 +76,34 @@ class ShardedMethod(AgentMethod[Any]):
         return audit.report(result)
 
     def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
-        return averaged_policy(model, user_objects, device)
+        shards, codecs = list(model["shards"].values()), Codecs.from_description(model["spaces"])
+        networks = load_networks(model, shards, user_objects, device)
+        return algorithm_of(model).ensemble_policy(networks, codecs, len(shards))
 
     def describe(self, config: ShardedConfig, model: State) -> ModelDescription:
-        return replace(super().describe(config, model), forgets=BY_SHARD + IF_REPEATABLE)
+        about = describe_agent(self.title.format(algorithm_of(model).title), config, model)
+        return replace(about, forgets=BY_SHARD + IF_REPEATABLE)
 
     def steps(self, run: StoredRun[Any]) -> Log:
-        model, store = read_model(run.folder, tensors=False), Snapshots(run.folder.snapshots)
-        steps = stops(model["step"], run.config.snapshot_every)
-        roster = Roster(run.config.roster, run.user_filter)
+        config, model = run.config, read_model(run.folder, tensors=False)
+        history = ShardHistory(
+            config, Roster(config.roster, run.user_filter), config.seed, run.folder
+        )
+        steps, shards = stops(model["step"], config.snapshot_every), map(int, model["shards"])
         return joined_steps(
-            [
-                (_roster_of(run.config, roster, shard), store.records(shard, steps, "target"))
-                for shard in map(int, model["shards"])
-            ]
+            [(history.roster_of(at), history.store.records(at, steps, "target")) for at in shards]
         )
 
     def episodes_begun(
         self, run: StoredRun[ShardedConfig], roster: Roster, saved: State
     ) -> Counter[str]:
-        config, step, store = run.config, saved["step"], Snapshots(run.folder.snapshots)
-        step -= 0 if step == config.steps else step % config.snapshot_every
-        counts = Counter[str]()
-        for shard in range(config.unlearning.shards):
-            if (name := snapshot_name(shard, step)) in store:
-                begun = store.load(name, tensors=False)["episodes_begun"]
-                counts.update(first_visitors(_roster_of(config, roster, shard), begun))
-        return counts
-
-
-def _roster_of(config: ShardedConfig, roster: Roster, shard: int) -> Roster:
-    shards = config.unlearning.shards
-    return roster.only(lambda user: deal(config.seed, "shard", user, shards) == shard)
+        return ShardHistory(run.config, roster, run.config.seed, run.folder).visitors()
 
 
 class LoggedMethod(ShardedMethod):
-    title = "Sharded DQN agent, trained on logged episodes"
+    """`method: logged`: the same, on episodes that were logged."""
+
+    title = "Sharded {} agent, trained on logged episodes"
 
     def build(self, context: Context[ShardedConfig]) -> Setup:
         return build_sharded(context)

@@ -1,8 +1,9 @@
-"""What a sharded run is made of: its environments, its people, and each shard's share of them."""
+"""Opens a sharded run's environments and data, and deals its people among the shards."""
 
-import copy
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError
@@ -13,133 +14,156 @@ from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.data.slices import Share, deal_log
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.off_policy.pretraining import Pretraining, SharedStart
-from trl_unlearn.methods.rl.experience import ExperienceBuilder
+from trl_unlearn.methods.off_policy.algorithms import describe_model
+from trl_unlearn.methods.off_policy.members import schedule_of
+from trl_unlearn.methods.off_policy.pretraining import SharedStart
+from trl_unlearn.methods.rl.environments import Targets
 from trl_unlearn.methods.rl.learned_reward import open_targets
-from trl_unlearn.methods.rl.networks import describe_model
-from trl_unlearn.methods.rl.online import require_people
-from trl_unlearn.methods.rl.sources import OpenSource, open_sources, source_environments
+from trl_unlearn.methods.rl.online import open_roster, require_people
+from trl_unlearn.methods.rl.sources import (
+    OpenSource,
+    open_sources,
+    sampled_sources,
+    source_environments,
+)
 from trl_unlearn.methods.rl.supervision import Supervision
 from trl_unlearn.methods.sharded.dataset import find_log, spaces_of
+from trl_unlearn.training.update_schedule import UpdateSchedule
 
 
 def shard_seed(seed: int, number: int) -> int:
     return derive_seed(seed, "member", number)
 
 
-class Sharding:
-    """`log` is None for a run that acts. `targets` is None for a log with no environment."""
+def shard_of(config: ShardedConfig, seed: int, user: str) -> int:
+    return deal(seed, "shard", user, config.unlearning.shards)
 
-    def __init__(self, context: Context[ShardedConfig]) -> None:
-        config, user_objects, folder = context.config, context.user_objects, context.folder
-        user_filter, device, cleanup = context.user_filter, context.device, context.cleanup
-        self.config, self.user_objects, self.device = config, user_objects, device
-        self.roster = require_people(Roster(config.roster, user_filter))
-        self.targets = None
-        if config.env.id is not None:
-            self.targets = open_targets(config, user_objects, cleanup)
-        environments = source_environments(config, user_objects, self.targets, cleanup)
-        self._spaces = self.targets or next(iter(environments.values()), None)
-        self.log: Log | None = None
+
+def roster_of(config: ShardedConfig, roster: Roster, seed: int, shard: int) -> Roster:
+    """Return the roster with only the people of one shard."""
+    return roster.only(lambda user: shard_of(config, seed, user) == shard)
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """All that a sharded run learns from, and each shard's share of it.
+
+    `log` is None for a run that acts. `targets` is None for a log with no environment, and
+    `env_codecs` is None if no source is an environment either.
+    """
+
+    context: Context[ShardedConfig]
+    roster: Roster
+    targets: Targets | None
+    env_codecs: Codecs | None
+    log: Log | None
+    sources: Sequence[OpenSource]
+    start: SharedStart | None
+    _shares: dict[tuple[int, int | None], dict[int, Share]] = field(
+        default_factory=dict, init=False
+    )
+
+    @classmethod
+    def open(cls, context: Context[Any]) -> "Sharding":
+        config, roster = context.config, open_roster(context)
+        targets = None if config.env.id is None else open_targets(context)
+        own = targets.own if targets else None
+        environments = source_environments(context, own)
+        first, log = own or next(iter(environments.values()), None), None
         if isinstance(config, LoggedConfig):
-            self.log = find_log(config, user_filter, self._spaces, folder)
-        self.sources = open_sources(
-            config, environments, self.targets, self.codecs, user_filter, folder, self.log
-        )
-        self.start = None
-        if config.transfer.has_start:
-            self.start = SharedStart(config, self.pretraining, self.sources, folder)
-        if config.has_start and (self.start.has_people if self.start else self.sources[0].people):
+            log = find_log(config, context.user_filter, first, context.folder)
+        env_codecs = first.codecs if first else None
+        codecs = env_codecs or spaces_of(log, config.value_of("data.actions"))
+        sources = open_sources(context, environments, own, codecs, log)
+        start = SharedStart(context, codecs, sources) if config.transfer.has_start else None
+        if config.has_start and (start.has_people if start else sources[0].people):
             raise UserError(
                 "every shard would start from what people did, and could not forget them: "
                 "pretrain on a first source that is an environment, or a file without user ids"
             )
-        self._shares: dict[tuple[int, int | None], dict[int, Share]] = {}
+        return cls(context, roster, targets, env_codecs, log, sources, start)
 
     def without(self, users: frozenset[str]) -> "Sharding":
-        rest = copy.copy(self)
-        rest.__dict__.pop("codecs", None)
-        rest.roster = require_people(self.roster.only(lambda user: user not in users))
-        rest.sources = [each.only(lambda user: user not in users) for each in self.sources]
-        rest.log, rest._shares = self.log and self.log.only(lambda user: user not in users), {}
-        if rest.log is not None and not len(rest.log):
+        def stays(user: str) -> bool:
+            return user not in users
+
+        roster = require_people(self.roster.only(stays))
+        sources, log = (
+            [each.only(stays) for each in self.sources],
+            self.log and self.log.only(stays),
+        )
+        if log is not None and not len(log):
             raise UserError("no one would be left in the log: delete the run's folder instead")
-        return rest
+        return replace(self, roster=roster, log=log, sources=sources)
 
     def grown(self, log: Log, config: ShardedConfig) -> "Sharding":
-        """With more rows, which fit the same spaces."""
-        more = copy.copy(self)
-        more.log, more.config, more._shares = log, config, {}
-        return more
+        """Return it with a longer config and log. The new rows must fit the same spaces."""
+        return replace(self, context=replace(self.context, config=config), log=log)
+
+    @property
+    def config(self) -> ShardedConfig:
+        return self.context.config
 
     @functools.cached_property
     def codecs(self) -> Codecs:
-        if self._spaces:
-            return self._spaces.codecs
-        assert self.log is not None
-        assert isinstance(self.config, LoggedConfig)
-        return spaces_of(self.log, self.config.data.actions)
+        return self.env_codecs or spaces_of(self.log, self.config.value_of("data.actions"))
 
     @property
     def description(self) -> State:
-        """A source is read unscaled when it is pretrained on, so a run with one is not scaled."""
-        is_numeric, config = self.codecs.observations.is_numeric, self.config
-        asked = isinstance(config, LoggedConfig) and config.data.standardise
-        scaled = asked and is_numeric and config.transfer.mode == "none"
-        return describe_model(config, self.codecs) | {"standardised": scaled}
+        """The model's. Pretraining reads a source unscaled, so a run with one is not scaled."""
+        config, is_numeric = self.config, self.codecs.observations.is_numeric
+        scaled = config.value_of("data.standardise") and config.transfer.mode == "none"
+        return describe_model(config, self.codecs) | {"standardised": bool(scaled and is_numeric)}
 
     @property
-    def sampled(self) -> list[OpenSource]:
-        """The sources that the shards go on learning from."""
-        return [] if self.config.transfer.mode == "finetune" else self.sources
+    def sampled(self) -> Sequence[OpenSource]:
+        return sampled_sources(self.config, self.sources)
+
+    @functools.cached_property
+    def schedule(self) -> UpdateSchedule:
+        return schedule_of(self.config, self.codecs)
 
     @property
-    def pretraining(self) -> Pretraining:
-        return Pretraining(self.config, self.description, self.user_objects, self.device)
-
-    @property
-    def builder(self) -> ExperienceBuilder:
+    def capacity(self) -> int:
+        """The steps in a shard's replay, which must still have all since the last snapshot."""
         config = self.config
-        # A snapshot takes its new records from replay, which must therefore still have them all.
         least = config.shard_steps(config.snapshot_every) + 1
-        capacity = min(max(config.dqn.buffer_size, least), config.shard_steps(config.steps))
-        planned = config.shard_steps(config.planned_steps)
-        return ExperienceBuilder(config, self.codecs, self.device, planned, capacity)
+        return min(max(self.schedule.buffer_size, least), config.shard_steps(config.steps))
+
+    def shards_context(self, shards: Sequence[tuple[int, int]]) -> Context[Any]:
+        """Return the context whose members are these pairs of a run's seed and a shard."""
+        return replace(self.context, seeds=[shard_seed(*shard) for shard in shards])
 
     def supervision(self, shards: Sequence[tuple[int, int]]) -> Supervision | None:
-        """For these pairs of a seed and a shard. Each has a gate and answers of its own."""
+        """Open any mentor for these pairs of a seed and a shard. Each has answers of its own."""
         config = self.config
         if not config.mentor.is_given:
             return None
         assert self.targets is not None
-        seeds = [shard_seed(*shard) for shard in shards]
         people = [(self.roster_of(seed, number), seed) for seed, number in shards]
         steps = config.shard_steps(config.planned_steps)
-        return Supervision(config, seeds, people, steps, self.user_objects, self.targets)
-
-    def shard_of(self, seed: int, user: str) -> int:
-        return deal(seed, "shard", user, self.config.unlearning.shards)
+        return Supervision(self.shards_context(shards), people, steps, self.targets)
 
     def roster_of(self, seed: int, shard: int) -> Roster:
-        return self.roster.only(lambda user: self.shard_of(seed, user) == shard)
+        return roster_of(self.config, self.roster, seed, shard)
 
     def logs_of_people(self) -> dict[int | None, Log]:
-        """By the number of the source. None is the target."""
+        """Return the logs that have ids, by the number of the source. None is the target."""
         logs = {None: self.log} | {each.number: each.experience for each in self.sampled}
         return {key: log for key, log in logs.items() if isinstance(log, Log) and log.users}
 
     def shares(self, seed: int, source: int | None = None) -> dict[int, Share]:
-        """A person's rows, from whichever log, go to their one shard."""
+        """Return each shard's rows of a log. A person has the same shard in every log."""
         if (seed, source) not in self._shares:
             piles = self.config.unlearning.shards, self.config.slices
             self._shares[seed, source] = deal_log(self.logs_of_people()[source], seed, *piles)
         return self._shares[seed, source]
 
     def shards(self, seed: int) -> list[int]:
-        """Those with anyone in them."""
+        """Return the numbers of the shards that have anyone in them."""
         if self.log is not None:
             return list(self.shares(seed))
         if self.roster.listed is None:
             return list(range(self.config.unlearning.shards))
         people = (user for user in self.roster.listed if user and self.roster.user_filter(user))
-        return sorted({self.shard_of(seed, user) for user in people})
+        return sorted({shard_of(self.config, seed, user) for user in people})

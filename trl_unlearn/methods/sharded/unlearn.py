@@ -1,7 +1,6 @@
-"""Which of a sharded run's snapshots a person had no part in."""
+"""Forgets people in a sharded run, by keeping only the snapshots that they had no part in."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,19 @@ import numpy as np
 
 from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.format_1.snapshots import arithmetic_of
-from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Queue, Visit, is_place_number
-from trl_unlearn.core.state import State, load_state
+from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context, Revised
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.experience import source_visits
 from trl_unlearn.methods.sharded.arithmetic import arithmetic, is_repeatable
 from trl_unlearn.methods.sharded.building import sharded_setup
-from trl_unlearn.methods.sharded.partition import Sharding, shard_seed
-from trl_unlearn.ops.schedules import update_phases_by
+from trl_unlearn.methods.sharded.history import ShardHistory
+from trl_unlearn.methods.sharded.partition import Sharding, shard_of, shard_seed
 from trl_unlearn.rollout import determinism
 from trl_unlearn.store.receipts import NOT_REPLAYED, all_equal_bits
-from trl_unlearn.store.snapshots import PRETRAINED, Snapshots, snapshot_name, stops
+from trl_unlearn.store.snapshots import PRETRAINED, snapshot_name, stops
 from trl_unlearn.training.source_sampler import source_name
 
 
@@ -39,16 +37,19 @@ def _relative_to(sharding: Sharding) -> str:
 
 
 class ShardedRevision:
+    """One seed of a stored sharded run, opened to forget people or to take more of a log."""
+
     def __init__(self, context: Context[Any]) -> None:
-        sharding, (seed,), folder = Sharding(context), context.seeds, context.folder
+        sharding, (seed,), folder = Sharding.open(context), context.seeds, context.folder
         assert folder is not None
-        self.sharding, self.seed, self.store = sharding, seed, Snapshots(folder.snapshots)
-        config, saved = sharding.config, folder.checkpoint
-        step = load_state(saved, tensors=False)["step"] if saved.exists() else 0
-        self._is_finished = step == config.steps
-        self.step = step if self._is_finished else step - step % config.snapshot_every
-        self._stops = stops(self.step, config.snapshot_every)
-        self.relative_to, self._folder = _relative_to(sharding), folder
+        self.history = history = ShardHistory(sharding.config, sharding.roster, seed, folder)
+        self.sharding, self.seed, self.step, self.store = (
+            sharding,
+            seed,
+            history.step,
+            history.store,
+        )
+        self.relative_to, self._folder, self._stops = _relative_to(sharding), folder, history.stops
 
     @functools.cached_property
     def is_repeatable(self) -> bool:
@@ -61,15 +62,7 @@ class ShardedRevision:
         # A start outlives the snapshots that would say where it was trained.
         if config.has_start and not all_equal_bits(self._folder):
             return False
-        return is_repeatable(used, arithmetic(config, sharding.device))
-
-    def _begun(self, shard: int, step: int) -> int:
-        return int(self.store.load(snapshot_name(shard, step), tensors=False)["episodes_begun"])
-
-    def people_of(self, shard: int) -> list[str]:
-        """Whose each of the shard's episodes was."""
-        queue = filter(None, self.sharding.roster_of(self.seed, shard).places())
-        return list(itertools.islice(queue, self._begun(shard, self.step) if self.step else 0))
+        return is_repeatable(used, arithmetic(config, sharding.context.device))
 
     def knows(self, users: frozenset[str]) -> set[str]:
         logs = self.sharding.logs_of_people().values()
@@ -80,16 +73,18 @@ class ShardedRevision:
         roster = self.sharding.roster
         if roster.listed is not None:
             return set(users.intersection(roster.listed))
-        if not self._is_finished:
+        if not self.history.is_finished:
             return set(filter(is_place_number, users))
-        return {user for at in self._shards_of(users) for user in self.people_of(at)} & users
+        return {
+            user for at in self._shards_of(users) for user in self.history.people_of(at)
+        } & users
 
     def _shards_of(self, users: frozenset[str]) -> list[int]:
-        dealt = {self.sharding.shard_of(self.seed, user) for user in users}
+        dealt = {shard_of(self.sharding.config, self.seed, user) for user in users}
         return [shard for shard in self.sharding.shards(self.seed) if shard in dealt]
 
     def _clean_stops(self, shard: int, users: frozenset[str]) -> list[int]:
-        """The snapshots from before the first of these people."""
+        """Return the steps of the shard's snapshots from before the first of these people."""
         clean = self._stops
         for source, log in self.sharding.logs_of_people().items():
             if share := self.sharding.shares(self.seed, source).get(shard):
@@ -98,15 +93,15 @@ class ShardedRevision:
                 clean = clean[: share.rounds[theirs].min(initial=len(clean))]
         if self.sharding.log is not None:
             return clean
-        people = self.people_of(shard)
+        people = self.history.people_of(shard)
         first = next((at for at, user in enumerate(people) if user in users), len(people))
-        return [step for step in clean if self._begun(shard, step) <= first]
-
-    def records(self, shard: int, role: str) -> dict[str, Array]:
-        return self.store.records(shard, self._stops, role)
+        return [step for step in clean if self.history.episodes_begun(shard, step) <= first]
 
     def _replays_alike(self, users: frozenset[str]) -> bool:
-        """The people's own shards are checked, and others if those hold no one else."""
+        """Check that the environments repeat the episodes in these people's shards.
+
+        Other shards are checked if those hold no one else.
+        """
         sharding, own = self.sharding, self._shards_of(users)
         if not self.step or not own:
             return True
@@ -123,23 +118,21 @@ class ShardedRevision:
         for shard in [*own, *(each for each in sharding.shards(self.seed) if each not in own)]:
             if checked and shard not in own:
                 break
-            played = self._played(
-                shard, "target", Queue(sharding.roster_of(self.seed, shard), self.seed)
-            )
+            played = self._played(shard, "target", Queue(self.history.roster_of(shard), self.seed))
             others = [episode for episode in played if episode.visit.user_id not in users]
-            if not self._check(sharding.targets.for_training, others):
+            if not self._check(sharding.targets.training, others):
                 return False
             checked += len(others)
         return True
 
     def _check(self, env_factory: EnvFactory, episodes: list[determinism.Played]) -> bool:
-        env, codecs = env_factory.make(), self.sharding.codecs
+        env, codecs = env_factory.make(), env_factory.codecs
         return determinism.replays_alike(env, codecs, episodes, exactly=self.is_repeatable)
 
     def _played(
         self, shard: int, role: str, visits: Callable[[int], Visit]
     ) -> Iterator[determinism.Played]:
-        records = self.records(shard, role)
+        records = self.history.records(shard, role)
         numbers, firsts, lengths = np.unique(
             records["episode"], return_index=True, return_counts=True
         )
@@ -154,11 +147,10 @@ class ShardedRevision:
             )
 
     def _updates(self, step: int) -> int:
-        config, dqn = self.sharding.config, self.sharding.config.dqn
-        return update_phases_by(config.shard_steps(step), dqn.train_every, dqn.warmup) * dqn.updates
+        return self.sharding.schedule.updates_by(self.sharding.config.shard_steps(step))
 
     def rewind(self, users: frozenset[str]) -> tuple[Sharding, list[Path], dict[str, int]]:
-        """The run without them, the snapshots that still hold, and the cost of making the rest."""
+        """Return the run without them, the snapshots that still hold, and the cost of the rest."""
         rest, touched = self.sharding.without(users), self._shards_of(users)
         shards = rest.shards(self.seed)
         clean = {
@@ -183,7 +175,7 @@ class ShardedRevision:
         return self._revised(rest, kept, self.step, "forgetting")._replace(cost=cost, claim=claim)
 
     def grown(self, log: Log, longer: ShardedConfig) -> Revised:
-        """Up to the last snapshot of a `longer` run. Only a shard that had no one must catch up."""
+        """Return the run so far as part of a `longer` one. Only a new shard must catch up."""
         step = self.step - self.step % longer.snapshot_every
         steps = stops(step, longer.snapshot_every)
         names = [

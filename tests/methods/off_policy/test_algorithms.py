@@ -1,0 +1,147 @@
+"""An algorithm with continuous actions gets transfer, shards and deletion from one registration."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from forgetting_helpers import MARKED, ROSTER, write_csv
+from helpers import curves, model_bytes, replay, stop_at, summary
+from toy_algorithm import Aim
+
+import trl_unlearn
+from trl_unlearn import UserError
+from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.methods.off_policy.algorithms import ALGORITHMS
+from trl_unlearn.methods.sharded.unlearn import ShardedRevision
+
+AIM = {
+    "device": "cpu",
+    "env.id": "toy_algorithm:Aim",
+    "steps": 150,
+    "lr": 1.0,
+    "batch_size": 16,
+    "eval": {"every": 70, "episodes": 2},
+    "log.every": 10,
+}
+# Its actions have other bounds than the target's.
+SOURCE = {"transfer": {"mode": "pool", "source.kwargs": {"reach": 1.5}, "ratio": 2}}
+SHARDS = {"method": "sharded", "roster": ROSTER, "unlearning": {"shards": 3, "snapshot_every": 35}}
+LOGGED = {
+    "method": "logged",
+    "data.generated_episodes": 30,
+    "unlearning": {"shards": 3, "snapshot_every": 35, "slices": 3},
+}
+FORGETTING = {
+    "sharded": ([SHARDS], MARKED),
+    "transfer": ([SHARDS, SOURCE, "unlearning.pretrain=12"], MARKED),
+    "logged": ([LOGGED], "7"),
+}
+POINT = np.float32([0.8, -0.5])
+
+
+@pytest.fixture(autouse=True)
+def toy(monkeypatch):
+    monkeypatch.setitem(ALGORITHMS, "toy", "toy_algorithm:Toy")
+    monkeypatch.setattr(DqnConfig, "algorithm", "toy")
+
+
+def miss(run):
+    return np.abs(trl_unlearn.load(run).act(POINT)[:, 0] - POINT).max()
+
+
+def test_it_learns_online_and_every_command_gives_its_actions(train, tmp_path):
+    run = train(AIM, "steps=500")
+    agent, actions = trl_unlearn.load(run), replay(run)["action"]
+    assert miss(run) < 0.3 < 0.6 < miss(train(AIM, "steps=1"))
+    assert agent.act(POINT) in Aim().action_space
+    assert (actions.shape, actions.dtype) == ((19, 1, 2), torch.float32)
+    assert summary(run)["metrics"]["train/exploration"] == 0.5
+
+    (played,) = trl_unlearn.eval(run, episodes=5)["runs"]
+    assert played["return"] > 0.85 * played["episode_length"]
+    points = write_csv(tmp_path / "points.csv", [{"obs_0": 0.8, "obs_1": -0.5}])
+    first, second = agent.act(POINT).tolist()
+    assert trl_unlearn.predict(run, points) == {"action_0": first, "action_1": second}
+    with pytest.raises(UserError, match="no action values"):
+        agent.q_values(POINT)
+
+
+def test_stops_other_seeds_and_workers_change_no_bit(train):
+    alone = train(AIM, SOURCE)
+    resumed = trl_unlearn.resume(train(AIM, SOURCE, callback=stop_at(50)))
+    together = train(AIM, SOURCE, "seeds=[1,0]", "speed.workers=1") / "seed_0"
+    assert model_bytes(alone) == model_bytes(resumed) == model_bytes(together)
+    assert curves(alone) == curves(resumed)
+    assert replay(alone, "source")["action"].shape == (19, 2, 2)
+
+
+def test_it_learns_from_a_source_a_start_and_an_earlier_run(train):
+    tuned = train(AIM, SOURCE, {"transfer": {"mode": "finetune", "pretrain": 1004}}, "steps=1")
+    assert miss(tuned) < 0.3
+    earlier = train(AIM, "steps=500")
+    started = train(AIM, {"transfer.start": earlier}, "steps=1", "seed=3")
+    assert miss(started) == miss(earlier)
+    pooled = train(AIM, {"transfer": {"mode": "pool", "source.run": earlier}}, "steps=40")
+    assert miss(pooled) < miss(train(AIM, "steps=40"))
+
+
+@pytest.mark.parametrize("kind", FORGETTING)
+def test_forgetting_in_shards_equals_retraining(train, kind):
+    settings, user = FORGETTING[kind]
+    run, never = train(AIM, *settings), train(AIM, *settings, {"exclude_users": [user]})
+    assert model_bytes(run) != model_bytes(never)
+    receipt = trl_unlearn.forget(run, user)
+    assert model_bytes(run) == model_bytes(never)
+    assert (receipt["guarantee"], receipt["cost"]["shards_rewound"]) == ("exact", 1)
+    (audited,) = trl_unlearn.audit(run)["runs"]
+    assert audited["equals_retraining"]
+    assert audited["membership"]["people"] > 0
+    assert trl_unlearn.load(run).act(POINT) in Aim().action_space
+
+
+def test_a_deletion_that_kept_their_snapshots_would_be_caught(train, monkeypatch):
+    monkeypatch.setattr(ShardedRevision, "_clean_stops", lambda own, *_: own._stops)
+    run, never = train(AIM, SHARDS), train(AIM, SHARDS, {"exclude_users": [MARKED]})
+    trl_unlearn.forget(run, MARKED)
+    assert model_bytes(run) != model_bytes(never)
+
+
+def test_an_environment_that_answers_an_action_differently_is_noticed(train, monkeypatch):
+    run, step = train(AIM, SHARDS), Aim.step
+    monkeypatch.setattr(Aim, "step", lambda env, action: step(env, action[::-1]))
+    assert trl_unlearn.forget(run, MARKED)["guarantee"] != "exact"
+
+
+def test_a_run_resumes_with_other_bounds_on_observations_but_not_on_actions(train, monkeypatch):
+    run = train(AIM, callback=stop_at(50))
+    monkeypatch.setattr(Aim, "observation_space", gym.spaces.Box(-9, 9, (2,)))
+    assert summary(trl_unlearn.resume(run, callback=stop_at(90)))["step"] == 90
+    monkeypatch.setattr(Aim.__init__, "__defaults__", (3.0, 0.0))
+    with pytest.raises(UserError, match="not those that the run began with"):
+        trl_unlearn.resume(run)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"mentor.id": "terminal"}, "a mentor and its gate need discrete actions"),
+        (SHARDS | {"mentor.id": "terminal"}, "a mentor and its gate need discrete actions"),
+        ({"method": "hedge", "mentor.id": "terminal"}, "its gate need discrete actions"),
+        ({"method": "kernel"}, "env: the action space is continuous"),
+        ({"transfer": {"source.kwargs.offset": 1, "guard": True}}, "an expert for each source"),
+        ({"transfer": {"source.kwargs.offset": 1, "mode": "darc"}}, "discrete actions only"),
+    ],
+)
+def test_what_needs_more_of_an_algorithm_says_so(tmp_path, change, cause):
+    with pytest.raises(UserError, match=cause):
+        trl_unlearn.train({"env.id": "toy_algorithm:Aim"}, change, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_stored_model_names_its_algorithm(train, monkeypatch):
+    run = train(AIM, "steps=1")
+    monkeypatch.setattr(DqnConfig, "algorithm", "dqn")
+    assert trl_unlearn.load(run).act(POINT).shape == (2, 1)
+    monkeypatch.delitem(ALGORITHMS, "toy")
+    with pytest.raises(UserError, match="there is no algorithm 'toy'"):
+        trl_unlearn.load(run)

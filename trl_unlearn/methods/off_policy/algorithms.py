@@ -1,0 +1,119 @@
+"""What an off-policy algorithm provides, and the table of those that exist.
+
+Online training, transfer, shards and the gate know an algorithm through this protocol alone.
+"""
+
+import pkgutil
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from trl_unlearn.agents.nn.features import Features, Standardised
+from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Learner, Policy
+from trl_unlearn.core.records import Batch
+from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.rollout.exploration import Exploration
+from trl_unlearn.training.update_schedule import UpdateSchedule
+
+# By `config.algorithm`, which is also the name of the algorithm's own section of the config.
+ALGORITHMS = {"dqn": "trl_unlearn.methods.off_policy.dqn:Dqn"}
+# That of a stored model which names none.
+FIRST_ALGORITHM = "dqn"
+
+LABELS = {"rwt": "RWT-{}", "pool": "pooled {}", "darc": "DARC", "finetune": "fine-tuned {}"}
+
+
+class MemberNetworks(Protocol):
+    """All of an algorithm's networks, for several members that never affect each other's bits."""
+
+    @property
+    def features(self) -> Features | Standardised:
+        """What reads the observations. It is `Standardised` if the description says so."""
+
+    def member_weights(self, member: int) -> dict[str, Tensor]:
+        """Return live views of all that a model file holds of one member."""
+
+
+Networks = TypeVar("Networks", bound=MemberNetworks)
+
+
+class OffPolicyAlgorithm(Protocol[Networks]):
+    """Makes the parts of one algorithm. It keeps no state. `title` is its name in messages."""
+
+    title: str
+
+    def describe(self, config: Any, codecs: Codecs) -> State:
+        """Return the JSON values that `networks` needs, or refuse the spaces or `transfer.mode`.
+
+        Those under `network` must match a start's. Say nothing about training, so that equal
+        weights make equal files.
+        """
+
+    def networks(
+        self, model: State, seeds: Sequence[int], user_objects: UserObjects, device: torch.device
+    ) -> Networks:
+        """Build the networks that `model` describes, with a member initialised from each seed."""
+
+    def start_weights(self, networks: Networks, member: int) -> list[dict[str, Tensor]]:
+        """Return live views of each part that begins as a copy of the pretrained weights.
+
+        Without transfer there is one such part, and that is what pretraining keeps.
+        """
+
+    def schedule(self, config: Any, codecs: Codecs) -> UpdateSchedule: ...
+
+    def learner(self, config: Any, networks: Networks, *, offline: bool) -> Learner:
+        """Return what updates the networks. If `offline`, the target's rows are a fixed log."""
+
+    def policy(self, networks: Networks, codecs: Codecs, *, training: bool) -> Policy:
+        """Return each member's own policy. In `training`, only one thread calls it."""
+
+    def ensemble_policy(self, networks: Networks, codecs: Codecs, members: int) -> Policy:
+        """Return the policy of one agent, `[1, n, size]`, that combines these shards."""
+
+    def exploration(
+        self, config: Any, policy: Any, codecs: Codecs, steps: int, *, in_source: bool
+    ) -> Exploration:
+        """Return how the training `policy` explores, over a member's `steps` planned steps."""
+
+    def td_errors(self, networks: Networks, rows: Batch) -> Tensor:
+        """Return each member's TD errors, `[members, rows]`, for the audit's membership test."""
+
+
+def algorithm_named(name: str) -> OffPolicyAlgorithm[Any]:
+    if name not in ALGORITHMS:
+        raise UserError(f"there is no algorithm {name!r}: this release has {', '.join(ALGORITHMS)}")
+    algorithm: OffPolicyAlgorithm[Any] = pkgutil.resolve_name(ALGORITHMS[name])()
+    return algorithm
+
+
+def algorithm_of(model: State) -> OffPolicyAlgorithm[Any]:
+    return algorithm_named(model.get("algorithm", FIRST_ALGORITHM))
+
+
+def describe_model(config: DqnConfig, codecs: Codecs) -> State:
+    """Return all that a model file holds besides weights, and from which networks are built."""
+    named = {} if config.algorithm == FIRST_ALGORITHM else {"algorithm": config.algorithm}
+    own = algorithm_named(config.algorithm).describe(config, codecs)
+    return {"method": config.method, **named, "spaces": codecs.description, **own}
+
+
+def load_networks(
+    model: State, weights: Sequence[State], user_objects: UserObjects, device: torch.device
+) -> Any:
+    """Build the networks that `model` describes, with a member for each set of `weights`."""
+    networks = algorithm_of(model).networks(model, [0] * len(weights), user_objects, device)
+    for member, own in enumerate(weights):
+        copy_into(networks.member_weights(member), own)
+    return networks
+
+
+def label_of(config: DqnConfig) -> str:
+    """Return the progress bar's name for the algorithm with its kind of transfer."""
+    return LABELS.get(config.transfer.mode, "{}").format(algorithm_named(config.algorithm).title)
