@@ -27,6 +27,8 @@ def paying_run(key: str, env_id: str | None, kwargs: Kwargs) -> dict[str, str]:
 
 
 class EnvSection(Section):
+    """The target environment."""
+
     id: str = "CartPole-v1"
     """A Gymnasium id, `module:Name-v0`, or `module:Class` of a Gymnasium or TorchRL environment."""
     kwargs: Kwargs = {}
@@ -34,15 +36,19 @@ class EnvSection(Section):
 
 
 class ExplorationSection(Section):
+    """The epsilon-greedy schedule."""
+
     start: Fraction = 1.0
     """The chance of a random action at step 0."""
     end: Fraction = 0.05
-    """The chance that it falls to."""
+    """The final chance of a random action."""
     fraction: Fraction = 0.2
-    """The share of `steps` over which it falls."""
+    """The share of `steps` over which that chance falls linearly."""
 
 
 class EvalSection(Section):
+    """An agent's periodic evaluation."""
+
     every: Whole = 5_000
     """Steps between two evaluations; the last step has one too. 0 is off."""
     episodes: Annotated[Count, Field(le=100_000)] = 10
@@ -50,19 +56,23 @@ class EvalSection(Section):
     max_steps: Count = 10_000
     """An evaluation episode that has not ended by itself is cut off here."""
     keep_best: bool = False
-    """Ship the weights with the best `eval/return`, and not the last. Needs `eval.every`."""
+    """Save the weights with the best `eval/return`, and not the last. Needs `eval.every`."""
 
 
 class LearnedRewardSection(Section):
+    """A reward model to train on."""
+
     run: str | None = None
-    """A reward model that pays for the steps of training. Evaluations get `env`'s own reward."""
+    """A reward model's run, whose scores replace training's rewards. Evaluation is unchanged."""
     features: StepFeatures = "next_observation"
-    """What it reads of a step, flattened: `next_observation` or `observation_action`."""
+    """The reward model's input, flattened: `next_observation` or `observation_action`."""
 
 
 class SpeedSection(Section):
+    """How environments are stepped and updates are launched."""
+
     batched: bool | None = None
-    """Step all copies of CartPole, the grid or the track at once. Null does so where it pays."""
+    """Step all copies of CartPole, the grid or the track at once. Null does so if it is faster."""
     workers: Annotated[Whole, Field(le=256)] = 0
     """Processes that step the copies of any other environment. With 0, the trainer steps them."""
     graphs: bool = False
@@ -70,6 +80,8 @@ class SpeedSection(Section):
 
 
 class ActingConfig(RunConfig):
+    """The keys of every method that acts in an environment."""
+
     step_unit = "environment steps"
 
     threads: Annotated[Count, Field(le=1024)] = 1
@@ -77,7 +89,7 @@ class ActingConfig(RunConfig):
     steps: Count = 50_000
     """Steps in the target environment, for each seed."""
     roster: Places = None
-    """Whose each episode is, in order and over again. Null is "0", "1", and so on, once each."""
+    """The user of each episode, in order and repeated. Null is "0", "1", and so on, once each."""
     env: EnvSection = EnvSection()
     mentor: MentorSection = MentorSection()
     gate: GateSection = GateSection()
@@ -91,7 +103,7 @@ class ActingConfig(RunConfig):
 
 
 class AgentConfig(ActingConfig):
-    """It learns from rewards."""
+    """The keys of every agent that learns from rewards."""
 
     gamma: Fraction = 0.99
     """The discount."""
@@ -117,10 +129,8 @@ class AgentConfig(ActingConfig):
 
     @model_validator(mode="after")
     def _a_gate_needs_a_mentor(self) -> Self:
-        if not self.mentor.is_given and (self.mentor, self.gate) != (
-            MentorSection(),
-            GateSection(),
-        ):
+        is_default = (self.mentor, self.gate) == (MentorSection(), GateSection())
+        if not (self.mentor.is_given or is_default):
             raise ValueError("the keys under mentor and gate need mentor.id or mentor.run")
         if self.mentor.is_given and (self.speed.batched or self.speed.workers):
             raise ValueError(

@@ -27,7 +27,7 @@ def _from_text(points: object) -> object:
 
 
 def _as_text(points: list[list[float]]) -> str:
-    """OmegaConf would take seconds over thousands of numbers."""
+    """Serialise points as one string: OmegaConf takes seconds over thousands of numbers."""
     return "; ".join(" ".join(map(repr, each)) for each in points)
 
 
@@ -40,15 +40,19 @@ Points = Annotated[
 
 
 class BayesGenerateSection(Section):
+    """The synthetic data that is used without a file."""
+
     shape: Annotated[Literal["blobs", "moons", "wave"], AnyCase] = "blobs"
     """Two classes in the plane, as `blobs` or `moons`, or the height of a `wave` over it."""
     rows: Annotated[Count, Field(ge=2, le=10**7)] = 400
-    """Training rows or votes to make up. As many are held out."""
+    """Training rows or votes to generate. As many are held out."""
     seed: Seed = 0
-    """Fixes the rows."""
+    """Seeds the generated rows."""
 
 
 class BayesDataSection(Section):
+    """A Bayesian model's data files, and how to read their columns."""
+
     path: str | None = None
     """The table or, for `preference`, the votes. Null trains on generated data."""
     test_path: str | None = None
@@ -56,17 +60,19 @@ class BayesDataSection(Section):
     target: str = "target"
     """The column to predict."""
     user_column: str | None = "user_id"
-    """The column that says whose each row is. Null says that the files have no ids."""
+    """The column of user ids. Null says that the files have no ids."""
     ignore: list[str] = []
     """Columns that are not features."""
     categories: list[str] = []
-    """Columns whose numbers are names, such as postcodes."""
+    """Numeric columns to treat as categories, such as postcodes."""
     standardise: bool | None = None
     """Centre and scale numbers. Null does, unless they go to a `network.module`."""
     generate: BayesGenerateSection = BayesGenerateSection()
 
 
 class BayesModelSection(Section):
+    """The model, its prior and its posterior's family."""
+
     kind: Annotated[Literal["linear", "gp"], AnyCase] = "linear"
     """`linear` in the features or in a frozen network's outputs, or a sparse `gp`."""
     task: Annotated[Literal["auto", "classification", "regression", "preference"], AnyCase] = "auto"
@@ -74,7 +80,7 @@ class BayesModelSection(Section):
     posterior: Annotated[Literal["diagonal", "full", "flow"], AnyCase] = "full"
     """A `diagonal` or `full` Gaussian, or a normalising `flow`."""
     flow_layers: Annotated[Count, Field(le=64)] = 4
-    """A flow's couplings."""
+    """A flow's number of coupling layers."""
     prior_scale: Scale | None = 2.5
     """The standard deviation of a linear model's weights. Null is learned."""
     noise: Scale | None = None
@@ -84,23 +90,27 @@ class BayesModelSection(Section):
 
 
 class BayesKernelSection(Section):
+    """A Gaussian process's kernel and inducing points."""
+
     name: Annotated[Literal["rbf", "matern32", "matern52"], AnyCase] = "rbf"
     """The `gp`'s kernel."""
     variance: Scale | None = None
-    """Null is learned."""
+    """The kernel's variance. Null is learned."""
     lengthscale: Scale | Annotated[list[Scale], Field(min_length=1)] | None = None
-    """One for all inputs, or one for each. Null learns one for each."""
+    """The kernel's lengthscale, for all inputs or for each. Null learns one for each."""
     inducing: Annotated[Count, Field(le=MAX_WEIGHTS)] = 64
     """How many inducing points are learned."""
     points: Points | None = None
-    """Fixed inducing points, in place of those: `[[0, 1], [2, 3]]`, or the text `0 1; 2 3`."""
+    """Fixed inducing points, in place of learned ones: `[[0, 1], [2, 3]]`, or the text `0 1; 2 3`."""
 
 
 class BayesNetworkSection(Section):
+    """A frozen feature network under the Bayesian layer."""
+
     hidden: Widths = []
     """Widths of tanh layers under the Bayesian one. They are learned first, and then frozen."""
     module: str | None = None
-    """Your own frozen network under it, as `module:Class`."""
+    """Your own frozen network under the Bayesian layer, as `module:Class`."""
     kwargs: Kwargs = {}
     """Arguments for that class, after `input_shape` and `outputs`."""
     outputs: Annotated[Count, Field(le=MAX_WEIGHTS)] = 64
@@ -108,6 +118,8 @@ class BayesNetworkSection(Section):
 
 
 class BayesRewardSection(Section):
+    """The text encoder of a Bayesian reward model."""
+
     backbone: str | None = None
     """For votes on texts, a frozen Hugging Face model's name or folder."""
     max_length: Annotated[Count, Field(ge=8, le=2**20)] = 256
@@ -115,6 +127,8 @@ class BayesRewardSection(Section):
 
 
 class BayesUnlearningSection(Section):
+    """What a Bayesian run keeps and learns again in order to forget."""
+
     keep_rows: bool = True
     """Keep a copy of the rows in `private/`. Without it, `forget` needs `--rows`."""
     relearn: bool = True
@@ -122,16 +136,22 @@ class BayesUnlearningSection(Section):
 
 
 class BayesEvalSection(Section):
+    """A Bayesian model's periodic evaluation."""
+
     every: Whole | None = None
     """Steps between two evaluations. Null is 5, or a tenth of a flow's run, and 0 is off."""
 
 
 class BayesLogSection(Section):
+    """How often a Bayesian fit is logged."""
+
     every: Count = 1
     """Steps between two points of a curve."""
 
 
 class BayesConfig(RunConfig):
+    """A Bayesian model, fitted by variational inference."""
+
     stops_early = True
 
     method: Annotated[Literal["bayes"], AnyCase] = "bayes"

@@ -1,4 +1,4 @@
-# The recipe's private reward model, from simulated people who compare stretches of driving
+# The recipe's private reward model, from simulated people who compare segments of driving
 method: reward
 threads: 1
 lr: 0.1

@@ -1,4 +1,4 @@
-"""The kinds of value, and the keys, that every method has."""
+"""The value types and the keys that every method's config shares."""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -42,15 +42,21 @@ Places = Annotated[list[UserId | None], Field(min_length=1, max_length=MAX_NAMED
 
 
 class Section(BaseModel):
+    """A group of config keys. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 class LogSection(Section):
+    """How often metrics are logged."""
+
     every: Count | None = None
     """Steps between two points of a curve. Null is `steps` / 100: at most 1,000, unless `noisy`."""
 
 
 class CheckpointSection(Section):
+    """How often a checkpoint is saved."""
+
     every: Whole | None = None
     """Steps between two checkpoints. Null is 10,000, or more to keep to 2.5% of the time."""
     seconds: Positive = 300.0
@@ -76,13 +82,13 @@ class RunConfig(Section):
 
     method: str
     seed: Seed = 0
-    """Every random choice of the run comes from it, except those that privacy rests on."""
+    """Seeds every random choice of the run, except the secret noise that privacy needs."""
     seeds: Annotated[list[Seed], Field(min_length=1, max_length=MAX_SEEDS)] | None = None
-    """Train one run for each, together, in `RUN/seed_N`."""
+    """Train a run for each of these seeds, together, in `RUN/seed_N`."""
     device: Annotated[str, AnyCase] = "auto"
     """`cpu`, `cuda`, `cuda:N`, `mps` or `auto`: CUDA if there is one, but the CPU for shards."""
     exclude_users: Annotated[list[UserId], Field(max_length=MAX_NAMED_PEOPLE)] = []
-    """Train as if these people had never come."""
+    """User ids to leave out, as if they were not in the data or the roster."""
     threads: Annotated[Count, Field(le=1024)] | None = None
     """CPU threads for torch. Null leaves them as they are."""
     steps: Count | None = None

@@ -10,6 +10,8 @@ from trl_unlearn.configs.transfer import TransferSection
 
 
 class NetworkSection(Section):
+    """The Q-network."""
+
     hidden: Widths = [64, 64]
     """Widths of the ReLU layers. Images pass through a small CNN first."""
     dueling: bool = False
@@ -21,27 +23,31 @@ class NetworkSection(Section):
 
 
 class DqnSection(Section):
+    """DQN's replay, targets and update schedule."""
+
     double: bool = False
     """Choose the next action with the online network, and value it with the target network."""
     n_step: Annotated[Count, Field(le=1000)] = 1
-    """Steps of reward in a label."""
+    """Steps of reward in a TD target."""
     buffer_size: Count = 100_000
     """Steps kept for replay."""
     warmup: Whole = 1_000
     """Steps of random actions before the first update."""
     train_every: Count = 4
-    """Steps between two bursts of updates."""
+    """Steps between two update phases."""
     updates: Count = 1
-    """Gradient steps in a burst."""
+    """Gradient steps in an update phase."""
     target_every: Count = 250
     """Environment steps between two syncs of the target network."""
     loss: Annotated[Literal["huber", "mse"], AnyCase] = "huber"
-    """`huber` or `mse`."""
+    """The loss on the TD error."""
     max_grad_norm: Positive = 10.0
     """Each seed's gradient is clipped to this norm."""
 
 
 class DqnConfig(AgentConfig):
+    """A DQN agent, with or without transfer."""
+
     # Its name in methods/off_policy/algorithms.py.
     algorithm: ClassVar[str] = "dqn"
 

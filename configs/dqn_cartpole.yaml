@@ -1,4 +1,4 @@
-# DQN on CartPole-v1 with the RL Baselines3 Zoo's settings; ships the best evaluated weights
+# DQN on CartPole-v1 with the RL Baselines3 Zoo's settings; keeps the best evaluated weights
 steps: 50_000
 lr: 2.3e-3
 batch_size: 64

@@ -1,4 +1,4 @@
-"""How large and how deep a config may be."""
+"""Limits on a config's size and depth, checked before it is parsed."""
 
 import yaml
 
@@ -9,12 +9,12 @@ MAX_DEPTH = 32
 TOO_LARGE = f"a config may have at most {MAX_BYTES:,} bytes"
 TOO_DEEP = f"a config's nesting depth may be at most {MAX_DEPTH}"
 
-# It leaves every value as text. PyYAML may have been built without its C library.
+# A loader that leaves every value as text. PyYAML may lack its C library.
 TextLoader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 def require_within_limits(text: str | bytes, most_values: int = MAX_VALUES) -> None:
-    """Raises ValueError before anything is built. An alias counts as all that it stands for."""
+    """Raise ValueError if the YAML is too large or deep, counting each alias as expanded."""
     if len(text) > MAX_BYTES:
         raise ValueError(TOO_LARGE)
     values = size = 0

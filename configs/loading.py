@@ -47,6 +47,10 @@ METHODS: dict[str, type[RunConfig]] = {
 LISTS_OF_PEOPLE = ("exclude_users", "roster")
 
 
+class UnknownMethodError(UserError):
+    """The config's method is neither built in nor from an installed package."""
+
+
 def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
@@ -80,7 +84,7 @@ def to_yaml(config: RunConfig | dict[str, Any]) -> str:
 
 
 def schema_keys(section: type[Section], prefix: str = "") -> dict[str, bool]:
-    """Every dotted key, and whether it is a section that holds more."""
+    """Map every dotted key to whether it is a section that holds more keys."""
     keys = {}
     for name, field in section.model_fields.items():
         keys[prefix + name] = isinstance(field.default, Section)
@@ -95,7 +99,7 @@ def _schema(method: object) -> type[RunConfig]:
         return METHODS[name]
     if name not in installed_methods():
         known = ", ".join([*METHODS, *installed_methods()])
-        raise UserError(
+        raise UnknownMethodError(
             f"method: should be one of {known}, or from a package that is installed here; got "
             f"{reprlib.repr(method)}"
         )
@@ -156,7 +160,7 @@ def _read(path: Path) -> Mapping[Any, Any]:
 
 @functools.lru_cache(maxsize=16)
 def _parse(path: Path, content: bytes) -> Mapping[Any, Any]:
-    """Parse a config's YAML. A command reads the same one many times, and copies what it takes."""
+    """Parse a config's YAML. The result is cached, so callers must copy what they take."""
     with _parsing(path, content):
         limits.require_within_limits(content)
         # Not resolved: `${...}` stays text, and cannot read the environment's variables.
@@ -171,7 +175,7 @@ def _parse(path: Path, content: bytes) -> Mapping[Any, Any]:
 
 
 def _as_typed(parsed: Any, typed: Any) -> Any:
-    """A list's items as they were written, but for its nulls."""
+    """Replace a parsed list's items, except nulls, with the text that was typed for them."""
     if not (isinstance(parsed, list) and isinstance(typed, list)):
         return parsed
     return [
@@ -210,7 +214,7 @@ def parse_override(override: str) -> tuple[str, Any]:
 
 
 def _plain(value: Any, key: str, depth: int) -> Any:
-    """A copy in YAML's own types, since Python callers also write tuples, paths and arrays."""
+    """Copy a value into YAML's own types: Python callers also pass tuples, paths and arrays."""
     if depth > limits.MAX_DEPTH:
         raise UserError(f"{key:.80}: {limits.TOO_DEEP}")
     if isinstance(value, Mapping):

@@ -10,20 +10,22 @@ Distance = Annotated[Literal["plain", "scaled", "learned"], AnyCase]
 
 
 class MentorSection(Section):
+    """Who the mentor is, and when it is asked at random."""
+
     id: str | None = None
     """`terminal`, `env` for the environment's own, or `module:function`. Null is no mentor."""
     run: str | None = None
-    """A trained run, whose model answers instead."""
+    """A trained run whose model is the mentor, in place of `mentor.id`."""
     timeout: Annotated[Positive, Field(le=10**7)] | None = None
     """The seconds that an answer may take. Null waits without end."""
     checks: Real | None = 0.0
-    """Questions at random steps, on average, in the run or epoch. Null is the paper's k."""
+    """The expected number of random queries in the run or epoch. Null is the paper's k."""
     doubling: bool = False
     """Work in epochs of 1, 2, 4, ... steps, so that nothing depends on `steps`."""
     demonstrations: str | None = None
     """A table of `obs_0`... and `action`, whose rows count as answers."""
     user_column: str | None = "user_id"
-    """The column of that table that says whose each row is. Null says that it has no ids."""
+    """That table's column of user ids. Null says that it has no ids."""
     regret: bool = False
     """Have the mentor play a copy of the environment alone, and log the difference in reward."""
     map: Annotated[list[int], Field(min_length=2, max_length=2)] = [0, -1]
@@ -45,12 +47,14 @@ class MentorSection(Section):
 
 
 class GateSection(Section):
+    """The gate, which asks the mentor before an action in an unfamiliar state."""
+
     enabled: bool = True
     """False leaves only `mentor.checks`, and protects from nothing. It is for baselines."""
     radius: Real | None = 0.2
     """How near a state must be to one where the mentor took the action. Null is the paper's ε."""
     distance: Distance = "scaled"
-    """`plain` in `gate.units`, `scaled` by the deviations of what is remembered, or `learned`."""
+    """`plain` in `gate.units`, `scaled` by the remembered states' deviations, or `learned`."""
     units: Positive | Annotated[list[Positive], Field(min_length=1)] = 1.0
     """What `plain` divides an observation by. A list has one for each entry."""
     substitute: bool = True

@@ -21,26 +21,36 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class TrackSection(EnvSection):
+    """`env`, which defaults to the track."""
+
     id: str = "trl_unlearn/Track-v0"
     """A Gymnasium id, `module:Name-v0`, or `module:Class` of a Gymnasium or TorchRL environment."""
 
 
 class NeededMentorSection(MentorSection):
+    """`mentor`, which defaults to the environment's own."""
+
     id: str | None = "env"
     """`terminal`, `env` for the environment's own, or `module:function`."""
 
 
 class StrictGateSection(GateSection):
+    """`gate`, which by default asks and never substitutes."""
+
     substitute: bool = False
-    """False, since a question is how these methods find out that they are wrong."""
+    """Replace an unfamiliar action with a familiar one. Off, as these methods learn by asking."""
 
 
 class NoEvalSection(EvalSection):
+    """`eval`, which is off by default."""
+
     every: Whole = 0
     """Steps between two evaluations; the last step has one too. 0 is off."""
 
 
 class ImitationConfig(ActingConfig):
+    """The keys of every method that learns from a mentor's answers, and not from rewards."""
+
     env: TrackSection = TrackSection()
     mentor: NeededMentorSection = NeededMentorSection()
     gate: StrictGateSection = StrictGateSection()
@@ -58,6 +68,8 @@ class ImitationConfig(ActingConfig):
 
 
 class ClassifierSection(Section):
+    """The network that imitates the mentor."""
+
     hidden: Widths = [64, 64]
     """Widths of the ReLU layers."""
     module: str | None = None
@@ -67,15 +79,19 @@ class ClassifierSection(Section):
 
 
 class ImitationSection(Section):
+    """The update schedule of that network."""
+
     every: Count = 16
-    """Steps between two bursts of updates."""
+    """Steps between two update phases."""
     updates: Count = 2
-    """Gradient steps in a burst."""
+    """Gradient steps in an update phase."""
     pretrain: Whole = 500
     """Gradient steps on any demonstrations, before the first action."""
 
 
 class MentoredConfig(ImitationConfig):
+    """A network that imitates a mentor, under a gate."""
+
     method: Annotated[Literal["mentored"], AnyCase] = "mentored"
     lr: Positive = 3e-3
     """Adam's learning rate."""
@@ -86,31 +102,39 @@ class MentoredConfig(ImitationConfig):
 
 
 class PapersMentorSection(NeededMentorSection):
+    """`mentor`, with the paper's rate of random queries."""
+
     checks: Real | None = None
-    """Questions at random steps, on average, in the run or epoch. Null is the paper's k."""
+    """The expected number of random queries in the run or epoch. Null is the paper's k."""
 
 
 class PapersGateSection(StrictGateSection):
+    """`gate`, with the paper's radius and distance."""
+
     radius: Real | None = None
     """How near a state must be to one where the mentor took the action. Null is the paper's ε."""
     distance: Distance = "plain"
-    """`plain` in `gate.units`, or `scaled` by the deviations of what is remembered."""
+    """`plain` in `gate.units`, or `scaled` by the remembered states' deviations."""
 
 
 class HedgeSection(Section):
+    """The slab classifiers, and how Hedge chooses among them."""
+
     rule: Annotated[Literal["weights", "halving"], AnyCase] = "weights"
     """Draw a slab by exponential `weights`, or take the vote of those that erred least."""
     cuts: Annotated[Count, Field(le=2**16)] = 256
-    """The even parts that each direction is cut into. A slab is a run of them."""
+    """The equal bins that each direction is cut into. A slab is a range of them."""
     directions: Annotated[Whole, Field(le=4096)] = 0
     """Random directions for slabs, besides the axes."""
     low: Finite | list[Finite] | None = None
     """Where the cuts begin, for all entries or for each. Null is the space's bound."""
     high: Finite | list[Finite] | None = None
-    """Where they end."""
+    """Where the cuts end, in the same form."""
 
 
 class HedgeConfig(ImitationConfig):
+    """The paper's algorithm for asking a mentor: Hedge under a gate."""
+
     method: Annotated[Literal["hedge"], AnyCase] = "hedge"
     mentor: PapersMentorSection = PapersMentorSection()
     gate: PapersGateSection = PapersGateSection()

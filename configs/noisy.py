@@ -24,19 +24,23 @@ MAX_LEAVES = 2**20
 
 
 class ReleasesSection(Section):
+    """The noise on the counts, and when they are released."""
+
     rho: Annotated[Positive, Field(ge=1e-9, le=1)] | None = 0.1
     """How far one episode may move the learner, in total variation. Null or 1 adds no noise."""
     release: Annotated[Literal["tree", "epochs"], AnyCase] = "tree"
     """`tree` puts an episode in several sums. `epochs` puts it in one, and suits large leaves."""
     leaf: Count = 64
-    """Episodes between two releases. They are played with one policy."""
+    """Episodes between two releases of noisy counts. They are played with one policy."""
     clip: Positive | None = None
     """The largest norm of an episode's counts. Null is the largest possible, so none is scaled."""
     planned_steps: Count | None = None
-    """What the noise takes `steps` to be. `resume --steps` sets it."""
+    """The `steps` that the noise is calibrated for. `resume --steps` sets it."""
 
 
 class UcbSection(Section):
+    """UCB-VI's horizon, bonuses and thresholds."""
+
     horizon: Annotated[Count, Field(le=10_000)] = 20
     """Steps that are planned for. A longer episode is cut off."""
     reward_bound: Positive = 1.0
@@ -54,15 +58,19 @@ class UcbSection(Section):
 
 
 class EncoderSection(Section):
+    """The encoder that turns continuous states into codes."""
+
     codes: Annotated[Count, Field(le=100_000)] | None = None
     """Soft codes that stand in for states. Null counts discrete states themselves."""
     episodes: Annotated[Count, Field(le=10**6)] = 1_000
-    """Episodes of random play, by no one, that the built-in encoder is fitted to."""
+    """Episodes of random play, with no user, that the built-in encoder is fitted to."""
     sharpness: Positive = 4.0
     """How strongly the built-in encoder favours the nearest code."""
 
 
 class OwnEncoderSection(Section):
+    """The user's module, in place of the built-in encoder."""
+
     module: str | None = None
     """Your own frozen `nn.Module`, as `module:Class`. The softmax of its outputs is the code."""
     kwargs: Kwargs = {}
@@ -70,6 +78,8 @@ class OwnEncoderSection(Section):
 
 
 class NoisyEvalSection(Section):
+    """A noisy learner's periodic evaluation."""
+
     every: Whole = 100_000
     """Steps between two evaluations; the last step has one too. 0 is off."""
     episodes: Annotated[Count, Field(le=100_000)] = 100
@@ -77,13 +87,15 @@ class NoisyEvalSection(Section):
 
 
 class NoisyConfig(RunConfig):
+    """A UCB-VI agent on noisy counts."""
+
     step_unit = "environment steps"
 
     method: Annotated[Literal["noisy"], AnyCase] = "noisy"
     threads: Annotated[Count, Field(le=1024)] = 1
     """CPU threads for the encoder."""
     steps: Count = 2_621_440
-    """The run has `steps / planner.horizon` episodes, however soon they end."""
+    """The run's length. It has `steps / planner.horizon` episodes, however soon they end."""
     roster: Places = None
     """As for `dqn`, but an empty place is an episode that counts nothing."""
     env: EnvSection = EnvSection(id="trl_unlearn/RiverSwim-v0")

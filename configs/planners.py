@@ -14,6 +14,8 @@ Ridge = Annotated[Positive, Field(ge=1e-12)]
 
 
 class PlannerSection(Section):
+    """Fitted value iteration with ridge regression."""
+
     horizon: Annotated[Count, Field(le=10_000)] = 50
     """Steps that a plan looks ahead. Each is one backup of every row."""
     every: Count = 32
@@ -21,32 +23,40 @@ class PlannerSection(Section):
     ridge: Ridge = 0.1
     """The ridge penalty of the base, or of a baseline's only fit, in rows."""
     bonus: Real = 0.01
-    """While training, an action's value is raised by this many widths of that fit."""
+    """While training, an action's value is raised by this many standard errors of that fit."""
 
 
 class RidgeCorrectionSection(Section):
+    """A planner's RWT correction."""
+
     kind: Annotated[Literal["linear", "cells", "kernel"], AnyCase] = "linear"
     """`linear` in the features, free in all `cells`, or in a smooth `kernel`."""
     bandwidth: Bandwidth = 6.0
-    """That kernel's, as `kernel.bandwidth`."""
+    """The correction kernel's bandwidth, as `kernel.bandwidth`."""
     ridge: Ridge = 0.1
     """The correction's ridge penalty, in rows."""
     bonus: Real = 0.0
-    """The second part of the bonus: this many widths of the correction's fit."""
+    """The second part of the bonus: this many standard errors of the correction's fit."""
 
 
 class RidgeTransferSection(SourcesSection):
+    """`transfer`, with a planner's correction."""
+
     correction: RidgeCorrectionSection = RidgeCorrectionSection()
 
 
 class KernelSection(Section):
+    """The kernel planner's Gaussian kernel."""
+
     bandwidth: Bandwidth = 2.0
-    """Of the Gaussian kernel, in deviations of the observations. A list has one for each entry."""
+    """The Gaussian kernel's width, in the observations' deviations. A list has one per entry."""
     landmarks: Annotated[Count, Field(le=4096)] = 256
     """The kernel is approximated through at most this many of the states seen."""
 
 
 class PlannerConfig(AgentConfig):
+    """The keys that both planners have."""
+
     steps: Count = 5_000
     """Steps in the target environment, for each seed."""
     transfer: RidgeTransferSection = RidgeTransferSection()
@@ -54,9 +64,13 @@ class PlannerConfig(AgentConfig):
 
 
 class TabularConfig(PlannerConfig):
+    """A planner with a table of discrete states."""
+
     method: Annotated[Literal["tabular"], AnyCase] = "tabular"
 
 
 class KernelConfig(PlannerConfig):
+    """A planner with kernel ridge regression."""
+
     method: Annotated[Literal["kernel"], AnyCase] = "kernel"
     kernel: KernelSection = KernelSection()

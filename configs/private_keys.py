@@ -9,10 +9,10 @@ from typing import Any
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.stored import read_json
 
-# Where they are kept, from the run's folder. It stands in config.yaml as their value, so that a
-# copy of that file cannot silently train on people who were excluded.
+# Their file, relative to the run. config.yaml has this in place of their values, so that a copy of
+# it cannot silently train on people who were excluded.
 PRIVATE_CONFIG = "private/config.json"
-# A batch's file is often named after its person.
+# `data.added` is here because a batch's file is often named after its user.
 PRIVATE_KEYS = ("exclude_users", "roster", "data.added")
 
 
@@ -46,7 +46,7 @@ def drop_private_keys(values: dict[str, Any]) -> None:
 
 
 def _private_keys(values: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each one that `values` has, with the section that holds it and its name there."""
+    """Yield each private key in `values`, with the section that holds it and its name there."""
     for key in PRIVATE_KEYS:
         *parents, name = key.split(".")
         try:

@@ -23,16 +23,18 @@ ADAM_RATES = {"features": 2e-2, "head": 1e-2, "lora": 5e-3, "full": 1e-4}
 
 
 class RewardGenerateSection(Section):
+    """The synthetic votes that are used without a file."""
+
     pairs: Annotated[Count, Field(le=10**7)] = 20_000
-    """Training pairs to make up. A quarter as many are held out."""
+    """Training pairs to generate. A quarter as many are held out."""
     users: Annotated[Count, Field(le=10**7)] = 2_000
-    """The labellers that they are dealt among."""
+    """The number of labellers that the pairs are split among."""
     features: Annotated[Count, Field(le=10**6)] = 200
     """Features of a response. Not used for texts, or with `env`."""
     nonzero: Count = 10
     """Features that the true reward depends on."""
     seed: Seed = 0
-    """Fixes the true reward and the pairs."""
+    """Seeds the true reward and the pairs."""
     env: str | None = None
     """As `env.id`. People then vote between segments of random play there, by its rewards."""
     env_kwargs: Kwargs = {}
@@ -44,6 +46,8 @@ class RewardGenerateSection(Section):
 
 
 class RewardDataSection(Section):
+    """A reward model's preference files."""
+
     path: str | None = None
     """The preference file. Null trains on generated data."""
     test_path: str | None = None
@@ -58,11 +62,15 @@ class RewardDataSection(Section):
 
 
 class RewardNetworkSection(Section):
+    """The reward network on features."""
+
     hidden: Widths = []
     """Widths of the ReLU layers on features. With none the reward is linear."""
 
 
 class RewardModelSection(Section):
+    """The reward model's backbone and estimator."""
+
     backbone: str | None = None
     """A Hugging Face model's name or folder, for texts. Null is for features."""
     tune: Annotated[Literal["head", "lora", "full"], AnyCase] = "head"
@@ -80,12 +88,14 @@ class RewardModelSection(Section):
     sparsity: Count | None = None
     """How many weights of a linear reward may be non-zero. Null is all."""
     estimator: Annotated[Literal["auto", "paper"], AnyCase] = "auto"
-    """`auto` is the best that we found. `paper` is the published one."""
+    """The private estimator: `auto` is the best that we found, and `paper` the published one."""
     radius: Positive = 10.0
     """The paper's sparse estimators keep the weights' norm under this."""
 
 
 class PrivacySection(Section):
+    """The differential privacy budget, and the unit that it protects."""
+
     epsilon: Annotated[Positive, Field(ge=0.01, le=1000)] | None = 2.0
     """The budget of the whole run, from 0.01 to 1,000. Null is not private."""
     delta: Annotated[Real, Field(lt=1)] | None = None
@@ -99,19 +109,25 @@ class PrivacySection(Section):
 
 
 class RewardEvalSection(Section):
+    """A reward model's periodic evaluation."""
+
     every: Whole | None = None
     """Steps between two evaluations. Null is a tenth of the run, and 0 is off."""
 
 
 class RewardLogSection(Section):
+    """How often a reward model's training is logged."""
+
     every: Count | None = None
     """Steps between two points of a curve. Null is a tenth of the run."""
 
 
 class RewardConfig(RunConfig):
+    """A Bradley-Terry reward model, by default trained privately."""
+
     method: Annotated[Literal["reward"], AnyCase] = "reward"
     steps: Annotated[Count, Field(le=10**6)] | None = None
-    """Updates. Null is 100; with `reward.sparsity` 60, or 5 for the paper's sample-DP."""
+    """Gradient steps. Null is 100; with `reward.sparsity` 60, or 5 for the paper's sample-DP."""
     lr: Positive | None = None
     """The first step's learning rate. Null takes one that suits the model and the estimator."""
     batch_size: Count | None = None
@@ -161,7 +177,7 @@ class RewardConfig(RunConfig):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        reward, privacy, made_up = self.reward, self.privacy, self.data.generate
+        reward, privacy, generated = self.reward, self.privacy, self.data.generate
         if reward.backbone is None and reward.tune != "head":
             raise ValueError(f"reward.tune={reward.tune} needs reward.backbone")
         if reward.backbone is None and reward.length_feature:
@@ -177,8 +193,8 @@ class RewardConfig(RunConfig):
         data = self.data
         if privacy.unit == "user" and privacy.epsilon and data.path and data.user_column is None:
             raise ValueError("privacy.unit=user needs ids, and data.user_column=null has none")
-        if made_up.env and not self.data.path and (reward.backbone or self.network.hidden):
+        if generated.env and not self.data.path and (reward.backbone or self.network.hidden):
             raise ValueError("data.generate.env sums the features of steps, for a linear reward")
-        if made_up.nonzero > made_up.features:
+        if generated.nonzero > generated.features:
             raise ValueError("data.generate.nonzero is more than data.generate.features")
         return self

@@ -13,23 +13,27 @@ MAX_SNAPSHOT_FILES = 100_000
 
 
 class ShardsSection(Section):
+    """The shards, and their snapshots."""
+
     shards: Annotated[Count, Field(le=1024)] = 8
-    """Independent learners that the people are dealt among."""
+    """Independent learners that the users are split among."""
     snapshot_every: Count | None = None
     """Steps between two snapshots, which a deletion rewinds to. Null is a sixteenth of `steps`."""
     pretrain: Whole = 0
-    """As `transfer.pretrain`, but each seed trains its own start. It yields to that key."""
+    """As `transfer.pretrain`, but each seed trains its own start. That key takes priority."""
     planned_steps: Count | None = None
-    """What the defaults and schedules take `steps` to be. `resume --steps` sets it."""
+    """The `steps` that defaults and schedules are based on. `resume --steps` sets it."""
 
 
 class ShardedConfig(DqnConfig):
+    """An ensemble of agents, each trained online on its own shard of the users."""
+
     method: Annotated[Literal["sharded"], AnyCase] = "sharded"  # type: ignore[assignment]
     unlearning: ShardsSection = ShardsSection()
 
     @property
     def training_device(self) -> str:
-        """Only the CPU repeats a shard bit for bit, which is how a deletion is verified."""
+        """`auto` means the CPU: only it repeats a shard bit for bit, as an audit needs."""
         return "cpu" if self.device == "auto" else self.device
 
     @property
@@ -49,11 +53,11 @@ class ShardedConfig(DqnConfig):
 
     @property
     def slices(self) -> int:
-        """The groups in which logged people join a shard."""
+        """The number of groups in which logged users join a shard."""
         return 1
 
     def shard_steps(self, steps: int) -> int:
-        """Each shard takes an even share, whoever is in the others."""
+        """Return one shard's share of `steps`, which is equal whatever users the shards have."""
         return -(-steps // self.unlearning.shards)
 
     @model_validator(mode="after")
@@ -74,27 +78,35 @@ class ShardedConfig(DqnConfig):
 
 
 class SlicesSection(ShardsSection):
+    """`unlearning`, with the slices in which logged users join."""
+
     slices: Annotated[Count, Field(le=1024)] = 8
     """A shard's people join in this many groups, one at each of the first snapshots."""
 
 
 class OptionalEnvSection(EnvSection):
+    """`env`, which a logged run may do without."""
+
     id: str | None = None  # type: ignore[assignment]
-    """Gives the spaces, and is evaluated in. Null takes the spaces from the file."""
+    """The environment for the spaces and evaluation. Null takes the spaces from the file."""
 
 
 class AddedSection(Section):
+    """A batch from `add`, and the step at which it joins."""
+
     path: str | None
     step: Count
 
 
 class LoggedDataSection(Section):
+    """The log to train on, and how to read it."""
+
     path: str | None = None
     """The logged episodes. Null logs random play in `env.id`, or else in CartPole-v1."""
     added: Annotated[list[AddedSection], Field(max_length=10_000)] = []
     """Later batches, each a `path` and the `step` at which it joins. `add` writes these."""
     user_column: str | None = "user_id"
-    """The column that says whose each step is. Null says that the file has no ids."""
+    """The column of user ids. Null says that the file has no ids."""
     actions: Annotated[Count, Field(le=10_000)] | None = None
     """How many actions there are, without `env.id`. Null is one more than the largest logged."""
     standardise: bool = True
@@ -104,6 +116,8 @@ class LoggedDataSection(Section):
 
 
 class LoggedConfig(ShardedConfig):
+    """A sharded ensemble, trained offline on a log."""
+
     step_unit = "updates"
 
     method: Annotated[Literal["logged"], AnyCase] = "logged"  # type: ignore[assignment]
@@ -118,11 +132,11 @@ class LoggedConfig(ShardedConfig):
         return self.unlearning.slices
 
     def shard_steps(self, steps: int) -> int:
-        """No environment is stepped, so `steps` is only a clock, and each shard has all of it."""
+        """Return all of `steps`: no environment is stepped, so there is nothing to share."""
         return steps
 
     def round_at(self, step: int) -> int:
-        """The snapshots that there are by then, the last of which may be a little later."""
+        """Return the number of snapshot periods that have begun by `step`."""
         return -(-step // self.snapshot_every)
 
     @model_validator(mode="before")

@@ -21,6 +21,8 @@ MAX_SOURCES = 32
 
 
 class SourceSection(Section):
+    """One source: an environment, a log or an earlier run."""
+
     id: str | None = None
     """As `env.id`. Null is the target's environment, with the kwargs below laid over its own."""
     kwargs: Kwargs = {}
@@ -28,7 +30,7 @@ class SourceSection(Section):
     path: str | None = None
     """A file of logged episodes, in place of an environment."""
     user_column: str | None = "user_id"
-    """The column of that file that says whose each step is. Null says that it has no ids."""
+    """That file's column of user ids. Null says that it has no ids."""
     run: str | None = None
     """An earlier run, whose own steps stand in place of an environment."""
 
@@ -48,8 +50,10 @@ class SourceSection(Section):
 
 
 class DensityRatioSection(Section):
+    """The ratio that reweights a source's steps for its different dynamics."""
+
     method: Annotated[Literal["one", "known", "counts", "kernel", "classifier"], AnyCase] = "one"
-    """`one` for equal dynamics, or `known`, `counts`, `kernel` or `classifier`."""
+    """Its estimator: `one` for equal dynamics, or `known`, `counts`, `kernel` or `classifier`."""
     clip: Annotated[Positive, Field(ge=1)] = 10.0
     """The largest ratio. DARC also takes its inverse as the least."""
     prior: Positive = 1.0
@@ -59,7 +63,7 @@ class DensityRatioSection(Section):
 
 
 class SourcesSection(Section):
-    """What every kind of agent shares."""
+    """The transfer keys that every kind of agent has."""
 
     mode: Annotated[Literal["rwt", "pool", "none"], AnyCase] = "none"
     """`rwt`, `pool` or `none` (target only). Left out, it is `rwt` if a source is given."""
@@ -76,7 +80,7 @@ class SourcesSection(Section):
 
     @property
     def given(self) -> dict[str, SourceSection]:
-        """By the key that names each."""
+        """The configured sources, by their config key."""
         if self.sources:
             return {f"transfer.sources[{at}]": each for at, each in enumerate(self.sources)}
         return {"transfer.source": self.source} if self.source.is_given else {}
@@ -98,7 +102,7 @@ class SourcesSection(Section):
         return self.density_ratio.method if self.mode == "rwt" else "one"
 
     def unused(self) -> Iterator[str]:
-        """Keys that yield to others. They are no error, since an override cannot remove a key."""
+        """Yield a warning for each ignored key: not an error, as overrides cannot remove keys."""
         if self.mode == "none":
             if self.given:
                 yield "transfer.mode is none, so the source is not used"
@@ -140,6 +144,8 @@ class SourcesSection(Section):
 
 
 class CorrectionSection(Section):
+    """RWT-DQN's correction network."""
+
     hidden: Widths = []
     """Widths of the correction's ReLU layers. With none it is linear."""
     per_action: bool = True
@@ -151,13 +157,15 @@ class CorrectionSection(Section):
 
 
 class TransferSection(SourcesSection):
+    """`transfer`, with DQN's further modes, correction and pretraining."""
+
     mode: Annotated[Literal["rwt", "pool", "darc", "finetune", "none"], AnyCase] = "none"  # type: ignore[assignment]
     """`rwt`, `pool`, `darc`, `finetune` or `none`. Left out, it is `rwt` if a source is given."""
     correction: CorrectionSection = CorrectionSection()
     pretrain: Whole = 0
     """Steps on the first source alone, trained once. Every seed and shard starts from there."""
     start: str | None = None
-    """A run that was pretrained so, or a plain DQN run, whose weights are the start instead."""
+    """A pretrained run, or a plain DQN run, to take the starting weights from instead."""
     darc_penalty: Real = 1.0
     """DARC adds the log of the ratio, times this, to a source's reward."""
 
@@ -170,7 +178,7 @@ class TransferSection(SourcesSection):
 
     @property
     def used(self) -> dict[str, SourceSection]:
-        """Fine-tuning reads only the source that it is pretrained on."""
+        """The sources that are read. Fine-tuning reads only the one that it is pretrained on."""
         return dict(list(super().used.items())[: 1 if self.mode == "finetune" else None])
 
     @property

@@ -18,6 +18,8 @@ from trl_unlearn.envs.track import STEER, WIND, Track
 
 
 class StepOutcome(NamedTuple):
+    """The next state's rows, the reward and the termination flag of each copy."""
+
     state: Sequence[Any]
     reward: Any
     terminated: Any

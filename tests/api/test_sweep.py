@@ -31,7 +31,7 @@ from trl_unlearn.store.transaction import Transaction
 
 @pytest.fixture
 def here(monkeypatch):
-    """Chores are done in this process, one at a time. Gives the list of them."""
+    """Run a sweep's tasks in this process, one at a time, and return the list of them."""
     done = []
     monkeypatch.chdir(Path.cwd())
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -77,7 +77,7 @@ def test_an_export_names_no_person_and_no_file(train, tmp_path):
     )
 
 
-def test_a_file_in_a_networks_arguments_is_not_shipped_unasked(train, tmp_path):
+def test_a_file_in_a_networks_arguments_is_not_exported_unasked(train, tmp_path):
     rows = [row | {"note": f"note {at} of {row['tier']}"} for at, row in enumerate(people())]
     folder, config = open_run(train(table_config(tmp_path, features=("a", "note"), rows=rows)))
     for kwargs, count in (({"width": "wide"}, 0), ({"parts": [{"file": "/data/ann.pt"}]}, 1)):
@@ -115,7 +115,7 @@ def test_a_card_has_the_data_the_metrics_the_date_and_the_limits(train):
     assert "exactly 12 finite numbers" in text
 
 
-def test_a_card_gives_no_score_of_weights_that_are_not_shipped():
+def test_a_card_gives_no_score_of_weights_that_are_not_exported():
     last = {"step": 9, "finished": True, "metrics": {"eval/return": 1.5, "eval/best_return": 7.5}}
     assert "1.5" in describe_metrics({"step": 9}, last)
     assert re.findall(r"\d\.\d", describe_metrics({"step": 3}, last)) == ["7.5"]

@@ -71,8 +71,9 @@ def test_what_it_lacks_is_refused(own_method, train, command, arguments, message
 def test_a_run_names_the_method_that_is_not_installed(own_method, train, monkeypatch):
     run = train(own_method)
     monkeypatch.undo()
-    with pytest.raises(UserError, match="a package that is installed here; got 'ridge'"):
+    with pytest.raises(UserError, match="a package that is installed here; got 'ridge'") as refusal:
         trl_unlearn.load(run)
+    assert "damaged" not in str(refusal.value)
 
 
 def test_a_method_that_does_not_say_what_its_files_hold_is_refused(

@@ -100,7 +100,7 @@ def test_every_method_has_a_stored_run():
         ("format_1_gated_dqn", [0.2, 0.6], [-0.16892, -0.179497, -0.010845]),
     ],
 )
-def test_a_planner_or_pupil_of_format_1_acts_resumes_and_forgets(
+def test_a_planner_or_imitator_of_format_1_acts_resumes_and_forgets(
     stored, name, observation, q_values
 ):
     run = stored(name)

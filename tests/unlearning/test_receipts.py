@@ -34,7 +34,7 @@ def holding(run, text):
 
 def test_the_operators_copy_has_all_that_is_filed(logged, command, tmp_path):
     old = sha256(logged)
-    exported = trl_unlearn.export(logged, out=tmp_path / "shipped")
+    exported = trl_unlearn.export(logged, out=tmp_path / "exported")
     asked = "--user", MARKED, "--reference", "DSR-2041", "--audit", "--out", "copy.txt"
     status, out, _ = command("forget", logged, *asked)
     assert (status, (tmp_path / "copy.txt").read_text()) == (0, out)

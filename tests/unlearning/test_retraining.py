@@ -16,7 +16,7 @@ from trl_unlearn.core.log import Log
 from trl_unlearn.core.preferences import Preferences
 
 CLINIC = {"env.id": "toys:Clinic", "roster": ROSTER}
-PUPIL = {"method": "mentored", "steps": 40, "imitation.pretrain": 2, "network.hidden": [8]}
+IMITATOR = {"method": "mentored", "steps": 40, "imitation.pretrain": 2, "network.hidden": [8]}
 
 
 def mentor(observation):
@@ -29,11 +29,13 @@ def settings_of(kind, folder):
         "seeds": TINY | CLINIC | {"seeds": [1, 2]},
         "pretrained": TINY | CLINIC | {"transfer": {"source.path": log, "pretrain": 20}},
         "kernel": TINY_PLANNER | CLINIC | {"method": "kernel", "transfer": {"source.path": log}},
-        "pupil": PUPIL | CLINIC | {"mentor": {"id": f"{__name__}:mentor", "demonstrations": log}},
+        "imitator": IMITATOR
+        | CLINIC
+        | {"mentor": {"id": f"{__name__}:mentor", "demonstrations": log}},
     }[kind]
 
 
-@pytest.mark.parametrize("kind", ["seeds", "pretrained", "kernel", "pupil"])
+@pytest.mark.parametrize("kind", ["seeds", "pretrained", "kernel", "imitator"])
 def test_an_agent_is_trained_again_from_its_own_copies(kind, train, tmp_path):
     settings = settings_of(kind, tmp_path)
     run, never = train(settings), train(settings, {"exclude_users": [MARKED]})
@@ -48,14 +50,14 @@ def test_an_agent_is_trained_again_from_its_own_copies(kind, train, tmp_path):
 
 
 def test_the_search_finds_a_person_who_was_left_in_a_copy(train, tmp_path, monkeypatch):
-    run = train(settings_of("pupil", tmp_path))
+    run = train(settings_of("imitator", tmp_path))
     monkeypatch.setattr(Log, "only", lambda log, _user_filter: log)
     trl_unlearn.forget(run, MARKED, retrain=True)
     assert {"id", "observation"} <= traces(run)
 
 
 def test_a_run_without_a_copy_of_its_demonstrations_reads_the_file(train, tmp_path):
-    settings = settings_of("pupil", tmp_path) | {"roster": ["ann"]}
+    settings = settings_of("imitator", tmp_path) | {"roster": ["ann"]}
     run = train(settings)
     (run / "private" / "demonstrations.safetensors").unlink()
     trl_unlearn.forget(run, MARKED, retrain=True)
@@ -88,7 +90,7 @@ def test_the_cost_is_told_and_the_terminal_may_agree(train, command, monkeypatch
 
 def test_a_mentor_that_fails_leaves_the_run_as_it_was(train):
     answers = iter([0] * 40)
-    run = train(PUPIL, CLINIC, "gate.radius=0", mentor=lambda _seen: next(answers))
+    run = train(IMITATOR, CLINIC, "gate.radius=0", mentor=lambda _seen: next(answers))
     before = contents(run)
     with pytest.raises(RunError, match=r"nothing in .* has changed"):
         trl_unlearn.forget(run, MARKED, retrain=True, mentor=lambda _seen: next(answers))

@@ -33,10 +33,14 @@ def other_spellings(named: Iterable[str], among: Iterable[str]) -> list[str]:
     return sorted({user for user in among if user not in exact and likeness(user) in alike})
 
 
+def letter_cases(text: str) -> set[str]:
+    return {text, text.lower(), text.upper(), text.capitalize(), text.title()}
+
+
 def usual_spellings(user: str) -> set[str]:
     """Return the likeliest spellings of an id, to try where only hashes of ids are kept."""
     plain = likeness(user)
-    cased = (user, plain, plain.upper(), plain.capitalize(), plain.title())
+    cased = {user, *letter_cases(plain)}
     forms = {unicodedata.normalize(form, each) for each in cased for form in ("NFC", "NFD")}
     return forms | ({f"{plain}.0", f"{plain},0"} if plain.isdecimal() else set())
 

@@ -75,6 +75,23 @@ def settle_ids(files: Mapping[str, Collection[str]]) -> None:
                     )
 
 
+def check_files(
+    people: Mapping[str, Collection[str]],
+    user_filter: UserFilter,
+    is_named: bool,
+    user_column: str | None,
+) -> None:
+    """Check the ids of a new run's files, by name, against each other and the excluded ones.
+
+    The training file comes first, and `is_named` says whether it has ids.
+    """
+    met = set().union(*people.values())
+    check_exclusions(next(iter(people)), met, user_filter, is_named, user_column)
+    settle_ids(people)
+    for path, users in people.items():
+        require_none_passed_over(path, users, user_filter)
+
+
 def check_exclusions(
     source: object,
     met: Collection[str],

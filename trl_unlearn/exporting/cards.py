@@ -1,4 +1,4 @@
-"""The model card: what a model is, and what is promised of it."""
+"""Writes an export's model card: what the model is, and what is guaranteed of it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -44,11 +44,12 @@ class ModelDescription:
 
 @dataclass(frozen=True)
 class History:
-    """`built_from` has the config's keys that name other runs, and the two after it some of those.
+    """What a card says of the run behind the model.
 
-    `is_exact` may hold despite an approximate deletion, if the run was trained again after it.
-    `privacy` has its own guarantee, then its backbone's and so on, and `paid_by` is its reward
-    model's. `refits` is the total over its own fits.
+    `built_from` has the config keys that name other runs; `outdated` and `not_found` are subsets.
+    `is_exact` holds despite an approximate deletion if the run was retrained after it. `privacy`
+    has the model's guarantee, then its backbone's and so on. `paid_by` is its reward model's, and
+    `refits` is the total over its own fits.
     """
 
     summary: State
@@ -94,7 +95,7 @@ def model_card(
         "Data": facts.describe_data(about.sources, history.summary),
         "Metrics": facts.describe_metrics(model, history.summary),
         "Privacy": _privacy(model.get("privacy"), history),
-        "Training data in these files": _held(about.summaries, personal),
+        "Training data in these files": _training_data(about.summaries, personal),
         "Forgetting": _forgetting(about.forgets, history),
         **about.sections,
     }
@@ -123,12 +124,12 @@ def _privacy(stated: State | None, history: History) -> str:
     own, *behind = history.privacy
     if not stated or not own:
         text = "This model is not differentially private. It may reveal what it was trained on."
-        for name, held in (("reward model", history.paid_by), ("backbone", composed(behind))):
-            if held:
+        for name, guarantee in (("reward model", history.paid_by), ("backbone", composed(behind))):
+            if guarantee:
                 text += (
                     f" It saw the votes behind its {name} only through that model, which has "
-                    f"{budget(held.epsilon, held.delta)} for each {held.unit}."
-                    f"{_over_all_fits(held)}{warning_for(held)}"
+                    f"{budget(guarantee.epsilon, guarantee.delta)} for each {guarantee.unit}."
+                    f"{_over_all_fits(guarantee)}{warning_for(guarantee)}"
                 )
         return text
     parts = _claim(own, behind)
@@ -148,7 +149,7 @@ def _privacy(stated: State | None, history: History) -> str:
 
 
 def _claim(own: Guarantee, behind: Sequence[Guarantee | None]) -> list[str]:
-    """State what holds for everyone first, and only then what holds for some."""
+    """State the guarantee: first what holds for everyone, and only then what holds for some."""
     alone = f"for each **{own.unit}**, with {budget(own.epsilon, own.delta)}"
     if not behind:
         return [f"Differentially private {alone}.", in_plain_words(own)]
@@ -174,14 +175,14 @@ def _claim(own: Guarantee, behind: Sequence[Guarantee | None]) -> list[str]:
     ]
 
 
-def _over_all_fits(held: Guarantee) -> str:
-    if held.total_epsilon == held.epsilon:
+def _over_all_fits(guarantee: Guarantee) -> str:
+    if guarantee.total_epsilon == guarantee.epsilon:
         return ""
-    total = budget(held.total_epsilon, held.total_delta)
+    total = budget(guarantee.total_epsilon, guarantee.total_delta)
     return f" With the earlier fits that deletions replaced, the total is {total}."
 
 
-def _held(summaries: Sequence[str], personal: Sequence[str]) -> str:
+def _training_data(summaries: Sequence[str], personal: Sequence[str]) -> str:
     text = "They hold weights, and no training rows or ids."
     if personal:
         rows = "\n".join(f"- {escaped(each)}" for each in personal)

@@ -31,7 +31,7 @@ def describe_data(sources: Sequence[str], summary: State) -> str:
 
 def _notes_on_the_count(stated: State) -> Iterator[str]:
     if epsilon := stated.get("count_epsilon"):
-        reach = math.ceil(math.log(20) / epsilon)  # Laplace noise passes this one time in 20.
+        reach = math.ceil(math.log(20) / epsilon)  # The 95% bound of Laplace noise.
         yield (
             "That count has noise added. With 95% confidence, the true one is between "
             f"{max(1, stated['units'] - reach):,} and {stated['units'] + reach:,}."

@@ -1,4 +1,4 @@
-"""A user's text in Markdown, where it stays text."""
+"""Escapes a user's text for Markdown."""
 
 import re
 
@@ -6,7 +6,7 @@ from trl_unlearn.core.text import printable
 
 
 def code(text: str) -> str:
-    """A span on one line, with a longer fence than any inside it. It is not for a table's cell."""
+    """Format text as an inline code span that it cannot break out of. Not for table cells."""
     shown = printable(text) or " "
     longest = max(map(len, re.findall("`+", shown)), default=0)
     fence, gap = "`" * (longest + 1), " " * bool(longest)
@@ -14,5 +14,5 @@ def code(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """Make a phrase that has a user's words in it plain text, with no markup and no link."""
+    """Escape text so that it renders with no markup and no link."""
     return re.sub(r"[\\`*_\[\]<>&|~$@:]|(?<=www)\.", r"\\\g<0>", printable(text), flags=re.I)

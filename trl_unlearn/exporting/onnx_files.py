@@ -1,4 +1,4 @@
-"""A program as an ONNX file."""
+"""Saves a program as an ONNX file."""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def save_onnx(program: Program, path: Path) -> None:
             assert converted is not None
             ClearMetadataAndDocStringPass()(converted.model)
             contents = converted.model_proto.SerializeToString()
-        # The converter also writes operators that no runtime has for their dtype.
+        # Run it once: the converter can emit operators that no runtime has for their dtype.
         arrays = (tensor.numpy() for tensor in tensors_in(program.example))
         session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
         session.run(None, dict(zip(names, arrays, strict=True)))

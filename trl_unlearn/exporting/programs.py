@@ -1,4 +1,4 @@
-"""Traces a module, and writes it in a form that holds no pickle and no local path."""
+"""Traces a module with `torch.export`, and saves it with no pickle and no local path."""
 
 import io
 import json
@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from trl_unlearn.core.errors import UserError
 
-# The tracer would take a size of 0 or 1 for a constant.
+# `torch.export` would treat a batch size of 0 or 1 as a constant.
 EXAMPLE_ROWS = 2
 
 
 @dataclass(frozen=True)
 class Port:
-    """One tensor that goes in or comes out. `shape` follows the batch's axis."""
+    """One input or output tensor of a program. `shape` leaves out the batch axis."""
 
     name: str
     dtype: torch.dtype
@@ -32,9 +32,9 @@ class Port:
 
 @dataclass(frozen=True)
 class Program:
-    """`inputs` and `outputs` list the tensors in `example` and in the result, depth first.
+    """A module to export, with `example` arguments and the Python `call` that its card shows.
 
-    `call` is how the module is called, as Python.
+    `inputs` and `outputs` list the tensors in `example` and in the result, depth first.
     """
 
     name: str
@@ -54,7 +54,7 @@ def tensors_in(nest: Any) -> list[Tensor]:
 
 @contextmanager
 def quietly(*loggers: str) -> Iterator[None]:
-    """The exporters log pages about their own workings."""
+    """Silence warnings and these loggers, through which the exporters print pages of detail."""
     levels = {each: each.level for each in map(logging.getLogger, loggers)}
     try:
         for each in levels:
@@ -114,7 +114,7 @@ def save_pt2(program: Program, path: Path) -> None:
 
 
 def pickled_members(path: Path) -> list[str]:
-    """What `torch.export.load` would unpickle."""
+    """List the archive's members that `torch.export.load` would unpickle."""
     found = []
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():

@@ -47,8 +47,8 @@ def _listed(ports: Sequence[Port]) -> str:
     )
 
 
-def _fills(program: Program, library: str) -> list[str]:
-    """A line for each input, which makes a valid batch of one."""
+def _example_inputs(program: Program, library: str) -> list[str]:
+    """Return a line of code for each input, which together make a valid batch of one."""
     lines = []
     for port, example in zip(program.inputs, tensors_in(program.example), strict=True):
         made = f"zeros({[1, *port.shape]}"
@@ -73,17 +73,17 @@ def _pt2(program: Program, file: str) -> list[str]:
     return [
         "import torch\n",
         f'{program.name} = torch.export.load("{file}").module()',
-        *_fills(program, "torch"),
+        *_example_inputs(program, "torch"),
         *([f"observation = {written(first)}{order}"] if isinstance(first, dict | tuple) else []),
         program.call,
     ]
 
 
 def _onnx(program: Program, file: str) -> list[str]:
-    feed = ", ".join(f'"{port.name}": {port.name}' for port in program.inputs)
+    inputs = ", ".join(f'"{port.name}": {port.name}' for port in program.inputs)
     return [
         "import numpy\nimport onnxruntime\n",
         f'session = onnxruntime.InferenceSession("{file}")',
-        *_fills(program, "numpy"),
-        f"[{', '.join(port.name for port in program.outputs)}] = session.run(None, {{{feed}}})",
+        *_example_inputs(program, "numpy"),
+        f"[{', '.join(port.name for port in program.outputs)}] = session.run(None, {{{inputs}}})",
     ]

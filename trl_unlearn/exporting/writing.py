@@ -41,7 +41,7 @@ class ExportTarget(NamedTuple):
             raise UserError("a model that reads text has no ONNX form: leave out --format")
 
     def write_loadable(self, run: RunFolder, model: State, settings: State) -> None:
-        """Save the least that `load` needs. The run's own config names files and people."""
+        """Save only what `load` needs, and not the run's config, which names files and people."""
         exported = RunFolder(self.folder)
         save_state(exported.model, model)
         exported.config.write_text(yaml.safe_dump(settings), encoding="utf-8")

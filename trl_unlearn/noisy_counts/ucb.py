@@ -61,7 +61,7 @@ class NoisyUcb:
             player,
             true_value,
         )
-        self._visits = visits
+        self._visits, self._deleted = visits, set[int]()
         self._pending_visits: Iterator[Visit | None] | None = None
         self._policy: TablePolicy | None = None
         self.sums = NoisySums(
@@ -109,7 +109,8 @@ class NoisyUcb:
             return np.where(explores[live, step], random[live, step], greedy)
 
         self._pending_visits = self._pending_visits or itertools.islice(self._visits(), first, None)
-        visits = list(itertools.islice(self._pending_visits, stop - first))
+        coming = enumerate(itertools.islice(self._pending_visits, stop - first), first)
+        visits = [None if place in self._deleted else visit for place, visit in coming]
         try:
             self._player.play(visits, choose, self.episodes.between(first, stop))
             self.played = stop
@@ -132,6 +133,7 @@ class NoisyUcb:
     def delete(self, places: Sequence[int], coins: np.random.Generator) -> int:
         """Erase these episodes, and rewind if a sum is rejected. Return how many to replay."""
         leaves, before = {place // self.settings.leaf + 1 for place in places}, self.played
+        self._deleted.update(places)
         last = self.sums.delete(leaves, lambda: self.episodes.erase(places), coins)
         if last is not None:
             self.played, self._pending_visits, self._policy = last * self.settings.leaf, None, None

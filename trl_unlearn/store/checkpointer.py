@@ -1,8 +1,7 @@
-"""Keeps one member's curves, checkpoint, model and summary in step with each other."""
+"""Writes one member's TensorBoard events, checkpoint, model and summary, consistently."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from pathlib import Path
 
 from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.personal import PRIVATE, PersonalPart
@@ -13,13 +12,8 @@ from trl_unlearn.store.model_files import save_model
 from trl_unlearn.store.run_folder import RunFolder
 
 
-def private_events(folder: RunFolder) -> Path:
-    """Return the folder of the TensorBoard pictures that show people's rows."""
-    return folder.private / "events"
-
-
 class Checkpointer:
-    """`facts` go into the summary. `checkpoint` is what a resumed run starts from."""
+    """Logs and saves one member, resuming from any `checkpoint`. `facts` go into the summary."""
 
     def __init__(
         self,
@@ -36,9 +30,9 @@ class Checkpointer:
         public = {name: size for name, size in sizes.items() if not name.startswith(PRIVATE)}
         self.events = EventLog(folder.path, public)
         self._private: EventLog | None = None
-        if private_events(folder).is_dir():
+        if folder.private_events.is_dir():
             kept = {name.removeprefix(PRIVATE): sizes[name] for name in sizes.keys() - public}
-            self._private = EventLog(private_events(folder), kept)
+            self._private = EventLog(folder.private_events, kept)
         self._withheld: dict[str, float] = {}
         self.owes_report = bool(checkpoint and checkpoint.get("owes_report"))
         if checkpoint and checkpoint.get("withheld"):
@@ -58,8 +52,8 @@ class Checkpointer:
     def _private_log(self) -> EventLog:
         if self._private is None:
             self._folder.make_private()
-            private_events(self._folder).mkdir(exist_ok=True)
-            self._private = EventLog(private_events(self._folder), {})
+            self._folder.private_events.mkdir(exist_ok=True)
+            self._private = EventLog(self._folder.private_events, {})
         return self._private
 
     def _commit_events(self) -> dict[str, int]:
@@ -67,11 +61,12 @@ class Checkpointer:
         return self.events.commit() | {PRIVATE + name: size for name, size in sizes.items()}
 
     def log_once_saved(self, scalars: dict[str, float]) -> None:
+        """Log these scalars only after the next checkpoint is on the disk."""
         self.metrics |= scalars
         self._withheld = scalars
 
     def save(self, step: int, finished: bool, job_state: State, model: State, facts: State) -> None:
-        """The checkpoint goes first and the summary last, so "finished" vouches for all three."""
+        """Write the checkpoint, the model and last the summary, so "finished" vouches for all."""
         self._folder.make_private()
         version = {"format_version": FORMAT_VERSION}
         checkpoint = {

@@ -1,4 +1,4 @@
-"""The runs that were built from a run, which a deletion there leaves out of date."""
+"""Finds the runs that were built from a run, which a deletion there leaves out of date."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -16,14 +16,14 @@ from trl_unlearn.store.run_folder import RunFolder
 
 
 class Descendants(NamedTuple):
-    """Each run comes after its parents. `missing` are the last known places of others."""
+    """The runs `found`, each after its parents, and the last known paths of those `missing`."""
 
     found: list[RunFolder]
     missing: list[Path]
 
 
 def descendants(root: RunFolder) -> Descendants:
-    """The runs that have something of this one's people, at first hand or through others."""
+    """Find the runs that learned from this one's users, directly or through other runs."""
     root, order = RunFolder(root.path.resolve()), list[RunFolder]()
     seen, missing = {root}, list[Path]()
 
@@ -43,7 +43,7 @@ def descendants(root: RunFolder) -> Descendants:
 def _children(parent: RunFolder) -> Descendants:
     notes, children, met = read_notes(parent), [], set()
     for place in sorted(set(_places(parent, notes)), key=lambda each: each.path):
-        with suppress(UserError, OSError):  # A stranger's folder, or one that counts as missing.
+        with suppress(UserError, OSError):  # Not our run, or one that is reported as missing.
             parents = [] if parent_run(place) else find_parents(place, [parent])
             met |= {link.token for link, _ in parents}
             if any(found == parent and link.revision for link, found in parents):
@@ -53,7 +53,7 @@ def _children(parent: RunFolder) -> Descendants:
 
 
 def _places(parent: RunFolder, notes: list[tuple[str, Way]]) -> Iterator[RunFolder]:
-    """Where the children were, and the runs beside those and the parent, in case of a new name."""
+    """Yield the children's recorded folders, and nearby runs in case one was renamed."""
     noted = {place for _, way in notes for place in way.ends(parent)}
     yield from noted
     for around in {each.path.parent for each in (parent, *noted)} if notes else ():
@@ -62,7 +62,7 @@ def _places(parent: RunFolder, notes: list[tuple[str, Way]]) -> Iterator[RunFold
 
 
 def relatives(folder: RunFolder, config: RunConfig, renewed: Collection[str] = ()) -> list[str]:
-    """The other runs that a deletion here does not reach, in a receipt's words."""
+    """Describe for a receipt the parent and child runs that a deletion here does not reach."""
     harmless = {link.key for link in built_from(folder) if not link.revision}
     found, missing = descendants(folder)
     exports = [Path(each["path"]) for each in exports_to_recall(folder)]

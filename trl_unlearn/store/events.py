@@ -1,4 +1,4 @@
-"""TensorBoard's event files, written so that they can be wound back to a checkpoint."""
+"""Writes and reads TensorBoard event files, which can be rewound to a checkpoint."""
 
 import io
 import logging
@@ -34,10 +34,10 @@ DATA_CLASSES = {
 
 
 class EventLog:
-    """Writes at once, where torch's writer has a thread that would swallow a full disk.
+    """A synchronous event writer. Torch's has a thread, which would hide a full disk.
 
-    `kept` gives the size of each file at the checkpoint. What lies beyond is about to be done
-    again, so it is cut off. New events go to a new file, which an open TensorBoard picks up.
+    `kept` gives each file's size at the checkpoint. Anything beyond is truncated, since those steps
+    will be repeated. New events go to a new file, which an open TensorBoard picks up.
     """
 
     def __init__(self, folder: Path, kept: Mapping[str, int]) -> None:
@@ -57,7 +57,7 @@ class EventLog:
         self._append(file_version="brain.Event:2")
 
     def stop_clock(self) -> None:
-        """Give all later events one time, where the time of a step tells how much data there is."""
+        """Give all later events one timestamp, for runs whose step time reveals the data's size."""
         self._stopped_at = time.time()
 
     def write(self, step: int, metrics: Metrics) -> None:
@@ -82,7 +82,7 @@ class EventLog:
         self._append(step=step, summary=Summary(value=values))
 
     def _metadata(self, tag: str, plugin: str) -> Any:
-        """Once in a file. Without a data class, TensorBoard's fast loader drops the description."""
+        """Describe a tag, once a file. TensorBoard's fast loader needs the data class for that."""
         if tag in self._described:
             return None
         self._described.add(tag)
@@ -93,7 +93,7 @@ class EventLog:
         )
 
     def write_text(self, step: int, tag: str, text: str) -> None:
-        """TensorBoard reads text as Markdown; indented, it is a code block and stays as it is."""
+        """Log text, indented so that TensorBoard's Markdown shows it verbatim."""
         self._append(step=step, summary=text_pb(tag, textwrap.indent(text, "    "), describe(tag)))
 
     def _append(self, **fields: Any) -> None:
@@ -102,7 +102,7 @@ class EventLog:
             RecordWriter(file).write(event.SerializeToString())
 
     def commit(self) -> dict[str, int]:
-        """Put the events safely on the disk, and return the sizes for a checkpoint to keep."""
+        """Sync the events to disk, and return the files' sizes for a checkpoint to keep."""
         flush_to_disk(self._path)
         return {path.name: path.stat().st_size for path in sorted(self._folder.glob(PREFIX + "*"))}
 
@@ -119,7 +119,7 @@ def read_curve(folder: Path, tag: str) -> dict[int, float]:
 
 
 def _read_events(path: Path) -> Iterator[Any]:
-    """TensorBoard's own loader stops in silence at a record that fails its checksum."""
+    """Yield a file's events, raising on damage, at which TensorBoard's loader stops silently."""
     try:
         reader = PyRecordReader_New(str(path))
         while True:

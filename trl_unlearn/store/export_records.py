@@ -1,10 +1,10 @@
-"""A run's record of its exports, from which a receipt names those to recall.
+"""Records a run's exports, so that a deletion's receipt can list those to recall.
 
-A record says where and when, and nothing of the model: a hash of one would tell of its people.
+A record has only the place and date. A hash of the model could confirm a guess at its data.
 """
 
-import datetime
 import glob
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -44,18 +44,18 @@ def exports_to_recall(folder: RunFolder) -> list[dict[str, Any]]:
                 for file in sorted(own.exports.glob("*.json")):
                     record = read_json(file, relative=str, absolute=str, date=str, revision=str)
                     way = Way(relative=record["relative"], absolute=record["absolute"])
-                    for path, present in _whereabouts(file.stem, way.ends(own)).items():
+                    for path, present in _locate(file.stem, way.ends(own)).items():
                         by_path.setdefault(path, []).append(record | {"present": present})
     listed = {path: _entry(path, records) for path, records in by_path.items()}
     for path in unrecorded_exports(root.path):
-        written = datetime.datetime.fromtimestamp(path.stat().st_mtime)
-        listed.setdefault(path, {"path": str(path), "date": _date(written)})["present"] = True
+        date = iso_date(path.stat().st_mtime)
+        listed.setdefault(path, {"path": str(path), "date": date})["present"] = True
     return sorted(listed.values(), key=lambda each: (each["date"], each["path"]))
 
 
-def _whereabouts(token: str, ends: list[RunFolder]) -> dict[Path, bool]:
-    """Find an export in its place or, renamed or copied, beside that. Else give its last place."""
-    places = [at for end in ends for at in _filled_in(end.path)]
+def _locate(token: str, ends: list[RunFolder]) -> dict[Path, bool]:
+    """Map each place where an export is, even if renamed, to True; or its last place to False."""
+    places = [at for end in ends for at in _expand_withheld(end.path)]
     beside = {file.parent for at in places for file in at.parent.glob(f"*/{MANIFEST}")}
     found = {at: True for at in sorted(beside) if _token_in(at) == token}
     # A killed export leaves its files here.
@@ -66,7 +66,7 @@ def _whereabouts(token: str, ends: list[RunFolder]) -> dict[Path, bool]:
     return found or unmarked or {ends[-1].path: False}
 
 
-def _filled_in(path: Path) -> list[Path]:
+def _expand_withheld(path: Path) -> list[Path]:
     """List the places that a path may mean, if a name above its last was withheld."""
     if WITHHELD not in (above := path.parent.parts[1:]):
         return [path]
@@ -81,7 +81,7 @@ def without_ids(path: str, forgotten: Forgotten) -> str:
 
 
 def withhold_ids(folder: RunFolder, staged: RunFolder, forgotten: Forgotten) -> None:
-    """Stage each record again whose path spells a forgotten id. Its token still finds it."""
+    """Stage a redacted copy of each record whose path has a forgotten id. Its token remains."""
     for own in (folder, *map(RunFolder, folder.path.glob("seed_*"))):
         for file in own.exports.glob("*.json"):
             record = read_json(file, relative=str, absolute=str)
@@ -106,8 +106,9 @@ def _entry(path: Path, records: list[dict[str, Any]]) -> dict[str, Any]:
     return entry | ({"earlier": earlier} if earlier else {})
 
 
-def _date(moment: datetime.datetime) -> str:
-    return moment.astimezone(datetime.UTC).isoformat(timespec="seconds")
+def iso_date(timestamp: float | None = None) -> str:
+    """Format a time, by default the present, as receipts and exports are dated."""
+    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(timestamp))
 
 
 @contextmanager
@@ -116,7 +117,7 @@ def recording(own: RunFolder, target: Path, token: str, revision: str) -> Iterat
 
     The record is taken back if the export fails, but stays if the process is killed.
     """
-    file, date = own.exports / f"{token}.json", _date(datetime.datetime.now())
+    file, date = own.exports / f"{token}.json", iso_date()
     way = Way.between(own, RunFolder(target)).model_dump()
     try:
         own.make_private()
@@ -139,10 +140,10 @@ def recording(own: RunFolder, target: Path, token: str, revision: str) -> Iterat
 
 @contextmanager
 def before_any_receipt(own: RunFolder, whole: RunFolder, revision: str) -> Iterator[None]:
-    """Hold back any deletion's receipt, or raise `OvertakenError` if one has come since `revision`.
+    """Block deletions' receipts, or raise `OvertakenError` if one came after `revision`.
 
-    Training holds the run's own lock throughout, so that is taken only to wait for a transaction.
-    One that begins later lists the exports, and for that it needs the lock that is held here.
+    Training holds the run's lock throughout, so that is taken only to wait for an open transaction.
+    A later transaction must list the exports, which needs the lock that is held here.
     """
     with ExitStack() as locks:
         if has_waited := whole.staging.exists():

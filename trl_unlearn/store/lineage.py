@@ -1,7 +1,7 @@
-"""Which runs a run was built from.
+"""Records and follows the links from a run to the parent runs that it was built from.
 
-Both ends of a link hold the same random token and the way to the other. A path alone would take
-an unrelated run in the same place for the one that has gone.
+Both ends of a link hold the same random token and the path to the other. By its path alone, an
+unrelated run in the same place would be mistaken for one that has gone.
 """
 
 import hashlib
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 class Way(BaseModel):
-    """The relative one holds if both runs were moved, and the other if only this one was."""
+    """The path to another run: `relative` survives moving both, `absolute` moving only this one."""
 
     relative: str
     absolute: str
@@ -53,10 +53,10 @@ class Way(BaseModel):
 
 
 class Link(BaseModel):
-    """`given` is the config's value for `key`, which may name one `seed` of the parent.
+    """A child's record of a parent. `given` is the config's `key`, which may name one `seed`.
 
-    `revision` is what the parent had forgotten by then, or None if nothing of people was taken.
-    `privacy` is a backbone's, as its `Origin` has it.
+    `revision` identifies whom the parent had forgotten by then, and is None if nothing learned from
+    people was taken. `privacy` is a backbone's, as in its `Origin`.
     """
 
     key: str = Field(pattern=r"^\w+(\.\w+)+$")
@@ -75,7 +75,7 @@ LINKS = TypeAdapter(list[Link])
 
 
 class Parent(NamedTuple):
-    """`folder` is None if it cannot be found."""
+    """A link with the run that it leads to. `folder` is None if that cannot be found."""
 
     link: Link
     folder: RunFolder | None
@@ -97,7 +97,7 @@ def built_from(folder: RunFolder) -> list[Link]:
 
 
 def read_notes(parent: RunFolder) -> list[tuple[str, Way]]:
-    """Each token, with the way to a child that has it. A copy of a child has the same."""
+    """Return the token of each child's link, and the path to it. A copied child shares a token."""
     return [
         (path.stem.partition("-")[0], Way(**read_json(path, relative=str, absolute=str)))
         for path in sorted(parent.used_by.glob("*.json"))
@@ -105,7 +105,7 @@ def read_notes(parent: RunFolder) -> list[tuple[str, Way]]:
 
 
 def find_parents(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Parent]:
-    """A parent that has left its place is sought among those `known`, and then beside it."""
+    """Locate a run's parents. A moved one is sought among `known`, then near its old path."""
 
     def places(link: Link) -> Iterator[RunFolder]:
         yield from (ends := link.way.ends(folder))
@@ -120,7 +120,7 @@ def find_parents(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Par
 
 
 def revision_of(parent: RunFolder) -> str:
-    """A count alone could come round again, once a backup was restored."""
+    """Identify a run's deletions so far. A count alone could repeat after a backup is restored."""
     hashes = sorted(parent.read_forgotten().hashes)
     return f"{len(receipt_files(parent))}-{_digest(''.join(hashes))}"
 
@@ -130,7 +130,7 @@ def _digest(text: str) -> str:
 
 
 def outdated_by(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Link]:
-    """The links to parents that have forgotten someone since, or are out of date themselves."""
+    """Return the links to parents that have since forgotten someone, or are out of date."""
     return [
         link
         for link, parent in find_parents(folder, known)
@@ -140,7 +140,7 @@ def outdated_by(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Link
 
 
 def trace(config: RunConfig) -> list[Parent]:
-    """Link a new run to its parents. A backbone that holds someone forgotten is refused."""
+    """Make a new run's links to its parents. Refuse a backbone that holds a forgotten user."""
     if not (backbone := _trace_backbone(config)):
         return trace_runs(config)
     link, run = backbone
@@ -154,7 +154,7 @@ def trace(config: RunConfig) -> list[Parent]:
 
 
 def is_current(parent: Parent) -> bool:
-    """Whether the parent is found, and no one has been forgotten there or behind it since."""
+    """Return whether the parent is found, and neither it nor an ancestor has forgotten since."""
     link, run = parent
     return run is not None and revision_of(run) == link.revision and not outdated_by(run)
 
@@ -201,13 +201,13 @@ def privacy_of(own: RunFolder, config: RunConfig, model: State) -> list[Guarante
 
 
 def privacy_behind(own: RunFolder | None, config: RunConfig) -> list[Guarantee | None]:
-    """List the guarantee of a run's backbone, if we exported it, and so on. None is a new run."""
+    """List the guarantees of a run's chain of backbones. `own` is None for a new run."""
     backbone = backbone_of(own, config) if own else _trace_backbone(config)
     return backbone.link.privacy if backbone else []
 
 
 def trace_runs(config: RunConfig) -> list[Parent]:
-    """Link to each run that a config names. One that cannot be read is reported when it is."""
+    """Link to each run that a config names. An unreadable one fails later, where it is used."""
     parents = []
     for key, given in config.parent_runs().items():
         with suppress(UserError):
@@ -219,14 +219,14 @@ def trace_runs(config: RunConfig) -> list[Parent]:
                 way=Way.between(root, root),
                 seed=None if root == named else settings.seed,
                 token=secrets.token_hex(16),
-                revision=revision_of(root) if _lends_people(key, named, settings) else None,
+                revision=revision_of(root) if _passes_on_user_data(key, named, settings) else None,
             )
             parents.append(Parent(link, root))
     return parents
 
 
-def _lends_people(key: str, parent: RunFolder, config: RunConfig) -> bool:
-    """All but a start from a simulator that no reward model paid."""
+def _passes_on_user_data(key: str, parent: RunFolder, config: RunConfig) -> bool:
+    """Return True unless the child takes only weights pretrained without any user's data."""
     own = seed_folders(parent, config)[0]
     if key != "transfer.start" or not own.start.exists() or start_has_people(own):
         return True
@@ -239,7 +239,7 @@ def start_has_people(folder: RunFolder) -> bool:
 
 
 def begin(parents: Sequence[Parent], folder: RunFolder, seeds: Sequence[RunFolder]) -> None:
-    """The record at the top comes last, and vouches for the rest."""
+    """Link a new run to its parents. The top folder's record goes last, vouching for the rest."""
     register(parents, folder)
     for link in (link for link, run in parents if run is None):
         logger.warning(
@@ -253,6 +253,7 @@ def begin(parents: Sequence[Parent], folder: RunFolder, seeds: Sequence[RunFolde
 
 
 def register(parents: Sequence[Parent], child: RunFolder) -> None:
+    """Record in each parent that `child` was built from it."""
     for link, parent in parents:
         if parent is None:
             continue
@@ -271,7 +272,7 @@ def register(parents: Sequence[Parent], child: RunFolder) -> None:
 
 
 def record(parents: Sequence[Parent], folder: RunFolder, staged: RunFolder | None = None) -> None:
-    """In `folder`, or in the one that is to replace it."""
+    """Write a run's links into `folder`, or into the `staged` folder that will replace it."""
     links = [
         link.model_copy(update={"way": Way.between(folder, parent)}) if parent else link
         for link, parent in parents
@@ -281,7 +282,7 @@ def record(parents: Sequence[Parent], folder: RunFolder, staged: RunFolder | Non
 
 
 def copy_rewards(sources: Mapping[str, Path], folder: RunFolder) -> None:
-    """A run keeps the reward models that pay it, so that it goes on with what it began with."""
+    """Copy a run's reward models into it, so that it resumes with the rewards it began with."""
     for key, path in sources.items():
         if pays_rewards(key):
             parent, config = open_run(path)
@@ -297,7 +298,7 @@ def copy_rewards(sources: Mapping[str, Path], folder: RunFolder) -> None:
 
 
 def _without_names(config: RunConfig) -> State:
-    """A copy only predicts, so it needs no id and no file's name."""
+    """Return a config without ids or file names, which a copy that only predicts does not need."""
     values: State = config.model_dump() | {"exclude_users": []}
     data = values.get("data", {})
     data |= {key: f"the parent's {key}" for key in ("path", "test_path") if data.get(key)}
@@ -305,9 +306,9 @@ def _without_names(config: RunConfig) -> State:
 
 
 def located(config: SomeConfig, folder: RunFolder | None) -> SomeConfig:
-    """With each parent where this stored run finds it today: its own copy, or the parent's folder.
+    """Point a stored run's config at its parents: its own copies, or wherever they are now.
 
-    A key that was edited since, as `mentor.run` may be, stands as it is.
+    A key that was edited since, as `mentor.run` may be, is left as it is.
     """
     if folder is None or not (named := config.parent_runs()):
         return config

@@ -1,4 +1,4 @@
-"""Takes forgotten people's ids out of a config, and finds them in other text."""
+"""Removes forgotten users' ids from a config, and detects them in other text."""
 
 import itertools
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.people import Forgotten
+from trl_unlearn.core.spellings import letter_cases
 
 FILE_KEYS = ("path", "test_path", "demonstrations")
 # In characters. An email address may have 254.
@@ -31,14 +32,14 @@ def mentions(text: str, forgotten: Forgotten, *, short_ids: bool = False) -> boo
         )
         if short_ids or len(phrase) >= (5 if phrase.isdecimal() else 3)
     }
-    spellings = {case(each) for each in phrases for case in (str, str.lower, str.upper, str.title)}
+    spellings = {cased for each in phrases for cased in letter_cases(each)}
     return not forgotten.hashes.isdisjoint(forgotten.hashes_of(spellings))
 
 
 def unnamed(config: RunConfig, forgotten: Forgotten, has_copies: bool = True) -> RunConfig:
-    """Return the config as a run stores it once it has forgotten these people.
+    """Return the config without the forgotten users' ids, as the run then stores it.
 
-    A run that `has_copies` of its files does not need a path that names one of them.
+    If the run `has_copies` of its data files, a path that names such a user is removed too.
     """
     if not forgotten.hashes:
         return config
@@ -65,7 +66,7 @@ def keys_that_mention(config: RunConfig, forgotten: Forgotten) -> list[str]:
 
 
 def config_texts(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each text's dotted key, with the mapping or list that holds it and its name there."""
+    """Yield each string's dotted key, the dict or list that holds it, and its name there."""
     for name, value in section.items() if isinstance(section, dict) else enumerate(section):
         if isinstance(value, str):
             yield f"{prefix}{name}", section, name

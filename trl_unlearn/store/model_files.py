@@ -1,8 +1,8 @@
-"""A model's two files: what may be shown, and under private/ the parts that are people's rows.
+"""Saves a model as two files: its public part, and under private/ any that holds people's rows.
 
-The rows name their model by a digest. The model has none of the rows, since a short text could be
-guessed from it. New rows wait under another name until their model is in place, so whenever a
-write is stopped, the model file's own rows are in one of the two.
+The rows file has a digest of its model, but not the reverse, since a short text could be guessed
+from a digest. New rows are written under a temporary name until their model is in place, so after a
+crash the model's rows are in one of the two.
 """
 
 import hashlib
@@ -20,12 +20,12 @@ from trl_unlearn.core.state import State, load_state, save_state
 from trl_unlearn.core.version import FORMAT_VERSION
 from trl_unlearn.store.run_folder import RunFolder
 
-# A reader may come between the two files of a run that is being written.
+# A reader retries, since it may come between the writes of the two files.
 ATTEMPTS, PAUSE = 4, 0.05
 
 
 def waiting_rows(folder: RunFolder) -> Path:
-    """Return where new rows lie until their model is written."""
+    """Return the path of new rows whose model is not written yet."""
     return folder.model_rows.with_suffix(".next.safetensors")
 
 
@@ -80,7 +80,7 @@ def _load_if_there(path: Path) -> State:
 
 
 def _is_for(path: Path, folder: RunFolder) -> bool:
-    """A damaged file is about to be replaced, and is no reason to stop."""
+    """Return whether these rows belong to the saved model. Damage counts as no, not as an error."""
     try:
         return bool(load_state(path, tensors=False)["model"] == _digest(load_state(folder.model)))
     except UserError:

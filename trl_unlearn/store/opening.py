@@ -1,4 +1,4 @@
-"""Opening a stored run."""
+"""Opens a stored run, reads its model, and checks that it can be resumed."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.store.model_files import load_model
-from trl_unlearn.store.run_configs import read_config
+from trl_unlearn.store.run_configs import config_error, read_config
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.transaction import finish_deletion
 
@@ -46,7 +46,7 @@ def _require_sound_config(folder: RunFolder) -> None:
     try:
         load_config(folder.config, private=False)
     except UserError as error:
-        raise UserError(f"{folder.config} is damaged: {error}") from error
+        raise config_error(folder, error) from error
 
 
 def seed_folders(folder: RunFolder, config: RunConfig) -> list[RunFolder]:
@@ -79,13 +79,13 @@ def require_file(path: Path) -> Path:
 
 
 def mean_metrics(members: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """The mean over seeds of each tag that all of them have."""
+    """Return the mean over seeds of each tag that all of them have."""
     shared = [tag for tag in members[0] if all(tag in own for own in members)]
     return {tag: statistics.fmean(own[tag] for own in members) for tag in shared}
 
 
 def parent_run(folder: RunFolder) -> RunFolder | None:
-    """The run that this is one seed of."""
+    """Return the multi-seed run that this folder is one seed of, if any."""
     path = folder.path.resolve()
     parent = RunFolder(path.parent)
     if not path.name.startswith("seed_") or not parent.config.is_file():
@@ -94,7 +94,7 @@ def parent_run(folder: RunFolder) -> RunFolder | None:
 
 
 def require_as_checkpointed(folder: RunFolder, config: RunConfig) -> int:
-    """Refuses a folder that training on from there would spoil. Returns the checkpoint's step."""
+    """Return the checkpoint's step, refusing a run whose config or files no longer match it."""
     if not folder.checkpoint.exists():
         if folder.summary.exists() or folder.model.exists():
             raise UserError(
@@ -138,15 +138,12 @@ def _privacy_of_seeds(summaries: list[State]) -> State:
 def summarise_seeds(folder: RunFolder, settings: RunConfig) -> None:
     summaries = [own.read_summary() for own in seed_folders(folder, settings)]
     if settings.seeds and all(summaries):
+        first = summaries[0]
         folder.write_summary(
             {
                 "seeds": settings.seeds,
-                **{key: summaries[0][key] for key in ("method", "steps", "device", "versions")},
-                **{
-                    key: summaries[0][key]
-                    for key in ("privacy", "data", "unlearning")
-                    if key in summaries[0]
-                },
+                **{key: first[key] for key in ("method", "steps", "device", "versions")},
+                **{key: first[key] for key in ("privacy", "data", "unlearning") if key in first},
                 **_privacy_of_seeds(summaries),
                 "step": min(summary["step"] for summary in summaries),
                 "finished": all(summary["finished"] for summary in summaries),

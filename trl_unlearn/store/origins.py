@@ -1,8 +1,8 @@
-"""Where an exported text model came from, so that a run which trains on from it has a parent.
+"""Traces an exported text model to its run, so that a run which fine-tunes it has a parent.
 
-The origin is a key of the classifier's `config.json`, and so goes wherever the weights go. An
-export holds no path. It holds one byte of a hash of each folder's name above its run: enough to
-look for the run in few places, and too little to give a name away.
+The origin is a key of the classifier's `config.json`, and so goes wherever the weights go. It holds
+no path, only one byte of a hash of each folder's name above the run: enough to narrow the search,
+and too little to reveal a name.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ ORIGIN_KEY = "trl_unlearn_origin"
 
 
 class Origin(BaseModel):
-    """`token` names a record in the run, and `revision` is what that had forgotten by then.
+    """An export's source: the `token` of its record in the run, and the run's `revision` then.
 
     `privacy` has the model's guarantee, then its backbone's and so on. None is not private.
     """
@@ -55,7 +55,7 @@ def backbone_folder(name: str) -> Path | None:
 
 
 def read_origin(folder: Path) -> Origin | None:
-    """Return None for a model that is not ours, or whose config its loader will refuse."""
+    """Read an export's origin. Return None if it has none, or its config is unreadable."""
     try:
         stored = json.loads((folder / "config.json").read_bytes())[ORIGIN_KEY]
     except (OSError, ValueError, KeyError, TypeError):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trl_unlearn.configs.common import SomeConfig
 
-# It names an export, and not a run, so `lineage` traces it apart from the others.
+# This key names an export, not a run, so `lineage` traces it separately.
 BACKBONE = "reward.backbone"
 
 

@@ -1,4 +1,4 @@
-"""Reads a run's receipts, and what they add up to."""
+"""Reads a run's deletion receipts, and totals their guarantees and privacy costs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ INHERITED = "It builds on an earlier deletion that was approximate."
 
 
 def totals(counts: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Over the seeds. The bound on a replay is the same for each."""
+    """Sum the seeds' costs, except the bound on a replay, which is the same for each."""
     return {
         name: (max if name == "replay_probability" else sum)(own[name] for own in counts)
         for name in counts[0]
@@ -26,7 +26,7 @@ def totals(counts: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def receipt_files(run: RunFolder) -> list[Path]:
-    """A copy stands in for one that was handed on: lineage and the privacy total rest on them."""
+    """List a run's receipts in order, using the private copy of any that was moved away."""
     paths = *run.receipt_copies.glob("*.json"), *run.receipts.glob("*.json")
     numbered = {int(path.stem): path for path in paths if path.stem.isdecimal()}
     return [numbered[number] for number in sorted(numbered)]
@@ -39,7 +39,7 @@ def read_receipt(path: Path) -> dict[str, Any]:
 
 
 def all_exact(run: RunFolder) -> bool:
-    """A later deletion builds on what the earlier ones left, but a rebuild plays all afresh."""
+    """Return whether every deletion was exact, ignoring doubts that a later rebuild removed."""
     doubts: set[str | None] = set()
     for receipt in map(read_receipt, receipt_files(run)):
         if "rebuilt_for" in receipt:
@@ -55,7 +55,7 @@ def all_equal_bits(run: RunFolder) -> bool:
 
 
 def privacy_total(run: RunFolder) -> dict[str, Any] | None:
-    """Over a private model's fits, as the last refit's receipt has it. None before any."""
+    """Return the privacy total over a model's fits, from the last receipt that has one."""
     totals = [read_receipt(path).get("privacy") for path in receipt_files(run)]
     return next(filter(None, reversed(totals)), None)
 
@@ -63,10 +63,10 @@ def privacy_total(run: RunFolder) -> dict[str, Any] | None:
 def privacy_spent(
     run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any], seeds: int
 ) -> dict[str, Any]:
-    """Plain composition over every fit so far. `old` and `new` are the last two's statements.
+    """Add a refit to the privacy total by basic composition, given the `old` and `new` statements.
 
-    Each counts for its whole budget, which an unfinished one may yet spend. The figures are for
-    one seed's models, with those for `all_seeds` and `with_backbones` beside them.
+    Each fit counts for its whole budget, which an unfinished one may yet spend. The figures are for
+    one seed, with those for `all_seeds` and `with_backbones` beside them.
     """
     old = format_1.public_statement(dict(old))
     first = {"fits": 1, "total_epsilon": old["budget"], "total_delta": old["delta"]}
@@ -90,7 +90,7 @@ def privacy_spent(
 
 
 def earlier_receipt(run: RunFolder, hashes: Collection[str]) -> dict[str, Any]:
-    """The last that covers any of these people. A run started from another's config has none."""
+    """Return the last receipt for any of these hashes. Inherited deletions have none."""
     for path in reversed(receipt_files(run)):
         receipt = read_receipt(path)
         if set(hashes) & set(receipt["users"]):

@@ -1,4 +1,4 @@
-"""The files of a run, and who may write them."""
+"""The layout of a run folder, and the lock that gives it one writer at a time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,100 +19,50 @@ class BusyError(UserError):
 
 
 @dataclass(frozen=True)
+class _Inside:
+    """An attribute of `RunFolder` whose value is this path inside the folder."""
+
+    relative: str
+
+    def __get__(self, folder: "RunFolder", _owner: type) -> Path:
+        return folder.path / self.relative
+
+
+@dataclass(frozen=True)
 class RunFolder:
-    """A folder is a run from the moment it has a config; all else can be made from that."""
+    """The paths of a run's files. A folder is a run once it has a config, which yields the rest."""
 
     path: Path
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model.safetensors"
-
-    @property
-    def private(self) -> Path:
-        return self.path / "private"
-
-    @property
-    def private_config(self) -> Path:
-        """The keys of the config that name people."""
-        return self.private / "config.json"
-
-    @property
-    def model_rows(self) -> Path:
-        """The parts of the model that are people's rows, such as a gate's remembered states."""
-        return self.private / "model_rows.safetensors"
-
-    @property
-    def exports(self) -> Path:
-        return self.private / "exports"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.private / "checkpoint.safetensors"
-
-    @property
-    def inputs(self) -> Path:
-        """The folder in which a method from another package keeps its copy of the data."""
-        return self.private / "inputs"
-
-    @property
-    def snapshots(self) -> Path:
-        return self.private / "snapshots"
-
-    @property
-    def log(self) -> Path:
-        return self.private / "log.safetensors"
+    config = _Inside("config.yaml")
+    summary = _Inside("summary.json")
+    model = _Inside("model.safetensors")
+    built_from = _Inside("built_from.json")  # Links to parent runs.
+    receipts = _Inside("receipts")
+    staging = _Inside(".forgetting")  # Where a transaction writes the new files.
+    backbone = _Inside("backbone")
+    sweep_plan = _Inside("sweep.json")  # Only a sweep's folder has it.
+    lock = _Inside(".lock")
+    private = _Inside("private")
+    private_config = _Inside("private/config.json")  # The config's keys that name people.
+    model_rows = _Inside("private/model_rows.safetensors")  # Parts that are people's rows.
+    private_events = _Inside("private/events")  # TensorBoard pictures that show people's rows.
+    exports = _Inside("private/exports")
+    checkpoint = _Inside("private/checkpoint.safetensors")
+    inputs = _Inside("private/inputs")  # Where a method from another package copies its data.
+    snapshots = _Inside("private/snapshots")
+    log = _Inside("private/log.safetensors")  # The run's copy of its logged episodes.
+    start = _Inside("private/start.safetensors")  # Pretrained weights.
+    demonstrations = _Inside("private/demonstrations.safetensors")
+    used_by = _Inside("private/used_by")  # Links to child runs.
+    parent_copies = _Inside("private/parents")
+    coins = _Inside("private/coins")  # The secret seed of a deletion in progress.
+    receipt_copies = _Inside("private/receipts")
+    audit = _Inside("private/audit")
+    _forgotten = _Inside("private/forgotten.json")
 
     def source_log(self, number: int | str) -> Path:
         return self.private / f"source_{number}.safetensors"
-
-    @property
-    def start(self) -> Path:
-        return self.private / "start.safetensors"
-
-    @property
-    def demonstrations(self) -> Path:
-        return self.private / "demonstrations.safetensors"
-
-    @property
-    def built_from(self) -> Path:
-        return self.path / "built_from.json"
-
-    @property
-    def used_by(self) -> Path:
-        return self.private / "used_by"
-
-    @property
-    def parent_copies(self) -> Path:
-        return self.private / "parents"
-
-    @property
-    def coins(self) -> Path:
-        return self.private / "coins"
-
-    @property
-    def receipts(self) -> Path:
-        return self.path / "receipts"
-
-    @property
-    def receipt_copies(self) -> Path:
-        return self.private / "receipts"
-
-    @property
-    def staging(self) -> Path:
-        return self.path / ".forgetting"
-
-    @property
-    def backbone(self) -> Path:
-        return self.path / "backbone"
 
     def pairs(self, split: str) -> Path:
         return self.private / f"{split}_pairs.safetensors"
@@ -120,16 +70,8 @@ class RunFolder:
     def rows(self, split: str) -> Path:
         return self.private / f"{split}_rows.safetensors"
 
-    @property
-    def audit(self) -> Path:
-        return self.private / "audit"
-
     def make_private(self) -> None:
         self.private.mkdir(mode=0o700, exist_ok=True)
-
-    @property
-    def _forgotten(self) -> Path:
-        return self.private / "forgotten.json"
 
     def read_forgotten(self) -> Forgotten:
         if not self._forgotten.exists():
@@ -152,24 +94,15 @@ class RunFolder:
             write_json(self._forgotten, stored)
 
     @property
-    def sweep_plan(self) -> Path:
-        """Only a sweep's folder has it."""
-        return self.path / "sweep.json"
-
-    @property
     def is_sweep(self) -> bool:
-        """Other tools write a sweep.json too."""
+        """Whether this is a sweep's folder. A sweep.json alone may be another tool's."""
         return self.sweep_plan.is_file() and any(self.path.glob("run_*/config.yaml"))
-
-    @property
-    def lock(self) -> Path:
-        return self.path / ".lock"
 
     def of_seed(self, seed: int) -> "RunFolder":
         return RunFolder(self.path / f"seed_{seed}")
 
     def require_unused(self) -> None:
-        """What a process leaves if it dies before it writes the config does not count."""
+        """Refuse a folder with contents, except those of a process that died before its config."""
         if self.config.exists():
             raise UserError(
                 f"{self.path} already holds a run: `resume` it, or choose another folder"
@@ -183,7 +116,7 @@ class RunFolder:
             raise UserError(f"{self.path} exists and is not an empty folder: choose another")
 
     def require_no_export(self) -> None:
-        """An export that needs this package has a config and a model too, but no history."""
+        """Refuse an export, which may have a config and a model too, but no summary."""
         if self.model.exists() and not self.summary.exists() and not self.checkpoint.exists():
             raise UserError(f"{self.path} is an export, or has lost its summary.json and private/")
 
@@ -202,10 +135,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self, wait: float = 0) -> Iterator[None]:
-        """Make the folder and be its one writer, after waiting up to `wait` seconds for another.
-
-        The system lets go if the process dies.
-        """
+        """Create and lock the folder, waiting up to `wait` seconds. A crash releases the lock."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(self.lock).acquire(timeout=wait)
@@ -217,7 +147,7 @@ class RunFolder:
             yield
 
     def read_summary(self) -> dict[str, Any]:
-        """Empty until the first checkpoint."""
+        """Read summary.json, or return an empty dict before the first checkpoint."""
         if not self.summary.exists():
             return {}
         needed = {"format_version": int, "step": int, "finished": bool, "metrics": dict}

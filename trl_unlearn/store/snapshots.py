@@ -16,12 +16,12 @@ def snapshot_name(shard: int, step: int) -> str:
 
 
 def stops(steps: int, every: int) -> list[int]:
-    """The steps that have a snapshot."""
+    """Return the steps at which a snapshot is saved."""
     return [*range(every, steps, every), steps] if steps else []
 
 
 class Snapshots:
-    """New ones go into `folder`. `kept` are files elsewhere that still hold."""
+    """A store of snapshots that writes to `folder`, and also reads the `kept` files elsewhere."""
 
     def __init__(self, folder: Path, kept: Iterable[Path] = ()) -> None:
         self._folder, self._kept = folder, {path.name: path for path in kept}
@@ -36,7 +36,7 @@ class Snapshots:
         return load_state(self.path(name), tensors=tensors)
 
     def records(self, shard: int, steps: Iterable[int], role: str) -> dict[str, Array]:
-        """All that the shard met in the first lane of the target, or of a source."""
+        """Return a shard's transitions from the first environment of the target, or of a source."""
         pieces = [
             self.load(snapshot_name(shard, step))["job"][f"{role}_replay"]["records"]
             for step in steps

@@ -1,4 +1,4 @@
-"""A sweep's folder: a run for each point of a grid, whose config is all that it needs."""
+"""A sweep's folder, which has a self-contained run for each point of a grid."""
 
 import itertools
 import math
@@ -49,7 +49,7 @@ def points(axes: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class SweepFolder:
-    """Its own file has keys and no values, so `forget` in a run leaves nothing here."""
+    """Creates and reads a sweep. sweep.json has no values, so a deletion need not touch it."""
 
     path: Path
 
@@ -77,7 +77,7 @@ class SweepFolder:
             write_json(staged / self._plan.name, plan)
 
     def read(self) -> tuple[list[str], list[RunFolder], Path]:
-        """The grid's keys, the runs, and the folder that their relative paths start from."""
+        """Return the grid's keys, the runs, and the folder that relative paths start from."""
         plan = read_json(self._plan, keys=list, runs=int, working_folder=str)
         keys, count = [str(key) for key in plan["keys"]], min(plan["runs"], MAX_RUNS)
         began_in = Path(plan["working_folder"])

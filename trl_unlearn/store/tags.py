@@ -5,8 +5,8 @@ import re
 TAGS = {
     "eval/return": "The mean return of greedy episodes, from the same reset seeds each time",
     "eval/episode_length": "The mean length of those greedy episodes",
-    "eval/best_return": "With `eval.keep_best`, the return of the shipped weights. It was "
-    "selected, so it flatters: the `eval` command does not",
+    "eval/best_return": "With `eval.keep_best`, the return of the saved weights. It was "
+    "selected, so it is optimistic: the `eval` command is not",
     "eval/optimality": "Where the task's model is known, the greedy policy's exact value: 0 is "
     "random and 1 optimal",
     "eval/value_and_policy": "On the grid, a picture of learned and optimal values and moves, "
@@ -65,7 +65,7 @@ TAGS = {
 
 
 def describe(tag: str) -> str:
-    """As Markdown, and empty for a tag that is not ours."""
+    """Return a tag's description in Markdown, or "" for a tag that is not ours."""
     if tag in TAGS:
         return f"{TAGS[tag]}."
     match = re.fullmatch(r"(.+)/(?:source_(\d+)|target_only)", tag)

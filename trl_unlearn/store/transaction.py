@@ -1,7 +1,7 @@
-"""Replaces many files of a run as one step.
+"""Replaces many files of a run atomically.
 
-The new files are written in a folder inside the run. Writing the list of files to remove is the
-commit. Before it the run is as it was; after it, whoever next opens the run finishes the moves.
+The new files are staged in a folder inside the run. Writing the list of files to remove is the
+commit. Before it, the run is unchanged; after it, whoever next opens the run finishes the moves.
 """
 
 import shutil
@@ -24,11 +24,14 @@ def _files(folder: Path) -> Iterator[Path]:
     return (path for path in folder.rglob("*") if path.is_file())
 
 
+def _output_folders(run: RunFolder) -> list[Path]:
+    return [run.snapshots, run.inputs, run.audit, run.private_events]
+
+
 def _written(run: RunFolder) -> set[Path]:
-    """What training writes but may not write again, and what a killed write leaves behind."""
+    """Return the files that a rewrite may not overwrite, and any left by a killed write."""
     partial = [*run.path.glob(".*.partial"), *run.private.glob(".*.partial")]
-    folders = run.snapshots, run.inputs, run.audit, run.private / "events", *partial
-    files = {path for folder in folders for path in _files(folder)}
+    files = {path for folder in (*_output_folders(run), *partial) for path in _files(folder)}
     files |= {run.rows("train"), run.rows("test"), *run.private.glob(run.source_log("*").name)}
     files |= {run.pairs("train"), run.pairs("test"), run.demonstrations}
     files |= set(run.private.glob(f"{run.model_rows.stem}*.safetensors"))
@@ -37,24 +40,11 @@ def _written(run: RunFolder) -> set[Path]:
 
 
 def require_no_links(root: RunFolder, runs: Sequence[RunFolder]) -> None:
-    """Replacing a link would leave the data where it points. The root itself may be one."""
+    """Refuse symlinks inside a run: replacing one would leave the data where it points."""
     for run in {root, *runs}:
-        parts = {
-            run.path,
-            run.private,
-            run.snapshots,
-            run.inputs,
-            run.audit,
-            run.private / "events",
-            run.receipts,
-            run.receipt_copies,
-            run.config,
-            run.summary,
-            run.model,
-            run.start,
-            run.parent_copies,
-            *run.parent_copies.glob("*"),
-        }
+        parts = {run.path, run.private, *_output_folders(run), run.receipts, run.receipt_copies}
+        parts |= {run.config, run.summary, run.model, run.start}
+        parts |= {run.parent_copies, *run.parent_copies.glob("*")}
         for path in sorted((parts | _written(run)) - {root.path}):
             if path.is_symlink():
                 raise UserError(
@@ -64,7 +54,7 @@ def require_no_links(root: RunFolder, runs: Sequence[RunFolder]) -> None:
 
 
 class Transaction:
-    """Whoever uses it holds the run's lock."""
+    """Stages, commits and applies a change to a run. The caller must hold the run's lock."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._root = folder.path
@@ -91,7 +81,7 @@ class Transaction:
         self.discard()
 
     def commit(self, runs: Sequence[RunFolder], kept: Collection[Path]) -> None:
-        """Of what training wrote in `runs`, only the files in `kept` stay."""
+        """Commit the staged files. Training's old files in `runs` will go, except those `kept`."""
         written = {path for run in runs for path in _written(run) if path.exists()}
         old = {path.relative_to(self._root) for path in written.difference(kept)}
         new = {path.relative_to(self.staged.path) for path in _files(self.staged.path)}
@@ -101,7 +91,7 @@ class Transaction:
         flush_folder(self._area)
 
     def finish(self) -> None:
-        """It may be stopped anywhere and called again."""
+        """Apply a committed change. This can be interrupted anywhere and called again."""
         names = list(map(Path, read_json(self._commit, commit_record, remove=list)["remove"]))
         if any(name.is_absolute() or ".." in name.parts for name in names):
             raise UserError(f"{self._commit} is damaged: it names a file outside the run")
@@ -110,14 +100,12 @@ class Transaction:
             (self._root / name).unlink(missing_ok=True)
             changed.add((self._root / name).parent)
         # A receipt vouches for the rest, so it comes last.
-        for path in sorted(
-            _files(self.staged.path), key=lambda each: each.parent.name == "receipts"
-        ):
+        staged = sorted(_files(self.staged.path), key=lambda each: each.parent.name == "receipts")
+        for path in staged:
             target = self._root / path.relative_to(self.staged.path)
             for folder in reversed(target.relative_to(self._root).parents):
-                (self._root / folder).mkdir(
-                    0o700 if folder.name == "private" else 0o777, exist_ok=True
-                )
+                mode = 0o700 if folder.name == "private" else 0o777
+                (self._root / folder).mkdir(mode, exist_ok=True)
             changed.add(path.replace(target).parent)
         for folder in filter(Path.exists, changed):
             flush_folder(folder)

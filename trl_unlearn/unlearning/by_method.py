@@ -1,4 +1,4 @@
-"""Forgetting by a run's own method, which does less than training it again."""
+"""Forgets with the run's own unlearning method, which costs less than retraining."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -13,7 +13,7 @@ from trl_unlearn.unlearning.stale_parents import backbone_doubt
 
 
 class Unlearning:
-    """Rewrites a run from what its method says still holds without some people."""
+    """Rewrites a run from its method's `Revision`s, which reuse what the deletion leaves valid."""
 
     def __init__(
         self, run: StoredRun[Any], method: Unlearns, request: DeletionRequest, cleanup: ExitStack
@@ -36,9 +36,7 @@ class Unlearning:
             doubts.append(receipts.OTHER_MENTOR)
         if reason := backbone_doubt(folder, config, users):
             doubts.append(reason)
-        claim = dict(
-            max((each.claim for each in revised), key=lambda own: len(own.get("reason", "")))
-        )
+        claim = dict(max(revised, key=lambda each: len(each.claim.get("reason", ""))).claim)
         if doubts:
             claim["reason"] = max(doubts, key=len)
         if "equal_bits" in claim:

@@ -1,4 +1,4 @@
-"""One run's deletion: whom it is about, what it costs, and which method carries it out."""
+"""Plans and carries out a deletion in one run, by unlearning or by retraining."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -23,17 +23,17 @@ from trl_unlearn.unlearning.subjects import resolve_request
 
 
 class Deletion:
-    """Plans a deletion from a run that the caller holds. Only `carry_out` changes the run.
+    """A planned deletion from a run that the caller has locked. Only `carry_out` changes the run.
 
-    `asked` are the request's people, `users` those of them who are not yet forgotten, and
-    `unknown` those whom the run has never met. `price` says what retraining costs, if it is needed.
+    `asked` are the request's users, `users` those not yet forgotten, and `unknown` those whom the
+    run has never seen. `price` describes the cost of retraining, if that is needed.
     """
 
     def __init__(
         self, folder: RunFolder, config: RunConfig, request: DeletionRequest, cleanup: ExitStack
     ) -> None:
         request.user_objects.require_named_in(config)
-        # A damaged record is met before any work.
+        # Read these now, so that a damaged record fails before any work.
         descendants(folder)
         exports_to_recall(folder)
         receipts.all_exact(folder)

@@ -1,6 +1,5 @@
-"""Makes a deletion's receipt, and stores the part of it that tells nothing of the people."""
+"""Builds a deletion's receipt, and stores in the run the part that reveals nothing of the users."""
 
-import datetime
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -13,7 +12,7 @@ from trl_unlearn.core.people import Forgotten
 from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import file_hash, write_json
 from trl_unlearn.core.version import VERSION
-from trl_unlearn.store.export_records import exports_to_recall, withhold_ids, without_ids
+from trl_unlearn.store.export_records import exports_to_recall, iso_date, withhold_ids, without_ids
 from trl_unlearn.store.mentions import keys_that_mention, mentions
 from trl_unlearn.store.opening import seed_folders
 from trl_unlearn.store.receipts import read_receipt, receipt_files
@@ -33,13 +32,13 @@ NAMES_THEM = (
 )
 # A cost shows when a person came or how many records they had, and a model's hash confirms a
 # guess at those records.
-OPERATORS_ALONE = ("cost", "records", "episodes_replayed", "replaced_model_sha256")
+OPERATOR_ONLY = ("cost", "records", "episodes_replayed", "replaced_model_sha256")
 # How a Bayesian run forgot depends on which rows were theirs.
 BAYESIAN_CHOICES = ("method", "lambda")
 
 
 class DeletionOutcome(NamedTuple):
-    """What a method did. `claim` has a `reason` if it is not exact, and `told` has its `cost`."""
+    """A method's result. `claim` has a `reason` if inexact; `told` is for the operator alone."""
 
     claim: Mapping[str, Any]
     relative_to: str
@@ -48,7 +47,7 @@ class DeletionOutcome(NamedTuple):
 
 
 class RequestDetails(NamedTuple):
-    """What a receipt says of the request, whichever method meets it."""
+    """What a receipt says about the request itself, whichever method carries it out."""
 
     reference: str | None = None
     people: int = 0
@@ -58,7 +57,7 @@ class RequestDetails(NamedTuple):
 
 
 def now() -> str:
-    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return iso_date()
 
 
 def model_hashes(folder: RunFolder) -> dict[str, str]:
@@ -78,7 +77,7 @@ def file_receipt(
     forgotten, earlier = staged.read_forgotten(), receipt_files(folder)
     named_in = keys_that_mention(read_config(staged), forgotten)
     receipt = {
-        "date": now(),
+        "date": iso_date(),
         "run": folder.path.resolve().name,
         "version": VERSION,
         "reference": details.reference,
@@ -113,7 +112,7 @@ def file_receipt(
 
 
 def _stored_part(receipt: State, forgotten: Forgotten, dropped: Collection[str] = ()) -> State:
-    dropped = {*dropped, *OPERATORS_ALONE, *(BAYESIAN_CHOICES if "kept" in receipt else ())}
+    dropped = {*dropped, *OPERATOR_ONLY, *(BAYESIAN_CHOICES if "kept" in receipt else ())}
     stored = {key: value for key, value in receipt.items() if key not in dropped}
     for key in ("reference", "run"):
         if mentions(stored.get(key) or "", forgotten):
@@ -129,7 +128,7 @@ def _stored_part(receipt: State, forgotten: Forgotten, dropped: Collection[str] 
 
 
 def _path_in(line: str) -> str:
-    """Return the path with which a line on another run begins."""
+    """Return the path that starts a receipt's line about another run."""
     found = re.match(r"(.*?)(?:, which |, and what this run|, another run| of the same)", line)
     return found[1] if found else ""
 
@@ -137,7 +136,7 @@ def _path_in(line: str) -> str:
 def write_receipt(
     run: RunFolder, name: str, receipt: State, suffixes: Collection[str] = (".json", ".txt")
 ) -> None:
-    """Write the run's own copy, and those to file. `suffixes` leaves out any that was handed on."""
+    """Write a receipt's private copy, and a public one for each of `suffixes`."""
     run.make_private()
     for folder in (run.receipt_copies, run.receipts):
         folder.mkdir(exist_ok=True)
@@ -161,7 +160,7 @@ def file_audit(folder: RunFolder, audited: Mapping[str, str], audit: State) -> P
 
 
 def operators_file(out: str | os.PathLike[str]) -> Path:
-    """Check the place for the operator's copy, before the work that it cannot be made without."""
+    """Check before the deletion that the operator's copy of the receipt can be written to `out`."""
     path = Path(out).expanduser()
     if inside := enclosing_run(path) or enclosing_sweep(path):
         raise UserError(f"{path} is inside {inside}, where the operator's copy must not stay")

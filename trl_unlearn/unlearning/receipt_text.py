@@ -51,7 +51,7 @@ def _descendants(result: Receipt) -> Iterator[str]:
 def receipt_text(receipt: Receipt) -> str:
     """Write out a stored receipt, or the operator's copy, which has more entries."""
     sections = {
-        "DELETION RECEIPT": _particulars(receipt),
+        "DELETION RECEIPT": _header(receipt),
         "Result": _wrapped(_result(receipt)),
         "Audit": _wrapped([_audit(receipt.get("audit"))]),
         "Exports to recall": _exports(receipt.get("exports_to_recall", [])),
@@ -74,7 +74,7 @@ def _wrapped(sentences: Iterable[str], bullet: str = "") -> Iterator[str]:
         )
 
 
-def _particulars(receipt: Receipt) -> Iterator[str]:
+def _header(receipt: Receipt) -> Iterator[str]:
     version, people = receipt.get("version"), receipt.get("people", len(receipt["users"]))
     entries = {
         "Reference": receipt.get("reference"),

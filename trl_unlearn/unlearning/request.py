@@ -1,4 +1,4 @@
-"""What `forget` is asked to do."""
+"""The arguments of `forget`, and their parsing."""
 
 import os
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Forgetting by plain retraining, from the run's own copies of its data."""
+"""Forgets by retraining from scratch, on the run's own copies of its data."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -24,7 +24,7 @@ from trl_unlearn.unlearning.subjects import people_in
 
 
 class Retraining:
-    """It also reads afresh each parent that has forgotten someone, and forgets those people too."""
+    """Retrains a run without some users, or any whom its parents have forgotten since."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Retraining:
         return known.union(*(people_in(seed, users) for seed in seeds))
 
     def cost(self) -> str:
-        """As a phrase, for the operator to agree to."""
+        """Describe the cost of retraining in a phrase, for the operator to agree to."""
         summary, seeds = self._runs[0].read_summary(), len(self._runs)
         metrics, phrase = summary["metrics"], f"{self._step:,} steps"
         phrase += f" for each of {seeds} seeds" * (seeds > 1)
@@ -118,7 +118,7 @@ class Retraining:
 
 
 def _require_gone(run: StoredRun[Any], users: frozenset[str]) -> None:
-    """Refuse to vouch for a method that has kept these people's records."""
+    """Raise if the method's `copy_inputs` has kept these users' records."""
     for file in method_of(run.config).users(run, users):
         if run.config.value_of(file.key) and not users.isdisjoint(file.records):
             raise RunError(f"method {run.config.method} has kept their records from {file.key}")

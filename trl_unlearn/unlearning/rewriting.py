@@ -1,4 +1,4 @@
-"""Writes a stored run again as one step, for the commands that change what it has learned from."""
+"""Rewrites a stored run in one transaction, for the commands that change its training data."""
 
 import math
 import os
@@ -25,7 +25,7 @@ from trl_unlearn.training.runner import Runner
 def locked_run(
     run: str | os.PathLike[str], command: str
 ) -> Iterator[tuple[RunFolder, RunConfig, ExitStack]]:
-    """Locks the run and its seeds. A failure says what state it leaves them in."""
+    """Open and lock a run and its seeds. Any error is extended to say what state they are in."""
     folder, _ = open_run(run)
     folder.require_no_export()
     if parent := parent_run(folder):
@@ -61,7 +61,7 @@ def locked_run(
 def rewriting_without(
     folder: RunFolder, config: RunConfig, forgotten: Forgotten, kept: Collection[Path] = ()
 ) -> Iterator[RunFolder]:
-    """As `rewriting`, with all that names a `forgotten` person taken out of the config."""
+    """Do as `rewriting`, with every mention of a `forgotten` user removed from the config."""
     config = method_of(config).config_without(StoredRun(folder, config), forgotten)
     with rewriting(folder, unnamed(config, forgotten), forgotten, kept) as staged:
         yield staged
@@ -71,7 +71,7 @@ def rewriting_without(
 def rewriting(
     folder: RunFolder, config: RunConfig, forgotten: Forgotten, kept: Collection[Path] = ()
 ) -> Iterator[RunFolder]:
-    """Yields a folder with `config`, whose files then replace all of the run's but those `kept`."""
+    """Yield a staging folder with `config`. Its files then replace the run's, except `kept`."""
     transaction = Transaction(folder)
     staged, configs = transaction.staged, config.for_each_seed()
     try:
@@ -91,7 +91,7 @@ def rewriting(
 
 
 def train_through(runner: Runner, folders: Sequence[RunFolder], step: int, progress: bool) -> None:
-    """With no checkpoint on the way, since a rewrite that is stopped is thrown away."""
+    """Train to `step` with no checkpoint on the way, since a stopped rewrite is discarded."""
     schedule = replace(runner.setup.schedule, checkpoint_every=0, checkpoint_seconds=math.inf)
     runner = replace(runner, setup=runner.setup._replace(schedule=schedule))
     if not runner.train(folders, None, progress, until=step):
@@ -101,7 +101,7 @@ def train_through(runner: Runner, folders: Sequence[RunFolder], step: int, progr
 def write_revised(
     staged: RunFolder, revised: Sequence[Revised], device: str | None, progress: bool
 ) -> None:
-    """Speed is not logged: most of the work is skipped, and how much could tell of a person."""
+    """Write each revised seed. Speed is not logged: the work skipped could identify a user."""
     run = StoredRun(*open_run(staged.path))
     personal_parts = method_of(run.config).personal_parts
     for seed, each in zip(run.seeds(), revised, strict=True):

@@ -1,4 +1,4 @@
-"""Which of its parents a run reads afresh when it is trained again, and what it may then claim."""
+"""Finds the parents that a retrained run must read again, and whether its deletion is exact."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -24,7 +24,10 @@ OTHER_SPELLING = (
 
 
 class StaleParents:
-    """`renewed` are the parents that have forgotten someone, by key. `known` are places to look."""
+    """A run's parents. `renewed` are those that have since forgotten someone, by config key.
+
+    `known` are extra folders in which to look for a parent that has moved.
+    """
 
     def __init__(self, folder: RunFolder, config: RunConfig, known: Sequence[RunFolder]) -> None:
         self._folder, self._config = folder, config
@@ -56,18 +59,22 @@ class StaleParents:
         return {link.key: link.inside(run).path for link, run in self.parents if run}
 
     def forgotten(self) -> list[Forgotten]:
-        """List whom the renewed parents have forgotten, as far as those are this run's people."""
+        """List whom the renewed parents have forgotten, where their ids apply to this run."""
         return [_forgotten_in(run, self._folder, self._config) for run in self.renewed.values()]
 
     def as_of_now(self) -> list[lineage.Parent]:
-        """Bring the links to the renewed parents up to date."""
+        """Return the parents, with the links to the renewed ones brought up to date."""
         return [
             lineage.Parent(_renewed(link, run) if run and link.key in self.renewed else link, run)
             for link, run in self.parents
         ]
 
     def doubt(self, users: frozenset[str], inherited: frozenset[str], has_start: bool) -> str:
-        """Why it is not exact. `inherited` are hashes, and `has_start` is of one with people."""
+        """Return why the deletion is not exact, or "" if it is.
+
+        `inherited` are the hashes of the users whom parents forgot. `has_start` says that the run's
+        pretrained weights learned from users.
+        """
         folder, config = self._folder, self._config
         for key, run in self.renewed.items():
             if not all_exact(run):
@@ -77,9 +84,9 @@ class StaleParents:
                 folder, config, theirs.adding(users)
             ):
                 return OTHER_SPELLING
-        lender = next((run for link, run in self.parents if link.key == "transfer.start"), None)
-        is_exact = lender and all_exact(lender)
-        theirs = _forgotten_in(lender, folder, config) if lender and is_exact else Forgotten()
+        start_run = next((run for link, run in self.parents if link.key == "transfer.start"), None)
+        is_exact = start_run and all_exact(start_run)
+        theirs = _forgotten_in(start_run, folder, config) if start_run and is_exact else Forgotten()
         if has_start and not _covers(theirs, users, inherited):
             return "transfer.start learned from people, and is not known to be rid of these."
         if BACKBONE in self.renewed:

@@ -20,14 +20,12 @@ MATCHED = (
 
 
 class Subjects(NamedTuple):
-    """The people of a request, with what their receipt has to say.
+    """What a receipt says about a request's users, with no id in it.
 
-    `meaning` says what a deletion by row is, and `unreached` what the request cannot reach. Neither
-    holds an id. `records` counts their rows and votes in the run's files and the episodes that they
-    played, in the seed that has most.
+    `meaning` explains a deletion by row, and `unreached` lists what the request cannot reach.
+    `records` counts the users' rows, votes and episodes, in the seed that has the most.
     """
 
-    users: frozenset[str]
     meaning: str | None
     unreached: list[str]
     records: int | None
@@ -55,9 +53,7 @@ def resolve_request(
         unreached += map(_unreached, numbered)
 
     known = {user for each in held for user in each.records}.union(_roster(config))
-    if others := other_spellings(asked, known - {UNREADABLE}) + [UNREADABLE] * (
-        UNREADABLE in known
-    ):
+    if others := [*other_spellings(asked, known - {UNREADABLE}), *known & {UNREADABLE}]:
         if not exact_spelling:
             raise _spelt_otherwise(folder, others)
         unreached.append(
@@ -70,7 +66,7 @@ def resolve_request(
     meaning = None
     if numbered and by_row is not False:
         meaning = _meaning(held, numbered, asked) if by_row else MATCHED
-    return Subjects(asked, meaning, unreached, records)
+    return Subjects(meaning, unreached, records)
 
 
 def _roster(config: RunConfig) -> list[str]:
@@ -159,7 +155,7 @@ def people_in(run: StoredRun[Any], users: frozenset[str]) -> set[str]:
 
 
 def is_numbered(folder: RunFolder, config: RunConfig) -> bool:
-    """Whether the run forgets by row, so that whom it has forgotten means nothing to another."""
+    """Return whether the run forgets by row number, which means nothing to another run."""
     return has_ids(folder, config) is False
 
 
@@ -173,7 +169,7 @@ def carried_over(folder: RunFolder) -> Forgotten:
 
 
 def holds_another_spelling(folder: RunFolder, config: RunConfig, forgotten: Forgotten) -> bool:
-    """Whether the run has an id that differs only in spelling from one of those `forgotten`."""
+    """Return whether the run has an id that differs only in spelling from a `forgotten` one."""
     held = method_of(config).users(StoredRun(folder, config).seeds()[0], frozenset())
     known = {user for each in held if each.is_named for user in each.records}
     others = (user for user in known.union(_roster(config)) if user not in forgotten)

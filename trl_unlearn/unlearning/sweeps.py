@@ -27,7 +27,7 @@ OTHER_RUNS = (
 def forget_in_sweep(
     sweep: SweepFolder, request: DeletionRequest, follow_up: Callable[[RunFolder, Receipt], Receipt]
 ) -> Receipt:
-    """Check the request against every run, and then change each as one step.
+    """Check the request against every run, and then change each in its own transaction.
 
     A run that fails is left as it was, and does not stop the others.
     """
@@ -51,9 +51,8 @@ def forget_in_sweep(
 def siblings_with(folder: RunFolder, users: frozenset[str]) -> list[str]:
     """Name the other runs of this one's sweep that have not forgotten these people."""
     own = RunFolder(folder.path.resolve())
-    others = (
-        SweepFolder(own.path.parent).present_runs() if RunFolder(own.path.parent).is_sweep else []
-    )
+    around = own.path.parent
+    others = SweepFolder(around).present_runs() if RunFolder(around).is_sweep else []
     names = [
         run.path.name
         for run in others
@@ -69,7 +68,7 @@ def _is_started(folder: RunFolder, config: RunConfig) -> bool:
 
 
 def _checked(sweep: SweepFolder, runs: list[RunFolder], request: DeletionRequest) -> frozenset[str]:
-    """Return the request's people, each of whom some run must know, once any price is agreed."""
+    """Return the request's users, checking that some run has each and retraining is allowed."""
     asked, known, prices, unstarted = set(request.asked), set[str](), [], 0
     for run in runs:
         with locked_run(run.path, "forget") as (folder, config, cleanup):
@@ -103,12 +102,8 @@ def _reset(
     counts = {"forgotten": len(new), "already_forgotten": len(users - new)}
     if not new:
         return {"receipt": None} | counts
-    outcome = DeletionOutcome(
-        {"method": "reset"},
-        "a run that is yet to train, without them",
-        {},
-        relatives(folder, config),
-    )
+    relative_to = "a run that is yet to train, without them"
+    outcome = DeletionOutcome({"method": "reset"}, relative_to, {}, relatives(folder, config))
     forgotten = before.adding(new)
     with rewriting(folder, unnamed(config, forgotten, has_copies=False), forgotten) as staged:
         details = RequestDetails(request.reference, len(new), outside=[OTHER_RUNS])

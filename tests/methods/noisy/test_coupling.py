@@ -102,8 +102,8 @@ def test_a_deletion_cannot_be_told_from_a_fresh_run(is_tree, places, requests):
 
 
 def test_the_extreme_user_changes_what_later_users_are_offered():
-    pulls = [[statistics(each)[-1] for each in runs(True, (0,), came)] for came in (True, False)]
-    assert stats.ks_2samp(*pulls).pvalue < 1e-6
+    samples = [[statistics(each)[-1] for each in runs(True, (0,), came)] for came in (True, False)]
+    assert stats.ks_2samp(*samples).pvalue < 1e-6
 
 
 def subtract(sums, leaves, erase, _coins):

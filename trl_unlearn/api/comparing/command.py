@@ -1,4 +1,4 @@
-"""`compare`."""
+"""The `compare` command: one metric across runs, with intervals over their seeds."""
 
 import math
 import os
@@ -20,7 +20,7 @@ RunPath = str | os.PathLike[str]
 Row = dict[str, Any]
 
 # The default is the first that every run has.
-USUAL_METRICS = (
+DEFAULT_METRICS = (
     *("eval/return", "eval/accuracy", "eval/rmse"),
     *("train/return", "train/accuracy", "train/rmse"),
     "mentor/query_rate",  # A task without resets has no return.
@@ -38,7 +38,7 @@ def compare(
     separate: bool = False,
     out: RunPath | None = None,
 ) -> dict[str, Any]:
-    """The interquartile mean of a metric over seeds, with a bootstrap interval.
+    """Compare runs by a metric's interquartile mean over seeds, with a bootstrap interval.
 
     Each of `runs` is a run or a sweep, or a list of them. Runs that differ only in their seeds
     make one row, unless `separate`. The figures are the last ones, or the last up to `step`.
@@ -56,7 +56,7 @@ def compare(
 
     notes: list[str] = []
     experiments = _started(find_experiments(paths, separate, notes), notes)
-    metric = _usual_metric(experiments, notes) if metric is None else _known(metric, experiments)
+    metric = _default_metric(experiments, notes) if metric is None else _known(metric, experiments)
     rows = [_row(each, metric, step, notes) for each in experiments]
     if not any(row["seeds"] for row in rows):
         raise UserError(f"no run has a finite {metric}" + (f" by step {step:,}" if step else ""))
@@ -95,8 +95,8 @@ def _is_finished(experiment: Experiment) -> bool:
     return all(seed.summary["finished"] for seed in experiment.seeds)
 
 
-def _usual_metric(experiments: Sequence[Experiment], notes: list[str]) -> str:
-    """One that stopped before its first evaluation does not decide for the rest."""
+def _default_metric(experiments: Sequence[Experiment], notes: list[str]) -> str:
+    """Choose a metric that all runs have, ignoring any that stopped before an evaluation."""
     deciding = [
         each
         for each in experiments
@@ -104,7 +104,7 @@ def _usual_metric(experiments: Sequence[Experiment], notes: list[str]) -> str:
     ]
     shared = set.intersection(*map(_tags, deciding or experiments))
     is_one_method = len({each.settings["method"] for each in experiments}) == 1
-    usual = (*USUAL_METRICS, *["train/loss"] * is_one_method)  # Each method has its own loss.
+    usual = (*DEFAULT_METRICS, *["train/loss"] * is_one_method)  # Each method has its own loss.
     if (metric := next((tag for tag in usual if tag in shared), None)) is None:
         choice = f"all have {', '.join(sorted(shared))}" if shared else "they have no tag in common"
         raise UserError(
@@ -124,7 +124,7 @@ def _known(metric: str, experiments: Sequence[Experiment]) -> str:
 
 
 def _row(experiment: Experiment, metric: str, step: int | None, notes: list[str]) -> Row:
-    """Every seed is read at one step: the slowest's, if they have not all finished."""
+    """Build an experiment's row. If a seed is unfinished, all are read at the slowest's step."""
     name, is_finished = experiment.name, _is_finished(experiment)
     reached = min(seed.summary["step"] for seed in experiment.seeds)
     until = min(step or math.inf, math.inf if is_finished else reached)
@@ -152,7 +152,7 @@ def _row(experiment: Experiment, metric: str, step: int | None, notes: list[str]
 
 
 def _curve(seed: Seed, metric: str, until: float) -> dict[int, float]:
-    """Empty if it ends on no number, as an earlier one would hide that."""
+    """Read a seed's finite values. Return none if the last is not finite, so as not to hide it."""
     if (last := seed.summary["metrics"].get(metric)) is None:
         return {}
     curve, saved = read_curve(seed.folder.path, metric), seed.summary["step"]
@@ -178,11 +178,11 @@ def _cautions(experiments: Sequence[Experiment], rows: Sequence[Row], metric: st
     if tasks := [key for key in keys if key.startswith(TASK_KEYS)]:
         notes.append(f"The rows differ in {tasks[0]}, so their figures may be on other scales.")
     if metric == "eval/best_return":
-        notes.append("This is the best of many evaluations, so it flatters.")
+        notes.append("This is the best of many evaluations, so it is optimistic.")
     elif best := [each.name for each, _ in shown if each.settings.get("eval.keep_best")]:
         more = f" and {len(best) - 1} more" if len(best) > 1 else ""
         notes.append(
-            f"With keep_best ({best[0]}{more}), these are not the shipped weights' figures: "
+            f"With keep_best ({best[0]}{more}), these are not the saved weights' figures: "
             "`eval` measures those."
         )
     if 1 in counts:

@@ -1,7 +1,4 @@
-"""Finds the runs that `compare` is given, and says which are seeds of one experiment.
-
-It needs no torch.
-"""
+"""Finds the runs to compare, and groups those that differ only in seed. It needs no torch."""
 
 import json
 import os
@@ -14,7 +11,7 @@ from typing import Any
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.private_keys import PRIVATE_KEYS
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.store.run_configs import read_config
+from trl_unlearn.store.run_configs import config_error, read_config
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.transaction import finish_deletion
 
@@ -24,7 +21,7 @@ INCIDENTAL = {"seed", "seeds", "device", "threads", "speed", "log", "checkpoint"
 
 @dataclass(frozen=True)
 class Seed:
-    """`summary` is empty until the first checkpoint."""
+    """One seed's run. `summary` is empty until the first checkpoint."""
 
     number: int
     folder: RunFolder
@@ -44,7 +41,7 @@ class Experiment:
 
 
 def find_experiments(paths: Sequence[Path], separate: bool, notes: list[str]) -> list[Experiment]:
-    """In the order given. What is left out, or not pooled, is added to `notes`."""
+    """Return the experiments in the order given, adding to `notes` any left out or not pooled."""
     given: dict[Path, Path] = {}
     for path in paths:
         if not path.exists() or (len(paths) == 1 and not _is_sweep(path)):
@@ -66,11 +63,11 @@ def find_experiments(paths: Sequence[Path], separate: bool, notes: list[str]) ->
 
 
 def _is_sweep(path: Path) -> bool:
-    return (path / "sweep.json").is_file()
+    return RunFolder(path).sweep_plan.is_file()
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:
-    """The shortest end of each path that no other has. A seed's folder keeps its run's name."""
+    """Return the shortest unique suffix of each path. A seed's folder keeps its run's name."""
     whole = [Path(os.path.abspath(path)).parts for path in paths]  # noqa: PTH100 - keeps links
     names = []
     for parts in whole:
@@ -88,7 +85,7 @@ def _of_run(path: Path, name: str) -> Experiment:
     try:
         config = read_config(folder)
     except UserError as error:
-        raise UserError(f"{folder.config} is damaged: {error}") from error
+        raise config_error(folder, error) from error
     folders = {seed: folder.of_seed(seed) for seed in config.seeds or ()} or {config.seed: folder}
     seeds = [Seed(number, own, _read_summary(own)) for number, own in folders.items()]
     settings = dict(_dotted(config.model_dump(exclude=INCIDENTAL)))
@@ -117,7 +114,7 @@ def differing_keys(experiments: Sequence[Experiment]) -> list[str]:
 
 
 def _of_sweep(path: Path, prefix: str) -> list[Experiment]:
-    """Each is named by its point of the grid."""
+    """Read a sweep's runs, each named by its point of the grid."""
     runs = [_of_run(each, prefix + each.name) for each in sorted(path.glob("run_[0-9]*/"))]
     if not runs:
         raise UserError(f"{path} is a sweep without its run_ folders")
@@ -141,7 +138,7 @@ def _as_typed(value: Any) -> str:
 
 
 def _pooled(experiments: Sequence[Experiment], notes: list[str]) -> list[Experiment]:
-    """The same seed twice is no new evidence, but a copy or other code, so those stay apart."""
+    """Merge runs with equal settings, unless they repeat a seed, which is no new evidence."""
     pools = []
     for alike in _split(experiments, lambda each: [each.settings, each.forgotten]):
         if _seeds_differ(alike):

@@ -1,4 +1,4 @@
-"""A comparison as CSV, as JSON and as files."""
+"""Writes a comparison as CSV, JSON or a plot."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,13 +11,13 @@ from trl_unlearn.core.text import csv_text
 from trl_unlearn.store.run_folder import enclosing_run
 
 PICTURES = (".png", ".svg", ".pdf")
-# How ours begin, so that a file of data is not overwritten.
+# How a comparison's files begin, so that no other file is overwritten.
 STARTS = {".csv": b"name,method,metric,", ".json": b'{\n  "metric":'}
 IN_A_FOLDER = ("compare.png", "compare.csv", "compare.json")
 
 
 def plan(out: Path) -> list[Path]:
-    """The files that `out` stands for."""
+    """Return the files to write for `out`, which is a folder or one file."""
     if run := enclosing_run(out):
         raise UserError(
             f"{out} is inside the run {run}, where `forget` would not reach it: choose another"

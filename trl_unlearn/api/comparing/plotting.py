@@ -91,7 +91,7 @@ def _final(axes: Axes, row: Row, at: int, colour: str, dashes: str) -> None:
 
 
 def _name_rows(axes: Axes, labels: Sequence[str]) -> None:
-    """In their curves' colours, so they serve as the legend and cover nothing."""
+    """Label the rows in their curves' colours, so that the labels serve as the legend."""
     axes.set_yticks(range(len(labels)), labels, parse_math=False, usetex=False, fontsize=9)
     for at, label in enumerate(axes.get_yticklabels()):
         label.set_color(COLOURS[at % len(COLOURS)])

@@ -1,4 +1,4 @@
-"""`sweep`."""
+"""The `sweep` command: trains a grid of configs on several workers."""
 
 import functools
 import logging
@@ -67,7 +67,7 @@ def sweep(
         cleanup.enter_context(RunFolder(folder.path).locked())
         keys, runs, working_folder = folder.read()
         configs = {run: read_config(run) for run in runs}
-        workers = workers or _usual_workers(executor, list(configs.values()))
+        workers = workers or _default_workers(executor, list(configs.values()))
         pool = cleanup.enter_context(ThreadPoolExecutor(workers))
         cleanup.callback(executor.stop)
         scheduler = _Scheduler(executor, pool, configs, progress)
@@ -88,12 +88,11 @@ def sweep(
     return {"folder": str(folder.path), "runs": rows}
 
 
-def _usual_workers(executor: Executor, configs: Sequence[RunConfig]) -> int:
+def _default_workers(executor: Executor, configs: Sequence[RunConfig]) -> int:
     workers = max(1, executor.cores() // max(each.threads or 1 for each in configs))
     on_a_gpu = torch.cuda.is_available() and any(each.training_device != "cpu" for each in configs)
-    return (
-        min(workers, MOST_ON_A_GPU) if on_a_gpu and isinstance(executor, LocalExecutor) else workers
-    )
+    is_local = isinstance(executor, LocalExecutor)
+    return min(workers, MOST_ON_A_GPU) if on_a_gpu and is_local else workers
 
 
 def _value(config: RunConfig, key: str) -> Any:
@@ -133,7 +132,7 @@ def _open(
 def _try_out(
     configs: Sequence[RunConfig], grid: Sequence[Mapping[str, Any]], forgotten: Forgotten
 ) -> None:
-    """The schema has checked the numbers. A name or a path is checked by using it once."""
+    """Build one run for each name or path in the grid, which the schema alone cannot check."""
     tried: set[str] = set()
     for config, point in zip(configs, grid, strict=True):
         if config.value_of("mentor.is_a_person"):
@@ -151,7 +150,7 @@ def _try_out(
 
 
 class _Scheduler:
-    """Hands out chores, and again if a worker is lost. A run with an error gets no more."""
+    """Submits tasks, and retries one whose worker is lost. A run with an error gets no more."""
 
     def __init__(
         self,
@@ -160,12 +159,8 @@ class _Scheduler:
         configs: Mapping[RunFolder, RunConfig],
         progress: bool,
     ) -> None:
-        self._executor, self._pool, self._configs, self._progress = (
-            executor,
-            pool,
-            configs,
-            progress,
-        )
+        self._executor, self._pool = executor, pool
+        self._configs, self._progress = configs, progress
         self.errors: dict[RunFolder, str] = {}
 
     def finish(self, folder: str, parts: int) -> None:
@@ -176,20 +171,20 @@ class _Scheduler:
                 for run in sharded:
                     locks.enter_context(run.locked())
                     open_seed_folders(run, self._configs[run], locks)
-                self._each("starts", sharded, lambda path: [Task("start", path, folder)])
-                self._each(
+                self._run_all("starts", sharded, lambda path: [Task("start", path, folder)])
+                self._run_all(
                     "shards",
                     sharded,
                     lambda path: [Task("shards", path, folder, at, parts) for at in range(parts)],
                 )
-        self._each("runs", runs, lambda path: [Task("resume", path, folder)])
+        self._run_all("runs", runs, lambda path: [Task("resume", path, folder)])
 
-    def _each(
+    def _run_all(
         self, label: str, runs: Sequence[RunFolder], tasks: Callable[[str], Sequence[Task]]
     ) -> None:
         try:
             futures = {
-                self._pool.submit(self._see_to, task, self._configs[run]): run
+                self._pool.submit(self._run_with_retries, task, self._configs[run]): run
                 for run in runs
                 if run not in self.errors
                 for task in tasks(str(run.path.resolve()))
@@ -204,7 +199,7 @@ class _Scheduler:
             raise
 
     def _stop(self) -> None:
-        """It waits, so that no lock is let go while a worker may still write."""
+        """Stop the workers and wait, so that no lock is released while one may still write."""
         try:
             self._executor.stop()
             logger.warning("waiting for the workers to save; a second Ctrl-C kills them")
@@ -213,7 +208,7 @@ class _Scheduler:
             self._executor.stop(at_once=True)
             self._pool.shutdown(cancel_futures=True)
 
-    def _see_to(self, task: Task, config: RunConfig) -> str | None:
+    def _run_with_retries(self, task: Task, config: RunConfig) -> str | None:
         for _ in range(TRIES):
             with suppress(WorkerLostError):
                 return self._executor.do(

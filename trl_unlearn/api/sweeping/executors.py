@@ -1,4 +1,4 @@
-"""Who does a sweep's chores: processes on this machine, or a Ray cluster's."""
+"""Executors that run a sweep's tasks: in local processes, or on a Ray cluster."""
 
 import functools
 import json
@@ -23,17 +23,19 @@ SECONDS_TO_SAVE = 120
 
 
 class WorkerLostError(Exception):
-    """It died, as opposed to a chore that failed and would fail again."""
+    """A worker died, so its task may be retried, unlike a task that failed by itself."""
 
 
 class Executor(Protocol):
+    """Runs a sweep's tasks on workers."""
+
     def cores(self) -> int: ...
 
     def do(self, task: Task, threads: int, needs_gpu: bool) -> str | None:
-        """Waits, and returns what went wrong. Several threads call it at once."""
+        """Run a task, and return its error message, if any. Several threads call this at once."""
 
     def stop(self, at_once: bool = False) -> None:
-        """Have those at work save and stop or, `at_once`, kill them."""
+        """Have the workers save and stop or, with `at_once`, kill them."""
 
     def close(self) -> None: ...
 
@@ -43,13 +45,13 @@ def _import_path() -> list[str]:
 
 
 def _kill(worker: int) -> None:
-    """With any processes that step its environments."""
+    """Kill a worker, with any processes that step its environments."""
     with suppress(ProcessLookupError):
         os.killpg(worker, signal.SIGKILL) if os.name == "posix" else os.kill(worker, signal.SIGTERM)
 
 
 class LocalExecutor:
-    """A process for each thread. `multiprocessing` would run the user's script again in each."""
+    """Keeps a subprocess per calling thread. `multiprocessing` would rerun the user's script."""
 
     def __init__(self) -> None:
         self._processes: dict[int, subprocess.Popen[str]] = {}
@@ -100,9 +102,9 @@ class LocalExecutor:
 
 
 def serve() -> None:
-    """A chore on each line. When the sweep stops or dies, so does this, with a checkpoint."""
+    """Run a worker: read a task from each line of stdin. If that closes, checkpoint and exit."""
     orders, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # What an environment prints is no answer.
+    os.dup2(2, 1)  # Keeps an environment's prints out of the answers.
     waiting = queue.SimpleQueue[str]()
 
     def listen() -> None:
@@ -120,6 +122,8 @@ def serve() -> None:
 
 
 class RayExecutor:
+    """Runs each task as a Ray task, on the cluster at `address`."""
+
     def __init__(self, address: str) -> None:
         try:
             import ray

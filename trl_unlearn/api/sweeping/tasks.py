@@ -1,4 +1,4 @@
-"""The pieces of a sweep that a worker does. Each can be done again, and goes on where it was."""
+"""The units of work of a sweep. Each can be retried, and resumes where it stopped."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from trl_unlearn.store.opening import open_run
 
 
 class Task(NamedTuple):
-    """`start` is what a run's shards share, and `shards` is one `part` of them."""
+    """One job for a worker: a run's shared `start`, one `part` of its `shards`, or `resume`."""
 
     kind: Literal["start", "shards", "resume"]
     run: str
@@ -23,7 +23,7 @@ class Task(NamedTuple):
 
 
 def attempt(task: Task, import_path: list[str]) -> str | None:
-    """Returns what went wrong, if anything. Files and modules are found as the sweep finds them."""
+    """Run a task in the sweep's folder and import path. Return its error message, if any."""
     folder = task.working_folder
     try:
         if not (Path(folder).is_dir() and Path(task.run).is_dir()):

@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
 
 from trl_unlearn.configs.noisy import NoisyConfig
@@ -18,7 +17,7 @@ from trl_unlearn.envs.models import known_model
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.noisy.encoder import build_codes, fit_encoder
 from trl_unlearn.methods.rl.environments import EnvFactory
-from trl_unlearn.methods.rl.evaluators import episode_evaluator, evaluation_seeds
+from trl_unlearn.methods.rl.evaluators import evaluation_seeds
 from trl_unlearn.methods.rl.online import plain_schedule
 from trl_unlearn.noisy_counts.codes import Codes, TablePolicy
 from trl_unlearn.noisy_counts.counting import TransitionCounter, largest_norm
@@ -26,16 +25,17 @@ from trl_unlearn.noisy_counts.episodes import Episodes, Player
 from trl_unlearn.noisy_counts.job import Member, NoisyJob
 from trl_unlearn.noisy_counts.ucb import NoisyUcb, UcbSettings
 from trl_unlearn.ops import coupling, planning
+from trl_unlearn.rollout.evaluation import MAX_COPIES, EpisodeEvaluator
 from trl_unlearn.training.runner import Setup, starting
 
 logger = logging.getLogger(__name__)
 
-# Below this many deviations of the noise for each state and action, little is learnt.
+# With fewer visits to a state and action than this many noise deviations, little is learnt.
 VISITS_PER_NOISE = 20
 
 
-class Truth:
-    """A task's own model, up to the step at which its episodes end or are cut off."""
+class TrueModel:
+    """Computes exact policy values from a task's known MDP, up to `horizon`."""
 
     def __init__(self, model: planning.Mdp, horizon: int) -> None:
         self._model, self._horizon = model, horizon
@@ -50,11 +50,8 @@ def build_noisy(context: Context[NoisyConfig]) -> Setup:
     # A checkpoint will bring the encoder's weights.
     is_fitted = context.folder is not None and context.folder.checkpoint.exists()
     targets = EnvFactory(user_objects.target_maker(config), "env", context.cleanup)
-    codecs, horizon, roster = (
-        targets.codecs,
-        config.planner.horizon,
-        Roster(config.roster, context.user_filter),
-    )
+    codecs, horizon = targets.codecs, config.planner.horizon
+    roster = Roster(config.roster, context.user_filter)
     description = {
         "method": config.method,
         "spaces": codecs.description,
@@ -71,9 +68,9 @@ def build_noisy(context: Context[NoisyConfig]) -> Setup:
 
     truth = None
     if config.encoder.codes is None and (known := known_model(targets.first)):
-        truth = Truth(known[0], min(known[1], horizon))
+        truth = TrueModel(known[0], min(known[1], horizon))
     planner, player = config.planner, Player(targets.make, codecs)
-    tuning = UcbSettings(
+    settings = UcbSettings(
         config.leaf,
         config.unlearning.release == "tree",
         costs["sigma"],
@@ -89,20 +86,23 @@ def build_noisy(context: Context[NoisyConfig]) -> Setup:
                 fit_encoder(config, seed, codecs, player, weights)
         learner = NoisyUcb(
             seed,
-            tuning,
+            settings,
             _counter(config, codecs, codes),
             Episodes.empty(config.episodes_in(config.steps), horizon, codecs.observations),
             player,
             functools.partial(roster.visits, seed, skip_empty=False),
             truth.value if truth else None,
         )
-        members.append(Member(learner, weights, _evaluator(config, seed, targets, codes, truth)))
+        members.append(Member(learner, weights, _evaluator(config, seed, targets, truth)))
 
     optimal = truth.optimal if truth else None
     job = NoisyJob(members, horizon, optimal, description, {"unlearning": costs})
     schedule = plain_schedule(config, math.ceil(config.planned_steps / 100))
     return Setup(
-        starting(job), schedule, "noisy UCB-VI" if tuning.sigma else "UCB-VI", notice=_notice(costs)
+        starting(job),
+        schedule,
+        "noisy UCB-VI" if settings.sigma else "UCB-VI",
+        notice=_notice(costs),
     )
 
 
@@ -167,15 +167,13 @@ def _try_out(
 
 
 def _evaluator(
-    config: NoisyConfig, seed: int, targets: EnvFactory, codes: Codes, truth: Truth | None
+    config: NoisyConfig, seed: int, targets: EnvFactory, truth: TrueModel | None
 ) -> Callable[[TablePolicy], Metrics]:
-    playing = TablePolicy(codes, np.empty(0))
-    reset_seeds = [evaluation_seeds(seed, config.eval.episodes if config.eval.every else 0)]
-    play = episode_evaluator(targets, reset_seeds, playing, config.planner.horizon, True)
+    seeds = evaluation_seeds(seed, config.eval.episodes if config.eval.every else 0)
+    envs, horizon = [targets.make() for _ in seeds[:MAX_COPIES]], config.planner.horizon
 
     def evaluate(policy: TablePolicy) -> Metrics:
-        playing.q = policy.q
-        (metrics,) = play()
+        (metrics,) = EpisodeEvaluator([envs], [seeds], targets.codecs, policy, horizon, True)()
         if truth:
             metrics.scalars["eval/value"] = value = truth.value(policy.q.argmax(1))
             if truth.optimal > 0:

@@ -22,7 +22,7 @@ from trl_unlearn.noisy_counts.ucb import EPISODES_AT_ONCE
 def build_codes(
     description: State, seed: int, user_objects: UserObjects, device: torch.device
 ) -> tuple[Codes, State]:
-    """The codes, and live views of their encoder's weights."""
+    """Return the state codes, and the live weights of their encoder if they have one."""
     codec = Codecs.from_description(description["spaces"]).observations
     if description["codes"] is None:
         return StateCodes(codec), {}
@@ -32,7 +32,7 @@ def build_codes(
     )
 
     def trainable(shape: tuple[int, ...], outputs: int) -> nn.Module:
-        """It is never trained, but the user may have frozen it already, which a base may not be."""
+        """Unfreeze the user's module. It is never trained, but `users_base` refuses frozen ones."""
         return factory(shape, outputs).requires_grad_()
 
     base = users_base(trainable, codec, description["codes"], [seed])

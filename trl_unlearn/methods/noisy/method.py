@@ -1,4 +1,4 @@
-"""The method that plans on noisy counts, and forgets by mending them."""
+"""`method: noisy`: UCB-VI on noisy counts, which forgets by correcting them."""
 
 import itertools
 from collections import Counter
@@ -25,6 +25,8 @@ from trl_unlearn.training.runner import Setup
 
 
 class NoisyMethod(AgentMethod[NoisyConfig]):
+    """Builds, loads and evaluates noisy UCB-VI agents, and makes them forget."""
+
     title = "Noisy UCB-VI agent"
     is_stationary = False
 

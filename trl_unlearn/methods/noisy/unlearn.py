@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import secrets
-from dataclasses import replace
 
 import numpy as np
 
@@ -23,6 +22,8 @@ from trl_unlearn.store.run_folder import RunFolder
 
 
 class NoisyRevision:
+    """One seed of a noisy run, loaded from its checkpoint so that users can be deleted."""
+
     relative_to = (
         "the distribution of runs in the same environment, with the same config and seed, "
         "that have an empty episode in each of their places"
@@ -31,15 +32,8 @@ class NoisyRevision:
     def __init__(self, context: Context[NoisyConfig]) -> None:
         config, folder, user_filter = context.config, context.folder, context.user_filter
         assert folder is not None
-        self._config, self._folder, self._roster = (
-            config,
-            folder,
-            Roster(config.roster, user_filter),
-        )
-        self._gone: frozenset[str] = frozenset()
-        self._setup = build_noisy(
-            replace(context, user_filter=lambda user: user not in self._gone and user_filter(user))
-        )
+        self._config, self._folder = config, folder
+        self._roster, self._setup = Roster(config.roster, user_filter), build_noisy(context)
         maker = context.user_objects.target_maker(config)
         self._env_factory = EnvFactory(maker, "env", context.cleanup)
         job, self._step = self._setup.start([]), 0
@@ -75,9 +69,9 @@ class NoisyRevision:
         )
 
     def without(self, users: frozenset[str]) -> Revised:
-        """Any replay is over before a file is written, so no file's time shows whether one ran."""
+        """Delete and replay in memory, so that no file's timestamp shows whether a replay ran."""
         claim = {} if self._replays_alike(users) else {"reason": NOT_REPLAYED}
-        learner, played, self._gone = self._learner, self._learner.played, users
+        learner, played = self._learner, self._learner.played
         owners = itertools.islice(self._roster.places(), played)
         places = [place for place, user in enumerate(owners) if user in users]
         cost = {"replay_probability": learner.replay_bound(places), "episodes_to_retrain": played}
@@ -91,9 +85,9 @@ class NoisyRevision:
 
 
 def _coins(folder: RunFolder, seed: int, users: frozenset[str]) -> np.random.Generator:
-    """Return a deletion's secret coins, which are the same if it is killed and run again.
+    """Return a deletion's secret generator, which is the same if it is killed and run again.
 
-    A replay takes longer and is likelier to be killed, and fresh coins would then favour keeping.
+    A replay takes longer and is likelier to be killed, so fresh draws would favour keeping a sum.
     """
     whole = parent_run(folder) or folder
     if not whole.coins.exists():
