@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from bayes_cases import KINDS, SEEDS, case, divergences, reseeded
+from bayes_cases import KINDS, SEEDS, case, divergences
 from common import kept, print_table, run_parts
 
 from trl_unlearn.bayes.guides import Guide, Posterior, mirrored_noise
@@ -160,7 +160,7 @@ def two_modes(_data):
 def with_rows(own, kind, seed):
     erased, remaining = own.split(kind, seed)
     new = own.unlearner.without(own.full, erased, remaining).fitted
-    retrained, again = (each.train(remaining) for each in (own.unlearner, reseeded(own.unlearner)))
+    retrained, again = own.unlearner.train(remaining), own.unlearner.with_seed(1).train(remaining)
     return [each.model.divergence_from(retrained.model, erased) for each in (own.full, new, again)]
 
 

@@ -1,7 +1,7 @@
 """The data sets of the Bayesian benchmarks, and the rows that are erased from them."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -108,11 +108,6 @@ def case(name, data, posterior="full"):
         "votes, reward head": make(4800, "bayes_reward", votes),
     }
     return cases[name]({"model.posterior": posterior})
-
-
-def reseeded(unlearner):
-    blueprint, recipe = (replace(each, seed=1) for each in (unlearner.blueprint, unlearner.recipe))
-    return Unlearner(blueprint, recipe, unlearner.relearn)
 
 
 def divergences(model, retrained, *tables):

@@ -14,8 +14,8 @@ from helpers import TESTS, TINY, contents
 
 import trl_unlearn
 from trl_unlearn import UserError, export
-from trl_unlearn.api import exporting
 from trl_unlearn.core.stored import file_hash
+from trl_unlearn.exporting.writing import ExportTarget
 from trl_unlearn.store import export_records
 from trl_unlearn.store.export_records import exports_to_recall
 from trl_unlearn.store.run_folder import RunFolder
@@ -104,11 +104,11 @@ def test_exports_from_before_there_were_records_are_found(tmp_path):
 def test_a_killed_export_is_listed_and_one_that_failed_is_not(tmp_path, monkeypatch):
     run = stored("logged", tmp_path)
     with monkeypatch.context() as broken:
-        broken.setattr(exporting, "write_model", None)
+        broken.setattr(ExportTarget, "write_program", None)
         with pytest.raises(TypeError):
             export(run)
     assert not listed(run)
-    monkeypatch.setattr(exporting, "write_model", lambda *_: os._exit(9))
+    monkeypatch.setattr(ExportTarget, "write_program", lambda *_: os._exit(9))
     (process := multiprocessing.get_context("fork").Process(target=export, args=[run])).start()
     process.join()
     assert process.exitcode == 9

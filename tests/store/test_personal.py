@@ -50,7 +50,7 @@ def demonstrated(train, tmp_path, name="ask_for_help_track", **options):
 @pytest.mark.parametrize("is_split", [True, False])
 def test_a_demonstration_and_the_map_stay_private(train, tmp_path, monkeypatch, is_split):
     if not is_split:
-        monkeypatch.setattr(personal, "personal_parts", lambda _: {})
+        monkeypatch.setattr("trl_unlearn.store.model_files.split", lambda model, _: (model, {}))
     run = demonstrated(train, tmp_path)
     assert (SHOWN.tobytes() in public_bytes(run)) != is_split
     assert (whole(run)["gate"]["observations"][0].numpy() == SHOWN).all()

@@ -69,7 +69,7 @@ def test_a_later_deletion_takes_its_people_out_of_earlier_receipts(logged):
 
 
 def test_the_search_finds_a_count_that_was_filed(logged, monkeypatch):
-    monkeypatch.setattr(filing, "OPERATORS_ALONE", ())
+    monkeypatch.setattr(filing, "OPERATOR_ONLY", ())
     old = sha256(logged)
     trl_unlearn.forget(logged, MARKED)
     assert holding(logged, old)

@@ -52,6 +52,9 @@ def test_an_agent_is_trained_again_from_its_own_copies(kind, train, tmp_path):
 def test_the_search_finds_a_person_who_was_left_in_a_copy(train, tmp_path, monkeypatch):
     run = train(settings_of("imitator", tmp_path))
     monkeypatch.setattr(Log, "only", lambda log, _user_filter: log)
+    with pytest.raises(RunError, match="has kept their records"):
+        trl_unlearn.forget(run, MARKED, retrain=True)
+    monkeypatch.setattr("trl_unlearn.unlearning.retraining._require_gone", lambda *_: None)
     trl_unlearn.forget(run, MARKED, retrain=True)
     assert {"id", "observation"} <= traces(run)
 
