@@ -15,7 +15,8 @@ def ours(width, seeds, steps, folder, *overrides):
     """Set up trl_unlearn. Its building, checkpoints and summaries are timed, inside `train`."""
     import torch
 
-    import trl_unlearn.methods.rl.online  # noqa: F401
+    import trl_unlearn.methods.off_policy.dqn  # These load lazily, and would otherwise be timed.
+    import trl_unlearn.methods.off_policy.method  # noqa: F401
     from trl_unlearn import train
 
     settings = {

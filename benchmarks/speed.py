@@ -16,8 +16,8 @@ from racers import race
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.records import Batch, Weighted
 from trl_unlearn.core.spaces import Codecs, describe
-from trl_unlearn.methods.off_policy.dqn import build_learner
-from trl_unlearn.methods.rl.networks import build_network, describe_model
+from trl_unlearn.methods.off_policy.algorithms import describe_model
+from trl_unlearn.methods.off_policy.dqn import Dqn
 from trl_unlearn.methods.user_objects import UserObjects
 
 REPEATS, BATCH, UPDATES_PER_STEP = 3, 64, 0.5
@@ -53,7 +53,8 @@ def update_seconds(width):
             {"network.hidden": [width] * 2, "transfer": transfer | source},
         )
         description = describe_model(config, Codecs.from_description(spaces))
-        learner = build_learner(config, build_network(description, [0], UserObjects()))
+        networks = Dqn().networks(description, [0], UserObjects(), torch.device("cpu"))
+        learner = Dqn().learner(config, networks, offline=False)
         sources = [Weighted(rows)] if transfer else []
         phases.append(lambda learner=learner, sources=sources: learner.update(rows, sources, 16))
     times = [[timed(phase)[1] / 16 for phase in phases] for _ in range(60)]
