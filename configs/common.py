@@ -129,7 +129,7 @@ class RunConfig(Section):
         return {}
 
     def lengthening(self, steps: int) -> dict[str, Any] | None:
-        """The overrides that make it longer and leave the steps so far as they were, if any do."""
+        """Return overrides that extend the run without changing its steps so far, if any can."""
         return None
 
     def for_each_seed(self) -> list[Self]:

@@ -28,7 +28,7 @@ WITHHELD = "*"
 
 
 class OvertakenError(Exception):
-    """The run forgot someone while its model was being exported."""
+    """Raised when a run forgets someone while its model is being exported."""
 
 
 def exports_to_recall(folder: RunFolder) -> list[dict[str, Any]]:

@@ -30,7 +30,7 @@ class Seed:
 
 @dataclass(frozen=True)
 class Experiment:
-    """A row of the table. `settings` has the config's dotted keys, but for incidental ones."""
+    """The seeds of one table row. `settings` has the config's dotted keys, less `INCIDENTAL`."""
 
     name: str
     path: Path
