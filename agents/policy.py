@@ -1,4 +1,4 @@
-"""Acting on a Q-network."""
+"""Policies that act greedily on a Q-network."""
 
 import functools
 
@@ -15,7 +15,7 @@ from trl_unlearn.core.spaces import ObservationCodec
 
 
 class GreedyPolicy:
-    """Every member at once, on encoded observations `[members, n, size]`."""
+    """Takes each member's best action, on encoded observations `[members, n, size]`."""
 
     def __init__(self, network: MemberQNetwork, device: torch.device) -> None:
         self.network, self._device = network, device
@@ -24,7 +24,7 @@ class GreedyPolicy:
         return self.network.forward(self.network.features.forward(rows))
 
     def choose(self, rows: Tensor) -> Tensor:
-        """As `act`, with nothing leaving the device."""
+        """Act with nothing leaving the device."""
         return self._q_values(rows).argmax(-1)
 
     def q_values(self, observations: Array, step: int = 0) -> Array:
@@ -54,7 +54,7 @@ class GreedyModule(PolicyModule):
 
 
 class QuickPolicy(GreedyPolicy):
-    """For one perceptron on plain numbers, on the CPU: it acts without making a tensor."""
+    """Acts in reused buffers, without making a tensor: for one MLP on numbers, on the CPU."""
 
     def __init__(self, network: MemberQNetwork, perceptron: MemberMlp) -> None:
         super().__init__(network, torch.device("cpu"))
@@ -77,7 +77,7 @@ class QuickPolicy(GreedyPolicy):
 
 
 def training_policy(network: MemberQNetwork, codec: ObservationCodec) -> GreedyPolicy:
-    """It is not for two threads at once."""
+    """Return the fastest greedy policy for this network. It may not be thread-safe."""
     perceptron, device = network.experts[0].perceptron, network.trust.device
     is_plain = codec.is_numeric and all(leaf.scale == 1 for leaf in codec.leaves)
     if perceptron and is_plain and isinstance(network.features, Features) and device.type == "cpu":
@@ -92,9 +92,6 @@ class AveragedPolicy(GreedyPolicy):
         super().__init__(network, device)
         self._members = members
 
-    def member_q_values(self, observations: Array) -> Array:
-        return super().q_values(observations.repeat(self._members, 0))
-
     def q_values(self, observations: Array, step: int = 0) -> Array:
-        mean: Array = self.member_q_values(observations).mean(0, keepdims=True)
+        mean: Array = super().q_values(observations.repeat(self._members, 0)).mean(0, keepdims=True)
         return mean

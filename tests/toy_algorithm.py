@@ -1,4 +1,4 @@
-"""An off-policy algorithm with continuous actions and no Q-values, and a task for it."""
+"""An off-policy algorithm with continuous actions and no Q-values, and tasks for it."""
 
 import gymnasium as gym
 import numpy as np
@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from trl_unlearn.agents.nn.features import Features, Standardised
+from trl_unlearn.core.arrays import Backend
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import copy_into
@@ -34,6 +35,38 @@ class Aim(gym.Env):
     def _show(self):
         self._point = self.np_random.uniform(-1, 1, 2).astype(np.float32)
         return self._point
+
+
+class Drift(gym.Env):
+    """A point that each action moves, for 5 steps."""
+
+    observation_space = action_space = gym.spaces.Box(-9, 9, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.point, self._steps = self.np_random.uniform(-1, 1, 2), 0
+        return self.point, {}
+
+    def step(self, action):
+        self.point, self._steps = self.point + action, self._steps + 1
+        return self.point, self.point[0], False, self._steps == 5, {}
+
+
+class BatchedDrift:
+    env, backend, length, draws, has_catastrophes, is_exact = Drift(), Backend(), 5, 0, False, True
+
+    def begin(self, seed):
+        return [*self.env.reset(seed=seed)[0], 0, 0], self.env.np_random
+
+    def observe(self, state):
+        return state[:2].T
+
+    def step(self, state, action, noise):
+        point, steps = state[:2] + action.T, state[2] + 1
+        return np.array([*point, steps, state[3] + point[0]]), point[0], steps < 0, steps == 5
+
+    def catastrophes(self, state, reached):
+        return 0 * state[0]
 
 
 class Actors(nn.Module):

@@ -18,11 +18,13 @@ from trl_unlearn.ops.bellman import action_value
 from trl_unlearn.ops.rows import deviations
 from trl_unlearn.ops.schedules import has_grown
 
-MAX_NORM, RESCALE_GROWTH, SLOPE_ROWS = 10.0, 1.25, 256
+MAX_NORM, RESCALE_GROWTH, GRADIENT_ROWS = 10.0, 1.25, 256
 
 
 @dataclass(frozen=True)
 class Practice:
+    """A schedule: `updates` gradient steps `every` steps, and `pretrain` on demonstrations."""
+
     every: int
     updates: int
     pretrain: int
@@ -31,52 +33,47 @@ class Practice:
 
 
 class Imitator:
-    """The network's outputs are logits, which its policy takes for values."""
+    """Fits a network's logits to the mentor's answers by cross-entropy. They serve as values."""
 
     def __init__(
         self,
         network: MemberQNetwork,
         answers: Sequence[Answers],
         generators: Sequence[np.random.Generator],
-        practice: Practice,
+        settings: Practice,
     ) -> None:
         self._network, self._answers, self._generators = network, answers, generators
-        self._practice, self._device = practice, network.trust.device
-        self._optimiser = MemberAdam(network, practice.lr, MAX_NORM)
+        self._settings, self._device = settings, network.trust.device
+        self._optimiser = MemberAdam(network, settings.lr, MAX_NORM)
 
     def catch_up(self, step: int) -> dict[str, Array]:
-        practice = self._practice
-        updates = practice.updates if step else practice.pretrain * bool(len(self._answers[0]))
-        if step % practice.every or not updates:
+        settings = self._settings
+        updates = settings.updates if step else settings.pretrain * bool(len(self._answers[0]))
+        if step % settings.every or not updates:
             return {}
-        if has_grown(max(step - practice.every, 0), step, RESCALE_GROWTH):
+        if has_grown(max(step - settings.every, 0), step, RESCALE_GROWTH):
             self._rescale()
         losses = torch.stack([self._update() for _ in range(updates)], 1)
         return {"train/loss": losses.cpu().numpy().mean(1, dtype=float)}
 
     def _update(self) -> Tensor:
-        rows, actions, has_answers = self._sample(self._practice.batch_size)
+        rows, actions, has_answers = self._sample(self._settings.batch_size)
         logits = self._network(self._network.features(rows))
         loss = -action_value(logits.log_softmax(-1), actions).mean(-1) * has_answers
         self._optimiser.step(gradient_of(loss, self._network))
         return loss.detach()
 
-    def _sample(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _sample(self, count: int) -> list[Tensor]:
         first = self._answers[0]["observation"]
         rows = np.zeros((len(self._answers), count, first.shape[1]), first.dtype)
         actions = np.zeros(rows.shape[:2], np.int64)
         for member, (answers, rng) in enumerate(zip(self._answers, self._generators, strict=True)):
             if len(answers):
                 drawn = rng.integers(len(answers), size=count)
-                rows[member], actions[member] = (
-                    answers["observation"][drawn],
-                    answers["action"][drawn],
-                )
+                rows[member] = answers["observation"][drawn]
+                actions[member] = answers["action"][drawn]
         has_answers = np.array([len(each) > 0 for each in self._answers])
-        one, two, three = (
-            torch.from_numpy(a).to(self._device) for a in (rows, actions, has_answers)
-        )
-        return one, two, three
+        return [torch.from_numpy(each).to(self._device) for each in (rows, actions, has_answers)]
 
     def _rescale(self) -> None:
         if isinstance(features := self._network.features, Standardised):
@@ -87,8 +84,8 @@ class Imitator:
                     copy_into(features.member_weights(member), tensors)
 
     def input_gradients(self) -> Array:
-        """Of the answer's lead over the mean logit, at some answers, `[members, rows, size]`."""
-        rows, actions, _ = self._sample(SLOPE_ROWS)
+        """Differentiate the answer's lead over the mean logit by some answers' observations."""
+        rows, actions, _ = self._sample(GRADIENT_ROWS)
         rows = rows.float().requires_grad_()
         logits = self._network(self._network.features(rows))
         lead = action_value(logits, actions) - logits.mean(-1)

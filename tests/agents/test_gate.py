@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,6 +58,8 @@ def test_an_action_is_familiar_only_near_where_the_mentor_took_it():
     states = np.array([[[-1], [0.5], [5], [8]]])
     assert GatedPolicy(Eager(), [gate], False).act(states).tolist() == [[ASK, ASK, ASK, 2]]
     assert GatedPolicy(Eager(), [gate], True).act(states).tolist() == [[0, 1, ASK, 2]]
+    without_values = SimpleNamespace(act=Eager().act)
+    assert GatedPolicy(without_values, [gate], True).act(states).tolist() == [[ASK, ASK, ASK, 2]]
 
 
 def test_the_papers_rates_on_paper():

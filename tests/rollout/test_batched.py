@@ -33,11 +33,11 @@ BACKENDS = {
     "cuda": pytest.param(Backend(torch.device("cuda")), marks=pytest.mark.gpu),
 }
 NOISY_GRID = {"env.kwargs.slip": 0.3, "env.kwargs.reward_noise": 0.1, "env.kwargs.horizon": 5}
-LONG_STRETCHES = {"dqn.train_every": 50, "log.every": 120, "eval.every": 0, "checkpoint.every": 0}
+LONG_CHUNKS = {"dqn.train_every": 50, "log.every": 120, "eval.every": 0, "checkpoint.every": 0}
 EXACT = {
     "cartpole": ["dqn", TINY, "seeds=[0,1]", "env.kwargs.max_episode_steps=14"],
-    "long stretches": ["dqn", TINY, LONG_STRETCHES, "roster=[ann,bob,ann]", "seeds=[1]"],
-    "one-step episodes": ["rwt_dqn_grid", TINY_TRANSFER, LONG_STRETCHES, "env.kwargs.horizon=1"],
+    "long chunks": ["dqn", TINY, LONG_CHUNKS, "roster=[ann,bob,ann]", "seeds=[1]"],
+    "one-step episodes": ["rwt_dqn_grid", TINY_TRANSFER, LONG_CHUNKS, "env.kwargs.horizon=1"],
     "rwt": ["rwt_dqn_grid", TINY_TRANSFER, NOISY_GRID, "eval.episodes=13"],
     "evaluation cut off": ["dqn", TINY, "eval.max_steps=9", "eval.keep_best=true"],
     "planner": ["rwt_tabular_grid", TINY_PLANNER],

@@ -17,8 +17,8 @@ def test_no_row_spans_a_reset_or_shares_the_environments_array(train, terminates
         return Counter(terminates=terminates)
 
     run = train(TINY_TRANSFER, KEEP_ALL, "seeds=[0,1]", env=counter, source=counter) / "seed_1"
-    for stream in ("target", "source"):
-        rows = replay(run, stream)
+    for role in ("target", "source"):
+        rows = replay(run, role)
         assert rows["observation"][:, -1, 0].tolist() == [0, 1, 2, 3, 4] * 24
         assert torch.equal(rows["next_observation"], rows["observation"] + 1)
         last = rows["next_observation"][..., 0] == 5

@@ -6,10 +6,11 @@ import bayes_helpers
 import numpy as np
 import pytest
 from forgetting_helpers import MARKED, traces, write_csv
-from helpers import TESTS, curves, summary
+from helpers import TESTS, TINY, curves, summary
 
 import trl_unlearn
 from trl_unlearn.configs.loading import METHODS
+from trl_unlearn.core.state import load_state
 from trl_unlearn.store.opening import open_run
 
 
@@ -164,3 +165,22 @@ def test_a_reward_model_of_format_2_keeps_its_noisy_count(stored):
     before, after = summary(run)["privacy"], summary(trl_unlearn.resume(run))["privacy"]
     assert (after["units"], after["noise"]) == (before["units"], before["noise"])
     assert trl_unlearn.forget(run, MARKED, retrain=True)["privacy"]["fits"] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "key"),
+    [
+        ("format_1_gated_dqn", "trl_unlearn/Track-v0", "transfer.start"),
+        ("format_1_gated_dqn", "trl_unlearn/Track-v0", "transfer.source.run"),
+        ("format_1_sharded", "toys:Clinic", "transfer.source.run"),
+        ("format_2_logged", "toys:Clinic", "transfer.source.run"),
+        ("format_1_sharded", "toys:Clinic", "mentor.run"),
+        ("format_2_kernel", "toys:Clinic", "mentor.run"),
+    ],
+)
+def test_a_run_without_bounds_is_a_start_a_source_or_a_mentor(stored, train, name, env, key):
+    older = stored(name)
+    run = train(TINY, {"env.id": env, key: older, "steps": 20, "eval.every": 0})
+    assert summary(run)["finished"]
+    spaces = [load_state(each / "model.safetensors")["spaces"] for each in (older, run)]
+    assert ["low" in each["observations"] for each in spaces] == [False, True]

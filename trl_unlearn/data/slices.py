@@ -44,8 +44,8 @@ def deal_log(log: Log, seed: int, shards: int, slices: int) -> dict[int, Share]:
     if not len(log):
         return {}
     shard_of, slice_of = (
-        np.array([deal(seed, purpose, user, piles) for user in log.users])[log.steps["user"]]
-        for purpose, piles in (("shard", shards), ("slice", slices))
+        np.array([deal(seed, purpose, user, count) for user in log.users])[log.steps["user"]]
+        for purpose, count in (("shard", shards), ("slice", slices))
     )
     if JOINS in log.steps:
         slice_of = np.where(log.steps[JOINS] > 0, log.steps[JOINS], slice_of)

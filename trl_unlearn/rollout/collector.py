@@ -1,13 +1,13 @@
 """Collects training experience in every member's copies of an environment."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 from trl_unlearn.core.errors import MentorError, RunError, UserError
-from trl_unlearn.core.interfaces import Array, Metrics, Stateful
+from trl_unlearn.core.interfaces import Array, Metrics
 from trl_unlearn.core.records import Transitions
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
@@ -21,20 +21,6 @@ MAX_CHUNK = 256
 
 # An ended episode's member, return and length.
 Episode = tuple[int, float, int]
-
-
-class ExperienceCollector(Stateful, Protocol):
-    """Steps environments with an exploring policy, and returns what happened."""
-
-    exploration: Exploration
-
-    def begin(self) -> None:
-        """Make the first copy's first reset now."""
-
-    def collect(self, start: int, end: int) -> tuple[Transitions, list[Episode]]:
-        """Take the steps from `start` to `end` in every copy."""
-
-    def add_metrics(self, metrics: list[Metrics]) -> list[Metrics]: ...
 
 
 class Collector:
@@ -58,10 +44,14 @@ class Collector:
         self._failure: MentorError | None = None
 
     def begin(self) -> None:
+        """Make the first copy's first reset now."""
         self._vector_env.begin()
 
     def collect(self, start: int, end: int) -> tuple[Transitions, list[Episode]]:
-        """Take the steps. If the mentor fails, return those before that; the next call raises."""
+        """Take the steps from `start` to `end` in every copy.
+
+        If the mentor fails, the steps before that are returned, and the next call raises.
+        """
         if self._failure:
             raise self._failure
         (members, copies), supervisor = self._shape, self._supervisor

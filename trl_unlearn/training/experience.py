@@ -7,14 +7,15 @@ from trl_unlearn.core.interfaces import Rows
 from trl_unlearn.core.records import Transitions
 from trl_unlearn.data.replay import Replay
 from trl_unlearn.rollout.averages import Averages
-from trl_unlearn.rollout.collector import Episode, ExperienceCollector
+from trl_unlearn.rollout.batched_collector import BatchedCollector
+from trl_unlearn.rollout.collector import Collector, Episode
 
 
 @dataclass(frozen=True)
 class OnlineExperience:
     """A collector and the replay buffer that it fills. `tag` has a `{}` for a metric's name."""
 
-    collector: ExperienceCollector
+    collector: Collector | BatchedCollector
     replay: Replay
     tag: str
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trl_unlearn.core.interfaces import Evaluator, Metrics, Stateful
+from trl_unlearn.core.interfaces import Evaluator, Job, Metrics, Stateful
 from trl_unlearn.core.state import State
 from trl_unlearn.rollout.averages import Averages
 from trl_unlearn.rollout.collector import MAX_CHUNK, Collector
@@ -10,7 +10,7 @@ from trl_unlearn.training.best_model import ModelSelection
 from trl_unlearn.training.experience import note_episodes
 
 
-class MentoredJob:
+class MentoredJob(Job):
     """Collects steps under a mentor, and evaluates and saves what its listeners have learned."""
 
     def __init__(
@@ -39,9 +39,6 @@ class MentoredJob:
 
     def evaluate(self) -> list[Metrics]:
         return self._selection.evaluate(self.step, self._members, self._evaluators)
-
-    def facts(self, member: int) -> State:
-        return {}
 
     def model(self, member: int) -> State:
         return self._selection.model(self.step, member)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from trl_unlearn.core.errors import RunError
-from trl_unlearn.core.interfaces import Evaluator, Metrics, Stateful
+from trl_unlearn.core.interfaces import Evaluator, Job, Metrics, Stateful
 from trl_unlearn.core.state import State
 from trl_unlearn.ops.schedules import next_multiple
 from trl_unlearn.rollout.averages import Averages
@@ -14,7 +14,7 @@ from trl_unlearn.training.regret import Regret
 from trl_unlearn.training.update_schedule import UpdatePhase
 
 
-class OnlineJob:
+class OnlineJob(Job):
     """Alternates between collecting in the target and any sources, and learning.
 
     `target` is None for a log. `pretraining` is work to do before step 0, in short chunks. A job
@@ -86,9 +86,6 @@ class OnlineJob:
 
     def evaluate(self) -> list[Metrics]:
         return self._selection.evaluate(self.step, len(self._names), self._evaluators)
-
-    def facts(self, member: int) -> State:
-        return {}
 
     def model(self, member: int) -> State:
         return self._selection.model(self.step, member)

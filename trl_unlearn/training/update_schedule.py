@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
 
 from trl_unlearn.core.errors import RunError
-from trl_unlearn.core.interfaces import Learner, Planner, Rows, Weights
+from trl_unlearn.core.interfaces import Learner, Planner, Rows
 from trl_unlearn.ops.schedules import has_grown, next_multiple, update_phases_by
 from trl_unlearn.rollout.averages import Averages
 from trl_unlearn.training.guard import Guard
@@ -33,22 +32,6 @@ class DataSources:
             sampler.align(self.target, before, now, averages)
         if self.guard:
             self.guard.reweigh(self.target, before, now, averages)
-
-
-class UpdatePhase(Protocol):
-    """The learning that an online job does between its steps."""
-
-    @property
-    def learner(self) -> Weights: ...
-
-    @property
-    def data_sources(self) -> DataSources: ...
-
-    @property
-    def every(self) -> int: ...
-
-    def learn(self, step: int, averages: Averages) -> None:
-        """Learn, if it is due. The job calls this at each multiple of `every`."""
 
 
 @dataclass(frozen=True)
@@ -138,3 +121,7 @@ class Replanning:
             metrics = self.learner.plan(member, data_sources.target.held(member), own)
             for tag, value in metrics.items():
                 averages.add(member, tag, value)
+
+
+# What an online job calls, through `learn`, at each multiple of `every` steps.
+UpdatePhase = GradientSteps | Replanning

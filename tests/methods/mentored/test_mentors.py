@@ -19,11 +19,11 @@ from trl_unlearn.envs import PermanentFailure, balance_pole
 from trl_unlearn.envs.track import Track
 
 SHORT = {"steps": 120, "log.every": 10, "checkpoint.every": 33, "network.hidden": [12]}
-PUPIL = ["ask_for_help_track", SHORT]
+IMITATOR = ["ask_for_help_track", SHORT]
 GATED = {"env.id": "trl_unlearn/Track-v0", "mentor": {"id": "env", "regret": True, "checks": 9}}
 HEAVEN = {"method": "mentored", "env.id": "trl_unlearn/HeavenOrHell-v0", "steps": 5}
 CASES = {
-    "network": [*PUPIL, "gate.distance=learned", "mentor.checks=9"],
+    "network": [*IMITATOR, "gate.distance=learned", "mentor.checks=9"],
     "reference": ["ask_for_help_paper", "steps=120", "log.every=10", "env.kwargs.bend=0.25"],
     "rwt": [TINY_TRANSFER, GATED, "transfer.source.kwargs.bend=0.1", "eval.every=0"],
 }
@@ -60,7 +60,7 @@ def test_an_evaluation_that_the_mentor_fails_in_is_made_on_resuming(train, tmp_p
         return steer(observation) if len(logged) < 1 or observation[0] in seen else sys.exit()
 
     evaluated = {"steps": steps, "eval": {"every": 20, "episodes": 1, "keep_best": True}}
-    settings, logged = [*PUPIL, evaluated, "eval.max_steps=9", "mentor.regret=false"], []
+    settings, logged = [*IMITATOR, evaluated, "eval.max_steps=9", "mentor.regret=false"], []
     unbroken = train(*settings)
     seen = job_state(unbroken)["target"]["supervisor"]["answers"]["observation"][:, 0].numpy()
     with pytest.raises(RunError, match=r"at step 20, in an evaluation episode, .* SystemExit"):
@@ -81,9 +81,9 @@ def test_a_signal_does_not_wait_for_the_mentor(train, tmp_path, request):
         time.sleep(60)
 
     with pytest.raises(KeyboardInterrupt):
-        trl_unlearn.train(*PUPIL, mentor=failing_at(9, hang), out=tmp_path / "r")
+        trl_unlearn.train(*IMITATOR, mentor=failing_at(9, hang), out=tmp_path / "r")
     assert summary(tmp_path / "r")["step"] == 4
-    assert_same(trl_unlearn.resume(tmp_path / "r", mentor=steer), train(*PUPIL))
+    assert_same(trl_unlearn.resume(tmp_path / "r", mentor=steer), train(*IMITATOR))
 
 
 def test_each_copy_of_an_environment_is_asked_about_itself(train):
@@ -91,7 +91,7 @@ def test_each_copy_of_an_environment_is_asked_about_itself(train):
         def mentor(self, _observation):
             return super().mentor(self._observe())
 
-    settings = [*PUPIL, "steps=40", "eval={every: 40, episodes: 2, max_steps: 9}"]
+    settings = [*IMITATOR, "steps=40", "eval={every: 40, episodes: 2, max_steps: 9}"]
     assert_same(
         train(*settings, "seeds=[0,1]", env=Privileged) / "seed_1", train(*settings, "seed=1")
     )
@@ -111,12 +111,12 @@ def test_resuming_plays_no_old_action_in_a_new_state(train, monkeypatch, caplog,
     spec = gym.envs.registration.EnvSpec("Real-v0", Unseeded, nondeterministic=is_declared)
     monkeypatch.setitem(gym.registry, "Real-v0", spec)
     wrapped = {"env": {"id": "trl_unlearn/PermanentFailure-v0", "kwargs": {"task": "Real-v0"}}}
-    trl_unlearn.resume(train(*PUPIL, wrapped, "mentor.regret=false", callback=stop_at(90)))
+    trl_unlearn.resume(train(*IMITATOR, wrapped, "mentor.regret=false", callback=stop_at(90)))
     assert len(taken) == 120
     assert "cannot be put back" in caplog.text
 
 
-@pytest.mark.parametrize("settings", [PUPIL, (TINY, "eval.every=0")])
+@pytest.mark.parametrize("settings", [IMITATOR, (TINY, "eval.every=0")])
 def test_resuming_stops_at_the_first_observation_that_differs(train, settings):
     class Drifting(Track):
         def step(self, action):
@@ -129,7 +129,7 @@ def test_resuming_stops_at_the_first_observation_that_differs(train, settings):
             return super().reset(**options)
 
     taken, drifts_at = [], None
-    more = {"mentor.regret": False} if settings is PUPIL else {}
+    more = {"mentor.regret": False} if settings is IMITATOR else {}
     run = train(*settings, more, env=Drifting, callback=stop_at(10))
     before, drifts_at = [each for each in taken if each != "reset"], 4
     assert len(before) == 10
@@ -147,7 +147,7 @@ def test_a_mentor_that_is_too_slow_is_cut_short(tmp_path):
 
     with pytest.raises(RunError, match=r"no answer in 0\.3 s"):
         trl_unlearn.train(
-            *PUPIL, "mentor.timeout=0.3", mentor=failing_at(9, stubborn), out=tmp_path
+            *IMITATOR, "mentor.timeout=0.3", mentor=failing_at(9, stubborn), out=tmp_path
         )
     assert summary(tmp_path)["step"] == 4
 
@@ -173,7 +173,7 @@ def test_a_trained_run_is_a_mentor_and_a_gated_one_never_guesses(train, tmp_path
     with pytest.raises(RunError, match="at step 2, the mentor is an agent with a gate"):
         train(HEAVEN, "env.kwargs={doors: 5, heaven: 0}", mentor=teacher)
     with pytest.raises(UserError, match=r"mentor\.run: .* need the same observation space"):
-        train(*PUPIL, mentor=teacher)
+        train(*IMITATOR, mentor=teacher)
 
 
 def test_a_mentor_sees_and_answers_in_the_environments_own_spaces(train):
@@ -200,15 +200,15 @@ def test_with_doubling_a_run_need_not_know_its_length(train):
 
 
 def test_regret_is_against_the_mentor_playing_alone(train):
-    always = summary(train(*PUPIL, "mentor.checks=120"))["metrics"]
+    always = summary(train(*IMITATOR, "mentor.checks=120"))["metrics"]
     assert (always["mentor/regret"], always["mentor/query_rate"]) == (0, 1)
-    never = summary(train(*PUPIL, "gate.enabled=false"))["metrics"]
+    never = summary(train(*IMITATOR, "gate.enabled=false"))["metrics"]
     assert (never["mentor/queries"], never["safety/catastrophes"]) == (0, 1)
     assert never["mentor/regret"] / (1 - never["mentor/reward_share"]) == pytest.approx(114, abs=2)
 
 
 def test_evaluation_and_prediction_keep_the_gate(train, command, tmp_path):
-    run = train(*PUPIL, "eval={every: 60, episodes: 2, max_steps: 30}")
+    run = train(*IMITATOR, "eval={every: 60, episodes: 2, max_steps: 30}")
     assert curves(run)["eval/catastrophes"] == [(60, 0), (120, 0)]
     assert 0 < curves(run)["eval/query_rate"][-1][1] < 1
     assert len(events(run / "private" / "events")["mentor/map"]) == 10
@@ -232,12 +232,12 @@ def demonstrations(count):
 def test_demonstrations_spare_the_mentor_and_are_needed_once(train, tmp_path):
     rows, path = demonstrations(600), tmp_path / "shown.csv"
     shown = {"mentor.demonstrations": write_csv(path, rows), "imitation.pretrain": 100}
-    whole, run = train(*PUPIL, shown), train(*PUPIL, shown, callback=stop_at(30))
-    excluding = train(*PUPIL, shown, "exclude_users=[5]")
-    queries = [summary(each)["metrics"]["mentor/queries"] for each in (whole, train(*PUPIL))]
+    whole, run = train(*IMITATOR, shown), train(*IMITATOR, shown, callback=stop_at(30))
+    excluding = train(*IMITATOR, shown, "exclude_users=[5]")
+    queries = [summary(each)["metrics"]["mentor/queries"] for each in (whole, train(*IMITATOR))]
     assert queries[0] < queries[1] / 2
     write_csv(path, rows[:500])
-    assert_same(excluding, train(*PUPIL, shown))
+    assert_same(excluding, train(*IMITATOR, shown))
     path.unlink()
     assert_same(trl_unlearn.resume(run), whole)
 
@@ -246,15 +246,18 @@ def test_what_cannot_work_is_refused_before_any_folder(tmp_path):
     wrong = write_csv(tmp_path / "wrong.csv", [{"obs_0": 0, "obs_1": 0, "action": 7}])
     far = write_csv(tmp_path / "far.csv", [{"obs_0": 0, "obs_1": 99, "action": 1}])
     for settings, cause in (
-        ([*PUPIL, {"mentor.demonstrations": far}], "has 99 for obs_1"),
-        ([*PUPIL, "mentor.id=null"], "needs mentor.id or mentor.run"),
-        ([*PUPIL, "mentor.id=toys:absent"], "is not terminal, env, or a function"),
-        ([*PUPIL, "mentor.id=terminal"], "would ask the person at every step"),
-        ([*PUPIL, "env={id: CartPole-v1, kwargs: {}}"], "no mentor of its own"),
-        ([*PUPIL, "gate={distance: plain, units: [1, 2, 3]}"], "gate.units has 3 entries"),
-        ([*PUPIL, "mentor.map=[0, 2]"], "mentor.map names an entry"),
-        ([*PUPIL, {"mentor.demonstrations": wrong}], "from 0 to 2, not 7"),
-        ([*PUPIL, {"mentor.demonstrations": wrong, "exclude_users": ["a"]}], "no column 'user_id'"),
+        ([*IMITATOR, {"mentor.demonstrations": far}], "has 99 for obs_1"),
+        ([*IMITATOR, "mentor.id=null"], "needs mentor.id or mentor.run"),
+        ([*IMITATOR, "mentor.id=toys:absent"], "is not terminal, env, or a function"),
+        ([*IMITATOR, "mentor.id=terminal"], "would ask the person at every step"),
+        ([*IMITATOR, "env={id: CartPole-v1, kwargs: {}}"], "no mentor of its own"),
+        ([*IMITATOR, "gate={distance: plain, units: [1, 2, 3]}"], "gate.units has 3 entries"),
+        ([*IMITATOR, "mentor.map=[0, 2]"], "mentor.map names an entry"),
+        ([*IMITATOR, {"mentor.demonstrations": wrong}], "from 0 to 2, not 7"),
+        (
+            [*IMITATOR, {"mentor.demonstrations": wrong, "exclude_users": ["a"]}],
+            "no column 'user_id'",
+        ),
         ([TINY, "gate.radius=1"], "need mentor.id"),
         ([TINY, GATED, "gate.distance=learned"], "needs method=mentored"),
         ([TINY, GATED, "method=logged"], "takes no mentor"),

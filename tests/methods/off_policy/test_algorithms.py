@@ -1,18 +1,28 @@
 """An algorithm with continuous actions gets transfer, shards and deletion from one registration."""
 
+import functools
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from forgetting_helpers import MARKED, ROSTER, write_csv
-from helpers import curves, model_bytes, replay, stop_at, summary
-from toy_algorithm import Aim
+from helpers import TINY, curves, model_bytes, replay, stop_at, summary
+from toy_algorithm import Actors, Aim, BatchedDrift, Drift, GaussianNoise
 
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.core.people import source_visit
+from trl_unlearn.core.spaces import Codecs, describe
 from trl_unlearn.methods.off_policy.algorithms import ALGORITHMS
+from trl_unlearn.methods.off_policy.dqn import Dqn
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
+from trl_unlearn.rollout.batched_collector import BatchedCollector
+from trl_unlearn.rollout.collector import Collector
+from trl_unlearn.rollout.env_runner import EnvRunner, EnvSlot
+from trl_unlearn.rollout.vector import SyncVectorEnv
 
 AIM = {
     "device": "cpu",
@@ -73,6 +83,28 @@ def test_stops_other_seeds_and_workers_change_no_bit(train):
     assert model_bytes(alone) == model_bytes(resumed) == model_bytes(together)
     assert curves(alone) == curves(resumed)
     assert replay(alone, "source")["action"].shape == (19, 2, 2)
+
+
+def test_the_batched_collector_gives_the_same_records_and_state():
+    codecs = Codecs.from_description(
+        {"observations": describe(Aim.observation_space), "actions": describe(Drift().action_space)}
+    )
+    slots = [EnvSlot(functools.partial(source_visit, 0, copy), "") for copy in range(4)]
+    noise = GaussianNoise(Actors(codecs, [0, 1], False), codecs.actions, 0.5)
+    runners = SyncVectorEnv([EnvRunner(Drift(), codecs, *slot) for slot in slots])
+    generators = [[np.random.default_rng(seed) for seed in (0, 1)] for _ in range(2)]
+    plain = Collector(runners, generators[0], noise, codecs)
+    batched = BatchedCollector(BatchedDrift(), slots, generators[1], noise, codecs, graphs=False)
+    (records, episodes), (same_records, same_episodes) = (
+        plain.collect(0, 43),
+        batched.collect(0, 43),
+    )
+    assert records.action.shape == same_records.action.shape == (2, 43, 2, 2)
+    assert (records == same_records).all()
+    assert episodes == same_episodes
+    ours, theirs = (each.member_state(1)["lanes"]["1"]["actions"] for each in (plain, batched))
+    assert (ours.shape, ours.dtype) == ((3, 2), theirs.dtype)
+    assert ours.equal(theirs)
 
 
 def test_it_learns_from_a_source_a_start_and_an_earlier_run(train):
@@ -145,3 +177,15 @@ def test_a_stored_model_names_its_algorithm(train, monkeypatch):
     monkeypatch.delitem(ALGORITHMS, "toy")
     with pytest.raises(UserError, match="there is no algorithm 'toy'"):
         trl_unlearn.load(run)
+
+
+def test_a_gate_takes_no_substitute_from_a_policy_without_values(train, monkeypatch):
+    def only_acting(algorithm, *how, real=Dqn.policy, **options):
+        return SimpleNamespace(act=real(algorithm, *how, **options).act)
+
+    monkeypatch.setattr(DqnConfig, "algorithm", "dqn")
+    gated = [TINY, {"env.id": "trl_unlearn/Track-v0", "mentor.id": "env", "eval.max_steps": 9}]
+    usual, plain = train(*gated), train(*gated, "gate.substitute=false")
+    monkeypatch.setattr(Dqn, "policy", only_acting)
+    assert model_bytes(train(*gated)) == model_bytes(plain) != model_bytes(usual)
+    assert "eval/optimality" not in curves(train(TINY, "env.id=FrozenLake-v1"))

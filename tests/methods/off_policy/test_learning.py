@@ -97,7 +97,7 @@ def test_rwt_learns_the_targets_values_where_pooling_learns_a_blend(train):
     assert first_values("pool")[0] == pytest.approx([0.5, 1.5], abs=0.3)
 
 
-def test_the_best_evaluated_weights_are_shipped(train):
+def test_the_best_evaluated_weights_are_the_model(train):
     reports = []
     settings = LEARNS | {"lr": 0.1, "eval": {"every": 20, "episodes": 2, "keep_best": True}}
     run = train(settings, "log.every=20", callback=reports.append)

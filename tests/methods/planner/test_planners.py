@@ -97,16 +97,16 @@ def test_a_freer_correction_learns_a_shift_without_structure(train, kind):
     assert scores[1] < 0.9
 
 
-def test_the_bonus_has_a_part_for_each_stage_and_is_not_shipped(train):
+def test_the_bonus_has_a_part_for_each_stage_and_is_not_in_the_model(train):
     how = {"source.kwargs.pay": [0, 1], "ratio": 3, "correction": {"bonus": 5, "ridge": 2}}
     settings = {"method": "tabular", "env.id": "ToyFork-v0", "steps": 20, "transfer": how}
     run = train(settings, {"planner": {"every": 20, "bonus": 3, "ridge": 1, "horizon": 2}})
     model, plan = read_whole_model(RunFolder(run)), as_arrays(job_state(run)["learner"])
-    blueprint = build_plan_spec(model)
-    bonus = blueprint.bonus(blueprint.designs(plan["bases"], np.zeros((1, 1), np.uint8)), plan)
+    spec = build_plan_spec(model)
+    bonus = spec.bonus(spec.designs(plan["bases"], np.zeros((1, 1), np.uint8)), plan)
 
-    def visits(stream):
-        rows = replay(run, stream)
+    def visits(role):
+        rows = replay(run, role)
         return np.bincount(rows["action"][rows["observation"][..., 0] == 0], minlength=2)
 
     assert_allclose(bonus[0], 3 / np.sqrt(visits("source") + 1) + 5 / np.sqrt(visits("target") + 2))

@@ -115,9 +115,9 @@ def test_built_in_tasks_draw_themselves_and_play_as_before(task, kwargs):
 def test_a_gated_agent_is_recorded_with_its_mentor_after_both_have_moved(tmp_path):
     track = {"env.id": "trl_unlearn/Track-v0", "eval.max_steps": 6}
     teacher = trl_unlearn.train("dqn", TINY, BRIEF, track, out=tmp_path / "old" / "teacher")
-    trl_unlearn.train("dqn", TINY, BRIEF, track, mentor=teacher, out=tmp_path / "old" / "pupil")
+    trl_unlearn.train("dqn", TINY, BRIEF, track, mentor=teacher, out=tmp_path / "old" / "learner")
     (tmp_path / "old").rename(tmp_path / "new")
-    result = trl_unlearn.eval(tmp_path / "new" / "pupil", episodes=1, gif=tmp_path / "a.gif")
+    result = trl_unlearn.eval(tmp_path / "new" / "learner", episodes=1, gif=tmp_path / "a.gif")
     assert "query_rate" in result["runs"][0]
     assert len(frames(result["gif"])) == 7
 

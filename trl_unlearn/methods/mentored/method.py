@@ -1,23 +1,38 @@
 """The two methods that learn from a mentor's answers: a network, and exponential weights."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 
-from trl_unlearn.agents.mentor.hedge import VotingPolicy
+from trl_unlearn.agents.mentor.hedge import Hedger, VotingPolicy
+from trl_unlearn.agents.mentor.imitation import Imitator, Practice
 from trl_unlearn.agents.policy import GreedyPolicy
-from trl_unlearn.configs.mentored import ImitationConfig
-from trl_unlearn.core.interfaces import Policy
+from trl_unlearn.configs.mentored import HedgeConfig, ImitationConfig, MentoredConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array, Policy
+from trl_unlearn.core.memory import require_memory
+from trl_unlearn.core.people import Queue
 from trl_unlearn.core.personal import PersonalPart
+from trl_unlearn.core.seeding import UniformStream, generator
 from trl_unlearn.core.state import State, as_arrays, copy_into
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.mentored.building import build_imitation
 from trl_unlearn.methods.rl.card import gate_parts
+from trl_unlearn.methods.rl.collectors import sync_vector_env, target_slots
+from trl_unlearn.methods.rl.demonstrations import save_demonstrations
+from trl_unlearn.methods.rl.environments import EnvFactory, Targets
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.networks import build_network
+from trl_unlearn.methods.rl.online import online_setup, open_roster
+from trl_unlearn.methods.rl.supervision import Supervision
+from trl_unlearn.methods.rl.users import check_roster
 from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.ops.slabs import Cover
-from trl_unlearn.training.runner import Setup
+from trl_unlearn.ops.slabs import HALVING_RATE, Cover, learning_rate
+from trl_unlearn.rollout.collector import Collector
+from trl_unlearn.rollout.exploration import EpsilonGreedy
+from trl_unlearn.training.mentored import MentoredJob
+from trl_unlearn.training.runner import Setup, starting
 
 SLABS = "where the mentor's answers lie along each direction of its cover"
 
@@ -28,7 +43,7 @@ class ImitationMethod(AgentMethod[ImitationConfig]):
     title = "Agent that imitates a mentor"
 
     def build(self, context: Context[ImitationConfig]) -> Setup:
-        return build_imitation(context)
+        return _build(context)
 
     def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
         network = build_network(model, [0], user_objects)
@@ -42,7 +57,7 @@ class HedgeMethod(AgentMethod[ImitationConfig]):
     title = "Agent that learned from a mentor by exponential weights"
 
     def build(self, context: Context[ImitationConfig]) -> Setup:
-        return build_imitation(context)
+        return _build(context)
 
     def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
         arrays = as_arrays(model["weights"])
@@ -50,3 +65,92 @@ class HedgeMethod(AgentMethod[ImitationConfig]):
 
     def personal_parts(self, model: State) -> Iterable[PersonalPart]:
         return [*gate_parts(model), (SLABS, ("weights", "claims"))]
+
+
+def _build(context: Context[ImitationConfig]) -> Setup:
+    check_roster(context)
+    config, seeds, device, roster = (
+        context.config,
+        context.seeds,
+        context.device,
+        open_roster(context),
+    )
+    targets = EnvFactory(context.user_objects.target_maker(config), "env", context.cleanup)
+    names, codecs = [f"seed {seed}" for seed in seeds], targets.codecs
+    slots = target_slots([Queue(roster, seed) for seed in seeds], names)
+    vector_env = sync_vector_env(targets, slots, careful=True)
+    people = [(roster, seed) for seed in seeds]
+    supervision = Supervision(context, people, config.steps, Targets(targets, targets))
+    description: State = {"method": config.method, "spaces": codecs.description}
+    learner: Imitator | Hedger
+    acting: Policy
+    if isinstance(config, MentoredConfig):
+        description |= _describe_network(config, targets)
+        network = build_network(description, seeds, context.user_objects).to(device)
+        practice = Practice(**dict(config.imitation), batch_size=config.batch_size, lr=config.lr)
+        generators = [generator(seed, "answers") for seed in seeds]
+        learner = Imitator(network, supervision.answers, generators, practice)
+        acting = GreedyPolicy(network, device)
+        supervised = supervision.over(acting, {"pupil": learner}, learner.input_gradients)
+    else:
+        assert isinstance(config, HedgeConfig)
+        acting = learner = _hedger(config, seeds, targets, supervision)
+        supervised = supervision.over(learner.voting, {"pupil": learner})
+
+    generators = [generator(seed, "target", "acting") for seed in seeds]
+    never_random = EpsilonGreedy(acting, codecs.actions.count, np.zeros_like)
+    collector = Collector(vector_env, generators, never_random, codecs, supervised.supervisor)
+    if context.folder is None:
+        with targets.first_use("at its first reset"):
+            collector.begin()
+        targets.warn_of_running_statistics()
+    evaluation = supervised.evaluation(context, targets, learner, description)
+    job = MentoredJob(collector, len(seeds), *evaluation)
+    save_inputs = functools.partial(save_demonstrations, supervision.demonstrations)
+    return online_setup(config, starting(job, save_inputs), config.method)
+
+
+def _describe_network(config: MentoredConfig, targets: EnvFactory) -> State:
+    if config.network.kwargs and config.network.module is None:
+        raise UserError("network.kwargs needs network.module")
+    return {
+        "network": config.network.model_dump(),
+        "correction": None,
+        "standardised": targets.codecs.observations.is_numeric,
+    }
+
+
+def _hedger(
+    config: HedgeConfig, seeds: Sequence[int], targets: EnvFactory, supervision: Supervision
+) -> Hedger:
+    hedge, actions = config.hedge, targets.codecs.actions.count
+    low, high = _bounds(config, targets)
+    tables = 8 * actions * (len(low) + hedge.directions) * hedge.cuts * (2 * len(seeds) + 6)
+    require_memory(tables, torch.device("cpu"), "the cover (see hedge.cuts and hedge.directions)")
+    slanted = generator(0, "cover").standard_normal((len(low), hedge.directions))
+    cover = Cover.of_box(low, high, hedge.cuts, slanted)
+    if hedge.rule == "halving":
+        return Hedger(cover, actions, supervision.answers, lambda _step: HALVING_RATE, None)
+    size, checks = cover.size, supervision.rates.checks
+    return Hedger(
+        cover,
+        actions,
+        supervision.answers,
+        lambda step: learning_rate(size, checks(step)),
+        UniformStream(seeds, "slabs", actions),
+    )
+
+
+def _bounds(config: HedgeConfig, targets: EnvFactory) -> tuple[Array, Array]:
+    codec, bounds = targets.codecs.observations, []
+    for name, default in zip(("low", "high"), codec.bounds, strict=True):
+        given = getattr(config.hedge, name)
+        if isinstance(given, list) and len(given) != codec.size:
+            raise UserError(
+                f"hedge.{name} has {len(given)} entries, and an observation {codec.size}"
+            )
+        bounds.append(default if given is None else np.full(codec.size, given))
+    low, high = bounds
+    if not (np.isfinite(high - low) & (low < high)).all():
+        raise UserError("the cover needs a finite box: set hedge.low, and hedge.high above it")
+    return low, high

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class Members:
-    """Holds the networks that `description` calls for, and builds what feeds them experience.
+    """Holds the networks that `description` calls for, and the builder of their experience.
 
     Each member plans its exploration for `steps` steps, and replays the last `capacity`.
     """

@@ -13,7 +13,7 @@ from trl_unlearn.core.people import Queue
 from trl_unlearn.envs.batched import BatchedEnv, batched_form
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.rollout.batched_collector import BatchedCollector
-from trl_unlearn.rollout.collector import Collector, ExperienceCollector
+from trl_unlearn.rollout.collector import Collector
 from trl_unlearn.rollout.env_runner import EnvRunner, EnvSlot
 from trl_unlearn.rollout.exploration import Exploration
 from trl_unlearn.rollout.supervisor import Supervisor
@@ -52,7 +52,7 @@ def build_collector(
     generators: Sequence[np.random.Generator],
     exploration: Exploration,
     supervisor: Supervisor | None,
-) -> ExperienceCollector:
+) -> Collector | BatchedCollector:
     codecs, factory = env_factory.codecs, env_factory.factory
     if supervisor:
         runners = sync_vector_env(env_factory, slots, careful=True)

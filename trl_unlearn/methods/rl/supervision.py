@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trl_unlearn.agents.mentor import distances
-from trl_unlearn.agents.mentor.gate import FitMetrics, GatedPolicy, GateKeeper
+from trl_unlearn.agents.mentor.gate import FitMetrics, Gate, GatedPolicy, GateKeeper, action_values
 from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.mentored import HedgeConfig
 from trl_unlearn.core.answers import BEFORE_THE_RUN, Answers
@@ -103,6 +103,11 @@ class Supervision:
             "radius": radius,
         }
 
+    def gated(self, policy: Policy, gates: Sequence[Gate]) -> GatedPolicy:
+        """Put a policy under gates. Only one with action values can have substitutes."""
+        substitutes = self._config.gate.substitute and action_values(policy) is not None
+        return GatedPolicy(policy, gates, substitutes)
+
     def over(
         self,
         policy: Policy,
@@ -113,7 +118,7 @@ class Supervision:
 
         `learners` learn from the answers, and a learned distance follows one's `input_gradients`.
         """
-        config, substitute = self._config, self._config.gate.substitute
+        config = self._config
         if not config.gate.enabled:
             supervisor = self._supervisor(lambda _seen, proposed: proposed, learners)
             return Supervised(policy, supervisor, self.mentor)
@@ -121,12 +126,12 @@ class Supervision:
         keeper = GateKeeper(
             self.answers, self._metrics(input_gradients), self.rates, remembers_checks
         )
-        gated = GatedPolicy(policy, keeper.gates, substitute)
+        gated = self.gated(policy, keeper.gates)
         return Supervised(
             gated,
             self._supervisor(gated.screen, {**learners, "gate": keeper}),
             self.mentor,
-            lambda member: {"gate": keeper.model(member), "substitutes": substitute},
+            lambda member: {"gate": keeper.model(member), "substitutes": gated.substitutes},
         )
 
     def _supervisor(

@@ -1,6 +1,6 @@
 """Combines one seed's shards into the agent that is evaluated and saved."""
 
-from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
+from trl_unlearn.agents.mentor.gate import Gate
 from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.state import State, as_tensors, copy_into
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of
@@ -26,11 +26,10 @@ class ShardEnsemble:
         self._weights = [networks.member_weights(member) for member in range(count)]
         policy = algorithm.ensemble_policy(networks, sharding.codecs, count)
         self._supervision = supervision = sharding.supervision([(seed, self.numbers[0])])
-        self._gate, self._pooled, self._substitutes = None, State(), config.gate.substitute
+        self._gated, self._pooled = None, State()
         if supervision and config.gate.enabled:
             self._pooled = supervision.pooled_gate([], 0)
-            self._gate = Gate(**self._pooled)
-            policy = GatedPolicy(policy, [self._gate], self._substitutes)
+            policy = self._gated = supervision.gated(policy, [Gate(**self._pooled)])
         self._evaluators = []
         if sharding.targets and config.eval.every:
             mentor = supervision.mentor if supervision else None
@@ -41,14 +40,14 @@ class ShardEnsemble:
         jobs = [store.load(snapshot_name(number, step))["job"] for number in self.numbers]
         for views, job in zip(self._weights, jobs, strict=True):
             copy_into(views, job["learner"]["weights"])
-        if self._gate and self._supervision:
+        if self._gated and self._supervision:
             supervisors = [job["target"]["supervisor"] for job in jobs]
             answers, asked_until = (
                 [own["answers"] for own in supervisors],
                 supervisors[0]["progress"][0],
             )
             self._pooled = self._supervision.pooled_gate(answers, asked_until)
-            self._gate.reset(**self._pooled)
+            self._gated.gates[0].reset(**self._pooled)
 
     def evaluate(self) -> Metrics:
         metrics = Metrics()
@@ -58,5 +57,7 @@ class ShardEnsemble:
 
     def model(self) -> State:
         shards = dict(zip(map(str, self.numbers), self._weights, strict=True))
-        gated = {"gate": as_tensors(self._pooled), "substitutes": self._substitutes}
-        return self._description | {"shards": shards} | (gated if self._gate else {})
+        model = self._description | {"shards": shards}
+        if self._gated:
+            model |= {"gate": as_tensors(self._pooled), "substitutes": self._gated.substitutes}
+        return model

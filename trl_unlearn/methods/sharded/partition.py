@@ -155,8 +155,8 @@ class Sharding:
     def shares(self, seed: int, source: int | None = None) -> dict[int, Share]:
         """Return each shard's rows of a log. A person has the same shard in every log."""
         if (seed, source) not in self._shares:
-            piles = self.config.unlearning.shards, self.config.slices
-            self._shares[seed, source] = deal_log(self.logs_of_people()[source], seed, *piles)
+            counts = self.config.unlearning.shards, self.config.slices
+            self._shares[seed, source] = deal_log(self.logs_of_people()[source], seed, *counts)
         return self._shares[seed, source]
 
     def shards(self, seed: int) -> list[int]:
