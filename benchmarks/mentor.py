@@ -16,7 +16,7 @@ from common import config_of, digest, kept, print_table, run_parts, with_interva
 from scipy.special import softmax
 
 import trl_unlearn
-from trl_unlearn.agents.mentor.imitation import Imitator, Practice
+from trl_unlearn.agents.mentor.imitation import ImitationSettings, Imitator
 from trl_unlearn.agents.nn.networks import build_q_network
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.loading import load_config
@@ -86,9 +86,11 @@ def ensemble(seeds, steps, spread, warmup):
     )
     answers = [Answers(codecs.observations) for _ in seeds]
     policy = GreedyPolicy(network, torch.device("cpu"))
-    practice = Practice(**dict(config.imitation), batch_size=config.batch_size, lr=config.lr)
+    settings = ImitationSettings(
+        **dict(config.imitation), batch_size=config.batch_size, lr=config.lr
+    )
     shared = [own for own in answers for _ in range(VOTERS)]
-    imitator = Imitator(network, shared, [generator(each) for each in voters], practice)
+    imitator = Imitator(network, shared, [generator(each) for each in voters], settings)
 
     starts = [Queue(Roster(None, lambda _: True), seed)(0).reset_seed for seed in seeds]
     seen = np.array(

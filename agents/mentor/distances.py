@@ -6,7 +6,7 @@ import numpy as np
 
 from trl_unlearn.agents.mentor.gate import FitMetrics
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.ops.asking import APART, inverse_spread, stretch_along
+from trl_unlearn.ops.asking import APART, gradient_metric, inverse_spread
 
 
 def plain(units: Array, is_category: Array) -> FitMetrics:
@@ -31,6 +31,6 @@ def learned(input_gradients: Callable[[], Array]) -> FitMetrics:
     def fit(remembered: Sequence[Array]) -> list[Array]:
         scales = [inverse_spread(rows) for rows in remembered]
         paired = zip(scales, input_gradients(), strict=True)
-        return [scale[:, None] * stretch_along(own / scale) for scale, own in paired]
+        return [scale[:, None] * gradient_metric(own / scale) for scale, own in paired]
 
     return fit

@@ -22,7 +22,7 @@ MAX_NORM, RESCALE_GROWTH, GRADIENT_ROWS = 10.0, 1.25, 256
 
 
 @dataclass(frozen=True)
-class Practice:
+class ImitationSettings:
     """A schedule: `updates` gradient steps `every` steps, and `pretrain` on demonstrations."""
 
     every: int
@@ -40,7 +40,7 @@ class Imitator:
         network: MemberQNetwork,
         answers: Sequence[Answers],
         generators: Sequence[np.random.Generator],
-        settings: Practice,
+        settings: ImitationSettings,
     ) -> None:
         self._network, self._answers, self._generators = network, answers, generators
         self._settings, self._device = settings, network.trust.device

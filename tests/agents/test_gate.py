@@ -16,7 +16,7 @@ from trl_unlearn.agents.mentor import neighbours
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
 from trl_unlearn.core.interfaces import ASK
 from trl_unlearn.envs.track import Track
-from trl_unlearn.ops.asking import LEAST_STRETCH, Rates, inverse_spread, stretch_along
+from trl_unlearn.ops.asking import LEAST_SCALE, Rates, gradient_metric, inverse_spread
 from trl_unlearn.ops.slabs import HALVING_RATE, Cover, claims
 from trl_unlearn.store.opening import read_whole_model
 from trl_unlearn.store.run_folder import RunFolder
@@ -111,9 +111,9 @@ def test_one_far_state_does_not_bring_the_others_near():
 
 
 def test_a_learned_distance_shortens_only_what_the_choice_ignores():
-    stretch = stretch_along(np.outer([1, -2, 3], [3, 4]))
-    lengths = np.linalg.norm(np.array([[0.6, 0.8], [0.8, -0.6]]) @ stretch, axis=1)
-    assert lengths == pytest.approx([1, LEAST_STRETCH])
+    metric = gradient_metric(np.outer([1, -2, 3], [3, 4]))
+    lengths = np.linalg.norm(np.array([[0.6, 0.8], [0.8, -0.6]]) @ metric, axis=1)
+    assert lengths == pytest.approx([1, LEAST_SCALE])
 
 
 def test_a_learned_distance_asks_less_and_still_balances(train):

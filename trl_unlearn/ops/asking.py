@@ -9,7 +9,7 @@ from trl_unlearn.core.interfaces import Array
 # A scale so large that two categories, or two values of a constant feature, are never near.
 APART = 1e6
 # A learned distance shortens no direction by more than this factor.
-LEAST_STRETCH = 0.1
+LEAST_SCALE = 0.1
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ def inverse_spread(rows: Array) -> Array:
     return inverse
 
 
-def stretch_along(gradients: Array) -> Array:
+def gradient_metric(gradients: Array) -> Array:
     """Return a linear map that keeps lengths along the gradients' main axis, and shrinks others."""
     strength, axes = np.linalg.eigh(gradients.T @ gradients)
     if not strength[-1] > 0:
         return np.eye(len(axes))
-    transform: Array = axes * np.sqrt((strength / strength[-1]).clip(LEAST_STRETCH**2))
+    transform: Array = axes * np.sqrt((strength / strength[-1]).clip(LEAST_SCALE**2))
     return transform

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from trl_unlearn.agents.mentor.hedge import Hedger, VotingPolicy
-from trl_unlearn.agents.mentor.imitation import Imitator, Practice
+from trl_unlearn.agents.mentor.imitation import ImitationSettings, Imitator
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.mentored import HedgeConfig, ImitationConfig, MentoredConfig
 from trl_unlearn.core.errors import UserError
@@ -87,9 +87,11 @@ def _build(context: Context[ImitationConfig]) -> Setup:
     if isinstance(config, MentoredConfig):
         description |= _describe_network(config, targets)
         network = build_network(description, seeds, context.user_objects).to(device)
-        practice = Practice(**dict(config.imitation), batch_size=config.batch_size, lr=config.lr)
+        settings = ImitationSettings(
+            **dict(config.imitation), batch_size=config.batch_size, lr=config.lr
+        )
         generators = [generator(seed, "answers") for seed in seeds]
-        learner = Imitator(network, supervision.answers, generators, practice)
+        learner = Imitator(network, supervision.answers, generators, settings)
         acting = GreedyPolicy(network, device)
         supervised = supervision.over(acting, {"pupil": learner}, learner.input_gradients)
     else:
