@@ -97,6 +97,8 @@ class Centring(nn.Module):
 def test_a_unit_does_not_shift_the_random_draws_of_the_others(sum_of, monkeypatch):
     network = mlp(nn.Identity())
     network[1].forward = lambda rows: nn.functional.dropout(rows, 0.2)  # On in every mode.
+    with pytest.raises(UserError, match="set pairs_per_pass=1"):
+        effect_of_a_user(sum_of, network)
     assert effect_of_a_user(sum_of, network, 1.0, 1) == pytest.approx(1, abs=1e-3)
     monkeypatch.setattr(torch.random, "fork_rng", lambda *_, **__: nullcontext())
     assert effect_of_a_user(sum_of, network, 1.0, 1) != pytest.approx(1, abs=1e-3)

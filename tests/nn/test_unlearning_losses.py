@@ -236,8 +236,15 @@ def test_a_guide_that_mixes_its_draws_in_a_plate_is_not_run_in_one(caplog):
 
 
 @both
-@pytest.mark.parametrize("is_local", [False, True])
-@pytest.mark.parametrize("kind", ["AutoNormal", "AutoLowRankMultivariateNormal", "AutoIAFNormal"])
+@pytest.mark.parametrize(
+    ("kind", "is_local"),
+    [
+        ("AutoNormal", True),
+        ("AutoLowRankMultivariateNormal", True),
+        ("AutoIAFNormal", False),
+        ("AutoNormalMessenger", False),
+    ],
+)
 def test_only_the_guide_gets_gradients_in_a_hierarchical_model(objective, kind, is_local):
     def model(group, y):
         shares = pyro.sample("shares", dist.Dirichlet(torch.ones(3)))
@@ -252,6 +259,9 @@ def test_only_the_guide_gets_gradients_in_a_hierarchical_model(objective, kind, 
         (guide := getattr(autoguide, kind)(model))(*rows)
         loss = objective(model, guide, rows, threshold=0, draws=8, pool=32)
         loss().backward()
+        torch.optim.Adam(loss.parameters(), 0.1).step()
+        torch.testing.assert_close(loss._programs.old_log_density(loss._pool), loss._pool_density)
+        assert not loss._programs.log_density(loss._pool).allclose(loss._pool_density)
     assert set(loss.parameters()) == set(guide.parameters())
     assert all(each.grad.isfinite().all() and each.grad.any() for each in guide.parameters())
     assert noise.grad is None
@@ -307,7 +317,8 @@ def coins(*_):
         (lambda: {"erased": (X, None)}, "observes nothing"),
         (lambda: {"erased": {"x": X[:6], "y": Y[:6], "size": 60, "subsample_size": 6}}, "random"),
         (lambda: {"model": with_local_latents}, "for each row"),
-        (lambda: {"guide": autoguide.AutoNormal(regression)}, "never been run"),
+        (lambda: {"guide": autoguide.AutoNormal(regression)}, "fit it first"),
+        (lambda: {"guide": autoguide.AutoNormalMessenger(regression)}, "fit it first"),
         (lambda: {"guide": point_estimate()}, "point estimate"),
         (lambda: {"guide": shifted_noise}, "from its parameters"),
         (lambda: {"guide": coins}, "not continuous"),

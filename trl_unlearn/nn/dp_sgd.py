@@ -109,7 +109,8 @@ class PrivateGradients:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 parts = gradient(weights, pairs[0])
         else:
-            parts = func.vmap(gradient, in_dims=(None, 0))(weights, pairs)
+            with _advising_on_vmap():
+                parts = func.vmap(gradient, in_dims=(None, 0))(weights, pairs)
         flat = torch.cat([each.reshape(len(rows), -1) for each in parts.values()], 1)
         shares = torch.from_numpy(self._units.shares[rows, None]).to(device)
         return flat * shares, self._units.owners[rows]
@@ -155,6 +156,16 @@ def _require_separable(network: nn.Module) -> None:
                 f"the layer {name!r} has a max_norm, which rescales the rows that the votes use "
                 "and so shows which those are"
             )
+
+
+@contextmanager
+def _advising_on_vmap() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "vmap" not in str(error):
+            raise
+        raise UserError("torch.vmap cannot run this network: set pairs_per_pass=1") from error
 
 
 @contextmanager

@@ -11,7 +11,6 @@ import pyro
 import torch
 from pyro import distributions, poutine
 from pyro.distributions.util import scale_and_mask
-from pyro.infer.autoguide import AutoGuide
 from pyro.poutine.util import site_is_factor, site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
@@ -49,13 +48,13 @@ class Programs:
         self._model, self._guide = (functools.partial(f, *args, **kwargs) for f in (model, guide))
         # The store as it is now: it may be cleared, or filled by another fit, during unlearning.
         self._store = pyro.get_param_store().get_state()
-        _require_fitted(guide, stored := dict(self._store["params"]))
+        _require_own_weights(guide, self._store["params"])
 
         in_model = self._trace(self._model)
         self._observed = _observed_sites(in_model, sites)
-        in_guide = self._trace(self._guide)
-        if not isinstance(guide, torch.nn.Module) and self._store["params"].keys() - stored.keys():
-            raise UserError("the guide's parameters are not in Pyro's store: fit it first")
+        before, in_guide = _weight_names(guide, self._store), self._trace(self._guide)
+        if _weight_names(guide, self._store) != before:
+            raise UserError("the guide had no parameters, or Pyro's store lost them: fit it first")
         self._random = _random_sites(in_guide, in_model)
         frames = [frame for site in in_guide.values() for frame in site["cond_indep_stack"]]
         self._draw_dim = min([0, *(frame.dim for frame in frames if frame.vectorized)]) - 1
@@ -249,10 +248,13 @@ def _require_no_point_estimates(replayed: SampleSites, random: Collection[str]) 
             )
 
 
-def _require_fitted(guide: Callable[..., Any], stored: dict[str, Tensor]) -> None:
-    """Refuse a guide that Pyro would silently initialise, or overwrite from its global store."""
-    if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
-        raise UserError("the guide has never been run: fit it first, or run it once and load it")
+def _weight_names(guide: Callable[..., Any], store: dict[str, Any]) -> set[str]:
+    """Return the names of the guide's parameters. Pyro makes them when a guide first runs."""
+    return set(guide.state_dict() if isinstance(guide, torch.nn.Module) else store["params"])
+
+
+def _require_own_weights(guide: Callable[..., Any], stored: dict[str, Tensor]) -> None:
+    """Refuse a guide that Pyro would silently overwrite from its global store."""
     if isinstance(guide, pyro.nn.PyroModule) and not pyro.settings.get("module_local_params"):
         for name, own in guide.named_parameters(guide._pyro_name):
             if not torch.equal(own, stored.get(name := name.removesuffix("_unconstrained"), own)):
