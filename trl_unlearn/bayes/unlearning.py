@@ -47,19 +47,19 @@ class Unlearner:
     With `relearn`, the frame is learned again. `watch` sees each step that a retraining would take.
     """
 
-    blueprint: ModelSpec
-    recipe: FitSettings
+    spec: ModelSpec
+    settings: FitSettings
     relearn: bool
     watch: Callable[[int, Fitted], object] | None = None
 
     def with_seed(self, seed: int) -> "Unlearner":
-        spec, settings = replace(self.blueprint, seed=seed), replace(self.recipe, seed=seed)
+        spec, settings = replace(self.spec, seed=seed), replace(self.settings, seed=seed)
         return Unlearner(spec, settings, self.relearn)
 
     def train(self, table: Table, frame: Frame | None = None) -> Fitted:
         """Fit a model from the prior, in `frame` or else in one that is learned first."""
-        learned = FrameLearner(self.blueprint, table).frame() if frame is None else (frame, 0)
-        learner = PosteriorLearner(table, *learned, self.recipe)
+        learned = FrameLearner(self.spec, table).frame() if frame is None else (frame, 0)
+        learner = PosteriorLearner(table, *learned, self.settings)
         learner.run()
         return learner.fitted
 
@@ -82,7 +82,7 @@ class Unlearner:
         frame_learner = None
         if remaining is not None and (self.relearn or method == "retrain"):
             try:
-                frame_learner = FrameLearner(self.blueprint, remaining)
+                frame_learner = FrameLearner(self.spec, remaining)
             except UserError:  # One class is left, say. The old frame still serves.
                 if method == "retrain":
                     raise
@@ -124,15 +124,15 @@ class Unlearner:
             )
         if frame_learner is not None:
             visited = tuning_visits + (start is not None) * len(remaining)
-        recipe = self.recipe if start is None else repair_settings(self.recipe, start)
-        learner = PosteriorLearner(remaining, frame, tuning_visits, recipe, start)
+        settings = self.settings if start is None else repair_settings(self.settings, start)
+        learner = PosteriorLearner(remaining, frame, tuning_visits, settings, start)
         curve = learner.run(self.watch if start is None else None)
         visited += learner.fit.rows_visited
         new = replace(learner.fitted, kept=old.kept if frame_learner is None else ())
         if start is None:
             return Unlearned(new, "retrain", visited, len(curve))
         new = replace(new, is_refit=False, passes=old.passes)
-        has_converged = learner.fit.has_converged and recipe.family != "flow"
+        has_converged = learner.fit.has_converged and settings.family != "flow"
         curves = {"forget/elbo": curve}
         return Unlearned(new, "repair", visited, len(curve), curves, has_converged=has_converged)
 
@@ -160,7 +160,7 @@ class Unlearner:
             if self.watch:
                 self.watch(1, fitted)  # A regression is fitted in one step.
             return Unlearned(fitted, "subtract", len(erased), steps=1)
-        search = Search(posterior, estimate, design, generator(self.recipe.seed, method))
+        search = Search(posterior, estimate, design, generator(self.settings.seed, method))
         # Its curve is not logged: it is the likelihood of the erased rows, and grows with them.
         (new, _), threshold = search.best(method, threshold)
         visited = len(erased) + search.rows_visited

@@ -143,7 +143,7 @@ def _compare(
             raise UserError(f"in the rehearsal, {error}") from error
     else:
         full = unlearner.train(case.everyone).model
-    other = unlearner.with_seed(derive_seed(unlearner.recipe.seed, "second retraining"))
+    other = unlearner.with_seed(derive_seed(unlearner.settings.seed, "second retraining"))
     retrained = unlearner.train(case.remaining).model
     models = {
         "unlearned": fitted.model,

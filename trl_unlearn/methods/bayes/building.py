@@ -19,12 +19,7 @@ from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.core.table import Table
-from trl_unlearn.data.ids import (
-    check_exclusions,
-    require_ids_in_both_or_neither,
-    require_none_passed_over,
-    settle_ids,
-)
+from trl_unlearn.data.ids import check_files, require_ids_in_both_or_neither
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.bayes.data import RowReader, filtered, kinds_of, labelled, stored_splits
 from trl_unlearn.methods.bayes.specs import plan
@@ -56,7 +51,7 @@ def build_bayes(context: Context[BayesConfig]) -> Setup:
             raise UserError(f"{config.data.path} has changed since {resumed.path} began on it")
     else:
         new = [
-            PosteriorLearner(table, *FrameLearner(each.blueprint, table).frame(), each.recipe)
+            PosteriorLearner(table, *FrameLearner(each.spec, table).frame(), each.settings)
             for each in plans
         ]
         _tell_of_the_data(config, splits, new[0].fitted.model)
@@ -76,11 +71,11 @@ def build_bayes(context: Context[BayesConfig]) -> Setup:
 
 def _resumed(folder: RunFolder, table: Table, how: Unlearner) -> PosteriorLearner | Unlearned:
     state = load_state(folder.checkpoint)["job"]
-    old = Fitted.from_state(state["fitted"], how.blueprint.make_network, how.blueprint.device)
+    old = Fitted.from_state(state["fitted"], how.spec.make_network, how.spec.device)
     if "fit" not in state:  # It was killed between its last checkpoint and its summary.
         return Unlearned(old, "none", 0)
     frame, posterior = old.model.frame, old.model.posterior
-    return PosteriorLearner(table, frame, old.tuning_visits, how.recipe, posterior, state["fit"])
+    return PosteriorLearner(table, frame, old.tuning_visits, how.settings, posterior, state["fit"])
 
 
 def bayes_schedule(config: BayesConfig) -> Schedule:
@@ -107,7 +102,7 @@ def _read_splits(
     assert train is not None
     test = source.split("test", kinds_of(train), is_new=is_new)
     if is_new:
-        _settle(config, train, test, user_filter)
+        _check_ids(config, train, test, user_filter)
     splits = {"train": filtered(train, user_filter)}
     if not splits["train"].has_target.any():
         raise UserError("there is no row with a target to train on")
@@ -116,7 +111,9 @@ def _read_splits(
     return {name: source.ready(each) for name, each in splits.items()}
 
 
-def _settle(config: BayesConfig, train: Table, test: Table | None, user_filter: UserFilter) -> None:
+def _check_ids(
+    config: BayesConfig, train: Table, test: Table | None, user_filter: UserFilter
+) -> None:
     """Check the ids of both files against each other, and against those who are kept out."""
     data = config.data
     people = {(name := data.path or "the generated data"): set(train.users)}
@@ -124,11 +121,7 @@ def _settle(config: BayesConfig, train: Table, test: Table | None, user_filter: 
         require_ids_in_both_or_neither(name, data.test_path, (train.is_named, test.is_named))
         if test.is_named:
             people[data.test_path or "its held-out rows"] = set(test.users)
-    is_named = train.is_named or data.path is None
-    check_exclusions(name, set().union(*people.values()), user_filter, is_named, data.user_column)
-    settle_ids(people)
-    for path, users in people.items():
-        require_none_passed_over(path, users, user_filter)
+    check_files(people, user_filter, train.is_named or data.path is None, data.user_column)
 
 
 def _tell_of_the_data(config: BayesConfig, splits: dict[str, Table], model: Model) -> None:

@@ -44,8 +44,8 @@ CONVERGED = (
 
 
 def read_fitted(folder: RunFolder, unlearner: Unlearner) -> Fitted:
-    blueprint, state = unlearner.blueprint, load_state(folder.checkpoint)["job"]["fitted"]
-    return Fitted.from_state(state, blueprint.make_network, blueprint.device)
+    spec, state = unlearner.spec, load_state(folder.checkpoint)["job"]["fitted"]
+    return Fitted.from_state(state, spec.make_network, spec.device)
 
 
 class RowEraser(NamedTuple):

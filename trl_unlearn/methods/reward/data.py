@@ -15,13 +15,7 @@ from trl_unlearn.core.people import UserFilter, is_place_number
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.data import generated
 from trl_unlearn.data.id_columns import USUAL_COLUMN
-from trl_unlearn.data.ids import (
-    check_exclusions,
-    require_ids_in_both_or_neither,
-    require_none_alike,
-    require_none_passed_over,
-    settle_ids,
-)
+from trl_unlearn.data.ids import check_files, require_ids_in_both_or_neither, require_none_alike
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_preferences, save_preferences
 from trl_unlearn.methods.base import UserFile
@@ -58,11 +52,7 @@ def find_splits(
         for split, pairs in splits.items()
         if split == "train" or (pairs.is_named and data.test_path)
     }
-    source, met = next(iter(people)), set().union(*people.values())
-    check_exclusions(source, met, user_filter, bool(train.is_named), data.user_column)
-    settle_ids(people)
-    for path, users in people.items():
-        require_none_passed_over(path, users, user_filter)
+    check_files(people, user_filter, bool(train.is_named), data.user_column)
     kept = {split: _filtered(pairs, split, user_filter) for split, pairs in splits.items()}
     if data.path and config.privacy.epsilon is not None:
         _require_protectable(config, kept)
