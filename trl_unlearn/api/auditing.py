@@ -12,9 +12,10 @@ from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.methods.base import Auditable, AuditOptions, StoredRun
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.export_records import iso_date
 from trl_unlearn.store.opening import open_run
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.unlearning.filing import file_audit, model_hashes, now
+from trl_unlearn.unlearning.filing import file_audit, model_hashes
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def audit_deletion(folder: RunFolder, user_objects: UserObjects) -> dict[str, An
     try:
         entry: dict[str, Any] = _audit_and_file(folder.path, user_objects, None, None)["audit"]
     except (UserError, RunError) as error:
-        return {"date": now(), "passed": None, "finding": f"It could not be made: {error}."}
+        return {"date": iso_date(), "passed": None, "finding": f"It could not be made: {error}."}
     return entry
 
 
@@ -71,7 +72,7 @@ def _audit_and_file(
     method, audited = require_auditable(folder, config), model_hashes(folder)
     options = AuditOptions(trials, None if data is None else Path(data).expanduser(), train, export)
     result, (passed, finding) = method.audit(StoredRun(folder, config, user_objects), options)
-    entry, filed = {"date": now(), "passed": passed, "finding": finding}, None
+    entry, filed = {"date": iso_date(), "passed": passed, "finding": finding}, None
     try:
         filed = file_audit(folder, audited, entry)
     except (OSError, UserError) as error:

@@ -56,10 +56,6 @@ class RequestDetails(NamedTuple):
     outside: Sequence[str] = ()
 
 
-def now() -> str:
-    return iso_date()
-
-
 def model_hashes(folder: RunFolder) -> dict[str, str]:
     """Return the SHA-256 of each seed's model, by its path in the run."""
     models = (own.model for own in seed_folders(folder, read_config(folder)))
