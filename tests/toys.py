@@ -235,3 +235,7 @@ class Waits(Clinic):
         if self.marker.exists():
             time.sleep(0.3)
         return super().step(action)
+
+
+def mentor(observation):
+    return int(observation[1] > 0.5)

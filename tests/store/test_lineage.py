@@ -192,7 +192,7 @@ def test_a_reward_model_that_does_not_fit_is_refused_first(train, tmp_path):
     assert not (tmp_path / "agent").exists()
 
 
-GATED = {"method": "sharded", "unlearning.shards": 3, "mentor.id": "test_retraining:mentor"}
+GATED = {"method": "sharded", "unlearning.shards": 3, "mentor.id": "toys:mentor"}
 
 
 def test_shards_forget_what_the_mentor_said_of_a_person(train):

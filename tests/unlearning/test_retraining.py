@@ -19,19 +19,13 @@ CLINIC = {"env.id": "toys:Clinic", "roster": ROSTER}
 IMITATOR = {"method": "mentored", "steps": 40, "imitation.pretrain": 2, "network.hidden": [8]}
 
 
-def mentor(observation):
-    return int(observation[1] > 0.5)
-
-
 def settings_of(kind, folder):
     log = write_csv(folder / "log.csv", logged_rows())
     return {
         "seeds": TINY | CLINIC | {"seeds": [1, 2]},
         "pretrained": TINY | CLINIC | {"transfer": {"source.path": log, "pretrain": 20}},
         "kernel": TINY_PLANNER | CLINIC | {"method": "kernel", "transfer": {"source.path": log}},
-        "imitator": IMITATOR
-        | CLINIC
-        | {"mentor": {"id": f"{__name__}:mentor", "demonstrations": log}},
+        "imitator": IMITATOR | CLINIC | {"mentor": {"id": "toys:mentor", "demonstrations": log}},
     }[kind]
 
 

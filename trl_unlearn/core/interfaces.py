@@ -195,7 +195,7 @@ class Job(Stateful, Protocol):
 
     def evaluate(self) -> list[Metrics]:
         """Measure each member, if the schedule has evaluations."""
-        raise NotImplementedError
+        return []
 
     def facts(self, member: int) -> "State":
         """Return what this kind of job adds to the summary."""
