@@ -65,7 +65,7 @@ class Agent:
         return self._codecs.actions.decode(proposed)
 
     def act_or_ask(self, observation: Any, step: int = 0) -> Any:
-        """As `act`, but return "ask" where a gate finds the state unfamiliar or not finite."""
+        """Return the action, or "ask" where a gate finds the state unfamiliar or not finite."""
         codec = self._codecs.observations
         try:
             row = codec.encode(observation)

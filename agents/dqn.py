@@ -1,4 +1,4 @@
-"""DQN's update. Given source rows as well it pools them, as if they came from the target."""
+"""The trainer's DQN update: the gradient of `trl_unlearn.nn.DQNLoss`, derived by hand."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,10 @@ from trl_unlearn.ops.losses import LossKind, conservative_gradient, regression
 
 
 class DqnUpdate:
-    """Without `uses_target` it learns from the sources alone, as DARC does."""
+    """Takes one Adam step for every member, on the target task's rows pooled with any sources'.
+
+    Without `uses_target` it learns from the sources alone, as DARC does.
+    """
 
     def __init__(
         self,
@@ -33,11 +36,11 @@ class DqnUpdate:
         rows = _pooled([target, *sources] if self._uses_target else sources)
         q_values, backward = self._q(rows.features)
         q_taken = action_value(q_values, rows.action)
-        loss, slope = regression(q_taken, rows.td_target, self._loss, rows.weight)
-        slope = on_action(slope, rows.action, q_values.shape[-1])
+        loss, gradient = regression(q_taken, rows.td_target, self._loss, rows.weight)
+        gradient = on_action(gradient, rows.action, q_values.shape[-1])
         if self._conservatism:
-            slope += conservative_gradient(q_values, rows.action, self._conservatism)
-        gradient_norm = self.optimisers["base"].step(backward(slope))
+            gradient += conservative_gradient(q_values, rows.action, self._conservatism)
+        gradient_norm = self.optimisers["base"].step(backward(gradient))
         return {"train/loss": loss, "train/gradient_norm": gradient_norm, "train/q_value": q_taken}
 
 

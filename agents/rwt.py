@@ -1,9 +1,4 @@
-"""RWT-DQN's update: transfer by re-weighted targeting (Chai, Zhang, Chen and Yan).
-
-Both stages' labels take V from the combined Q, base plus correction: the *target's* value. A
-source label then differs from the target's by its reward alone, and that difference is
-all that the correction has to learn.
-"""
+"""The trainer's RWT update: the gradients of `trl_unlearn.nn.RWTLoss`, derived by hand."""
 
 from collections.abc import Sequence
 
@@ -18,6 +13,8 @@ from trl_unlearn.ops.losses import LossKind, conservative_gradient, regression
 
 
 class RwtUpdate:
+    """Takes one Adam step on every member's base, and then one on its correction."""
+
     def __init__(
         self,
         network: Expert,
@@ -43,9 +40,9 @@ class RwtUpdate:
         # Stage 1: fit the base to the source rows, each weighted by its density ratio.
         base_q, backward = self._base_q(source.features)
         base, actions = action_value(base_q, source.action), base_q.shape[-1]
-        base_loss, fit = regression(base, source.td_target, self._loss, source.weight)
-        slope = on_action(fit, source.action, actions)
-        gradient_norm = self.optimisers["base"].step(backward(slope))
+        base_loss, grad_taken = regression(base, source.td_target, self._loss, source.weight)
+        gradient = on_action(grad_taken, source.action, actions)
+        gradient_norm = self.optimisers["base"].step(backward(gradient))
 
         # Stage 2: fit the correction to what the base gets wrong on the target rows.
         base_q, _ = self._base_q(target.features)
@@ -53,14 +50,16 @@ class RwtUpdate:
         outputs, backward = self._correction(target.features)
         corrections = outputs.expand_as(base_q)
         correction = action_value(corrections, target.action)
-        correction_loss, fit = regression(correction, target.td_target - base, self._loss)
-        slope = on_action(fit, target.action, actions)
+        correction_loss, grad_taken = regression(correction, target.td_target - base, self._loss)
+        gradient = on_action(grad_taken, target.action, actions)
         # Every action is shrunk, so that where the target has not been, the base decides.
         if self._shrinkage:
-            slope += corrections * (2 * self._shrinkage / (actions * base.shape[1]))
+            gradient += corrections * (2 * self._shrinkage / (actions * base.shape[1]))
         if self._conservatism:
-            slope += conservative_gradient(base_q + corrections, target.action, self._conservatism)
-        self.optimisers["correction"].step(backward(slope.sum_to_size(outputs.shape)))
+            gradient += conservative_gradient(
+                base_q + corrections, target.action, self._conservatism
+            )
+        self.optimisers["correction"].step(backward(gradient.sum_to_size(outputs.shape)))
 
         return {
             "train/base_loss": base_loss,

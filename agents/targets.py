@@ -1,4 +1,4 @@
-"""The slow copy of a Q-network, and the labels that it gives a burst of updates."""
+"""The target network, and the TD targets that it gives to the updates of one phase."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -13,12 +13,12 @@ from trl_unlearn.core.records import Batch
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.ops.bellman import double_q_value, td_target
 
-# What the frozen copy reads at once, so that many members' layers stay in the cache.
+# What the target network reads at once, so that many members' layers stay in the cache.
 ROWS_PER_BLOCK = 512
 
 
 class Minibatch(NamedTuple):
-    """The rows of one update, `[members, rows]`. A label is `r + discount * V(s')`."""
+    """The rows of one update, `[members, rows]`. A TD target is `r + discount * V(s')`."""
 
     features: Tensor
     action: Tensor
@@ -27,6 +27,8 @@ class Minibatch(NamedTuple):
 
 
 class TargetNetwork:
+    """A frozen copy of the online Q-network, which `sync` brings up to date."""
+
     def __init__(self, online: MemberQNetwork, double: bool) -> None:
         self._online, self._double = online, double
         self._frozen = copy.deepcopy(online).requires_grad_(False)
@@ -42,9 +44,9 @@ class TargetNetwork:
     def minibatches(
         self, batch: Batch, updates: int, weight: Tensor | None = None
     ) -> Iterator[Minibatch]:
-        """Split `batch` evenly among the updates, and label it.
+        """Split `batch` evenly among the updates, and add the TD targets.
 
-        The frozen copy does not change during a burst, so one pass of it serves every update.
+        The target network does not change during a phase, so one pass of it serves every update.
         Double DQN's choice of action does change, so it is made as each minibatch is taken.
         """
         features = padded(self._online.features(batch.observation))
@@ -55,21 +57,21 @@ class TargetNetwork:
         def split(*columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
             return zip(*(column.chunk(updates, dim=1) for column in columns), strict=True)
 
-        labels: Iterable[Tensor]
+        targets: Iterable[Tensor]
         if self._double:
-            labels = (
-                td_target(reward, discount, double_q_value(self._online.forward(inputs), frozen_q))
-                for reward, discount, inputs, frozen_q in split(
+            targets = (
+                td_target(reward, discount, double_q_value(self._online.forward(inputs), target_q))
+                for reward, discount, inputs, target_q in split(
                     batch.reward, batch.discount, next_features, next_q
                 )
             )
         else:
-            labels = td_target(batch.reward, batch.discount, next_q.amax(-1)).chunk(updates, dim=1)
+            targets = td_target(batch.reward, batch.discount, next_q.amax(-1)).chunk(updates, dim=1)
         weights = [None] * updates if weight is None else weight.chunk(updates, dim=1)
-        for (inputs, action), label, own_weight in zip(
-            split(features, batch.action), labels, weights, strict=True
+        for (inputs, action), target, own_weight in zip(
+            split(features, batch.action), targets, weights, strict=True
         ):
-            yield Minibatch(inputs, action, label, own_weight)
+            yield Minibatch(inputs, action, target, own_weight)
 
     def member_state(self, member: int) -> State:
         return self._frozen.member_weights(member)

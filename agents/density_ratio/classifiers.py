@@ -24,14 +24,14 @@ from trl_unlearn.ops.rows import deviations
 
 HIDDEN, ROWS, LR, MAX_NORM = (64,), 64, 1e-2, 10.0
 UPDATES_PER_PASS = 16
-# The state is blurred while there are few target steps, or the classifiers would learn those by
-# heart. The blur is one deviation at this many steps, and falls with their fourth root.
+# The state gets noise while there are few target steps, or the classifiers would memorise them.
+# The noise is one standard deviation at this many steps, and falls with their fourth root.
 BLUR_STEPS = 1_000
 LARGEST_LOGIT = 20.0
 
 
 class Classifiers:
-    """`updates` are gradient steps for each target step."""
+    """Estimates the ratio online, with `updates` gradient steps for each target step."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class Classifiers:
                 self._units[name][member, 0].copy_(torch.from_numpy(values))
 
     def _inputs(self, rows: Batch, blurred_at: int | None = None) -> Tensor:
-        """The state, the action, and then the move, on a scale that is linear only near 0."""
+        """Return the state, the action, and the change of state, squashed where it is large."""
         units, seen = self._units, rows.observation.float()
         state = self._features((seen - units["centre"]) / units["spread"])
         if blurred_at is not None:

@@ -24,14 +24,15 @@ LEAST_SOURCE_ROWS = 20
 
 
 class RatioEstimator(Protocol):
-    def fit(self, target: Steps, source: Steps) -> State:
-        """Arrays, by name."""
+    """Estimates p_target(s' | s, a) / p_source(s' | s, a), from the arrays that `fit` returns."""
+
+    def fit(self, target: Steps, source: Steps) -> State: ...
 
     def ratio(self, fitted: State, steps: Steps) -> Array: ...
 
 
 class Refitted:
-    """An estimator, fitted afresh for each member on all its rows. Until then the ratio is 1."""
+    """Refits an estimator for each member as its rows grow. Before the first fit the ratio is 1."""
 
     def __init__(self, estimator: RatioEstimator, members: int) -> None:
         self._estimator, self._fitted = estimator, [State() for _ in range(members)]
@@ -56,6 +57,8 @@ class Refitted:
 
 
 class Known:
+    """The exact ratio, from both tasks' transition tables."""
+
     def __init__(self, target: Mdp, source: Mdp, codec: ObservationCodec) -> None:
         self._models, self._numbers = (target, source), codec.state_numbers
 
@@ -69,7 +72,7 @@ class Known:
 
 
 class Counts:
-    """For discrete states. It learns nothing about one state and action from another."""
+    """The ratio from counts, for discrete states. Each state and action is estimated alone."""
 
     def __init__(self, prior: float) -> None:
         self._prior = prior
@@ -105,6 +108,8 @@ def _outcomes(steps: Steps) -> Array:
 
 
 class Kernel:
+    """The ratio by least-squares importance fitting with a kernel, for each action."""
+
     def __init__(self, codec: ObservationCodec, prior: float) -> None:
         self._codec, self._prior = codec, prior
 
@@ -133,7 +138,7 @@ def _ends(steps: Steps) -> tuple[Array, Array]:
 def _by_action(
     target: Steps, source: Steps, codec: ObservationCodec
 ) -> Iterator[tuple[int, ratios.StateUnits, tuple[Array, Array], tuple[Array, Array]]]:
-    """The places and outcomes on both sides, for each action that both have taken."""
+    """Yield the states and outcomes in both tasks, for each action that both have taken."""
 
     def some(steps: Steps, action: int, most: int) -> tuple[Array, Array]:
         rows = np.flatnonzero(steps.action == action)
@@ -147,7 +152,7 @@ def _by_action(
 
 
 def overlap_in(codec: ObservationCodec) -> Callable[[Steps, Steps], float]:
-    """The share of the target's steps that are like some step of the source."""
+    """Return a function for the share of the target's steps that are like some source step."""
 
     def overlap(target: Steps, source: Steps) -> float:
         tested = target.at(thinned(len(target.action), MOST_TARGET_ROWS))

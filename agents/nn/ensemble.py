@@ -21,7 +21,7 @@ def aligned(width: int) -> int:
 
 
 def padded(values: Tensor) -> Tensor:
-    """With zeros, to an aligned width."""
+    """Pad the last axis with zeros, to an aligned width."""
     lacking = -values.shape[-1] % CACHE_LINE_FLOATS
     return torch.constant_pad_nd(values, (0, lacking)) if lacking else values
 
@@ -31,14 +31,16 @@ def trainable(network: nn.Module) -> list[nn.Parameter]:
 
 
 def joined(parts: Iterable[Tensor]) -> Tensor:
-    """A tensor for each trainable parameter, as one row for each member."""
+    """Flatten and join one tensor for each parameter, into a padded row for each member."""
     return torch.cat([padded(part.reshape(len(part), -1)) for part in parts], 1)
 
 
-def gradient_of(outputs: Tensor, network: nn.Module, slope: Tensor | None = None) -> Tensor:
-    """By autograd, and `joined`. Without a slope, the outputs are the members' losses."""
-    slope = torch.ones_like(outputs) if slope is None else slope
-    return joined(torch.autograd.grad(outputs, trainable(network), slope, materialize_grads=True))
+def gradient_of(outputs: Tensor, network: nn.Module, grad_outputs: Tensor | None = None) -> Tensor:
+    """Return autograd's gradient, `joined`. By default the outputs are the members' losses."""
+    grad_outputs = torch.ones_like(outputs) if grad_outputs is None else grad_outputs
+    return joined(
+        torch.autograd.grad(outputs, trainable(network), grad_outputs, materialize_grads=True)
+    )
 
 
 class MemberLinear(nn.Module):
@@ -57,7 +59,7 @@ class MemberLinear(nn.Module):
             copy_into(self.member_weights(member), layer.state_dict())
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
-        """Live views without the padding, laid out as `nn.Linear` has them."""
+        """Return views of a member's weights, unpadded and laid out as `nn.Linear` has them."""
         return {
             "weight": self.weight.detach()[member, : self.inputs, : self.outputs].T,
             "bias": self.bias.detach()[member, 0, : self.outputs],
@@ -126,7 +128,7 @@ class MemberCopies(nn.Module):
         return torch.stack(outputs)
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
-        """Live views, under the module's own names."""
+        """Return views of a member's weights, under the module's own names."""
         named = zip(self._names, self.stacked, strict=True)
         return {name: stacked.detach()[member] for name, stacked in named}
 

@@ -1,4 +1,4 @@
-"""From stored rows to what a network reads."""
+"""Turns encoded observations into a network's input features."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from trl_unlearn.core.spaces import Leaf, ObservationCodec
 
 
 class Features(nn.Module):
-    """Categories become one-hot, pixels go to [0, 1] with channels first, and numbers stay."""
+    """Makes categories one-hot, and scales pixels to [0, 1] with channels first. Numbers stay."""
 
     offsets: Tensor
 
@@ -29,7 +29,7 @@ class Features(nn.Module):
 
 
 class Standardised(nn.Module):
-    """Features less each member's `mean`, over its `scale`. Both are set from outside."""
+    """Standardises features by each member's `mean` and `scale`, which its learner fits."""
 
     mean: Tensor
     scale: Tensor

@@ -1,4 +1,4 @@
-"""The Q-network: a weighted mix of experts, each a base plus any correction."""
+"""The trainer's Q-network: a weighted mix of experts, each a base plus any correction."""
 
 import itertools
 import math
@@ -24,7 +24,7 @@ CONV_FINAL_SIDE = 8
 
 
 class CorrectionShape(NamedTuple):
-    """Without `per_action` it has one output, which is added to every action's value."""
+    """The layers of RWT's correction. Without `per_action`, one output shifts all actions."""
 
     hidden: Sequence[int]
     per_action: bool
@@ -42,17 +42,17 @@ class Expert(nn.Module):
         return dueling_q(heads) if self._dueling else heads
 
     def base_vjp(self) -> Vjp:
-        trace = make_vjp(self.base)
+        vjp = make_vjp(self.base)
 
         def through_heads(features: Tensor) -> tuple[Tensor, Backward]:
-            heads, backward = trace(features)
-            return dueling_q(heads), lambda slope: backward(dueling_backward(slope))
+            heads, backward = vjp(features)
+            return dueling_q(heads), lambda gradient: backward(dueling_backward(gradient))
 
-        return through_heads if self._dueling else trace
+        return through_heads if self._dueling else vjp
 
     @property
     def perceptron(self) -> MemberMlp | None:
-        """If that is all that it is."""
+        """The base, if the expert is nothing but one perceptron."""
         is_plain = self.correction is None and not self._dueling
         return self.base if is_plain and isinstance(self.base, MemberMlp) else None
 
@@ -63,8 +63,9 @@ class Expert(nn.Module):
 
 
 class MemberQNetwork(nn.Module):
-    """`forward` takes what `features` returns, so a burst expands its rows once.
+    """Every member's Q-network, as a weighted sum of experts.
 
+    `forward` takes what `features` returns, so that an update phase expands its rows once.
     `trust` is each member's weight for each expert. It starts even over those with a source.
     """
 
@@ -101,7 +102,7 @@ class MemberQNetwork(nn.Module):
 
 
 def of_expert(name: str, at: int) -> str:
-    """What the expert's part is called in saved state."""
+    """Return the key under which a part of expert number `at` is saved."""
     return f"{name}_{at}" if at else name
 
 
@@ -131,7 +132,7 @@ class ImageNetwork(nn.Module):
 
 
 def _convolutions(channels: int, height: int, width: int) -> nn.Sequential:
-    """3x3 convolutions that halve the image until it is small; one that keeps it, if it is so."""
+    """Return 3x3 convolutions that halve an image until it is small, and at least one of them."""
     halvings = math.ceil(math.log2(max(height, width) / CONV_FINAL_SIDE))
     layers = nn.Sequential()
     for depth, stride in enumerate([2] * halvings or [1]):
@@ -156,6 +157,7 @@ def _for_each_seed(seeds: Sequence[int], purpose: str, build: Callable[[], Built
 def users_base(
     factory: NetworkFactory, codec: ObservationCodec, outputs: int, seeds: Sequence[int]
 ) -> MemberCopies:
+    """Build the user's own network for each seed, and check that it runs and can be trained."""
     shape = codec.leaves[0].feature_shape if len(codec.leaves) == 1 else (codec.feature_count,)
 
     def build() -> nn.Module:
@@ -202,7 +204,7 @@ def build_q_network(
     sources: int = 1,
     guarded: bool = False,
 ) -> MemberQNetwork:
-    """One member for each seed, on the CPU, so that a seed starts alike on every device.
+    """Build a member for each seed, on the CPU, so that a seed starts alike on every device.
 
     With a correction, each source has an expert. A guard adds a last one, for the target alone.
     """

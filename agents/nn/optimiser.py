@@ -13,9 +13,9 @@ UPDATES_PER_FLUSH, LEAST_MEAN, LEAST_SQUARE = 64, 1e-28, 1e-36
 
 
 class MemberAdam:
-    """Moves the parameters into one `[members, size]` tensor, which they then view.
+    """Adam, with each member's gradient clipped on its own.
 
-    Clipping is then one norm for each row, and Adam is one fused call.
+    The parameters become views of one `[members, size]` tensor, so that a step is one fused call.
     """
 
     def __init__(self, network: nn.Module, lr: float, max_norm: float) -> None:
@@ -31,7 +31,7 @@ class MemberAdam:
             start += aligned(size)
 
     def step(self, gradient: Tensor) -> Tensor:
-        """Take one step, and overwrite the `joined` gradient. Returns its norms, `[members, 1]`."""
+        """Clip the `joined` gradient in place, take a step, and return its norms before that."""
         norm: Tensor = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
         gradient.mul_(clipping_factor(norm, self._max_norm))
         # The kernel behind `Adam(fused=True)`, whose wrapper takes longer than it does.

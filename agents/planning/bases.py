@@ -30,7 +30,7 @@ class RidgeBasis(Protocol):
 
 
 def is_one_category(codec: ObservationCodec) -> bool:
-    """A linear function of such a state is a table."""
+    """Return whether a state is a single category, of which a linear function is a table."""
     return codec.size == 1 and bool(codec.is_category[0])
 
 

@@ -12,47 +12,47 @@ from trl_unlearn.core.state import State, as_arrays, as_tensors, flattened
 from trl_unlearn.ops.ridge import DenseDesign, Regression, RidgeDesign, Tally, tally
 from trl_unlearn.ops.rows import distinct
 
-SHIPPED = ("bases", "trust", "greedy")
+PUBLIC_PARTS = ("bases", "trust", "greedy")
 
 
 class RidgePlanner:
-    """`trust` is the experts' weights until a guard sets them."""
+    """Refits Q to all the steps so far. `trust` weighs the experts until a guard does."""
 
-    def __init__(self, blueprint: PlanSpec, members: int, horizon: int, trust: Array) -> None:
-        self._blueprint, self._horizon = blueprint, horizon
+    def __init__(self, spec: PlanSpec, members: int, horizon: int, trust: Array) -> None:
+        self._spec, self._horizon = spec, horizon
         self._trust = np.tile(trust, (members, 1))
         self.plans = [State() for _ in range(members)]
 
     def plan(
         self, member: int, target: Steps, sources: Sequence[tuple[Steps, Array]]
     ) -> dict[str, float]:
-        blueprint = self._blueprint
+        spec = self._spec
         parts: dict[int | str, tuple[Steps, Array]] = {
             "target": (target, np.ones(len(target.action))),
             **dict(enumerate(sources)),
         }
-        states, tallies = _tallies(parts, {stage.rows for stage in blueprint.stages.values()})
-        bases = {name: basis.fit(states) for name, basis in blueprint.bases.items()}
-        designs = blueprint.designs(bases, states)
+        states, tallies = _tallies(parts, {stage.rows for stage in spec.stages.values()})
+        bases = {name: basis.fit(states) for name, basis in spec.bases.items()}
+        designs = spec.designs(bases, states)
         trend = designs["trend"]
         assert isinstance(trend, DenseDesign)
         regressions = {
-            name: Regression(trend, designs[basis], tallies[rows], blueprint.actions, ridge)
-            for name, (_, rows, basis, ridge, _) in blueprint.stages.items()
+            name: Regression(trend, designs[basis], tallies[rows], spec.actions, ridge)
+            for name, (_, rows, basis, ridge, _) in spec.stages.items()
         }
-        paid = np.concatenate([steps.reward for steps, _ in parts.values()])
-        span = float(paid.min(initial=0)), float(paid.max(initial=0))
+        rewards = np.concatenate([steps.reward for steps, _ in parts.values()])
+        span = float(rewards.min(initial=0)), float(rewards.max(initial=0))
 
         plan: State = {"bases": bases, "trust": self._trust[member].copy()}
         plan["greedy"], q = self._iterate(designs, regressions, plan["trust"], span, 0.0)
         taken = tallies["target"]
         measured = {"train/q_value": _mean_over(taken, q)}
         if "correction" in plan["greedy"]:
-            correction = blueprint.predict("correction", designs, plan["greedy"]["correction"])
+            correction = spec.predict("correction", designs, plan["greedy"]["correction"])
             measured["train/correction_size"] = _mean_over(taken, np.square(correction)) ** 0.5
-        if hoping := [name for name, stage in blueprint.stages.items() if stage.bonus]:
-            plan["inverse"] = {name: regressions[name].inverse for name in hoping}
-            bonus = np.asarray(blueprint.bonus(designs, plan))
+        if with_bonus := [name for name, stage in spec.stages.items() if stage.bonus]:
+            plan["inverse"] = {name: regressions[name].inverse for name in with_bonus}
+            bonus = np.asarray(spec.bonus(designs, plan))
             plan["hopeful"], _ = self._iterate(designs, regressions, plan["trust"], span, bonus)
             measured["train/bonus"] = _mean_over(taken, bonus)
         self.plans[member] = plan
@@ -66,31 +66,31 @@ class RidgePlanner:
         span: tuple[float, float],
         bonus: Array | float,
     ) -> tuple[State, Array]:
-        """Every stage's labels take V from the combined Q: the *target's* value."""
-        blueprint, fits = self._blueprint, State()
+        """Return the fits and Q after `horizon` backups. Each stage takes V from the summed Q."""
+        spec, fits = self._spec, State()
         value = np.zeros(next(iter(regressions.values())).rows.moves.shape[1])
         least, most = span[0], span[1] + np.max(bonus)
         for left in range(1, self._horizon + 1):
-            experts = np.zeros((len(trust), len(value), blueprint.actions))
-            for name, stage in blueprint.stages.items():
+            experts = np.zeros((len(trust), len(value), spec.actions))
+            for name, stage in spec.stages.items():
                 rows, so_far = regressions[name].rows, experts[stage.expert]
                 sums = rows.label_sums(value) - rows.weight * so_far[rows.state, rows.action]
                 fits[name] = regressions[name].fit(sums)
-                so_far += blueprint.predict(name, designs, fits[name])
+                so_far += spec.predict(name, designs, fits[name])
             q = np.tensordot(trust, experts, 1) + bonus
             # A fit may overshoot, and backups would compound that.
             value = q.max(1).clip(left * least, left * most)
         return fits, q
 
     def errors(self, rows: Batch) -> Array:
-        found = np.zeros((*rows.action.shape, self._blueprint.experts))
+        found = np.zeros((*rows.action.shape, self._spec.experts))
         for own, plan, steps in zip(found, self.plans, rows.by_member(), strict=True):
             if plan:
-                designs = self._blueprint.designs(plan["bases"], steps.observation)
-                q = self._blueprint.expert_q(designs, plan["greedy"])
-                value = self._blueprint.q_values(plan, steps.next_observation, False).max(1)
-                labels = steps.reward + steps.discount * value
-                own[:] = q[np.arange(len(q)), steps.action] - labels[:, None]
+                designs = self._spec.designs(plan["bases"], steps.observation)
+                q = self._spec.expert_q(designs, plan["greedy"])
+                value = self._spec.q_values(plan, steps.next_observation, False).max(1)
+                td_targets = steps.reward + steps.discount * value
+                own[:] = q[np.arange(len(q)), steps.action] - td_targets[:, None]
         return found
 
     def trust(self, weights: Array) -> None:
@@ -98,7 +98,7 @@ class RidgePlanner:
 
     def weights(self, member: int) -> dict[str, Tensor]:
         plan = self.plans[member]
-        return flattened(as_tensors({name: plan[name] for name in SHIPPED if name in plan}))
+        return flattened(as_tensors({name: plan[name] for name in PUBLIC_PARTS if name in plan}))
 
     def member_state(self, member: int) -> State:
         return as_tensors(self.plans[member])
@@ -110,7 +110,7 @@ class RidgePlanner:
 def _tallies(
     parts: dict[int | str, tuple[Steps, Array]], wanted: set[int | str]
 ) -> tuple[Array, dict[int | str, Tally]]:
-    """The different states, and the tally of the target and of each other part that is wanted."""
+    """Return the distinct states, and a tally for the target and for each wanted part."""
     joined = Steps(*map(np.concatenate, zip(*(steps for steps, _ in parts.values()), strict=True)))
     states, which = distinct(np.concatenate([joined.observation, joined.next_observation]))
     left, reached = np.split(which, 2)

@@ -1,4 +1,4 @@
-"""A planner's Q, as a weighted sum of fitted stages, and acting on it."""
+"""A planner's Q, as a weighted sum of fitted stages, and the policy that acts on it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,8 +27,9 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class PlanSpec:
-    """An expert's stages follow one another, each fitted to what those before it leave.
+    """The bases and stages of a plan, and how to evaluate one.
 
+    An expert's stages follow one another, each fitted to the residual of those before it.
     A plan has `bases`, `trust`, and each stage's coefficients under `greedy`. With a bonus it also
     has them under `hopeful`, with the `inverse` that each stage's width comes from.
     """
@@ -50,7 +51,7 @@ class PlanSpec:
         return fitted
 
     def expert_q(self, designs: Mapping[str, RidgeDesign], fits: State) -> Array:
-        """`[states, actions, experts]`."""
+        """Return each expert's Q, `[states, actions, experts]`."""
         totals: State = {}
         for name, stage in self.stages.items():
             own = self.predict(name, designs, fits[name])
@@ -76,14 +77,14 @@ class PlanSpec:
 
 
 class PlanPolicy:
-    """`plans` has each member's, and may change. A `hopeful` policy follows the bonus."""
+    """Greedy on each member's plan, which may change. If `hopeful`, it adds the bonus."""
 
-    def __init__(self, blueprint: PlanSpec, plans: Sequence[State], hopeful: bool) -> None:
-        self.blueprint, self.plans, self._hopeful = blueprint, plans, hopeful
+    def __init__(self, spec: PlanSpec, plans: Sequence[State], hopeful: bool) -> None:
+        self.spec, self.plans, self._optimistic = spec, plans, hopeful
 
     def q_values(self, observations: Array, step: int = 0) -> Array:
         paired = zip(self.plans, observations, strict=True)
-        return np.stack([self.blueprint.q_values(*own, self._hopeful) for own in paired])
+        return np.stack([self.spec.q_values(*own, self._optimistic) for own in paired])
 
     def act(self, observations: Array, step: int = 0) -> Array:
         actions: Array = self.q_values(observations).argmax(-1)
@@ -91,7 +92,7 @@ class PlanPolicy:
 
     def module(self) -> PolicyModule:
         (plan,) = self.plans
-        return PlanModule(self.blueprint, plan)
+        return PlanModule(self.spec, plan)
 
 
 class PlanModule(PolicyModule):

@@ -1,4 +1,4 @@
-"""Bellman targets. Leading axes are free; the last holds actions, or a window of steps."""
+"""TD targets. Leading axes are free; the last holds actions, or a window of steps."""
 
 import torch
 from torch import Tensor
@@ -9,13 +9,13 @@ def action_value(q_values: Tensor, action: Tensor) -> Tensor:
 
 
 def on_action(values: Tensor, action: Tensor, actions: int) -> Tensor:
-    """Zero for each action but the one taken: the way back through `action_value`."""
+    """Scatter `values` to the actions taken, among zeros: the backward pass of `action_value`."""
     blank = values.new_zeros(*values.shape, actions)
     return blank.scatter_(-1, action.unsqueeze(-1), values.unsqueeze(-1))
 
 
 def double_q_value(choosing_q: Tensor, valuing_q: Tensor) -> Tensor:
-    """One estimate picks the action and another values it, which curbs overestimation."""
+    """Return one estimate's value of the action that another picks. This curbs overestimation."""
     return action_value(valuing_q, choosing_q.argmax(-1))
 
 
@@ -26,9 +26,9 @@ def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
 def n_step_return(
     rewards: Tensor, terminated: Tensor, valid: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor]:
-    """The discounted reward over a window's valid prefix, and the discount on what follows.
+    """Return the discounted reward over a window's valid prefix, and the discount after it.
 
-    Only a true ending makes that discount zero: after a time limit the future still has value.
+    Only termination makes that discount zero: after a time limit the future still has value.
     """
     total = torch.zeros_like(rewards[..., 0])
     discount = torch.ones_like(total)
@@ -40,12 +40,12 @@ def n_step_return(
 
 
 def dueling_q(heads: Tensor) -> Tensor:
-    """Q from a state value, in the first column, and the advantages in the rest."""
+    """Return Q from a state value, in the first column, and the advantages in the rest."""
     value, advantage = heads[..., :1], heads[..., 1:]
     return value + advantage - advantage.mean(-1, keepdim=True)
 
 
-def dueling_backward(slope: Tensor) -> Tensor:
-    """The way back through `dueling_q`."""
-    total = slope.sum(-1, keepdim=True)
-    return torch.cat([total, slope - total / slope.shape[-1]], -1)
+def dueling_backward(gradient: Tensor) -> Tensor:
+    """Return the gradient at the heads of `dueling_q`, given that at its output."""
+    total = gradient.sum(-1, keepdim=True)
+    return torch.cat([total, gradient - total / gradient.shape[-1]], -1)
