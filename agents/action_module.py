@@ -11,7 +11,14 @@ from torch import Tensor, nn
 
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.policy_module import module_of
-from trl_unlearn.core.spaces import Codecs, Description, Leaf, ObservationCodec
+from trl_unlearn.core.spaces import (
+    BoxCodec,
+    Codecs,
+    Description,
+    DiscreteCodec,
+    Leaf,
+    ObservationCodec,
+)
 
 
 class ActionModule(nn.Module):
@@ -28,12 +35,8 @@ class ActionModule(nn.Module):
         starts = [np.zeros(0) if leaf.start is None else leaf.start for leaf in leaves]
         self._start_sizes = [len(each) for each in starts]
         self.starts = nn.Buffer(torch.tensor(np.concatenate(starts), dtype=torch.int64))
-        decoded = map(codecs.actions.decode, range(codecs.actions.count))
-        table = [
-            np.concatenate([np.ravel(part_at(action, leaf)) for leaf in self.actions.leaves])
-            for action in decoded
-        ]
-        self.action_table = nn.Buffer(torch.tensor(np.array(table), dtype=torch.int64))
+        codec = codecs.actions
+        self.decoder = _Clip(codec) if isinstance(codec, BoxCodec) else _Lookup(codec, self.actions)
 
     def forward(self, observation: Any, step: Tensor | None = None) -> Any:
         rows = self._encode(self._flat_parts(observation))
@@ -59,9 +62,36 @@ class ActionModule(nn.Module):
 
     def _decode(self, action: Tensor) -> Any:
         leaves = self.actions.leaves
-        columns = self.action_table[action].split([leaf.size for leaf in leaves], 1)
+        columns = self.decoder(action).split([leaf.size for leaf in leaves], 1)
         parts = (own.reshape(-1, *leaf.shape) for own, leaf in zip(columns, leaves, strict=True))
         return nested(self.actions.description, parts)
+
+
+class _Lookup(nn.Module):
+    """Decodes indices into flat actions."""
+
+    def __init__(self, codec: DiscreteCodec, layout: ObservationCodec) -> None:
+        super().__init__()
+        table = [
+            np.concatenate([np.ravel(part_at(action, leaf)) for leaf in layout.leaves])
+            for action in map(codec.decode, range(codec.count))
+        ]
+        self.table, self.dtype = nn.Buffer(torch.tensor(np.array(table, np.int64))), torch.int64
+
+    def forward(self, index: Tensor) -> Tensor:
+        return self.table[index]
+
+
+class _Clip(nn.Module):
+    """Gives continuous actions their space's bounds and dtype."""
+
+    def __init__(self, codec: BoxCodec) -> None:
+        super().__init__()
+        self.bounds = nn.Buffer(torch.tensor(np.stack([codec.low, codec.high])))
+        self.dtype = torch.from_numpy(codec.decode(np.zeros(codec.shape))).dtype
+
+    def forward(self, action: Tensor) -> Tensor:
+        return action.double().clamp(self.bounds[0], self.bounds[1]).to(self.dtype)
 
 
 def part_at(value: Any, leaf: Leaf) -> Any:

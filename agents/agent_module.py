@@ -29,7 +29,7 @@ class _Entries(NamedTuple):
 
 
 class AgentModule(TensorDictModuleBase):
-    """Maps a batch of raw observations to greedy actions, each as the environment has them.
+    """Maps a batch of raw observations to actions, each as the environment has them.
 
     Called on tensors, with any batch axes first, it returns the actions, or `(action, ask)` if
     the agent has a gate. Called on a TensorDict it writes "action", and for that it must know the
@@ -104,7 +104,7 @@ class AgentModule(TensorDictModuleBase):
                 _checked(torch.as_tensor(part, device=device), leaf, acting.policy.can_ask)
                 for part, leaf in zip(parts, acting.observations.leaves, strict=True)
             ]
-        except (TypeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             raise UserError(f"an observation does not fit the space: {error}") from error
         batch, *others = {values.shape[:-1] for values in checked}
         if others:

@@ -7,7 +7,7 @@ import gymnasium as gym
 import torch
 from tensordict import TensorDict
 
-import trl_unlearn.envs  # noqa: F401  It registers the grid.
+from trl_unlearn.envs import RandomRewardGrid
 from trl_unlearn.nn import DQNLoss, QNetwork, RWTLoss, RWTQNetwork
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -18,15 +18,15 @@ args = parser.parse_args()
 random.seed(args.seed)
 torch.manual_seed(args.seed)
 
-target_env, source_env = (
-    gym.wrappers.FlattenObservation(gym.make("trl_unlearn/RandomRewardGrid-v0", shift=shift))
-    for shift in (0.0, 0.5)
-)
-size, actions = target_env.observation_space.shape[0], int(target_env.action_space.n)
+grid = RandomRewardGrid()
+target_env = gym.wrappers.FlattenObservation(grid)
+source_env = gym.wrappers.FlattenObservation(RandomRewardGrid(shift=0.5))
+size, actions = gym.spaces.flatdim(grid.observation_space), gym.spaces.flatdim(grid.action_space)
 base = QNetwork(size, actions, hidden=[256], dueling=True)
 correction = QNetwork(size, actions, hidden=[], start_at_zero=True)
-network = base if args.no_source else RWTQNetwork(base, correction)
-loss_fn = (DQNLoss if args.no_source else RWTLoss)(network, gamma=1.0)
+combined = RWTQNetwork(base, correction)
+loss_fn = DQNLoss(base, gamma=1.0) if args.no_source else RWTLoss(combined, gamma=1.0)
+network = loss_fn.network
 optimiser = torch.optim.Adam(network.parameters(), lr=3e-3)
 
 
@@ -42,7 +42,7 @@ def play(env, epsilon):
         outcome = {"observation": reached, "reward": reward, "terminated": terminated}
         steps.append(TensorDict(observation=state, action=action, next=outcome))
         state, done = reached, terminated or truncated
-    return torch.stack(steps)
+    return TensorDict.stack(steps)
 
 
 def sample(replay):
@@ -67,5 +67,4 @@ for episode in range(1, args.episodes + 1):
     if episode % 25 == 0 or episode == args.episodes:
         total = sum(play(target_env, 0.0)["next", "reward"].sum() for _ in range(200))
         print(f"episode {episode}: return {total / 200:.2f}")
-grid = target_env.unwrapped
 print(f"random play earns {grid.random_value():.2f}, and the best {grid.optimal_value():.2f}")

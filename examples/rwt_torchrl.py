@@ -30,8 +30,9 @@ size, actions = target_env.observation_spec["observation"].shape[0], spec.shape[
 
 base = QNetwork(size, actions, hidden=[256], dueling=True)
 correction = QNetwork(size, actions, hidden=[], start_at_zero=True)
-network = base if args.no_source else RWTQNetwork(base, correction)
-loss_fn = (DQNLoss if args.no_source else RWTLoss)(network, gamma=1.0)
+combined = RWTQNetwork(base, correction)
+loss_fn = DQNLoss(base, gamma=1.0) if args.no_source else RWTLoss(combined, gamma=1.0)
+network = loss_fn.network
 optimiser = torch.optim.Adam(network.parameters(), lr=3e-3)
 
 steps = args.episodes * horizon

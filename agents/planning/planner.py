@@ -74,7 +74,7 @@ class RidgePlanner:
             experts = np.zeros((len(trust), len(value), spec.actions))
             for name, stage in spec.stages.items():
                 rows, so_far = regressions[name].rows, experts[stage.expert]
-                sums = rows.label_sums(value) - rows.weight * so_far[rows.state, rows.action]
+                sums = rows.target_sums(value) - rows.weight * so_far[rows.state, rows.action]
                 fits[name] = regressions[name].fit(sums)
                 so_far += spec.predict(name, designs, fits[name])
             q = np.tensordot(trust, experts, 1) + bonus

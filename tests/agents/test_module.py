@@ -2,6 +2,7 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +18,10 @@ from trl_unlearn import Agent, UserError
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
 from trl_unlearn.agents.nn.networks import build_q_network
 from trl_unlearn.agents.policy import GreedyPolicy
+from trl_unlearn.core.policy_module import PolicyModule
 from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.exporting.programs import traced
+from trl_unlearn.methods.rl.programs import policy_program
 from trl_unlearn.noisy_counts.codes import StateCodes, TablePolicy
 from trl_unlearn.store.opening import read_whole_model
 from trl_unlearn.store.run_folder import RunFolder
@@ -205,3 +209,21 @@ def test_a_gate_never_acts_silently_where_it_must_ask():
 def test_a_gate_that_remembers_nothing_always_asks():
     agent = untrained(Recording(), Gate(np.zeros((0, 2)), np.zeros(0, int), np.eye(2), 1.0))
     assert agent.module(torch.zeros(4, 2))[1].tolist() == [True] * 4
+
+
+def test_continuous_actions_keep_to_their_space():
+    class Echo(PolicyModule):
+        def forward(self, rows, step):
+            return rows
+
+    env = Recording(actions=spaces.Box(-4, np.array([[5, np.inf]]), dtype=np.float64))
+    policy = SimpleNamespace(act=lambda rows, step: rows)
+    with pytest.raises(UserError, match="no torch module"):
+        _ = Agent(policy, codecs_of(env)).module
+    policy.module = Echo
+    agent, program = Agent(policy, codecs_of(env)), policy_program(policy, codecs_of(env))
+    wanted = torch.tensor([[[-4, -4]], [[5, 9]]], dtype=program.outputs[0].dtype)
+    for module in (agent.module, traced(program).module()):
+        torch.testing.assert_close(module(torch.tensor([[-9.0, -9], [9, 9]])), wanted)
+    collect(wrapped(env), agent.module)
+    assert_played(agent, env)

@@ -51,7 +51,7 @@ def test_the_aligned_backup_differs_from_the_targets_by_the_reward_alone(seed):
     def gap(ratio):
         weight = source.chance(state, action, reached) * ratio
         rows = tally(state, action, reward, discount, reached, weight, STATES)
-        backup = (rows.label_sums(value) / rows.weight).reshape(ACTIONS, STATES)
+        backup = (rows.target_sums(value) / rows.weight).reshape(ACTIONS, STATES)
         return backup - target.backup(GAMMA * value)
 
     codec = codecs_of(gym.spaces.Discrete(STATES)).observations

@@ -24,7 +24,7 @@ class Tally(NamedTuple):
     reward: Array
     moves: Any
 
-    def label_sums(self, value: Array) -> Array:
+    def target_sums(self, value: Array) -> Array:
         sums: Array = self.reward + self.moves @ value
         return sums
 

@@ -17,7 +17,7 @@ from trl_unlearn.exporting.programs import EXAMPLE_ROWS, Port, Program
 def policy_program(policy: Policy, codecs: Codecs) -> Program:
     module, codec = ActionModule(policy, codecs), codecs.observations
     inputs = _ports("observation", codec.leaves)
-    outputs = _ports("action", module.actions.leaves, torch.int64)
+    outputs = _ports("action", module.actions.leaves, module.decoder.dtype)
     parts = map(_example, codec.leaves, inputs)
     example: tuple[Any, ...] = (nested(codec.description, parts),)
     arguments, results = "observation", "action"
