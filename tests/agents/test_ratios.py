@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import toys  # noqa: F401  It registers ToyGamble-v0.
 from helpers import LEARNS, curves, summary
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,7 +25,7 @@ from trl_unlearn.ops.ridge import tally
 
 STATES, ACTIONS, GAMMA = 4, 2, 0.9
 # The source is lucky, so it says to gamble. The correction is held at 0, and cannot say otherwise.
-GAMBLE = {"env.id": "ToyGamble-v0", "gamma": 1, "transfer.source.kwargs.luck": 0.8, "steps": 400}
+GAMBLE = {"env.id": "ToyGamble-v0", "gamma": 1, "transfer.source.kwargs.noise": 0.8, "steps": 400}
 NO_CORRECTION = {"transfer.correction.lr": 1e-9, "dqn.loss": "mse", "lr": 3e-3, "batch_size": 128}
 
 
@@ -161,7 +162,7 @@ def test_darc_pays_the_log_of_the_ratio_and_learns_from_the_source_alone(train):
 
 @pytest.mark.parametrize(("noise", "is_poor"), [(0.8, False), (1, True)])
 def test_a_source_that_never_takes_the_targets_steps_is_named(train, caplog, noise, is_poor):
-    how = {"source.kwargs.luck": noise, "density_ratio.method": "counts", "ratio": 2}
+    how = {"source.kwargs.noise": noise, "density_ratio.method": "counts", "ratio": 2}
     run = train(LEARNS, GAMBLE, {"transfer": how, "dqn.updates": 1})
     assert ("transfer.source overlaps the target poorly" in caplog.text) == is_poor
     assert (summary(run)["metrics"]["transfer/overlap/source_0"] < 0.85) == is_poor
