@@ -101,7 +101,7 @@ class BayesKernelSection(Section):
     inducing: Annotated[Count, Field(le=MAX_WEIGHTS)] = 64
     """How many inducing points are learned."""
     points: Points | None = None
-    """Fixed inducing points, in place of learned ones: `[[0, 1], [2, 3]]`, or the text `0 1; 2 3`."""
+    """Fixed inducing points, in place of learned ones: `[[0, 1], [2, 3]]`, or `0 1; 2 3`."""
 
 
 class BayesNetworkSection(Section):
