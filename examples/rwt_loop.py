@@ -3,8 +3,9 @@
 import argparse
 import random
 
-import gymnasium as gym
 import torch
+from gymnasium.spaces import flatdim
+from gymnasium.wrappers import FlattenObservation
 from tensordict import TensorDict
 
 from trl_unlearn.envs import RandomRewardGrid
@@ -18,16 +19,14 @@ args = parser.parse_args()
 random.seed(args.seed)
 torch.manual_seed(args.seed)
 
-grid = RandomRewardGrid()
-target_env = gym.wrappers.FlattenObservation(grid)
-source_env = gym.wrappers.FlattenObservation(RandomRewardGrid(shift=0.5))
-size, actions = gym.spaces.flatdim(grid.observation_space), gym.spaces.flatdim(grid.action_space)
+target_env = FlattenObservation(RandomRewardGrid())
+source_env = FlattenObservation(RandomRewardGrid(shift=0.5))
+size, actions = flatdim(target_env.observation_space), flatdim(target_env.action_space)
 base = QNetwork(size, actions, hidden=[256], dueling=True)
 correction = QNetwork(size, actions, hidden=[], start_at_zero=True)
 combined = RWTQNetwork(base, correction)
 loss_fn = DQNLoss(base, gamma=1.0) if args.no_source else RWTLoss(combined, gamma=1.0)
-network = loss_fn.network
-optimiser = torch.optim.Adam(network.parameters(), lr=3e-3)
+optimiser = torch.optim.Adam(loss_fn.parameters(), lr=3e-3)
 
 
 def play(env, epsilon):
@@ -37,7 +36,7 @@ def play(env, epsilon):
         if random.random() < epsilon:
             action = random.randrange(actions)
         else:
-            action = int(network(torch.tensor(state)).argmax())
+            action = int(loss_fn.network(torch.tensor(state)).argmax())
         reached, reward, terminated, truncated, _ = env.step(action)
         outcome = {"observation": reached, "reward": reward, "terminated": terminated}
         steps.append(TensorDict(observation=state, action=action, next=outcome))
@@ -56,10 +55,8 @@ for episode in range(1, args.episodes + 1):
     episodes.append(play(target_env, epsilon=max(0.2, 1 - 2 * episode / args.episodes)))
     target = torch.cat(episodes)
     for _ in range(32):
-        if args.no_source:
-            loss = loss_fn(sample(target))
-        else:
-            loss = loss_fn(target=sample(target), source=sample(source))
+        batch = sample(target)
+        loss = loss_fn(batch) if args.no_source else loss_fn(target=batch, source=sample(source))
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -67,4 +64,3 @@ for episode in range(1, args.episodes + 1):
     if episode % 25 == 0 or episode == args.episodes:
         total = sum(play(target_env, 0.0)["next", "reward"].sum() for _ in range(200))
         print(f"episode {episode}: return {total / 200:.2f}")
-print(f"random play earns {grid.random_value():.2f}, and the best {grid.optimal_value():.2f}")

@@ -32,11 +32,10 @@ base = QNetwork(size, actions, hidden=[256], dueling=True)
 correction = QNetwork(size, actions, hidden=[], start_at_zero=True)
 combined = RWTQNetwork(base, correction)
 loss_fn = DQNLoss(base, gamma=1.0) if args.no_source else RWTLoss(combined, gamma=1.0)
-network = loss_fn.network
-optimiser = torch.optim.Adam(network.parameters(), lr=3e-3)
+optimiser = torch.optim.Adam(loss_fn.parameters(), lr=3e-3)
 
 steps = args.episodes * horizon
-greedy = QValueActor(network, in_keys=["observation"], spec=spec)
+greedy = QValueActor(loss_fn.network, in_keys=["observation"], spec=spec)
 exploration = EGreedyModule(spec, eps_init=1.0, eps_end=0.2, annealing_num_steps=steps // 2)
 policy = TensorDictSequential(greedy, exploration)
 collector = Collector(target_env, policy, frames_per_batch=horizon, total_frames=steps)
@@ -47,14 +46,12 @@ if not args.no_source:  # Without a policy, a collector acts at random.
     for batch in Collector(source_env, frames_per_batch=steps, total_frames=20 * steps):
         source.extend(batch)
 
-for episode, batch in enumerate(collector, 1):
-    target.extend(batch)
+for episode, collected in enumerate(collector, 1):
+    target.extend(collected)
     exploration.step(horizon)
     for _ in range(32):
-        if args.no_source:
-            loss = loss_fn(target.sample())
-        else:
-            loss = loss_fn(target=target.sample(), source=source.sample())
+        batch = target.sample()
+        loss = loss_fn(batch) if args.no_source else loss_fn(target=batch, source=source.sample())
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
