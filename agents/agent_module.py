@@ -57,6 +57,8 @@ class AgentModule(TensorDictModuleBase):
         self._bind(collector.env)
 
     def _bind(self, env: Any) -> None:
+        if not hasattr(env, "full_action_spec_unbatched"):
+            raise UserError("the environment must be TorchRL's: wrap it in torchrl.envs.GymWrapper")
         acting = self.acting
         observed, taken = env.full_observation_spec_unbatched, env.full_action_spec_unbatched
         entries = _Entries(
@@ -101,7 +103,7 @@ class AgentModule(TensorDictModuleBase):
         acting, device = self.acting, self.acting.starts.device
         try:
             checked = [
-                _checked(torch.as_tensor(part, device=device), leaf, acting.policy.can_ask)
+                _checked(_tensor(part).to(device), leaf, acting.policy.can_ask)
                 for part, leaf in zip(parts, acting.observations.leaves, strict=True)
             ]
         except (RuntimeError, TypeError, ValueError) as error:
@@ -153,6 +155,11 @@ class AgentModule(TensorDictModuleBase):
         return data
 
 
+def _tensor(part: Any) -> Tensor:
+    """Convert through NumPy, as `Agent.act` does: torch rounds lists, and refuses flipped views."""
+    return part if isinstance(part, Tensor) else torch.from_numpy(np.array(part))
+
+
 def _checked(values: Tensor, leaf: Leaf, can_ask: bool) -> Tensor:
     """Return `values` as `[*batch, size]`, or raise a ValueError for what `Agent.act` refuses."""
     batch = values.shape[: values.ndim - len(leaf.shape)]
@@ -180,16 +187,21 @@ def _find(leaf: Leaf, specs: Any, name: str) -> _Entry:
     is_plain = shape == leaf.shape or leaf.size == np.prod(shape) == 1
     # A one-hot vector has no place for categories that do not start at 0.
     can_be_one_hot = leaf.start is not None and not leaf.start.any()
-    if not is_plain and not (can_be_one_hot and shape == (leaf.feature_count,)):
+    if not is_plain and not (can_be_one_hot and np.prod(shape) == leaf.feature_count):
         hint = "" if leaf.start is None else "; try categorical_action_encoding=True"
         raise UserError(f"the environment's {key} has shape {shape}, not {leaf.shape}{hint}")
+    if name == "action" and leaf.box is None and specs[key].dtype.is_floating_point:
+        raise UserError(f"the environment's {key} is continuous, and the agent's is not")
     return _Entry(key, shape, specs[key].dtype, not is_plain)
 
 
 def _read(values: Tensor, entry: _Entry, leaf: Leaf) -> Tensor:
     if not entry.is_one_hot:
         return values
-    return torch.stack([each.int().argmax(-1) for each in values.split(_counts(leaf), -1)], -1)
+    vectors = values.reshape(-1, leaf.feature_count).split(_counts(leaf), 1)
+    if ((values != 0) & (values != 1)).any() or any((each.sum(1) != 1).any() for each in vectors):
+        raise UserError(f"the agent observes categories, but {entry.key} is not one-hot")
+    return torch.stack([each.int().argmax(1) for each in vectors], 1)
 
 
 def _counts(leaf: Leaf) -> list[int]:

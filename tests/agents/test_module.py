@@ -138,6 +138,7 @@ def test_what_does_not_fit_is_refused(at, kind, step, says):
         (PLANE, THREE),
         (spaces.Discrete(5), spaces.MultiDiscrete([2, 3])),
         (spaces.MultiDiscrete([4, 3]), spaces.MultiBinary(2)),
+        (spaces.MultiDiscrete([4, 4]), spaces.MultiDiscrete([3, 3])),
         (NESTED, spaces.Dict({"to": THREE})),
         (spaces.Box(0, 255, (2, 2, 3), np.uint8), spaces.Discrete(9)),
     ],
@@ -176,6 +177,24 @@ def test_an_encoding_that_would_change_the_action_is_refused():
         collect(wrapped(Recording(), categorical=True), module)
     with pytest.raises(UserError, match="no observation at"):
         untrained(Recording(NESTED)).module.for_env(wrapped(Recording()))
+
+
+def test_an_environment_of_other_spaces_but_the_same_shapes_is_refused():
+    two = spaces.Discrete(2)
+    with pytest.raises(UserError, match="not one-hot"):
+        collect(wrapped(Recording(PLANE)), untrained(Recording(two)).module)
+    with pytest.raises(UserError, match="is continuous"):
+        collect(wrapped(Recording(actions=PLANE)), untrained(Recording(actions=two)).module)
+    with pytest.raises(UserError, match="GymWrapper"):
+        untrained(env := Recording()).module.for_env(env)
+
+
+def test_arrays_and_lists_are_read_as_act_reads_them():
+    agent, flipped = untrained(Recording()), np.random.default_rng(0).normal(size=(9, 2))[:, ::-1]
+    assert agent.module(flipped).tolist() == [agent.act(each) for each in flipped]
+    far = untrained(Recording(spaces.Discrete(9, start=2**24)))
+    seen = [2.0**24 + each for each in range(9)]
+    assert far.module(seen).tolist() == [far.act(each) for each in seen]
 
 
 def test_a_plan_for_each_step_needs_a_step_counter():
