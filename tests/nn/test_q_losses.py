@@ -191,6 +191,9 @@ def test_observations_may_be_nested_under_another_key():
         (lambda b: b.to_dict(), "must be a TensorDict"),
         (lambda b: b[:0], "empty"),
         (lambda b: TensorDict(b.to_dict()), r"batch size \(\)"),
+        (lambda b: padded(b)[ROWS:], "empty"),
+        (lambda b: b.set("action_mask", torch.ones(ROWS, 3).bool()), "no .*next.*action_mask"),
+        (lambda b: b.set(("next", "action_mask"), torch.ones(ROWS, 1).bool()), "3 outputs"),
         (lambda b: b.exclude(("next", "terminated")), "no .*terminated"),
         (lambda b: b.set(("next", "reward"), torch.zeros(ROWS, ROWS)), "reward.* has shape"),
         (lambda b: b.set("action", torch.zeros(ROWS, 2)), "3 outputs"),
@@ -209,12 +212,16 @@ def test_a_batch_that_would_give_a_wrong_loss_is_refused(change, says):
     ("make", "says"),
     [
         (lambda n: DQNLoss(n)(random_batch(), torch.ones(1, ROWS)), "weight has shape"),
+        (lambda n: DQNLoss(n)(random_batch(), torch.rand(ROWS).log()), "not be negative"),
+        (lambda n: RWTLoss(RWTQNetwork(n, QNetwork(4, 1))).base_loss(one_step(), [-1]), "ratio"),
+        (lambda n: DQNLoss(QNetwork(2, 2))(one_step()), "one-hot"),
         (lambda n: DQNLoss(n, gamma=1.1), "gamma"),
         (lambda n: DQNLoss(n, loss="l2"), "huber"),
         (lambda n: DQNLoss(n, conservatism=-1), "conservatism"),
         (lambda n: DQNLoss(nn.LazyLinear(3)), "lazy"),
         (lambda n: DQNLoss(n).sync_target_network(0), "tau"),
-        (lambda n: QNetwork(4, 0), "at least 1"),
+        (lambda n: QNetwork(4, 0), "actions must be a whole number"),
+        (lambda n: QNetwork((4,), 2), "observation_size must be a whole number"),
         (lambda n: RWTLoss(n), "RWTQNetwork"),
         (lambda n: RWTLoss(RWTQNetwork(n, nn.Linear(4, 1)), shrinkage=-1), "shrinkage"),
         (lambda n: RWTQNetwork(n, nn.Sequential(n, nn.Linear(3, 1))), "share trainable"),
@@ -256,6 +263,70 @@ def test_td_targets_of_a_torchrl_rollout(terminates, n_steps):
     if terminates:
         wanted[-n_steps:] = [2.71, 1.9, 1.0][-n_steps:]
     assert_close(loss_fn.td_target(loss_fn.read(batch)), torch.tensor(wanted))
+
+
+def test_the_padding_of_an_n_step_batch_has_no_gamma_to_check():
+    batch = random_batch().update({"steps_to_next_obs": [2] * ROWS, "gamma": [0.25] * ROWS})
+    loss_fn = DQNLoss(plain_network(), gamma=0.5, terminated_key="terminated")
+    assert_close(loss_fn(padded(batch)), loss_fn(batch))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_padding_under_a_bare_mask_is_not_learned_from():
+    from torchrl.collectors.utils import split_trajectories
+    from torchrl.envs import GymWrapper
+
+    env = GymWrapper(Counter(True), categorical_action_encoding=True)
+    batch, loss_fn = env.rollout(7, break_when_any_done=False), DQNLoss(nn.Embedding(6, 2))
+    episodes = split_trajectories(batch.clone())
+    with pytest.raises(UserError, match="'mask' marks padding"):
+        loss_fn(episodes)
+    assert_close(loss_fn(episodes[episodes["mask"]]), loss_fn(batch))
+    observed = torch.arange(7) < 3
+    assert_close(
+        loss_fn(batch), loss_fn(batch.set("mask", observed).set(("next", "mask"), observed))
+    )
+
+
+@pytest.mark.parametrize("double", [False, True])
+def test_an_action_that_is_not_allowed_next_has_no_value(double):
+    loss_fn = DQNLoss(Table([[0.0, 0.0], [2.0, 6.0]]), gamma=0.5, loss="mse", double=double)
+    batch = one_step().set(("next", "action_mask"), [[True, False]])
+    assert loss_fn(batch).item() == (1 + 0.5 * 2) ** 2
+    batch["next"].update({"action_mask": [[False, False]], "terminated": [True]})
+    assert loss_fn(batch).item() == 1
+
+
+def test_a_prioritised_sample_is_weighted_and_gets_its_td_errors():
+    def sampled(reward):
+        batch = torch.cat([one_step(), one_step(reward)]).set("priority_weight", [1.0, 0.25])
+        return batch.set(("collector", "mask"), [False, True])
+
+    dqn, batch = DQNLoss(Table([[0.0, 0.0], [2.0, 6.0]]), gamma=0.5, loss="mse"), sampled(1.0)
+    assert dqn(batch).item() == dqn(batch, batch["priority_weight"]).item() == 0.25 * 4**2
+    assert batch["td_error"].tolist() == [0, 4]
+
+    network = RWTQNetwork(dqn.network, Table([[0.0, 1.0], [0.0, 0.0]]))
+    rwt = RWTLoss(network, gamma=0.5, loss="mse", shrinkage=0)
+    target, source = sampled(1.0), sampled(3.0)
+    loss = rwt(target=target, source=source, ratio=torch.tensor([1, 2.0]))
+    assert loss.item() == 0.25 * 2 * 6**2 + 0.25 * 3**2
+    assert (target["td_error"].tolist(), source["td_error"].tolist()) == ([0, 3], [0, 6])
+
+
+def test_what_is_not_being_fitted_runs_in_evaluation_mode():
+    base = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3), nn.Dropout().eval())
+    loss_fn, batch = RWTLoss(RWTQNetwork(base, nn.Linear(4, 3)), double=True), random_batch()
+    before = copy.deepcopy(base.state_dict())
+    loss = loss_fn.correction_loss(batch)
+    assert_close(base.state_dict(), before)
+    assert [layer.training for layer in base] == [True, True, True, False]
+    assert_close(loss, loss_fn.eval().correction_loss(batch))
+
+
+def test_half_precision_does_not_round_a_reward_away():
+    loss_fn = DQNLoss(Table([[0.0, 512.0], [0.0, 512.0]]).bfloat16(), gamma=1.0, loss="mse")
+    assert loss_fn(one_step()).item() == 1
 
 
 def test_a_loss_behaves_as_a_torch_module():

@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.nn.checks import require_count
+from trl_unlearn.nn.network_calls import frozen_outputs_of, outputs_of
 from trl_unlearn.nn.transitions import (
     Key,
     TransitionBatch,
     action_indices,
-    outputs_of,
+    best_actions,
     read_transitions,
+    write_td_errors,
 )
 
 
@@ -37,9 +40,11 @@ class QNetwork(nn.Module):
         start_at_zero: bool = False,
     ) -> None:
         super().__init__()
-        if min(observation_size, actions, *hidden) < 1:
-            raise UserError("observation_size, actions and each hidden width must be at least 1")
-        self.dueling = dueling
+        require_count("observation_size", observation_size)
+        require_count("actions", actions)
+        for width in hidden:
+            require_count("each hidden width", width)
+        self.observation_size, self.dueling = observation_size, dueling
         widths = [observation_size, *hidden, actions + 1 if dueling else actions]
         self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in itertools.pairwise(widths))
         if start_at_zero:
@@ -47,6 +52,11 @@ class QNetwork(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, observation: Tensor) -> Tensor:
+        if observation.shape[-1:] != (self.observation_size,):
+            raise UserError(
+                f"observations must have shape (..., {self.observation_size}), not "
+                f"{tuple(observation.shape)}: flatten them, and make any categories one-hot"
+            )
         *inner, last = self.layers
         hidden = observation.to(next(self.parameters()).dtype)
         for layer in inner:
@@ -101,26 +111,33 @@ class TDLoss(nn.Module):
         self.gamma, self.is_double, self.loss, self.conservatism = gamma, double, loss, conservatism
         self.observation_key, self.terminated_key = observation_key, terminated_key
 
-    def read(self, batch: TensorDictBase, weight: Tensor | None = None) -> TransitionBatch:
-        """Check a batch with TorchRL's keys, and flatten it."""
+    def read(
+        self, batch: TensorDictBase, weight: Tensor | None = None, ratio: Tensor | None = None
+    ) -> TransitionBatch:
+        """Check a batch with TorchRL's keys, and flatten it. A row weighs `weight * ratio`."""
         keys = self.observation_key, self.terminated_key
-        return read_transitions(batch, weight, self.gamma, *keys)
+        return read_transitions(batch, weight, ratio, self.gamma, *keys)
 
     @torch.no_grad()
     def td_target(self, rows: TransitionBatch) -> Tensor:
         """Return r + gamma V(s') for each row, or r alone where the episode terminated."""
-        next_q = outputs_of(self.target_network, rows.next_observation)
-        choosing_q = outputs_of(self.network, rows.next_observation) if self.is_double else next_q
-        next_value = next_q.gather(1, choosing_q.argmax(1, keepdim=True))[:, 0]
-        future = torch.where(rows.terminated, 0, rows.discount * next_value)
-        return (rows.reward + future).to(next_q.dtype)
+        next_q = choosing_q = outputs_of(self.target_network, rows.next_observation)
+        if self.is_double:
+            choosing_q = frozen_outputs_of(self.network, rows.next_observation)
+        next_action = best_actions(choosing_q, rows.next_action_mask)
+        next_value = next_q.gather(1, next_action[:, None])[:, 0]
+        td_target = rows.reward + torch.where(rows.terminated, 0, rows.discount * next_value)
+        # Half precision would round a small reward away.
+        return td_target.to(torch.promote_types(next_q.dtype, torch.float32))
 
     def td_loss(self, q_values: Tensor, rows: TransitionBatch) -> Tensor:
         """Return the mean weighted loss between Q(s, a) and the TD target."""
+        td_target = self.td_target(rows)
         action = action_indices(rows.action, q_values.shape[1])
-        q_taken = q_values.gather(1, action[:, None])[:, 0]
+        q_taken = q_values.gather(1, action[:, None])[:, 0].to(td_target.dtype)
+        write_td_errors(rows.origin, td_target - q_taken)
         criterion = functional.huber_loss if self.loss == "huber" else functional.mse_loss
-        losses = criterion(q_taken, self.td_target(rows), reduction="none")
+        losses = criterion(q_taken, td_target, reduction="none")
         return (rows.weight.to(losses.dtype) * losses).mean()
 
     def conservative_penalty(self, q_values: Tensor, rows: TransitionBatch) -> Tensor:
@@ -158,7 +175,7 @@ class DQNLoss(TDLoss):
     """
 
     def forward(self, batch: TensorDictBase, weight: Tensor | None = None) -> Tensor:
-        """Return the loss, a scalar. `weight` has an importance weight for each transition."""
+        """Return the loss. `weight` has one for each transition, in place of "priority_weight"."""
         rows = self.read(batch, weight)
         q_values = outputs_of(self.network, rows.observation)
         return self.td_loss(q_values, rows) + self.conservative_penalty(q_values, rows)

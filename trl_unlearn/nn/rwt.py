@@ -7,13 +7,12 @@ task's by its reward alone, and that difference is all that the correction has t
 
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.nn.dqn import TDLoss
-from trl_unlearn.nn.transitions import cast_for, outputs_of
+from trl_unlearn.nn.network_calls import cast_for, frozen_outputs_of, outputs_of
 
 
 class RWTQNetwork(nn.Module):
@@ -58,7 +57,7 @@ class RWTLoss(TDLoss):
 
     def __init__(self, network: RWTQNetwork, *, shrinkage: float = 0.01, **options: Any) -> None:
         if not isinstance(network, RWTQNetwork):
-            raise UserError("the network must be an RWTQNetwork(base, correction)")
+            raise UserError("the network must be an RWTQNetwork(base, correction), unwrapped")
         if not shrinkage >= 0:
             raise UserError(f"shrinkage must be at least 0, not {shrinkage}")
         super().__init__(network, **options)
@@ -68,15 +67,15 @@ class RWTLoss(TDLoss):
         """Stage 1: fit the base to the source's transitions.
 
         `ratio` has p_target(s' | s, a) / p_source(s' | s, a) for each, where the dynamics differ.
+        For an n-step transition, it is the product over its steps.
         """
-        rows = self.read(source, ratio)
+        rows = self.read(source, ratio=ratio)
         return self.td_loss(outputs_of(self.network.base, rows.observation), rows)
 
     def correction_loss(self, target: TensorDictBase) -> Tensor:
         """Stage 2: fit the correction to what the base gets wrong on the target task."""
         rows = self.read(target)
-        with torch.no_grad():
-            base_q = outputs_of(self.network.base, rows.observation)
+        base_q = frozen_outputs_of(self.network.base, rows.observation)
         correction = outputs_of(self.network.correction, rows.observation)
         q_values = _corrected(base_q, correction)
         # Every action is shrunk, so that the base decides where the target task has no data.

@@ -1,33 +1,34 @@
 """Reads a TorchRL batch into flat tensors, and refuses one that a loss would get wrong."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 from trl_unlearn.core.errors import UserError
 
 Key = str | tuple[str, ...]
-_FLOAT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class TransitionBatch(NamedTuple):
-    """`n` transitions. The last four fields are each `[n]`."""
+    """`n` transitions, with any padding left out."""
 
     observation: Any
     action: Tensor
     next_observation: Any
-    reward: Tensor
+    next_action_mask: Tensor | None
+    reward: Tensor  # This and the next three are each `[n]`.
     terminated: Tensor
     discount: Tensor
     weight: Tensor
+    origin: TensorDictBase  # The batch that they were read from.
 
 
 def read_transitions(
     data: TensorDictBase,
     weight: Tensor | None,
+    ratio: Tensor | None,
     gamma: float,
     observation_key: Key,
     terminated_key: Key | None,
@@ -35,35 +36,72 @@ def read_transitions(
     """Flatten the batch axes of `data`, and drop any rows that a collector added as padding."""
     if not isinstance(data, TensorDictBase):
         raise UserError(f"the batch must be a TensorDict, not a {type(data).__name__}")
-    reward = _column(data, ("next", "reward"))
-    if not data.batch_size.numel():
+    if "steps_to_next_obs" in data and terminated_key is None:
+        raise UserError(
+            "TorchRL's MultiStep moves the next observation ahead but not 'terminated', so TD "
+            "targets would reach past an episode's end: add RenameTransform(['terminated'], "
+            "['ended'], create_copy=True) to the environment, and pass terminated_key='ended'"
+        )
+    reward, real = _column(data, ("next", "reward")), _real_rows(data)
+    if not len(reward[real]):
         raise UserError("the batch is empty")
-    discount = torch.full_like(reward, gamma, dtype=torch.result_type(reward, 1.0))
+    has_action_mask = "action_mask" in data or "action_mask" in data["next"]
+    return TransitionBatch(
+        _entry(data, observation_key)[real],
+        _entry(data, "action")[real],
+        _entry(data, ("next", observation_key))[real],
+        _entry(data, ("next", "action_mask"))[real] if has_action_mask else None,
+        reward[real],
+        # Never "done", which is also true at a time limit, after which the future still counts.
+        _column(data, ("next", terminated_key or "terminated")).bool()[real],
+        _discounts(data, gamma, reward)[real],
+        _weights(data, weight, ratio, reward)[real],
+        data,
+    )
+
+
+def write_td_errors(data: TensorDictBase, errors: Tensor) -> None:
+    """Give a prioritised buffer's sample the "td_error" that its priorities are updated from."""
+    if "priority_weight" in data:
+        column = errors.new_zeros(data.batch_size.numel())
+        column[_real_rows(data)] = errors.detach().abs()
+        data.set("td_error", column.reshape(data.batch_size))
+
+
+def _real_rows(data: TensorDictBase) -> Tensor | slice:
+    if data.get(("collector", "mask"), None) is not None:
+        return _column(data, ("collector", "mask")).bool()
+    # A "mask" that is under "next" too is an observation.
+    mask = None if "mask" in data["next"] else data.get("mask", None)
+    if mask is not None and mask.shape == data.batch_size and not mask.all():
+        raise UserError(
+            "if the batch's 'mask' marks padding, as after split_trajectories, pass "
+            "batch[batch['mask']]; if not, pass batch.exclude('mask')"
+        )
+    return slice(None)
+
+
+def _discounts(data: TensorDictBase, gamma: float, reward: Tensor) -> Tensor:
+    dtype = torch.promote_types(reward.dtype, torch.float32)
+    discount = torch.full_like(reward, gamma, dtype=dtype)
     if "steps_to_next_obs" in data:
         discount = discount ** _column(data, "steps_to_next_obs")
-        if "gamma" in data and (_column(data, "gamma") - discount).abs().max() > 1e-5:
+        summed_with = _column(data, "gamma") if "gamma" in data else discount
+        if (summed_with - discount)[_real_rows(data)].abs().max() > 1e-5:
             raise UserError(f"the batch's rewards were summed with another gamma than {gamma}")
-        if terminated_key is None:
-            raise UserError(
-                "TorchRL's MultiStep moves the next observation ahead but not 'terminated', so TD "
-                "targets would reach past an episode's end: add RenameTransform(['terminated'], "
-                "['ended'], create_copy=True) to the environment, and pass terminated_key='ended'"
-            )
-    weight = torch.ones(data.batch_size) if weight is None else torch.as_tensor(weight)
-    rows = TransitionBatch(
-        _entry(data, observation_key),
-        _entry(data, "action"),
-        _entry(data, ("next", observation_key)),
-        reward,
-        # Never "done", which is also true at a time limit, after which the future still counts.
-        _column(data, ("next", terminated_key or "terminated")).bool(),
-        discount,
-        _one_per_row(weight.detach().to(reward.device), data, "the weight"),
-    )
-    if data.get(("collector", "mask"), None) is None:
-        return rows
-    is_real = _column(data, ("collector", "mask")).bool()
-    return TransitionBatch(*(each[is_real] for each in rows))
+    return discount
+
+
+def _weights(data: TensorDictBase, weight: Any, ratio: Any, reward: Tensor) -> Tensor:
+    weight = data.get("priority_weight", None) if weight is None else weight
+    product = torch.ones_like(reward, dtype=torch.float32)
+    for name, factor in ("the weight", weight), ("the ratio", ratio):
+        if factor is not None:
+            factor = _one_per_row(torch.as_tensor(factor).detach().to(reward.device), data, name)
+            if (factor < 0).any():
+                raise UserError(f"{name} must not be negative: is it a logarithm?")
+            product = product * factor
+    return product
 
 
 def _get(data: TensorDictBase, key: Any) -> Any:
@@ -88,7 +126,7 @@ def _one_per_row(values: Tensor, data: TensorDictBase, name: str) -> Tensor:
             f"{name} has shape {tuple(values.shape)}, but a TensorDict with the batch size "
             f"{shape} needs {shape} or {(*shape, 1)}"
         )
-    return values.reshape(math.prod(shape))
+    return values.reshape(data.batch_size.numel())
 
 
 def action_indices(action: Tensor, actions: int) -> Tensor:
@@ -109,32 +147,13 @@ def action_indices(action: Tensor, actions: int) -> Tensor:
     return indices.reshape(-1)
 
 
-def cast_for(network: nn.Module, observation: Any) -> Any:
-    """Cast observations to the dtype of the network's weights.
-
-    Integers stay as they are for an embedding or a table, which they index. So do bytes, whose
-    scale only the network knows.
-    """
-    if isinstance(observation, TensorDictBase):
-        return observation.apply(lambda part: cast_for(network, part))
-    if not isinstance(observation, Tensor):
-        return observation
-    if not observation.is_floating_point():
-        layers = list(network.modules())
-        embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
-        needs_floats = any(isinstance(layer, _FLOAT_LAYERS) for layer in layers)
-        if embeds or not needs_floats or observation.dtype == torch.uint8:
-            return observation
-    return observation.to(next(network.parameters(), observation).dtype)
-
-
-def outputs_of(network: nn.Module, observation: Any) -> Tensor:
-    """Run a network on `n` observations, and check that it gives `[n, outputs]`."""
-    outputs = network(cast_for(network, observation))
-    if not isinstance(outputs, Tensor) or outputs.ndim != 2 or len(outputs) != len(observation):
-        found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+def best_actions(q_values: Tensor, mask: Tensor | None) -> Tensor:
+    """Return each row's action of the highest value, among those that any `mask` allows."""
+    if mask is None:
+        return q_values.argmax(1)
+    if mask.numel() != q_values.numel():
         raise UserError(
-            f"the network must turn {len(observation)} observations into a tensor of shape "
-            f"({len(observation)}, actions), not {found}"
+            f"each 'action_mask' has shape {tuple(mask.shape[1:])}, but the network has "
+            f"{q_values.shape[1]} outputs"
         )
-    return outputs
+    return q_values.where(mask.reshape_as(q_values).bool(), -torch.inf).argmax(1)

@@ -1,0 +1,53 @@
+"""Runs a user's network on a batch of observations, whatever their dtype."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from trl_unlearn.core.errors import UserError
+
+_FLOAT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def cast_for(network: nn.Module, observation: Any) -> Any:
+    """Cast observations to the dtype of the network's weights.
+
+    Integers stay as they are for an embedding or a table, which they index. So do bytes, whose
+    scale only the network knows.
+    """
+    if isinstance(observation, TensorDictBase):
+        return observation.apply(lambda part: cast_for(network, part))
+    if not isinstance(observation, Tensor):
+        return observation
+    if not observation.is_floating_point():
+        layers = list(network.modules())
+        embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)
+        needs_floats = any(isinstance(layer, _FLOAT_LAYERS) for layer in layers)
+        if embeds or not needs_floats or observation.dtype == torch.uint8:
+            return observation
+    return observation.to(next(network.parameters(), observation).dtype)
+
+
+def outputs_of(network: nn.Module, observation: Any) -> Tensor:
+    """Run a network on `n` observations, and check that it gives `[n, outputs]`."""
+    outputs = network(cast_for(network, observation))
+    if not isinstance(outputs, Tensor) or outputs.ndim != 2 or len(outputs) != len(observation):
+        found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        raise UserError(
+            f"the network must turn {len(observation)} observations into a tensor of shape "
+            f"({len(observation)}, actions), not {found}"
+        )
+    return outputs
+
+
+@torch.no_grad()
+def frozen_outputs_of(network: nn.Module, observation: Any) -> Tensor:
+    """Return `outputs_of` with no gradient, no dropout, and no change to batch statistics."""
+    modes = [(layer, layer.training) for layer in network.modules()]
+    try:
+        return outputs_of(network.eval(), observation)
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
