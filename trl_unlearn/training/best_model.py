@@ -1,4 +1,4 @@
-"""Chooses which weights go into the model file."""
+"""Evaluates an agent as it trains, and chooses which weights go into the model file."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -20,33 +20,33 @@ class ModelSelection:
         self,
         learner: Weights,
         description: State,
-        keep_best: bool,
+        members: int,
+        evaluators: Sequence[Evaluator] = (),
+        keep_best: bool = False,
         extras: Callable[[int], State] = lambda _member: {},
     ) -> None:
-        self._extras = extras
+        self._members, self._evaluators, self._extras = members, evaluators, extras
         self._learner, self._description, self._keep_best = learner, description, keep_best
         self._best: dict[int, State] = {}
 
-    def evaluate(self, step: int, members: int, evaluators: Sequence[Evaluator]) -> list[Metrics]:
-        metrics = [Metrics() for _ in range(members)]
+    def evaluate(self, step: int) -> list[Metrics]:
+        metrics = [Metrics() for _ in range(self._members)]
         try:
-            for evaluator in evaluators:
+            for evaluator in self._evaluators:
                 for member, more in zip(metrics, evaluator(), strict=True):
                     member.update(more)
         except RunError as error:
             raise type(error)(f"at step {step}, {error}") from error
-        self._consider(step, metrics)
+        if self._keep_best:
+            self._keep_if_best(step, metrics)
         return metrics
 
-    def _consider(self, step: int, evaluations: Sequence[Metrics]) -> None:
-        if not self._keep_best:
-            return
+    def _keep_if_best(self, step: int, evaluations: Sequence[Metrics]) -> None:
         for member, metrics in enumerate(evaluations):
             score = metrics.scalars["eval/return"]
             if not self._best.get(member) or score >= self._best[member]["return"]:
-                weights = {
-                    name: view.clone() for name, view in self._learner.weights(member).items()
-                }
+                views = self._learner.weights(member)
+                weights = {name: view.clone() for name, view in views.items()}
                 self._best[member] = {"return": score, "step": step, "weights": weights}
             metrics.scalars["eval/best_return"] = self._best[member]["return"]
 
@@ -59,12 +59,9 @@ class ModelSelection:
         return {"spaces": self._description["spaces"], "best": self._best.get(member, {})}
 
     def load_member_state(self, member: int, state: State) -> None:
-        if not _may_continue(state["spaces"], self._description["spaces"]):
+        saved, spaces = state["spaces"], self._description["spaces"]
+        # Only the actions' bounds count, since a policy may be scaled to them.
+        if layout(saved) != layout(spaces) or saved["actions"] != spaces["actions"]:
             raise UserError("the environment's spaces are not those that the run began with")
         # A copy, since loaded tensors keep their file on the disk after it is replaced.
         self._best[member] = copy.deepcopy(state["best"])
-
-
-def _may_continue(saved: State, spaces: State) -> bool:
-    """Compare the spaces. Only the actions' bounds count, since a policy may be scaled to them."""
-    return bool(layout(saved) == layout(spaces) and saved["actions"] == spaces["actions"])

@@ -1,8 +1,6 @@
 """The job of an agent that only acts and asks. Its supervisor sees to the learning."""
 
-from collections.abc import Sequence
-
-from trl_unlearn.core.interfaces import Evaluator, Job, Metrics, Stateful
+from trl_unlearn.core.interfaces import Job, Metrics, Stateful
 from trl_unlearn.core.state import State
 from trl_unlearn.rollout.averages import Averages
 from trl_unlearn.rollout.collector import MAX_CHUNK, Collector
@@ -13,15 +11,9 @@ from trl_unlearn.training.experience import note_episodes
 class MentoredJob(Job):
     """Collects steps under a mentor, and evaluates and saves what its listeners have learned."""
 
-    def __init__(
-        self,
-        collector: Collector,
-        members: int,
-        selection: ModelSelection,
-        evaluators: Sequence[Evaluator],
-    ) -> None:
-        self.step, self._members, self._averages = 0, members, Averages(members)
-        self._collector, self._selection, self._evaluators = collector, selection, evaluators
+    def __init__(self, collector: Collector, selection: ModelSelection, members: int) -> None:
+        self.step, self._averages = 0, Averages(members)
+        self._collector, self._selection = collector, selection
         self._parts: dict[str, Stateful] = {
             "shipping": selection,
             "averages": self._averages,
@@ -38,7 +30,7 @@ class MentoredJob(Job):
         return self._collector.add_metrics(self._averages.take())
 
     def evaluate(self) -> list[Metrics]:
-        return self._selection.evaluate(self.step, self._members, self._evaluators)
+        return self._selection.evaluate(self.step)
 
     def model(self, member: int) -> State:
         return self._selection.model(self.step, member)

@@ -1,9 +1,9 @@
 """The job of an agent that learns while it acts: a few steps, then an update phase."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from trl_unlearn.core.errors import RunError
-from trl_unlearn.core.interfaces import Evaluator, Job, Metrics, Stateful
+from trl_unlearn.core.interfaces import Job, Metrics, Stateful
 from trl_unlearn.core.state import State
 from trl_unlearn.ops.schedules import next_multiple
 from trl_unlearn.rollout.averages import Averages
@@ -17,25 +17,24 @@ from trl_unlearn.training.update_schedule import UpdatePhase
 class OnlineJob(Job):
     """Alternates between collecting in the target and any sources, and learning.
 
-    `target` is None for a log. `pretraining` is work to do before step 0, in short chunks. A job
-    whose state is about to be loaded may begin at a later `step`.
+    `pretraining` is work to do before step 0, in short chunks. A job whose state is about to be
+    loaded may begin at a later `step`.
     """
 
     def __init__(
         self,
         update_phase: UpdatePhase,
-        target: OnlineExperience | None,
         selection: ModelSelection,
-        evaluators: Sequence[Evaluator] = (),
         *,
         step: int = 0,
         pretraining: Iterable[None] = (),
         regret: Regret | None = None,
     ) -> None:
         data_sources = update_phase.data_sources
-        self.step, self.target, self._names = step, target, data_sources.names
+        target = data_sources.experience
+        self._target = target if isinstance(target, OnlineExperience) else None
+        self.step, self._names, self._selection = step, data_sources.names, selection
         self._update_phase, self._learner = update_phase, update_phase.learner
-        self._evaluators, self._selection = evaluators, selection
         self._pretraining, self._regret = iter(pretraining), regret
         self._averages = Averages(len(self._names))
         self._sources = [
@@ -48,7 +47,7 @@ class OnlineJob(Job):
             "learner": update_phase.learner,
             "averages": self._averages,
             "target_replay": data_sources.target,
-            "target": target.collector if target else None,
+            "target": self._target.collector if self._target else None,
             "guard": data_sources.guard,
             "regret": regret,
         }
@@ -61,8 +60,8 @@ class OnlineJob(Job):
             return
         every = self._update_phase.every
         end = min(limit, next_multiple(self.step, every), self.step + MAX_CHUNK)
-        if self.target is not None:
-            transitions = self.target.collect(self.step, end, self._averages)
+        if self._target is not None:
+            transitions = self._target.collect(self.step, end, self._averages)
             end = self.step + transitions.shape[1]  # Sooner, if a mentor has failed.
             if self._regret:
                 self._regret.add(transitions)
@@ -74,18 +73,18 @@ class OnlineJob(Job):
 
     def take_metrics(self) -> list[Metrics]:
         metrics = self._averages.take()
-        if self.target is not None:
-            level = self.target.collector.exploration.level(self.step)
+        if self._target is not None:
+            level = self._target.collector.exploration.level(self.step)
             for member in metrics:
                 member.scalars["train/exploration"] = level
-            self.target.collector.add_metrics(metrics)
+            self._target.collector.add_metrics(metrics)
         if self._regret:
             for at, member in enumerate(metrics):
                 member.scalars["train/regret"] = self._regret.of(at)
         return metrics
 
     def evaluate(self) -> list[Metrics]:
-        return self._selection.evaluate(self.step, len(self._names), self._evaluators)
+        return self._selection.evaluate(self.step)
 
     def model(self, member: int) -> State:
         return self._selection.model(self.step, member)

@@ -10,6 +10,7 @@ from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.interfaces import Learner, Planner, Rows
 from trl_unlearn.ops.schedules import has_grown, next_multiple, update_phases_by
 from trl_unlearn.rollout.averages import Averages
+from trl_unlearn.training.experience import OnlineExperience, rows_of
 from trl_unlearn.training.guard import Guard
 from trl_unlearn.training.source_sampler import SourceSampler
 
@@ -19,12 +20,16 @@ REPLAN_GROWTH = 1.05
 
 @dataclass(frozen=True)
 class DataSources:
-    """The target's rows and the sources' samplers. `names` are the members', for messages."""
+    """The target's experience, the sources' samplers, and the members' `names` for messages."""
 
     names: Sequence[str]
-    target: Rows
+    experience: OnlineExperience | Rows
     samplers: Sequence[SourceSampler] = ()
     guard: Guard | None = None
+
+    @property
+    def target(self) -> Rows:
+        return rows_of(self.experience)
 
     def review(self, before: int, now: int, averages: Averages) -> None:
         """Update the density ratios and the guard from steps that are not yet learned from."""

@@ -170,6 +170,16 @@ def test_what_needs_more_of_an_algorithm_says_so(tmp_path, change, cause):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    "change", [{"method": "logged"}, {"transfer": {"source.kwargs.offset": 1, "mode": "darc"}}]
+)
+def test_dqn_refuses_continuous_actions_before_any_other_work(tmp_path, monkeypatch, change):
+    monkeypatch.setattr(DqnConfig, "algorithm", "dqn")
+    monkeypatch.delattr(Aim, "step")
+    with pytest.raises(UserError, match=r"^env: the action space is continuous"):
+        trl_unlearn.train({"env.id": "toy_algorithm:Aim"}, change, out=tmp_path / "run")
+
+
 def test_a_stored_model_names_its_algorithm(train, monkeypatch):
     run = train(AIM, "steps=1")
     monkeypatch.setattr(DqnConfig, "algorithm", "dqn")

@@ -1,6 +1,5 @@
 """The two methods that learn from a mentor's answers: a network, and exponential weights."""
 
-import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -20,13 +19,11 @@ from trl_unlearn.core.state import State, as_arrays, copy_into
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.rl.card import gate_parts
 from trl_unlearn.methods.rl.collectors import sync_vector_env, target_slots
-from trl_unlearn.methods.rl.demonstrations import save_demonstrations
 from trl_unlearn.methods.rl.environments import EnvFactory, Targets
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.networks import build_network
 from trl_unlearn.methods.rl.online import online_setup, open_roster
 from trl_unlearn.methods.rl.supervision import Supervision
-from trl_unlearn.methods.rl.users import check_roster
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.slabs import HALVING_RATE, Cover, learning_rate
 from trl_unlearn.rollout.collector import Collector
@@ -68,13 +65,8 @@ class HedgeMethod(AgentMethod[ImitationConfig]):
 
 
 def _build(context: Context[ImitationConfig]) -> Setup:
-    check_roster(context)
-    config, seeds, device, roster = (
-        context.config,
-        context.seeds,
-        context.device,
-        open_roster(context),
-    )
+    config, seeds, device = context.config, context.seeds, context.device
+    roster = open_roster(context)
     targets = EnvFactory(context.user_objects.target_maker(config), "env", context.cleanup)
     names, codecs = [f"seed {seed}" for seed in seeds], targets.codecs
     slots = target_slots([Queue(roster, seed) for seed in seeds], names)
@@ -85,7 +77,10 @@ def _build(context: Context[ImitationConfig]) -> Setup:
     learner: Imitator | Hedger
     acting: Policy
     if isinstance(config, MentoredConfig):
-        description |= _describe_network(config, targets)
+        if config.network.kwargs and config.network.module is None:
+            raise UserError("network.kwargs needs network.module")
+        description |= {"network": config.network.model_dump(), "correction": None}
+        description["standardised"] = codecs.observations.is_numeric
         network = build_network(description, seeds, context.user_objects).to(device)
         settings = ImitationSettings(
             **dict(config.imitation), batch_size=config.batch_size, lr=config.lr
@@ -106,20 +101,9 @@ def _build(context: Context[ImitationConfig]) -> Setup:
         with targets.first_use("at its first reset"):
             collector.begin()
         targets.warn_of_running_statistics()
-    evaluation = supervised.evaluation(context, targets, learner, description)
-    job = MentoredJob(collector, len(seeds), *evaluation)
-    save_inputs = functools.partial(save_demonstrations, supervision.demonstrations)
-    return online_setup(config, starting(job, save_inputs), config.method)
-
-
-def _describe_network(config: MentoredConfig, targets: EnvFactory) -> State:
-    if config.network.kwargs and config.network.module is None:
-        raise UserError("network.kwargs needs network.module")
-    return {
-        "network": config.network.model_dump(),
-        "correction": None,
-        "standardised": targets.codecs.observations.is_numeric,
-    }
+    selection = supervised.selection(context, targets, learner, description)
+    job = MentoredJob(collector, selection, len(seeds))
+    return online_setup(config, starting(job, supervision.save_demonstrations), config.method)
 
 
 def _hedger(
@@ -133,14 +117,9 @@ def _hedger(
     cover = Cover.of_box(low, high, hedge.cuts, slanted)
     if hedge.rule == "halving":
         return Hedger(cover, actions, supervision.answers, lambda _step: HALVING_RATE, None)
-    size, checks = cover.size, supervision.rates.checks
-    return Hedger(
-        cover,
-        actions,
-        supervision.answers,
-        lambda step: learning_rate(size, checks(step)),
-        UniformStream(seeds, "slabs", actions),
-    )
+    size, checks, answers = cover.size, supervision.rates.checks, supervision.answers
+    uniforms = UniformStream(seeds, "slabs", actions)
+    return Hedger(cover, actions, answers, lambda step: learning_rate(size, checks(step)), uniforms)
 
 
 def _bounds(config: HedgeConfig, targets: EnvFactory) -> tuple[Array, Array]:

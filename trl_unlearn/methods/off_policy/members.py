@@ -4,20 +4,26 @@ import logging
 from collections.abc import Sequence
 
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.core.interfaces import Rows
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.off_policy.algorithms import algorithm_named, algorithm_of
+from trl_unlearn.methods.off_policy.algorithms import algorithm_of
 from trl_unlearn.methods.rl.experience import ExperienceBuilder
-from trl_unlearn.training.update_schedule import UpdateSchedule
+from trl_unlearn.training.best_model import ModelSelection
+from trl_unlearn.training.experience import OnlineExperience
+from trl_unlearn.training.online import OnlineJob
+from trl_unlearn.training.source_sampler import SourceSampler
+from trl_unlearn.training.update_schedule import GradientSteps, UpdateSchedule
 
 logger = logging.getLogger(__name__)
 
 
 class Members:
-    """Holds the networks that `description` calls for, and the builder of their experience.
+    """The networks that `description` calls for, their learner, and the builder of their data.
 
-    Each member plans its exploration for `steps` steps, and replays the last `capacity`.
+    Each member plans its exploration for `steps` steps. Replay holds the last `capacity`, by
+    default the algorithm's buffer size. `starts` has any pretrained weights, one for each member.
     """
 
     def __init__(
@@ -26,37 +32,38 @@ class Members:
         description: State,
         names: Sequence[str],
         steps: int,
-        capacity: int,
+        capacity: int | None = None,
+        starts: Sequence[State] = (),
+        offline: bool = False,
     ) -> None:
         config, seeds, device = context.config, context.seeds, context.device
-        algorithm, codecs = (
-            algorithm_of(description),
-            Codecs.from_description(description["spaces"]),
-        )
-        self.algorithm, self.schedule = algorithm, algorithm.schedule(config, codecs)
+        self.algorithm = algorithm = algorithm_of(description)
+        self._description, codecs = description, Codecs.from_description(description["spaces"])
+        self.schedule = schedule = algorithm.schedule(config, codecs)
         self.networks = algorithm.networks(description, seeds, context.user_objects, device)
+        self.start_from(starts)
+        self.learner = algorithm.learner(config, self.networks, offline=offline)
         self.policy = algorithm.policy(self.networks, codecs, training=True)
+        in_target = algorithm.exploration(config, self.policy, codecs, steps, in_source=False)
+        in_source = algorithm.exploration(config, self.policy, codecs, steps, in_source=True)
+        capacity = capacity or min(schedule.buffer_size, steps)
         self.builder = ExperienceBuilder(
-            config,
-            codecs,
-            device,
-            seeds,
-            names,
-            algorithm.exploration(config, self.policy, codecs, steps, in_source=False),
-            algorithm.exploration(config, self.policy, codecs, steps, in_source=True),
-            capacity,
-            self.schedule.n_step,
+            config, codecs, device, seeds, names, in_target, in_source, capacity, schedule.n_step
         )
+
+    def job(
+        self, target: OnlineExperience | Rows, samplers: Sequence[SourceSampler] = (), step: int = 0
+    ) -> OnlineJob:
+        """Return a job that trains them on this data, without evaluating them."""
+        data = self.builder.data_sources(self.learner, target, samplers)
+        selection = ModelSelection(self.learner, self._description, len(data.names))
+        return OnlineJob(GradientSteps(self.learner, data, self.schedule), selection, step=step)
 
     def start_from(self, starts: Sequence[State]) -> None:
         """Overwrite each member's weights with its pretrained ones."""
         for member, weights in enumerate(starts):
             for views in self.algorithm.start_weights(self.networks, member):
                 copy_into(views, weights)
-
-
-def schedule_of(config: DqnConfig, codecs: Codecs) -> UpdateSchedule:
-    return algorithm_named(config.algorithm).schedule(config, codecs)
 
 
 def warn_if_too_short(config: DqnConfig, schedule: UpdateSchedule, steps: int) -> None:

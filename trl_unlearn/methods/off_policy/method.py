@@ -19,12 +19,12 @@ from trl_unlearn.methods.off_policy.algorithms import (
     label_of,
     load_networks,
 )
-from trl_unlearn.methods.off_policy.members import Members, schedule_of, warn_if_too_short
+from trl_unlearn.methods.off_policy.members import Members, warn_if_too_short
 from trl_unlearn.methods.off_policy.pretraining import SharedStart
 from trl_unlearn.methods.rl.card import describe_agent
-from trl_unlearn.methods.rl.earlier_runs import steps_in_replay
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.online import OnlineTask, online_setup
+from trl_unlearn.methods.rl.stored import steps_in_replay
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.online import OnlineJob
@@ -36,27 +36,15 @@ class OffPolicyMethod(AgentMethod[DqnConfig]):
     """`method: dqn`: one agent for each seed, trained by the config's off-policy algorithm."""
 
     def build(self, context: Context[DqnConfig]) -> Setup:
-        config, task = context.config, OnlineTask(context)
-        description, schedule = (
-            describe_model(config, task.codecs),
-            schedule_of(config, task.codecs),
-        )
-        capacity = min(schedule.buffer_size, config.steps)
-        members = Members(context, description, task.names, config.steps, capacity)
-        learner = members.algorithm.learner(config, members.networks, offline=False)
+        config, task = context.config, OnlineTask(context, describe_model)
+        members = Members(context, task.description, task.names, config.steps)
         start = SharedStart(context, task.codecs, task.sources) if config.has_start else None
         if start and config.exclude_users and config.transfer.start and start.has_people:
             raise UserError("exclude_users cannot reach what transfer.start learned from people")
-
-        supervised = task.supervise(members.policy)
-        target, data = task.experience(
-            members.builder, learner, supervised, f"{config.algorithm}.buffer_size"
-        )
+        learner, size_key = members.learner, f"{config.algorithm}.buffer_size"
+        data, selection = task.connect(members.builder, learner, members.policy, size_key)
         if context.folder is None:
-            warn_if_too_short(config, schedule, config.steps)
-        selection, evaluators = supervised.evaluation(
-            context, task.targets.own, learner, description
-        )
+            warn_if_too_short(config, members.schedule, config.steps)
 
         def pretrain(start: SharedStart, folders: Sequence[RunFolder]) -> Iterator[None]:
             weights = yield from start.weights(folders)
@@ -68,9 +56,9 @@ class OffPolicyMethod(AgentMethod[DqnConfig]):
                 task.save_inputs(folder)
                 if start:
                     start.save(folder)
-            updates = GradientSteps(learner, data, schedule)
+            updates = GradientSteps(learner, data, members.schedule)
             pretraining = pretrain(start, folders) if start else ()
-            return OnlineJob(updates, target, selection, evaluators, pretraining=pretraining)
+            return OnlineJob(updates, selection, pretraining=pretraining)
 
         return online_setup(config, begin, label_of(config))
 

@@ -12,15 +12,11 @@ from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into, load_state, save_state
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of, describe_model
-from trl_unlearn.methods.off_policy.members import Members, schedule_of
+from trl_unlearn.methods.off_policy.members import Members
 from trl_unlearn.methods.rl.environments import require_same_spaces
 from trl_unlearn.methods.rl.sources import OpenSource
 from trl_unlearn.store.opening import only_seed, open_run, read_model, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.best_model import ModelSelection
-from trl_unlearn.training.experience import OnlineExperience, rows_of
-from trl_unlearn.training.online import OnlineJob
-from trl_unlearn.training.update_schedule import DataSources, GradientSteps
 
 # What a start's file keeps of the model's description.
 DESCRIBED = ("algorithm", "spaces", "network")
@@ -40,21 +36,14 @@ class Pretraining:
         self, source: OpenSource, steps: int, seeds: Sequence[int], names: Sequence[str]
     ) -> Generator[None, None, list[State]]:
         """Yield between short chunks of training, and return each seed's weights."""
-        context = replace(self._context, seeds=seeds)
-        schedule = schedule_of(context.config, self._codecs)
-        members = Members(context, self._model, names, steps, min(schedule.buffer_size, steps))
-        algorithm, networks = members.algorithm, members.networks
-        learner = algorithm.learner(context.config, networks, offline=False)
-        experience = members.builder.source(source)
-        job = OnlineJob(
-            GradientSteps(learner, DataSources(names, rows_of(experience)), schedule),
-            experience if isinstance(experience, OnlineExperience) else None,
-            ModelSelection(learner, self.description, keep_best=False),
-        )
+        members = Members(replace(self._context, seeds=seeds), self._model, names, steps)
+        job = members.job(members.builder.source(source))
         while job.step < steps:
             job.advance(steps)
             yield
-        return [algorithm.start_weights(networks, member)[0] for member in range(len(seeds))]
+        return [
+            members.algorithm.start_weights(members.networks, at)[0] for at in range(len(seeds))
+        ]
 
     def taken_from(self, run: str) -> State:
         """Return another run's start or, if it has one agent and no correction, its model."""
@@ -75,10 +64,8 @@ class Pretraining:
             copy_into(views, state["weights"])
             return state
         copy_into(networks.member_weights(0), state["weights"])
-        return {key: state[key] for key in self.description} | {
-            "weights": views,
-            "has_people": True,
-        }
+        described = {key: state[key] for key in self.description}
+        return described | {"weights": views, "has_people": True}
 
     def _require_fitting(self, run: str, state: State) -> None:
         if state.get("algorithm") != self._model.get("algorithm"):

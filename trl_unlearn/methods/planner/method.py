@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
+from trl_unlearn.agents.planning.planner import RidgePlanner
 from trl_unlearn.agents.planning.plans import PlanPolicy
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.planners import PlannerConfig
@@ -12,22 +14,16 @@ from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.personal import PersonalPart
-from trl_unlearn.core.state import State
+from trl_unlearn.core.state import State, as_arrays, nested
 from trl_unlearn.envs.models import scorable_model
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.methods.base import Context, StoredRun
-from trl_unlearn.methods.planner.model import (
-    build_plan_spec,
-    build_planner,
-    bytes_to_plan,
-    describe_planner,
-    saved_policy,
-)
+from trl_unlearn.methods.planner.model import build_plan_spec, bytes_to_plan, describe_planner
 from trl_unlearn.methods.rl.card import describe_agent, gate_parts
-from trl_unlearn.methods.rl.earlier_runs import steps_in_replay
 from trl_unlearn.methods.rl.experience import ExperienceBuilder, epsilon_greedy, source_copies
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.online import OnlineTask, online_setup
+from trl_unlearn.methods.rl.stored import steps_in_replay
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.training.online import OnlineJob
 from trl_unlearn.training.regret import Regret
@@ -47,16 +43,17 @@ class PlannerMethod(AgentMethod[PlannerConfig]):
     """`method: tabular` and `method: kernel`, for discrete actions."""
 
     def build(self, context: Context[PlannerConfig]) -> Setup:
-        config, task, cpu = context.config, OnlineTask(context), torch.device("cpu")
+        config, task = context.config, OnlineTask(context, describe_planner)
         codecs, members, every = task.codecs, len(context.seeds), config.planner.every
-        description = describe_planner(config, codecs)
         logged = sum(len(s.experience) for s in task.sources if isinstance(s.experience, Log))
         rows = logged + config.steps * (1 + source_copies(config, task.sources))
-        size = bytes_to_plan(description, rows, members)
+        size, cpu = bytes_to_plan(task.description, rows, members), torch.device("cpu")
         require_memory(size, cpu, "a plan (see steps, transfer.ratio and kernel.landmarks)")
 
-        spec = build_plan_spec(description)
-        planner = build_planner(config, spec, members)
+        spec = build_plan_spec(task.description)
+        trust = np.ones(spec.experts)  # The sources start with even weights.
+        trust[-1] = not config.transfer.is_guarded
+        planner = RidgePlanner(spec, members, config.planner.horizon, trust / trust.sum())
         optimistic, greedy = (PlanPolicy(spec, planner.plans, each) for each in (True, False))
         in_target, in_source = (
             epsilon_greedy(config, optimistic, codecs, config.steps, every, each)
@@ -65,20 +62,19 @@ class PlannerMethod(AgentMethod[PlannerConfig]):
         builder = ExperienceBuilder(
             config, codecs, cpu, context.seeds, task.names, in_target, in_source, config.steps
         )
-        supervised = task.supervise(greedy)
-        target, data = task.experience(builder, planner, supervised, "steps")
+        data, selection = task.connect(builder, planner, greedy, "steps")
         if context.folder is None and every > config.steps:
             logger.warning("the run ends before any plan: see planner.every")
         updates = Replanning(planner, data, every, config.steps - config.steps % every)
         known = scorable_model(task.targets.own.first)
         regret = known and Regret(*known, codecs.observations, members)
-        evaluation = supervised.evaluation(context, task.targets.own, planner, description)
-        job = OnlineJob(updates, target, *evaluation, regret=regret)
+        job = OnlineJob(updates, selection, regret=regret)
         label = f"{config.method} {LABELS[config.transfer.mode]}"
         return online_setup(config, starting(job, task.save_inputs), label)
 
     def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
-        return saved_policy(model)
+        plans = [as_arrays(nested(model["weights"]))]
+        return PlanPolicy(build_plan_spec(model), plans, hopeful=False)
 
     def steps(self, run: StoredRun[AgentConfig]) -> Log:
         return steps_in_replay(run)

@@ -1,4 +1,4 @@
-"""Describes a planner for its model file, and builds one from that description."""
+"""Describes a planner for its model file, and reads that description."""
 
 import numpy as np
 
@@ -10,12 +10,11 @@ from trl_unlearn.agents.planning.bases import (
     TabularBasis,
     is_one_category,
 )
-from trl_unlearn.agents.planning.planner import RidgePlanner
-from trl_unlearn.agents.planning.plans import PlanPolicy, PlanSpec, Stage
+from trl_unlearn.agents.planning.plans import PlanSpec, Stage
 from trl_unlearn.configs.planners import KernelConfig, PlannerConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.spaces import Codecs, ObservationCodec
-from trl_unlearn.core.state import State, as_arrays, nested
+from trl_unlearn.core.state import State
 
 MAX_FEATURES = 1024
 
@@ -32,9 +31,8 @@ def describe_planner(config: PlannerConfig, codecs: Codecs) -> State:
     base = "base", config.planner.ridge, config.planner.bonus
     stages, sources = {}, len(transfer.given) if transfer.mode == "rwt" else 0
     for at in range(sources):
-        kind = (
-            "cells" if correction.kind == "linear" and is_one_category(codec) else correction.kind
-        )
+        is_table = correction.kind == "linear" and is_one_category(codec)
+        kind = "cells" if is_table else correction.kind
         shape = {"bandwidth": correction.bandwidth, "landmarks": landmarks}
         bases["correction"] = {"kind": kind, **(shape if kind == "kernel" else {})}
         stages[of_expert("base", at)] = Stage(at, at, *base)
@@ -81,13 +79,6 @@ def build_plan_spec(description: State) -> PlanSpec:
     )
 
 
-def build_planner(config: PlannerConfig, spec: PlanSpec, members: int) -> RidgePlanner:
-    """Build a planner whose sources start with even weights."""
-    trust = np.ones(spec.experts)
-    trust[-1] = not config.transfer.is_guarded
-    return RidgePlanner(spec, members, config.planner.horizon, trust / trust.sum())
-
-
 def bytes_to_plan(description: State, rows: int, members: int) -> int:
     """Estimate the memory: one member's features and values, and every member's Gram matrices."""
     codecs = Codecs.from_description(description["spaces"])
@@ -101,7 +92,3 @@ def bytes_to_plan(description: State, rows: int, members: int) -> int:
     stages = len(description["stages"])
     grams = (members + 2) * stages * actions * max(widths) ** 2
     return 8 * int((states + rows) * sum(widths) + 4 * stages * states * actions + grams)
-
-
-def saved_policy(model: State) -> PlanPolicy:
-    return PlanPolicy(build_plan_spec(model), [as_arrays(nested(model["weights"]))], hopeful=False)

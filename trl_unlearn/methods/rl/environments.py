@@ -85,9 +85,6 @@ class EnvFactory:
                 )
             env = env.env
 
-    def require_spaces_of(self, other: Codecs, other_role: str) -> None:
-        require_same_spaces(self.codecs, self.role, other, other_role)
-
 
 class Targets(NamedTuple):
     """An agent's `own` environment, and that of `training`, in which a reward model may pay."""

@@ -22,20 +22,6 @@ from trl_unlearn.rollout.evaluation import MAX_COPIES, EpisodeEvaluator
 MAX_SCORED_STATES = 2_000
 
 
-def episode_evaluator(
-    env_factory: EnvFactory,
-    reset_seeds: Sequence[Sequence[int]],
-    policy: Policy,
-    max_steps: int,
-    cut_is_expected: bool = False,
-    mentor: Mentor | None = None,
-) -> EpisodeEvaluator:
-    envs = [[env_factory.make() for _ in own[:MAX_COPIES]] for own in reset_seeds]
-    return EpisodeEvaluator(
-        envs, reset_seeds, env_factory.codecs, policy, max_steps, cut_is_expected, mentor
-    )
-
-
 def evaluation_seeds(seed: int, episodes: int) -> list[int]:
     return [derive_seed(seed, "eval", episode) for episode in range(episodes)]
 
@@ -45,30 +31,30 @@ def make_evaluators(
     seeds: Sequence[int],
     env_factory: EnvFactory,
     policy: Policy,
-    mentor: Mentor | None = None,
+    mentor: Mentor | None,
 ) -> list[Evaluator]:
     """Return an evaluator that plays episodes, and an exact one if the task's model is known."""
-    reset_seeds = [evaluation_seeds(seed, config.eval.episodes) for seed in seeds]
-    task, most = None, config.eval.max_steps
+    if not config.eval.every:
+        return []
+    resets = [evaluation_seeds(seed, config.eval.episodes) for seed in seeds]
+    task, copies = None, min(config.eval.episodes, MAX_COPIES)
     if isinstance(config, AgentConfig) and mentor is None:
-        count = len(seeds) * min(config.eval.episodes, MAX_COPIES)
-        task = batched_task(config.speed.batched, env_factory, count, Backend())
+        task = batched_task(config.speed.batched, env_factory, len(seeds) * copies, Backend())
+    envs = task or [[env_factory.make() for _ in range(copies)] for _ in seeds]
+    codecs, max_steps = env_factory.codecs, config.eval.max_steps
     evaluators: list[Evaluator] = [
-        EpisodeEvaluator(task, reset_seeds, env_factory.codecs, policy, most)
-        if task
-        else episode_evaluator(env_factory, reset_seeds, policy, most, mentor=mentor)
+        EpisodeEvaluator(envs, resets, codecs, policy, max_steps, mentor=mentor)
     ]
-
     if (values := action_values(policy)) is None:
         return evaluators
 
     def q_values(observations: Array) -> Array:
-        rows = observations.astype(env_factory.codecs.observations.dtype)
+        rows = observations.astype(codecs.observations.dtype)
         return values.q_values(np.tile(rows, (len(seeds), 1, 1)))
 
     if type(grid := bare(env_factory.first)) is RandomRewardGrid:
         evaluators.append(GridReport(grid, q_values))
-    elif is_one_category(env_factory.codecs.observations):
+    elif is_one_category(codecs.observations):
         known = scorable_model(env_factory.first)
         if known and len(known[0].start) <= MAX_SCORED_STATES:
             evaluators.append(ModelReport(*known, q_values))

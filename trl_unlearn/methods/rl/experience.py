@@ -63,9 +63,10 @@ def epsilon_greedy(
 
 @dataclass(frozen=True)
 class ExperienceBuilder:
-    """Builds for members that are seeds or shards, each with a seed and a name for messages.
+    """Builds the collectors, replay buffers and samplers of members: a run's seeds, or its shards.
 
-    Replay holds the last `capacity` steps of each copy of an environment.
+    Each member has a seed, and a name for messages. Replay holds the last `capacity` steps of each
+    copy of an environment.
     """
 
     config: AgentConfig
@@ -81,10 +82,8 @@ class ExperienceBuilder:
     def target(
         self, env_factory: EnvFactory, queues: Sequence[Queue], supervisor: Supervisor | None
     ) -> OnlineExperience:
-        slots, acting = (
-            target_slots(queues, self.names),
-            _generators(self.seeds, "target", "acting"),
-        )
+        slots = target_slots(queues, self.names)
+        acting = _generators(self.seeds, "target", "acting")
         collector = build_collector(
             self.config.speed, self.device, env_factory, slots, acting, self.exploration, supervisor
         )
@@ -122,7 +121,7 @@ class ExperienceBuilder:
         return SourceSampler(source.number, source.key, experience, members, alignment, has_rows)
 
     def data_sources(
-        self, learner: Weights, target: Rows, samplers: Sequence[SourceSampler]
+        self, learner: Weights, target: OnlineExperience | Rows, samplers: Sequence[SourceSampler]
     ) -> DataSources:
         transfer = self.config.transfer
         guard = Guard(learner, len(self.seeds), len(transfer.used)) if transfer.is_guarded else None

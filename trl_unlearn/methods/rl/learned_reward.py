@@ -15,11 +15,8 @@ from trl_unlearn.methods.user_objects import UserObjects
 
 
 def open_targets(context: Context[Any]) -> Targets:
-    config, cleanup = context.config, context.cleanup
-    own, reward = (
-        EnvFactory(context.user_objects.target_maker(config), "env", cleanup),
-        config.reward,
-    )
+    reward, cleanup = context.config.reward, context.cleanup
+    own = EnvFactory(context.user_objects.target_maker(context.config), "env", cleanup)
     if reward.run is None:
         return Targets(own, own)
 

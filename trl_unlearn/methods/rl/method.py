@@ -66,9 +66,8 @@ class AgentMethod(Method[SomeConfig]):
         return {"action": np.where(actions == ASK, "ask", numbers).tolist()}
 
     def export(self, run: StoredRun[SomeConfig], model: State, target: ExportTarget) -> str:
-        return target.write_program(
-            policy_program(*stored_policy(self, model, run.user_objects, CPU))
-        )
+        policy, codecs = stored_policy(self, model, run.user_objects, CPU)
+        return target.write_program(policy_program(policy, codecs))
 
     def describe(self, config: SomeConfig, model: State) -> ModelDescription:
         return describe_agent(self.title, config, model)

@@ -9,8 +9,9 @@ from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Job, Policy, Weights
 from trl_unlearn.core.people import Queue, Roster, source_visit
+from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.rl.demonstrations import save_demonstrations
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.experience import (
     ExperienceBuilder,
@@ -28,6 +29,7 @@ from trl_unlearn.methods.rl.sources import (
 from trl_unlearn.methods.rl.supervision import Supervised, Supervision
 from trl_unlearn.methods.rl.users import check_roster
 from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.best_model import ModelSelection
 from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.runner import Setup
 from trl_unlearn.training.trainer import Schedule
@@ -37,28 +39,31 @@ logger = logging.getLogger(__name__)
 
 
 class OnlineTask:
-    """The target, sources and mentor of a run's seeds, whatever the agent learns with."""
+    """The target, sources and mentor of a run's seeds, whatever the agent learns with.
 
-    def __init__(self, context: Context[Any]) -> None:
+    `describe` maps the config and the codecs to the model's description, or refuses the spaces.
+    """
+
+    def __init__(self, context: Context[Any], describe: Callable[[Any, Codecs], State]) -> None:
         self._context, self.names = context, [f"seed {seed}" for seed in context.seeds]
-        check_roster(context)
-        self._roster = open_roster(context)
-        self.targets = open_targets(context)
+        self._roster, self.targets = open_roster(context), open_targets(context)
         own, self.codecs = self.targets.own, self.targets.own.codecs
+        self.description = describe(context.config, self.codecs)
         self.sources = open_sources(context, source_environments(context, own), own, self.codecs)
         self._supervision = None
         if context.config.mentor.is_given:
             people = [(self._roster, seed) for seed in context.seeds]
             self._supervision = Supervision(context, people, context.config.steps, self.targets)
 
-    def supervise(self, policy: Policy) -> Supervised:
-        return self._supervision.over(policy) if self._supervision else Supervised(policy)
+    def connect(
+        self, builder: ExperienceBuilder, learner: Weights, policy: Policy, size_key: str
+    ) -> tuple[DataSources, ModelSelection]:
+        """Return the data that the learner trains on, and what evaluates and saves its policy.
 
-    def experience(
-        self, builder: ExperienceBuilder, learner: Weights, supervised: Supervised, size_key: str
-    ) -> tuple[OnlineExperience, DataSources]:
-        """Make the collectors and their replay, whose size the config's `size_key` sets."""
-        context, config = self._context, builder.config
+        `size_key` is the config key that sets the size of replay.
+        """
+        context, config, own = self._context, builder.config, self.targets.own
+        supervised = self._supervision.over(policy) if self._supervision else Supervised(policy)
         sampled = sampled_sources(config, self.sources)
         envs = len(context.seeds) * (1 + source_copies(config, sampled))
         require_replay_memory(envs * builder.capacity, self.codecs, builder.device, size_key)
@@ -67,19 +72,20 @@ class OnlineTask:
         samplers = [builder.sampler(source) for source in sampled]
         if context.folder is None:
             # The reset is the one that training begins with, so no person gets an extra episode.
-            opened = [self.targets.own, *(source.experience for source in sampled)]
+            opened = [own, *(source.experience for source in sampled)]
             made = [target, *(sampler.experience for sampler in samplers)]
-            for env_factory, own in zip(opened, made, strict=True):
-                if isinstance(env_factory, EnvFactory) and isinstance(own, OnlineExperience):
+            for env_factory, each in zip(opened, made, strict=True):
+                if isinstance(env_factory, EnvFactory) and isinstance(each, OnlineExperience):
                     with env_factory.first_use("at its first reset"):
-                        own.collector.begin()
-            try_out(config, self.targets.own, self.sources[len(sampled) :])
-        return target, builder.data_sources(learner, target.replay, samplers)
+                        each.collector.begin()
+            try_out(config, own, self.sources[len(sampled) :])
+        data = builder.data_sources(learner, target, samplers)
+        return data, supervised.selection(context, own, learner, self.description)
 
     def save_inputs(self, folder: RunFolder) -> None:
         save_sources(self.sources, folder)
         if self._supervision:
-            save_demonstrations(self._supervision.demonstrations, folder)
+            self._supervision.save_demonstrations(folder)
 
 
 def plain_schedule(config: ActingConfig | NoisyConfig, usual_log_every: int) -> Schedule:
@@ -101,6 +107,7 @@ def online_setup(
 
 
 def open_roster(context: Context[Any]) -> Roster:
+    check_roster(context)
     return require_people(Roster(context.config.roster, context.user_filter))
 
 

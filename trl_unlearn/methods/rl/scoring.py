@@ -1,9 +1,12 @@
-"""`eval` for an agent: greedy episodes that neither trained nor selected it."""
+"""`eval` for an agent: greedy episodes that neither trained nor selected it, and any GIF."""
 
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from trl_unlearn.configs.agents import ActingConfig
@@ -13,16 +16,18 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import EvalOptions, StoredRun
-from trl_unlearn.methods.rl.environments import EnvFactory
-from trl_unlearn.methods.rl.gifs import filmed_copy, gif_path
+from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
 from trl_unlearn.methods.rl.mentors import open_mentor
 from trl_unlearn.methods.rl.stored import Acts, stored_policy
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.rollout.evaluation import MAX_COPIES, EpisodeEvaluator
+from trl_unlearn.rollout.video import Filmed, frame_of
 from trl_unlearn.store.lineage import located
 from trl_unlearn.store.run_configs import read_config
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import using_threads
+
+MODE = "rgb_array"
 
 
 def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_steps: int) -> State:
@@ -37,13 +42,13 @@ def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_ste
         )
     keys = _mentor_keys(folder, config, user_objects)
     resets = [[derive_seed(options.seed, "held out", episode) for episode in range(episodes)]]
-    runs, gif = list[State](), options.gif and gif_path(options.gif)
+    runs, gif = list[State](), options.gif and _writable_gif(options.gif)
     for seed in seeds:
         with ExitStack() as cleanup, using_threads(config.threads):
             policy, codecs = stored_policy(method, seed.model(), user_objects, run.device)
             factory = EnvFactory(user_objects.target_maker(config), "env", cleanup)
-            factory.require_spaces_of(codecs, "the model")
-            film = filmed_copy(config, user_objects, cleanup) if gif and not runs else None
+            require_same_spaces(factory.codecs, "env", codecs, "the model")
+            film = _filmed_copy(config, user_objects, cleanup) if gif and not runs else None
             mentor = open_mentor(keys, user_objects, factory) if keys else None
             envs = [film or factory.make(), *(factory.make() for _ in resets[0][1:MAX_COPIES])]
             played = EpisodeEvaluator(
@@ -52,11 +57,9 @@ def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_ste
             if gif and film:
                 film.save(gif)
         means = {name: float(each.mean()) for name, each in played.items()}
-        returns = {
-            "return_std": float(played["return"].std()),
-            "returns": played["return"][0].tolist(),
-        }
-        runs.append({"seed": seed.config.seed} | means | returns)
+        (returns,) = played["return"]
+        spread = {"return_std": float(returns.std()), "returns": returns.tolist()}
+        runs.append({"seed": seed.config.seed} | means | spread)
     mean_return = float(np.mean([each["return"] for each in runs]))
     result = {"episodes": episodes, "return": mean_return, "runs": runs}
     return result | {"gif": str(gif)} if gif else result
@@ -92,3 +95,45 @@ def score_report(result: Mapping[str, Any]) -> Iterator[str]:
         yield line
     if len(result["runs"]) > 1:
         yield f"mean return {result['return']:.4g}"
+
+
+def _writable_gif(gif: Path) -> Path:
+    """Check, before any episode is played, that the GIF can be written there."""
+    path = gif.expanduser()
+    # So that a slip cannot replace a model or a data file.
+    if path.suffix.lower() != ".gif" or path.is_dir():
+        raise UserError(f"the GIF needs a file name that ends in .gif, not {path}")
+    folder = next(each for each in path.resolve().parents if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"cannot write {path}: {folder} is not a folder that can be written")
+    return path
+
+
+def _filmed_copy(config: ActingConfig, user_objects: UserObjects, cleanup: ExitStack) -> Filmed:
+    env = _rendering(config, user_objects)
+    cleanup.callback(env.close)
+    try:
+        env.reset(seed=0)
+        frame_of(env)
+    except Exception as error:
+        raise UserError(f"env cannot be recorded: {type(error).__name__}: {error}") from error
+    return Filmed(env)
+
+
+def _rendering(config: ActingConfig, user_objects: UserObjects) -> gym.Env[Any, Any]:
+    make = user_objects.target_maker(config)
+    if (plain := make()).render_mode == MODE:
+        return plain
+    with closing(plain):
+        if MODE not in plain.metadata.get("render_modes", ()):
+            raise UserError(
+                f"env cannot be recorded: {type(plain.unwrapped).__name__} has no {MODE!r} in "
+                "its metadata['render_modes']"
+            )
+    keys = config.env.model_copy(update={"kwargs": config.env.kwargs | {"render_mode": MODE}})
+    with suppress(UserError):
+        return user_objects.target_maker(config.model_copy(update={"env": keys}))()
+    # It is already made, or its function takes no mode. Most tasks read that only as they render.
+    env = make()
+    env.unwrapped.render_mode = MODE
+    return env

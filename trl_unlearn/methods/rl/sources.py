@@ -19,8 +19,8 @@ from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.stored import load_log, save_log
 from trl_unlearn.envs.models import known_dynamics
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.rl.earlier_runs import steps_of_run
 from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
+from trl_unlearn.methods.rl.stored import steps_of_run
 from trl_unlearn.ops.planning import Mdp
 from trl_unlearn.store.run_folder import RunFolder
 
@@ -63,9 +63,8 @@ def source_environments(context: Context[Any], targets: EnvFactory | None) -> di
         for number, (key, source) in enumerate(config.transfer.used.items())
         if not source.is_logged
     }
-    everything = ({"env": targets} if targets else {}) | found
-    for (role, earlier), (_, env_factory) in itertools.pairwise(everything.items()):
-        env_factory.require_spaces_of(earlier.codecs, role)
+    for earlier, later in itertools.pairwise(filter(None, [targets, *found.values()])):
+        require_same_spaces(later.codecs, later.role, earlier.codecs, earlier.role)
     return found
 
 
@@ -121,9 +120,15 @@ def _settle_with_the_target(
 
 def save_sources(sources: Sequence[OpenSource], folder: RunFolder) -> None:
     for source in sources:
-        if isinstance(source.experience, Log) and not folder.source_log(source.number).exists():
-            folder.make_private()
-            save_log(folder.source_log(source.number), source.experience)
+        if isinstance(source.experience, Log):
+            keep_log(source.experience, folder, folder.source_log(source.number))
+
+
+def keep_log(log: Log, folder: RunFolder, path: Path) -> None:
+    """Save the run's own copy of a log under its private/, unless it has one."""
+    if not path.exists():
+        folder.make_private()
+        save_log(path, log)
 
 
 def _read(key: str, source: SourceSection, codecs: Codecs, user_filter: UserFilter) -> Log:
@@ -175,10 +180,8 @@ def _estimator(
 
 
 def _dynamics(env_factory: EnvFactory | Log | None, role: str) -> Mdp:
-    if (
-        not isinstance(env_factory, EnvFactory)
-        or (model := known_dynamics(env_factory.first)) is None
-    ):
+    model = known_dynamics(env_factory.first) if isinstance(env_factory, EnvFactory) else None
+    if model is None:
         raise UserError(
             f"the dynamics of {role} are not known: set transfer.density_ratio.method to counts, "
             "kernel or classifier"

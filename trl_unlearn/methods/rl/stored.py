@@ -2,15 +2,23 @@
 
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
-from trl_unlearn.core.interfaces import Policy
+from trl_unlearn.configs.agents import AgentConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array, Policy
 from trl_unlearn.core.log import Log
+from trl_unlearn.core.people import Roster
 from trl_unlearn.core.spaces import Codecs
-from trl_unlearn.core.state import State, as_arrays
+from trl_unlearn.core.state import State, as_arrays, load_state
+from trl_unlearn.data.logs import unbroken
 from trl_unlearn.methods.base import StoredRun
+from trl_unlearn.methods.lookup import method_of
+from trl_unlearn.methods.rl.users import first_visitors
 from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.opening import only_seed, open_run, read_model
 
 
 @runtime_checkable
@@ -39,3 +47,41 @@ def stored_policy(
     if "gate" in model:
         policy = GatedPolicy(policy, [Gate(**as_arrays(model["gate"]))], model["substitutes"])
     return policy, Codecs.from_description(model["spaces"])
+
+
+def steps_of_run(run: str) -> tuple[Log, Codecs]:
+    """Return a run's steps in its target, as far as it still holds them, and its codecs."""
+    folder, config = open_run(run)
+    if not isinstance(method := method_of(config), LendsSteps):
+        raise UserError(f"{folder.path} is a {config.method} run, which has no steps to lend")
+    folder = only_seed(folder, config)
+    model = read_model(folder, tensors=False)
+    if not model["step"]:
+        raise UserError(f"{folder.path} has taken no step yet: `resume` trains it")
+    if not folder.checkpoint.exists():
+        raise UserError(f"{folder.path} has no private/ folder, which held its steps")
+    steps = method.steps(StoredRun(folder, config.for_each_seed()[0]))
+    return steps, Codecs.from_description(model["spaces"])
+
+
+def steps_in_replay(run: StoredRun[AgentConfig]) -> Log:
+    """Return the steps in the checkpoint of an agent that learned online."""
+    replay = load_state(run.folder.checkpoint)["job"]["target_replay"]
+    records = {
+        name: np.roll(ring[:, 0].numpy(), -replay["written"], 0)
+        for name, ring in replay["records"].items()
+    }
+    return joined_steps([(Roster(run.config.roster, run.user_filter), records)])
+
+
+def joined_steps(parts: list[tuple[Roster, dict[str, Array]]]) -> Log:
+    """Join records into one log. A record's `user` is a place in its own part's roster."""
+    users: dict[str, int] = {}
+    for roster, records in parts:
+        queue = first_visitors(roster, records["user"].max() + 1)
+        owners = [users.setdefault(queue[place], len(users)) for place in records["user"].tolist()]
+        records["user"] = np.array(owners)
+    steps = {name: np.concatenate([own[name] for _, own in parts]) for name in parts[0][1]}
+    # Two shards' episodes may have the same number, but never the same owner.
+    changes = np.diff(steps["episode"], prepend=0) | np.diff(steps["user"], prepend=0)
+    return Log(list(users), steps | {"episode": unbroken((changes != 0).cumsum(), steps)})

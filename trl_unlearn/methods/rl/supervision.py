@@ -1,9 +1,11 @@
-"""Puts any policy under a mentor and a gate."""
+"""Puts any policy under a mentor, its demonstrations and a gate."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from trl_unlearn.agents.mentor import distances
 from trl_unlearn.agents.mentor.gate import FitMetrics, Gate, GatedPolicy, GateKeeper, action_values
@@ -11,23 +13,26 @@ from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.mentored import HedgeConfig
 from trl_unlearn.core.answers import BEFORE_THE_RUN, Answers
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Array, Evaluator, Listener, Mentor, Policy, Weights
+from trl_unlearn.core.interfaces import Array, Listener, Mentor, Policy, Weights
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import NOBODY, Queue, Roster
 from trl_unlearn.core.seeding import UniformStream
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
+from trl_unlearn.data.demonstrations import read_demonstrations
+from trl_unlearn.data.ids import settle_ids
+from trl_unlearn.data.stored import load_log
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.rl.demonstrations import find_demonstrations
 from trl_unlearn.methods.rl.environments import EnvFactory, Targets
 from trl_unlearn.methods.rl.evaluators import make_evaluators
 from trl_unlearn.methods.rl.mentors import open_mentor
+from trl_unlearn.methods.rl.sources import keep_log
 from trl_unlearn.ops.asking import Rates
 from trl_unlearn.rollout.env_runner import EnvRunner
 from trl_unlearn.rollout.supervisor import MentorBaseline, Supervisor
+from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.best_model import ModelSelection
-from trl_unlearn.training.devices import resolve_device
 
 MAX_ENTRIES = 1024
 
@@ -40,16 +45,15 @@ class Supervised(NamedTuple):
     mentor: Mentor | None = None
     extras: Callable[[int], State] = lambda _member: {}
 
-    def evaluation(
+    def selection(
         self, context: Context[Any], env_factory: EnvFactory, learner: Weights, description: State
-    ) -> tuple[ModelSelection, list[Evaluator]]:
-        """Return what chooses the weights to save, and what measures this policy for it."""
-        config, evaluators = context.config, []
-        if config.eval.every:
-            evaluators = make_evaluators(
-                config, context.seeds, env_factory, self.policy, self.mentor
-            )
-        return ModelSelection(learner, description, config.eval.keep_best, self.extras), evaluators
+    ) -> ModelSelection:
+        """Return what evaluates this policy, and chooses which of the learner's weights to save."""
+        config, seeds = context.config, context.seeds
+        evaluators = make_evaluators(config, seeds, env_factory, self.policy, self.mentor)
+        return ModelSelection(
+            learner, description, len(seeds), evaluators, config.eval.keep_best, self.extras
+        )
 
 
 class Supervision:
@@ -69,24 +73,25 @@ class Supervision:
         self._config, self._seeds, self._people = config, context.seeds, people
         self._targets, keys, codecs = targets.training, config.mentor, targets.own.codecs
         _require_fitting(config, codecs, len(people))
-        self.demonstrations, codec = find_demonstrations(context, codecs), codecs.observations
+        self._shown, codec = _find_demonstrations(context, codecs), codecs.observations
         self.mentor = open_mentor(keys, context.user_objects, targets.own)
         self.rates = Rates(steps, codec.size, keys.doubling, keys.checks, config.gate.radius)
         self.answers = [Answers(codec) for _ in people]
-        if self.demonstrations is not None:
-            self._demonstrate(self.demonstrations)
+        if self._shown is not None:
+            for answers in self.answers:
+                answers.add(
+                    len(self._shown),
+                    observation=self._shown.steps["observation"],
+                    action=self._shown.steps["action"],
+                    step=BEFORE_THE_RUN,
+                    user=NOBODY,
+                    is_check=True,
+                    is_unfamiliar=True,
+                )
 
-    def _demonstrate(self, shown: Log) -> None:
-        for answers in self.answers:
-            answers.add(
-                len(shown),
-                observation=shown.steps["observation"],
-                action=shown.steps["action"],
-                step=BEFORE_THE_RUN,
-                user=NOBODY,
-                is_check=True,
-                is_unfamiliar=True,
-            )
+    def save_demonstrations(self, folder: RunFolder) -> None:
+        if self._shown is not None:
+            keep_log(self._shown, folder, folder.demonstrations)
 
     def pooled_gate(self, answers: Sequence[State], step: int) -> State:
         """Return the arguments of a `Gate` that remembers all of these saved `Answers`."""
@@ -96,12 +101,7 @@ class Supervision:
         )
         (metric,) = self._metrics(None)([observations])
         radius = np.array(self.rates.radius(step), float)
-        return {
-            "observations": observations,
-            "actions": actions,
-            "metric": metric,
-            "radius": radius,
-        }
+        return State(observations=observations, actions=actions, metric=metric, radius=radius)
 
     def gated(self, policy: Policy, gates: Sequence[Gate]) -> GatedPolicy:
         """Put a policy under gates. Only one with action values can have substitutes."""
@@ -178,4 +178,29 @@ def _require_fitting(config: ActingConfig, codecs: Codecs, members: int) -> None
         raise UserError("gate.units is for gate.distance=plain")
     if not all(-size <= at < size for at in config.mentor.map):
         raise UserError(f"mentor.map names an entry that an observation of {size} lacks")
-    require_memory(8 * members * size**2, resolve_device("cpu"), "the gates (see seeds)")
+    require_memory(8 * members * size**2, torch.device("cpu"), "the gates (see seeds)")
+
+
+def _find_demonstrations(context: Context[Any], codecs: Codecs) -> Log | None:
+    """Read the run's copy or the user's file, unless a checkpoint has them among the answers."""
+    config, user_filter, folder = context.config, context.user_filter, context.folder
+    keys = config.mentor
+    if keys.demonstrations is None or (folder and folder.checkpoint.exists()):
+        return None
+    if folder and folder.demonstrations.exists():
+        return load_log(folder.demonstrations)
+    path = Path(keys.demonstrations).expanduser()
+    needs_users = keys.user_column is not None and bool(config.exclude_users)
+    shown = read_demonstrations(
+        path, codecs, keys.user_column, needs_users, user_filter, seeks_users=folder is None
+    )
+    settle_ids({"roster": [*filter(None, config.roster or ())], str(path): shown.users})
+    observations = shown.steps["observation"]
+    low, high = codecs.observations.bounds.astype(np.float32)
+    if len(outside := np.argwhere((observations < low) | (observations > high))):
+        row, entry = outside[0]
+        raise UserError(
+            f"{path} has {observations[row, entry]:g} for obs_{entry}, and the environment's "
+            f"go from {low[entry]:g} to {high[entry]:g}"
+        )
+    return shown

@@ -43,9 +43,8 @@ def audit_sharded(run: StoredRun[ShardedConfig], trials: int | None) -> dict[str
         with ExitStack() as cleanup:
             cleanup.enter_context(own.locked())
             revision = ShardedRevision(*seed.contexts(cleanup))
-            runs.append(
-                {"seed": revision.seed} | _audit_seed(revision, own, trials or TESTED_PEOPLE)
-            )
+            result = _audit_seed(revision, own, trials or TESTED_PEOPLE)
+            runs.append({"seed": revision.seed} | result)
     equal = all(each["equals_retraining"] for each in runs)
     refuted = any(each["refuted"] for each in runs)
     return {"equals_retraining": equal, "refuted": refuted, "runs": runs}
@@ -70,10 +69,8 @@ def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> di
     )
     if len(saved["shards"]) > 1 and (people := _some_people(revision, trials)):
         rest, kept, _ = revision.rewind(frozenset(people))
-        if (
-            rest.description == revision.sharding.description
-            and len(rest.shards(revision.seed)) > 1
-        ):
+        is_alike = rest.description == revision.sharding.description
+        if is_alike and len(rest.shards(revision.seed)) > 1:
             result["membership"] = _membership(revision, people, saved, train(rest, kept))
     return result
 
@@ -91,9 +88,7 @@ def _largest_difference(saved: State, retrained: State) -> float | None:
         {(shard, name): value.cpu() for shard, own in side.items() for name, value in own.items()}
         for side in (saved, retrained)
     )
-    if {key: value.shape for key, value in first.items()} != {
-        key: value.shape for key, value in second.items()
-    }:
+    if first.keys() != second.keys() or any(first[key].shape != second[key].shape for key in first):
         return None
     gaps = [float((first[key].double() - second[key].double()).abs().max()) for key in first]
     return max(gaps) if np.isfinite(gaps).all() else None

@@ -10,14 +10,13 @@ import torch
 
 from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.people import Queue
-from trl_unlearn.data.stored import save_log
 from trl_unlearn.methods.base import Context, StoredRun
 from trl_unlearn.methods.lookup import training_context
 from trl_unlearn.methods.off_policy.algorithms import label_of
 from trl_unlearn.methods.off_policy.members import warn_if_too_short
 from trl_unlearn.methods.rl.experience import require_replay_memory, source_copies
 from trl_unlearn.methods.rl.online import try_out
-from trl_unlearn.methods.rl.sources import OpenSource, save_sources
+from trl_unlearn.methods.rl.sources import OpenSource, keep_log, save_sources
 from trl_unlearn.methods.sharded.ensemble import ShardEnsemble
 from trl_unlearn.methods.sharded.job import ShardedJob
 from trl_unlearn.methods.sharded.partition import Sharding, shard_of
@@ -97,8 +96,8 @@ def train_shards(run: StoredRun[ShardedConfig], part: int | None, parts: int) ->
 def _save_inputs(sharding: Sharding, folders: Sequence[RunFolder]) -> None:
     for folder in folders:
         folder.make_private()
-        if sharding.log and not folder.log.exists():
-            save_log(folder.log, sharding.log)
+        if sharding.log:
+            keep_log(sharding.log, folder, folder.log)
         save_sources(sharding.sources, folder)
         if sharding.start:
             sharding.start.save(folder)

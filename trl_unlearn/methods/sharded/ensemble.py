@@ -31,7 +31,7 @@ class ShardEnsemble:
             self._pooled = supervision.pooled_gate([], 0)
             policy = self._gated = supervision.gated(policy, [Gate(**self._pooled)])
         self._evaluators = []
-        if sharding.targets and config.eval.every:
+        if sharding.targets:
             mentor = supervision.mentor if supervision else None
             self._evaluators = make_evaluators(config, [seed], sharding.targets.own, policy, mentor)
 
@@ -42,11 +42,8 @@ class ShardEnsemble:
             copy_into(views, job["learner"]["weights"])
         if self._gated and self._supervision:
             supervisors = [job["target"]["supervisor"] for job in jobs]
-            answers, asked_until = (
-                [own["answers"] for own in supervisors],
-                supervisors[0]["progress"][0],
-            )
-            self._pooled = self._supervision.pooled_gate(answers, asked_until)
+            answers = [own["answers"] for own in supervisors]
+            self._pooled = self._supervision.pooled_gate(answers, supervisors[0]["progress"][0])
             self._gated.gates[0].reset(**self._pooled)
 
     def evaluate(self) -> Metrics:

@@ -69,9 +69,8 @@ class ShardedJob:
         *earlier, _ = stops(step, sharding.config.snapshot_every)
         if self._trainer is None or self._trainer_is_at != (behind, earlier):
             self._trainer = None  # Its memory is free before the next one's is taken.
-            starts = (
-                [] if earlier else (yield from pretrained_starts(sharding, behind, self._folders))
-            )
+            pretraining = pretrained_starts(sharding, behind, self._folders)
+            starts = [] if earlier else (yield from pretraining)
             self._trainer = ShardTrainer(sharding, behind, earlier, starts)
         yield from self._trainer.train(step)
         for shard, snapshot in zip(behind, self._trainer.snapshots(), strict=True):

@@ -31,8 +31,8 @@ from trl_unlearn.methods.base import (
 )
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of, load_networks
 from trl_unlearn.methods.rl.card import IF_REPEATABLE, describe_agent
-from trl_unlearn.methods.rl.earlier_runs import joined_steps
 from trl_unlearn.methods.rl.method import AgentMethod
+from trl_unlearn.methods.rl.stored import joined_steps
 from trl_unlearn.methods.rl.users import check_roster, logged_users, users_of_log
 from trl_unlearn.methods.sharded import audit
 from trl_unlearn.methods.sharded.batches import (
@@ -86,9 +86,8 @@ class ShardedMethod(AgentMethod[Any]):
 
     def steps(self, run: StoredRun[Any]) -> Log:
         config, model = run.config, read_model(run.folder, tensors=False)
-        history = ShardHistory(
-            config, Roster(config.roster, run.user_filter), config.seed, run.folder
-        )
+        roster = Roster(config.roster, run.user_filter)
+        history = ShardHistory(config, roster, config.seed, run.folder)
         steps, shards = stops(model["step"], config.snapshot_every), map(int, model["shards"])
         return joined_steps(
             [(history.roster_of(at), history.store.records(at, steps, "target")) for at in shards]

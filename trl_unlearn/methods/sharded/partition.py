@@ -14,12 +14,11 @@ from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.data.slices import Share, deal_log
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.off_policy.algorithms import describe_model
-from trl_unlearn.methods.off_policy.members import schedule_of
+from trl_unlearn.methods.off_policy.algorithms import algorithm_named, describe_model
 from trl_unlearn.methods.off_policy.pretraining import SharedStart
 from trl_unlearn.methods.rl.environments import Targets
 from trl_unlearn.methods.rl.learned_reward import open_targets
-from trl_unlearn.methods.rl.online import open_roster, require_people
+from trl_unlearn.methods.rl.online import require_people
 from trl_unlearn.methods.rl.sources import (
     OpenSource,
     open_sources,
@@ -65,14 +64,17 @@ class Sharding:
 
     @classmethod
     def open(cls, context: Context[Any]) -> "Sharding":
-        config, roster = context.config, open_roster(context)
+        config = context.config
+        roster = require_people(Roster(config.roster, context.user_filter))
         targets = None if config.env.id is None else open_targets(context)
         own = targets.own if targets else None
         environments = source_environments(context, own)
         first, log = own or next(iter(environments.values()), None), None
+        env_codecs = first.codecs if first else None
+        if env_codecs:
+            describe_model(config, env_codecs)  # It refuses the spaces before any log is made.
         if isinstance(config, LoggedConfig):
             log = find_log(config, context.user_filter, first, context.folder)
-        env_codecs = first.codecs if first else None
         codecs = env_codecs or spaces_of(log, config.value_of("data.actions"))
         sources = open_sources(context, environments, own, codecs, log)
         start = SharedStart(context, codecs, sources) if config.transfer.has_start else None
@@ -88,10 +90,8 @@ class Sharding:
             return user not in users
 
         roster = require_people(self.roster.only(stays))
-        sources, log = (
-            [each.only(stays) for each in self.sources],
-            self.log and self.log.only(stays),
-        )
+        sources = [each.only(stays) for each in self.sources]
+        log = self.log and self.log.only(stays)
         if log is not None and not len(log):
             raise UserError("no one would be left in the log: delete the run's folder instead")
         return replace(self, roster=roster, log=log, sources=sources)
@@ -110,7 +110,7 @@ class Sharding:
 
     @property
     def description(self) -> State:
-        """The model's. Pretraining reads a source unscaled, so a run with one is not scaled."""
+        """The model's description. With a source it is unscaled, as pretraining reads one so."""
         config, is_numeric = self.config, self.codecs.observations.is_numeric
         scaled = config.value_of("data.standardise") and config.transfer.mode == "none"
         return describe_model(config, self.codecs) | {"standardised": bool(scaled and is_numeric)}
@@ -121,7 +121,7 @@ class Sharding:
 
     @functools.cached_property
     def schedule(self) -> UpdateSchedule:
-        return schedule_of(self.config, self.codecs)
+        return algorithm_named(self.config.algorithm).schedule(self.config, self.codecs)
 
     @property
     def capacity(self) -> int:

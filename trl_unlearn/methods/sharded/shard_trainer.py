@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from trl_unlearn.agents.nn.features import Standardised
+from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.format_1.snapshots import arithmetic_of
 from trl_unlearn.core.people import Queue
 from trl_unlearn.core.seeding import derive_seed
@@ -15,14 +16,11 @@ from trl_unlearn.data.slices import Shares, SlicedRows, mean_and_scale
 from trl_unlearn.methods.off_policy.members import Members
 from trl_unlearn.methods.off_policy.pretraining import Pretraining
 from trl_unlearn.methods.rl.users import episodes_begun
-from trl_unlearn.methods.sharded.arithmetic import arithmetic
 from trl_unlearn.methods.sharded.partition import Sharding
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.snapshots import PRETRAINED, Snapshots, snapshot_name
-from trl_unlearn.training.best_model import ModelSelection
-from trl_unlearn.training.experience import OnlineExperience, rows_of
-from trl_unlearn.training.online import OnlineJob
-from trl_unlearn.training.update_schedule import GradientSteps
+from trl_unlearn.training.devices import library_versions
+from trl_unlearn.training.experience import OnlineExperience
 
 
 class Shard(NamedTuple):
@@ -50,9 +48,8 @@ class ShardTrainer:
         pairs = [(shard.seed, shard.number) for shard in shards]
         context = sharding.shards_context(pairs)
         names = [f"shard {number} of seed {seed}" for seed, number in pairs]
-        planned = config.shard_steps(config.planned_steps)
-        members = Members(context, description, names, planned, sharding.capacity)
-        members.start_from(starts)
+        planned, capacity = config.shard_steps(config.planned_steps), sharding.capacity
+        members = Members(context, description, names, planned, capacity, starts, log is not None)
 
         def shares(source: int | None) -> Shares:
             return [sharding.shares(seed, source).get(number) for seed, number in pairs]
@@ -71,16 +68,8 @@ class ShardTrainer:
             builder.sampler(each, shares(each.number) if each.people else None)
             for each in sharding.sampled
         ]
-
-        learner = members.algorithm.learner(config, members.networks, offline=log is not None)
-        data = builder.data_sources(learner, rows_of(target), samplers)
         self._saved = config.shard_steps(saved[-1]) if saved else 0
-        self._job = OnlineJob(
-            GradientSteps(learner, data, members.schedule),
-            target if isinstance(target, OnlineExperience) else None,
-            ModelSelection(learner, description, keep_best=False),
-            step=self._saved,
-        )
+        self._job = members.job(target, samplers, self._saved)
         self._sharding, self._features, self._target = sharding, members.networks.features, target
         parts = self._job.parts
         self._replays = [name for name, part in parts.items() if isinstance(part, Replay)]
@@ -154,3 +143,14 @@ def pretrained_starts(
         for store, weights in zip(lacking.values(), trained, strict=True):
             store.save(PRETRAINED, weights)
     return [shard.store.load(PRETRAINED) for shard in shards]
+
+
+def arithmetic(config: ShardedConfig, device: torch.device) -> State:
+    """Describe all that decides how this process rounds, which each snapshot records."""
+    return {
+        "device": device.type,
+        "processor": torch.cpu.get_capabilities().get("cpu_name"),
+        "threads": torch.get_num_threads(),
+        "batched": bool(config.speed.batched),
+        "versions": library_versions(),
+    }

@@ -15,10 +15,10 @@ from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context, Revised
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.experience import source_visits
-from trl_unlearn.methods.sharded.arithmetic import arithmetic, is_repeatable
 from trl_unlearn.methods.sharded.building import sharded_setup
 from trl_unlearn.methods.sharded.history import ShardHistory
 from trl_unlearn.methods.sharded.partition import Sharding, shard_of, shard_seed
+from trl_unlearn.methods.sharded.shard_trainer import arithmetic
 from trl_unlearn.rollout import determinism
 from trl_unlearn.store.receipts import NOT_REPLAYED, all_equal_bits
 from trl_unlearn.store.snapshots import PRETRAINED, snapshot_name, stops
@@ -43,26 +43,26 @@ class ShardedRevision:
         sharding, (seed,), folder = Sharding.open(context), context.seeds, context.folder
         assert folder is not None
         self.history = history = ShardHistory(sharding.config, sharding.roster, seed, folder)
-        self.sharding, self.seed, self.step, self.store = (
-            sharding,
-            seed,
-            history.step,
-            history.store,
-        )
+        self.sharding, self.seed = sharding, seed
+        self.step, self.store = history.step, history.store
         self.relative_to, self._folder, self._stops = _relative_to(sharding), folder, history.stops
 
     @functools.cached_property
     def is_repeatable(self) -> bool:
-        """Whether training from nothing, in this process, would give the same bits."""
+        """Whether training from nothing, in this process, would give the same bits.
+
+        On a GPU, or with more threads, a kernel's rounding depends on which shards train at once.
+        """
         sharding, config = self.sharding, self.sharding.config
         last = [snapshot_name(at, self.step) for at in sharding.shards(self.seed) if self.step]
-        used = [
-            each for name in last for each in arithmetic_of(self.store.load(name, tensors=False))
-        ]
+        # An entry is None for snapshots that do not say how they were made.
+        used = [arithmetic_of(self.store.load(name, tensors=False)) for name in last]
         # A start outlives the snapshots that would say where it was trained.
         if config.has_start and not all_equal_bits(self._folder):
             return False
-        return is_repeatable(used, arithmetic(config, sharding.context.device))
+        here = arithmetic(config, sharding.context.device)
+        is_plain = (here["device"], here["threads"], here["batched"]) == ("cpu", 1, False)
+        return is_plain and all(each == here for own in used for each in own)
 
     def knows(self, users: frozenset[str]) -> set[str]:
         logs = self.sharding.logs_of_people().values()
@@ -75,9 +75,8 @@ class ShardedRevision:
             return set(users.intersection(roster.listed))
         if not self.history.is_finished:
             return set(filter(is_place_number, users))
-        return {
-            user for at in self._shards_of(users) for user in self.history.people_of(at)
-        } & users
+        came = {user for at in self._shards_of(users) for user in self.history.people_of(at)}
+        return came & users
 
     def _shards_of(self, users: frozenset[str]) -> list[int]:
         dealt = {shard_of(self.sharding.config, self.seed, user) for user in users}
@@ -159,32 +158,30 @@ class ShardedRevision:
         # The largest action in a log may have been theirs alone, and it shapes every network.
         if rest.description != self.sharding.description:
             clean = {shard: [] for shard in shards}
-        names = [snapshot_name(shard, step) for shard, steps in clean.items() for step in steps]
         done = [max(steps, default=0) for steps in clean.values()]
         cost = {
             "shards_rewound": sum(step < self.step for step in done),
             "updates": sum(self._updates(self.step) - self._updates(step) for step in done),
             "updates_to_retrain": len(shards) * self._updates(self.step),
         }
-        return rest, self._stored(names), cost
+        return rest, self._stored(clean), cost
 
     def without(self, users: frozenset[str]) -> Revised:
         claim: State = {} if self._replays_alike(users) else {"reason": NOT_REPLAYED}
         claim["equal_bits"] = self.is_repeatable and not self.sharding.config.mentor.is_a_person
         rest, kept, cost = self.rewind(users)
-        return self._revised(rest, kept, self.step, "forgetting")._replace(cost=cost, claim=claim)
+        setup = sharded_setup(rest, [self.seed], "forgetting", kept)
+        return Revised(setup, self.step, kept, cost, {}, claim)
 
     def grown(self, log: Log, longer: ShardedConfig) -> Revised:
         """Return the run so far as part of a `longer` one. Only a new shard must catch up."""
         step = self.step - self.step % longer.snapshot_every
         steps = stops(step, longer.snapshot_every)
-        names = [
-            snapshot_name(at, each) for at in self.sharding.shards(self.seed) for each in steps
-        ]
-        return self._revised(self.sharding.grown(log, longer), self._stored(names), step, "adding")
+        kept = self._stored(dict.fromkeys(self.sharding.shards(self.seed), steps))
+        setup = sharded_setup(self.sharding.grown(log, longer), [self.seed], "adding", kept)
+        return Revised(setup, step, kept, {}, {})
 
-    def _stored(self, names: list[str]) -> list[Path]:
+    def _stored(self, steps: dict[int, list[int]]) -> list[Path]:
+        """Return the files of each shard's snapshots at its `steps`, and of any pretraining."""
+        names = [snapshot_name(shard, step) for shard, own in steps.items() for step in own]
         return [self.store.path(name) for name in (*names, PRETRAINED) if name in self.store]
-
-    def _revised(self, rest: Sharding, kept: list[Path], step: int, label: str) -> Revised:
-        return Revised(sharded_setup(rest, [self.seed], label, kept), step, kept, {}, {})
