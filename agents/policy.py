@@ -17,8 +17,8 @@ from trl_unlearn.core.spaces import ObservationCodec
 class GreedyPolicy:
     """Takes each member's best action, on encoded observations `[members, n, size]`."""
 
-    def __init__(self, network: MemberQNetwork, device: torch.device) -> None:
-        self.network, self._device = network, device
+    def __init__(self, network: MemberQNetwork) -> None:
+        self.network, self._device = network, network.trust.device
 
     def _q_values(self, rows: Tensor) -> Tensor:
         return self.network.forward(self.network.features.forward(rows))
@@ -57,7 +57,7 @@ class QuickPolicy(GreedyPolicy):
     """Acts in reused buffers, without making a tensor: for one MLP on numbers, on the CPU."""
 
     def __init__(self, network: MemberQNetwork, perceptron: MemberMlp) -> None:
-        super().__init__(network, torch.device("cpu"))
+        super().__init__(network)
         self._ready = functools.cache(functools.partial(self._prepare, perceptron))
 
     @staticmethod
@@ -82,16 +82,13 @@ def training_policy(network: MemberQNetwork, codec: ObservationCodec) -> GreedyP
     is_plain = codec.is_numeric and all(leaf.scale == 1 for leaf in codec.leaves)
     if perceptron and is_plain and isinstance(network.features, Features) and device.type == "cpu":
         return QuickPolicy(network, perceptron)
-    return GreedyPolicy(network, device)
+    return GreedyPolicy(network)
 
 
 class AveragedPolicy(GreedyPolicy):
     """One agent, `[1, n, size]`, that acts on the mean of its members' Q."""
 
-    def __init__(self, network: MemberQNetwork, members: int, device: torch.device) -> None:
-        super().__init__(network, device)
-        self._members = members
-
     def q_values(self, observations: Array, step: int = 0) -> Array:
-        mean: Array = super().q_values(observations.repeat(self._members, 0)).mean(0, keepdims=True)
+        for_each_member = observations.repeat(len(self.network.trust), 0)
+        mean: Array = super().q_values(for_each_member).mean(0, keepdims=True)
         return mean

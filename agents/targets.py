@@ -35,9 +35,8 @@ class TargetNetwork:
 
     @torch.no_grad()
     def sync(self) -> None:
-        for frozen, online in zip(
-            self._frozen.parameters(), self._online.parameters(), strict=True
-        ):
+        paired = zip(self._frozen.parameters(), self._online.parameters(), strict=True)
+        for frozen, online in paired:
             frozen.copy_(online)
         self._frozen.trust.copy_(self._online.trust)
 
@@ -68,9 +67,8 @@ class TargetNetwork:
         else:
             targets = td_target(batch.reward, batch.discount, next_q.amax(-1)).chunk(updates, dim=1)
         weights = [None] * updates if weight is None else weight.chunk(updates, dim=1)
-        for (inputs, action), target, own_weight in zip(
-            split(features, batch.action), targets, weights, strict=True
-        ):
+        rows = split(features, batch.action)
+        for (inputs, action), target, own_weight in zip(rows, targets, weights, strict=True):
             yield Minibatch(inputs, action, target, own_weight)
 
     def member_state(self, member: int) -> State:

@@ -85,7 +85,7 @@ def ensemble(seeds, steps, spread, warmup):
         codecs, voters, hidden=config.network.hidden, dueling=False, standardised=True
     )
     answers = [Answers(codecs.observations) for _ in seeds]
-    policy = GreedyPolicy(network, torch.device("cpu"))
+    policy = GreedyPolicy(network)
     settings = ImitationSettings(
         **dict(config.imitation), batch_size=config.batch_size, lr=config.lr
     )

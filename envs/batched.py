@@ -31,7 +31,8 @@ class BatchedEnv:
     """A stateless, vectorised `step` for `env`, with its time limit and reward shift.
 
     A state is `[rows, copies]`: the dynamics' rows, then the episode's step count and return so
-    far. Resets are delegated to `env`, so they match the original's.
+    far. Resets are delegated to `env`, so they match the original's. A step takes `draws` random
+    numbers. If it takes any, every episode has `length` steps.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class BatchedEnv:
         return self.read(0, 0.0), self.env.unwrapped.np_random
 
     def read(self, steps: int, total: float) -> list[float]:
+        """Return the state that `env` is in."""
         return [*self._dynamics.read(), steps, total]
 
     def noise(self, rng: np.random.Generator, steps: int) -> Array:
@@ -65,6 +67,7 @@ class BatchedEnv:
         return (reached[-3] - state[-3]) * self.has_catastrophes
 
     def step(self, state: Any, action: Any, noise: Any) -> tuple[Any, Any, Any, Any]:
+        """Return the state reached, the reward, `terminated` and `truncated`."""
         own, time = state[:-2], state[-2]
         reached, reward, terminated = self._dynamics.step(own, time, action, noise)
         if self._shift:

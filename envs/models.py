@@ -7,7 +7,6 @@ import numpy as np
 from scipy import sparse
 
 from trl_unlearn.envs.grid import RandomRewardGrid
-from trl_unlearn.envs.grid_report import bare
 from trl_unlearn.envs.shifts import PhysicsShift, RewardShift
 from trl_unlearn.envs.tabular import Tables, TabularMdp
 from trl_unlearn.ops.planning import Mdp
@@ -16,6 +15,13 @@ from trl_unlearn.ops.planning import Mdp
 MAX_ENTRIES = 20_000_000
 
 Env = gym.Env[Any, Any]
+
+
+def bare(env: Env) -> Env:
+    """Return `env` without the wrappers that cannot make a task's model untrue."""
+    while isinstance(env, gym.wrappers.OrderEnforcing | gym.wrappers.PassiveEnvChecker):
+        env = env.env
+    return env
 
 
 def known_model(env: Env) -> tuple[Mdp, int] | None:

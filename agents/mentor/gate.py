@@ -127,7 +127,7 @@ def action_values(policy: Policy) -> ActionValues | None:
 class GateKeeper:
     """Keeps each member's gate up to date with its answers.
 
-    Without `remembers_checks`, as in the paper, only the answers that the gate asked for count.
+    Without `remembers_checks`, as in Plaut et al., only the answers that the gate asked for count.
     """
 
     def __init__(

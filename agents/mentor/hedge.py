@@ -1,4 +1,4 @@
-"""The paper's learner: for each action, exponential weights or halving against the rest."""
+"""The learner of Plaut et al.: for each action, exponential weights or halving against the rest."""
 
 from collections.abc import Callable, Sequence
 

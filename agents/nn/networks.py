@@ -221,12 +221,12 @@ def build_q_network(
         return perceptrons([codec.feature_count, *hidden, outputs], seeds, "base")
 
     experts = []
-    for _ in range(sources) if correction else ():
-        assert correction is not None
+    if correction:
         small = [codec.feature_count, *correction.hidden, actions if correction.per_action else 1]
-        # Until the target says otherwise, the source is taken to be right.
-        second_stage = perceptrons(small, seeds, "correction", starting_at_zero=True)
-        experts.append(Expert(base(), second_stage, dueling))
+        for _ in range(sources):
+            # Until the target says otherwise, the source is taken to be right.
+            second_stage = perceptrons(small, seeds, "correction", starting_at_zero=True)
+            experts.append(Expert(base(), second_stage, dueling))
     if guarded or not experts:
         experts.append(Expert(base(), None, dueling))
     features = Standardised(codec, len(seeds)) if standardised else Features(codec)

@@ -66,21 +66,21 @@ class PlanSpec:
             total = total + plan["trust"][stage.expert] * stage.bonus * width
         return total
 
-    def q_values(self, plan: State, states: Array, hopeful: bool) -> Array:
+    def q_values(self, plan: State, states: Array, optimistic: bool) -> Array:
         if not plan:
             return np.zeros((len(states), self.actions))
         designs = self.designs(plan["bases"], states)
-        if hopeful and "hopeful" in plan:
+        if optimistic and "hopeful" in plan:
             q = self.expert_q(designs, plan["hopeful"]) @ plan["trust"]
             return np.asarray(q + self.bonus(designs, plan))
         return np.asarray(self.expert_q(designs, plan["greedy"]) @ plan["trust"])
 
 
 class PlanPolicy:
-    """Greedy on each member's plan, which may change. If `hopeful`, it adds the bonus."""
+    """Greedy on each member's plan, which may change. If `optimistic`, it adds the bonus."""
 
-    def __init__(self, spec: PlanSpec, plans: Sequence[State], hopeful: bool) -> None:
-        self.spec, self.plans, self._optimistic = spec, plans, hopeful
+    def __init__(self, spec: PlanSpec, plans: Sequence[State], optimistic: bool) -> None:
+        self.spec, self.plans, self._optimistic = spec, plans, optimistic
 
     def q_values(self, observations: Array, step: int = 0) -> Array:
         paired = zip(self.plans, observations, strict=True)

@@ -61,7 +61,7 @@ def untrained(env, gate=None):
     codecs = codecs_of(env)
     network = build_q_network(codecs, [1], hidden=[], dueling=False)
     network.member_weights(0)["base.0.bias"].zero_()  # So that the actions vary.
-    policy = GreedyPolicy(network, torch.device("cpu"))
+    policy = GreedyPolicy(network)
     return Agent(policy if gate is None else GatedPolicy(policy, [gate], True), codecs)
 
 

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from trl_unlearn.core.arrays import Backend
     from trl_unlearn.core.records import Batch, Steps, Weighted
     from trl_unlearn.core.state import State
 
@@ -38,6 +37,10 @@ class Metrics:
         self.scalars |= other.scalars
         self.images |= other.images
         self.series |= other.series
+
+
+# Measures a policy as it stands, and returns each member's metrics.
+Evaluator = Callable[[], list[Metrics]]
 
 
 class Stateful(Protocol):
@@ -139,43 +142,6 @@ class DensityRatio(Stateful, Protocol):
         """Catch up with the steps from `before` to `now`."""
 
     def __call__(self, rows: "Batch") -> "Tensor": ...
-
-
-class BatchedTask(Protocol):
-    """Steps many copies of `env` at once, with array arithmetic.
-
-    A state is `[numbers, copies]`, and its last two numbers are the episode's length and return so
-    far. A step takes `draws` random numbers. If it takes any, every episode has `length` steps.
-    """
-
-    env: Any
-    backend: "Backend"
-    length: float
-    draws: int
-    has_catastrophes: bool
-
-    @property
-    def is_exact(self) -> bool: ...
-
-    def begin(self, seed: int) -> tuple[list[float], np.random.Generator]: ...
-
-    def read(self, steps: int, total: float) -> list[float]:
-        """Return the state that `env` is in."""
-
-    def noise(self, rng: np.random.Generator, steps: int) -> Array: ...
-
-    def observe(self, state: Any) -> Any: ...
-
-    def step(self, state: Any, action: Any, noise: Any) -> tuple[Any, Any, Any, Any]:
-        """Return the state reached, the reward, `terminated` and `truncated`."""
-
-    def catastrophes(self, state: Any, reached: Any) -> Any: ...
-
-
-class Evaluator(Protocol):
-    """Measures a policy as it stands, and returns each member's metrics."""
-
-    def __call__(self) -> list[Metrics]: ...
 
 
 class Job(Stateful, Protocol):

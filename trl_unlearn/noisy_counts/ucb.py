@@ -55,23 +55,16 @@ class NoisyUcb:
         self.episodes, self.played, self.settings = episodes, 0, settings
         # The value of the policy that each leaf was played with.
         self.values: list[float] = []
-        self._seed, self._counter, self._player, self._true_value = (
-            seed,
-            counter,
-            player,
-            true_value,
-        )
+        self._seed, self._counter = seed, counter
+        self._player, self._true_value = player, true_value
         self._visits, self._deleted = visits, set[int]()
         self._pending_visits: Iterator[Visit | None] | None = None
         self._policy: TablePolicy | None = None
-        self.sums = NoisySums(
-            lambda leaf: counter(
-                episodes.between((leaf - 1) * settings.leaf, leaf * settings.leaf)
-            ),
-            settings.sigma,
-            settings.is_tree,
-            seeding.secret_generator(),
-        )
+
+        def count(leaf: int) -> Array:
+            return counter(episodes.between((leaf - 1) * settings.leaf, leaf * settings.leaf))
+
+        self.sums = NoisySums(count, settings.sigma, settings.is_tree, seeding.secret_generator())
 
     def policy(self, played: int, *, optimistic: bool) -> TablePolicy:
         """Plan a policy from the sums that had been released after `played` episodes."""

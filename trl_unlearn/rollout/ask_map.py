@@ -19,21 +19,15 @@ def draw_map(
 ) -> NDArray[np.uint8]:
     """Plot the answers against two entries of the observation, or one entry against the step."""
     across, up = (at % observations.shape[1] for at in axes)
-    places = {
-        "step" if across == up else f"obs_{across}": steps
-        if across == up
-        else observations[:, across],
-        f"obs_{up}": observations[:, up],
-    }
+    places = {"step": steps} if across == up else {f"obs_{across}": observations[:, across]}
+    places[f"obs_{up}"] = observations[:, up]
     answers = np.unique(actions).tolist()
     has_own_colours = len({each % len(ANSWERS) for each in answers}) == len(answers)
     key = [(str(each), ANSWERS[each % len(ANSWERS)]) for each in answers if has_own_colours]
     # A title is its panel's key: each word is written in the colour that it stands for.
+    when = [("Asked at", INK), ("0", EARLY), ("to", INK), (f"{now:,}", LATE)]
     panels = [
-        (
-            [("Asked at", INK), ("0", EARLY), ("to", INK), (f"{now:,}", LATE)],
-            EARLY + (LATE - EARLY) * steps[:, None] // now,
-        ),
+        (when, EARLY + (LATE - EARLY) * steps[:, None] // now),
         ([("Answers", INK), *key], ANSWERS[actions % len(ANSWERS)]),
     ]
     size = 2 * (SIDE + MARGIN) + MARGIN, TITLE_HEIGHT + SIDE + CAPTION_HEIGHT

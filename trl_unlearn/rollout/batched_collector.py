@@ -1,5 +1,6 @@
 """Collects training experience in a batched environment, with no Python for each copy's step."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,14 +9,18 @@ import torch
 
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.graphs import Graphed
-from trl_unlearn.core.interfaces import BatchedTask, Metrics
+from trl_unlearn.core.interfaces import Array, Metrics
 from trl_unlearn.core.records import Transitions
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
+from trl_unlearn.envs.batched import BatchedEnv
 from trl_unlearn.rollout.collector import Episode
 from trl_unlearn.rollout.env_runner import LARGEST_REWARD, EnvRunner, EnvSlot
 from trl_unlearn.rollout.exploration import Exploration
-from trl_unlearn.rollout.presampled import SEGMENT, PresampledResets
+
+# The most steps between two draws. Each of them may end an episode.
+SEGMENT = 32
+PLACES = SEGMENT + 1
 
 
 class _Segment(NamedTuple):
@@ -35,7 +40,7 @@ class BatchedCollector:
 
     def __init__(
         self,
-        task: BatchedTask,
+        task: BatchedEnv,
         slots: Sequence[EnvSlot],
         generators: Sequence[np.random.Generator],
         exploration: Exploration,
@@ -46,7 +51,7 @@ class BatchedCollector:
         self._generators, self.exploration, self._codecs = generators, exploration, codecs
         self._shape = len(generators), len(slots) // len(generators)
         self._dtype = codecs.observations.dtype.name
-        self._resets = PresampledResets(task, slots)
+        self._resets = _PresampledResets(task, slots)
         self._episodes, self._state = np.zeros(len(slots), np.int64), self._resets.first()
         self._actions: list[list[Any]] = [[] for _ in slots]
         self._catastrophes = np.zeros(len(slots), np.int64)
@@ -112,10 +117,7 @@ class BatchedCollector:
         return _Segment(state, episode, records, stacked)
 
     def _note(self, segment: _Segment, steps_done: int) -> list[Episode]:
-        self._state, self._episodes = (
-            self._backend.get(segment.state),
-            self._backend.get(segment.episode),
-        )
+        self._state, self._episodes = map(self._backend.get, (segment.state, segment.episode))
         notes, codec = self._backend.get(segment.notes), self._codecs.actions
         ended, lengths, returns, harms, is_unsound = notes[:5]
         actions = notes[5:].T.reshape(len(self._slots), -1, *codec.shape).astype(codec.dtype)
@@ -175,3 +177,49 @@ class BatchedCollector:
             self._actions[env] = saved["actions"].tolist() if now else []
             start = self._resets.move_to(env, saved["episode"], len(self._actions[env]))
             self._state[:, env] = now or start
+
+
+class _PresampledResets:
+    """Draws each copy's episodes ahead, on the CPU: a ring of first states, people and noise."""
+
+    def __init__(self, task: BatchedEnv, slots: Sequence[EnvSlot]) -> None:
+        self._task, self._slots = task, slots
+        self._starts = np.zeros((len(task.begin(0)[0]), PLACES, len(slots)))
+        self._users = np.zeros((PLACES, len(slots)), np.int64)
+        self._generators: dict[tuple[int, int], np.random.Generator] = {}
+        self._opened = np.zeros(len(slots), np.int64)
+
+    def _open_next(self, env: int) -> None:
+        episode = int(self._opened[env])
+        visit, at = self._slots[env].visits(episode), (episode % PLACES, env)
+        self._starts[:, *at], self._generators[at] = self._task.begin(visit.reset_seed)
+        self._users[at], self._opened[env] = visit.user, episode + 1
+
+    def move_to(self, env: int, episode: int, steps: int) -> Array:
+        """Move one copy to that many steps into the episode, and return its first state."""
+        self._opened[env] = episode
+        self._open_next(env)
+        if self._task.draws:
+            self._task.noise(self._generators[episode % PLACES, env], steps)
+        return self._starts[:, episode % PLACES, env]
+
+    def first(self) -> Array:
+        return np.stack([self.move_to(env, 0, 0) for env in range(len(self._slots))], 1)
+
+    def ahead(self, episodes: Array, times: Array, steps: int) -> tuple[Array, Array, Array]:
+        """Return the rings of states and people, and the steps' noise, `[steps, draws, envs]`."""
+        task = self._task
+        # Where there is noise to draw, episodes have one length whatever is done in them.
+        last = episodes + (math.ceil(steps / task.length) if task.draws else steps)
+        for env in np.flatnonzero(self._opened <= last).tolist():
+            for _ in range(self._opened[env], last[env] + 1):
+                self._open_next(env)
+        noise = np.empty((steps, task.draws, len(episodes)))
+        for env in range(len(episodes)) if task.draws else ():
+            episode, time, done = int(episodes[env]), int(times[env]), 0
+            while done < steps:
+                count = int(min(steps - done, task.length - time))
+                rng = self._generators[episode % PLACES, env]
+                noise[done : done + count, :, env] = task.noise(rng, count)
+                episode, time, done = episode + 1, 0, done + count
+        return self._starts, self._users, noise

@@ -14,7 +14,8 @@ from trl_unlearn.core.state import State
 from trl_unlearn.rollout.env_runner import Step
 from trl_unlearn.rollout.exploration import Exploration
 from trl_unlearn.rollout.supervisor import Supervisor
-from trl_unlearn.rollout.vector import SyncVectorEnv, VectorEnv
+from trl_unlearn.rollout.vector import SyncVectorEnv
+from trl_unlearn.rollout.workers import SubprocVectorEnv
 
 # A chunk's records are held at once, and an interrupt waits for its end.
 MAX_CHUNK = 256
@@ -31,7 +32,7 @@ class Collector:
 
     def __init__(
         self,
-        vector_env: VectorEnv,
+        vector_env: SyncVectorEnv | SubprocVectorEnv,
         generators: Sequence[np.random.Generator],
         exploration: Exploration,
         codecs: Codecs,
@@ -121,10 +122,8 @@ class Collector:
         return Transitions(**columns, batch_size=(members, steps, copies))
 
     def member_state(self, member: int) -> State:
-        supervised = (
-            {"supervisor": self._supervisor.member_state(member)} if self._supervisor else {}
-        )
-        copies = self._shape[1]
+        supervisor, copies = self._supervisor, self._shape[1]
+        supervised = {"supervisor": supervisor.member_state(member)} if supervisor else {}
         runners = {str(at): self._vector_env.state(member * copies + at) for at in range(copies)}
         generator = self._generators[member].bit_generator.state
         return supervised | {"generator": generator, "lanes": runners}

@@ -81,7 +81,7 @@ class EnvRunner:
         return mentor(self._env, self.name, self._raw)
 
     def step(self, action: Any) -> tuple[Step, tuple[float, int] | None]:
-        """Take an encoded action. Returns its record, and any ended episode's return and length."""
+        """Take an encoded action. Return its record, and any ended episode's return and length."""
         observation = self.observe()
         taken = self._codecs.actions.decode(action)
         self._raw, paid, terminated, truncated, info = self._env.step(taken)

@@ -8,8 +8,9 @@ import gymnasium as gym
 import numpy as np
 
 from trl_unlearn.core.errors import MentorError, RunError, UserError
-from trl_unlearn.core.interfaces import ASK, Array, BatchedTask, Mentor, Metrics, Policy
+from trl_unlearn.core.interfaces import ASK, Array, Mentor, Metrics, Policy
 from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.envs.batched import BatchedEnv
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class EpisodeEvaluator:
 
     def __init__(
         self,
-        envs: Envs | BatchedTask,
+        envs: Envs | BatchedEnv,
         reset_seeds: Sequence[Sequence[int]],
         codecs: Codecs,
         policy: Policy,
@@ -93,7 +94,7 @@ class EpisodeEvaluator:
         self._warn_of_a_cut()
         return totals
 
-    def _at_once(self, task: BatchedTask, seeds: Array) -> Array:
+    def _at_once(self, task: BatchedEnv, seeds: Array) -> Array:
         starts, generators = zip(*map(task.begin, seeds.ravel().tolist()), strict=True)
         steps = int(min(self._max_steps, task.length))
         noise = np.empty((steps, 0))

@@ -1,7 +1,7 @@
 """Copies of an environment that are stepped together."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Array
@@ -11,27 +11,8 @@ from trl_unlearn.rollout.env_runner import EnvRunner, Step
 Stepped = tuple[Step, tuple[float, int] | None]
 
 
-class VectorEnv(Protocol):
-    """Env runners in a row. Each resets itself, so that no record spans two episodes."""
-
-    def __len__(self) -> int: ...
-
-    def begin(self) -> None:
-        """Make the first copy's first reset now. It is not made again."""
-
-    def observe(self) -> list[Array]: ...
-
-    def step(self, actions: Sequence[Any]) -> list[Stepped]: ...
-
-    def catastrophes(self) -> list[int | None]: ...
-
-    def state(self, index: int) -> State: ...
-
-    def load_state(self, index: int, state: State) -> None: ...
-
-
 class SyncVectorEnv:
-    """Steps its runners in turn, in this process."""
+    """Steps env runners in turn. Each resets itself, so that no record spans two episodes."""
 
     def __init__(self, runners: Sequence[EnvRunner]) -> None:
         self.runners = runners
@@ -40,6 +21,7 @@ class SyncVectorEnv:
         return len(self.runners)
 
     def begin(self) -> None:
+        """Make the first copy's first reset now. It is not made again."""
         self.runners[0].observe()
 
     def observe(self) -> list[Array]:

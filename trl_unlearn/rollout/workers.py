@@ -85,7 +85,7 @@ def _from_a_pipe(state: State) -> State:
 
 
 class SubprocVectorEnv:
-    """Divides `envs` env runners among worker processes, each of which makes its own."""
+    """A `SyncVectorEnv` of `envs` runners, divided among worker processes that make their own."""
 
     def __init__(self, make_runner: Callable[[int], EnvRunner], envs: int, workers: int) -> None:
         self._envs, workers = envs, min(workers, envs)

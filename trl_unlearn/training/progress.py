@@ -40,10 +40,8 @@ def progress_bar(
     def show(step: int, metrics: Mapping[str, float] | None) -> None:
         display.update(task, completed=step)
         if metrics is not None:
-            returns = (
-                f"{name} {metrics[tag]:.4g}" for tag, name in SHOWN.items() if tag in metrics
-            )
-            display.update(task, returns="  ".join(returns))
+            found = (f"{name} {metrics[tag]:.4g}" for tag, name in SHOWN.items() if tag in metrics)
+            display.update(task, returns="  ".join(found))
 
     with display:
         yield show

@@ -83,9 +83,7 @@ class Runner:
                 for logged in trainer.chunks(until):
                     metrics = [each.metrics for each in checkpointers]
                     show(job.step, mean_metrics(metrics) if logged else None)
-                    if signals or (
-                        logged and callback and self._is_stopped(callback, job, metrics)
-                    ):
+                    if signals or (logged and self._is_stopped(callback, job, metrics)):
                         break
             except MentorError:
                 if not signals:
@@ -94,10 +92,12 @@ class Runner:
             trainer.save()
         return job.step >= until and not trainer.owes_report
 
-    def _is_stopped(self, callback: Callback, job: Job, metrics: Sequence[State]) -> bool:
+    def _is_stopped(self, callback: Callback | None, job: Job, metrics: Sequence[State]) -> bool:
+        """Report each seed to any callback, and return whether it said to stop."""
         answers = [
             callback(Report(config.seed, job.step, self.setup.schedule.steps, dict(own)))
             for config, own in zip(self.configs, metrics, strict=True)
+            if callback
         ]
         return not all(answer is None or answer for answer in answers)
 

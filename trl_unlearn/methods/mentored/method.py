@@ -45,11 +45,11 @@ class ImitationMethod(AgentMethod[ImitationConfig]):
     def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
         network = build_network(model, [0], user_objects)
         copy_into(network.member_weights(0), model["weights"])
-        return GreedyPolicy(network.to(device), device)
+        return GreedyPolicy(network.to(device))
 
 
 class HedgeMethod(AgentMethod[ImitationConfig]):
-    """`method: hedge`: the paper's exponential weights over a cover of slabs."""
+    """`method: hedge`: exponential weights over a cover of slabs, as in Plaut et al."""
 
     title = "Agent that learned from a mentor by exponential weights"
 
@@ -87,7 +87,7 @@ def _build(context: Context[ImitationConfig]) -> Setup:
         )
         generators = [generator(seed, "answers") for seed in seeds]
         learner = Imitator(network, supervision.answers, generators, settings)
-        acting = GreedyPolicy(network, device)
+        acting = GreedyPolicy(network)
         supervised = supervision.over(acting, {"pupil": learner}, learner.input_gradients)
     else:
         assert isinstance(config, HedgeConfig)

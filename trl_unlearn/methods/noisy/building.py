@@ -98,12 +98,8 @@ def build_noisy(context: Context[NoisyConfig]) -> Setup:
     optimal = truth.optimal if truth else None
     job = NoisyJob(members, horizon, optimal, description, {"unlearning": costs})
     schedule = plain_schedule(config, math.ceil(config.planned_steps / 100))
-    return Setup(
-        starting(job),
-        schedule,
-        "noisy UCB-VI" if settings.sigma else "UCB-VI",
-        notice=_notice(costs),
-    )
+    label = "noisy UCB-VI" if settings.sigma else "UCB-VI"
+    return Setup(starting(job), schedule, label, notice=_notice(costs))
 
 
 def _counter(config: NoisyConfig, codecs: Codecs, codes: Codes) -> TransitionCounter:

@@ -37,8 +37,7 @@ def build_codes(
 
     base = users_base(trainable, codec, description["codes"], [seed])
     network = MemberQNetwork(Features(codec), [Expert(base, None, dueling=False)], 1).to(device)
-    encoder = GreedyPolicy(network, device)
-    return SoftCodes(encoder, description["codes"]), base.member_weights(0)
+    return SoftCodes(GreedyPolicy(network), description["codes"]), base.member_weights(0)
 
 
 def fit_encoder(
@@ -57,6 +56,5 @@ def fit_encoder(
         )
     seen = episodes.observations[np.arange(horizon + 1) <= episodes.lengths[:, None]]
     features = Features(codecs.observations)(torch.from_numpy(seen[None]))[0].numpy()
-    copy_into(
-        weights, fit_prototypes(features, config.encoder.codes, config.encoder.sharpness, rng)
-    )
+    fitted = fit_prototypes(features, config.encoder.codes, config.encoder.sharpness, rng)
+    copy_into(weights, fitted)

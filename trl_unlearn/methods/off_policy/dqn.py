@@ -73,12 +73,11 @@ class Dqn(OffPolicyAlgorithm[MemberQNetwork]):
         return QLearner(networks, EachExpert(rules) if others else first, config.dqn.double, graphs)
 
     def policy(self, networks: MemberQNetwork, codecs: Codecs, *, training: bool) -> Policy:
-        if training:
-            return training_policy(networks, codecs.observations)
-        return GreedyPolicy(networks, networks.trust.device)
+        codec = codecs.observations
+        return training_policy(networks, codec) if training else GreedyPolicy(networks)
 
     def ensemble_policy(self, networks: MemberQNetwork, codecs: Codecs, members: int) -> Policy:
-        return AveragedPolicy(networks, members, networks.trust.device)
+        return AveragedPolicy(networks)
 
     def exploration(
         self, config: DqnConfig, policy: Policy, codecs: Codecs, steps: int, *, in_source: bool
@@ -95,21 +94,7 @@ class Dqn(OffPolicyAlgorithm[MemberQNetwork]):
 
 def _rule(config: DqnConfig, expert: Expert, conservatism: float) -> UpdateRule:
     dqn, correction = config.dqn, config.transfer.correction
+    both = State(lr=config.lr, max_norm=dqn.max_grad_norm, loss=dqn.loss, conservatism=conservatism)
     if expert.correction is None:
-        return DqnUpdate(
-            expert,
-            lr=config.lr,
-            max_norm=dqn.max_grad_norm,
-            loss=dqn.loss,
-            conservatism=conservatism,
-            uses_target=config.transfer.mode != "darc",
-        )
-    return RwtUpdate(
-        expert,
-        lr=config.lr,
-        correction_lr=correction.lr,
-        shrinkage=correction.shrinkage,
-        max_norm=dqn.max_grad_norm,
-        loss=dqn.loss,
-        conservatism=conservatism,
-    )
+        return DqnUpdate(expert, uses_target=config.transfer.mode != "darc", **both)
+    return RwtUpdate(expert, correction_lr=correction.lr, shrinkage=correction.shrinkage, **both)

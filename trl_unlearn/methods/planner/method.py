@@ -74,7 +74,7 @@ class PlannerMethod(AgentMethod[PlannerConfig]):
 
     def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
         plans = [as_arrays(nested(model["weights"]))]
-        return PlanPolicy(build_plan_spec(model), plans, hopeful=False)
+        return PlanPolicy(build_plan_spec(model), plans, optimistic=False)
 
     def steps(self, run: StoredRun[AgentConfig]) -> Log:
         return steps_in_replay(run)

@@ -11,9 +11,8 @@ from trl_unlearn.core.arrays import Backend
 from trl_unlearn.core.interfaces import Array, Evaluator, Mentor, Policy
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.envs.grid import RandomRewardGrid
-from trl_unlearn.envs.grid_report import GridReport, bare
-from trl_unlearn.envs.model_report import ModelReport
-from trl_unlearn.envs.models import scorable_model
+from trl_unlearn.envs.models import bare, scorable_model
+from trl_unlearn.envs.reports import GridReport, ModelReport
 from trl_unlearn.methods.rl.collectors import batched_task
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.rollout.evaluation import MAX_COPIES, EpisodeEvaluator

@@ -38,7 +38,10 @@ MAX_ENTRIES = 1024
 
 
 class Supervised(NamedTuple):
-    """A policy under any gate, with what asks its mentor and what its model file gains."""
+    """A `policy` under any gate, and the `supervisor` that asks the `mentor` during training.
+
+    `extras` returns what a member's model file holds of the gate.
+    """
 
     policy: Policy
     supervisor: Supervisor | None = None

@@ -19,8 +19,7 @@ from trl_unlearn.data.replay import single_steps
 from trl_unlearn.methods.base import Finding, StoredRun
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of, load_networks
 from trl_unlearn.methods.sharded.building import build_ensembles
-from trl_unlearn.methods.sharded.ensemble import ShardEnsemble
-from trl_unlearn.methods.sharded.job import ShardedJob
+from trl_unlearn.methods.sharded.job import ShardedJob, ShardEnsemble
 from trl_unlearn.methods.sharded.partition import Sharding, shard_of
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
 from trl_unlearn.ops.auditing import own_rank, rank_margin

@@ -17,8 +17,7 @@ from trl_unlearn.methods.off_policy.members import warn_if_too_short
 from trl_unlearn.methods.rl.experience import require_replay_memory, source_copies
 from trl_unlearn.methods.rl.online import try_out
 from trl_unlearn.methods.rl.sources import OpenSource, keep_log, save_sources
-from trl_unlearn.methods.sharded.ensemble import ShardEnsemble
-from trl_unlearn.methods.sharded.job import ShardedJob
+from trl_unlearn.methods.sharded.job import ShardedJob, ShardEnsemble
 from trl_unlearn.methods.sharded.partition import Sharding, shard_of
 from trl_unlearn.methods.sharded.shard_trainer import Shard, pretrained_starts
 from trl_unlearn.store.opening import seed_folders
