@@ -36,13 +36,8 @@ class PermanentFailure(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._failed_state is not None:
-            return (
-                copy.deepcopy(self._failed_state),
-                self._after,
-                False,
-                False,
-                {"catastrophe": False},
-            )
+            frozen = copy.deepcopy(self._failed_state)
+            return frozen, self._after, False, False, {"catastrophe": False}
         observation, paid, terminated, truncated, info = self.env.step(action)
         reward = float(paid)
         has_failed = bool(terminated) and (self._success is None or reward < self._success)

@@ -111,7 +111,7 @@ class BatchedCollector:
         is_sound = (abs(after[:-1]) <= LARGEST_REWARD).all(0).reshape(reward.shape)
         is_unsound = ~(is_sound & (abs(reward) <= LARGEST_REWARD))
         harm = task.catastrophes(before, after)
-        entries = xp.moveaxis(action.reshape(*reward.shape, -1), -1, 0)
+        entries = action.reshape(math.prod(reward.shape), -1).T
         notes = terminated | truncated, after[-2], after[-1], harm, is_unsound, *entries
         stacked = self._backend.stack([cast(n.reshape(reward.shape), "float64") for n in notes])
         return _Segment(state, episode, records, stacked)

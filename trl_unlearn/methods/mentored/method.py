@@ -17,6 +17,7 @@ from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.seeding import UniformStream, generator
 from trl_unlearn.core.state import State, as_arrays, copy_into
 from trl_unlearn.methods.base import Context
+from trl_unlearn.methods.mentored.job import MentoredJob
 from trl_unlearn.methods.rl.card import gate_parts
 from trl_unlearn.methods.rl.collectors import sync_vector_env, target_slots
 from trl_unlearn.methods.rl.environments import EnvFactory, Targets
@@ -28,7 +29,6 @@ from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.slabs import HALVING_RATE, Cover, learning_rate
 from trl_unlearn.rollout.collector import Collector
 from trl_unlearn.rollout.exploration import EpsilonGreedy
-from trl_unlearn.training.mentored import MentoredJob
 from trl_unlearn.training.runner import Setup, starting
 
 SLABS = "where the mentor's answers lie along each direction of its cover"

@@ -53,6 +53,7 @@ def build_collector(
     exploration: Exploration,
     supervisor: Supervisor | None,
 ) -> Collector | BatchedCollector:
+    """Return the fastest collector that the environment, `speed` and any supervisor allow."""
     codecs, factory = env_factory.codecs, env_factory.factory
     if supervisor:
         runners = sync_vector_env(env_factory, slots, careful=True)

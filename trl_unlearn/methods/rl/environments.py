@@ -87,7 +87,7 @@ class EnvFactory:
 
 
 class Targets(NamedTuple):
-    """An agent's `own` environment, and that of `training`, in which a reward model may pay."""
+    """An agent's `own` task, and the one for `training`, whose rewards may be a reward model's."""
 
     own: EnvFactory
     training: EnvFactory

@@ -1,4 +1,4 @@
-"""Opens an agent's environment, and the reward model that may pay for its steps there."""
+"""Opens an agent's environment, and any copy of it whose rewards come from a reward model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -45,7 +45,7 @@ def task_with_learned_reward(
     features: str = "next_observation",
     render_mode: str | None = None,
 ) -> gym.Env[Any, Any]:
-    """Make any registered task, paid by the reward model in `run`."""
+    """Make any registered task, with the rewards of the reward model in `run`."""
     rendering: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
     env = gym.make(task, disable_env_checker=True, **rendering, **(task_kwargs or {}))
     return _FromRun(env, run, features)

@@ -1,4 +1,4 @@
-"""What other runs may take from a stored agent: its policy, and the steps that it learned from."""
+"""Reads a stored agent's policy, and the steps that it learned from with each person's id."""
 
 from typing import Any, ClassVar, Protocol, runtime_checkable
 

@@ -83,7 +83,7 @@ def episodes_begun(job: State) -> int:
 
 
 def first_visitors(roster: Roster, episodes: int) -> list[str]:
-    """Return whose each of a roster's first episodes is."""
+    """Return the user of each of a roster's first episodes."""
     return list(itertools.islice(filter(None, roster.places()), episodes))
 
 

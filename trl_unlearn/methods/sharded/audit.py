@@ -16,7 +16,7 @@ from trl_unlearn.core.records import Batch, Steps
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State
 from trl_unlearn.data.replay import single_steps
-from trl_unlearn.methods.base import Finding, StoredRun
+from trl_unlearn.methods.base import AuditOptions, Finding, StoredRun
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of, load_networks
 from trl_unlearn.methods.sharded.building import build_ensembles
 from trl_unlearn.methods.sharded.job import ShardedJob, ShardEnsemble
@@ -32,7 +32,9 @@ TESTED_PEOPLE, TESTED_SHARE = 200, 0.25
 ROWS_PER_PERSON = 256
 
 
-def audit_sharded(run: StoredRun[ShardedConfig], trials: int | None) -> dict[str, Any]:
+def audit_sharded(run: StoredRun[ShardedConfig], options: AuditOptions) -> tuple[State, Finding]:
+    """Train each seed again from nothing, and return the figures and the verdict."""
+    options.require_no_data()
     run.user_objects.require_named_in(run.config)
     runs = []
     for seed in run.seeds():
@@ -42,11 +44,11 @@ def audit_sharded(run: StoredRun[ShardedConfig], trials: int | None) -> dict[str
         with ExitStack() as cleanup:
             cleanup.enter_context(own.locked())
             revision = ShardedRevision(*seed.contexts(cleanup))
-            result = _audit_seed(revision, own, trials or TESTED_PEOPLE)
+            result = _audit_seed(revision, own, options.trials or TESTED_PEOPLE)
             runs.append({"seed": revision.seed} | result)
     equal = all(each["equals_retraining"] for each in runs)
     refuted = any(each["refuted"] for each in runs)
-    return {"equals_retraining": equal, "refuted": refuted, "runs": runs}
+    return {"equals_retraining": equal, "refuted": refuted, "runs": runs}, _finding(equal, refuted)
 
 
 def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> dict[str, Any]:
@@ -135,11 +137,11 @@ def _errors(model: State, networks: Any, steps: Steps) -> Array:
     return algorithm_of(model).td_errors(networks, rows).square().mean(1).numpy()
 
 
-def finding(result: Mapping[str, Any]) -> Finding:
+def _finding(equal: bool, refuted: bool) -> Finding:
     done = "The model was trained again from nothing, without these people"
-    if result["equals_retraining"]:
+    if equal:
         return Finding(True, f"Passed. {done}, and the two are equal bit for bit.")
-    if result["refuted"]:
+    if refuted:
         return Finding(False, f"FAILED. {done}, and the two differ.")
     return Finding(
         None, f"Inconclusive. {done}. The two differ, as rounding alone could make them."

@@ -3,52 +3,48 @@
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack
 
 import numpy as np
 
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import JOINS, Log
-from trl_unlearn.methods.base import Context, Revised
+from trl_unlearn.methods.base import Addition, Revised, StoredRun
 from trl_unlearn.methods.sharded.dataset import read_batch, with_batch
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
 from trl_unlearn.store.run_configs import read_config
-from trl_unlearn.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 COMPARED = "observation", "action", "reward", "next_observation"
 
 
-def config_with_batch(
-    folder: RunFolder, config: LoggedConfig, path: str, steps: int | None
-) -> LoggedConfig:
+def add_batch(
+    run: StoredRun[LoggedConfig], addition: Addition, cleanup: ExitStack
+) -> tuple[LoggedConfig, list[Revised]]:
+    """Return the longer config, and each seed's run so far with the batch in its log."""
+    config = run.config
     start = config.round_at(config.steps) * config.snapshot_every
-    added = [*(each.model_dump() for each in config.data.added), {"path": path, "step": start}]
-    total = start + (steps or -(-config.planned_steps // 2))
-    longer = read_config(folder, config.lengthening(total), {"data.added": added})
+    batches = [*config.data.model_dump()["added"], {"path": addition.path, "step": start}]
+    total = start + (addition.steps or -(-config.planned_steps // 2))
+    longer = read_config(run.folder, config.lengthening(total), {"data.added": batches})
     assert isinstance(longer, LoggedConfig)
-    return longer
 
-
-def revised_with_batch(
-    contexts: Iterable[Context[LoggedConfig]], longer: LoggedConfig, allow_repeats: bool
-) -> list[Revised]:
-    """Return each seed's run so far, with the last batch of `longer` in its log."""
-    revisions = list(map(ShardedRevision, contexts))
+    revisions = list(map(ShardedRevision, run.contexts(cleanup, addition.device)))
     sharding, added = revisions[0].sharding, longer.data.added[-1]
     assert sharding.log is not None
     user_filter = sharding.roster.user_filter
     batch = read_batch(longer, added, sharding.codecs, user_filter, sharding.log.users)
     if not len(rest := batch.only(user_filter)):
         raise UserError(f"{added.path} has only rows of forgotten or excluded people")
-    if not allow_repeats:
+    if not addition.allow_repeats:
         _require_new(rest, sharding.log, str(added.path))
     if left_out := len(batch.users) - len(rest.users):
         logger.warning("people who are forgotten or excluded stay out: %d", left_out)
     log = with_batch(sharding.log, rest, longer, added)
-    return [each.grown(log, longer) for each in revisions]
+    return longer, [each.grown(log, longer) for each in revisions]
 
 
 def _require_new(batch: Log, log: Log, path: str) -> None:

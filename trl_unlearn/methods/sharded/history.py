@@ -13,7 +13,7 @@ from trl_unlearn.store.snapshots import Snapshots, snapshot_name, stops
 
 
 class ShardHistory:
-    """One seed's snapshots. `step` is the last that a deletion may build on, and `stops` all."""
+    """One seed's snapshots. A deletion may build on those at `stops`, the last being `step`."""
 
     def __init__(self, config: ShardedConfig, roster: Roster, seed: int, folder: RunFolder) -> None:
         self._config, self._roster, self._seed = config, roster, seed
@@ -30,7 +30,7 @@ class ShardHistory:
         return int(self.store.load(snapshot_name(shard, step), tensors=False)["episodes_begun"])
 
     def people_of(self, shard: int) -> list[str]:
-        """Return whose each of the shard's episodes was."""
+        """Return the user of each of the shard's episodes."""
         begun = self.episodes_begun(shard, self.step) if self.step else 0
         return first_visitors(self.roster_of(shard), begun)
 

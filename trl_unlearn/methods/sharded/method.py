@@ -35,11 +35,7 @@ from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.stored import joined_steps
 from trl_unlearn.methods.rl.users import check_roster, logged_users, users_of_log
 from trl_unlearn.methods.sharded import audit
-from trl_unlearn.methods.sharded.batches import (
-    config_with_batch,
-    revised_with_batch,
-    without_emptied_batches,
-)
+from trl_unlearn.methods.sharded.batches import add_batch, without_emptied_batches
 from trl_unlearn.methods.sharded.building import build_sharded, train_shards
 from trl_unlearn.methods.sharded.dataset import find_log, stored_log
 from trl_unlearn.methods.sharded.history import ShardHistory
@@ -68,9 +64,7 @@ class ShardedMethod(AgentMethod[Any]):
         return ShardedRevision(context)
 
     def audit(self, run: StoredRun[ShardedConfig], options: AuditOptions) -> tuple[State, Finding]:
-        options.require_no_data()
-        result = audit.audit_sharded(run, options.trials)
-        return result, audit.finding(result)
+        return audit.audit_sharded(run, options)
 
     def audit_report(self, result: Mapping[str, Any]) -> Iterator[str]:
         return audit.report(result)
@@ -110,9 +104,7 @@ class LoggedMethod(ShardedMethod):
     def add(
         self, run: StoredRun[LoggedConfig], batch: Addition, cleanup: ExitStack
     ) -> tuple[RunConfig, list[Revised]]:
-        longer = config_with_batch(run.folder, run.config, batch.path, batch.steps)
-        contexts = run.contexts(cleanup, batch.device)
-        return longer, revised_with_batch(contexts, longer, batch.allow_repeats)
+        return add_batch(run, batch, cleanup)
 
     def describe(self, config: ShardedConfig, model: State) -> ModelDescription:
         about = super().describe(config, model)

@@ -110,7 +110,7 @@ class Sharding:
 
     @property
     def description(self) -> State:
-        """The model's description. With a source it is unscaled, as pretraining reads one so."""
+        """The model's description. Pretraining reads sources unscaled, so transfer is unscaled."""
         config, is_numeric = self.config, self.codecs.observations.is_numeric
         scaled = config.value_of("data.standardise") and config.transfer.mode == "none"
         return describe_model(config, self.codecs) | {"standardised": bool(scaled and is_numeric)}
