@@ -9,12 +9,12 @@ from trl_unlearn.agents.nn.ensemble import MemberMlp, padded
 from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.agents.nn.manual_backward import Pass
 from trl_unlearn.agents.nn.networks import MemberQNetwork
-from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.interfaces import ActionValues, Array
 from trl_unlearn.core.policy_module import PolicyModule
 from trl_unlearn.core.spaces import ObservationCodec
 
 
-class GreedyPolicy:
+class GreedyPolicy(ActionValues):
     """Takes each member's best action, on encoded observations `[members, n, size]`."""
 
     def __init__(self, network: MemberQNetwork) -> None:
@@ -32,10 +32,6 @@ class GreedyPolicy:
             q_values = self._q_values(torch.from_numpy(observations).to(self._device))
         array: Array = q_values.cpu().numpy()
         return array
-
-    def act(self, observations: Array, step: int = 0) -> Array:
-        actions: Array = self.q_values(observations).argmax(-1)
-        return actions
 
     def module(self) -> PolicyModule:
         return GreedyModule(self.network)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from trl_unlearn.agents.learner import Minibatch
 from trl_unlearn.agents.nn.manual_backward import make_vjp
 from trl_unlearn.agents.nn.networks import Expert
 from trl_unlearn.agents.nn.optimiser import MemberAdam
-from trl_unlearn.agents.targets import Minibatch
 from trl_unlearn.ops.bellman import action_value, on_action
 from trl_unlearn.ops.losses import LossKind, conservative_gradient, regression
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from trl_unlearn.core.answers import Answers
-from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.interfaces import ActionValues, Array
 from trl_unlearn.core.policy_module import PolicyModule
 from trl_unlearn.core.seeding import UniformStream
 from trl_unlearn.core.state import State, as_tensors
 from trl_unlearn.ops.slabs import Cover, claims
 
 
-class VotingPolicy:
+class VotingPolicy(ActionValues):
     """Takes the action whose slabs claim the state with the most weight."""
 
     def __init__(self, cover: Cover, claims: Array) -> None:
@@ -25,10 +25,6 @@ class VotingPolicy:
         member, parts = np.arange(members)[:, None, None], self.cover.parts(observations)
         votes: Array = self.claims[member, :, np.arange(directions), parts].sum(2)
         return votes
-
-    def act(self, observations: Array, step: int = 0) -> Array:
-        actions: Array = self.q_values(observations).argmax(-1)
-        return actions
 
     def module(self) -> PolicyModule:
         return VotingModule(self.cover, self.claims[0])

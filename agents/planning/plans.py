@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_unlearn.agents.planning.bases import RidgeBasis
-from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.interfaces import ActionValues, Array
 from trl_unlearn.core.policy_module import PolicyModule
 from trl_unlearn.core.state import State
 from trl_unlearn.ops.ridge import RidgeDesign
@@ -76,7 +76,7 @@ class PlanSpec:
         return np.asarray(self.expert_q(designs, plan["greedy"]) @ plan["trust"])
 
 
-class PlanPolicy:
+class PlanPolicy(ActionValues):
     """Greedy on each member's plan, which may change. If `optimistic`, it adds the bonus."""
 
     def __init__(self, spec: PlanSpec, plans: Sequence[State], optimistic: bool) -> None:
@@ -85,10 +85,6 @@ class PlanPolicy:
     def q_values(self, observations: Array, step: int = 0) -> Array:
         paired = zip(self.plans, observations, strict=True)
         return np.stack([self.spec.q_values(*own, self._optimistic) for own in paired])
-
-    def act(self, observations: Array, step: int = 0) -> Array:
-        actions: Array = self.q_values(observations).argmax(-1)
-        return actions
 
     def module(self) -> PolicyModule:
         (plan,) = self.plans

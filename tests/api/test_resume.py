@@ -27,8 +27,8 @@ from toys import Breaks, Counter, Restless
 
 import trl_unlearn
 from trl_unlearn import RunError, UserError, resume
+from trl_unlearn.agents.learner import TargetNetwork
 from trl_unlearn.agents.nn.optimiser import MemberAdam
-from trl_unlearn.agents.targets import TargetNetwork
 from trl_unlearn.configs.common import CheckpointSection
 from trl_unlearn.core import files
 from trl_unlearn.data.replay import Replay

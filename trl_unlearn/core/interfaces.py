@@ -69,11 +69,15 @@ class DevicePolicy(Protocol):
 
 
 @runtime_checkable
-class ActionValues(Protocol):
-    """What a policy has besides `act`, if it chooses among discrete actions by their values."""
+class ActionValues(Policy, Protocol):
+    """A policy that chooses among discrete actions by their values. Subclass it to act greedily."""
 
     def q_values(self, observations: Array, step: int = 0) -> Array:
         """Return each action's value, `[members, n, actions]`."""
+
+    def act(self, observations: Array, step: int = 0) -> Array:
+        actions: Array = self.q_values(observations, step).argmax(-1)
+        return actions
 
 
 class Weights(Stateful, Protocol):

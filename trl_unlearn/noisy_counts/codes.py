@@ -72,7 +72,7 @@ class SoftCodes:
 Codes = StateCodes | SoftCodes
 
 
-class TablePolicy:
+class TablePolicy(ActionValues):
     """A greedy policy on `q[step, action, code]`. Past the horizon it acts as at step 0."""
 
     def __init__(self, codes: Codes, q: Array) -> None:
@@ -81,10 +81,6 @@ class TablePolicy:
     def q_values(self, observations: Array, step: int = 0) -> Array:
         table = self.q[step if step < len(self.q) else 0]
         return self.codes.read(table, self.codes.of(observations))
-
-    def act(self, observations: Array, step: int = 0) -> Array:
-        actions: Array = self.q_values(observations, step).argmax(-1)
-        return actions
 
     def module(self) -> PolicyModule:
         return TableModule(self.codes, self.q)

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import trl_unlearn
-from trl_unlearn.agents.targets import TargetNetwork
+from trl_unlearn.agents.learner import TargetNetwork
 from trl_unlearn.core import graphs
 from trl_unlearn.methods.off_policy import dqn
 from trl_unlearn.methods.rl import collectors

@@ -12,7 +12,11 @@ import numpy as np
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Visit
 from trl_unlearn.core.spaces import Codecs, describe, layout
+from trl_unlearn.envs.learned_reward import LearnedReward
 from trl_unlearn.envs.making import EnvMaker
+from trl_unlearn.methods.base import Context
+from trl_unlearn.methods.lookup import load_run
+from trl_unlearn.methods.user_objects import UserObjects
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +95,22 @@ class Targets(NamedTuple):
 
     own: EnvFactory
     training: EnvFactory
+
+
+def open_targets(context: Context[Any]) -> Targets:
+    reward, cleanup = context.config.reward, context.cleanup
+    own = EnvFactory(context.user_objects.target_maker(context.config), "env", cleanup)
+    if reward.run is None:
+        return Targets(own, own)
+
+    def paid() -> gym.Env[Any, Any]:
+        return LearnedReward(own.factory(), model, reward.features)
+
+    try:
+        model = load_run(reward.run, UserObjects())
+        return Targets(own, EnvFactory(EnvMaker(paid, is_uniform=False), "env", cleanup))
+    except ValueError as error:
+        raise UserError(f"reward.run, on the {reward.features} of env: {error}") from error
 
 
 def require_same_spaces(codecs: Codecs, role: str, other: Codecs, other_role: str) -> None:

@@ -1,33 +1,13 @@
-"""Opens an agent's environment, and any copy of it whose rewards come from a reward model."""
+"""Makes `trl_unlearn/LearnedReward-v0`: any task, with the rewards of a stored reward model."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 
-from trl_unlearn.core.errors import UserError
 from trl_unlearn.envs.learned_reward import LearnedReward
-from trl_unlearn.envs.making import EnvMaker
-from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.lookup import load_run
-from trl_unlearn.methods.rl.environments import EnvFactory, Targets
 from trl_unlearn.methods.user_objects import UserObjects
-
-
-def open_targets(context: Context[Any]) -> Targets:
-    reward, cleanup = context.config.reward, context.cleanup
-    own = EnvFactory(context.user_objects.target_maker(context.config), "env", cleanup)
-    if reward.run is None:
-        return Targets(own, own)
-
-    def paid() -> gym.Env[Any, Any]:
-        return LearnedReward(own.factory(), model, reward.features)
-
-    try:
-        model = load_run(reward.run, UserObjects())
-        return Targets(own, EnvFactory(EnvMaker(paid, is_uniform=False), "env", cleanup))
-    except ValueError as error:
-        raise UserError(f"reward.run, on the {reward.features} of env: {error}") from error
 
 
 class _FromRun(LearnedReward):

@@ -12,13 +12,12 @@ from trl_unlearn.core.people import Queue, Roster, source_visit
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.rl.environments import EnvFactory, open_targets
 from trl_unlearn.methods.rl.experience import (
     ExperienceBuilder,
     require_replay_memory,
     source_copies,
 )
-from trl_unlearn.methods.rl.learned_reward import open_targets
 from trl_unlearn.methods.rl.sources import (
     OpenSource,
     open_sources,

@@ -16,8 +16,7 @@ from trl_unlearn.data.slices import Share, deal_log
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.algorithms import algorithm_named, describe_model
 from trl_unlearn.methods.off_policy.pretraining import SharedStart
-from trl_unlearn.methods.rl.environments import Targets
-from trl_unlearn.methods.rl.learned_reward import open_targets
+from trl_unlearn.methods.rl.environments import Targets, open_targets
 from trl_unlearn.methods.rl.online import require_people
 from trl_unlearn.methods.rl.sources import (
     OpenSource,
