@@ -290,6 +290,13 @@ class TestTheAccount:
         with pytest.raises(TypeError, match="spend the privacy budget again"):
             copy.deepcopy(first)
 
+    def test_votes_that_are_not_finite_get_a_warning(self, make, caplog):
+        make(rows=(rows := votes(12)))
+        assert not caplog.records
+        rows[1][:, 0] = math.nan
+        make(rows=rows)
+        assert "NaN or infinity" in caplog.text
+
     def test_too_few_people_get_a_warning(self, make, caplog):
         step(make(users=range(12)))
         assert "mostly noise" in caplog.text
@@ -304,6 +311,7 @@ class TestTheAccount:
             ({"clip": math.nan}, "clip must"),
             ({"steps": 2.5}, "steps must"),
             ({"users": "ann"}, "one id for each pair"),
+            ({"users": dict.fromkeys(range(12), "ann")}, "one id for each pair"),
             ({"users": [1, 2]}, "has 2 ids"),
             ({"users": [None] * 12}, "not None"),
             ({"users": np.full(12, np.nan)}, "not nan"),
@@ -352,6 +360,13 @@ def test_a_plain_loop_learns_the_reward():
         private.backward()
         optimiser.step()
     assert (network.weight - TRUTH[:WIDTH]).norm() < 0.7
+
+
+def test_the_sparse_estimator_starts_from_the_head_as_it_is_at_the_first_step():
+    private = sparse(head := nn.Linear(WIDTH, 1), lr=1e-6)
+    head.weight.data = TRUTH[None, :WIDTH].clone()
+    private.step()
+    torch.testing.assert_close(head.weight[0], TRUTH[:WIDTH], atol=1e-3, rtol=0)
 
 
 def test_the_sparse_estimator_finds_the_support_across_a_restart():

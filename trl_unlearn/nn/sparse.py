@@ -34,7 +34,9 @@ class SparseEstimator:
         sparsity: How many weights may be non-zero.
         epsilon, delta, steps: The budget, and the number of steps that spends it.
         lr: The first step's learning rate, which then falls to zero.
-        clip: A pair whose features differ by more than this counts for that much less.
+        clip: A pair whose features differ by more than this counts for that much less. The noise
+            is in proportion to it, so scale small features up by a constant until they differ by
+            about this much.
     """
 
     def __init__(
@@ -72,7 +74,7 @@ class SparseEstimator:
         # The estimator's own copy is float32: a norm in half precision would bound a pair loosely.
         self._head, self._lr, device = head, lr, head.weight.device
         self._fitted = nn.utils.skip_init(nn.Linear, head.in_features, 1, False, device=device)
-        self._fitted.float().weight.detach().copy_(head.weight.detach())
+        self._fitted.float()
         differences = chosen.detach().to(device).float() - rejected.detach().to(device).float()
         self._gradients = BoundedGradients(
             LinearComparisons(self._fitted, differences.nan_to_num_(0.0, 0.0, 0.0)),
@@ -83,6 +85,8 @@ class SparseEstimator:
 
     @functools.cached_property
     def _pursuit(self) -> Pursuit:
+        """Made at the first step, so it starts from the head as it is by then."""
+        self._fitted.weight.detach().copy_(self._head.weight.detach())
         plan, secret = self.accountant.plan, seeding.secret_generator()
         return Pursuit(plan, self._gradients, self._lr, math.inf, secret)
 

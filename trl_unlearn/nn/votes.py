@@ -1,5 +1,7 @@
 """Checks the votes that a user hands to a private estimator, and groups them into units."""
 
+import logging
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,8 @@ from torch import Tensor
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.privacy.units import PrivacyUnits
+
+logger = logging.getLogger(__name__)
 
 
 def units_of(
@@ -20,6 +24,8 @@ def units_of(
             "chosen and rejected must have one shape, with a row for each of one or more pairs, "
             f"not {tuple(chosen.shape)} and {tuple(rejected.shape)}"
         )
+    if not (chosen.isfinite().all() and rejected.isfinite().all()):
+        logger.warning("the votes hold NaN or infinity: little or nothing is learned from those")
     if users is None:
         if votes_per_user is not None:
             raise UserError("votes_per_user needs users")
@@ -32,8 +38,8 @@ def units_of(
 
 def _as_ids(users: Any) -> list[str]:
     """Return the ids as text, so that 7 and "7" are one person."""
-    if isinstance(users, str) or not np.iterable(users):
-        raise UserError("users must have one id for each pair, or be None to protect single pairs")
+    if isinstance(users, str | Mapping | Set) or not np.iterable(users):
+        raise UserError("users must list one id for each pair, or be None to protect single pairs")
     ids = [each.tolist() if isinstance(each, Tensor | np.generic) else each for each in users]
     for each in ids:
         if not isinstance(each, int | str) or each == "":
