@@ -55,7 +55,7 @@ def step(estimator):
 
 
 def flat_gradient(network):
-    return torch.cat([each.grad.flatten() for each in network.parameters()])
+    return torch.cat([each.grad.flatten() for each in network.parameters() if each.requires_grad])
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_a_user_clipped_in_pieces_would_be_noticed(sum_of, monkeypatch):
 
 def test_a_layer_that_kept_what_it_saw_would_be_noticed(sum_of, monkeypatch):
     network = mlp(Centring())
-    monkeypatch.setattr(network, "named_buffers", lambda **_: [])
+    monkeypatch.setattr(dp_sgd, "_slots", nn.Module.named_parameters)
     assert effect_of_a_user(sum_of, network, pairs_per_pass=1) != pytest.approx(1, abs=0.01)
 
 
@@ -150,9 +150,72 @@ def test_a_recurrent_network_on_tokens_gets_autograds_gradient(sum_of):
 
     network, (chosen, rejected) = Reader(), torch.arange(8).view(2, 1, 4)
     total = sum_of(network, (chosen, rejected), pairs_per_pass=1)
-    preference_loss(network(chosen) - network(rejected)).sum().backward()
+    assert_is_autograds(total, network, chosen, rejected)
+    with pytest.raises(UserError, match="set pairs_per_pass=1"):
+        sum_of(network, (chosen.repeat(3, 1), rejected.repeat(3, 1)))
+    with pytest.raises(RuntimeError, match="indices"):  # A fault that is not vmap's stays itself.
+        sum_of(network, (chosen.float(), rejected.float()))
+
+
+def assert_is_autograds(total, network, chosen, rejected):
+    preference_loss(network(chosen) - network(rejected)).mean().backward()
     plain = flat_gradient(network)
     torch.testing.assert_close(total.float(), plain / max(plain.norm(), CLIP), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("pairs_per_pass", [1, 3])
+def test_a_layer_used_twice_and_a_tied_weight_stay_the_networks_own(sum_of, pairs_per_pass):
+    twice, tied = nn.Linear(5, 5), nn.Linear(5, 5)
+    tied.weight = twice.weight
+    twice.register_buffer("note", torch.zeros(1))
+    network, rows = mlp(twice, tied, twice), votes(5)
+    before = network.state_dict(keep_vars=True)
+    total = sum_of(network, rows, users=["ann"] * 5, pairs_per_pass=pairs_per_pass)
+    assert all(each is before[name] for name, each in network.state_dict(keep_vars=True).items())
+    assert_is_autograds(total, network, *rows)
+
+
+def test_an_adapter_that_eval_would_merge_is_trained(sum_of):
+    class Adapted(nn.Linear):
+        is_merged = False
+
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+        def forward(self, rows):
+            return rows @ (self.weight.detach() if self.is_merged else self.weight).T + self.bias
+
+    network, rows = mlp(Adapted(5, 5)), votes(5)
+    assert_is_autograds(sum_of(network, rows, users=["ann"] * 5), network.train(), *rows)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:.*nested tensors")
+def test_torchs_transformer_with_padding_gets_autograds_gradient(sum_of, is_frozen):
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(4, 2, 4, dropout=0, batch_first=True)
+            self.embed, self.read = nn.Embedding(9, 4), nn.TransformerEncoder(layer, 1)
+
+        def forward(self, tokens):
+            return self.head(self.read(self.embed(tokens), src_key_padding_mask=tokens == 0)[:, 0])
+
+    network, rows = Reader().requires_grad_(not is_frozen), torch.arange(12).view(2, 2, 3) % 9
+    network.head, rows = nn.Linear(4, 1), rows.sort(descending=True).values
+    assert_is_autograds(sum_of(network, tuple(rows), users=["ann"] * 2), network, *rows)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_large_network_holds_fewer_gradients_at_once(sum_of, monkeypatch):
+    whole, held, by_owner = sum_of(mlp(), votes(20)), [], dp_sgd.sums_by_owner
+    monkeypatch.setattr(dp_sgd, "GRADIENT_FLOATS", 3 * len(whole))
+    monkeypatch.setattr(
+        dp_sgd, "sums_by_owner", lambda blocks: held.extend(blocks) or by_owner(held)
+    )
+    torch.testing.assert_close(sum_of(mlp(), votes(20)), whole, atol=1e-4, rtol=0)
+    assert max(len(rows) for rows, _ in held) == 3
 
 
 @pytest.mark.parametrize("hidden", [[], [5]])
@@ -348,6 +411,8 @@ def test_layers_that_learn_outside_the_gradient_are_refused():
             refused()
     with pytest.raises(UserError, match="max_norm"):
         dense(nn.Embedding(3, 1, max_norm=1))
+    with pytest.raises(UserError, match="sparse=False"):
+        dense(nn.Embedding(3, 1, sparse=True))
     with pytest.raises(UserError, match="one reward for each"):
         dense(nn.Linear(WIDTH, 2)).backward()
 

@@ -1,5 +1,6 @@
 """DP-SGD on preference pairs, for your own reward network and optimiser."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +22,7 @@ from trl_unlearn.privacy.mechanisms import (
     set_noisy_gradients,
     sums_by_owner,
 )
-from trl_unlearn.privacy.pair_gradients import passes
+from trl_unlearn.privacy.pair_gradients import GRADIENT_FLOATS, passes
 from trl_unlearn.privacy.plan import DEFAULT_DELTA
 
 
@@ -41,8 +42,8 @@ class PrivateGradients:
         clip: The most that the norm of a unit's mean gradient may be.
         votes_per_user: The most of a user's votes that a step reads, drawn afresh. None is all.
         loss: From one pair's margin, chosen less rejected, to its loss. Bradley-Terry by default.
-        pairs_per_pass: How many pairs' gradients are in memory at once. With 1, `torch.vmap` is
-            not used, so the network may branch on its input.
+        pairs_per_pass: The most pairs whose gradients are in memory at once. A large network gets
+            fewer. With 1, `torch.vmap` is not used, so the network may branch on its input.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class PrivateGradients:
             mechanism="dp_sgd",
             unit="pair" if users is None else "user",
             units=self._units.count,
-            weights=sum(each.numel() for each in _trained(network).values()),
+            weights=sum(each.numel() for each in _trained(network)),
             epsilon=epsilon,
             delta=delta,
             steps=steps,
@@ -86,13 +87,14 @@ class PrivateGradients:
         Nothing is returned, since the loss and the size of the batch are not private.
         """
         _require_separable(self._network)
-        weights = list(_trained(self._network).values())
+        weights = _trained(self._network)
         plan, secret = self.accountant.spend(), seeding.secret_generator()
 
         rows = self._units.sample(plan.sample_rate, secret)  # Each unit by its own coin, and whole.
         total = as_float64(weights[0].new_zeros(sum(each.numel() for each in weights)))
+        per_pass = min(self._pairs_per_pass, max(1, GRADIENT_FLOATS // len(total)))
         with _evaluating(self._network):
-            by_pair = map(self._shares_of_the_mean, passes(rows, self._pairs_per_pass))
+            by_pair = map(self._shares_of_the_mean, passes(rows, per_pass))
             for by_unit in sums_by_owner(by_pair):
                 total += clipped_sum(by_unit, plan.clip)  # A unit that is not finite adds 0.
         set_noisy_gradients(weights, total, plan.noise * plan.clip, plan.expected_batch, secret)
@@ -100,28 +102,35 @@ class PrivateGradients:
     @torch.no_grad()
     def _shares_of_the_mean(self, rows: Array) -> tuple[Tensor, Array]:
         """Return each pair's share of its unit's mean gradient, `[rows, weights]`, and its unit."""
-        weights = _trained(self._network)
-        device = next(iter(weights.values())).device
+        device = _trained(self._network)[0].device
         pairs = torch.stack([self._chosen[rows], self._rejected[rows]], 1).to(device)
-        gradient = func.grad(self._pair_loss)
-        if self._pairs_per_pass == 1:
-            # `vmap` refuses random draws. Here, one pair's must not shift those of the next.
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                parts = gradient(weights, pairs[0])
-        else:
-            with _advising_on_vmap():
-                parts = func.vmap(gradient, in_dims=(None, 0))(weights, pairs)
-        flat = torch.cat([each.reshape(len(rows), -1) for each in parts.values()], 1)
+        flat = torch.cat([each.reshape(len(rows), -1) for each in self._gradients(pairs)], 1)
         shares = torch.from_numpy(self._units.shares[rows, None]).to(device)
         return flat * shares, self._units.owners[rows]
 
-    def _pair_loss(self, weights: dict[str, Tensor], pair: Tensor) -> Tensor:
-        """The network sees one pair alone, so no layer can mix two units.
+    def _gradients(self, pairs: Tensor) -> Any:
+        """Return a tensor for each trained weight, which holds each pair's own gradient."""
+        gradient = functools.partial(func.grad(self._pair_loss), _trained(self._network))
+        if self._pairs_per_pass == 1:
+            # `vmap` refuses random draws. Here, one pair's must not shift those of the next.
+            with torch.random.fork_rng([pairs.device] if pairs.is_cuda else []):
+                return gradient(pairs[0])
+        try:
+            return func.vmap(gradient)(pairs)
+        except RuntimeError as error:
+            gradient(pairs[0])  # A fault that is not vmap's is raised here, as itself.
+            raise UserError("torch.vmap cannot run this network: set pairs_per_pass=1") from error
+
+    def _pair_loss(self, weights: list[Tensor], pair: Tensor) -> Tensor:
+        """Return one pair's loss. The network sees it alone, so no layer can mix two units.
 
         It gets copies of its buffers, so nothing that it notes of the pair outlives the call.
         """
-        buffers = {name: each.clone() for name, each in self._network.named_buffers()}
-        rewards = func.functional_call(self._network, weights | buffers, (pair,))
+        stand_ins = dict(zip(_trained(self._network), weights, strict=True))
+        stand_ins |= {each: each.clone() for each in self._network.buffers()}
+        # Torch's own tying would leave the stand-ins inside a layer that has two names.
+        named = {name: stand_ins.get(each, each) for name, each in _slots(self._network)}
+        rewards = func.functional_call(self._network, named, (pair,), tie_weights=False)
         if not isinstance(rewards, Tensor) or rewards.numel() != 2:
             raise UserError("the network must return a tensor with one reward for each response")
         chosen, rejected = rewards.flatten()
@@ -135,46 +144,52 @@ class PrivateGradients:
         self.accountant.load_state_dict(state)
 
 
-def _trained(network: nn.Module) -> dict[str, Tensor]:
-    named = network.named_parameters()
-    weights: dict[str, Tensor] = {name: each for name, each in named if each.requires_grad}
+def _trained(network: nn.Module) -> list[Tensor]:
+    weights: list[Tensor] = [each for each in network.parameters() if each.requires_grad]
     if not weights:
         raise UserError("the network has no weight that requires a gradient")
     return weights
 
 
+def _slots(network: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield each layer's tensors by name: a tied weight under each, a reused layer just once."""
+    for name, layer in network.named_modules():
+        yield from layer.named_parameters(name, recurse=False, remove_duplicate=False)
+        yield from layer.named_buffers(name, recurse=False, remove_duplicate=False)
+
+
 def _require_separable(network: nn.Module) -> None:
-    """Refuse the layers that learn from a batch outside the gradient."""
+    """Refuse the layers that show the votes by some way other than a dense gradient."""
     for name, layer in network.named_modules():
         if isinstance(layer, _BatchNorm) and (layer.training or not layer.track_running_stats):
             raise UserError(
                 f"the layer {name!r} normalises by its batch, which mixes people's votes: use "
                 "LayerNorm or GroupNorm, or freeze its statistics with .eval()"
             )
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (
+            layer.max_norm is not None or (layer.sparse and layer.weight.requires_grad)
+        ):
             raise UserError(
-                f"the layer {name!r} has a max_norm, which rescales the rows that the votes use "
-                "and so shows which those are"
+                f"the layer {name!r} would change only the rows that the votes use, and so show "
+                "which those are: give it max_norm=None and sparse=False"
             )
 
 
 @contextmanager
-def _advising_on_vmap() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "vmap" not in str(error):
-            raise
-        raise UserError("torch.vmap cannot run this network: set pairs_per_pass=1") from error
-
-
-@contextmanager
 def _evaluating(network: nn.Module) -> Iterator[None]:
-    """Turn dropout off. Its masks are not secret, and one unit would shift everyone else's."""
-    modes = [(layer, layer.training) for layer in network.modules()]
-    network.eval()
+    """Turn dropout off. Its masks are not secret, and one unit would shift everyone else's.
+
+    This is not `eval()`, in which an adapter may merge its weights and so lose their gradient.
+    Attention's inference kernels stay off too, since `torch.func` cannot run them.
+    """
+    modes = {layer: layer.training for layer in network.modules()}
+    was_fast = torch.backends.mha.get_fastpath_enabled()
     try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        for layer in modes:
+            layer.training = False
         yield
     finally:
-        for layer, was_training in modes:
+        torch.backends.mha.set_fastpath_enabled(was_fast)
+        for layer, was_training in modes.items():
             layer.training = was_training
