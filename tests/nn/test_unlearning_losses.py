@@ -1,5 +1,6 @@
 """The public objectives, against conjugate answers and against the trainer's own."""
 
+import copy
 import math
 import runpy
 from contextlib import nullcontext
@@ -198,6 +199,17 @@ def test_masks_and_row_weights_are_heeded():
         value_of(weighted, guide, (*ERASED, pyro.poutine.scale(scale=10)))
 
 
+def test_one_scalar_may_be_the_target_of_every_row_even_under_torchs_own_distribution():
+    def votes(x, won):
+        weights = pyro.sample("weights", dist.Normal(torch.zeros(2), 1).to_event(1))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("won", torch.distributions.Bernoulli(logits=x @ weights), obs=won)
+
+    guide = loose_guide()[0]
+    scalar, column = (value_of(votes, guide, (X[:6], torch.ones(each))) for each in ((), 6))
+    assert scalar == column
+
+
 def test_a_factor_outside_a_plate_must_be_ruled_in_or_out():
     def penalised(x, y):
         regression(x, y)
@@ -209,6 +221,60 @@ def test_a_factor_outside_a_plate_must_be_ruled_in_or_out():
     assert value_of(penalised, guide, sites=["y"]) == value_of(regression, guide)
     with pytest.raises(UserError, match="observed sites"):
         value_of(penalised, guide, sites=["weights"])
+
+
+def test_an_observation_apart_from_the_rows_must_be_ruled_in_or_out():
+    def pinned(x, y):
+        weights = pyro.sample("weights", dist.Normal(torch.zeros(2), 1).to_event(1))
+        pyro.sample("sum_to_zero", dist.Normal(weights.sum(), 0.1), obs=torch.tensor(0.0))
+        for row in pyro.plate("rows", len(x)):
+            pyro.sample(f"y{row}", dist.Normal(x[row] @ weights, 1), obs=y[row])
+
+    guide, rows = loose_guide()[0], [f"y{row}" for row in range(6)]
+    with pytest.raises(UserError, match="may be a prior"):
+        value_of(pinned, guide)
+    plain = pytest.approx(value_of(regression, guide))
+    assert value_of(pinned, guide, sites=rows) == plain
+    assert value_of(pyro.poutine.block(pinned, hide=["sum_to_zero"]), guide) == plain
+
+
+@both
+def test_a_target_outside_the_support_is_refused_at_once(objective, caplog):
+    def classifier(x, y):
+        weights = pyro.sample("weights", dist.Normal(torch.zeros(2), 1).to_event(1))
+        pyro.sample("y", dist.Bernoulli(logits=x @ weights).to_event(1), obs=y)
+
+    with pyro.validation_enabled(), pytest.raises(ValueError, match="within the support"):
+        objective(classifier, loose_guide()[0], (X[:2], torch.tensor([1.0, -1.0])), threshold=0)
+    with pyro.validation_enabled(False), pytest.raises(UserError, match="not finite"):
+        objective(regression, loose_guide()[0], (X[:2], Y[:2] * math.nan), threshold=0)
+    assert not caplog.records
+
+
+def test_a_threshold_that_would_erase_little_gets_a_warning_with_a_better_one(caplog):
+    EUBOLoss(regression, loose_guide()[0], ERASED, threshold=0.9)
+    advised = float(caplog.text.split("threshold=")[-1].split()[0])
+    caplog.clear()
+    loss = EUBOLoss(regression, loose_guide()[0], ERASED, threshold=advised)
+    assert loss.mass == pytest.approx(0.9, abs=0.02)
+    assert not caplog.records
+
+
+def test_reverse_kl_warns_when_a_few_draws_carry_all_the_weight(caplog):
+    ReverseKLLoss(regression, loose_guide()[0], (X[:6], Y[:6] + 30), threshold=0)()
+    assert "draws still count" in caplog.text
+
+
+def test_a_copy_of_a_guide_is_not_unlearned_through_the_original():
+    guide, now = auto_guide()
+    with pytest.raises(UserError, match="another fit's"):
+        EUBOLoss(regression, copy.deepcopy(guide), ERASED, threshold=0)
+
+    loss = EUBOLoss(regression, guide, ERASED, threshold=0)  # The way to try a second threshold.
+    fitted = copy.deepcopy(loss.state_dict())
+    minimise(loss, steps=5)
+    loss.load_state_dict(fitted)
+    assert share_left(now()) == pytest.approx(1, abs=1e-3)
 
 
 def test_a_model_that_branches_is_run_one_draw_at_a_time(caplog):
@@ -316,6 +382,8 @@ def coins(*_):
         (lambda: {"erased": X}, "as a tuple"),
         (lambda: {"erased": (X, None)}, "observes nothing"),
         (lambda: {"erased": {"x": X[:6], "y": Y[:6], "size": 60, "subsample_size": 6}}, "random"),
+        (lambda: {"erased": (X[:6], Y[:6, None])}, "count more than once"),
+        (lambda: {"erased": {"x": X[:1], "y": Y[:1], "size": 60}}, "count more than once"),
         (lambda: {"model": with_local_latents}, "for each row"),
         (lambda: {"guide": autoguide.AutoNormal(regression)}, "fit it first"),
         (lambda: {"guide": autoguide.AutoNormalMessenger(regression)}, "fit it first"),

@@ -52,6 +52,7 @@ class Programs:
 
         in_model = self._trace(self._model)
         self._observed = _observed_sites(in_model, sites)
+        _require_each_row_once(in_model, self._observed)
         before, in_guide = _weight_names(guide, self._store), self._trace(self._guide)
         if _weight_names(guide, self._store) != before:
             raise UserError("the guide had no parameters, or Pyro's store lost them: fit it first")
@@ -64,6 +65,8 @@ class Programs:
         self.weights = _leaves(self._log_density(draw))
         if not self.weights:
             raise UserError("the guide has no parameter that requires a gradient")
+        if not self._log_likelihood(draw).isfinite():  # Pyro checks the rows here: vmap cannot.
+            raise UserError("the erased rows' log likelihood is not finite: do they hold a NaN?")
         self._old_weights = [each.detach().clone() for each in self.weights]
         self._is_vectorised = self._can_vectorise()
 
@@ -196,22 +199,38 @@ def _latent(sites: SampleSites) -> SampleSites:
 def _observed_sites(in_model: SampleSites, named: Collection[str] | None) -> list[str]:
     """Return the names of the sites that make up the likelihood, or refuse a doubtful one."""
     observed = [name for name, at in in_model.items() if at["is_observed"] and not _is_delta(at)]
-    names = observed if named is None else [named] if isinstance(named, str) else [*{*named}]
     if not observed:
         raise UserError("the model observes nothing: erased must include the rows' targets")
-    if not names or not set(names) <= set(observed):
+    if named is None:
+        any_in_plate = any(in_model[name]["cond_indep_stack"] for name in observed)
+        for name in observed:
+            site = in_model[name]
+            if not site["cond_indep_stack"] and (any_in_plate or site_is_factor(site)):
+                raise UserError(f"{name!r} may be a prior: name the rows' own sites in sites=")
+        return observed
+    names = {named} if isinstance(named, str) else set(named)
+    if not names or not names <= set(observed):
         raise UserError(f"sites must be some of the model's observed sites, {observed}")
+    return [name for name in observed if name in names]
+
+
+def _require_each_row_once(in_model: SampleSites, observed: list[str]) -> None:
+    """Refuse a likelihood that is not the plain sum over the erased rows, given shared values."""
     for name, site in in_model.items():
         if site_is_subsample(site) and (site["fn"].subsample_size or math.inf) < site["fn"].size:
             raise UserError(
                 f"the plate {name!r} picks its rows at random, and each erased row must count "
                 "once: pass it no subsample_size here, or pass subsample= in its place"
             )
-    for name in names:
+    for name in observed:
         site = in_model[name]
-        plates = set(site["cond_indep_stack"])
-        if named is None and site_is_factor(site) and not plates:
-            raise UserError(f"the factor {name!r} may be a prior: name the rows' sites in sites=")
+        plates, given = set(site["cond_indep_stack"]), torch.as_tensor(site["value"]).shape
+        modelled = site["fn"].batch_shape + site["fn"].event_shape
+        if given and torch.broadcast_shapes(given, modelled).numel() > given.numel():
+            raise UserError(
+                f"the site {name!r} has the shape {tuple(modelled)} and its obs "
+                f"{tuple(given)}, so a row would count more than once: make them the same"
+            )
         if not torch.as_tensor(scale := _own_scale(site)).dim() and abs(scale - 1) > 1e-6:
             raise UserError(
                 f"the site {name!r} is scaled by {float(scale):g}, and each erased row must count "
@@ -223,7 +242,6 @@ def _observed_sites(in_model: SampleSites, named: Collection[str] | None) -> lis
                     f"{other!r} is a latent value for each row, and only those that the rows "
                     "share can be unlearned: sum it out of the model"
                 )
-    return [name for name in observed if name in names]
 
 
 def _random_sites(in_guide: SampleSites, in_model: SampleSites) -> SampleSites:
@@ -254,10 +272,10 @@ def _weight_names(guide: Callable[..., Any], store: dict[str, Any]) -> set[str]:
 
 
 def _require_own_weights(guide: Callable[..., Any], stored: dict[str, Tensor]) -> None:
-    """Refuse a guide that Pyro would silently overwrite from its global store."""
+    """Refuse a guide, such as a deep copy, to which Pyro's store would give another's weights."""
     if isinstance(guide, pyro.nn.PyroModule) and not pyro.settings.get("module_local_params"):
         for name, own in guide.named_parameters(guide._pyro_name):
-            if not torch.equal(own, stored.get(name := name.removesuffix("_unconstrained"), own)):
+            if stored.get(name := name.removesuffix("_unconstrained"), own) is not own:
                 raise UserError(
                     f"Pyro's store has another fit's {name!r}, which would replace this guide's: "
                     "call pyro.clear_param_store() first"

@@ -6,6 +6,7 @@ trusted, so the adjusted likelihood p_λ(E | θ) is p(E | θ) where q(θ) > λ m
 """
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Collection
 from typing import Any
@@ -16,6 +17,11 @@ from torch import Tensor, nn
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.nn.checks import is_number, require_count
 from trl_unlearn.nn.pyro_programs import Programs
+
+logger = logging.getLogger(__name__)
+
+# Below these, a loss warns that its threshold heeds too little, or that its pool is too thin.
+LEAST_MASS, LEAST_EFFECTIVE_DRAWS = 0.5, 30
 
 
 class _UnlearningLoss(nn.Module):
@@ -58,6 +64,13 @@ class _UnlearningLoss(nn.Module):
             centre = self._programs.log_density(self._programs.centre(self._pool))
         peak = torch.cat([centre, self._pool_density]).max()
         self._cutoff = peak + (math.log(threshold) if threshold else -math.inf)
+        if self.mass < LEAST_MASS:
+            logger.warning(
+                "only %.0f%% of the posterior is above the threshold, so little will be erased: "
+                "threshold=%.1e would heed 90%% of it",
+                100 * self.mass,
+                math.exp(self._pool_density.float().quantile(0.1) - peak),
+            )
 
     @property
     def mass(self) -> float:
@@ -93,14 +106,25 @@ class ReverseKLLoss(_UnlearningLoss):
     @torch.no_grad()
     def _importance(self) -> Tensor:
         log_likelihood = self._programs.log_likelihood(self._pool)
-        return (-self._adjusted(log_likelihood, self._pool_density)).softmax(0)
+        importance = (-self._adjusted(log_likelihood, self._pool_density)).softmax(0)
+        if (count := _effective_draws(importance)) < LEAST_EFFECTIVE_DRAWS:
+            logger.warning(
+                "only about %.0f of the pool's draws still count, and the guide may collapse onto "
+                "them: raise pool or threshold, or use EUBOLoss",
+                count,
+            )
+        return importance
 
     @property
     def effective_draws(self) -> float:
         """How many equal draws the weighted pool is worth. With few, the guide collapses."""
-        return float(1 / self._importance.square().sum())
+        return _effective_draws(self._importance)
 
     def forward(self) -> Tensor:
         picked = torch.multinomial(self._importance, self._draws, replacement=True)
         draws = {name: each[picked] for name, each in self._pool.items()}
         return (self._pool_density[picked] - self._programs.log_density(draws)).mean()
+
+
+def _effective_draws(importance: Tensor) -> float:
+    return float(1 / importance.square().sum())
