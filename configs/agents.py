@@ -98,8 +98,7 @@ class ActingConfig(RunConfig):
     checkpoint: CheckpointSection = CheckpointSection()
 
     def parent_runs(self) -> dict[str, str]:
-        mentor = {} if self.mentor.run is None else {"mentor.run": self.mentor.run}
-        return paying_run("env", self.env.id, self.env.kwargs) | mentor
+        return paying_run("env", self.env.id, self.env.kwargs) | super().parent_runs()
 
 
 class AgentConfig(ActingConfig):
@@ -116,7 +115,7 @@ class AgentConfig(ActingConfig):
         return f"transfer.sources.{number}" if self.transfer.sources else "transfer.source"
 
     def parent_runs(self) -> dict[str, str]:
-        runs = super().parent_runs() | {"reward.run": self.reward.run}
+        runs: dict[str, str | None] = {**super().parent_runs()}
         if self.value_of("transfer.has_start"):
             runs["transfer.start"] = self.value_of("transfer.start")
         for number, source in enumerate(self.transfer.used.values()):

@@ -126,7 +126,8 @@ class RunConfig(Section):
 
     def parent_runs(self) -> dict[str, str]:
         """Return the path of each run that this one reads, by its dotted key."""
-        return {}
+        named = {key: self.value_of(key) for key in ("mentor.run", "reward.run")}
+        return {key: path for key, path in named.items() if path is not None}
 
     def lengthening(self, steps: int) -> dict[str, Any] | None:
         """Return overrides that extend the run without changing its steps so far, if any can."""

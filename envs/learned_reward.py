@@ -43,7 +43,7 @@ class LearnedReward(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         RecordConstructorArgs.__init__(self, model=model, features=features, _disable_deepcopy=True)
         gym.Wrapper.__init__(self, env)
         if not hasattr(model, "score"):
-            raise ValueError(f"model should be a reward model, not a {type(model).__name__}")
+            raise ValueError(f"model should be a reward model, not {type(model).__name__}")
         self._model, self._features, self._observation = model, features, np.empty(0)
         if not callable(features):
             model.score(np.zeros((1, step_width(env, features))))  # Fails early on a wrong width.

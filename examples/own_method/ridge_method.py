@@ -56,7 +56,7 @@ def rmse(errors):
 
 
 class RidgeMethod(extend.TableMethod):
-    config = RidgeConfig
+    config, tags = RidgeConfig, {"train/rmse": "The root mean square error on the training rows"}
 
     def build(self, context):
         rows, save_rows = self.training_rows(context)
@@ -80,7 +80,7 @@ class RidgeMethod(extend.TableMethod):
         )
 
     def export(self, run, model, target):
-        width, meaning = len(model["columns"]), "The columns, in the order of training"
+        width, meaning = len(model["columns"]), "The file's feature columns, in its order"
         inputs = [extend.Port("features", torch.float32, (width,), meaning)]
         outputs = [extend.Port("prediction", torch.float32, (1,), "The target")]
         example, call = (torch.zeros(2, width),), "prediction = model(features)"

@@ -117,8 +117,8 @@ def test_a_card_has_the_data_the_metrics_the_date_and_the_limits(train):
 
 def test_a_card_gives_no_score_of_weights_that_are_not_exported():
     last = {"step": 9, "finished": True, "metrics": {"eval/return": 1.5, "eval/best_return": 7.5}}
-    assert "1.5" in describe_metrics({"step": 9}, last)
-    assert re.findall(r"\d\.\d", describe_metrics({"step": 3}, last)) == ["7.5"]
+    assert "1.5" in describe_metrics({"step": 9}, last, {})
+    assert re.findall(r"\d\.\d", describe_metrics({"step": 3}, last, {})) == ["7.5"]
 
 
 def test_a_private_models_export_has_no_exact_count(train, tmp_path, seeded_noise):

@@ -1,13 +1,17 @@
 """A method from another package gets every command, and no other method's way of doing one."""
 
 import json
+import sys
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, contents, curves
 
 import trl_unlearn
-from trl_unlearn import RunError, UserError
+from trl_unlearn import RunError, UserError, extend
+from trl_unlearn.configs.agents import LearnedRewardSection
 from trl_unlearn.configs.loading import METHODS
 from trl_unlearn.methods import lookup
 from trl_unlearn.store.run_folder import RunFolder
@@ -109,7 +113,69 @@ def test_there_is_no_receipt_if_it_keeps_the_persons_rows(ridge, own_method, tra
 
 def test_a_deletion_leaves_none_of_its_old_inputs(own_method, train):
     run = RunFolder(train(own_method))
-    run.inputs.mkdir()
-    (run.inputs / "3.txt").write_text("what person 3 said")
-    trl_unlearn.forget(run.path, "3", retrain=True)
+    (run.inputs / "by" / "3").mkdir(parents=True)
+    (run.inputs / "by" / "3" / "notes.txt").write_text("what person 3 said")
+    receipt = trl_unlearn.forget(run.path, "3", retrain=True)
+    assert any("from another package" in line for line in receipt["outside"])
     assert not list(run.inputs.glob("*"))
+
+
+def test_its_card_and_curves_have_its_own_meanings(own_method, train):
+    run = train(own_method)
+    card = (trl_unlearn.export(run) / "README.md").read_text().encode()
+    for text in (card, next(run.glob("events.out.*")).read_bytes()):
+        assert b"error on the training rows" in text
+        assert b"Bayesian" not in text
+
+
+def test_its_inputs_are_private_however_it_makes_their_folder(
+    ridge, own_method, train, monkeypatch
+):
+    def save(folder):
+        folder.inputs.mkdir(parents=True)
+
+    read = ridge.training_rows
+    monkeypatch.setattr(ridge, "training_rows", lambda *given: (read(*given)[0], save))
+    assert (train(own_method) / "private").stat().st_mode & 0o777 == 0o700
+
+
+def test_there_is_no_receipt_if_the_person_still_visits(ridge, own_method, train, monkeypatch):
+    monkeypatch.setattr(ridge, "visitors", lambda *_: Counter({"3": 1}))
+    with pytest.raises(RunError, match="has kept their records from its episodes"):
+        trl_unlearn.forget(train(own_method), "3", retrain=True)
+
+
+def test_a_key_that_names_a_run_makes_it_a_parent():
+    class Paid(extend.RunConfig):
+        reward: LearnedRewardSection = LearnedRewardSection(run="votes")
+
+    assert Paid(method="paid").parent_runs() == {"reward.run": "votes"}
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "message"),
+    [
+        ("member_state", {"adam": {0: torch.zeros(1)}}, r"member_state\.adam` has the key 0"),
+        ("model", {"step": 1, "rows": np.zeros(1)}, r"model\.rows` is neither a tensor nor JSON"),
+        ("model", {}, "should have the job's `step`"),
+        ("model", {"step": 1, "privacy": "high"}, "reserved key 'privacy'"),
+        ("take_metrics", [], "one Metrics for each seed"),
+        ("personal_parts", ["layer"], "pairs of a description and a tuple"),
+        ("personal_parts", [("the layer", "layer")], "pairs of a description and a tuple"),
+        ("build", None, "should return a Setup"),
+    ],
+)
+def test_an_authors_slip_is_named_at_once(
+    ridge, own_method, train, monkeypatch, name, answer, message
+):
+    owner = ridge if hasattr(ridge, name) else sys.modules[ridge.__module__].RidgeJob
+    monkeypatch.setattr(owner, name, lambda *_: answer)
+    with pytest.raises(UserError, match=message):
+        train(own_method, "steps=1000000000")
+
+
+def test_row_numbers_are_not_carried_over_from_a_run_of_several_seeds(own_method, train):
+    run = train(own_method, "seeds=[0,1]", "data.user_column=null")
+    trl_unlearn.forget(run, "3", by_row=True, retrain=True)
+    with pytest.raises(UserError, match="row"):
+        train(run / "config.yaml")

@@ -33,7 +33,7 @@ def evaluate(
     """
     folder, config = open_run(run, {"device": device})
     if gif is not None and not method_of(config).plays_episodes:
-        raise UserError(f"a {config.method} run plays no episodes, so it has no GIF")
+        raise UserError(f"a {config.method} run plays no episodes here that could make a GIF")
     files = (None if each is None else Path(each).expanduser() for each in (data, gif))
     stored = StoredRun(folder, config, UserObjects(env=env, network=network, mentor=mentor))
     return method_of(config).evaluate(stored, EvalOptions(episodes, seed, *files))

@@ -121,7 +121,7 @@ def _export(
                     },
                 )
                 seal_folder(staged)  # Before the card, which its owner may add to.
-                card = model_card(model, about, history, usage, personal, date[:10])
+                card = model_card(model, about, history, usage, personal, date[:10], method.tags)
                 (staged / "README.md").write_text(card, encoding="utf-8")
                 locks.enter_context(before_any_receipt(own, whole, revision))
                 if [link.key for link in lineage.outdated_by(whole)] != history.outdated:

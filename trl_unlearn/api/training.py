@@ -180,7 +180,9 @@ def _lengthen(
         raise UserError(f"{folder.path} is one seed of {parent.path}: lengthen that")
     old = read_config(folder)
     if (longer := old.lengthening(steps)) is None or old.steps is None:
-        raise UserError(f"a {old.method} run's schedules depend on steps, so it cannot be changed")
+        raise UserError(
+            f"a {old.method} run cannot be made longer, in case its schedules depend on steps"
+        )
     if steps < old.steps:
         raise UserError(f"steps can only be raised, from {old.steps:,}")
     stored, used = (

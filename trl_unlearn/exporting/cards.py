@@ -87,13 +87,14 @@ def model_card(
     usage: str,
     personal: Sequence[str],
     date: str,
+    tags: Mapping[str, str],
 ) -> str:
     """Write the card. `personal` describes the people's rows that the export holds."""
     sections = {
         "Use": usage,
         "Limits on inputs": "\n".join(f"- {limit}" for limit in about.limits),
         "Data": facts.describe_data(about.sources, history.summary),
-        "Metrics": facts.describe_metrics(model, history.summary),
+        "Metrics": facts.describe_metrics(model, history.summary, tags),
         "Privacy": _privacy(model.get("privacy"), history),
         "Training data in these files": _training_data(about.summaries, personal),
         "Forgetting": _forgetting(about.forgets, history),

@@ -1,11 +1,10 @@
 """The parts of a card that describe the data and the metrics."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from trl_unlearn.core.state import State
 from trl_unlearn.exporting.markdown import code
-from trl_unlearn.store.tags import TAGS
 
 SPLITS = {"train": "Trained on", "test": "Held out"}
 ALSO_SHOWN = ("train/accuracy", "train/rmse", "train/return", "mentor/queries", "safety/")
@@ -56,7 +55,7 @@ def _counts(counts: State) -> Iterator[str]:
             yield f"{'about ' * name.startswith('estimated_')}{count:,.0f} {noun}"
 
 
-def describe_metrics(model: State, summary: State) -> str:
+def describe_metrics(model: State, summary: State, tags: Mapping[str, str]) -> str:
     """Tabulate the last evaluation, leaving out what was measured on other weights."""
     metrics = summary.get("metrics", {})
     names = [name for name in metrics if name.startswith(("eval/", *ALSO_SHOWN))]
@@ -78,5 +77,5 @@ def describe_metrics(model: State, summary: State) -> str:
             text += " They are means over people: each counts once, however many votes they gave."
     elif held_out == "public":
         text += " The held-out votes were declared public, so these figures are exact."
-    rows = (f"| {code(name)} | {metrics[name]:.4g} | {TAGS.get(name, '')} |" for name in names)
+    rows = (f"| {code(name)} | {metrics[name]:.4g} | {tags.get(name, '')} |" for name in names)
     return "\n".join([text, "", "| metric | value | meaning |", "| --- | --- | --- |", *rows])

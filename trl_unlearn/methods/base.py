@@ -131,9 +131,11 @@ class Method(Protocol[SomeConfig]):
     """All that is particular to one `method:`. Subclass it to get the defaults.
 
     `evaluate` gets a whole run, and the others one seed's. The protocols below are optional.
+    `tags` says what each of its metrics means, for TensorBoard and the card.
     """
 
     plays_episodes: ClassVar[bool] = False
+    tags: ClassVar[Mapping[str, str]] = {}
 
     @abstractmethod
     def build(self, context: Context[SomeConfig]) -> Setup:
@@ -157,7 +159,7 @@ class Method(Protocol[SomeConfig]):
 
     @abstractmethod
     def personal_parts(self, model: State) -> Iterable[PersonalPart]:
-        """List the model's values that are people's rows. They are kept under private/."""
+        """List the model's values that are people's rows, each as `(description, keys)`."""
 
     @abstractmethod
     def users(self, run: StoredRun[SomeConfig], asked: frozenset[str]) -> Iterable[UserFile]:

@@ -12,6 +12,7 @@ from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.plugins import load_method_class
 from trl_unlearn.core.stored import verify_folder
 from trl_unlearn.methods.base import Context, Method, StoredRun
+from trl_unlearn.methods.checks import checked_setup
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.privacy.distributed import ProcessGroup
 from trl_unlearn.store.lineage import located
@@ -35,13 +36,19 @@ BUILT_IN = {
 }
 
 
+def is_built_in(config: RunConfig) -> bool:
+    return config.method.lower() in BUILT_IN
+
+
 def method_of(config: RunConfig) -> Method[Any]:
     """Return the method that a config names: a built-in one, or one from another package."""
     if (name := config.method.lower()) in BUILT_IN:
         found = pkgutil.resolve_name(f"trl_unlearn.methods.{BUILT_IN[name]}")
     else:
         found = load_method_class(name)
-    if lacking := sorted(getattr(found, "__abstractmethods__", ())):
+    if Method not in getattr(found, "__mro__", ()):
+        raise UserError(f"method {name} should be a subclass of trl_unlearn.extend.Method")
+    if lacking := sorted(found.__abstractmethods__):
         raise UserError(f"method {name} is incomplete: it has no {', '.join(lacking)}")
     method: Method[Any] = found()
     return method
@@ -73,7 +80,10 @@ def training_context(
 def build_runner(configs: Sequence[RunConfig], context: Context[Any]) -> Runner:
     """Have the method check the set-up and make its job. `configs` are the seeds' as stored."""
     method = method_of(context.config)
-    return Runner(configs, method.build(context), context.device, method.personal_parts)
+    setup = method.build(context)
+    if not is_built_in(context.config):
+        setup = checked_setup(setup, method, context)
+    return Runner(configs, setup, context.device, method.personal_parts, method.tags)
 
 
 def load_run(run: str | os.PathLike[str], user_objects: UserObjects, device: str = "cpu") -> Any:

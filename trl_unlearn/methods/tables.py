@@ -1,5 +1,6 @@
 """A base for methods in other packages that learn from a table of numbers, with a row's owner."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from trl_unlearn.configs.common import Section, SomeConfig
@@ -22,6 +24,8 @@ from trl_unlearn.methods.splits import require_a_copy
 from trl_unlearn.store.opening import read_model, require_file
 from trl_unlearn.store.run_folder import RunFolder
 
+logger = logging.getLogger(__name__)
+
 
 class TableSection(Section):
     """The keys under `data` of a `TableMethod`."""
@@ -32,6 +36,8 @@ class TableSection(Section):
     """The column to predict. All others but the ids are features."""
     user_column: str | None = "user_id"
     """The column that says whose each row is. Null says that the file has no ids."""
+    ignore: list[str] = Field(default_factory=list)
+    """Columns that are not features."""
 
 
 class NumericRows(NamedTuple):
@@ -50,6 +56,8 @@ class TableMethod(Method[SomeConfig]):
     ) -> tuple[NumericRows, Callable[[RunFolder], None]]:
         """Return the rows of those who are not excluded, and what saves them in a seed's folder."""
         folder, data = context.folder, context.config.value_of("data")
+        if not isinstance(data, TableSection):
+            raise UserError("the config of a TableMethod needs a TableSection as its `data`")
         if folder and (folder.rows("train").exists() or folder.model.exists()):
             table = load_table(require_file(folder.rows("train")))
         else:
@@ -59,7 +67,7 @@ class TableMethod(Method[SomeConfig]):
             folder.make_private()
             save_table(folder.rows("train"), table)
 
-        return _numeric(table, data.path, context.device), save
+        return _numeric(table, "data.path", context.device), save
 
     def rows_to_score(self, run: StoredRun[SomeConfig], file: Path | None) -> NumericRows:
         """Return a file's rows, with the columns in the order of training."""
@@ -84,8 +92,12 @@ def _read_training_file(data: TableSection, user_filter: UserFilter) -> Table:
     if data.path is None:
         raise UserError("set data.path to the table to train on")
     ids = data.user_column and column_name(data.user_column)
-    layout = ColumnLayout(column_name(data.target), ids, seeks_users=True)
+    layout = ColumnLayout(
+        column_name(data.target), ids, ignore=[*map(column_name, data.ignore)], seeks_users=True
+    )
     table = read_features(Path(data.path).expanduser(), layout)
+    if ids and not table.is_named:
+        logger.warning("%s has no column %r, so `forget` needs --by-row", data.path, ids)
     check_exclusions(data.path, set(table.users), user_filter, table.is_named, data.user_column)
     require_none_passed_over(data.path, set(table.users), user_filter)
     return table.take(table.owned_by(user_filter))
@@ -93,10 +105,12 @@ def _read_training_file(data: TableSection, user_filter: UserFilter) -> Table:
 
 def _numeric(table: Table, source: object, device: torch.device) -> NumericRows:
     if not len(table):
-        raise UserError(f"no row would be left in {source}")
+        raise UserError("no row would be left to learn from")
     for name, column in [*table.columns.items(), ("the target", table.target)]:
         if is_text(column) or is_missing(column).any():
-            raise UserError(f"{source}: {name} should have a number in every row")
+            raise UserError(
+                f"{source}: {name} should have a number in every row, or be in data.ignore"
+            )
     features = np.column_stack(list(table.columns.values()))[table.index[:, 0]]
     tensors = (
         torch.tensor(each, dtype=torch.float32, device=device) for each in (features, table.target)

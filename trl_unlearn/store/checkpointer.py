@@ -1,6 +1,6 @@
 """Writes one member's TensorBoard events, checkpoint, model and summary, consistently."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from trl_unlearn.core.interfaces import Metrics
@@ -22,13 +22,14 @@ class Checkpointer:
         facts: State,
         checkpoint: State | None,
         personal_parts: Callable[[State], Iterable[PersonalPart]],
+        tags: Mapping[str, str],
     ) -> None:
         self._personal_parts = personal_parts
         self._folder, self._config, self._facts = folder, config, facts
         self.metrics: dict[str, float] = checkpoint["metrics"] if checkpoint else {}
         sizes: dict[str, int] = checkpoint["events"] if checkpoint else {}
         public = {name: size for name, size in sizes.items() if not name.startswith(PRIVATE)}
-        self.events = EventLog(folder.path, public)
+        self.events = EventLog(folder.path, public, tags)
         self._private: EventLog | None = None
         if folder.private_events.is_dir():
             kept = {name.removeprefix(PRIVATE): sizes[name] for name in sizes.keys() - public}

@@ -22,7 +22,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import flush_to_disk
 from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.stored import MISMATCH, damaged
-from trl_unlearn.store.tags import describe
+from trl_unlearn.store.tags import TAGS, describe
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +40,10 @@ class EventLog:
     will be repeated. New events go to a new file, which an open TensorBoard picks up.
     """
 
-    def __init__(self, folder: Path, kept: Mapping[str, int]) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: Path, kept: Mapping[str, int], tags: Mapping[str, str] = TAGS
+    ) -> None:
+        self._folder, self._tags = folder, tags
         self._described: set[str] = set()
         self._stopped_at: float | None = None
         for name, size in kept.items():
@@ -88,7 +90,7 @@ class EventLog:
         self._described.add(tag)
         return SummaryMetadata(
             plugin_data=SummaryMetadata.PluginData(plugin_name=plugin),
-            summary_description=describe(tag),
+            summary_description=describe(tag, self._tags),
             data_class=DATA_CLASSES[plugin],
         )
 

@@ -1,6 +1,7 @@
 """What each TensorBoard tag means. A test holds the table in docs/runs.md to this one."""
 
 import re
+from collections.abc import Mapping
 
 TAGS = {
     "eval/return": "The mean return of greedy episodes, from the same reset seeds each time",
@@ -64,12 +65,12 @@ TAGS = {
 }
 
 
-def describe(tag: str) -> str:
-    """Return a tag's description in Markdown, or "" for a tag that is not ours."""
-    if tag in TAGS:
-        return f"{TAGS[tag]}."
+def describe(tag: str, tags: Mapping[str, str] = TAGS) -> str:
+    """Return a tag's description in Markdown, or "" for a tag that is not in `tags`."""
+    if tag in tags:
+        return f"{tags[tag]}."
     match = re.fullmatch(r"(.+)/(?:source_(\d+)|target_only)", tag)
-    if not match or match[1] not in TAGS:
+    if not match or match[1] not in tags:
         return ""
     whose = f"source {match[2]}" if match[2] else "the expert that learns from the target alone"
-    return f"{TAGS[match[1]]}. This is for {whose}."
+    return f"{tags[match[1]]}. This is for {whose}."

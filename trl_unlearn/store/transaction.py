@@ -107,6 +107,11 @@ class Transaction:
                 mode = 0o700 if folder.name == "private" else 0o777
                 (self._root / folder).mkdir(mode, exist_ok=True)
             changed.add(path.replace(target).parent)
+        for run in map(RunFolder, (self._root, *self._root.glob("seed_*"))):
+            # An emptied folder may be named after a person.
+            for folder in sorted(run.inputs.rglob("*/"), reverse=True):
+                if not any(folder.iterdir()):
+                    folder.rmdir()
         for folder in filter(Path.exists, changed):
             flush_folder(folder)
         self._commit.unlink()

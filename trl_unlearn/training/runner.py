@@ -1,7 +1,7 @@
 """Trains a job in its seeds' folders, with a progress bar, the user's callback and Ctrl-C."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,6 +59,7 @@ class Runner:
     setup: Setup
     device: torch.device
     personal_parts: Callable[[State], Iterable[PersonalPart]]
+    tags: Mapping[str, str]
 
     def train(
         self,
@@ -68,6 +69,8 @@ class Runner:
         until: int | None = None,
     ) -> bool:
         """Train from any checkpoint to the step `until`, or the last. Return whether it did."""
+        for folder in folders:
+            folder.make_private()
         setup, job = self.setup, self.setup.start(folders)
         until = setup.schedule.steps if until is None else until
         checkpointers = [self._restore(job, *each) for each in enumerate(folders)]
@@ -114,4 +117,6 @@ class Runner:
             "device": str(self.device),
             "versions": library_versions(*self.setup.libraries),
         }
-        return Checkpointer(folder, config.model_dump(), facts, checkpoint, self.personal_parts)
+        return Checkpointer(
+            folder, config.model_dump(), facts, checkpoint, self.personal_parts, self.tags
+        )

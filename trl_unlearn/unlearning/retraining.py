@@ -9,7 +9,7 @@ from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context, InputCopy, StoredRun
-from trl_unlearn.methods.lookup import build_runner, method_of
+from trl_unlearn.methods.lookup import build_runner, is_built_in, method_of
 from trl_unlearn.store import lineage, receipts
 from trl_unlearn.store.descendants import relatives
 from trl_unlearn.store.opening import open_run, require_as_checkpointed, seed_folders
@@ -21,6 +21,11 @@ from trl_unlearn.unlearning.request import DeletionRequest
 from trl_unlearn.unlearning.rewriting import rewriting_without, train_through
 from trl_unlearn.unlearning.stale_parents import StaleParents
 from trl_unlearn.unlearning.subjects import people_in
+
+FROM_ANOTHER_PACKAGE = (
+    "anything that the method {!r} reads or keeps without declaring it: it is from another "
+    "package, and this receipt rests on its word"
+)
 
 
 class Retraining:
@@ -114,11 +119,15 @@ class Retraining:
         steps = len(self._runs) * summary["step"]
         cost = {"steps": steps, "steps_to_retrain": steps}
         outside = relatives(self._folder, self._config, renewed)
+        if not is_built_in(self._config):
+            outside.append(FROM_ANOTHER_PACKAGE.format(self._config.method))
         return DeletionOutcome(claim, relative_to, {"cost": cost}, outside)
 
 
 def _require_gone(run: StoredRun[Any], users: frozenset[str]) -> None:
     """Raise if the method's `copy_inputs` has kept these users' records."""
-    for file in method_of(run.config).users(run, users):
-        if run.config.value_of(file.key) and not users.isdisjoint(file.records):
-            raise RunError(f"method {run.config.method} has kept their records from {file.key}")
+    method = method_of(run.config)
+    held = {file.key: file.records for file in method.users(run, users)}
+    for place, records in (held | {"its episodes": method.visitors(run, users)}).items():
+        if any(records[user] for user in users):
+            raise RunError(f"method {run.config.method} has kept their records from {place}")

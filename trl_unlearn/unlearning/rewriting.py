@@ -103,10 +103,10 @@ def write_revised(
 ) -> None:
     """Write each revised seed. Speed is not logged: the work skipped could identify a user."""
     run = StoredRun(*open_run(staged.path))
-    personal_parts = method_of(run.config).personal_parts
+    method = method_of(run.config)
     for seed, each in zip(run.seeds(), revised, strict=True):
         with ExitStack() as cleanup:
             setup = each.setup._replace(schedule=replace(each.setup.schedule, is_timed=False))
             used = select_device(seed.config, cleanup, device)
-            runner = Runner([seed.config], setup, used, personal_parts)
+            runner = Runner([seed.config], setup, used, method.personal_parts, method.tags)
             train_through(runner, [seed.folder], each.step, progress)

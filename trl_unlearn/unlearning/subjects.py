@@ -162,7 +162,7 @@ def is_numbered(folder: RunFolder, config: RunConfig) -> bool:
 def carried_over(folder: RunFolder) -> Forgotten:
     """Return whom a run has forgotten, for a new run that is trained from its config."""
     forgotten = folder.read_forgotten()
-    if not (forgotten.hashes and folder.model.exists()):
+    if not (forgotten.hashes and folder.summary.exists()):
         return forgotten
     is_named = has_ids(*open_run(folder.path))
     return replace(forgotten, are_rows=None if is_named is None else not is_named)

@@ -32,11 +32,14 @@ from trl_unlearn.methods.bayes.request import read_request
 from trl_unlearn.methods.bayes.unlearn import RowEraser
 from trl_unlearn.methods.splits import held_out_report
 from trl_unlearn.store.parents import BACKBONE
+from trl_unlearn.store.tags import TAGS
 from trl_unlearn.training.runner import Setup
 
 
 class BayesMethod(Method[BayesConfig]):
     """What the commands call for a run with `method: bayes`."""
+
+    tags = TAGS
 
     def build(self, context: Context[BayesConfig]) -> Setup:
         return build_bayes(context)

@@ -36,11 +36,14 @@ from trl_unlearn.store.lineage import Parent
 from trl_unlearn.store.opening import read_model, require_file
 from trl_unlearn.store.origins import Origin, hints_to
 from trl_unlearn.store.parents import BACKBONE
+from trl_unlearn.store.tags import TAGS
 from trl_unlearn.training.runner import Setup
 
 
 class RewardMethod(Method[RewardConfig]):
     """What the commands call for a run with `method: reward`."""
+
+    tags = TAGS
 
     def build(self, context: Context[RewardConfig]) -> Setup:
         return build_rewards(context)
@@ -94,7 +97,7 @@ class RewardMethod(Method[RewardConfig]):
         return ()
 
     def users(self, run: StoredRun[RewardConfig], asked: frozenset[str]) -> Iterable[UserFile]:
-        return voters(run.folder, run.config, asked)
+        return voters(run.folder, run.config, frozenset(filter(run.user_filter, asked)))
 
     def copy_inputs(self, run: StoredRun[RewardConfig], to: InputCopy) -> None:
         old, new, config = run.folder, to.folder, run.config

@@ -86,7 +86,7 @@ def _advice(keys: MentorSection, user_objects: UserObjects, targets: EnvFactory)
 def _trained(run: str, targets: EnvFactory) -> Agent:
     folder, config = open_run(run)
     if not isinstance(method := method_of(config), Acts):
-        raise UserError(f"{folder.path} is a {config.method} run, which takes no actions")
+        raise UserError(f"{folder.path} is a {config.method} run, which cannot be a mentor")
     if not method.is_stationary:
         raise UserError(f"{folder.path} is a {config.method} run, whose actions depend on the step")
     model = read_whole_model(only_seed(folder, config))

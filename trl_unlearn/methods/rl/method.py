@@ -30,6 +30,7 @@ from trl_unlearn.methods.rl.users import (
     logged_users,
 )
 from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.tags import TAGS
 
 ROWS_PER_PASS = 1024
 
@@ -37,7 +38,7 @@ ROWS_PER_PASS = 1024
 class AgentMethod(Method[SomeConfig]):
     """A method whose model acts in an environment. Each adds its `title`, `build` and `policy`."""
 
-    plays_episodes = True
+    plays_episodes, tags = True, TAGS
     is_stationary: ClassVar[bool] = True
     title: ClassVar[str]
 
