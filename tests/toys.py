@@ -114,16 +114,16 @@ class Fork(gym.Env):
 
 
 class Gamble(gym.Env):
-    """Action 0 leads to a room that pays 0.5, and action 1 with `luck` to one that pays 1."""
+    """Action 0 leads to a room that pays 0.5, and action 1 by `chance` to one that pays 1."""
 
-    def __init__(self, noise=0.2, scale=1.0):
+    def __init__(self, chance=0.2, scale=1.0):
         self.observation_space, self.action_space = gym.spaces.Discrete(5), gym.spaces.Discrete(2)
         self.initial_state_distrib = np.eye(5)[0]
         self.P = {
             room: {action: [(1.0, 4, scale * pay, True)] for action in range(2)}
             for room, pay in enumerate([0, 0.5, 1, 0, 0])
         }
-        self.P[0] = {0: [(1.0, 1, 0, False)], 1: [(noise, 2, 0, False), (1 - noise, 3, 0, False)]}
+        self.P[0] = {0: [(1.0, 1, 0, False)], 1: [(chance, 2, 0, False), (1 - chance, 3, 0, False)]}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -25,7 +25,7 @@ from trl_unlearn.ops.ridge import tally
 
 STATES, ACTIONS, GAMMA = 4, 2, 0.9
 # The source is lucky, so it says to gamble. The correction is held at 0, and cannot say otherwise.
-GAMBLE = {"env.id": "ToyGamble-v0", "gamma": 1, "transfer.source.kwargs.noise": 0.8, "steps": 400}
+GAMBLE = {"env.id": "ToyGamble-v0", "gamma": 1, "transfer.source.kwargs.chance": 0.8, "steps": 400}
 NO_CORRECTION = {"transfer.correction.lr": 1e-9, "dqn.loss": "mse", "lr": 3e-3, "batch_size": 128}
 
 
@@ -160,9 +160,9 @@ def test_darc_pays_the_log_of_the_ratio_and_learns_from_the_source_alone(train):
     assert agent.q_values(0) == pytest.approx([0.5, 0.8 + 0.5 * penalty], abs=0.1)
 
 
-@pytest.mark.parametrize(("noise", "is_poor"), [(0.8, False), (1, True)])
-def test_a_source_that_never_takes_the_targets_steps_is_named(train, caplog, noise, is_poor):
-    how = {"source.kwargs.noise": noise, "density_ratio.method": "counts", "ratio": 2}
+@pytest.mark.parametrize(("chance", "is_poor"), [(0.8, False), (1, True)])
+def test_a_source_that_never_takes_the_targets_steps_is_named(train, caplog, chance, is_poor):
+    how = {"source.kwargs.chance": chance, "density_ratio.method": "counts", "ratio": 2}
     run = train(LEARNS, GAMBLE, {"transfer": how, "dqn.updates": 1})
     assert ("transfer.source overlaps the target poorly" in caplog.text) == is_poor
     assert (summary(run)["metrics"]["transfer/overlap/source_0"] < 0.85) == is_poor
