@@ -20,14 +20,13 @@ if TYPE_CHECKING:
     from trl_unlearn.api.adding import add
     from trl_unlearn.api.auditing import audit
     from trl_unlearn.api.comparing.command import compare
-    from trl_unlearn.api.evaluating import evaluate as eval
     from trl_unlearn.api.exporting import export
     from trl_unlearn.api.forgetting import forget
-    from trl_unlearn.api.loading import load
-    from trl_unlearn.api.predicting import predict
     from trl_unlearn.api.recipes import recipe
     from trl_unlearn.api.sweeping.command import sweep
     from trl_unlearn.api.training import resume, train
+    from trl_unlearn.api.using import evaluate as eval
+    from trl_unlearn.api.using import load, predict
     from trl_unlearn.methods.bayes.model import BayesModel
     from trl_unlearn.methods.reward.model import RewardModel
 
@@ -63,11 +62,11 @@ _LAZY = {
     "add": ("api.adding", "add"),
     "audit": ("api.auditing", "audit"),
     "compare": ("api.comparing.command", "compare"),
-    "eval": ("api.evaluating", "evaluate"),
+    "eval": ("api.using", "evaluate"),
     "export": ("api.exporting", "export"),
     "forget": ("api.forgetting", "forget"),
-    "load": ("api.loading", "load"),
-    "predict": ("api.predicting", "predict"),
+    "load": ("api.using", "load"),
+    "predict": ("api.using", "predict"),
     "recipe": ("api.recipes", "recipe"),
     "resume": ("api.training", "resume"),
     "sweep": ("api.sweeping.command", "sweep"),

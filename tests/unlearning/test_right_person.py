@@ -19,6 +19,7 @@ from trl_unlearn.core.state import flattened, load_state, save_state
 from trl_unlearn.core.table import Table
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_log, load_preferences, save_preferences
+from trl_unlearn.methods.base import StoredRun
 from trl_unlearn.store.opening import open_run
 from trl_unlearn.unlearning.subjects import resolve_request
 
@@ -71,7 +72,7 @@ def config_of(tmp_path):
 
 
 def resolve(run, *users, by_row=False, **options):
-    return resolve_request(*open_run(run), frozenset(users), by_row, **options)
+    return resolve_request(StoredRun(*open_run(run)), frozenset(users), by_row, **options)
 
 
 def test_spellings_of_one_id_are_alike_and_other_ids_are_not():
@@ -146,10 +147,10 @@ def test_no_spelling_is_passed_over(train, config_of, kind):
         is_hashed = kind == "ledger" and not left_out.isascii()
         assert ("only as a hash" if is_hashed else as_typed(left_out)) in str(refusal.value)
     everyone = resolve(run, "ann@x.org", *SPELLINGS)
-    assert (everyone.meaning, everyone.unreached) == (None, [])
+    assert (everyone.meaning, everyone.outside) == (None, [])
     alone = resolve(run, "ann@x.org", exact_spelling=True)
     assert 0 < alone.records < everyone.records
-    assert "declared to be other people's" in alone.unreached[0]
+    assert "declared to be other people's" in alone.outside[0]
 
 
 @pytest.mark.parametrize("kind", ["reward", "bayes"])
@@ -170,7 +171,7 @@ def test_a_held_out_file_is_settled_with_the_training_file(train, config_of, kin
 def test_a_held_out_rows_number_is_no_ones_id(train, config_of):
     config = config_of("reward", NUMBERS, held_out=NUMBERS * 2, held_out_ids=False)
     run = train(config, {"data.test_is_public": True, "exclude_users": [3]})
-    assert resolve(run, "7").unreached == [
+    assert resolve(run, "7").outside == [
         "The file given as data.test_path has no user ids, so any rows of theirs in it remain."
     ]
     with pytest.raises(UserError, match="has no '20'"):
@@ -187,13 +188,13 @@ def test_sources_are_settled_with_the_target(train, config_of, tmp_path):
         with pytest.raises(UserError, match=r"has the ids '7' and '7\.0'"):
             train(target, source("7.0"))
     run = train(AGENT, source("a", "b", ids=False))
-    assert "transfer.source has no user ids" in resolve(run, "0").unreached[0]
+    assert "transfer.source has no user ids" in resolve(run, "0").outside[0]
 
     bare = config_of("logged", NUMBERS, ids=False) | source("ann", "3", "bob")
     with pytest.raises(UserError, match="has no ids and a source has"):
         train(bare)
     run = train(bare, {"data.user_column": None})
-    assert "data.path has no user ids" in resolve(run, "ann").unreached[0]
+    assert "data.path has no user ids" in resolve(run, "ann").outside[0]
     with pytest.raises(UserError, match="Give --by-row"):
         resolve(run, "3")
     assert "in transfer.source was erased too" in resolve(run, "3", by_row=True).meaning
@@ -261,7 +262,7 @@ def test_numbers_in_a_format_1_copy_are_ids_only_if_the_file_says_so(train, conf
 def test_the_stored_runs_with_ids_need_no_file():
     for name, user in (("logged", "7"), ("added", "7"), ("kernel", "7"), ("bayes_no_rows", "p1")):
         found = resolve(TESTS / "stored_runs" / f"format_1_{name}", user)
-        assert (found.meaning, found.unreached, found.records > 0) == (None, [], True)
+        assert (found.meaning, found.outside, found.records > 0) == (None, [], True)
 
 
 def same_file(path, other):

@@ -7,7 +7,7 @@ from typing import Any
 from trl_unlearn.api.training import resume
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.report import Callback
-from trl_unlearn.methods.base import Addition, Grows, StoredRun
+from trl_unlearn.methods.base import Addition, Grows
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.mentions import unnamed
@@ -29,23 +29,23 @@ def add(
 ) -> Path:
     """Give a finished `logged` run more episodes, train it `steps` further, and return its folder.
 
-    That is half its first length by default. Once the episodes are in, `resume` continues it.
+    By default `steps` is half its first length. If it stops on the way, `resume` continues it.
     An episode that the run already has, from the same person, needs `allow_repeats`.
     """
     user_objects = UserObjects(env, source, network)
     if steps is not None and (type(steps) is not int or steps < 1):
         raise UserError(f"steps should be a whole number, 1 or more; got {steps!r}")
-    with locked_run(run, "add") as (folder, config, cleanup):
+    with locked_run(run, "add", user_objects) as (stored, cleanup):
+        folder, config = stored.folder, stored.config
         if not isinstance(method := method_of(config), Grows):
             raise UserError(
                 f"{folder.path} is a {config.method} run, and only a logged one, such as "
                 "exact_dqn_logged, takes more episodes"
             )
-        if not folder.read_summary().get("finished"):
-            raise UserError(f"{folder.path} has not finished training: `resume` it first")
+        folder.require_finished()
         user_objects.require_named_in(config)
         batch = Addition(os.fspath(file), steps, allow_repeats, device)
-        longer, revised = method.add(StoredRun(folder, config, user_objects), batch, cleanup)
+        longer, revised = method.add(stored, batch, cleanup)
         kept = {path for each in revised for path in each.kept}
         forgotten = folder.read_forgotten()
         with rewriting(folder, unnamed(longer, forgotten), forgotten, kept) as staged:

@@ -41,13 +41,23 @@ def audit(
     """
     if trials is not None and not TRIAL_LIMITS[0] <= trials <= TRIAL_LIMITS[1]:
         raise UserError("trials should be from {:,} to {:,}".format(*TRIAL_LIMITS))
-    return _audit_and_file(run, UserObjects(env, source, network, mentor), trials, data)
+    folder, config = open_run(run)
+    method, audited = require_auditable(folder, config), model_hashes(folder)
+    options = AuditOptions(trials, None if data is None else Path(data).expanduser(), train, export)
+    stored = StoredRun(folder, config, UserObjects(env, source, network, mentor))
+    result, (passed, finding) = method.audit(stored, options)
+    entry, filed = {"date": iso_date(), "passed": passed, "finding": finding}, None
+    try:
+        filed = file_audit(folder, audited, entry)
+    except (OSError, UserError) as error:
+        logger.warning("the finding is not on the receipt: %s", error)
+    return result | {"audit": entry, "receipt": filed and str(filed)}
 
 
 def audit_deletion(folder: RunFolder, user_objects: UserObjects) -> dict[str, Any]:
     """Audit a run that has just forgotten someone, and return the entry for its receipt."""
     try:
-        entry: dict[str, Any] = _audit_and_file(folder.path, user_objects, None, None)["audit"]
+        entry: dict[str, Any] = audit(folder.path, **vars(user_objects))["audit"]
     except (UserError, RunError) as error:
         return {"date": iso_date(), "passed": None, "finding": f"It could not be made: {error}."}
     return entry
@@ -60,21 +70,3 @@ def require_auditable(folder: RunFolder, config: RunConfig) -> Auditable:
             "claim to audit that one run could show"
         )
     return method
-
-
-def _audit_and_file(
-    run: str | os.PathLike[str],
-    user_objects: UserObjects,
-    trials: int | None,
-    data: str | os.PathLike[str] | None,
-) -> dict[str, Any]:
-    folder, config = open_run(run)
-    method, audited = require_auditable(folder, config), model_hashes(folder)
-    options = AuditOptions(trials, None if data is None else Path(data).expanduser(), train, export)
-    result, (passed, finding) = method.audit(StoredRun(folder, config, user_objects), options)
-    entry, filed = {"date": iso_date(), "passed": passed, "finding": finding}, None
-    try:
-        filed = file_audit(folder, audited, entry)
-    except (OSError, UserError) as error:
-        logger.warning("the finding is not on the receipt: %s", error)
-    return result | {"audit": entry, "receipt": filed and str(filed)}

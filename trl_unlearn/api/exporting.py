@@ -26,10 +26,9 @@ from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store import lineage
 from trl_unlearn.store.export_records import MANIFEST, OvertakenError, before_any_receipt, recording
 from trl_unlearn.store.opening import only_seed, open_run, parent_run, read_model
-from trl_unlearn.store.origins import Origin, hints_to
-from trl_unlearn.store.parents import BACKBONE
+from trl_unlearn.store.origins import BACKBONE, Origin, hints_to
 from trl_unlearn.store.receipts import all_exact, privacy_total, read_receipt, receipt_files
-from trl_unlearn.store.run_folder import RunFolder, enclosing_run
+from trl_unlearn.store.run_folder import RunFolder, enclosing
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +55,11 @@ def export(
     """
     if (format := str(format).lower()) not in FORMATS:
         raise UserError(f"the format should be {' or '.join(FORMATS)}, not {format!r:.40}")
+    target = None if out is None else Path(out).expanduser()
     for _ in range(ATTEMPTS):
         try:
-            return _export(run, out, format, UserObjects(network=network), with_personal_data)
+            stored = StoredRun(*open_run(run, {"device": "cpu"}), UserObjects(network=network))
+            return _export(stored, target, format, with_personal_data)
         except OvertakenError:
             continue
         except PermissionError as error:
@@ -69,24 +70,17 @@ def export(
     raise UserError(f"{run} keeps being changed by another process: export it once that is done")
 
 
-def _export(
-    run: str | os.PathLike[str],
-    out: str | os.PathLike[str] | None,
-    format: str,
-    user_objects: UserObjects,
-    with_personal_data: bool,
-) -> Path:
-    folder, config = open_run(run, {"device": "cpu"})
+def _export(run: StoredRun[Any], out: Path | None, format: str, with_personal_data: bool) -> Path:
+    folder, config = run.folder, run.config
     own = only_seed(folder, config)
     own.require_no_export()
-    stored = StoredRun(own, config, user_objects)
-    whole = parent_run(own) or own
+    stored, whole = StoredRun(own, config, run.user_objects), parent_run(own) or own
     revision = lineage.revision_of(whole)  # First, so that any later deletion is noticed.
     model, method = public_model(stored.model()), method_of(config)
     about = method.describe(config, model)
     personal = [*dict(method.personal_parts(model)), *about.personal]
     history = _history(own, config, model)
-    target = _default_place(folder) if out is None else Path(out).expanduser()
+    target = out or _default_place(folder)
     _require_free(target)
     if personal and not with_personal_data:
         raise UserError(
@@ -111,15 +105,8 @@ def _export(
                 if "privacy" in model:
                     account = json.dumps(_account(model["privacy"], history), indent=2)
                     (staged / "privacy.json").write_text(account + "\n")
-                write_json(
-                    staged / MANIFEST,
-                    {
-                        "token": token,
-                        "date": date,
-                        "version": VERSION,
-                        "has_personal_data": bool(personal),
-                    },
-                )
+                manifest = {"token": token, "date": date, "version": VERSION}
+                write_json(staged / MANIFEST, manifest | {"has_personal_data": bool(personal)})
                 seal_folder(staged)  # Before the card, which its owner may add to.
                 card = model_card(model, about, history, usage, personal, date[:10], method.tags)
                 (staged / "README.md").write_text(card, encoding="utf-8")
@@ -136,27 +123,19 @@ def _export(
 def _require_free(target: Path) -> None:
     if target.suffix.lower()[1:] in FORMATS:
         raise UserError(f"{target} would be a folder: name one, and choose the file with --format")
-    if inside := _outermost(target):
+    if around := enclosing(target):
         raise UserError(
-            f"{target} is inside {inside}, which must hold no old model after a deletion: "
-            "choose a folder outside every run and sweep"
+            f"{target} is inside {around[-1].path}, which must hold no old model after a "
+            "deletion: choose a folder outside every run and sweep"
         )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an empty folder: delete it, or choose another")
 
 
-def _outermost(path: Path) -> Path | None:
-    """Find the outermost run or sweep that a path is part of."""
-    for place in (*reversed(path.resolve().parents), path.resolve()):
-        if RunFolder(place).is_sweep or enclosing_run(place):
-            return place
-    return None
-
-
 def _default_place(folder: RunFolder) -> Path:
     """Name a folder beside the whole run or sweep, as in `grid-run_3-seed_0-export`."""
     path = folder.path.resolve()
-    top = _outermost(path) or path
+    top = around[-1].path if (around := enclosing(path)) else path
     return Path("-".join([str(top), *path.relative_to(top).parts, "export"]))
 
 

@@ -67,11 +67,8 @@ def forget(
     are gone or cannot be read. For a sweep, `runs` has each one's receipt, and `failed` the errors.
     """
     sweep = SweepFolder(Path(run).expanduser())
-    runs = (
-        [open_run(each.path) for each in sweep.present_runs()]
-        if sweep.exists()
-        else [open_run(run)]
-    )
+    folders = sweep.present_runs() if sweep.exists() else [RunFolder(sweep.path)]
+    runs = [open_run(each.path) for each in folders]
     request = DeletionRequest(
         read_users(users, users_file, runs[0][1].value_of("data.user_column")),
         by_row,
@@ -97,19 +94,19 @@ def forget(
     if sweep.exists():
         result = forget_in_sweep(sweep, request, follow_up)
     else:
-        result = follow_up(RunFolder(sweep.path), _forget_in_run(sweep.path, request))
+        result = follow_up(folders[0], _forget_in_run(folders[0], request))
     if copy:
         _write_copy(copy, result)
     return result
 
 
-def _forget_in_run(path: Path, request: DeletionRequest) -> dict[str, Any]:
-    with locked_run(path, "forget") as (folder, config, cleanup):
-        deletion = Deletion(folder, config, request, cleanup)
+def _forget_in_run(folder: RunFolder, request: DeletionRequest) -> dict[str, Any]:
+    with locked_run(folder.path, "forget", request.user_objects) as (run, cleanup):
+        deletion = Deletion(run, request, cleanup)
         require_known(folder.path, deletion.unknown)
         if deletion.price and not request.retrain:
             raise NeedsConsentError(
-                f"{folder.path} is a {config.method} run, which cannot forget but by training "
+                f"{folder.path} is a {run.config.method} run, which cannot forget but by training "
                 f"again: {deletion.price}"
             )
         return deletion.carry_out(siblings_with(folder, deletion.asked))
@@ -145,7 +142,7 @@ def _see_to_descendants(
 def _rebuild(
     child: RunFolder, known: Sequence[RunFolder], request: DeletionRequest
 ) -> dict[str, Any]:
-    own = DeletionRequest(device=request.device, progress=request.progress)
-    with locked_run(child.path, "forget") as (folder, config, _):
-        retraining = Retraining(folder, config, own, known)
-        return retraining.without(frozenset(), RequestDetails(request.reference))
+    with locked_run(child.path, "forget", UserObjects()) as (run, _):
+        return Retraining(run, request, known).without(
+            frozenset(), RequestDetails(request.reference)
+        )

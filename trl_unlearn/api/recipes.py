@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from trl_unlearn.api.evaluating import evaluate
 from trl_unlearn.api.forgetting import forget
 from trl_unlearn.api.training import claim_default_folder, creating, train
+from trl_unlearn.api.using import evaluate
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.envs.models import scorable_model

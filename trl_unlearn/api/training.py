@@ -1,6 +1,5 @@
 """The `train` and `resume` commands."""
 
-import functools
 import itertools
 import os
 import time
@@ -103,15 +102,47 @@ def resume(
     A finished run is left as it is, unless `steps` raises its length. Pass `env`, `source`,
     `network` or `mentor` again if `train` was given one that cannot be imported.
     """
-    folder, settings = open_run(run, {"device": device} if device else {})
+    folder, stored = open_run(run, {"device": device} if device else {})
     user_objects = UserObjects(env, source, network, mentor)
-    user_objects.require_named_in(settings)
-    lead = functools.partial(
-        _resume, folder, settings, steps, device, user_objects, callback, progress
-    )
-    return (
-        _distributed(settings, folder.read_forgotten(), folder, lead) if distributed else lead(None)
-    )
+    user_objects.require_named_in(stored)
+
+    def lead(group: ProcessGroup | None) -> Path:
+        with ExitStack() as locks, _resumable(folder):
+            locks.enter_context(folder.locked())
+            Transaction(folder).settle()
+            settings = stored
+            if steps is not None and steps != stored.steps:
+                settings = _lengthen(folder, steps, user_objects, device)
+            groups = _unfinished_by_step(open_seed_folders(folder, settings, locks), settings)
+            with _summarising_seeds(folder, settings):
+                for members in groups:
+                    with ExitStack() as cleanup:
+                        folders, configs = list(members), list(members.values())
+                        forgotten = folder.read_forgotten()
+                        context = training_context(
+                            configs, user_objects, forgotten, cleanup, folders[0], group
+                        )
+                        if not build_runner(configs, context).train(folders, callback, progress):
+                            break
+        return folder.path
+
+    if distributed:
+        return _distributed(stored, folder.read_forgotten(), folder, lead)
+    return lead(None)
+
+
+def _unfinished_by_step(
+    folders: Sequence[RunFolder], settings: RunConfig
+) -> list[dict[RunFolder, RunConfig]]:
+    """Group the unfinished seeds by step: a kill during a save leaves some a checkpoint behind."""
+    by_step: dict[int, dict[RunFolder, RunConfig]] = {}
+    for own, config in zip(folders, settings.for_each_seed(), strict=True):
+        summary = own.read_summary()
+        if not (summary.get("finished") and config.steps in (None, summary["steps"])):
+            by_step.setdefault(require_as_checkpointed(own, config), {})[own] = config
+        elif own.checkpoint.exists():
+            require_as_checkpointed(own, config)
+    return list(by_step.values())
 
 
 def _distributed(
@@ -123,44 +154,6 @@ def _distributed(
     if not isinstance(method := method_of(config), Distributes):
         raise UserError(f"a {config.method} run does not train under torchrun; `sweep` spreads it")
     return method.run_distributed(config, forgotten, resumed, lead)
-
-
-def _resume(
-    folder: RunFolder,
-    settings: RunConfig,
-    steps: int | None,
-    device: str | None,
-    user_objects: UserObjects,
-    callback: Callback | None,
-    progress: bool,
-    group: ProcessGroup | None,
-) -> Path:
-    with ExitStack() as locks, _resumable(folder):
-        locks.enter_context(folder.locked())
-        Transaction(folder).settle()
-        if steps is not None and steps != settings.steps:
-            settings = _lengthen(folder, steps, user_objects, device)
-        # A kill while the seeds were being saved leaves some a checkpoint behind the others.
-        by_step: dict[int, dict[RunFolder, RunConfig]] = {}
-        folders = open_seed_folders(folder, settings, locks)
-        for own, config in zip(folders, settings.for_each_seed(), strict=True):
-            summary = own.read_summary()
-            is_finished = summary.get("finished") and config.steps in (None, summary["steps"])
-            if own.checkpoint.exists() or not is_finished:
-                step = require_as_checkpointed(own, config)
-                if not is_finished:
-                    by_step.setdefault(step, {})[own] = config
-        with _summarising_seeds(folder, settings):
-            for members in by_step.values():
-                with ExitStack() as cleanup:
-                    first, forgotten = next(iter(members)), folder.read_forgotten()
-                    configs = list(members.values())
-                    context = training_context(
-                        configs, user_objects, forgotten, cleanup, first, group
-                    )
-                    if not build_runner(configs, context).train(list(members), callback, progress):
-                        break
-    return folder.path
 
 
 def forgotten_beside(config: ConfigSource) -> Forgotten:
@@ -185,14 +178,12 @@ def _lengthen(
         )
     if steps < old.steps:
         raise UserError(f"steps can only be raised, from {old.steps:,}")
-    stored, used = (
-        read_config(folder, longer, more) for more in ({}, {"device": device or old.device})
-    )
+    used = read_config(folder, longer, {"device": device or old.device})
     with ExitStack() as cleanup:  # What cannot fit is refused while the config is as it was.
         first = seed_folders(folder, used)[0]
         configs, forgotten = used.for_each_seed(), folder.read_forgotten()
         build_runner(configs, training_context(configs, user_objects, forgotten, cleanup, first))
-    save_config(folder, stored)
+    save_config(folder, read_config(folder, longer))
     return used
 
 
@@ -212,6 +203,7 @@ def claim_default_folder(config: ConfigSource) -> RunFolder:
 
 @contextmanager
 def creating(out: str | os.PathLike[str] | None) -> Iterator[None]:
+    """Report an OSError as a failure to create `out`."""
     try:
         yield
     except OSError as error:
@@ -220,6 +212,7 @@ def creating(out: str | os.PathLike[str] | None) -> Iterator[None]:
 
 @contextmanager
 def _resumable(folder: RunFolder) -> Iterator[None]:
+    """Add to any error how the run can go on."""
     try:
         yield
     except (OSError, torch.OutOfMemoryError) as error:

@@ -26,14 +26,12 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run's saved model on new episodes, or on held-out rows."""
-    from trl_unlearn.api import evaluating
+    from trl_unlearn.api import using
 
     if gif:  # Without a screen, pygame would print errors of its own and carry on.
         for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
             os.environ.setdefault(driver, "dummy")
-    result = evaluating.evaluate(
-        run, episodes=episodes, seed=seed, device=device, data=data, gif=gif
-    )
+    result = using.evaluate(run, episodes=episodes, seed=seed, device=device, data=data, gif=gif)
     printing.as_json(result) if as_json else printing.evaluation(run, result)
     if gif and not as_json:
         print(printable(f"The first episode is in {gif}"))
@@ -46,9 +44,9 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Print a reward, prediction or action for each row, as CSV."""
-    from trl_unlearn.api import predicting
+    from trl_unlearn.api import using
 
-    columns = predicting.predict(run, file, device=device)
+    columns = using.predict(run, file, device=device)
     (printing.as_json if as_json else printing.as_csv)(columns)
 
 

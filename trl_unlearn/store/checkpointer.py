@@ -69,8 +69,8 @@ class Checkpointer:
     def save(self, step: int, finished: bool, job_state: State, model: State, facts: State) -> None:
         """Write the checkpoint, the model and last the summary, so "finished" vouches for all."""
         self._folder.make_private()
-        version = {"format_version": FORMAT_VERSION}
         checkpoint = {
+            "format_version": FORMAT_VERSION,
             "step": step,
             "config": self._config,
             "metrics": self.metrics,
@@ -80,7 +80,7 @@ class Checkpointer:
             "forgotten": len(self._folder.read_forgotten().hashes),
             "job": job_state,
         }
-        save_state(self._folder.checkpoint, version | checkpoint)
+        save_state(self._folder.checkpoint, checkpoint)
         if self._withheld:
             self.events.write(step, Metrics(self._withheld))
             self._withheld = {}

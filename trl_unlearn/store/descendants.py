@@ -11,7 +11,7 @@ from trl_unlearn.core.format_1.lineage import unlinked_children
 from trl_unlearn.store.export_records import exports_to_recall
 from trl_unlearn.store.lineage import Way, backbone_of, built_from, find_parents, read_notes
 from trl_unlearn.store.opening import parent_run
-from trl_unlearn.store.parents import BACKBONE
+from trl_unlearn.store.origins import BACKBONE
 from trl_unlearn.store.run_folder import RunFolder
 
 

@@ -78,13 +78,12 @@ class EventLog:
             image = Summary.Image(
                 height=height, width=width, colorspace=channels, encoded_image_string=png.getvalue()
             )
-            values.append(
-                Summary.Value(tag=tag, image=image, metadata=self._metadata(tag, "images"))
-            )
+            metadata = self._metadata(tag, "images")
+            values.append(Summary.Value(tag=tag, image=image, metadata=metadata))
         self._append(step=step, summary=Summary(value=values))
 
     def _metadata(self, tag: str, plugin: str) -> Any:
-        """Describe a tag, once a file. TensorBoard's fast loader needs the data class for that."""
+        """Describe a tag, once in each file. TensorBoard's fast loader needs the data class."""
         if tag in self._described:
             return None
         self._described.add(tag)

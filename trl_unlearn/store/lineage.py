@@ -4,8 +4,10 @@ Both ends of a link hold the same random token and the path to the other. By its
 unrelated run in the same place would be mistaken for one that has gone.
 """
 
+import functools
 import hashlib
 import logging
+import operator
 import os
 import secrets
 import shutil
@@ -27,7 +29,7 @@ from trl_unlearn.core.state import State, load_state
 from trl_unlearn.core.stored import damaged, read_json, write_json
 from trl_unlearn.store import origins
 from trl_unlearn.store.opening import only_seed, open_run, parent_run, seed_folders
-from trl_unlearn.store.parents import BACKBONE, pays_rewards, with_paths
+from trl_unlearn.store.origins import BACKBONE
 from trl_unlearn.store.receipts import privacy_total, receipt_files
 from trl_unlearn.store.run_folder import RunFolder
 
@@ -281,6 +283,10 @@ def record(parents: Sequence[Parent], folder: RunFolder, staged: RunFolder | Non
         write_json((staged or folder).built_from, {"links": LINKS.dump_python(links)})
 
 
+def pays_rewards(key: str) -> bool:
+    return key == "reward.run" or key.endswith(".kwargs.run")
+
+
 def copy_rewards(sources: Mapping[str, Path], folder: RunFolder) -> None:
     """Copy a run's reward models into it, so that it resumes with the rewards it began with."""
     for key, path in sources.items():
@@ -320,3 +326,14 @@ def located(config: SomeConfig, folder: RunFolder | None) -> SomeConfig:
             elif parent:
                 paths[link.key] = link.inside(parent).path
     return with_paths(config, paths)
+
+
+def with_paths(config: SomeConfig, paths: Mapping[str, Path]) -> SomeConfig:
+    """Return the config with each of these dotted keys set to its path."""
+    if not paths:
+        return config
+    values = config.model_dump()
+    for key, path in paths.items():
+        *sections, name = (int(part) if part.isdecimal() else part for part in key.split("."))
+        functools.reduce(operator.getitem, sections, values)[name] = str(path)  # type: ignore[arg-type,index]
+    return config.model_validate(values)

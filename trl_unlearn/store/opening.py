@@ -26,6 +26,7 @@ MAY_CHANGE: dict[str, Any] = {
 def open_run(
     run: str | os.PathLike[str], *overrides: dict[str, Any]
 ) -> tuple[RunFolder, RunConfig]:
+    """Return a run's folder and config, after finishing any deletion that was cut short."""
     folder = RunFolder(Path(run).expanduser())
     folder.require_run()
     finish_deletion(folder)
@@ -109,11 +110,8 @@ def require_as_checkpointed(folder: RunFolder, config: RunConfig) -> int:
             f"{folder.path} mixes files from before and after a deletion: restore the backup into "
             "an empty folder, and `forget` those people again there"
         )
-    if (
-        old.steps
-        and (config.steps or 0) > old.steps
-        and (longer := old.lengthening(config.steps or 0))
-    ):
+    steps = config.steps or 0
+    if old.steps and steps > old.steps and (longer := old.lengthening(steps)):
         old = load_config(saved["config"], longer)
     if len({each.value_of("mentor.is_given") for each in (old, config)}) > 1:
         raise UserError(f"{folder.path} cannot gain or lose a mentor: train a new run")
@@ -136,17 +134,17 @@ def _privacy_of_seeds(summaries: list[State]) -> State:
 
 
 def summarise_seeds(folder: RunFolder, settings: RunConfig) -> None:
+    """Write the summary of a run with several seeds, once each has its own."""
     summaries = [own.read_summary() for own in seed_folders(folder, settings)]
     if settings.seeds and all(summaries):
         first = summaries[0]
-        folder.write_summary(
-            {
-                "seeds": settings.seeds,
-                **{key: first[key] for key in ("method", "steps", "device", "versions")},
-                **{key: first[key] for key in ("privacy", "data", "unlearning") if key in first},
-                **_privacy_of_seeds(summaries),
-                "step": min(summary["step"] for summary in summaries),
-                "finished": all(summary["finished"] for summary in summaries),
-                "metrics": mean_metrics([summary["metrics"] for summary in summaries]),
-            }
-        )
+        summary: State = {
+            "seeds": settings.seeds,
+            **{key: first[key] for key in ("method", "steps", "device", "versions")},
+            **{key: first[key] for key in ("privacy", "data", "unlearning") if key in first},
+            **_privacy_of_seeds(summaries),
+            "step": min(each["step"] for each in summaries),
+            "finished": all(each["finished"] for each in summaries),
+            "metrics": mean_metrics([each["metrics"] for each in summaries]),
+        }
+        folder.write_summary(summary)

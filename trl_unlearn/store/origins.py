@@ -18,6 +18,8 @@ from trl_unlearn.core.stored import damaged
 from trl_unlearn.store.run_folder import RunFolder
 
 ORIGIN_KEY = "trl_unlearn_origin"
+# The config key that names an export, where those of other parents name a run.
+BACKBONE = "reward.backbone"
 
 
 class Origin(BaseModel):

@@ -30,7 +30,7 @@ class _Inside:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The paths of a run's files. A folder is a run once it has a config, which yields the rest."""
+    """The paths of a run's files, with its summary, its forgotten users and its lock."""
 
     path: Path
 
@@ -94,6 +94,11 @@ class RunFolder:
             write_json(self._forgotten, stored)
 
     @property
+    def is_run(self) -> bool:
+        """Whether training has begun here. A config.yaml alone may be the user's own."""
+        return self.config.is_file() and (self.summary.exists() or self.lock.exists())
+
+    @property
     def is_sweep(self) -> bool:
         """Whether this is a sweep's folder. A sweep.json alone may be another tool's."""
         return self.sweep_plan.is_file() and any(self.path.glob("run_*/config.yaml"))
@@ -119,6 +124,10 @@ class RunFolder:
         """Refuse an export, which may have a config and a model too, but no summary."""
         if self.model.exists() and not self.summary.exists() and not self.checkpoint.exists():
             raise UserError(f"{self.path} is an export, or has lost its summary.json and private/")
+
+    def require_finished(self) -> None:
+        if not self.read_summary().get("finished"):
+            raise UserError(f"{self.path} has not finished training: `resume` it first")
 
     def require_run(self) -> None:
         if not self.config.is_file():
@@ -157,16 +166,7 @@ class RunFolder:
         write_json(self.summary, summary)
 
 
-def enclosing_run(path: Path) -> Path | None:
-    """Return the run that a new file there would be part of."""
-    for place in (path.resolve(), *path.resolve().parents):
-        run = RunFolder(place)
-        if run.config.is_file() and (run.summary.exists() or run.lock.exists()):
-            return place
-    return None
-
-
-def enclosing_sweep(path: Path) -> Path | None:
-    """Return the sweep that a new file there would be part of."""
-    places = (path.resolve(), *path.resolve().parents)
-    return next((place for place in places if RunFolder(place).is_sweep), None)
+def enclosing(path: Path) -> list[RunFolder]:
+    """List the runs and sweeps that a new file at `path` would be part of, innermost first."""
+    places = map(RunFolder, (path.resolve(), *path.resolve().parents))
+    return [each for each in places if each.is_run or each.is_sweep]

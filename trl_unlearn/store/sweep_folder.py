@@ -25,7 +25,9 @@ Grid = Mapping[str, Sequence[Any]] | Sequence[str] | str
 
 
 def read_grid(grid: Grid) -> dict[str, list[Any]]:
-    pairs = grid.items() if isinstance(grid, Mapping) else map(parse_override, _listed(grid))
+    """Return the values to try for each key, from a mapping or from `key=[a,b]` texts."""
+    grid = [grid] if isinstance(grid, str) else grid
+    pairs = grid.items() if isinstance(grid, Mapping) else map(parse_override, grid)
     axes: dict[str, list[Any]] = {}
     for key, values in pairs:
         values = values.tolist() if hasattr(values, "tolist") else values
@@ -37,10 +39,6 @@ def read_grid(grid: Grid) -> dict[str, list[Any]]:
     if math.prod(map(len, axes.values())) > MAX_RUNS:
         raise UserError(f"a sweep may have at most {MAX_RUNS:,} runs")
     return axes
-
-
-def _listed(texts: Sequence[str]) -> Sequence[str]:
-    return [texts] if isinstance(texts, str) else texts
 
 
 def points(axes: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
@@ -58,6 +56,7 @@ class SweepFolder:
         return RunFolder(self.path).sweep_plan
 
     def exists(self) -> bool:
+        """Return whether a sweep was made here, even if its runs have gone since."""
         return self._plan.is_file()
 
     def _run(self, number: int, count: int) -> str:
@@ -108,10 +107,8 @@ class SweepFolder:
         if len(runs) == len(configs):
             forgotten = [run.read_forgotten() for run in runs]
             configs, stored = (list(map(unnamed, side, forgotten)) for side in (configs, stored))
-        ours, theirs = (
-            [each.model_dump(exclude=MAY_CHANGE) for each in side] for side in (configs, stored)
-        )
-        if ours != theirs:
+        ours = [each.model_dump(exclude=MAY_CHANGE) for each in configs]
+        if ours != [each.model_dump(exclude=MAY_CHANGE) for each in stored]:
             raise UserError(
                 f"{self.path} holds another sweep: choose a new folder, or give that one as "
                 "the config to continue it"

@@ -34,7 +34,7 @@ class Unlearning:
             doubts.append(receipts.INHERITED)
         if any(link.key == "mentor.run" for link in lineage.outdated_by(folder)):
             doubts.append(receipts.OTHER_MENTOR)
-        if reason := backbone_doubt(folder, config, users):
+        if reason := backbone_doubt(self._run, users):
             doubts.append(reason)
         claim = dict(max(revised, key=lambda each: len(each.claim.get("reason", ""))).claim)
         if doubts:
@@ -47,7 +47,6 @@ class Unlearning:
             claim, self._revisions[0].relative_to, told, relatives(folder, config)
         )
         kept = {path for each in revised for path in each.kept}
-        with rewriting_without(folder, config, forgotten, kept) as staged:
+        with rewriting_without(self._run, forgotten, kept) as staged:
             write_revised(staged, revised, self._request.device, self._request.progress)
-            receipt = file_receipt(folder, staged, outcome, details)
-        return receipt
+            return file_receipt(folder, staged, outcome, details)

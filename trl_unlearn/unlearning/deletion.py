@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.spellings import listed
 from trl_unlearn.methods.base import ErasesRows, Erasure, StoredRun, Unlearns
@@ -16,7 +15,6 @@ from trl_unlearn.store.opening import require_as_checkpointed, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import select_device
 from trl_unlearn.unlearning.by_method import Unlearning
-from trl_unlearn.unlearning.filing import RequestDetails
 from trl_unlearn.unlearning.request import DeletionRequest
 from trl_unlearn.unlearning.retraining import Retraining
 from trl_unlearn.unlearning.subjects import resolve_request
@@ -29,17 +27,15 @@ class Deletion:
     run has never seen. `price` describes the cost of retraining, if that is needed.
     """
 
-    def __init__(
-        self, folder: RunFolder, config: RunConfig, request: DeletionRequest, cleanup: ExitStack
-    ) -> None:
-        request.user_objects.require_named_in(config)
+    def __init__(self, run: StoredRun[Any], request: DeletionRequest, cleanup: ExitStack) -> None:
+        folder, config = run.folder, run.config
+        run.user_objects.require_named_in(config)
         # Read these now, so that a damaged record fails before any work.
         descendants(folder)
         exports_to_recall(folder)
         receipts.all_exact(folder)
-        self._folder, self._request = folder, request
-        run, forgotten = StoredRun(folder, config, request.user_objects), folder.read_forgotten()
-        self._runs, self.asked = seed_folders(folder, config), request.asked
+        self._run, self._request, self.asked = run, request, request.asked
+        forgotten = folder.read_forgotten()
         method: object = method_of(config)
         if isinstance(method, ErasesRows):
             device = select_device(config, cleanup, request.device)
@@ -47,7 +43,7 @@ class Deletion:
         elif request.erasure != Erasure():
             raise UserError("rows, method and lambda are for Bayesian runs; others take --retrain")
         by_row = request.by_row if request.asked else None
-        self._subjects = resolve_request(folder, config, self.asked, by_row, request.exact_spelling)
+        self._details = resolve_request(run, self.asked, by_row, request.exact_spelling)
         self.users = frozenset(user for user in self.asked if user not in forgotten)
         self._is_renewed = request.retrain and bool(lineage.outdated_by(folder))
 
@@ -60,7 +56,7 @@ class Deletion:
         if isinstance(method, Unlearns) and not self._is_renewed:
             self._method = Unlearning(run, method, request, cleanup)
         else:
-            self._method = Retraining(folder, config, request)
+            self._method = Retraining(run, request)
             self.price = self._method.cost()
         self.unknown = self.users - set(config.exclude_users) - self._method.knows(self.users)
 
@@ -69,29 +65,27 @@ class Deletion:
 
         `outside` is what else the receipt lists as not reached.
         """
-        folder, subjects, users = self._folder, self._subjects, self.users - self.unknown
+        folder, users = self._run.folder, self.users - self.unknown
         counts = {"forgotten": len(users), "already_forgotten": len(self.asked - self.users)}
         if self._method is None or not (users or self._is_renewed):
             hashes = folder.read_forgotten().hashes_of(self.asked)
             return receipts.earlier_receipt(folder, hashes) | counts
-        details = RequestDetails(
-            self._request.reference,
-            len(users),
-            subjects.meaning,
-            subjects.records,
-            [*subjects.unreached, *_inner_runs(folder, self._runs), *outside],
+        outside = [*self._details.outside, *_inner_runs(self._run), *outside]
+        details = self._details._replace(
+            reference=self._request.reference, people=len(users), outside=outside
         )
         receipt = self._method.without(users, details)
         return receipt | counts | {"was_out_of_date": self._is_renewed}
 
 
-def _inner_runs(folder: RunFolder, seeds: Sequence[RunFolder]) -> list[str]:
+def _inner_runs(run: StoredRun[Any]) -> list[str]:
     """Name the other runs that were trained or copied into this one's folder."""
+    folder, seeds = run.folder, seed_folders(run.folder, run.config)
     inner = (RunFolder(path.parent) for path in sorted(folder.path.rglob("config.yaml")))
     return [
-        f"{run.path.relative_to(folder.path)}, another run inside this folder: forget there too"
-        for run in inner
-        if run not in (folder, *seeds) and run.private.is_dir()
+        f"{each.path.relative_to(folder.path)}, another run inside this folder: forget there too"
+        for each in inner
+        if each not in (folder, *seeds) and each.private.is_dir()
     ]
 
 

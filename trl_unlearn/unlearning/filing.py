@@ -17,7 +17,7 @@ from trl_unlearn.store.mentions import keys_that_mention, mentions
 from trl_unlearn.store.opening import seed_folders
 from trl_unlearn.store.receipts import read_receipt, receipt_files
 from trl_unlearn.store.run_configs import read_config
-from trl_unlearn.store.run_folder import RunFolder, enclosing_run, enclosing_sweep
+from trl_unlearn.store.run_folder import RunFolder, enclosing
 from trl_unlearn.unlearning.receipt_text import receipt_text
 
 OUTSIDE = [
@@ -47,7 +47,11 @@ class DeletionOutcome(NamedTuple):
 
 
 class RequestDetails(NamedTuple):
-    """What a receipt says about the request itself, whichever method carries it out."""
+    """What a receipt says about the request itself, with no id in it.
+
+    `meaning` explains a deletion by row, and `outside` lists what the request cannot reach.
+    `records` counts the users' rows, votes and episodes, in the seed that has the most.
+    """
 
     reference: str | None = None
     people: int = 0
@@ -158,8 +162,10 @@ def file_audit(folder: RunFolder, audited: Mapping[str, str], audit: State) -> P
 def operators_file(out: str | os.PathLike[str]) -> Path:
     """Check before the deletion that the operator's copy of the receipt can be written to `out`."""
     path = Path(out).expanduser()
-    if inside := enclosing_run(path) or enclosing_sweep(path):
-        raise UserError(f"{path} is inside {inside}, where the operator's copy must not stay")
+    if around := enclosing(path):
+        raise UserError(
+            f"{path} is inside {around[0].path}, where the operator's copy must not stay"
+        )
     if path.exists():
         raise UserError(f"{path} exists: choose a new file for the receipt")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.state import State
@@ -13,7 +12,6 @@ from trl_unlearn.methods.lookup import build_runner, is_built_in, method_of
 from trl_unlearn.store import lineage, receipts
 from trl_unlearn.store.descendants import relatives
 from trl_unlearn.store.opening import open_run, require_as_checkpointed, seed_folders
-from trl_unlearn.store.parents import with_paths
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import select_device
 from trl_unlearn.unlearning.filing import DeletionOutcome, RequestDetails, file_receipt
@@ -32,27 +30,22 @@ class Retraining:
     """Retrains a run without some users, or any whom its parents have forgotten since."""
 
     def __init__(
-        self,
-        folder: RunFolder,
-        config: RunConfig,
-        request: DeletionRequest,
-        known: Sequence[RunFolder] = (),
+        self, run: StoredRun[Any], request: DeletionRequest, known: Sequence[RunFolder] = ()
     ) -> None:
-        self._request = request
-        self._folder, self._config, self._runs = folder, config, seed_folders(folder, config)
+        folder, config = run.folder, run.config
+        self._run, self._request, self._runs = run, request, seed_folders(folder, config)
         self._step = min(map(require_as_checkpointed, self._runs, config.for_each_seed()))
         if not all(own.checkpoint.exists() for own in self._runs):
             raise UserError(f"{folder.path} has no checkpoint yet: `resume` it first")
         for own in self._runs:
             if not own.summary.exists():
                 raise UserError(f"{own.summary} is missing: `resume` writes it again")
-        self._parents = StaleParents(folder, config, known)
+        self._parents = StaleParents(run, known)
 
     def knows(self, users: frozenset[str]) -> set[str]:
         theirs = self._parents.forgotten()
         known = {user for user in users if any(user in each for each in theirs)}
-        seeds = StoredRun(self._folder, self._config).seeds()
-        return known.union(*(people_in(seed, users) for seed in seeds))
+        return known.union(*(people_in(seed, users) for seed in self._run.seeds()))
 
     def cost(self) -> str:
         """Describe the cost of retraining in a phrase, for the operator to agree to."""
@@ -70,27 +63,25 @@ class Retraining:
 
     def without(self, users: frozenset[str], details: RequestDetails) -> dict[str, Any]:
         """Train the run again without these people, and return the operator's receipt."""
-        folder, request, parents = self._folder, self._request, self._parents.as_of_now()
+        folder, request, parents = self._run.folder, self._request, self._parents.as_of_now()
         forgotten = folder.read_forgotten().adding(users).joining(self._parents.forgotten())
         stale = {each.link.key: each for each in parents if each.link.key in self._parents.renewed}
-        with rewriting_without(folder, self._config, forgotten) as staged, ExitStack() as cleanup:
+        with rewriting_without(self._run, forgotten) as staged, ExitStack() as cleanup:
             _, config = open_run(staged.path)
             runs, configs = seed_folders(staged, config), config.for_each_seed()
             user_filter = all_but(config.exclude_users, forgotten)
             lineage.record(parents, folder, staged)
             for old, new, own in zip(self._runs, runs, configs, strict=True):
                 new.make_private()
-                method_of(config).copy_inputs(
-                    StoredRun(old, own), InputCopy(new, user_filter, stale)
-                )
+                copy = InputCopy(new, user_filter, stale)
+                method_of(config).copy_inputs(StoredRun(old, own), copy)
                 lineage.record(parents, old, new)
             copies = {path.name: path for path in runs[0].parent_copies.glob("*")}
-            used = with_paths(configs[0], self._parents.paths | copies)
+            used = lineage.with_paths(configs[0], self._parents.paths | copies)
             used = used.model_copy(update={"device": request.device or config.device})
             seeds, device = [each.seed for each in configs], select_device(used, cleanup)
-            context = Context(
-                used, seeds, request.user_objects, user_filter, device, cleanup, runs[0]
-            )
+            user_objects = self._run.user_objects
+            context = Context(used, seeds, user_objects, user_filter, device, cleanup, runs[0])
             train_through(build_runner(configs, context), runs, self._step, request.progress)
             _require_gone(StoredRun(runs[0], configs[0]), users)
             outcome = self._outcome(forgotten, users, runs[0])
@@ -101,11 +92,10 @@ class Retraining:
     def _outcome(
         self, forgotten: Forgotten, users: frozenset[str], new: RunFolder
     ) -> DeletionOutcome:
-        before, renewed = self._folder.read_forgotten(), list(self._parents.renewed)
-        hashes, summary = forgotten.hashes - before.hashes, new.read_summary()
+        folder, config, renewed = self._run.folder, self._run.config, list(self._parents.renewed)
+        hashes, summary = forgotten.hashes - folder.read_forgotten().hashes, new.read_summary()
         claim: State = {"method": "retrain"}
-        is_borrowed = "transfer.start" in self._config.parent_runs()
-        has_start = is_borrowed and lineage.start_has_people(new)
+        has_start = "transfer.start" in config.parent_runs() and lineage.start_has_people(new)
         if reason := self._parents.doubt(users, hashes - forgotten.hashes_of(users), has_start):
             claim["reason"] = reason
         if renewed:
@@ -113,14 +103,14 @@ class Retraining:
         if summary.get("privacy", {}).get("epsilon") is not None:
             earlier = self._runs[0].read_summary()["privacy"]
             claim["privacy"] = receipts.privacy_spent(
-                self._folder, earlier, summary["privacy"], len(self._runs)
+                folder, earlier, summary["privacy"], len(self._runs)
             )
         relative_to = "a run with the same config and seed that they never came to"
         steps = len(self._runs) * summary["step"]
         cost = {"steps": steps, "steps_to_retrain": steps}
-        outside = relatives(self._folder, self._config, renewed)
-        if not is_built_in(self._config):
-            outside.append(FROM_ANOTHER_PACKAGE.format(self._config.method))
+        outside = relatives(folder, config, renewed)
+        if not is_built_in(config):
+            outside.append(FROM_ANOTHER_PACKAGE.format(config.method))
         return DeletionOutcome(claim, relative_to, {"cost": cost}, outside)
 
 

@@ -6,12 +6,14 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.people import Forgotten
 from trl_unlearn.methods.base import Revised, StoredRun
 from trl_unlearn.methods.lookup import method_of
+from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.mentions import unnamed
 from trl_unlearn.store.opening import open_run, parent_run, seed_folders, summarise_seeds
 from trl_unlearn.store.run_configs import save_config
@@ -23,8 +25,8 @@ from trl_unlearn.training.runner import Runner
 
 @contextmanager
 def locked_run(
-    run: str | os.PathLike[str], command: str
-) -> Iterator[tuple[RunFolder, RunConfig, ExitStack]]:
+    run: str | os.PathLike[str], command: str, user_objects: UserObjects
+) -> Iterator[tuple[StoredRun[Any], ExitStack]]:
     """Open and lock a run and its seeds. Any error is extended to say what state they are in."""
     folder, _ = open_run(run)
     folder.require_no_export()
@@ -44,7 +46,7 @@ def locked_run(
                         f"{own.path} is missing: move it back, or `resume` trains it again"
                     )
                 cleanup.enter_context(own.locked())
-            yield folder, config, cleanup
+            yield StoredRun(folder, config, user_objects), cleanup
         except BaseException as error:
             if Transaction(folder).is_committed:
                 outcome = f"the next command on {folder.path} finishes the change"
@@ -59,11 +61,11 @@ def locked_run(
 
 @contextmanager
 def rewriting_without(
-    folder: RunFolder, config: RunConfig, forgotten: Forgotten, kept: Collection[Path] = ()
+    run: StoredRun[Any], forgotten: Forgotten, kept: Collection[Path] = ()
 ) -> Iterator[RunFolder]:
     """Do as `rewriting`, with every mention of a `forgotten` user removed from the config."""
-    config = method_of(config).config_without(StoredRun(folder, config), forgotten)
-    with rewriting(folder, unnamed(config, forgotten), forgotten, kept) as staged:
+    config = method_of(run.config).config_without(run, forgotten)
+    with rewriting(run.folder, unnamed(config, forgotten), forgotten, kept) as staged:
         yield staged
 
 

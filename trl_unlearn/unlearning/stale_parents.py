@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
-from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Forgotten
+from trl_unlearn.methods.base import StoredRun
+from trl_unlearn.methods.lookup import has_ids
 from trl_unlearn.store import lineage
 from trl_unlearn.store.opening import open_run, read_model
-from trl_unlearn.store.parents import BACKBONE
+from trl_unlearn.store.origins import BACKBONE
 from trl_unlearn.store.receipts import all_exact
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.unlearning import subjects
+from trl_unlearn.unlearning.subjects import holds_another_spelling
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +31,8 @@ class StaleParents:
     `known` are extra folders in which to look for a parent that has moved.
     """
 
-    def __init__(self, folder: RunFolder, config: RunConfig, known: Sequence[RunFolder]) -> None:
-        self._folder, self._config = folder, config
+    def __init__(self, child: StoredRun[Any], known: Sequence[RunFolder]) -> None:
+        self._child, folder, config = child, child.folder, child.config
         named = {*config.parent_runs(), BACKBONE}
         given = {link.key: link.given for link in lineage.built_from(folder)}
         # Only `mentor.run` may be edited: to follow a run that has moved, or to take another.
@@ -60,7 +62,7 @@ class StaleParents:
 
     def forgotten(self) -> list[Forgotten]:
         """List whom the renewed parents have forgotten, where their ids apply to this run."""
-        return [_forgotten_in(run, self._folder, self._config) for run in self.renewed.values()]
+        return [_forgotten_in(run, self._child) for run in self.renewed.values()]
 
     def as_of_now(self) -> list[lineage.Parent]:
         """Return the parents, with the links to the renewed ones brought up to date."""
@@ -75,41 +77,39 @@ class StaleParents:
         `inherited` are the hashes of the users whom parents forgot. `has_start` says that the run's
         pretrained weights learned from users.
         """
-        folder, config = self._folder, self._config
+        child = self._child
         for key, run in self.renewed.items():
             if not all_exact(run):
                 return f"A deletion in its {key} was approximate."
         for theirs in self.forgotten():
-            if theirs.hashes and subjects.holds_another_spelling(
-                folder, config, theirs.adding(users)
-            ):
+            if theirs.hashes and holds_another_spelling(child, theirs.adding(users)):
                 return OTHER_SPELLING
         start_run = next((run for link, run in self.parents if link.key == "transfer.start"), None)
         is_exact = start_run and all_exact(start_run)
-        theirs = _forgotten_in(start_run, folder, config) if start_run and is_exact else Forgotten()
+        theirs = _forgotten_in(start_run, child) if start_run and is_exact else Forgotten()
         if has_start and not _covers(theirs, users, inherited):
             return "transfer.start learned from people, and is not known to be rid of these."
         if BACKBONE in self.renewed:
-            theirs = _forgotten_in(self.renewed[BACKBONE], folder, config)
+            theirs = _forgotten_in(self.renewed[BACKBONE], child)
             return "" if _covers(theirs, users) else IN_THE_BACKBONE
-        return backbone_doubt(folder, config, users)
+        return backbone_doubt(child, users)
 
 
-def backbone_doubt(folder: RunFolder, config: RunConfig, users: Collection[str]) -> str:
+def backbone_doubt(child: StoredRun[Any], users: Collection[str]) -> str:
     """Say why a deletion is not exact in a run that keeps its backbone, if it is not."""
-    if not (backbone := lineage.backbone_of(folder, config)):
+    if not (backbone := lineage.backbone_of(child.folder, child.config)):
         return ""
     link, run = backbone
     # Without a stored link, the export in that place may not be the one that it trained on.
-    is_current = link in lineage.built_from(folder) and lineage.is_current(backbone)
-    if run and is_current and all_exact(run) and _covers(_forgotten_in(run, folder, config), users):
+    is_current = link in lineage.built_from(child.folder) and lineage.is_current(backbone)
+    if run and is_current and all_exact(run) and _covers(_forgotten_in(run, child), users):
         return ""
     return IN_THE_BACKBONE
 
 
-def _forgotten_in(parent: RunFolder, child: RunFolder, config: RunConfig) -> Forgotten:
+def _forgotten_in(parent: RunFolder, child: StoredRun[Any]) -> Forgotten:
     """Read whom a parent has forgotten. A row's number means nothing to another run."""
-    if subjects.is_numbered(child, config) or subjects.is_numbered(*open_run(parent.path)):
+    if has_ids(child.folder, child.config) is False or has_ids(*open_run(parent.path)) is False:
         return Forgotten()
     return parent.read_forgotten()
 

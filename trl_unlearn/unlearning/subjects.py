@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
@@ -12,6 +12,7 @@ from trl_unlearn.methods.base import UNREADABLE, ErasesRows, StoredRun, UserFile
 from trl_unlearn.methods.lookup import has_ids, method_of
 from trl_unlearn.store.opening import open_run
 from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.unlearning.filing import RequestDetails
 
 MATCHED = (
     "The run has no ids, so the rows erased are those that matched the file in the request. Any "
@@ -19,43 +20,26 @@ MATCHED = (
 )
 
 
-class Subjects(NamedTuple):
-    """What a receipt says about a request's users, with no id in it.
-
-    `meaning` explains a deletion by row, and `unreached` lists what the request cannot reach.
-    `records` counts the users' rows, votes and episodes, in the seed that has the most.
-    """
-
-    meaning: str | None
-    unreached: list[str]
-    records: int | None
-
-
 def resolve_request(
-    folder: RunFolder,
-    config: RunConfig,
-    asked: frozenset[str],
-    by_row: bool | None,
-    exact_spelling: bool = False,
-) -> Subjects:
-    """Check a request against every file of the run. An id that is in none of them passes.
+    run: StoredRun[Any], asked: frozenset[str], by_row: bool | None, exact_spelling: bool = False
+) -> RequestDetails:
+    """Check a request against every file of the run, and return what the receipt says of it.
 
     `by_row` is None if the people were found from a file of their rows. `exact_spelling` says that
-    ids which differ only in spelling belong to other people.
+    ids which differ only in spelling belong to other people. An id that is in no file passes.
     """
-    method, seeds = method_of(config), StoredRun(folder, config).seeds()
+    method, seeds = method_of(run.config), run.seeds()
     held = list(method.users(seeds[0], asked))
-    numbered = [each for each in held if not each.is_named and each.records]
     if by_row is not None and asked:
-        _require_the_right_kind(folder, config, held, asked, by_row)
+        _require_the_right_kind(run, held, asked, by_row)
     unreached = [_unreached(each) for each in held if not each.is_named and not each.records]
     if by_row is False:
-        unreached += map(_unreached, numbered)
+        unreached += map(_unreached, _numbered(held))
 
-    known = {user for each in held for user in each.records}.union(_roster(config))
+    known = {user for each in held for user in each.records}.union(_roster(run.config))
     if others := [*other_spellings(asked, known - {UNREADABLE}), *known & {UNREADABLE}]:
         if not exact_spelling:
-            raise _spelt_otherwise(folder, others)
+            raise _spelt_otherwise(run.folder, others)
         unreached.append(
             "Ids that differ from those in the request only in spelling were declared to be other "
             "people's, and their records remain."
@@ -64,24 +48,25 @@ def resolve_request(
     played = (method.visitors(seed, asked) for seed in seeds)
     records += max(sum(each[user] for user in asked) for each in played)
     meaning = None
-    if numbered and by_row is not False:
-        meaning = _meaning(held, numbered, asked) if by_row else MATCHED
-    return Subjects(meaning, unreached, records)
+    if _numbered(held) and by_row is not False:
+        meaning = _meaning(held, asked) if by_row else MATCHED
+    return RequestDetails(meaning=meaning, records=records, outside=unreached)
 
 
 def _roster(config: RunConfig) -> list[str]:
     return list(filter(None, config.value_of("roster") or ()))
 
 
+def _numbered(held: Sequence[UserFile]) -> list[UserFile]:
+    """Return the files whose records the run knows by their number, for want of ids."""
+    return [each for each in held if not each.is_named and each.records]
+
+
 def _require_the_right_kind(
-    folder: RunFolder,
-    config: RunConfig,
-    held: Sequence[UserFile],
-    asked: frozenset[str],
-    by_row: bool,
+    run: StoredRun[Any], held: Sequence[UserFile], asked: frozenset[str], by_row: bool
 ) -> None:
     """Refuse an id that would be taken for a row's number, and the reverse."""
-    numbered = [each for each in held if not each.is_named and each.records]
+    folder, config, numbered = run.folder, run.config, _numbered(held)
     if by_row and not numbered:
         raise UserError(
             f"{folder.path} knows its people by id, and --by-row is for a run whose file had none: "
@@ -126,8 +111,8 @@ def _unreached(file: UserFile) -> str:
     return f"The file given as {file.key} {has}, so any rows of theirs in it remain."
 
 
-def _meaning(held: Sequence[UserFile], numbered: Sequence[UserFile], asked: frozenset[str]) -> str:
-    key, _, is_named, unit = numbered[0]
+def _meaning(held: Sequence[UserFile], asked: frozenset[str]) -> str:
+    key, _, is_named, unit = _numbered(held)[0]
     counted = "by its `episode` column, or else counted from 0" if unit == "episode" else "from 0"
     if is_named is None:
         meaning = (
@@ -154,11 +139,6 @@ def people_in(run: StoredRun[Any], users: frozenset[str]) -> set[str]:
     return {user for each in counts for user in users.intersection(each)}
 
 
-def is_numbered(folder: RunFolder, config: RunConfig) -> bool:
-    """Return whether the run forgets by row number, which means nothing to another run."""
-    return has_ids(folder, config) is False
-
-
 def carried_over(folder: RunFolder) -> Forgotten:
     """Return whom a run has forgotten, for a new run that is trained from its config."""
     forgotten = folder.read_forgotten()
@@ -168,9 +148,9 @@ def carried_over(folder: RunFolder) -> Forgotten:
     return replace(forgotten, are_rows=None if is_named is None else not is_named)
 
 
-def holds_another_spelling(folder: RunFolder, config: RunConfig, forgotten: Forgotten) -> bool:
+def holds_another_spelling(run: StoredRun[Any], forgotten: Forgotten) -> bool:
     """Return whether the run has an id that differs only in spelling from a `forgotten` one."""
-    held = method_of(config).users(StoredRun(folder, config).seeds()[0], frozenset())
+    held = method_of(run.config).users(run.seeds()[0], frozenset())
     known = {user for each in held if each.is_named for user in each.records}
-    others = (user for user in known.union(_roster(config)) if user not in forgotten)
+    others = (user for user in known.union(_roster(run.config)) if user not in forgotten)
     return any(map(forgotten.resembles, others))

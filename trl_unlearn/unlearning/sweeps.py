@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import NeedsConsentError, RunError, UserError
 from trl_unlearn.core.spellings import listed
+from trl_unlearn.methods.base import StoredRun
 from trl_unlearn.store.descendants import relatives
 from trl_unlearn.store.mentions import unnamed
 from trl_unlearn.store.opening import seed_folders
@@ -33,18 +33,17 @@ def forget_in_sweep(
     """
     with RunFolder(sweep.path).locked():
         runs = sweep.present_runs()
-        users = _checked(sweep, runs, request)
-        receipts, failed = {}, {}
-        for run in runs:
+        users, receipts, failed = _checked(sweep, runs, request), {}, {}
+        for folder in runs:
             try:
-                with locked_run(run.path, "forget") as (folder, config, cleanup):
-                    if _is_started(folder, config):
-                        receipt = Deletion(folder, config, request, cleanup).carry_out([OTHER_RUNS])
+                with locked_run(folder.path, "forget", request.user_objects) as (run, cleanup):
+                    if _is_started(run):
+                        receipt = Deletion(run, request, cleanup).carry_out([OTHER_RUNS])
                     else:
-                        receipt = _reset(folder, config, users, request)
-                receipts[str(run.path)] = follow_up(run, receipt)
+                        receipt = _reset(run, users, request)
+                receipts[str(folder.path)] = follow_up(folder, receipt)
             except (UserError, RunError) as error:
-                failed[str(run.path)] = str(error)
+                failed[str(folder.path)] = str(error)
     return {"folder": str(sweep.path), "runs": receipts, "failed": failed}
 
 
@@ -62,18 +61,18 @@ def siblings_with(folder: RunFolder, users: frozenset[str]) -> list[str]:
     return [f"{shown} of the same sweep: give `forget` the sweep's folder"] * bool(names)
 
 
-def _is_started(folder: RunFolder, config: RunConfig) -> bool:
-    runs = seed_folders(folder, config)
-    return any(own.checkpoint.exists() or own.model.exists() for own in runs)
+def _is_started(run: StoredRun[Any]) -> bool:
+    seeds = seed_folders(run.folder, run.config)
+    return any(own.checkpoint.exists() or own.model.exists() for own in seeds)
 
 
 def _checked(sweep: SweepFolder, runs: list[RunFolder], request: DeletionRequest) -> frozenset[str]:
     """Return the request's users, checking that some run has each and retraining is allowed."""
     asked, known, prices, unstarted = set(request.asked), set[str](), [], 0
-    for run in runs:
-        with locked_run(run.path, "forget") as (folder, config, cleanup):
-            if _is_started(folder, config):
-                plan = Deletion(folder, config, request, cleanup)
+    for folder in runs:
+        with locked_run(folder.path, "forget", request.user_objects) as (run, cleanup):
+            if _is_started(run):
+                plan = Deletion(run, request, cleanup)
                 asked, known = asked | plan.asked, known | (plan.asked - plan.unknown)
                 prices += [plan.price] * bool(plan.price and plan.users - plan.unknown)
             else:
@@ -93,11 +92,9 @@ def _checked(sweep: SweepFolder, runs: list[RunFolder], request: DeletionRequest
     return frozenset(asked)
 
 
-def _reset(
-    folder: RunFolder, config: RunConfig, users: frozenset[str], request: DeletionRequest
-) -> Receipt:
+def _reset(run: StoredRun[Any], users: frozenset[str], request: DeletionRequest) -> Receipt:
     """Take a run that has no checkpoint back to its config, so that it trains without them."""
-    before = folder.read_forgotten()
+    folder, config, before = run.folder, run.config, run.folder.read_forgotten()
     new = frozenset(user for user in users if user not in before)
     counts = {"forgotten": len(new), "already_forgotten": len(users - new)}
     if not new:
@@ -107,5 +104,4 @@ def _reset(
     forgotten = before.adding(new)
     with rewriting(folder, unnamed(config, forgotten, has_copies=False), forgotten) as staged:
         details = RequestDetails(request.reference, len(new), outside=[OTHER_RUNS])
-        receipt = file_receipt(folder, staged, outcome, details)
-    return receipt | counts
+        return file_receipt(folder, staged, outcome, details) | counts

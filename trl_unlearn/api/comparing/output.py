@@ -8,7 +8,7 @@ from typing import Any
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing, write_text
 from trl_unlearn.core.text import csv_text
-from trl_unlearn.store.run_folder import enclosing_run
+from trl_unlearn.store.run_folder import enclosing
 
 PICTURES = (".png", ".svg", ".pdf")
 # How a comparison's files begin, so that no other file is overwritten.
@@ -18,9 +18,9 @@ IN_A_FOLDER = ("compare.png", "compare.csv", "compare.json")
 
 def plan(out: Path) -> list[Path]:
     """Return the files to write for `out`, which is a folder or one file."""
-    if run := enclosing_run(out):
+    if runs := [each.path for each in enclosing(out) if each.is_run]:
         raise UserError(
-            f"{out} is inside the run {run}, where `forget` would not reach it: choose another"
+            f"{out} is inside the run {runs[0]}, where `forget` would not reach it: choose another"
         )
     if out.is_file() and (start := STARTS.get(out.suffix.lower())):
         with out.open("rb") as file:
@@ -50,13 +50,9 @@ def write(result: Mapping[str, Any], files: Sequence[Path]) -> None:
             elif path.suffix.lower() == ".csv":
                 write_text(path, table_csv(result))
             else:
-                _write_plot(result, path)
+                from trl_unlearn.api.comparing import plotting  # matplotlib is slow to import.
+
+                with replacing(path) as staged:
+                    plotting.save(plotting.draw(result), staged)
         except OSError as error:
             raise UserError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def _write_plot(result: Mapping[str, Any], path: Path) -> None:
-    from trl_unlearn.api.comparing import plotting  # matplotlib takes a second to import.
-
-    with replacing(path) as staged:
-        plotting.save(plotting.draw(result), staged)

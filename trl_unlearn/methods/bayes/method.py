@@ -31,7 +31,7 @@ from trl_unlearn.methods.bayes.model import BayesModel, evaluate_bayes
 from trl_unlearn.methods.bayes.request import read_request
 from trl_unlearn.methods.bayes.unlearn import RowEraser
 from trl_unlearn.methods.splits import held_out_report
-from trl_unlearn.store.parents import BACKBONE
+from trl_unlearn.store.origins import BACKBONE
 from trl_unlearn.store.tags import TAGS
 from trl_unlearn.training.runner import Setup
 

@@ -34,8 +34,7 @@ from trl_unlearn.methods.splits import held_out_report
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.lineage import Parent
 from trl_unlearn.store.opening import read_model, require_file
-from trl_unlearn.store.origins import Origin, hints_to
-from trl_unlearn.store.parents import BACKBONE
+from trl_unlearn.store.origins import BACKBONE, Origin, hints_to
 from trl_unlearn.store.tags import TAGS
 from trl_unlearn.training.runner import Setup
 

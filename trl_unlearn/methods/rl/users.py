@@ -22,8 +22,8 @@ from trl_unlearn.data.stored import load_log, save_log
 from trl_unlearn.methods.base import Context, InputCopy, StoredRun, UserFile
 from trl_unlearn.methods.lookup import has_ids
 from trl_unlearn.store import lineage
+from trl_unlearn.store.lineage import pays_rewards
 from trl_unlearn.store.opening import open_run, require_file
-from trl_unlearn.store.parents import pays_rewards
 
 
 def check_roster(context: Context[Any]) -> None:

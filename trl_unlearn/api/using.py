@@ -1,4 +1,4 @@
-"""The `eval` command: scores a run's model."""
+"""The commands that use a trained model, and leave its run alone: `load`, `eval` and `predict`."""
 
 import os
 from pathlib import Path
@@ -6,9 +6,18 @@ from typing import Any
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.methods.base import EvalOptions, StoredRun
-from trl_unlearn.methods.lookup import method_of
+from trl_unlearn.methods.lookup import load_run, method_of
 from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.store.opening import open_run
+from trl_unlearn.store.opening import only_seed, open_run
+
+
+def load(run: str | os.PathLike[str], *, network: Any = None, device: str = "cpu") -> Any:
+    """Load a run's or an export's `Agent`, `RewardModel` or `BayesModel`.
+
+    Only a model that holds people's rows, as a gate does, needs the run's `private/`.
+    Pass `network` again if the run was given one that cannot be imported.
+    """
+    return load_run(run, UserObjects(network=network), device)
 
 
 def evaluate(
@@ -37,3 +46,20 @@ def evaluate(
     files = (None if each is None else Path(each).expanduser() for each in (data, gif))
     stored = StoredRun(folder, config, UserObjects(env=env, network=network, mentor=mentor))
     return method_of(config).evaluate(stored, EvalOptions(episodes, seed, *files))
+
+
+def predict(
+    run: str | os.PathLike[str],
+    file: str | os.PathLike[str],
+    *,
+    device: str = "cpu",
+    network: Any = None,
+) -> dict[str, list[Any]]:
+    """Return a reward, a prediction or an agent's `action` for each row of `file`, by column.
+
+    The column is `reward` or, for a file of pairs, one for each side, such as `chosen_reward`.
+    A Bayesian model gives `mean`, `std` and any `class`. A gate may make an `action` "ask".
+    """
+    folder, config = open_run(run, {"device": device})
+    stored = StoredRun(only_seed(folder, config), config, UserObjects(network=network))
+    return method_of(config).predict(stored, Path(file).expanduser())
