@@ -27,8 +27,6 @@ def paying_run(key: str, env_id: str | None, kwargs: Kwargs) -> dict[str, str]:
 
 
 class EnvSection(Section):
-    """The target environment."""
-
     id: str = "CartPole-v1"
     """A Gymnasium id, `module:Name-v0`, or `module:Class` of a Gymnasium or TorchRL environment."""
     kwargs: Kwargs = {}
@@ -47,8 +45,6 @@ class ExplorationSection(Section):
 
 
 class EvalSection(Section):
-    """An agent's periodic evaluation."""
-
     every: Whole = 5_000
     """Steps between two evaluations; the last step has one too. 0 is off."""
     episodes: Annotated[Count, Field(le=100_000)] = 10

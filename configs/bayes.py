@@ -51,8 +51,6 @@ class BayesGenerateSection(Section):
 
 
 class BayesDataSection(Section):
-    """A Bayesian model's data files, and how to read their columns."""
-
     path: str | None = None
     """The table or, for `preference`, the votes. Null trains on generated data."""
     test_path: str | None = None
@@ -71,8 +69,6 @@ class BayesDataSection(Section):
 
 
 class BayesModelSection(Section):
-    """The model, its prior and its posterior's family."""
-
     kind: Annotated[Literal["linear", "gp"], AnyCase] = "linear"
     """`linear` in the features or in a frozen network's outputs, or a sparse `gp`."""
     task: Annotated[Literal["auto", "classification", "regression", "preference"], AnyCase] = "auto"
@@ -90,8 +86,6 @@ class BayesModelSection(Section):
 
 
 class BayesKernelSection(Section):
-    """A Gaussian process's kernel and inducing points."""
-
     name: Annotated[Literal["rbf", "matern32", "matern52"], AnyCase] = "rbf"
     """The `gp`'s kernel."""
     variance: Scale | None = None
@@ -127,8 +121,6 @@ class BayesRewardSection(Section):
 
 
 class BayesUnlearningSection(Section):
-    """What a Bayesian run keeps and learns again in order to forget."""
-
     keep_rows: bool = True
     """Keep a copy of the rows in `private/`. Without it, `forget` needs `--rows`."""
     relearn: bool = True
@@ -136,15 +128,11 @@ class BayesUnlearningSection(Section):
 
 
 class BayesEvalSection(Section):
-    """A Bayesian model's periodic evaluation."""
-
     every: Whole | None = None
     """Steps between two evaluations. Null is 5, or a tenth of a flow's run, and 0 is off."""
 
 
 class BayesLogSection(Section):
-    """How often a Bayesian fit is logged."""
-
     every: Count = 1
     """Steps between two points of a curve."""
 

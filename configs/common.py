@@ -48,27 +48,25 @@ class Section(BaseModel):
 
 
 class LogSection(Section):
-    """How often metrics are logged."""
-
     every: Count | None = None
     """Steps between two points of a curve. Null is `steps` / 100: at most 1,000, unless `noisy`."""
 
 
 class CheckpointSection(Section):
-    """How often a checkpoint is saved."""
-
     every: Whole | None = None
     """Steps between two checkpoints. Null is 10,000, or more to keep to 2.5% of the time."""
     seconds: Positive = 300.0
     """The longest wait for a checkpoint. With `every: 0`, only this, a stop or the end saves."""
 
     @property
-    def period(self) -> int:
-        return 10_000 if self.every is None else self.every
-
-    @property
-    def share(self) -> float | None:
-        return 0.025 if self.every is None else None
+    def for_schedule(self) -> dict[str, Any]:
+        """These keys, as arguments of the trainer's `Schedule`."""
+        every, share = (10_000, 0.025) if self.every is None else (self.every, None)
+        return {
+            "checkpoint_every": every,
+            "checkpoint_share": share,
+            "checkpoint_seconds": self.seconds,
+        }
 
 
 class RunConfig(Section):

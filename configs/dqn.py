@@ -23,8 +23,6 @@ class NetworkSection(Section):
 
 
 class DqnSection(Section):
-    """DQN's replay, targets and update schedule."""
-
     double: bool = False
     """Choose the next action with the online network, and value it with the target network."""
     n_step: Annotated[Count, Field(le=1000)] = 1

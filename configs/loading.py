@@ -26,7 +26,7 @@ from trl_unlearn.configs.private_keys import drop_private_keys, restore_private_
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError, suggestion
-from trl_unlearn.core.plugins import installed_methods, load_method_class
+from trl_unlearn.core.importing import installed_methods, load_method_class
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = str | Mapping[str, Any] | Sequence[str]

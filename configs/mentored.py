@@ -21,8 +21,6 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class TrackSection(EnvSection):
-    """`env`, which defaults to the track."""
-
     id: str = "trl_unlearn/Track-v0"
     """A Gymnasium id, `module:Name-v0`, or `module:Class` of a Gymnasium or TorchRL environment."""
 
@@ -42,8 +40,6 @@ class StrictGateSection(GateSection):
 
 
 class NoEvalSection(EvalSection):
-    """`eval`, which is off by default."""
-
     every: Whole = 0
     """Steps between two evaluations; the last step has one too. 0 is off."""
 
@@ -102,15 +98,11 @@ class MentoredConfig(ImitationConfig):
 
 
 class PapersMentorSection(NeededMentorSection):
-    """`mentor`, with the paper's rate of random queries."""
-
     checks: Real | None = None
     """The expected number of random queries in the run or epoch. Null is the paper's k."""
 
 
 class PapersGateSection(StrictGateSection):
-    """`gate`, with the paper's radius and distance."""
-
     radius: Real | None = None
     """How near a state must be to one where the mentor took the action. Null is the paper's ε."""
     distance: Distance = "plain"

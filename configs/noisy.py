@@ -39,8 +39,6 @@ class ReleasesSection(Section):
 
 
 class UcbSection(Section):
-    """UCB-VI's horizon, bonuses and thresholds."""
-
     horizon: Annotated[Count, Field(le=10_000)] = 20
     """Steps that are planned for. A longer episode is cut off."""
     reward_bound: Positive = 1.0
@@ -78,8 +76,6 @@ class OwnEncoderSection(Section):
 
 
 class NoisyEvalSection(Section):
-    """A noisy learner's periodic evaluation."""
-
     every: Whole = 100_000
     """Steps between two evaluations; the last step has one too. 0 is off."""
     episodes: Annotated[Count, Field(le=100_000)] = 100

@@ -27,8 +27,6 @@ class PlannerSection(Section):
 
 
 class RidgeCorrectionSection(Section):
-    """A planner's RWT correction."""
-
     kind: Annotated[Literal["linear", "cells", "kernel"], AnyCase] = "linear"
     """`linear` in the features, free in all `cells`, or in a smooth `kernel`."""
     bandwidth: Bandwidth = 6.0
@@ -40,14 +38,10 @@ class RidgeCorrectionSection(Section):
 
 
 class RidgeTransferSection(SourcesSection):
-    """`transfer`, with a planner's correction."""
-
     correction: RidgeCorrectionSection = RidgeCorrectionSection()
 
 
 class KernelSection(Section):
-    """The kernel planner's Gaussian kernel."""
-
     bandwidth: Bandwidth = 2.0
     """The Gaussian kernel's width, in the observations' deviations. A list has one per entry."""
     landmarks: Annotated[Count, Field(le=4096)] = 256

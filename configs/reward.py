@@ -46,8 +46,6 @@ class RewardGenerateSection(Section):
 
 
 class RewardDataSection(Section):
-    """A reward model's preference files."""
-
     path: str | None = None
     """The preference file. Null trains on generated data."""
     test_path: str | None = None
@@ -62,15 +60,11 @@ class RewardDataSection(Section):
 
 
 class RewardNetworkSection(Section):
-    """The reward network on features."""
-
     hidden: Widths = []
     """Widths of the ReLU layers on features. With none the reward is linear."""
 
 
 class RewardModelSection(Section):
-    """The reward model's backbone and estimator."""
-
     backbone: str | None = None
     """A Hugging Face model's name or folder, for texts. Null is for features."""
     tune: Annotated[Literal["head", "lora", "full"], AnyCase] = "head"
@@ -109,15 +103,11 @@ class PrivacySection(Section):
 
 
 class RewardEvalSection(Section):
-    """A reward model's periodic evaluation."""
-
     every: Whole | None = None
     """Steps between two evaluations. Null is a tenth of the run, and 0 is off."""
 
 
 class RewardLogSection(Section):
-    """How often a reward model's training is logged."""
-
     every: Count | None = None
     """Steps between two points of a curve. Null is a tenth of the run."""
 

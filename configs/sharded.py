@@ -13,8 +13,6 @@ MAX_SNAPSHOT_FILES = 100_000
 
 
 class ShardsSection(Section):
-    """The shards, and their snapshots."""
-
     shards: Annotated[Count, Field(le=1024)] = 8
     """Independent learners that the users are split among."""
     snapshot_every: Count | None = None
@@ -78,15 +76,11 @@ class ShardedConfig(DqnConfig):
 
 
 class SlicesSection(ShardsSection):
-    """`unlearning`, with the slices in which logged users join."""
-
     slices: Annotated[Count, Field(le=1024)] = 8
     """A shard's people join in this many groups, one at each of the first snapshots."""
 
 
 class OptionalEnvSection(EnvSection):
-    """`env`, which a logged run may do without."""
-
     id: str | None = None  # type: ignore[assignment]
     """The environment for the spaces and evaluation. Null takes the spaces from the file."""
 
@@ -99,8 +93,6 @@ class AddedSection(Section):
 
 
 class LoggedDataSection(Section):
-    """The log to train on, and how to read it."""
-
     path: str | None = None
     """The logged episodes. Null logs random play in `env.id`, or else in CartPole-v1."""
     added: Annotated[list[AddedSection], Field(max_length=10_000)] = []

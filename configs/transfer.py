@@ -144,8 +144,6 @@ class SourcesSection(Section):
 
 
 class CorrectionSection(Section):
-    """RWT-DQN's correction network."""
-
     hidden: Widths = []
     """Widths of the correction's ReLU layers. With none it is linear."""
     per_action: bool = True

@@ -270,7 +270,7 @@ def test_slow_checkpoints_come_less_often_unless_a_period_is_set(monkeypatch, ev
 
     monkeypatch.setattr(trainer, "time", Mock(perf_counter=lambda: now[0]))
     job, chosen = Mock(step=0, advance=advance), CheckpointSection(every=every)
-    schedule = trainer.Schedule(100_000, 0, 0, chosen.period, 300, checkpoint_share=chosen.share)
+    schedule = trainer.Schedule(100_000, 0, 0, **chosen.for_schedule)
     driver = trainer.Trainer(job, [Mock(owes_report=False, save=save)], schedule)
     list(driver.chunks(100_000))
     driver.save()

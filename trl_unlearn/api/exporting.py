@@ -150,7 +150,7 @@ def _account(stated: State, history: History) -> State:
 
 
 def _paid_by(own: RunFolder, parents: Sequence[lineage.Parent]) -> Guarantee | None:
-    """Return the guarantee of the reward model that paid an agent, with any total that is found."""
+    """Return the guarantee of an agent's reward model, with its refits if its run is found."""
     copy = RunFolder(own.parent_copies / "reward.run")
     if not copy.model.exists():
         return None

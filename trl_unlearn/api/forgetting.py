@@ -143,6 +143,5 @@ def _rebuild(
     child: RunFolder, known: Sequence[RunFolder], request: DeletionRequest
 ) -> dict[str, Any]:
     with locked_run(child.path, "forget", UserObjects()) as (run, _):
-        return Retraining(run, request, known).without(
-            frozenset(), RequestDetails(request.reference)
-        )
+        retraining = Retraining(run, request, known)
+        return retraining.without(frozenset(), RequestDetails(request.reference))

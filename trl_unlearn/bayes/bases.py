@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import pyro
 import torch
@@ -15,16 +14,6 @@ from trl_unlearn.ops.gaussians import identity_like
 
 KERNELS = {"rbf": kernels.RBF, "matern32": kernels.Matern32, "matern52": kernels.Matern52}
 JITTER = 1e-6
-
-
-class Basis(Protocol):
-    """A map from inputs to `width` features."""
-
-    @property
-    def width(self) -> int: ...
-
-    def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return features `[n, width]`, and any prior variance `[n]` that they do not explain."""
 
 
 @dataclass(frozen=True)
@@ -79,3 +68,7 @@ class KernelBasis:
         )
         unexplained = (1 - whitened.square().sum(1)).clamp(min=0)
         return self.variance.sqrt() * whitened, self.variance * unexplained
+
+
+# Each returns features `[n, width]`, and any prior variance `[n]` that they do not explain.
+Basis = LinearBasis | KernelBasis

@@ -158,15 +158,10 @@ class Encoder:
         for name, code in self._listed().items():
             if name == TARGET and code["values"] == ["0", "1"]:
                 continue  # Training lists both of these, even if no row has one.
-            lists = {
-                key: [
-                    each if count else None
-                    for each, count in zip(code[key], counts[name], strict=True)
-                ]
-                for key in ("values", "names")
-                if key in code
-            }
-            codes[name] = code | lists
+            codes[name] = dict(code)
+            for key in code.keys() & {"values", "names"}:
+                counted = zip(code[key], counts[name], strict=True)
+                codes[name][key] = [each if count else None for each, count in counted]
         target = codes.pop(TARGET)
         return Encoder(codes, target)
 
@@ -222,11 +217,8 @@ def _number_code(name: str, table: Table, sample: Table, standardise: bool) -> C
         return code | {"centre": 0.0, "factor": 1.0}
     for cells, users in ((sampled, sample.users), (column, table.users)):
         values = cells[is_filled := ~np.isnan(cells)]
-        if (
-            len(values)
-            and np.ptp(values) > 1e-13 * np.abs(values).max()
-            and (spread := values.std()) > 1e-150
-        ):
+        varies = len(values) and np.ptp(values) > 1e-13 * np.abs(values).max()
+        if varies and (spread := values.std()) > 1e-150:
             return code | {
                 "centre": float(values.mean()),
                 "factor": float(1 / spread),

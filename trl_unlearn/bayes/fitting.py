@@ -11,9 +11,8 @@ from trl_unlearn.bayes.natural import NaturalGradient
 from trl_unlearn.bayes.program import elbo
 from trl_unlearn.bayes.sites import sites_of
 from trl_unlearn.core.errors import RunError
-from trl_unlearn.core.moments import load_moments, moments_of
 from trl_unlearn.core.seeding import generator
-from trl_unlearn.core.state import State
+from trl_unlearn.core.state import State, load_moments, moments_of
 from trl_unlearn.ops.gaussians import LinAlgError
 from trl_unlearn.ops.schedules import cosine
 
@@ -71,11 +70,9 @@ class Fit:
         return Posterior(self._natural.gaussian, self._flow, layers)
 
     def step(self) -> None:
-        settings = self._settings
+        settings, is_halfway = self._settings, 2 * self.taken >= self._settings.steps
         try:
-            if settings.family == "flow" and (
-                self.has_converged or 2 * self.taken >= settings.steps
-            ):
+            if settings.family == "flow" and (self.has_converged or is_halfway):
                 self._flow_step()
             else:
                 self._natural_step()

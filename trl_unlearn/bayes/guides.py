@@ -155,6 +155,7 @@ def _bends(size: int, layers: int) -> list[Any]:
 
 @torch.no_grad()
 def _straighten(spline: Any) -> None:
+    """Make a spline the identity."""
     spline.unnormalized_widths.zero_()
     spline.unnormalized_heights.zero_()
     spline.unnormalized_derivatives.fill_(math.log(math.expm1(1 - 1e-3)))  # Pyro adds 1e-3.

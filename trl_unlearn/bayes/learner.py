@@ -9,9 +9,8 @@ from trl_unlearn.bayes.fitting import Fit, FitSettings
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.models import Fitted, Model
-from trl_unlearn.bayes.row_gradients import RowGradients
 from trl_unlearn.bayes.sites import row_gradient_norms
-from trl_unlearn.bayes.tallies import Tallies
+from trl_unlearn.bayes.tallies import RowGradients, Tallies
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 

@@ -1,24 +1,13 @@
 """The likelihoods: how a target follows from a row's latent values."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from pyro import distributions
 from scipy.linalg import helmert
 from torch import Tensor
 from torch.nn import functional
-
-
-class Likelihood(Protocol):
-    """A distribution of a row's target, given its latent values."""
-
-    @property
-    def outputs(self) -> int:
-        """The number of latent values in a row."""
-
-    def distribution(self, latent: Tensor) -> Any:
-        """Return the Pyro distribution of the target, given `[..., outputs]`."""
 
 
 @dataclass(frozen=True)
@@ -59,3 +48,7 @@ class Noise:
 
     def distribution(self, latent: Tensor) -> Any:
         return distributions.Normal(latent[..., 0], self.scale, validate_args=False)
+
+
+# Each gives the Pyro distribution of a target, from the latent values `[..., outputs]`.
+Likelihood = Classes | Noise

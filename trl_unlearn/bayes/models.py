@@ -11,8 +11,7 @@ from trl_unlearn.bayes.exposure import exposes_a_row
 from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.predictions import TINY, Prediction, predict
-from trl_unlearn.bayes.row_gradients import RowGradients
-from trl_unlearn.bayes.tallies import Tallies
+from trl_unlearn.bayes.tallies import RowGradients, Tallies
 from trl_unlearn.core.format_1.rows import fitted_with_marks, has_unknown_groups
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table

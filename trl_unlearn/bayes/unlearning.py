@@ -88,10 +88,8 @@ class Unlearner:
                     raise
         old = _uncounted(old, erased, remaining)
         if frame_learner is not None and frame_learner.origin == frame.origin:
-            old, frame_learner = (
-                replace(old, model=replace(old.model, frame=frame_learner.marked(frame))),
-                None,
-            )
+            old = replace(old, model=replace(old.model, frame=frame_learner.marked(frame)))
+            frame_learner = None
         else:
             old = _with_stale_frame(old)
         if remaining is not None and frame.is_conjugate and method in ("auto", "subtract", "sites"):
@@ -117,11 +115,7 @@ class Unlearner:
         is_cheap = frame_learner is not None and tuning_visits > old.passes * len(remaining)
         is_cold = method == "retrain" or (method == "auto" and is_cheap)
         if not (is_cold or frame.is_conjugate) and same_classes:
-            start = (
-                old.model.posterior
-                if frame_learner is None
-                else _carried(old.model, frame, remaining)
-            )
+            start = _carried(old.model, frame, remaining) if frame_learner else old.model.posterior
         if frame_learner is not None:
             visited = tuning_visits + (start is not None) * len(remaining)
         settings = self.settings if start is None else repair_settings(self.settings, start)
@@ -171,9 +165,8 @@ def _uncounted(old: Fitted, erased: Table, remaining: Table | None) -> Fitted:
     """Take the erased rows, and their people, out of the counts."""
     frame, tallies = old.model.frame, old.tallies
     if tallies is None and remaining is not None:  # Its counts may hold earlier deletions' rows.
-        return replace(
-            old, counts=frame.encoder.counts(remaining), tallies=Tallies.of(remaining, frame)
-        )
+        tallies = Tallies.of(remaining, frame)
+        return replace(old, counts=frame.encoder.counts(remaining), tallies=tallies)
     if tallies is not None and len(erased):
         tallies = tallies.less(Tallies.of(erased, frame))
     counts = counts_less(old.counts, frame.encoder.counts(erased))
@@ -181,7 +174,7 @@ def _uncounted(old: Fitted, erased: Table, remaining: Table | None) -> Fitted:
 
 
 def _with_stale_frame(old: Fitted) -> Fitted:
-    """Keep the frame, but for the names that no row has any more."""
+    """Keep the old frame, with the name of each category that no row has any more blanked."""
     frame = old.model.frame
     encoder = frame.encoder.only(old.counts)
     if old.tallies is not None:

@@ -27,8 +27,7 @@ def forget(
         typer.Option("--by-row", help="Each ID is a row or episode number of a file without ids."),
     ] = False,
     exact_spelling: Annotated[
-        bool,
-        typer.Option("--exact-spelling", help="Treat similarly spelt ids as other people's."),
+        bool, typer.Option("--exact-spelling", help="Treat similarly spelt ids as other people's.")
     ] = False,
     reference: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Your ticket or case id, for the receipt.")
@@ -44,8 +43,7 @@ def forget(
         typer.Option("--audit", help="Then audit the run, and put the finding on the receipt."),
     ] = False,
     retrain: Annotated[
-        bool,
-        typer.Option("--retrain", help="Allow retraining the run, if that is needed."),
+        bool, typer.Option("--retrain", help="Allow retraining the run, if that is needed.")
     ] = False,
     rebuild: Annotated[
         bool, typer.Option("--rebuild", help="Also retrain the runs built from this one.")
@@ -53,8 +51,7 @@ def forget(
     rows: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE",
-            help="For a Bayesian run: the rows to erase. It can replace --user.",
+            metavar="FILE", help="For a Bayesian run: the rows to erase. It can replace --user."
         ),
     ] = None,
     method: Annotated[

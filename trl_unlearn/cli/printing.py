@@ -2,11 +2,11 @@
 
 import json
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.core.text import csv_text, printable, table_lines
+from trl_unlearn.core.text import printable, table_lines
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.progress import SHOWN
 from trl_unlearn.unlearning.receipt_text import result_text
@@ -14,10 +14,6 @@ from trl_unlearn.unlearning.receipt_text import result_text
 
 def as_json(result: object) -> None:
     print(json.dumps(result, indent=2))
-
-
-def as_csv(columns: Mapping[str, Sequence[Any]]) -> None:
-    print(csv_text(columns), end="")
 
 
 def lines(texts: Iterable[str]) -> None:

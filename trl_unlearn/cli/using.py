@@ -8,7 +8,7 @@ import typer
 
 from trl_unlearn.cli import printing
 from trl_unlearn.cli.options import Device, Json, Run
-from trl_unlearn.core.text import printable
+from trl_unlearn.core.text import csv_text, printable
 
 
 def evaluate(
@@ -47,7 +47,7 @@ def predict(
     from trl_unlearn.api import using
 
     columns = using.predict(run, file, device=device)
-    (printing.as_json if as_json else printing.as_csv)(columns)
+    printing.as_json(columns) if as_json else print(csv_text(columns), end="")
 
 
 def export(

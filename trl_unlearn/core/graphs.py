@@ -39,10 +39,8 @@ class Graphed(Generic[Arguments, Result]):
         if key not in self._graphs:
             inputs = tree_map_only(Tensor, Tensor.clone, given)
             positional, named = tree_unflatten(inputs, layout)
-            self._graphs[key] = (
-                inputs,
-                *record(lambda: self._function(*positional, **named), self._device),
-            )
+            outputs, replay = record(lambda: self._function(*positional, **named), self._device)
+            self._graphs[key] = inputs, outputs, replay
         inputs, outputs, replay = self._graphs[key]
         for static, new in zip(inputs, given, strict=True):
             if isinstance(static, Tensor):

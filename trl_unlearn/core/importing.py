@@ -1,10 +1,14 @@
-"""Converts between objects and the `module:name` paths by which configs name them."""
+"""Imports what a config names: a `module:name` path, or a method that another package registers."""
 
+import functools
 import importlib
 import inspect
+from importlib import metadata
 from typing import Any
 
 from trl_unlearn.core.errors import UserError
+
+GROUP = "trl_unlearn.methods"
 
 
 def import_attribute(path: str) -> object:
@@ -22,3 +26,16 @@ def import_path(value: Any, functions: bool = False) -> str | None:
         return None
     is_reachable = value.__module__ != "__main__" and value.__qualname__.isidentifier()
     return f"{value.__module__}:{value.__qualname__}" if is_reachable else None
+
+
+def installed_methods() -> dict[str, metadata.EntryPoint]:
+    return {each.name.lower(): each for each in metadata.entry_points(group=GROUP)}
+
+
+@functools.cache  # Each look-up searches the import path.
+def load_method_class(name: str) -> Any:
+    entry = installed_methods()[name]
+    try:
+        return entry.load()
+    except (ImportError, AttributeError) as error:
+        raise UserError(f"method {name} cannot be imported from {entry.value}: {error}") from error

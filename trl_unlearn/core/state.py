@@ -128,12 +128,24 @@ def nested(flat: State) -> State:
 def copy_into(live: Mapping[str, torch.Tensor], saved: Mapping[str, torch.Tensor]) -> None:
     """Overwrite live tensors with saved ones of the same names and shapes."""
     for name in sorted(live.keys() | saved.keys()):
-        wanted, found = (
-            tuple(side[name].shape) if name in side else None for side in (live, saved)
-        )
+        wanted = tuple(live[name].shape) if name in live else None
+        found = tuple(saved[name].shape) if name in saved else None
         if wanted != found:
             raise UserError(
                 f"the saved run does not fit this network or environment: {name!r} has shape "
                 f"{found} there and {wanted} here"
             )
         live[name].copy_(saved[name])
+
+
+def moments_of(optimiser: torch.optim.Optimizer) -> State:
+    """Return an optimiser's state, such as Adam's moments, in a form that can be saved."""
+    return {str(at): own for at, own in optimiser.state_dict()["state"].items()}
+
+
+def load_moments(optimiser: torch.optim.Optimizer, saved: State) -> None:
+    """Load a copy of `saved`: memory-mapped tensors would keep a replaced file on the disk."""
+    moments = {
+        int(at): {name: value.clone() for name, value in own.items()} for at, own in saved.items()
+    }
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})

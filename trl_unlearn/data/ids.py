@@ -109,12 +109,8 @@ def check_exclusions(
             "are meant"
         )
     # Nothing is kept that could show a numbered row to be the one that was forgotten.
-    if user_filter.forgotten.are_rows in (True, is_named):
-        why = (
-            "rows by number"
-            if user_filter.forgotten.are_rows
-            else f"people by id, and {source} has none"
-        )
+    if (are_rows := user_filter.forgotten.are_rows) in (True, is_named):
+        why = "rows by number" if are_rows else f"people by id, and {source} has none"
         raise UserError(
             f"the config's run forgot {why}, so the wrong rows could be left out: take the "
             "forgotten rows out of the file, and train from a copy of the config outside that run"

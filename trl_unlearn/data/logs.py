@@ -69,9 +69,7 @@ def read_log(
         raise UserError(f"{path} has {len(seen)} obs columns and {len(reached)} next_obs columns")
     lowest = codecs.actions.lowest if codecs else 0
     count = codecs.actions.count if codecs else actions or MAX_ACTIONS
-    has_users, has_episodes, has_truncated = (
-        name in first.cells for name in (user_column, "episode", "truncated")
-    )
+    has_users, has_episodes = user_column in first.cells, "episode" in first.cells
     has_no_owner = source_key is not None and not has_users
 
     columns, numbers = [*seen, *reached, "action", "reward"], Numbers()
@@ -81,7 +79,7 @@ def read_log(
     episodes: dict[tuple[int, str], int] = {}
     for row in rows:
         terminated = row.read("terminated", _parse_flag)
-        truncated = has_truncated and row.read("truncated", _parse_flag)
+        truncated = "truncated" in first.cells and row.read("truncated", _parse_flag)
         episode = row.read("episode", parse_user) if has_episodes else ""
         user = row.read(str(user_column), parse_user) if has_users else episode or str(ended)
         ended += terminated or truncated

@@ -18,11 +18,6 @@ from trl_unlearn.core.table import Table, distinct, is_text
 
 def save_preferences(path: Path, preferences: Preferences) -> None:
     items = preferences.items
-    kind = (
-        {"texts": _as_bytes(items)}
-        if isinstance(items, list)
-        else {"features": torch.from_numpy(items)}
-    )
     state = {
         "chosen": torch.tensor(preferences.chosen),
         "rejected": torch.tensor(preferences.rejected),
@@ -30,7 +25,11 @@ def save_preferences(path: Path, preferences: Preferences) -> None:
         "noted": _as_bytes(preferences.noted),
         "is_named": preferences.is_named,
     }
-    save_state(path, state | kind)
+    if isinstance(items, list):
+        state["texts"] = _as_bytes(items)
+    else:
+        state["features"] = torch.from_numpy(items)
+    save_state(path, state)
 
 
 def load_preferences(path: Path) -> Preferences:

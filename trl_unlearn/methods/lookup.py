@@ -8,8 +8,8 @@ from typing import Any
 
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.importing import load_method_class
 from trl_unlearn.core.people import Forgotten, all_but
-from trl_unlearn.core.plugins import load_method_class
 from trl_unlearn.core.stored import verify_folder
 from trl_unlearn.methods.base import Context, Method, StoredRun
 from trl_unlearn.methods.checks import checked_setup

@@ -1,9 +1,4 @@
-"""Estimates the density ratio p_target(s'
-
-s, a) / p_source(s'
-
-s, a), with diagnostics.
-"""
+"""Estimates the density ratio p_target(s' | s, a) / p_source(s' | s, a), with diagnostics."""
 
 from typing import NamedTuple
 

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.moments import load_moments, moments_of
 from trl_unlearn.core.seeding import derive_seed, generator
-from trl_unlearn.core.state import State
+from trl_unlearn.core.state import State, load_moments, moments_of
 from trl_unlearn.privacy.distributed import ProcessGroup
 from trl_unlearn.privacy.labels import Labels
 from trl_unlearn.privacy.mechanisms import set_noisy_gradients

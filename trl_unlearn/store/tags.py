@@ -1,4 +1,4 @@
-"""What each TensorBoard tag means. A test holds the table in docs/runs.md to this one."""
+"""What each TensorBoard tag means. A test checks that docs/runs.md has the same table."""
 
 import re
 from collections.abc import Mapping

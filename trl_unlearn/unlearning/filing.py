@@ -162,10 +162,8 @@ def file_audit(folder: RunFolder, audited: Mapping[str, str], audit: State) -> P
 def operators_file(out: str | os.PathLike[str]) -> Path:
     """Check before the deletion that the operator's copy of the receipt can be written to `out`."""
     path = Path(out).expanduser()
-    if around := enclosing(path):
-        raise UserError(
-            f"{path} is inside {around[0].path}, where the operator's copy must not stay"
-        )
+    if runs := enclosing(path):
+        raise UserError(f"{path} is inside {runs[0].path}, where the operator's copy must not stay")
     if path.exists():
         raise UserError(f"{path} exists: choose a new file for the receipt")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -22,20 +21,16 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.seeding import derive_seed, generator
+from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table, find, sample_of
 from trl_unlearn.core.text import printable, table_lines
-from trl_unlearn.methods.base import Finding, StoredRun
+from trl_unlearn.methods.base import AuditOptions, Finding, StoredRun
 from trl_unlearn.methods.bayes.data import RowReader, filtered, labelled, stored_splits
-from trl_unlearn.methods.bayes.request import (
-    model_kinds,
-    require_finished,
-    rows_behind,
-    with_its_task,
-)
+from trl_unlearn.methods.bayes.request import model_kinds, rows_behind, with_its_task
 from trl_unlearn.methods.bayes.specs import plan
 from trl_unlearn.methods.bayes.unlearn import read_fitted
 from trl_unlearn.store.events import EventLog
-from trl_unlearn.store.opening import require_as_checkpointed, seed_folders
+from trl_unlearn.store.opening import require_as_checkpointed
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import select_device
 
@@ -55,45 +50,41 @@ class Case(NamedTuple):
     is_rehearsal: bool
 
 
-def audit_bayes(run: StoredRun[BayesConfig], data: Path | None) -> dict[str, Any]:
-    folder, config, user_objects = run.folder, run.config, run.user_objects
-    user_objects.require_named_in(config)
-    folders, forgotten, runs = seed_folders(folder, config), folder.read_forgotten(), []
+def audit_bayes(run: StoredRun[BayesConfig], options: AuditOptions) -> tuple[State, Finding]:
+    """Measure how far each seed's model is from one that is trained without the erased rows."""
+    run.user_objects.require_named_in(run.config)
+    seeds, forgotten, runs = run.seeds(), run.folder.read_forgotten(), []
     with ExitStack() as cleanup:
-        device = select_device(config, cleanup)
-        require_finished(folders[0])
-        case = _case(config, folders[0], forgotten, device, data)
-        for own, each in zip(folders, config.for_each_seed(), strict=True):
-            require_as_checkpointed(own, each)
-            require_finished(own)
-            unlearner = plan(with_its_task(each, own), user_objects, device)
-            result, models = _compare(
-                unlearner, read_fitted(own, unlearner), case, each.unlearning.keep_rows
-            )
+        device = select_device(run.config, cleanup)
+        seeds[0].folder.require_finished()
+        case = _case(seeds[0], forgotten, device, options.data)
+        for own, config in ((seed.folder, seed.config) for seed in seeds):
+            require_as_checkpointed(own, config)
+            own.require_finished()
+            unlearner = plan(with_its_task(config, own), run.user_objects, device)
+            fitted = read_fitted(own, unlearner)
+            figures, models = _compare(unlearner, fitted, case, config.unlearning.keep_rows)
             if not case.is_rehearsal:  # It was fitted to people whom the folder has forgotten.
                 del models["full"]
             picture = _draw(own, forgotten, models, case.remaining)
-            runs.append({"seed": each.seed} | result | {"picture": picture})
-    return {
+            runs.append({"seed": config.seed} | figures | {"picture": picture})
+    result = {
         "rehearsal": case.is_rehearsal,
         "erased_rows": len(case.erased),
         "remaining_rows": len(case.remaining),
         "refuted": any(each["refuted"] for each in runs),
         "runs": runs,
     }
+    return result, _finding(result)
 
 
 def _case(
-    config: BayesConfig,
-    folder: RunFolder,
-    forgotten: Forgotten,
-    device: torch.device,
-    data: str | os.PathLike[str] | None,
+    seed: StoredRun[BayesConfig], forgotten: Forgotten, device: torch.device, data: Path | None
 ) -> Case:
     """Find the rows to audit on. Those of forgotten people can come only from a file."""
+    folder, config = seed.folder, seed.config
     stored = labelled(stored_splits(config, folder)["train"])
-    source = RowReader(config, device, folder)
-    path, filed = config.data.path, None
+    source, path, filed = RowReader(config, device, folder), config.data.path, None
     if data is not None:
         filed = source.read(data, model_kinds(folder))
     elif (forgotten.hashes or not stored.columns) and (
@@ -123,9 +114,8 @@ def _case(
     people = sorted(set(stored.users))
     if len(people) < 2:
         raise UserError("a rehearsal needs at least two people")
-    chosen = set(
-        generator(0, "rehearsal").permutation(people)[: max(1, len(people) // 10)].tolist()
-    )
+    shuffled = generator(0, "rehearsal").permutation(people).tolist()
+    chosen = set(shuffled[: max(1, len(people) // 10)])
     is_erased = stored.owned_by(chosen.__contains__)
     return Case(stored, stored.take(is_erased), stored.take(~is_erased), True)
 
@@ -134,11 +124,9 @@ def _compare(
     unlearner: Unlearner, fitted: Fitted, case: Case, keeps_rows: bool
 ) -> tuple[dict[str, Any], dict[str, Model]]:
     if case.is_rehearsal:
-        full = fitted.model
+        full, at_hand = fitted.model, case.remaining if keeps_rows else None
         try:
-            fitted = unlearner.without(
-                fitted, case.erased, case.remaining if keeps_rows else None
-            ).fitted
+            fitted = unlearner.without(fitted, case.erased, at_hand).fitted
         except CollapseError as error:
             raise UserError(f"in the rehearsal, {error}") from error
     else:
@@ -191,7 +179,7 @@ def _draw(
     return str(folder.audit)
 
 
-def finding(result: Mapping[str, Any]) -> Finding:
+def _finding(result: Mapping[str, Any]) -> Finding:
     if result["rehearsal"]:
         return Finding(
             None, "Inconclusive. Without the training file as it was, it was only a rehearsal."
@@ -211,7 +199,7 @@ def finding(result: Mapping[str, Any]) -> Finding:
     )
 
 
-def report(result: Mapping[str, Any]) -> Iterator[str]:
+def audit_report(result: Mapping[str, Any]) -> Iterator[str]:
     if result["rehearsal"]:
         yield "A rehearsal: a copy of the model forgot a tenth of the people."
     names = {

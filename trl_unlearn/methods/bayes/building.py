@@ -84,9 +84,7 @@ def bayes_schedule(config: BayesConfig) -> Schedule:
         steps=config.updates,
         log_every=config.log.every,
         eval_every=usual if config.eval.every is None else config.eval.every,
-        checkpoint_every=config.checkpoint.period,
-        checkpoint_share=config.checkpoint.share,
-        checkpoint_seconds=config.checkpoint.seconds,
+        **config.checkpoint.for_schedule,
         is_timed=False,  # A fit that has converged skips its other steps.
     )
 

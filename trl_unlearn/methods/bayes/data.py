@@ -24,7 +24,7 @@ from trl_unlearn.data.ledger import ids_like, is_hashed, ledger_of
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_table, save_table
 from trl_unlearn.data.tables import column_name
-from trl_unlearn.methods.base import UNREADABLE, UserFile
+from trl_unlearn.methods.base import UNREADABLE, StoredRun, UserFile
 from trl_unlearn.methods.splits import file_keys, require_a_copy
 from trl_unlearn.store.run_folder import RunFolder
 
@@ -79,8 +79,8 @@ class RowReader:
     ) -> Table:
         """Read a file. `like` says which of the columns are text, and whether the target is.
 
-        `role` is new for a file that a run is about to train on, which must not hide its ids, and
-        erased for rows that will be matched with the run's.
+        `role` is "new" for a file that a run is about to train on, which must not hide its ids, and
+        "erased" for rows that will be matched with the run's.
         """
         data, path = self._config.data, Path(file).expanduser()
         user_column, is_new = data.user_column and column_name(data.user_column), role == "new"
@@ -96,20 +96,19 @@ class RowReader:
                 raise UserError(
                     f"{path} has {len(table.columns)} features, and the model {len(like[0])}"
                 )
-        else:
-            ignore, categories = (
-                [*map(column_name, each)] for each in (data.ignore, data.categories)
-            )
-            if self._target in (user_column, *ignore):
-                raise UserError("data.target is also data.user_column, or in data.ignore")
-            kinds = like and like[0] | {self._target: like[1]}
-            layout = ColumnLayout(
-                self._target, user_column, kinds, ignore, categories, role == "erased", is_new
-            )
-            table = read_features(path, layout)
-        return table
+            return table
+        ignore = list(map(column_name, data.ignore))
+        categories = list(map(column_name, data.categories))
+        if self._target in (user_column, *ignore):
+            raise UserError("data.target is also data.user_column, or in data.ignore")
+        kinds = like and like[0] | {self._target: like[1]}
+        layout = ColumnLayout(
+            self._target, user_column, kinds, ignore, categories, role == "erased", is_new
+        )
+        return read_features(path, layout)
 
     def ready(self, table: Table) -> Table:
+        """Replace any texts with the backbone's features."""
         if not (self._config.reward.backbone and TEXTS in table.columns and len(table)):
             return table
         return replace(table, columns=feature_columns(self.embedder(table.columns[TEXTS].tolist())))
@@ -132,11 +131,7 @@ class RowReader:
 
 def stored_splits(config: BayesConfig, folder: RunFolder) -> dict[str, Table]:
     """Load the run's rows or, if it keeps none, its ledgers of their hashes."""
-    has_test = config.data.path is None or config.data.test_path is not None
-    paths = {name: folder.rows(name) for name in ("train", "test")[: 1 + has_test]}
-    if missing := [path for path in paths.values() if not path.exists()]:
-        raise UserError(f"{missing[0]} is missing")
-    return {name: load_table(path) for name, path in paths.items()}
+    return {name: load_table(folder.rows(name)) for name in file_keys(config)}
 
 
 def names_people(table: Table, is_test: bool) -> bool:
@@ -172,8 +167,9 @@ def _votes(pairs: Preferences) -> Table:
     return Table(columns, index, np.ones(len(pairs)), pairs.users, votes, bool(pairs.is_named))
 
 
-def row_owners(folder: RunFolder, config: BayesConfig, asked: frozenset[str]) -> Iterator[UserFile]:
+def row_owners(run: StoredRun[BayesConfig], asked: frozenset[str]) -> Iterator[UserFile]:
     """List whose rows a run holds. A hashed id can be read only if it is like one `asked` for."""
+    folder, config = run.folder, run.config
     for split, key in file_keys(config).items():
         require_a_copy(folder, folder.rows(split))
         table = load_table(folder.rows(split))

@@ -17,7 +17,7 @@ from trl_unlearn.data.features import ColumnLayout, features_from, read_features
 from trl_unlearn.data.responses import read_responses
 from trl_unlearn.data.stored import load_table
 from trl_unlearn.data.tables import column_name
-from trl_unlearn.methods.base import StoredRun, with_means
+from trl_unlearn.methods.base import EvalOptions, StoredRun, with_means
 from trl_unlearn.methods.bayes.data import RowReader, feature_columns, filtered, labelled
 from trl_unlearn.methods.bayes.request import model_kinds
 from trl_unlearn.methods.bayes.specs import network_maker
@@ -96,12 +96,12 @@ class BayesModel:
         return {name: each.tolist() for name, each in columns.items()}
 
 
-def evaluate_bayes(run: StoredRun[BayesConfig], data: Path | None) -> dict[str, Any]:
+def evaluate_bayes(run: StoredRun[BayesConfig], options: EvalOptions) -> dict[str, Any]:
     folder, config, seeds = run.folder, run.config, run.seeds()
     first = seeds[0].folder
     source, kinds = RowReader(config, run.device, first), model_kinds(first)
-    if data is not None:
-        table = source.read(data, kinds)
+    if options.data is not None:
+        table = source.read(options.data, kinds)
     elif config.unlearning.keep_rows and first.rows("test").exists():
         table = load_table(first.rows("test"))
     elif (everyone := source.split("test", kinds)) is not None:

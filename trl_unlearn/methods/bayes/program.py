@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from trl_unlearn.bayes.bases import JITTER, KernelBasis
 from trl_unlearn.bayes.design import DesignRows
-from trl_unlearn.bayes.encoding import Code, Encoder
+from trl_unlearn.bayes.encoding import Encoder
 from trl_unlearn.bayes.guides import Guide
 from trl_unlearn.bayes.likelihoods import Classes, Noise
 from trl_unlearn.bayes.models import Model
@@ -117,13 +117,11 @@ class Columns(nn.Module):
 
 
 def describe_columns(encoder: Encoder) -> State:
-    def column(name: str, code: Code) -> State:
-        return {"name": name} | ({"categories": code["values"]} if "values" in code else {})
-
-    return {
-        "columns": [column(*each) for each in encoder.columns.items()],
-        "classes": encoder.classes,
-    }
+    columns = [
+        {"name": name} | ({"categories": code["values"]} if "values" in code else {})
+        for name, code in encoder.columns.items()
+    ]
+    return {"columns": columns, "classes": encoder.classes}
 
 
 def bayes_program(model: Model) -> Program:

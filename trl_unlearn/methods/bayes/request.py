@@ -12,7 +12,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.table import Table, find
 from trl_unlearn.data.ledger import as_listed
-from trl_unlearn.methods.base import Erasure
+from trl_unlearn.methods.base import Erasure, StoredRun
 from trl_unlearn.methods.bayes.data import Kinds, RowReader, labelled, names_people, stored_splits
 from trl_unlearn.store.opening import read_model
 from trl_unlearn.store.run_folder import RunFolder
@@ -77,22 +77,14 @@ def with_its_task(config: BayesConfig, folder: RunFolder) -> BayesConfig:
     return config.model_copy(update={"model": config.model.model_copy(update={"task": task})})
 
 
-def require_finished(folder: RunFolder) -> None:
-    if not folder.read_summary().get("finished"):
-        raise UserError(f"{folder.path} has not finished training: `resume` it first")
-
-
 def read_request(
-    config: BayesConfig,
-    folder: RunFolder,
-    device: torch.device,
-    asked: frozenset[str],
-    erasure: Erasure,
+    run: StoredRun[BayesConfig], asked: frozenset[str], erasure: Erasure, device: torch.device
 ) -> Request:
-    """Check a request against a seed's `folder`. If no one is `asked`, it is all in the file."""
+    """Check a request against the run's rows. If no one is `asked`, its file says who is meant."""
+    config, folder = run.config, run.seeds()[0].folder
     rows, method, threshold = erasure
     method = _known_method(config, method, threshold)
-    require_finished(folder)
+    folder.require_finished()
     splits, source, given = stored_splits(config, folder), RowReader(config, device, folder), None
     if rows is not None:
         given = source.read(rows, model_kinds(folder), "erased")

@@ -14,6 +14,7 @@ from trl_unlearn.methods.user_objects import UserObjects
 
 
 def plan(config: BayesConfig, user_objects: UserObjects, device: torch.device) -> Unlearner:
+    """Return what trains this config's model, and erases rows from it."""
     model, kernel, standardise = config.model, config.kernel, config.data.standardise
     given = {
         name: value for name, value in (*model, *kernel) if name in NAMES and value is not None

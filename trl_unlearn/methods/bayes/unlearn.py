@@ -19,7 +19,7 @@ from trl_unlearn.data.tables import column_name
 from trl_unlearn.methods.base import Context, Revised
 from trl_unlearn.methods.bayes.building import bayes_schedule, count_rows, libraries, measurer
 from trl_unlearn.methods.bayes.data import labelled
-from trl_unlearn.methods.bayes.request import Request, require_finished
+from trl_unlearn.methods.bayes.request import Request
 from trl_unlearn.methods.bayes.specs import plan
 from trl_unlearn.store.receipts import INHERITED
 from trl_unlearn.store.run_folder import RunFolder
@@ -63,7 +63,7 @@ class BayesRevision:
     def __init__(self, context: Context[BayesConfig], request: Request) -> None:
         config, folder = context.config, context.folder
         assert folder is not None
-        require_finished(folder)
+        folder.require_finished()
         self._request, self._is_task_guessed = request, config.model.task == "auto"
         self._config = config.model_copy(update={"model": request.config.model})
         self._unlearner = plan(self._config, context.user_objects, context.device)

@@ -13,14 +13,14 @@ from trl_unlearn.core.format_1 import privacy as format_1
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State
 from trl_unlearn.core.text import printable, table_lines
-from trl_unlearn.methods.base import AuditOptions, Finding
+from trl_unlearn.methods.base import AuditOptions, Finding, StoredRun
 from trl_unlearn.methods.reward.building import tuning
 from trl_unlearn.methods.reward.file_audit import audit_files
 from trl_unlearn.methods.reward.plans import stored_plan
 from trl_unlearn.ops.auditing import CONFIDENCE, epsilon_lower_bound
 from trl_unlearn.privacy.plan import Plan
 from trl_unlearn.rewards.canaries import canary_scores
-from trl_unlearn.store.opening import read_model, seed_folders
+from trl_unlearn.store.opening import read_model
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import using_threads
 
@@ -28,23 +28,21 @@ from trl_unlearn.training.devices import using_threads
 DEFAULT_TRIALS = {"sparse": (400, 1000), "dense": (2048, 65_536)}
 
 
-def audit_rewards(folder: RunFolder, config: RewardConfig, options: AuditOptions) -> dict[str, Any]:
+def audit_rewards(run: StoredRun[RewardConfig], options: AuditOptions) -> tuple[State, Finding]:
     """Return an empirical lower bound on a run's epsilon, beside the claim. Nothing is written.
 
     The same test without the noise shows whether it could have passed the claim. `files` has the
     attack on the public files, and `refuted` says whether either bound is above its claim.
     """
-    first = seed_folders(folder, config)[0]
-    stated = read_model(first, tensors=False)["privacy"]
-    plan = _plan(first, stated)
+    options.require_no_data()
+    config, plan = run.config, _plan(run.seeds()[0].folder)
     trials = options.trials or _enough_trials(plan)
     present = generator(config.seed, "canaries").random(trials) < 0.5
 
     def lower_bound(tested: Plan) -> float:
         with using_threads(1):
-            scores = canary_scores(
-                tested, tuning(config, config.seed), not config.is_linear, present
-            )
+            settings = tuning(config, config.seed)
+            scores = canary_scores(tested, settings, not config.is_linear, present)
         return epsilon_lower_bound(scores, present, plan.delta)
 
     found = lower_bound(plan)
@@ -52,24 +50,24 @@ def audit_rewards(folder: RunFolder, config: RewardConfig, options: AuditOptions
     hides_count = plan.is_private and not plan.count_is_public
     files = audit_files(config, plan, options) if hides_count else None
     files_fail = files is not None and files["lower_bound"] > files["epsilon"]
-    return {
+    noiseless = lower_bound(dataclasses.replace(plan, noise=0.0)) if plan.noise else found
+    result = {
         "epsilon": plan.budget,
         "delta": plan.delta,
         "unit": plan.unit,
         "trials": len(present),
         "confidence": CONFIDENCE,
         "lower_bound": found,
-        "lower_bound_without_noise": lower_bound(dataclasses.replace(plan, noise=0.0))
-        if plan.noise
-        else found,
+        "lower_bound_without_noise": noiseless,
         "files": files,
         "refuted": files_fail or (plan.budget is not None and found > plan.budget),
     }
+    return result, _finding(result)
 
 
-def _plan(folder: RunFolder, stated: State) -> Plan:
+def _plan(folder: RunFolder) -> Plan:
     """Return the plan as the model states it, or from private/ if the model may not show it all."""
-    if "units" in stated:
+    if "units" in (stated := read_model(folder, tensors=False)["privacy"]):
         names = {field.name for field in dataclasses.fields(Plan)}
         return Plan(**format_1.plan({name: stated[name] for name in names & stated.keys()}))
     if (plan := stored_plan(folder)) is None:
@@ -83,7 +81,7 @@ def _enough_trials(plan: Plan) -> int:
     return int(np.clip(wanted, *DEFAULT_TRIALS["sparse" if plan.sparsity else "dense"]))
 
 
-def finding(result: Mapping[str, Any]) -> Finding:
+def _finding(result: Mapping[str, Any]) -> Finding:
     if result["epsilon"] is None:
         return Finding(
             None, "Inconclusive. The model is not private, so it has no privacy claim to test."
@@ -96,7 +94,7 @@ def finding(result: Mapping[str, Any]) -> Finding:
     return Finding(True, f"Passed. An attack learned no more than {claim} allows.")
 
 
-def report(result: Mapping[str, Any]) -> Iterator[str]:
+def audit_report(result: Mapping[str, Any]) -> Iterator[str]:
     claim = result["epsilon"]
     yield f"Epsilon, from {result['trials']:,} canaries at {result['confidence']:.0%} confidence:"
     yield from table_lines(

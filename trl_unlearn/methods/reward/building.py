@@ -139,15 +139,14 @@ def tuning(config: RewardConfig, seed: int) -> OptimiserSettings:
 
 def _units(config: RewardConfig, pairs: Preferences, sizes: np.ndarray) -> PrivacyUnits:
     if protected_unit(config, pairs) == "user" and config.privacy.epsilon is not None:
-        return _people(
-            pairs, config.privacy.votes_per_user if config.mechanism == "dp_sgd" else None
-        )
+        most = config.privacy.votes_per_user if config.mechanism == "dp_sgd" else None
+        return _people(pairs, most)
     # Numbered by size, so that the pairs in one pass need little padding.
     return PrivacyUnits.from_keys(np.argsort(np.argsort(sizes, kind="stable")))
 
 
 def _people(pairs: Preferences, most_sampled: int | None = None) -> PrivacyUnits:
-    """Make each id a unit. To join two people's would let one move the sum by two clips."""
+    """Make each id a unit. With two people in one, either could move the sum by twice the clip."""
     number_of = {user: number for number, user in enumerate(dict.fromkeys(pairs.users))}
     return PrivacyUnits.from_keys(np.array([number_of[user] for user in pairs.users]), most_sampled)
 
@@ -174,9 +173,7 @@ def _schedule(config: RewardConfig, plan: Plan, is_evaluated: bool) -> Schedule:
         steps=plan.steps,
         log_every=config.log.every or max(1, plan.steps // 10),
         eval_every=eval_period(config) if is_evaluated else 0,
-        checkpoint_every=config.checkpoint.period,
-        checkpoint_share=config.checkpoint.share,
-        checkpoint_seconds=config.checkpoint.seconds,
+        **config.checkpoint.for_schedule,
         is_private=plan.is_private,
         is_timed=not plan.is_private,  # The speed tells how many votes there are.
     )

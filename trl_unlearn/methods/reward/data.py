@@ -18,10 +18,12 @@ from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import check_files, require_ids_in_both_or_neither, require_none_alike
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_preferences, save_preferences
-from trl_unlearn.methods.base import UserFile
+from trl_unlearn.methods.base import StoredRun, UserFile
 from trl_unlearn.methods.reward.simulated_votes import segment_preferences
 from trl_unlearn.methods.splits import file_keys, require_a_copy
 from trl_unlearn.store.run_folder import RunFolder
+
+SPLITS = ("train", "test")
 
 
 def _path(config: RewardConfig, split: str) -> str | None:
@@ -34,13 +36,11 @@ def find_splits(
     """Return the `train` pairs and any `test` pairs, which may be empty, with their ids settled."""
     data = config.data
     if folder and (folder.pairs("train").exists() or folder.model.exists()):
-        found = {
-            split: find_pairs(config, split, folder, user_filter) for split in ("train", "test")
-        }
+        found = {split: find_pairs(config, split, folder, user_filter) for split in SPLITS}
         return {split: pairs for split, pairs in found.items() if pairs is not None}
     splits = {
         split: _read(config, split) if _path(config, split) else _generate(config, split)
-        for split in ("train", "test")
+        for split in SPLITS
         if _path(config, split) or data.path is None
     }
     train, test = splits["train"], splits.get("test")
@@ -87,10 +87,8 @@ def find_pairs(
     """Return the `train` or `test` pairs. A trained run never reads the user's files again."""
     if _path(config, split) is None:
         return None if config.data.path else _filtered(_generate(config, split), split, user_filter)
-    if folder and folder.pairs(split).exists():
+    if folder and (folder.pairs(split).exists() or folder.model.exists()):
         return load_preferences(folder.pairs(split))
-    if folder and folder.model.exists():
-        raise UserError(f"{folder.pairs(split)} is missing")
     return _filtered(_read(config, split), split, user_filter)
 
 
@@ -159,8 +157,9 @@ def _generate(config: RewardConfig, split: str) -> Preferences:
     return generated.feature_preferences(how.seed, split, pairs, how.users, weights)
 
 
-def voters(folder: RunFolder, config: RewardConfig, asked: frozenset[str]) -> Iterator[UserFile]:
+def voters(run: StoredRun[RewardConfig], asked: frozenset[str]) -> Iterator[UserFile]:
     """List whose votes a run holds. Generated people are listed only if they are `asked` for."""
+    folder, config, asked = run.folder, run.config, frozenset(filter(run.user_filter, asked))
     for split, key in file_keys(config).items():
         if _path(config, split) is None:
             pairs, people = _generated_pairs(config, split), config.data.generate.users

@@ -5,11 +5,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.state import State
 from trl_unlearn.exporting import usage
 from trl_unlearn.exporting.programs import EXAMPLE_ROWS, Port, Program
 from trl_unlearn.exporting.usage import ONLY_DIFFERENCES
 from trl_unlearn.exporting.writing import ExportTarget
+from trl_unlearn.methods.base import StoredRun
 from trl_unlearn.methods.reward.model import load_feature_scorer, load_text_scorer
 from trl_unlearn.store.origins import ORIGIN_KEY, Origin
 from trl_unlearn.store.run_folder import RunFolder
@@ -30,18 +32,20 @@ Join a prompt and its response with a space, and put messages through the tokeni
 Pad on the right."""
 
 
-def export_rewards(run: RunFolder, model: State, target: ExportTarget) -> str:
+def export_rewards(run: StoredRun[RewardConfig], model: State, target: ExportTarget) -> str:
+    run.user_objects.require_named_in(run.config)
     if "tune" not in model:
         return target.write_program(reward_program(load_feature_scorer(model), model["features"]))
     target.refuse_onnx()
     if model["length_feature"]:
         # A stock classifier without the length's term would load, and give other scores.
-        target.write_loadable(run, model, {"method": "reward", "reward": {"backbone": "backbone"}})
+        settings = {"method": "reward", "reward": {"backbone": "backbone"}}
+        target.write_loadable(run.folder, model, settings)
         return usage.package_usage(
             "it counts tokens (`reward.length_feature`), which a stock classifier cannot",
             'reward = model.score(["A response."], ["Its prompt."])  # Only differences count.',
         )
-    write_classifier(run, model, target.origin, target.folder)
+    write_classifier(run.folder, model, target.origin, target.folder)
     return CLASSIFIER
 
 

@@ -126,16 +126,11 @@ def _trial(
     """Train and export once, and return all that the attacker can read or work out."""
     (folder / "known").mkdir(parents=True)
     how = config.reward.backbone is not None, plan.unit
-    files = {
-        "data.path": _write_votes(folder / "train", *how, is_present),
-        "data.test_path": _write_votes(
-            folder / "test", *how, is_present and plan.held_out != "public"
-        ),
-    }
-    run, used = open_run(
-        commands.train(config.model_dump(), settings, files, out=folder / "out/run")
-    )
-    commands.export(run.path, out=folder / "out/export")
+    train = _write_votes(folder / "train", *how, is_present)
+    test = _write_votes(folder / "test", *how, is_present and plan.held_out != "public")
+    files, out = {"data.path": train, "data.test_path": test}, folder / "out"
+    run, used = open_run(commands.train(config.model_dump(), settings, files, out=out / "run"))
+    commands.export(run.path, out=out / "export")
     metrics = run.read_summary()["metrics"]
     seen = {
         f"{tag} at step {step}": value
@@ -144,15 +139,14 @@ def _trial(
     }
     for name, value in flattened(load_state(run.model)["weights"]).items():
         seen |= {f"{name}[{at}]": each for at, each in enumerate(value.flatten().tolist())}
-    for path in (folder / "out").rglob("*"):
+    for path in out.rglob("*"):
         if path.is_file() and run.private not in path.parents:
-            seen |= _numbers_in(path, path.relative_to(folder / "out").as_posix())
+            seen |= _numbers_in(path, path.relative_to(out).as_posix())
 
     # With the model and the others' votes, the attacker knows what an exact metric would be.
     assert isinstance(used, RewardConfig)
-    expected = evaluate_rewards(
-        StoredRun(run, used), _write_votes(folder / "known/test", *how, False)
-    )
+    known = _write_votes(folder / "known/test", *how, False)
+    expected = evaluate_rewards(StoredRun(run, used), known)
     for name in expected.keys() & {tag.removeprefix("eval/") for tag in metrics}:
         differs = abs(metrics[f"eval/{name}"] - expected[name]) > 1e-5
         seen[f"eval/{name}, against its value on the others' votes"] = float(differs)

@@ -13,30 +13,25 @@ from trl_unlearn.data.responses import read_responses
 from trl_unlearn.data.stored import save_preferences
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.facts import UNSEEN, data_source, token_limit
-from trl_unlearn.exporting.writing import ExportTarget
 from trl_unlearn.methods.base import (
-    AuditOptions,
-    Context,
     EvalOptions,
-    Finding,
     InputCopy,
     Method,
     StoredRun,
-    UserFile,
 )
 from trl_unlearn.methods.lookup import load_run
-from trl_unlearn.methods.reward import audit, torchrun
+from trl_unlearn.methods.reward.audit import audit_report, audit_rewards
 from trl_unlearn.methods.reward.building import build_rewards
 from trl_unlearn.methods.reward.data import remaining_pairs, voters
 from trl_unlearn.methods.reward.export import export_rewards, write_classifier
 from trl_unlearn.methods.reward.model import RewardModel, evaluate_rewards
+from trl_unlearn.methods.reward.torchrun import run_distributed
 from trl_unlearn.methods.splits import held_out_report
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.lineage import Parent
 from trl_unlearn.store.opening import read_model, require_file
 from trl_unlearn.store.origins import BACKBONE, Origin, hints_to
 from trl_unlearn.store.tags import TAGS
-from trl_unlearn.training.runner import Setup
 
 
 class RewardMethod(Method[RewardConfig]):
@@ -44,10 +39,12 @@ class RewardMethod(Method[RewardConfig]):
 
     tags = TAGS
 
-    def build(self, context: Context[RewardConfig]) -> Setup:
-        return build_rewards(context)
-
-    run_distributed = staticmethod(torchrun.run_distributed)
+    build = staticmethod(build_rewards)
+    run_distributed = staticmethod(run_distributed)
+    audit = staticmethod(audit_rewards)
+    audit_report = staticmethod(audit_report)
+    export = staticmethod(export_rewards)
+    users = staticmethod(voters)
 
     def load(self, run: StoredRun[RewardConfig]) -> RewardModel:
         run.user_objects.require_named_in(run.config)
@@ -69,18 +66,6 @@ class RewardMethod(Method[RewardConfig]):
             for name, responses in columns.items()
         }
 
-    def audit(self, run: StoredRun[RewardConfig], options: AuditOptions) -> tuple[State, Finding]:
-        options.require_no_data()
-        result = audit.audit_rewards(run.folder, run.config, options)
-        return result, audit.finding(result)
-
-    def audit_report(self, result: Mapping[str, Any]) -> Iterator[str]:
-        return audit.report(result)
-
-    def export(self, run: StoredRun[RewardConfig], model: State, target: ExportTarget) -> str:
-        run.user_objects.require_named_in(run.config)
-        return export_rewards(run.folder, model, target)
-
     def describe(self, config: RewardConfig, model: State) -> ModelDescription:
         if config.reward.backbone:
             kind, limit = "texts", token_limit(model["max_length"])
@@ -95,17 +80,12 @@ class RewardMethod(Method[RewardConfig]):
     def personal_parts(self, model: State) -> Iterable[PersonalPart]:
         return ()
 
-    def users(self, run: StoredRun[RewardConfig], asked: frozenset[str]) -> Iterable[UserFile]:
-        return voters(run.folder, run.config, frozenset(filter(run.user_filter, asked)))
-
     def copy_inputs(self, run: StoredRun[RewardConfig], to: InputCopy) -> None:
         old, new, config = run.folder, to.folder, run.config
         for split, given in (("train", config.data.path), ("test", config.data.test_path)):
             if given is not None:
-                require_file(old.pairs(split))
-                save_preferences(
-                    new.pairs(split), remaining_pairs(config, split, old, to.user_filter)
-                )
+                pairs = remaining_pairs(config, split, old, to.user_filter)
+                save_preferences(new.pairs(split), pairs)
         if BACKBONE in to.stale:
             _export_again(to.stale[BACKBONE], new.backbone)
         elif config.reward.backbone is not None:

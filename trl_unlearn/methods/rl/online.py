@@ -92,9 +92,7 @@ def plain_schedule(config: ActingConfig | NoisyConfig, usual_log_every: int) -> 
         steps=config.steps,
         log_every=config.log.every or usual_log_every,
         eval_every=config.eval.every,
-        checkpoint_every=config.checkpoint.period,
-        checkpoint_share=config.checkpoint.share,
-        checkpoint_seconds=config.checkpoint.seconds,
+        **config.checkpoint.for_schedule,
     )
 
 
