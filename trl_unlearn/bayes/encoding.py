@@ -291,8 +291,7 @@ def _places(code: Code, column: Array) -> Array:
     """Return each cell's place in the code's list, or -1."""
     places = {value: at for at, value in enumerate(code["values"])}
     cells, which = distinct(column)
-    found: Array = np.array([places.get(fold(cell), -1) for cell in cells], np.int64)[which]
-    return found
+    return np.array([places.get(fold(cell), -1) for cell in cells], np.int64)[which]
 
 
 def _encode(code: Code, column: Array, out: Array) -> str:

@@ -76,8 +76,7 @@ def is_text(column: Array) -> bool:
 
 
 def is_missing(column: Array) -> Array:
-    missing: Array = column == "" if is_text(column) else np.isnan(column)
-    return missing
+    return column == "" if is_text(column) else np.isnan(column)
 
 
 def spell(number: float) -> str:

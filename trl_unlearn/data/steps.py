@@ -89,8 +89,7 @@ def encode(path: Path, values: Array, codec: ObservationCodec, prefix: str) -> A
         checked = [leaf.check(part) for leaf, part in zip(codec.leaves, parts, strict=True)]
     except ValueError as error:
         raise UserError(f"{path}: the {prefix} columns do not fit the space: {error}") from error
-    encoded: Array = np.concatenate(checked, 1, dtype=codec.dtype, casting="unsafe")
-    return encoded
+    return np.concatenate(checked, 1, dtype=codec.dtype, casting="unsafe")
 
 
 def require_action(row: Row, action: float, lowest: int, count: int) -> None:

@@ -20,8 +20,7 @@ def _bounds(scores: Array, present: Array, thresholds: Array, delta: float) -> A
     alarms = len(outside) - np.searchsorted(outside, thresholds, "right")
     alarmed = _highest_rate(alarms, len(outside))
     ratio = np.maximum((1 - delta - missed) / alarmed, (1 - delta - alarmed) / missed)
-    bounds: Array = np.log(np.maximum(ratio, 1.0))
-    return bounds
+    return np.log(np.maximum(ratio, 1.0))
 
 
 def epsilon_lower_bound(scores: Array, present: Array, delta: float) -> float:

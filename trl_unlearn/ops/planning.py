@@ -53,8 +53,7 @@ def estimate(counts: Array, floor: float) -> Estimate:
 
 def exploration_bonus(visits: Array, sampling: float, noise: float) -> Array:
     some = np.maximum(visits, 1.0)
-    bonus: Array = sampling / np.sqrt(some) + noise / some
-    return bonus
+    return sampling / np.sqrt(some) + noise / some
 
 
 def value_iteration(known: Estimate, bonus: Array | float, untried: float, horizon: int) -> Array:

@@ -25,8 +25,7 @@ def effective_share(weights: Array) -> Array:
 
 def count_ratio(in_target: Array, source_chance: Array, visits: Array, prior: float) -> Array:
     """Estimate the ratio from counts, shrunk towards 1 by `prior` pseudo-visits."""
-    ratio: Array = (in_target / source_chance + prior) / (visits + prior)
-    return ratio
+    return (in_target / source_chance + prior) / (visits + prior)
 
 
 class StateUnits(NamedTuple):

@@ -80,8 +80,7 @@ class DenseDesign(NamedTuple):
         return solve, inverse
 
     def predict(self, coefficients: Array) -> Array:
-        fitted: Array = self.features @ coefficients
-        return fitted
+        return self.features @ coefficients
 
     def width(self, inverse: Array, ridge: float) -> Array:
         explained = [np.einsum("sf,sf->s", self.features @ each, self.features) for each in inverse]
@@ -105,12 +104,10 @@ class CellDesign(NamedTuple):
         return lambda sums: inverse * table(sums), inverse
 
     def predict(self, coefficients: Array) -> Array:
-        fitted: Array = coefficients[self.places]
-        return fitted
+        return coefficients[self.places]
 
     def width(self, inverse: Array, ridge: float) -> Array:
-        widths: Array = np.sqrt(inverse[self.places])
-        return widths
+        return np.sqrt(inverse[self.places])
 
 
 class Regression:

@@ -13,12 +13,7 @@ from trl_unlearn.data.responses import read_responses
 from trl_unlearn.data.stored import save_preferences
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.facts import UNSEEN, data_source, token_limit
-from trl_unlearn.methods.base import (
-    EvalOptions,
-    InputCopy,
-    Method,
-    StoredRun,
-)
+from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, StoredRun
 from trl_unlearn.methods.lookup import load_run
 from trl_unlearn.methods.reward.audit import audit_report, audit_rewards
 from trl_unlearn.methods.reward.building import build_rewards
