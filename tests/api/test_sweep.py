@@ -274,3 +274,10 @@ def test_the_runs_that_are_in_a_sweeps_folder_forget(tmp_path, here):
     (tmp_path / "config.yaml").rename(folder / "best" / "config.yaml")
     assert len(trl_unlearn.forget(folder, MARKED)["runs"]) == 3
     assert not traces(folder)
+
+
+def test_another_tools_sweep_file_does_not_hide_a_run(train):
+    run = train(TINY)
+    (run / "sweep.json").write_text("{}")
+    assert len(trl_unlearn.compare(run)["rows"]) == 1
+    assert trl_unlearn.forget(run, "0", retrain=True)["forgotten"] == 1

@@ -85,7 +85,7 @@ def _export(run: StoredRun[Any], out: Path | None, format: str, with_personal_da
     if personal and not with_personal_data:
         raise UserError(
             f"an export of {own.path} would hold personal data, which the model cannot work "
-            f"without: {'; '.join(personal)}. To ship that, give --with-personal-data "
+            f"without: {'; '.join(personal)}. To export that, give --with-personal-data "
             "(with_personal_data=True in Python)"
         )
     origin = Origin(

@@ -99,6 +99,11 @@ class RunFolder:
         return self.config.is_file() and (self.summary.exists() or self.lock.exists())
 
     @property
+    def was_sweep(self) -> bool:
+        """Whether a sweep was made here. In a run's folder, a sweep.json is another tool's."""
+        return self.sweep_plan.is_file() and not self.summary.exists()
+
+    @property
     def is_sweep(self) -> bool:
         """Whether this is a sweep's folder. A sweep.json alone may be another tool's."""
         return self.sweep_plan.is_file() and any(self.path.glob("run_*/config.yaml"))

@@ -57,7 +57,7 @@ class SweepFolder:
 
     def exists(self) -> bool:
         """Return whether a sweep was made here, even if its runs have gone since."""
-        return self._plan.is_file()
+        return RunFolder(self.path).was_sweep
 
     def _run(self, number: int, count: int) -> str:
         return f"run_{number:0{len(str(count - 1))}}"

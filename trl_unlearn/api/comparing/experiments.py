@@ -44,9 +44,9 @@ def find_experiments(paths: Sequence[Path], separate: bool, notes: list[str]) ->
     """Return the experiments in the order given, adding to `notes` any left out or not pooled."""
     given: dict[Path, Path] = {}
     for path in paths:
-        if not path.exists() or (len(paths) == 1 and not _is_sweep(path)):
+        if not path.exists() or (len(paths) == 1 and not RunFolder(path).was_sweep):
             RunFolder(path).require_run()
-        if _is_sweep(path) or RunFolder(path).config.is_file():
+        if RunFolder(path).was_sweep or RunFolder(path).config.is_file():
             given.setdefault(path.resolve(), path)
         else:  # A shell's `runs/*` takes in whatever else is there.
             notes.append(f"{path} is left out: it is not a run.")
@@ -56,14 +56,10 @@ def find_experiments(paths: Sequence[Path], separate: bool, notes: list[str]) ->
     found: dict[Path, Experiment] = {}
     for path, name in zip(given.values(), _short_names(list(given.values())), strict=True):
         prefix = f"{name}: " if len(given) > 1 else ""
-        for each in _of_sweep(path, prefix) if _is_sweep(path) else [_of_run(path, name)]:
+        for each in _of_sweep(path, prefix) if RunFolder(path).was_sweep else [_of_run(path, name)]:
             found.setdefault(each.path.resolve(), each)
     experiments = list(found.values())
     return _with_own_names(experiments if separate else _pooled(experiments, notes))
-
-
-def _is_sweep(path: Path) -> bool:
-    return RunFolder(path).sweep_plan.is_file()
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:

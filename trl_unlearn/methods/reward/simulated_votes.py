@@ -24,13 +24,14 @@ def segment_preferences(how: RewardGenerateSection, split: str, pairs: int) -> P
     with ExitStack() as cleanup:
         env_factory = EnvFactory(env_maker(how.env, how.env_kwargs, KEY), KEY, cleanup)
         env, actions = env_factory.make(), env_factory.codecs.actions
+        count = actions.count
         width = step_width(env, how.env_features)
         require_memory(16 * pairs * width, torch.device("cpu"), "data.generate")
         items, returns = np.zeros((2 * pairs, width), np.float32), np.zeros(2 * pairs)
         with env_factory.first_use("in random play"):
             seen, _ = env.reset(seed=int(rng.integers(2**32)))
             for segment in rng.permutation(2 * pairs):
-                for index in rng.integers(actions.count, size=how.segment).tolist():
+                for index in rng.integers(count, size=how.segment).tolist():
                     before, action = copy.deepcopy(seen), actions.decode(index)
                     seen, reward, terminated, truncated, _ = env.step(action)
                     items[segment] += step_features(env, how.env_features, before, action, seen)
