@@ -190,9 +190,23 @@ def _find(leaf: Leaf, specs: Any, name: str) -> _Entry:
     if not is_plain and not (can_be_one_hot and np.prod(shape) == leaf.feature_count):
         hint = "" if leaf.start is None else "; try categorical_action_encoding=True"
         raise UserError(f"the environment's {key} has shape {shape}, not {leaf.shape}{hint}")
-    if name == "action" and leaf.box is None and specs[key].dtype.is_floating_point:
+    # An agent may observe numbers where the environment has categories, as after flattening them.
+    theirs, ours = _categories(specs[key]), None if leaf.counts is None else _counts(leaf)
+    if theirs and theirs != ours and (ours or name == "action"):
+        raise UserError(f"the environment's {key} has {theirs} categories, and the agent's {ours}")
+    if name == "action" and not theirs and leaf.box is None and specs[key].dtype.is_floating_point:
         raise UserError(f"the environment's {key} is continuous, and the agent's is not")
     return _Entry(key, shape, specs[key].dtype, not is_plain)
+
+
+def _categories(spec: Any) -> list[int] | None:
+    """Return the number of categories in each entry of a TorchRL spec, if it has any."""
+    kind, counts = type(spec).__name__, getattr(spec, "nvec", getattr(spec.space, "n", None))
+    if counts is None or kind == "Binary":
+        return None
+    # Entries that are alike share one count. A one-hot spec's last axis is not of entries.
+    shape = {"MultiOneHot": np.shape(counts), "OneHot": spec.shape[:-1]}.get(kind, spec.shape)
+    return list(np.broadcast_to(counts, shape).ravel().tolist())
 
 
 def _read(values: Tensor, entry: _Entry, leaf: Leaf) -> Tensor:

@@ -246,3 +246,19 @@ def test_continuous_actions_keep_to_their_space():
         torch.testing.assert_close(module(torch.tensor([[-9.0, -9], [9, 9]])), wanted)
     collect(wrapped(env), agent.module)
     assert_played(agent, env)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_categorical"),
+    [
+        (spaces.Discrete(5), spaces.Discrete(2), True),
+        (spaces.Discrete(3), spaces.Discrete(5), True),
+        (spaces.MultiDiscrete([2, 3]), spaces.Discrete(5), False),
+    ],
+)
+def test_an_environment_with_other_categories_is_refused(ours, theirs, is_categorical):
+    from torchrl.envs import GymWrapper
+
+    env = GymWrapper(Recording(actions=theirs), categorical_action_encoding=is_categorical)
+    with pytest.raises(UserError, match="categories"):
+        untrained(Recording(actions=ours)).module.for_env(env)

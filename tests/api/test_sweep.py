@@ -281,3 +281,11 @@ def test_another_tools_sweep_file_does_not_hide_a_run(train):
     (run / "sweep.json").write_text("{}")
     assert len(trl_unlearn.compare(run)["rows"]) == 1
     assert trl_unlearn.forget(run, "0", retrain=True)["forgotten"] == 1
+
+
+def test_a_summary_file_does_not_hide_a_sweep(train, tmp_path):
+    (tmp_path / "grid").mkdir()
+    train(TINY).rename(tmp_path / "grid" / "run_0")
+    for name in ("sweep.json", "summary.json"):
+        (tmp_path / "grid" / name).write_text("{}")
+    assert len(trl_unlearn.forget(tmp_path / "grid", "0", retrain=True)["runs"]) == 1

@@ -7,7 +7,8 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, contents, curves
+from contract_helpers import SMALL
+from helpers import ROOT, contents, curves, model_bytes
 
 import trl_unlearn
 from trl_unlearn import RunError, UserError, extend
@@ -179,3 +180,32 @@ def test_row_numbers_are_not_carried_over_from_a_run_of_several_seeds(own_method
     trl_unlearn.forget(run, "3", by_row=True, retrain=True)
     with pytest.raises(UserError, match="row"):
         train(run / "config.yaml")
+
+
+@pytest.fixture
+def paid_child(ridge, own_method, train, monkeypatch):
+    """A reward run, and a run of the example method that names it in `reward.run`."""
+
+    class Paid(ridge.config):
+        reward: LearnedRewardSection = LearnedRewardSection()
+
+    monkeypatch.setattr(ridge, "config", Paid)
+    parent = train("reward_sparse", SMALL["reward_sparse"], "privacy.epsilon=null")
+    return parent, train(own_method, {"reward.run": parent})
+
+
+def test_a_rebuild_renews_its_copy_of_a_reward_model(paid_child):
+    parent, child = paid_child
+    assert trl_unlearn.forget(parent, "3", retrain=True, rebuild=True)["rebuilt"]
+    assert model_bytes(child / "private/parents/reward.run") == model_bytes(parent)
+
+
+def test_it_is_not_rebuilt_with_the_rows_of_whom_its_parent_forgot(ridge, paid_child, monkeypatch):
+    (parent, child), copy_inputs = paid_child, ridge.copy_inputs
+    monkeypatch.setattr(
+        ridge,
+        "copy_inputs",
+        lambda own, old, to: copy_inputs(own, old, to._replace(user_filter=bool)),
+    )
+    result = trl_unlearn.forget(parent, "3", retrain=True, rebuild=True)
+    assert "has kept their records" in result["out_of_date"][str(child)]

@@ -354,6 +354,18 @@ def test_a_guide_whose_store_was_cleared_is_refused():
     assert not len(pyro.get_param_store())
 
 
+def as_a_factor(x, y):
+    weights = pyro.sample("weights", OLD)
+    with pyro.plate("rows", len(x)):
+        pyro.factor("y", -((x * weights).sum(-1) - y).square())
+
+
+def with_a_soft_prior(x, y):
+    as_a_factor(x, y)
+    with pyro.plate("features", 2):
+        pyro.factor("soft", torch.zeros(2))
+
+
 def with_local_latents(x, y):
     with pyro.plate("rows", len(x)):
         pyro.sample("y", dist.Normal(pyro.sample("own", dist.Normal(0.0, 1.0)), 1), obs=y)
@@ -384,6 +396,8 @@ def coins(*_):
         (lambda: {"erased": {"x": X[:6], "y": Y[:6], "size": 60, "subsample_size": 6}}, "random"),
         (lambda: {"erased": (X[:6], Y[:6, None])}, "count more than once"),
         (lambda: {"erased": {"x": X[:1], "y": Y[:1], "size": 60}}, "count more than once"),
+        (lambda: {"model": as_a_factor, "erased": (X[:6], Y[:6, None])}, "count more than once"),
+        (lambda: {"model": with_a_soft_prior}, "may be a prior"),
         (lambda: {"model": with_local_latents}, "for each row"),
         (lambda: {"guide": autoguide.AutoNormal(regression)}, "fit it first"),
         (lambda: {"guide": autoguide.AutoNormalMessenger(regression)}, "fit it first"),

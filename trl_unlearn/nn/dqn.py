@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.nn.checks import require_count
-from trl_unlearn.nn.network_calls import frozen_outputs_of, outputs_of
+from trl_unlearn.nn.network_calls import frozen_outputs_of, outputs_of, stop_training
 from trl_unlearn.nn.transitions import (
     Key,
     TransitionBatch,
@@ -106,7 +106,7 @@ class TDLoss(nn.Module):
         if any(map(nn.parameter.is_lazy, network.parameters())):
             raise UserError("the network has lazy layers: run it once, so that it can be copied")
         self.network = network
-        self.target_network = copy.deepcopy(network).requires_grad_(False).eval()
+        self.target_network = stop_training(copy.deepcopy(network).requires_grad_(False))
         # Not `self.double`, which is the method that casts a module to float64.
         self.gamma, self.is_double, self.loss, self.conservatism = gamma, double, loss, conservatism
         self.observation_key, self.terminated_key = observation_key, terminated_key
@@ -160,7 +160,7 @@ class TDLoss(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.target_network.eval()
+        stop_training(self.target_network)
         return self
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:

@@ -42,12 +42,19 @@ def outputs_of(network: nn.Module, observation: Any) -> Tensor:
     return outputs
 
 
+def stop_training(network: nn.Module) -> nn.Module:
+    """Turn dropout and batch statistics off. `eval()` might also merge an adapter's weights."""
+    for layer in network.modules():
+        layer.training = False
+    return network
+
+
 @torch.no_grad()
 def frozen_outputs_of(network: nn.Module, observation: Any) -> Tensor:
     """Return `outputs_of` with no gradient, no dropout, and no change to batch statistics."""
     modes = [(layer, layer.training) for layer in network.modules()]
     try:
-        return outputs_of(network.eval(), observation)
+        return outputs_of(stop_training(network), observation)
     finally:
         for layer, mode in modes:
             layer.training = mode

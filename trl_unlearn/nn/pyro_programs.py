@@ -202,10 +202,10 @@ def _observed_sites(in_model: SampleSites, named: Collection[str] | None) -> lis
     if not observed:
         raise UserError("the model observes nothing: erased must include the rows' targets")
     if named is None:
-        any_in_plate = any(in_model[name]["cond_indep_stack"] for name in observed)
+        plates = {name: {at.name for at in in_model[name]["cond_indep_stack"]} for name in observed}
+        most = max(plates.values(), key=len)
         for name in observed:
-            site = in_model[name]
-            if not site["cond_indep_stack"] and (any_in_plate or site_is_factor(site)):
+            if plates[name] != most or (not most and site_is_factor(in_model[name])):
                 raise UserError(f"{name!r} may be a prior: name the rows' own sites in sites=")
         return observed
     names = {named} if isinstance(named, str) else set(named)
@@ -230,6 +230,12 @@ def _require_each_row_once(in_model: SampleSites, observed: list[str]) -> None:
             raise UserError(
                 f"the site {name!r} has the shape {tuple(modelled)} and its obs "
                 f"{tuple(given)}, so a row would count more than once: make them the same"
+            )
+        in_plates = math.prod(each.size for each in plates if each.vectorized)
+        if plates and site_is_factor(site) and site["fn"].batch_shape.numel() > in_plates:
+            raise UserError(
+                f"the factor {name!r} has more entries than its plates, so a row would count "
+                "more than once: check the shapes"
             )
         if not torch.as_tensor(scale := _own_scale(site)).dim() and abs(scale - 1) > 1e-6:
             raise UserError(

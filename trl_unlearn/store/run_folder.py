@@ -101,7 +101,7 @@ class RunFolder:
     @property
     def was_sweep(self) -> bool:
         """Whether a sweep was made here. In a run's folder, a sweep.json is another tool's."""
-        return self.sweep_plan.is_file() and not self.summary.exists()
+        return self.is_sweep or (self.sweep_plan.is_file() and not self.summary.exists())
 
     @property
     def is_sweep(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.state import State
@@ -11,6 +12,7 @@ from trl_unlearn.methods.base import Context, InputCopy, StoredRun
 from trl_unlearn.methods.lookup import build_runner, is_built_in, method_of
 from trl_unlearn.store import lineage, receipts
 from trl_unlearn.store.descendants import relatives
+from trl_unlearn.store.lineage import pays_rewards
 from trl_unlearn.store.opening import open_run, require_as_checkpointed, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import select_device
@@ -75,6 +77,7 @@ class Retraining:
                 new.make_private()
                 copy = InputCopy(new, user_filter, stale)
                 method_of(config).copy_inputs(StoredRun(old, own), copy)
+                _copy_reward_models(old, copy, config)
                 lineage.record(parents, old, new)
             copies = {path.name: path for path in runs[0].parent_copies.glob("*")}
             used = lineage.with_paths(configs[0], self._parents.paths | copies)
@@ -83,7 +86,7 @@ class Retraining:
             user_objects = self._run.user_objects
             context = Context(used, seeds, user_objects, user_filter, device, cleanup, runs[0])
             train_through(build_runner(configs, context), runs, self._step, request.progress)
-            _require_gone(StoredRun(runs[0], configs[0]), users)
+            _require_gone(StoredRun(runs[0], configs[0]), users, forgotten)
             outcome = self._outcome(forgotten, users, runs[0])
             receipt = file_receipt(folder, staged, outcome, details)
         lineage.register(parents, folder)
@@ -114,10 +117,19 @@ class Retraining:
         return DeletionOutcome(claim, relative_to, {"cost": cost}, outside)
 
 
-def _require_gone(run: StoredRun[Any], users: frozenset[str]) -> None:
-    """Raise if the method's `copy_inputs` has kept these users' records."""
+def _copy_reward_models(old: RunFolder, to: InputCopy, config: RunConfig) -> None:
+    """Keep the run's copies of the reward models that pay it, or take a stale one afresh."""
+    for key in filter(pays_rewards, config.parent_runs()):
+        if key in to.stale:
+            lineage.copy_rewards({key: to.stale[key].seed_folder.path}, to.folder)
+        elif (copy := old.parent_copies / key).is_dir():
+            lineage.copy_rewards({key: copy}, to.folder)
+
+
+def _require_gone(run: StoredRun[Any], users: frozenset[str], forgotten: Forgotten) -> None:
+    """Raise if the method has kept records of these users, or of anyone else who is forgotten."""
     method = method_of(run.config)
     held = {file.key: file.records for file in method.users(run, users)}
     for place, records in (held | {"its episodes": method.visitors(run, users)}).items():
-        if any(records[user] for user in users):
+        if any(count and user in forgotten for user, count in records.items()):
             raise RunError(f"method {run.config.method} has kept their records from {place}")

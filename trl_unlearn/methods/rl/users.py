@@ -22,7 +22,6 @@ from trl_unlearn.data.stored import load_log, save_log
 from trl_unlearn.methods.base import Context, InputCopy, StoredRun, UserFile
 from trl_unlearn.methods.lookup import has_ids
 from trl_unlearn.store import lineage
-from trl_unlearn.store.lineage import pays_rewards
 from trl_unlearn.store.opening import open_run, require_file
 
 
@@ -88,7 +87,7 @@ def first_visitors(roster: Roster, episodes: int) -> list[str]:
 
 
 def copy_agent_inputs(run: StoredRun[Any], to: InputCopy) -> None:
-    """Copy an agent's logs, start and reward models. The rest is taken afresh from its parents."""
+    """Copy an agent's logs and start. The rest is taken afresh from its parents."""
     old, new, config = run.folder, to.folder, run.config
     logs = {old.log: new.log, old.demonstrations: new.demonstrations}
     for number, source in enumerate(_sources(config)):
@@ -102,11 +101,6 @@ def copy_agent_inputs(run: StoredRun[Any], to: InputCopy) -> None:
         save_log(logs[path], rest)
     if old.start.exists() and _start_holds(run, to.stale):
         shutil.copyfile(old.start, new.start)
-    for key in filter(pays_rewards, config.parent_runs()):
-        if key in to.stale:
-            lineage.copy_rewards({key: to.stale[key].seed_folder.path}, new)
-        elif (copy := old.parent_copies / key).is_dir():
-            lineage.copy_rewards({key: copy}, new)
 
 
 def _start_holds(run: StoredRun[Any], stale: Collection[str]) -> bool:
