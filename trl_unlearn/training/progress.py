@@ -1,7 +1,10 @@
-"""The progress bar."""
+"""The progress bar, and the lines that stand in for it in a redirected log."""
 
+import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich import progress as bars
 from rich.console import Console
@@ -17,6 +20,29 @@ SHOWN = {
     "mentor/query_rate": "asks",
     "safety/catastrophes": "catastrophes",
 }
+# A log gets a line for each tenth of the run, but within these seconds of the one before.
+SOONEST, LATEST = 2.0, 30.0
+
+
+class ProgressLines:
+    """Prints a line of progress now and then, for a stream on which a bar cannot be redrawn."""
+
+    def __init__(self, label: str, first_step: int, steps: int) -> None:
+        self._label, self._first_step, self._steps = label, first_step, steps
+        self._started = self._printed_at = time.monotonic()
+        self._printed_step = first_step
+
+    def update(self, step: int, figures: str) -> None:
+        now, steps = time.monotonic(), self._steps
+        is_a_tenth_on = 10 * (step - self._printed_step) >= steps
+        if step >= steps or now - self._printed_at < (SOONEST if is_a_tenth_on else LATEST):
+            return
+        self._printed_at, self._printed_step = now, step
+        line = f"{self._label} {step}/{steps} ({step / steps:.0%})"
+        if done := step - self._first_step:
+            left = (now - self._started) * (steps - step) / done
+            line += f"  {timedelta(seconds=round(min(left, 1e9)))} left"
+        print(f"{line}  {figures}".rstrip(), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -36,12 +62,16 @@ def progress_bar(
         disable=not shown,
     )
     task = display.add_task(label, total=steps, completed=first_step, returns="")
+    is_redrawn = display.console.is_interactive or display.console.is_jupyter
+    lines = ProgressLines(label, first_step, steps) if shown and not is_redrawn else None
 
     def show(step: int, metrics: Mapping[str, float] | None) -> None:
         display.update(task, completed=step)
         if metrics is not None:
             found = (f"{name} {metrics[tag]:.4g}" for tag, name in SHOWN.items() if tag in metrics)
             display.update(task, returns="  ".join(found))
+        if lines:
+            lines.update(step, display.tasks[0].fields["returns"])
 
     with display:
         yield show
