@@ -9,6 +9,7 @@ import numpy as np
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import Visit
+from trl_unlearn.core.rewards import one_reward
 from trl_unlearn.core.spaces import Codecs, ObservationCodec
 
 
@@ -72,6 +73,8 @@ class Player:
                 moves = zip(live.tolist(), actions.tolist(), strict=True)
                 outcomes = [envs[place].step(decoded[action]) for place, action in moves]
                 reached, rewards, terminated, truncated, _ = zip(*outcomes, strict=True)
+                if not isinstance(rewards[0], float | int | np.number):
+                    rewards = tuple(map(one_reward, rewards))
                 into.observations[live, step + 1] = encode(reached)
                 into.actions[live, step], into.rewards[live, step] = actions, np.ravel(rewards)
                 into.lengths[live], into.terminated[live] = step + 1, np.ravel(terminated)

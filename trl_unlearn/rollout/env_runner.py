@@ -12,8 +12,10 @@ import torch
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Array, Mentor
 from trl_unlearn.core.people import Visit
+from trl_unlearn.core.rewards import one_reward
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
+from trl_unlearn.rollout.probes import is_declared_nondeterministic
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +89,7 @@ class EnvRunner:
         self._raw, paid, terminated, truncated, info = self._env.step(taken)
         if info and "catastrophe" in info:
             self.catastrophes = (self.catastrophes or 0) + bool(info["catastrophe"])
-        reward = paid if type(paid) is float else np.asarray(paid, dtype=float).item()
+        reward = paid if type(paid) is float else one_reward(paid)
         if not abs(reward) <= LARGEST_REWARD:
             raise RunError(f"the reward is not finite ({reward})")
         self._observation = self._codecs.observations.encode(self._raw)
@@ -147,11 +149,7 @@ class EnvRunner:
         self.catastrophes = catastrophes
 
     def _replays(self, state: State) -> bool:
-        env = self._env
-        if (env.spec is not None and env.spec.nondeterministic) or (
-            env.has_wrapper_attr("is_nondeterministic")
-            and env.get_wrapper_attr("is_nondeterministic")
-        ):
+        if is_declared_nondeterministic(self._env):
             return False
         expected = state["checksums"].tolist() if "checksums" in state else None
         try:

@@ -9,6 +9,7 @@ import numpy as np
 
 from trl_unlearn.core.errors import MentorError, RunError, UserError
 from trl_unlearn.core.interfaces import ASK, Array, Mentor, Metrics, Policy
+from trl_unlearn.core.rewards import one_reward
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.envs.batched import BatchedEnv
 
@@ -83,7 +84,7 @@ class EpisodeEvaluator:
                     queries[at] += 1
                 raw[at], reward, terminated, truncated, info = env.step(decode(action))
                 observations[at] = encode(raw[at])
-                returns[at] += np.asarray(reward, dtype=float).item()
+                returns[at] += one_reward(reward)
                 lengths[at] += 1
                 if info and info.get("catastrophe"):
                     harms[at] += 1

@@ -9,6 +9,7 @@ import torch
 from trl_unlearn.configs.reward import RewardGenerateSection
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.preferences import Preferences
+from trl_unlearn.core.rewards import one_reward
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.data.generated import vote
 from trl_unlearn.envs.learned_reward import step_features, step_width
@@ -35,7 +36,7 @@ def segment_preferences(how: RewardGenerateSection, split: str, pairs: int) -> P
                     before, action = copy.deepcopy(seen), actions.decode(index)
                     seen, reward, terminated, truncated, _ = env.step(action)
                     items[segment] += step_features(env, how.env_features, before, action, seen)
-                    returns[segment] += float(reward)
+                    returns[segment] += one_reward(reward)
                     if terminated or truncated:
                         seen, _ = env.reset()
                         break

@@ -11,12 +11,14 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Visit
+from trl_unlearn.core.rewards import one_reward
 from trl_unlearn.core.spaces import Codecs, describe, layout
 from trl_unlearn.envs.learned_reward import LearnedReward
 from trl_unlearn.envs.making import EnvMaker
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.lookup import load_run
 from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.rollout.probes import SeedProbe
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ class EnvFactory:
     def __init__(self, factory: EnvMaker, role: str, cleanup: ExitStack) -> None:
         self.factory, self.role, self.cleanup = factory, role, cleanup
         self._made: set[int] = set()
+        self._seed_probe = SeedProbe(role)
         self.first = self._new()
         self._spare = [self.first]
         try:
@@ -58,24 +61,37 @@ class EnvFactory:
     def first_use(self, what: str) -> Iterator[None]:
         """Report any error inside as a mistake in the set-up, since this is the first call."""
         try:
-            yield
+            with self._seed_probe.watching():
+                yield
         except Exception as error:
             kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
             raise UserError(f"{self.role} fails {what}: {kind}{error}") from error
 
     def try_a_visit(self, visit: Visit) -> None:
         with self.first_use("at its first reset"):
-            observation, _ = self.make().reset(seed=visit.reset_seed, options=visit.options)
+            env = self.make()
+            observation, info = env.reset(seed=visit.reset_seed, options=visit.options)
             self.codecs.observations.encode(observation)
+        if visit.user_id is None:  # A person's episode is never played on.
+            self._try_steps(env, observation, info)
 
     def try_an_evaluation(self) -> None:
         """Reset and step a copy, or else a fault would show only after `eval.every` steps."""
-        env, actions = self.make(), self.codecs.actions
-        action = actions.decode(np.zeros(actions.shape, actions.dtype).tolist())
+        env = self.make()
         with self.first_use("in an evaluation episode, which is reset without options"):
-            env.reset(seed=0)
+            observation, info = env.reset(seed=0)
+        self._try_steps(env, observation, info)
+
+    def _try_steps(self, env: gym.Env[Any, Any], observation: Any, info: dict[str, Any]) -> None:
+        """Check the reward of a spare copy that was just reset, and that it follows its seed."""
         with self.first_use("at its first step"):
-            _observation, _reward, _ended, _cut, _info = env.step(action)
+            _, reward, _ended, _cut, _info = env.step(self._any_action(env, observation, info))
+            one_reward(reward)
+        self._seed_probe.compare(env, self.codecs, self._any_action)
+
+    def _any_action(self, _env: gym.Env[Any, Any], _observation: Any, _info: dict[str, Any]) -> Any:
+        actions = self.codecs.actions
+        return actions.decode(np.zeros(actions.shape, actions.dtype).tolist())
 
     def warn_of_running_statistics(self) -> None:
         env = self.first

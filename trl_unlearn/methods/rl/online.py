@@ -77,7 +77,10 @@ class OnlineTask:
                 if isinstance(env_factory, EnvFactory) and isinstance(each, OnlineExperience):
                     with env_factory.first_use("at its first reset"):
                         each.collector.begin()
-            try_out(config, own, self.sources[len(sampled) :])
+            # Without evaluation, no episode is played beside those of training.
+            try_out(
+                config, own, self.sources if config.eval.every else self.sources[len(sampled) :]
+            )
         data = builder.data_sources(learner, target, samplers)
         return data, supervised.selection(context, own, learner, self.description)
 
