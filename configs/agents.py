@@ -1,6 +1,6 @@
 """The keys that every agent has, whatever it learns with."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -15,6 +15,7 @@ from trl_unlearn.configs.common import (
     Section,
     StepFeatures,
     Whole,
+    Wrappers,
 )
 from trl_unlearn.configs.mentor import GateSection, MentorSection
 from trl_unlearn.configs.transfer import SourcesSection
@@ -28,9 +29,11 @@ def paying_run(key: str, env_id: str | None, kwargs: Kwargs) -> dict[str, str]:
 
 class EnvSection(Section):
     id: str = "CartPole-v1"
-    """A Gymnasium id, `module:Name-v0`, or `module:Class` of a Gymnasium or TorchRL environment."""
+    """A Gymnasium id, `module:Name-v0`, or an environment's `module:Class` or `module:function`."""
     kwargs: Kwargs = {}
     """Passed to the environment."""
+    wrappers: Wrappers = []
+    """Gymnasium wrappers, innermost first: each `module:Class`, or `{module:Class: arguments}`."""
 
 
 class ExplorationSection(Section):
@@ -99,6 +102,8 @@ class ActingConfig(RunConfig):
 
 class AgentConfig(ActingConfig):
     """The keys of every agent that learns from rewards."""
+
+    derived_keys: ClassVar[tuple[str, ...]] = ("transfer.mode",)
 
     gamma: Fraction = 0.99
     """The discount."""

@@ -6,7 +6,7 @@ env:
   kwargs: {task: CartPole-v1, task_kwargs: {max_episode_steps: -1}}
 mentor:
   id: trl_unlearn.envs:balance_pole
-  regret: true
+  regret: null  # true, unless the mentor is a person
   map: [2, 3]
 gate:
   radius: 0.3

@@ -6,7 +6,7 @@ env:
   kwargs: {dims: 2, bend: 0}
 mentor:
   id: env
-  regret: true
+  regret: null  # true, unless the mentor is a person
 hedge:
   cuts: 200  # the mentor's thresholds, 0.485 and 0.515, then lie on the cover
 eval:

@@ -6,7 +6,7 @@ env:
   kwargs: {dims: 2}
 mentor:
   id: env
-  regret: true
+  regret: null  # true, unless the mentor is a person
 gate:
   radius: 0.1
 eval:

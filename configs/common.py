@@ -47,6 +47,37 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
+class WrapperSection(Section):
+    """One wrapper of an environment. It may be written `id`, or `{id: kwargs}`."""
+
+    id: str
+    kwargs: Kwargs = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            return {"id": given}
+        if isinstance(given, dict) and "id" in given:
+            return given
+        if isinstance(given, dict) and len(given) == 1:
+            ((path, kwargs),) = given.items()
+            return {"id": path, "kwargs": {} if kwargs is None else kwargs}
+        raise ValueError("should be module:Class, or {module:Class: {argument: value}}")
+
+    @field_validator("id")
+    @classmethod
+    def _names_a_class(cls, path: str) -> str:
+        if not re.fullmatch(r"\w[\w.]*:\w+", path):
+            raise ValueError(
+                f"should be module:Class, as gymnasium.wrappers:TimeLimit is, not {path!r:.80}"
+            )
+        return path
+
+
+Wrappers = Annotated[list[WrapperSection], Field(max_length=32)]
+
+
 class LogSection(Section):
     every: Count | None = None
     """Steps between two points of a curve. Null is `steps` / 100: at most 1,000, unless `noisy`."""
@@ -73,10 +104,12 @@ class RunConfig(Section):
     """The keys that every method has. A method's own config adds to them.
 
     `step_unit` says what `steps` counts. With `stops_early`, a run may converge before its last.
+    `derived_keys` are those whose value follows from other keys, if they are null or left out.
     """
 
     step_unit: ClassVar[str] = "updates"
     stops_early: ClassVar[bool] = False
+    derived_keys: ClassVar[tuple[str, ...]] = ()
 
     method: str
     seed: Seed = 0

@@ -1,8 +1,8 @@
 """The keys of `method: dqn`, with their defaults and limits."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.common import AnyCase, Count, Kwargs, Positive, Section, Whole, Widths
@@ -26,7 +26,7 @@ class DqnSection(Section):
     double: bool = False
     """Choose the next action with the online network, and value it with the target network."""
     n_step: Annotated[Count, Field(le=1000)] = 1
-    """Steps of reward in a TD target."""
+    """Steps of reward in a TD target. Null is 3, or 1 with a density ratio, which needs that."""
     buffer_size: Count = 100_000
     """Steps kept for replay."""
     warmup: Whole = 1_000
@@ -62,6 +62,14 @@ class DqnConfig(AgentConfig):
     @property
     def has_start(self) -> bool:
         return self.transfer.has_start
+
+    @field_validator("dqn", mode="before")
+    @classmethod
+    def _n_step_suits_the_ratio(cls, values: Any, info: ValidationInfo) -> Any:
+        if not isinstance(values, dict) or values.get("n_step", 1) is not None:
+            return values
+        transfer = info.data.get("transfer")  # It is missing if it has an error of its own.
+        return values | {"n_step": 1 if transfer and transfer.ratio_method != "one" else 3}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

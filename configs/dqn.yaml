@@ -8,7 +8,7 @@ network:
   hidden: [128, 128]
 dqn:
   double: true
-  n_step: 3
+  n_step: null  # 3, or 1 with a density ratio
   train_every: 4
   updates: 1
   target_every: 250

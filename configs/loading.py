@@ -76,6 +76,20 @@ def load_config(source: ConfigSource, *overrides: Overrides, private: bool = Tru
         raise UserError(_explain(error.errors()[0], schema_keys(schema))) from None
 
 
+def with_every_key(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return a config with its defaults filled in, to be loaded in place of `source`.
+
+    A key that follows from others stays null, so that it follows any override of those too.
+    """
+    config = load_config(source)
+    values, keys = config.model_dump(), schema_keys(type(config))
+    given = dict(_assignments(_read(find_config(source)).items(), _sections(type(config))))
+    for key, value in (dict.fromkeys(config.derived_keys) | given).items():
+        if value is None and keys.get(key) is False:
+            _assign(values, key, None)
+    return values
+
+
 def to_yaml(config: RunConfig | dict[str, Any]) -> str:
     with _parsing("the config"):
         text = OmegaConf.to_yaml(config if isinstance(config, dict) else config.model_dump())

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from trl_unlearn.configs.common import AnyCase, Positive, Real, Section
 
@@ -27,7 +27,7 @@ class MentorSection(Section):
     user_column: str | None = "user_id"
     """That table's column of user ids. Null says that it has no ids."""
     regret: bool = False
-    """Have the mentor play a copy of the environment alone, and log the difference in reward."""
+    """Log the gap in reward to the mentor playing a copy alone. Null is true, but for a person."""
     map: Annotated[list[int], Field(min_length=2, max_length=2)] = [0, -1]
     """The two entries of an observation that `mentor/map` shows."""
 
@@ -38,6 +38,11 @@ class MentorSection(Section):
     @property
     def is_a_person(self) -> bool:
         return self.run is None and (self.id or "").lower() == "terminal"
+
+    @field_validator("regret", mode="before")
+    @classmethod
+    def _spares_a_person(cls, regret: object, info: ValidationInfo) -> object:
+        return not cls.model_construct(**info.data).is_a_person if regret is None else regret
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -22,7 +22,7 @@ Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 class TrackSection(EnvSection):
     id: str = "trl_unlearn/Track-v0"
-    """A Gymnasium id, `module:Name-v0`, or `module:Class` of a Gymnasium or TorchRL environment."""
+    """A Gymnasium id, `module:Name-v0`, or an environment's `module:Class` or `module:function`."""
 
 
 class NeededMentorSection(MentorSection):

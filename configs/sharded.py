@@ -111,6 +111,7 @@ class LoggedConfig(ShardedConfig):
     """A sharded ensemble, trained offline on a log."""
 
     step_unit = "updates"
+    derived_keys = (*ShardedConfig.derived_keys, "env.id")
 
     method: Annotated[Literal["logged"], AnyCase] = "logged"  # type: ignore[assignment]
     conservatism: Real = 0.1
@@ -148,6 +149,8 @@ class LoggedConfig(ShardedConfig):
             raise ValueError("reward.run: a log has its rewards")
         if self.roster is not None:
             raise ValueError("roster: a log says who came")
+        if self.env.wrappers and not self.env.id:
+            raise ValueError("env.wrappers needs env.id: a log is read as it is")
         if self.data.actions and self.env.id:
             raise ValueError("data.actions is for a run without env.id, which has its own")
         for key, source in self.transfer.used.items():

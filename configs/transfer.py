@@ -15,6 +15,7 @@ from trl_unlearn.configs.common import (
     Section,
     Whole,
     Widths,
+    Wrappers,
 )
 
 MAX_SOURCES = 32
@@ -27,6 +28,8 @@ class SourceSection(Section):
     """As `env.id`. Null is the target's environment, with the kwargs below laid over its own."""
     kwargs: Kwargs = {}
     """Passed to the source."""
+    wrappers: Wrappers | None = None
+    """As `env.wrappers`. Null is the target's wrappers if `id` is null, and otherwise none."""
     path: str | None = None
     """A file of logged episodes, in place of an environment."""
     user_column: str | None = "user_id"
@@ -40,7 +43,7 @@ class SourceSection(Section):
 
     @property
     def is_given(self) -> bool:
-        return self.is_logged or self.id is not None or bool(self.kwargs)
+        return self.is_logged or self.id is not None or bool(self.kwargs or self.wrappers)
 
     @model_validator(mode="after")
     def _one_log(self) -> Self:
@@ -66,7 +69,7 @@ class SourcesSection(Section):
     """The transfer keys that every kind of agent has."""
 
     mode: Annotated[Literal["rwt", "pool", "none"], AnyCase] = "none"
-    """`rwt`, `pool` or `none` (target only). Left out, it is `rwt` if a source is given."""
+    """`rwt`, `pool` or `none` (target only). Null or left out, it is `rwt` if a source is given."""
     source: SourceSection = SourceSection()
     sources: Annotated[list[SourceSection], Field(max_length=MAX_SOURCES)] = []
     """Several sources in place of `source`, each with its keys."""
@@ -112,6 +115,8 @@ class SourcesSection(Section):
         for key, source in self.used.items():
             if source.is_logged and (source.id or source.kwargs):
                 yield f"{key} is a log, so its id and kwargs are not used"
+            if source.is_logged and source.wrappers:
+                yield f"{key} is a log, so its wrappers are not used"
         if self.ratio_method == "one" != self.density_ratio.method:
             yield f"transfer.mode is {self.mode}, so transfer.density_ratio is not used"
 
@@ -120,9 +125,9 @@ class SourcesSection(Section):
     def _use_a_given_source(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        source = values.get("source")
-        named = isinstance(source, dict) and any(map(source.get, ("id", "kwargs", "path", "run")))
-        if named or values.get("sources"):
+        values = {key: value for key, value in values.items() if (key, value) != ("mode", None)}
+        source, naming = values.get("source"), ("id", "kwargs", "wrappers", "path", "run")
+        if (isinstance(source, dict) and any(map(source.get, naming))) or values.get("sources"):
             return {"mode": "rwt"} | values
         return {"mode": "finetune"} | values if values.get("start") else values
 
@@ -158,7 +163,7 @@ class TransferSection(SourcesSection):
     """`transfer`, with DQN's further modes, correction and pretraining."""
 
     mode: Annotated[Literal["rwt", "pool", "darc", "finetune", "none"], AnyCase] = "none"  # type: ignore[assignment]
-    """`rwt`, `pool`, `darc`, `finetune` or `none`. Left out, it is `rwt` if a source is given."""
+    """`rwt`, `pool`, `darc`, `finetune` or `none`. Null or left out, a source makes it `rwt`."""
     correction: CorrectionSection = CorrectionSection()
     pretrain: Whole = 0
     """Steps on the first source alone, trained once. Every seed and shard starts from there."""

@@ -1,33 +1,83 @@
-"""Creates environments from an id, or from a class, function or instance passed in Python."""
+"""Creates environments from an id, a class, a function or an instance, and wraps them."""
 
 import copy
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.utils import EzPickle
 
-from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.errors import UserError, suggestion
 from trl_unlearn.core.importing import import_attribute
+from trl_unlearn.envs.factories import is_env_class, is_factory
 
-
-def _is_env_class(candidate: object) -> bool:
-    # Importing torchrl is slow and changes how processes start, so use it only if already loaded.
-    torchrl_envs = sys.modules.get("torchrl.envs")
-    bases = (gym.Env, torchrl_envs.EnvBase) if torchrl_envs else (gym.Env,)
-    return isinstance(candidate, type) and issubclass(candidate, bases)
+# A wrapper's `module:Class`, and its arguments.
+Wrapping = tuple[str, Mapping[str, Any]]
 
 
 def _from_id(env_id: str, kwargs: dict[str, Any]) -> object:
     named: Any = import_attribute(env_id) if ":" in env_id else None
-    if _is_env_class(named):
+    if is_env_class(named):
+        return named(**kwargs)
+    name = env_id.partition(":")[2]
+    if callable(named) and all(spec.name != name for spec in gym.registry.values()):
+        if not is_factory(named):
+            raise UserError(
+                "a config calls only what is known to return an environment; if this function "
+                "does, annotate it with `-> gymnasium.Env`"
+            )
         return named(**kwargs)
     # Gymnasium's warnings would bury its errors. The codec checks observations instead.
     with warnings.catch_warnings(action="ignore"):
         return gym.make(env_id, **{"disable_env_checker": True, **kwargs})
+
+
+def _wrapper_class(path: str, role: str) -> Any:
+    try:
+        found = import_attribute(path)
+    except UserError as error:
+        raise UserError(f"{role}.wrappers: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, gym.Wrapper)):
+        module, _, name = path.partition(":")
+        hint = suggestion(name, dir(sys.modules[module]), 0.5) if found is None else ""
+        raise UserError(f"{role}.wrappers: {path!r} is not a subclass of gymnasium.Wrapper{hint}")
+    return found
+
+
+class _MentorsView(gym.Wrapper[Any, Any, Any, Any]):
+    """Shows an environment's own mentor its own observation, whatever the wrappers outside do."""
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        answer = self.env.reset(seed=seed, options=options)
+        self._observation = answer[0]
+        return answer
+
+    def step(self, action: Any) -> Any:
+        answer = self.env.step(action)
+        self._observation = answer[0]
+        return answer
+
+    def mentor(self, _wrapped_observation: Any) -> Any:
+        return self.env.get_wrapper_attr("mentor")(self._observation)
+
+
+def _wrap(env: gym.Env[Any, Any], wrappers: Sequence[Wrapping], role: str) -> gym.Env[Any, Any]:
+    """Apply the wrappers, the first one innermost. If one fails, close the environment."""
+    if wrappers and env.has_wrapper_attr("mentor"):
+        env = _MentorsView(env)
+    for path, kwargs in wrappers:
+        try:
+            env = _wrapper_class(path, role)(env, **copy.deepcopy(kwargs))
+        except Exception as error:
+            env.close()
+            cause = str(error) or type(error).__name__
+            raise UserError(f"{role}.wrappers: cannot apply {path!r}: {cause}") from error
+    return env
 
 
 @dataclass(frozen=True)
@@ -41,9 +91,11 @@ class EnvMaker:
         return self.make()
 
 
-def env_maker(given: Any, kwargs: Mapping[str, Any], role: str) -> EnvMaker:
+def env_maker(
+    given: Any, kwargs: Mapping[str, Any], role: str, wrappers: Sequence[Wrapping] = ()
+) -> EnvMaker:
     """Return a maker for an id, an instance to copy, a class or a function, named `role`."""
-    is_instance = _is_env_class(type(given))
+    is_instance = is_env_class(type(given))
     if isinstance(given, gym.vector.VectorEnv):
         raise UserError(f"{role} is a vector environment; pass a single one, and use `seeds`")
     if isinstance(given, gym.Env) and isinstance(given.unwrapped, EzPickle):
@@ -53,6 +105,8 @@ def env_maker(given: Any, kwargs: Mapping[str, Any], role: str) -> EnvMaker:
         )
     if is_instance and kwargs:
         raise UserError(f"{role}.kwargs cannot change an environment that is already made")
+    for path, _ in wrappers:
+        _wrapper_class(path, role)
 
     def make() -> gym.Env[Any, Any]:
         try:
@@ -72,15 +126,16 @@ def env_maker(given: Any, kwargs: Mapping[str, Any], role: str) -> EnvMaker:
             raise UserError(f"cannot make {role} {name!r}: {cause}") from error
 
         if isinstance(env, gym.Env):
-            return env
-        if not _is_env_class(type(env)):
+            return _wrap(env, wrappers, role)
+        if not is_env_class(type(env)):
             raise UserError(
                 f"{role} is a {type(env).__name__}, not a Gymnasium or TorchRL environment"
             )
         from trl_unlearn.envs.torchrl_adapter import TorchRlAdapter
 
-        return TorchRlAdapter(env)
+        return _wrap(TorchRlAdapter(env), wrappers, role)
 
     ids = given, kwargs.get("task", "CartPole-v1")
     known = ("CartPole-v", "trl_unlearn/")
-    return EnvMaker(make, all(isinstance(id_, str) and id_.startswith(known) for id_ in ids))
+    is_known = all(isinstance(id_, str) and id_.startswith(known) for id_ in ids)
+    return EnvMaker(make, is_known and not wrappers)

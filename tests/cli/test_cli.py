@@ -72,7 +72,7 @@ def test_an_environment_in_the_working_folder(command, tmp_path):
         ("dqn gamma=1.5", "gamma: should be less than or equal to 1"),
         ("dqn seeds=[1,1]", "twice"),
         ("dqn seeds=[1", "cannot read the value of seeds"),
-        ("dqn env=Acrobot-v1", "env: should hold keys (env.id, env.kwargs)"),
+        ("dqn env=Acrobot-v1", "env: should hold keys (env.id, env.kwargs, env.wrappers)"),
         ("dqn device=gpu", "device: should be auto"),
         ("dqn device=cuda:99", "there is no cuda:99"),
         ("dqn env.id=CartPol-v1", "Did you mean: `CartPole`"),

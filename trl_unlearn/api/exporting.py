@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from trl_unlearn.api.checks import FORMATS, export_format
 from trl_unlearn.configs.common import FROM_PYTHON, RunConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import replacing
@@ -32,7 +33,6 @@ from trl_unlearn.store.run_folder import RunFolder, enclosing
 
 logger = logging.getLogger(__name__)
 
-FORMATS = ("pt2", "onnx")
 # An export that a deletion overtakes begins again, with the new model.
 ATTEMPTS = 3
 
@@ -53,8 +53,7 @@ def export(
     A model that cannot work without people's rows is exported only `with_personal_data`.
     Pass `network` again if the run was given one that cannot be imported.
     """
-    if (format := str(format).lower()) not in FORMATS:
-        raise UserError(f"the format should be {' or '.join(FORMATS)}, not {format!r:.40}")
+    format = export_format(format)
     target = None if out is None else Path(out).expanduser()
     for _ in range(ATTEMPTS):
         try:
@@ -172,6 +171,7 @@ def _history(own: RunFolder, config: RunConfig, model: State) -> History:
         backbone=None if backbone else _name_on_a_hub(config),
         is_exact=all_exact(whole),
         env=None if env == FROM_PYTHON else env,
+        wrappers=[each.id for each in config.value_of("env.wrappers") or ()],
         built_from=[link.key for link, _ in parents],
         outdated=[link.key for link in lineage.outdated_by(whole)],
         not_found=[link.key for link, run in parents if not run and link.revision],

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.core.errors import UserError
+from trl_unlearn.api.checks import check_gif, no_gif
 from trl_unlearn.methods.base import EvalOptions, StoredRun
 from trl_unlearn.methods.lookup import load_run, method_of
 from trl_unlearn.methods.user_objects import UserObjects
@@ -41,8 +41,10 @@ def evaluate(
     A reward or Bayesian model is scored on the rows in `data`, or else on the run's held-out ones.
     """
     folder, config = open_run(run, {"device": device})
-    if gif is not None and not method_of(config).plays_episodes:
-        raise UserError(f"a {config.method} run plays no episodes here that could make a GIF")
+    if gif is not None:
+        if not method_of(config).plays_episodes:
+            raise no_gif(config)
+        check_gif(Path(gif))
     files = (None if each is None else Path(each).expanduser() for each in (data, gif))
     stored = StoredRun(folder, config, UserObjects(env=env, network=network, mentor=mentor))
     return method_of(config).evaluate(stored, EvalOptions(episodes, seed, *files))

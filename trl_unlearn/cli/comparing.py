@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from rich.cells import cell_len
 
+from trl_unlearn.api import checks
 from trl_unlearn.cli import printing
 from trl_unlearn.cli.options import Json
 from trl_unlearn.core.errors import UserError
@@ -36,6 +37,7 @@ def compare(
     """Compare runs over their seeds, with intervals and a plot."""
     if as_json and as_csv:
         raise UserError("choose --json or --csv; --out FOLDER writes both")
+    checks.check_runs(*runs)
     from trl_unlearn.api.comparing import command as comparing
     from trl_unlearn.api.comparing import output
 

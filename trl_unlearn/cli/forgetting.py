@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from trl_unlearn.api import checks
 from trl_unlearn.cli import printing
 from trl_unlearn.cli.options import Json, OtherDevice, Quiet, Run
 from trl_unlearn.core.errors import NeedsConsentError
@@ -68,6 +69,7 @@ def forget(
     quiet: Quiet = False,
 ) -> None:
     """Make a run, or a whole sweep, forget these people as if it had never had their data."""
+    checks.check_runs(run, device=device)
     from trl_unlearn.api import forgetting
 
     request = functools.partial(
@@ -115,6 +117,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Test a privacy claim, or a run that forgets against retraining. Exits with 1 if it fails."""
+    checks.check_run(run)
     from trl_unlearn.api import auditing
 
     result = auditing.audit(run, trials=trials, data=data)

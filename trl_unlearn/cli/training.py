@@ -6,10 +6,16 @@ from typing import Annotated
 
 import typer
 
-from trl_unlearn.api import listing
+from trl_unlearn.api import checks, listing
 from trl_unlearn.cli import printing
 from trl_unlearn.cli.options import Json, OtherDevice, Quiet, Run
-from trl_unlearn.configs.loading import load_config, to_yaml
+from trl_unlearn.configs.loading import (
+    find_config,
+    load_config,
+    parse_override,
+    to_yaml,
+    with_every_key,
+)
 
 
 def train(
@@ -44,6 +50,7 @@ def resume(
     quiet: Quiet = False,
 ) -> None:
     """Continue a run from its last checkpoint."""
+    checks.check_run(run, device)
     from trl_unlearn.api import training
 
     run = training.resume(
@@ -66,6 +73,8 @@ def add(
     quiet: Quiet = False,
 ) -> None:
     """Give a logged run a new batch of episodes, and train on."""
+    checks.check_run(run, device)
+    checks.check_file(Path(file))
     from trl_unlearn.api import adding
 
     run = adding.add(
@@ -131,6 +140,10 @@ def sweep(
     quiet: Quiet = False,
 ) -> None:
     """Train a run for each point of a grid, several at once. Exits with 1 if any fails."""
+    if not Path(config).expanduser().is_dir():
+        find_config(config)
+        for each in overrides or []:  # Only a point of the grid makes a whole config.
+            parse_override(each)
     from trl_unlearn.api.sweeping import command as sweeping
 
     result = sweeping.sweep(
@@ -156,8 +169,8 @@ def configs(
 ) -> None:
     """List the bundled configs, or print one."""
     if name is not None:
-        config = load_config(name)
-        print(config.model_dump_json(indent=2) if as_json else to_yaml(config).rstrip())
+        values = with_every_key(name)
+        printing.as_json(values) if as_json else print(to_yaml(values).rstrip())
     elif as_json:
         printing.as_json(listing.configs())
     else:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from trl_unlearn.api import checks
 from trl_unlearn.cli import printing
 from trl_unlearn.cli.options import Device, Json, Run
 from trl_unlearn.core.text import csv_text, printable
@@ -26,6 +27,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a run's saved model on new episodes, or on held-out rows."""
+    checks.check_evaluation(run, device, episodes, data, gif)
     from trl_unlearn.api import using
 
     if gif:  # Without a screen, pygame would print errors of its own and carry on.
@@ -44,6 +46,8 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Print a reward, prediction or action for each row, as CSV."""
+    checks.check_run(run, device)
+    checks.check_file(file)
     from trl_unlearn.api import using
 
     columns = using.predict(run, file, device=device)
@@ -66,6 +70,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Export a run's model to a stand-alone folder, with a model card."""
+    checks.export_format(format)
+    checks.check_run(run)
     from trl_unlearn.api import exporting
 
     folder = exporting.export(run, out=out, format=format, with_personal_data=with_personal_data)

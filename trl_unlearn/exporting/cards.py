@@ -60,6 +60,7 @@ class History:
     backbone: str | None = None
     is_exact: bool = True
     env: str | None = None
+    wrappers: Sequence[str] = ()
     built_from: Sequence[str] = ()
     outdated: Sequence[str] = ()
     not_found: Sequence[str] = ()
@@ -109,6 +110,9 @@ def model_card(
 def _origin(model: State, note: str, history: History, date: str) -> str:
     text = f"Its weights are from step {model['step']:,}"
     text += f" in {code(history.env)}." if history.env else "."
+    if history.wrappers:
+        wrappers = ", ".join(map(code, history.wrappers))
+        text += f" It was trained under {wrappers}, which are not part of the model."
     if history.summary.get("finished") is False:
         text += " **Training had not finished.**"
     if note:

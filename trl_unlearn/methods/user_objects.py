@@ -4,7 +4,7 @@ import copy
 import functools
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,14 @@ from torch import nn
 from trl_unlearn.agents.nn.networks import NetworkFactory
 from trl_unlearn.configs.agents import ActingConfig, AgentConfig
 from trl_unlearn.configs.bayes import BayesNetworkSection
-from trl_unlearn.configs.common import FROM_PYTHON, RunConfig
+from trl_unlearn.configs.common import FROM_PYTHON, RunConfig, WrapperSection
 from trl_unlearn.configs.dqn import NetworkSection
 from trl_unlearn.configs.loading import schema_keys
 from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoderSection
-from trl_unlearn.configs.transfer import SourceSection
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.importing import import_attribute, import_path
-from trl_unlearn.envs.making import EnvMaker, env_maker
+from trl_unlearn.envs.factories import is_factory
+from trl_unlearn.envs.making import EnvMaker, Wrapping, env_maker
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,24 @@ class UserObjects:
     def _has_several(self) -> bool:
         return isinstance(self.source, list | tuple)
 
-    def as_overrides(self) -> dict[str, Any]:
-        """Return the keys that name these in a saved config, which must not name anything else."""
+    def as_overrides(self, factories: bool = True) -> dict[str, Any]:
+        """Return the keys that name these in a saved config, which must not name anything else.
+
+        With `factories`, a function that a config may name as an environment is named too.
+        """
+
+        def name(passed: Any) -> str:
+            return _name(passed, functions=factories and is_factory(passed))
+
         named = {"env.id": self.env, "network.module": self.network}
         if not self._has_several:
             named["transfer.source.id"] = self.source
         overrides: dict[str, Any] = {
-            key: _name(value) for key, value in named.items() if value is not None
+            key: name(value) for key, value in named.items() if value is not None
         }
         if self._has_several:
             overrides["transfer.sources"] = [
-                dict(each) if isinstance(each, Mapping) else {"id": _name(each)}
+                dict(each) if isinstance(each, Mapping) else {"id": name(each)}
                 for each in self.source
             ]
         if isinstance(self.mentor, os.PathLike):
@@ -61,14 +68,15 @@ class UserObjects:
 
     def require_named_in(self, config: RunConfig) -> None:
         """Refuse objects other than those that the run began with."""
+        unnamed = self.as_overrides(factories=False)  # As earlier releases recorded a function.
         for key, name in self.as_overrides().items():
             if key not in schema_keys(type(config)):
                 raise UserError(f"a {config.method} run has no {key}")
-            recorded = operator.attrgetter(key)(config)
+            recorded, names = operator.attrgetter(key)(config), [name, unnamed[key]]
             if key == "transfer.sources":
-                name = [SourceSection.model_construct(**each).id for each in name]
+                names = [[each.get("id") for each in sources] for sources in names]
                 recorded = [each.id for each in recorded]
-            if name != recorded:
+            if recorded not in names:
                 raise UserError(f"this run's {key} is {recorded}, and cannot be replaced")
 
     def require_a_place_for_the_source(self, config: AgentConfig) -> None:
@@ -78,16 +86,18 @@ class UserObjects:
             raise UserError("the config has other sources: pass them all, as `source=[...]`")
 
     def target_maker(self, config: ActingConfig | NoisyConfig) -> EnvMaker:
-        return env_maker(_choose(self.env, config.env.id, "env"), config.env.kwargs, "env")
+        target = _choose(self.env, config.env.id, "env")
+        return env_maker(target, config.env.kwargs, "env", _wrappings(config.env.wrappers))
 
     def source_maker(self, config: AgentConfig, number: int) -> EnvMaker:
         key, source = list(config.transfer.given.items())[number]
         if source.id is None:
             target = _choose(self.env, config.env.id, "env")
-            return env_maker(target, config.env.kwargs | source.kwargs, key)
+            wrappers = config.env.wrappers if source.wrappers is None else source.wrappers
+            return env_maker(target, config.env.kwargs | source.kwargs, key, _wrappings(wrappers))
         passed = self.source[number] if self._has_several else self.source
         given = _choose(None if isinstance(passed, Mapping) else passed, source.id, "source")
-        return env_maker(given, source.kwargs, key)
+        return env_maker(given, source.kwargs, key, _wrappings(source.wrappers or ()))
 
     def mentor_for(self, configured: str) -> Any:
         return _choose(self.mentor, configured, "mentor")
@@ -111,6 +121,10 @@ class UserObjects:
                 )
             return functools.partial(found, **network.kwargs)
         return lambda shape, outputs: given(shape, outputs, **network.kwargs)
+
+
+def _wrappings(wrappers: Sequence[WrapperSection]) -> list[Wrapping]:
+    return [(each.id, each.kwargs) for each in wrappers]
 
 
 def _name(passed: Any, functions: bool = False) -> str:

@@ -62,8 +62,7 @@ def only_seed(folder: RunFolder, config: RunConfig) -> RunFolder:
 
 
 def read_model(folder: RunFolder, *, tensors: bool = True) -> State:
-    if not folder.model.exists():
-        raise UserError(f"{folder.path} has no model yet: `resume` trains it")
+    folder.require_model()
     return load_state(folder.model, tensors=tensors)
 
 

@@ -130,6 +130,10 @@ class RunFolder:
         if self.model.exists() and not self.summary.exists() and not self.checkpoint.exists():
             raise UserError(f"{self.path} is an export, or has lost its summary.json and private/")
 
+    def require_model(self) -> None:
+        if not self.model.exists():
+            raise UserError(f"{self.path} has no model yet: `resume` trains it")
+
     def require_finished(self) -> None:
         if not self.read_summary().get("finished"):
             raise UserError(f"{self.path} has not finished training: `resume` it first")

@@ -126,7 +126,7 @@ class SourceSampler:
             logger.warning(
                 "%s overlaps the target poorly: %s. No ratio makes up for steps that a source "
                 "never takes: make it explore more or be more random, or leave the difference to "
-                "the correction with transfer.density_ratio.method=one",
+                "the correction with transfer.mode=rwt transfer.density_ratio.method=one",
                 self._key,
                 finding,
             )

@@ -26,7 +26,7 @@ DEFAULT_METRICS = (
     "mentor/query_rate",  # A task without resets has no return.
     "train/elbo",
 )
-TASK_KEYS = ("env.id", "env.kwargs.", "data.path", "data.test_path", "data.target", "data.generate")
+TASK_KEYS = ("env.", "data.path", "data.test_path", "data.target", "data.generate")
 MAX_POINTS = 200
 ENOUGH_SEEDS = 10
 

@@ -50,11 +50,11 @@ def describe_planner(config: PlannerConfig, codecs: Codecs) -> State:
 
 def _require_fitting(config: PlannerConfig, codec: ObservationCodec) -> None:
     if not isinstance(config, KernelConfig) and not codec.is_category.all():
-        raise UserError("a table needs discrete observations: use method=kernel or method=dqn")
+        raise UserError("a table needs discrete observations: use method=kernel, or the config dqn")
     if codec.feature_count > MAX_FEATURES and not is_one_category(codec):
         raise UserError(
             f"an observation has {codec.feature_count:,} features, and method {config.method} "
-            f"takes up to {MAX_FEATURES:,}: use method=dqn"
+            f"takes up to {MAX_FEATURES:,}: use the config dqn"
         )
     bandwidths = {"transfer.correction.bandwidth": config.transfer.correction.bandwidth}
     if isinstance(config, KernelConfig):

@@ -1,9 +1,7 @@
 """`eval` for an agent: greedy episodes that neither trained nor selected it, and any GIF."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -42,7 +40,7 @@ def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_ste
         )
     keys = _mentor_keys(folder, config, user_objects)
     resets = [[derive_seed(options.seed, "held out", episode) for episode in range(episodes)]]
-    runs, gif = list[State](), options.gif and _writable_gif(options.gif)
+    runs, gif = list[State](), options.gif
     for seed in seeds:
         with ExitStack() as cleanup, using_threads(config.threads):
             policy, codecs = stored_policy(method, seed.model(), user_objects, run.device)
@@ -95,18 +93,6 @@ def score_report(result: Mapping[str, Any]) -> Iterator[str]:
         yield line
     if len(result["runs"]) > 1:
         yield f"mean return {result['return']:.4g}"
-
-
-def _writable_gif(gif: Path) -> Path:
-    """Check, before any episode is played, that the GIF can be written there."""
-    path = gif.expanduser()
-    # So that a slip cannot replace a model or a data file.
-    if path.suffix.lower() != ".gif" or path.is_dir():
-        raise UserError(f"the GIF needs a file name that ends in .gif, not {path}")
-    folder = next(each for each in path.resolve().parents if each.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise UserError(f"cannot write {path}: {folder} is not a folder that can be written")
-    return path
 
 
 def _filmed_copy(config: ActingConfig, user_objects: UserObjects, cleanup: ExitStack) -> Filmed:

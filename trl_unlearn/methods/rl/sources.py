@@ -183,7 +183,7 @@ def _dynamics(env_factory: EnvFactory | Log | None, role: str) -> Mdp:
     model = known_dynamics(env_factory.first) if isinstance(env_factory, EnvFactory) else None
     if model is None:
         raise UserError(
-            f"the dynamics of {role} are not known: set transfer.density_ratio.method to counts, "
-            "kernel or classifier"
+            f"the dynamics of {role} are not known: set transfer.density_ratio.method to kernel "
+            "or classifier, or to counts if the observations are discrete"
         )
     return model

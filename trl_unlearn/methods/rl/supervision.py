@@ -158,7 +158,10 @@ class Supervision:
         if gate.distance == "scaled":
             return distances.scaled(is_category)
         if input_gradients is None or is_category.any():
-            raise UserError("gate.distance learned needs method=mentored, and no categories")
+            raise UserError(
+                "gate.distance learned needs a config with `method: mentored`, such as "
+                "ask_for_help_track, and no categories"
+            )
         return distances.learned(input_gradients)
 
 

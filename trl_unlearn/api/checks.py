@@ -1,0 +1,88 @@
+"""Checks of a command's arguments that need no torch, which takes seconds to import."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.loading import METHODS
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.store.run_configs import read_config
+from trl_unlearn.store.run_folder import RunFolder
+
+FORMATS = ("pt2", "onnx")
+
+
+def check_run(run: Path, device: str | None = None) -> RunConfig | None:
+    """Refuse a folder that is no run, or a device that is none, and return the run's config.
+
+    Return None if only opening the run can tell: it is damaged, or in the middle of a deletion.
+    """
+    folder = RunFolder(run.expanduser())
+    folder.require_run()
+    if folder.staging.exists():
+        return None
+    try:
+        config = read_config(folder)
+    except UserError:
+        return None
+    return config if device is None else read_config(folder, {"device": device})
+
+
+def check_runs(*runs: Path, device: str | None = None) -> None:
+    """As `check_run`, for a command that also takes sweeps."""
+    for run in runs:
+        if not RunFolder(run.expanduser()).sweep_plan.exists():
+            check_run(run, device)
+
+
+def check_evaluation(
+    run: Path, device: str, episodes: int, data: Path | None, gif: Path | None
+) -> None:
+    config = check_run(run, device)
+    if config is None or config.method not in METHODS:  # Another package has its own rules.
+        return
+    folder = RunFolder(run.expanduser())
+    if config.value_of("env") is None:
+        if gif is not None:
+            raise no_gif(config)
+        if data is not None:
+            check_file(data)
+    else:
+        if data is not None:
+            raise UserError("an agent is scored in its environment, not on a file")
+        read_config(folder, {"eval.episodes": episodes})
+        if gif is not None:
+            check_gif(gif)
+    for own in map(folder.of_seed, config.seeds) if config.seeds else [folder]:
+        own.require_model()
+
+
+def no_gif(config: RunConfig) -> UserError:
+    return UserError(f"a {config.method} run plays no episodes here that could make a GIF")
+
+
+def check_gif(gif: Path) -> None:
+    """Check, before any episode is played, that the GIF can be written there."""
+    path = gif.expanduser()
+    # So that a slip cannot replace a model or a data file.
+    if path.suffix.lower() != ".gif" or path.is_dir():
+        raise UserError(f"the GIF needs a file name that ends in .gif, not {path}")
+    folder = next(each for each in path.resolve().parents if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"cannot write {path}: {folder} is not a folder that can be written")
+
+
+def check_file(file: Path) -> None:
+    """Refuse a missing file. A name with a colon may be a data set's, which its reader finds."""
+    try:
+        file.expanduser().stat()
+    except OSError as error:
+        if ":" not in str(file):
+            raise UserError(f"cannot read {file.expanduser()}: {error.strerror}") from error
+
+
+def export_format(given: Any) -> str:
+    if (name := str(given).lower()) not in FORMATS:
+        raise UserError(f"the format should be {' or '.join(FORMATS)}, not {name!r:.40}")
+    return name
