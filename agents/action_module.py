@@ -25,6 +25,7 @@ class ActionModule(nn.Module):
     """Encodes a batch of observations, runs the policy's module, and decodes its actions.
 
     Under a gate it returns `(action, ask)`. It checks no values, so that it can be exported.
+    It takes an `action_mask` if, and only if, its codec appends one.
     """
 
     def __init__(self, policy: Policy, codecs: Codecs) -> None:
@@ -38,8 +39,12 @@ class ActionModule(nn.Module):
         codec = codecs.actions
         self.decoder = _Clip(codec) if isinstance(codec, BoxCodec) else _Lookup(codec, self.actions)
 
-    def forward(self, observation: Any, step: Tensor | None = None) -> Any:
+    def forward(
+        self, observation: Any, step: Tensor | None = None, action_mask: Tensor | None = None
+    ) -> Any:
         rows = self._encode(self._flat_parts(observation))
+        if action_mask is not None:
+            rows = torch.cat([rows, (action_mask != 0).to(rows.dtype)], 1)
         if step is None:
             step = torch.zeros_like(rows[:, 0], dtype=torch.int64)
         if not self.policy.can_ask:
@@ -47,7 +52,11 @@ class ActionModule(nn.Module):
         # The raw values are checked, since a cast to a category or a byte hides a NaN.
         raw = torch.cat([each.float() for each in self._flat_parts(observation)], 1)
         is_finite = raw.isfinite().all(1)
-        action, ask = self.policy(rows.where(is_finite[:, None], 0), step)
+        is_kept = is_finite[:, None]
+        if (mask := self.observations.mask) is not None:  # Even a guess must be legal.
+            entries = torch.arange(rows.shape[1], device=rows.device)
+            is_kept = is_kept | ((entries >= mask.start) & (entries < mask.stop))
+        action, ask = self.policy(rows.where(is_kept, 0), step)
         return self._decode(action), ask | ~is_finite
 
     def _flat_parts(self, observation: Any) -> list[Tensor]:
@@ -65,6 +74,17 @@ class ActionModule(nn.Module):
         columns = self.decoder(action).split([leaf.size for leaf in leaves], 1)
         parts = (own.reshape(-1, *leaf.shape) for own, leaf in zip(columns, leaves, strict=True))
         return nested(self.actions.description, parts)
+
+
+class MaskArgument(nn.Module):
+    """An `ActionModule` that is called as `(observation, action_mask)`, as its export is."""
+
+    def __init__(self, acting: ActionModule) -> None:
+        super().__init__()
+        self.acting = acting
+
+    def forward(self, observation: Any, action_mask: Tensor) -> Any:
+        return self.acting(observation, None, action_mask)
 
 
 class _Lookup(nn.Module):

@@ -6,12 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trl_unlearn.agents.action_module import ActionModule
 from trl_unlearn.agents.agent_module import AgentModule
+from trl_unlearn.agents.masking import masked
 from trl_unlearn.agents.mentor.gate import GatedPolicy, action_values
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import ASK, Array, Policy
+from trl_unlearn.core.masks import NEEDS_A_MASK, NONE_LEGAL, MaskedObservation, read_mask
 from trl_unlearn.core.spaces import Codecs, ObservationCodec
 
 
@@ -19,6 +22,8 @@ class Agent:
     """A trained agent, as `trl_unlearn.load` returns it.
 
     `step` counts from the episode's start. Only a plan for a fixed horizon uses it.
+    `action_mask` has a 1 for each legal action. An agent that was trained with masks needs one to
+    act, unless it is inside the observation. Any agent with discrete actions honours one.
     """
 
     def __init__(self, policy: Policy, codecs: Codecs) -> None:
@@ -38,43 +43,90 @@ class Agent:
         acting = copy.deepcopy(ActionModule(self._policy, self._codecs)).requires_grad_(False)
         return acting.to(next(acting.parameters(), acting.starts).device)
 
-    def q_values(self, observation: Any, step: int = 0) -> Array:
-        """Return the value of each action, in the action space's order."""
-        if (values := action_values(self._policy)) is None:
+    def q_values(
+        self, observation: Any, step: int = 0, *, action_mask: ArrayLike | None = None
+    ) -> Array:
+        """Return the value of each action, in the action space's order. An illegal one has -inf."""
+        if action_mask is None and self._codecs.observations.appends_mask:
+            action_mask = np.ones(self._codecs.observations.mask_size, bool)
+        policy, rows = self._prepared(observation, action_mask)
+        if (values := action_values(policy)) is None:
             raise UserError("this agent has no action values")
-        row = self._codecs.observations.encode(observation)
-        q_values: Array = values.q_values(row[None, None], step)[0, 0]
+        q_values: Array = values.q_values(rows, step)[0, 0]
         return q_values
 
-    def act(self, observation: Any, step: int = 0, *, guess: bool = False) -> Any:
-        """Return the greedy action for one observation, each as the environment has them.
+    def act(
+        self,
+        observation: Any,
+        step: int | ArrayLike = 0,
+        *,
+        action_mask: ArrayLike | None = None,
+        guess: bool = False,
+    ) -> Any:
+        """Return the greedy legal action for one observation, each as the environment has them.
 
-        Where the agent has a gate that would ask, this raises a `UserError`. With `guess`, it
-        returns the action of the highest value there, which no mentor has shown to be safe.
+        A mask may also come second, in place of `step`. Where the agent has a gate that would ask,
+        this raises a `UserError`. With `guess`, it returns the action of the highest value there,
+        which no mentor has shown to be safe.
         """
-        if not isinstance(action := self.act_or_ask(observation, step), str):
+        step, action_mask = _step_and_mask(step, action_mask)
+        action = self.act_or_ask(observation, step, action_mask=action_mask)
+        if not isinstance(action, str):
             return action
         if not guess:
             raise UserError(
                 "the agent's gate allows no action for this observation, so it must ask a mentor: "
                 'call act_or_ask, which returns "ask" here, or pass guess=True to act unsafely'
             )
-        assert isinstance(self._policy, GatedPolicy)
-        row = self._codecs.observations.encode(observation)
-        proposed = self._policy.policy.act(row[None, None], step)[0, 0].tolist()
-        return self._codecs.actions.decode(proposed)
+        policy, rows = self._prepared(observation, action_mask)
+        assert isinstance(policy, GatedPolicy)
+        return self._codecs.actions.decode(policy.policy.act(rows, step)[0, 0].tolist())
 
-    def act_or_ask(self, observation: Any, step: int = 0) -> Any:
+    def act_or_ask(
+        self, observation: Any, step: int | ArrayLike = 0, *, action_mask: ArrayLike | None = None
+    ) -> Any:
         """Return the action, or "ask" where a gate finds the state unfamiliar or not finite."""
         codec = self._codecs.observations
+        step, action_mask = _step_and_mask(step, action_mask)
         try:
-            row = codec.encode(observation)
+            policy, rows = self._prepared(observation, action_mask)
         except UserError:
             if isinstance(self._policy, GatedPolicy) and _is_not_finite(observation, codec):
                 return "ask"
             raise
-        action = self._policy.act(row[None, None], step)[0, 0].tolist()
+        # The mask in the observation, and any that was passed.
+        masks = [rows[0, 0, codec.mask]] if codec.mask else []
+        masks += [] if action_mask is None else [rows[0, 0, codec.size :]]
+        if masks and not np.all(masks, 0).any():
+            raise UserError(NONE_LEGAL)
+        action = policy.act(rows, step)[0, 0].tolist()
         return "ask" if action == ASK else self._codecs.actions.decode(action)
+
+    def _prepared(self, observation: Any, action_mask: ArrayLike | None) -> tuple[Policy, Array]:
+        """Return a policy that honours `action_mask`, and the one row `[1, 1, width]` for it."""
+        policy, codec = self._policy, self._codecs.observations
+        if action_mask is not None:
+            if not self._codecs.actions.is_discrete:
+                raise UserError("an action mask needs discrete actions")
+            mask = read_mask(action_mask, self._codecs.actions.count)
+            observation = MaskedObservation(observation, mask)
+            if not codec.appends_mask:
+                codec = codec.with_mask({"size": len(mask)})
+                policy = masked(policy, codec)
+        elif codec.appends_mask:
+            raise UserError(NEEDS_A_MASK)
+        return policy, codec.encode(observation)[None, None]
+
+
+def _step_and_mask(step: Any, action_mask: ArrayLike | None) -> tuple[int, ArrayLike | None]:
+    """Take a sequence in the place of `step` for the action mask."""
+    if step is None:
+        return 0, action_mask
+    if type(step) is int or not np.ndim(step):
+        return step, action_mask
+    if action_mask is not None:
+        raise UserError("step must be one whole number")
+    return 0, step
 
 
 def _is_not_finite(observation: Any, codec: ObservationCodec) -> bool:

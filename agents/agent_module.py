@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from trl_unlearn.agents.action_module import ActionModule, nested, part_at
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.masks import MASK, NEEDS_A_MASK, NONE_LEGAL
 from trl_unlearn.core.spaces import Leaf
 
 
@@ -34,6 +35,8 @@ class AgentModule(TensorDictModuleBase):
     Called on tensors, with any batch axes first, it returns the actions, or `(action, ask)` if
     the agent has a gate. Called on a TensorDict it writes "action", and for that it must know the
     environment's encodings: a TorchRL collector tells it, and otherwise `for_env` does.
+    An agent that was trained with masks beside its observations takes them as `action_mask`, or
+    under that key.
     """
 
     def __init__(self, acting: ActionModule, env: Any = None, guess: bool = False) -> None:
@@ -79,13 +82,22 @@ class AgentModule(TensorDictModuleBase):
                     "add torchrl.envs.StepCounter() to the environment"
                 )
             self.in_keys = [*self.in_keys, "step_count"]
+        if acting.observations.appends_mask:
+            if MASK not in observed:
+                raise UserError(
+                    f'this agent was trained with action masks: the environment needs "{MASK}" '
+                    "in its observation spec"
+                )
+            self.in_keys = [*self.in_keys, MASK]
         if acting.policy.can_ask:
             self.out_keys = [*self.out_keys, "ask"]
         self._entries = entries
 
-    def forward(self, observation: Any, step: Any = 0) -> Any:
+    def forward(self, observation: Any, step: Any = 0, *, action_mask: Any = None) -> Any:
         """`step` is one number, or one for each row. Only a plan for a fixed horizon uses it."""
         if isinstance(observation, TensorDictBase):
+            if action_mask is not None:
+                raise UserError(f'with a TensorDict, the mask belongs under its key "{MASK}"')
             return self._write_action(observation)
         leaves = self.acting.observations.leaves
         try:
@@ -93,12 +105,14 @@ class AgentModule(TensorDictModuleBase):
         except (LookupError, TypeError) as error:
             paths = [leaf.path for leaf in leaves]
             raise UserError(f"the observations need a batch at each of {paths}") from error
-        actions, ask = self._act(parts, step)
+        actions, ask = self._act(parts, step, action_mask)
         action = nested(self.acting.actions.description, iter(actions))
         return action if ask is None else (action, ask)
 
     @torch.no_grad()
-    def _act(self, parts: list[Any], step: Any) -> tuple[list[Tensor], Tensor | None]:
+    def _act(
+        self, parts: list[Any], step: Any, action_mask: Any
+    ) -> tuple[list[Tensor], Tensor | None]:
         """Check each leaf's observations, and return each leaf's actions and any `ask`."""
         acting, device = self.acting, self.acting.starts.device
         try:
@@ -115,12 +129,39 @@ class AgentModule(TensorDictModuleBase):
         if step.shape not in ((), batch) or step.is_floating_point() or (step < 0).any():
             raise UserError("step must be a whole number from 0, or one for each observation")
         observation = nested(acting.observations.description, iter(checked))
-        result = acting(observation, step.expand(batch).reshape(-1))
+        masks = self._checked_masks(action_mask, checked)
+        result = acting(observation, step.expand(batch).reshape(-1), masks)
         action, ask = result if acting.policy.can_ask else (result, None)
         actions = [
             part_at(action, leaf).reshape((*batch, *leaf.shape)) for leaf in acting.actions.leaves
         ]
         return actions, None if ask is None else ask.reshape(batch)
+
+    def _checked_masks(self, given: Any, parts: list[Tensor]) -> Tensor | None:
+        """Check that each row has a legal action, and return any masks to append, flattened."""
+        codec, batch = self.acting.observations, parts[0].shape[:-1]
+        if codec.appends_mask:
+            if given is None:
+                raise UserError(NEEDS_A_MASK)
+            masks = _tensor(given).to(parts[0].device)
+            if masks.shape != (shape := (*batch, codec.mask_size)):
+                raise UserError(f"the action masks have shape {tuple(masks.shape)}, not {shape}")
+        elif given is not None:
+            raise UserError(
+                "this module takes no action_mask, since the agent was not trained with masks "
+                "beside its observations: agent.act takes one"
+            )
+        elif codec.mask is None:
+            return None
+        else:
+            (masks,) = (
+                own for own, leaf in zip(parts, codec.leaves, strict=True) if MASK in leaf.path
+            )
+        if ((masks != 0) & (masks != 1)).any():
+            raise UserError("an action mask should have 1 for a legal action and 0 for any other")
+        if not (masks != 0).any(-1).all():
+            raise UserError(NONE_LEGAL)
+        return masks.reshape(-1, codec.mask_size) if codec.appends_mask else None
 
     def _write_action(self, data: TensorDictBase) -> TensorDictBase:
         if self._entries is None:
@@ -137,7 +178,8 @@ class AgentModule(TensorDictModuleBase):
             )
         ]
         step = 0 if acting.policy.horizon is None else data["step_count"].reshape(batch)
-        actions, ask = self._act(parts, step)
+        masks = data.get(MASK, None) if acting.observations.appends_mask else None
+        actions, ask = self._act(parts, step, masks)
         if ask is not None:
             if not self._guess and ask.any():
                 raise UserError(

@@ -39,7 +39,7 @@ class DqnUpdate:
         loss, gradient = regression(q_taken, rows.td_target, self._loss, rows.weight)
         gradient = on_action(gradient, rows.action, q_values.shape[-1])
         if self._conservatism:
-            gradient += conservative_gradient(q_values, rows.action, self._conservatism)
+            gradient += conservative_gradient(q_values, rows.action, self._conservatism, rows.legal)
         gradient_norm = self.optimisers["base"].step(backward(gradient))
         return {"train/loss": loss, "train/gradient_norm": gradient_norm, "train/q_value": q_taken}
 
@@ -50,9 +50,11 @@ def _pooled(parts: Sequence[Minibatch]) -> Minibatch:
     features, action, td_target = (
         torch.cat([getattr(part, name) for part in parts], 1) for name in Minibatch._fields[:3]
     )
+    masks = [part.legal for part in parts if part.legal is not None]
+    legal = torch.cat(masks, 1) if masks else None
     if all(part.weight is None for part in parts):
-        return Minibatch(features, action, td_target)
+        return Minibatch(features, action, td_target, None, legal)
     weights = [
         torch.ones_like(part.td_target) if part.weight is None else part.weight for part in parts
     ]
-    return Minibatch(features, action, td_target, torch.cat(weights, 1))
+    return Minibatch(features, action, td_target, torch.cat(weights, 1), legal)

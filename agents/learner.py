@@ -12,21 +12,26 @@ from trl_unlearn.agents.nn.networks import MemberQNetwork, of_expert
 from trl_unlearn.agents.nn.optimiser import MemberAdam
 from trl_unlearn.core.graphs import Graphed
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.masks import legal_actions
 from trl_unlearn.core.records import Batch, Weighted
 from trl_unlearn.core.state import State, copy_into
-from trl_unlearn.ops.bellman import action_value, double_q_value, td_target
+from trl_unlearn.ops.bellman import action_value, among_legal, double_q_value, td_target
 
 # What the target network reads at once, so that many members' layers stay in the cache.
 ROWS_PER_BLOCK = 512
 
 
 class Minibatch(NamedTuple):
-    """The rows of one update, `[members, rows]`. A TD target is `r + discount * V(s')`."""
+    """The rows of one update, `[members, rows]`. A TD target is `r + discount * V(s')`.
+
+    `legal` has the action masks of the rows' states, in a task with masks.
+    """
 
     features: Tensor
     action: Tensor
     td_target: Tensor
     weight: Tensor | None = None
+    legal: Tensor | None = None
 
 
 class TargetNetwork:
@@ -59,20 +64,34 @@ class TargetNetwork:
         def split(*columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
             return zip(*(column.chunk(updates, dim=1) for column in columns), strict=True)
 
+        def masks(rows: Tensor) -> Tensor | None:
+            place = self._online.features.mask
+            return None if place is None else legal_actions(rows[..., place])
+
+        def shares(column: Tensor | None) -> Sequence[Tensor | None]:
+            return [None] * updates if column is None else column.chunk(updates, dim=1)
+
+        def double_value(inputs: Tensor, target_q: Tensor, legal: Tensor | None) -> Tensor:
+            return double_q_value(among_legal(self._online.forward(inputs), legal), target_q)
+
         targets: Iterable[Tensor]
+        next_legal = masks(batch.next_observation)
         if self._double:
+            parts = split(batch.reward, batch.discount, next_features, next_q)
             targets = (
-                td_target(reward, discount, double_q_value(self._online.forward(inputs), target_q))
-                for reward, discount, inputs, target_q in split(
-                    batch.reward, batch.discount, next_features, next_q
+                td_target(reward, discount, double_value(inputs, target_q, legal))
+                for (reward, discount, inputs, target_q), legal in zip(
+                    parts, shares(next_legal), strict=True
                 )
             )
         else:
-            targets = td_target(batch.reward, batch.discount, next_q.amax(-1)).chunk(updates, dim=1)
-        weights = [None] * updates if weight is None else weight.chunk(updates, dim=1)
-        rows = split(features, batch.action)
-        for (inputs, action), target, own_weight in zip(rows, targets, weights, strict=True):
-            yield Minibatch(inputs, action, target, own_weight)
+            next_value = among_legal(next_q, next_legal).amax(-1)
+            targets = td_target(batch.reward, batch.discount, next_value).chunk(updates, dim=1)
+        rows, weights = split(features, batch.action), shares(weight)
+        for (inputs, action), target, own_weight, legal in zip(
+            rows, targets, weights, shares(masks(batch.observation)), strict=True
+        ):
+            yield Minibatch(inputs, action, target, own_weight, legal)
 
     def member_state(self, member: int) -> State:
         return self._frozen.member_weights(member)

@@ -57,7 +57,7 @@ class RwtUpdate:
             gradient += corrections * (2 * self._shrinkage / (actions * base.shape[1]))
         if self._conservatism:
             gradient += conservative_gradient(
-                base_q + corrections, target.action, self._conservatism
+                base_q + corrections, target.action, self._conservatism, target.legal
             )
         self.optimisers["correction"].step(backward(gradient.sum_to_size(outputs.shape)))
 

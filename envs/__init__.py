@@ -4,10 +4,12 @@ import gymnasium as gym
 
 from trl_unlearn.envs.grid import RandomRewardGrid
 from trl_unlearn.envs.learned_reward import LearnedReward
+from trl_unlearn.envs.masks import IgnoreActionMask
 from trl_unlearn.envs.permanent import PermanentFailure, balance_pole
 from trl_unlearn.envs.shifts import PhysicsShift, RewardShift
 
 __all__ = [
+    "IgnoreActionMask",
     "LearnedReward",
     "PermanentFailure",
     "PhysicsShift",

@@ -72,7 +72,7 @@ class Classifiers:
     def _set_units(self, source: Rows) -> None:
         is_category = self._codec.is_category
         for member in range(len(self._generators)):
-            steps = source.held(member)
+            steps = source.held(member).without_masks(self._codec.size)
             seen = steps.observation.astype(float)
             found = {
                 "centre": np.where(is_category, 0, seen.mean(0)),
@@ -84,7 +84,8 @@ class Classifiers:
 
     def _inputs(self, rows: Batch, blurred_at: int | None = None) -> Tensor:
         """Return the state, the action, and the change of state, squashed where it is large."""
-        units, seen = self._units, rows.observation.float()
+        units, size = self._units, self._codec.size
+        seen = rows.observation[..., :size].float()
         state = self._features((seen - units["centre"]) / units["spread"])
         if blurred_at is not None:
             shape = state.shape[1:]
@@ -92,7 +93,7 @@ class Classifiers:
             blur = (BLUR_STEPS / blurred_at) ** 0.25
             state = state + torch.from_numpy(noise).to(self._device) * blur
         action = state.new_zeros(*rows.action.shape, self._actions)
-        move = (rows.next_observation.float() - seen) / units["move"]
+        move = (rows.next_observation[..., :size].float() - seen) / units["move"]
         squashed = move / (1 + move.abs()).sqrt()
         return torch.cat([state, action.scatter_(-1, rows.action[..., None], 1.0), squashed], -1)
 

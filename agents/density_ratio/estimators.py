@@ -32,19 +32,24 @@ class RatioEstimator(Protocol):
 
 
 class Refitted:
-    """Refits an estimator for each member as its rows grow. Before the first fit the ratio is 1."""
+    """Refits an estimator for each member as its rows grow. Before the first fit the ratio is 1.
 
-    def __init__(self, estimator: RatioEstimator, members: int) -> None:
+    It reads `size` entries of each observation, and so no appended action mask.
+    """
+
+    def __init__(self, estimator: RatioEstimator, members: int, size: int | None = None) -> None:
+        self._size = size
         self._estimator, self._fitted = estimator, [State() for _ in range(members)]
 
     def learn(self, target: Rows, source: Rows, before: int, now: int) -> None:
         if has_grown(before, now, REFIT_GROWTH):
             for member in range(len(self._fitted)):
-                self._fitted[member] = self._estimator.fit(target.held(member), source.held(member))
+                held = (rows.held(member).without_masks(self._size) for rows in (target, source))
+                self._fitted[member] = self._estimator.fit(*held)
 
     def __call__(self, rows: Batch) -> Tensor:
         found = [
-            self._estimator.ratio(fitted, steps)
+            self._estimator.ratio(fitted, steps.without_masks(self._size))
             for fitted, steps in zip(self._fitted, rows.by_member(), strict=True)
         ]
         return torch.from_numpy(np.array(found, np.float32)).to(rows.reward.device)
@@ -155,6 +160,7 @@ def overlap_in(codec: ObservationCodec) -> Callable[[Steps, Steps], float]:
     """Return a function for the share of the target's steps that are like some source step."""
 
     def overlap(target: Steps, source: Steps) -> float:
+        target, source = target.without_masks(codec.size), source.without_masks(codec.size)
         tested = target.at(thinned(len(target.action), MOST_TARGET_ROWS))
         reached = sum(
             int(ratios.within_reach(np.hstack(ours), np.hstack(theirs)).sum())

@@ -25,7 +25,7 @@ FitMetrics = Callable[[Sequence[Array]], Sequence[Array]]
 class Gate:
     """Allows a discrete action within `radius` of a remembered observation with that action.
 
-    Distances are those between `observation @ metric`.
+    Distances are those between `observation @ metric`, without any appended action mask.
     """
 
     def __init__(self, observations: Array, actions: Array, metric: Array, radius: float) -> None:
@@ -54,7 +54,7 @@ class Gate:
         known = self._by_action.get(action)
         if known is None or not np.isfinite(observation).all():
             return False
-        return known.has_within(observation @ self.metric, self.radius)
+        return known.has_within(observation[: len(self.metric)] @ self.metric, self.radius)
 
 
 class GatedPolicy:
@@ -72,20 +72,27 @@ class GatedPolicy:
 
     def screen(self, observations: Array, proposed: Array) -> Array:
         """Return the proposed actions, with a substitute or `ASK` for each that is not allowed."""
-        actions, ranking = proposed.copy(), None
+        actions, q_values = proposed.copy(), None
         for member, gate in enumerate(self.gates):
             for at, action in enumerate(proposed[member].tolist()):
                 if gate.allows(seen := observations[member, at], action):
                     continue
-                if self._values and ranking is None:
-                    ranking = np.argsort(-self._values.q_values(observations), kind="stable")
-                others = () if ranking is None else ranking[member, at].tolist()
+                if self._values and q_values is None:
+                    q_values = self._values.q_values(observations)
+                others = () if q_values is None else _best_first(q_values[member, at])
                 allowed = (each for each in others if each != action and gate.allows(seen, each))
                 actions[member, at] = next(allowed, ASK)
         return actions
 
     def module(self) -> PolicyModule:
         return GatedModule(module_of(self.policy), self.gates[0], self.substitutes)
+
+
+def _best_first(q_values: Array) -> list[int]:
+    """Rank the actions by value, leaving out the illegal ones, whose value is -inf."""
+    ranking = np.argsort(-q_values, kind="stable")
+    legal: list[int] = ranking[q_values[ranking] != -np.inf].tolist()
+    return legal
 
 
 class GatedModule(PolicyModule):
@@ -106,7 +113,7 @@ class GatedModule(PolicyModule):
         if not len(self.points):
             return self.policy(rows, step), torch.ones_like(rows[:, 0], dtype=torch.bool)
         # Not expanded: categories lie so far apart that the squares would cancel.
-        gaps = (rows.double() @ self.metric)[:, None] - self.points
+        gaps = (rows[:, : len(self.metric)].double() @ self.metric)[:, None] - self.points
         is_near = (gaps * gaps).sum(-1) < self.limit
         if not self._substitutes:
             action = self.policy(rows, step)
@@ -114,6 +121,7 @@ class GatedModule(PolicyModule):
         q_values = self.policy.q_values(rows, step)
         actions = torch.arange(q_values.shape[1], device=rows.device)
         allowed = is_near.float() @ (self.taken[:, None] == actions).float() > 0
+        allowed = allowed & (q_values != -math.inf)
         ask = ~allowed.any(1)
         return q_values.where(allowed | ask[:, None], -math.inf).argmax(1), ask
 

@@ -46,7 +46,7 @@ class VotingModule(PolicyModule):
         return self.claims[self.starts + parts].sum(1)
 
 
-class Hedger:
+class Hedger(ActionValues):
     """Weighs the slabs by the mentor's answers to random checks, and acts on their votes.
 
     With `uniforms`, each action's learner draws one slab at each step.
@@ -65,13 +65,12 @@ class Hedger:
         self.voting = VotingPolicy(cover, np.zeros_like(self._counts))
         self._heard, self._step = [0] * len(answers), 0
 
-    def act(self, observations: Array, step: int = 0) -> Array:
-        """Take the action with the most weight, among those claimed if there are any."""
+    def q_values(self, observations: Array, step: int = 0) -> Array:
+        """Return each action's weight, raised by 1 where its drawn slab claims the state."""
         votes = self.voting.q_values(observations)
         if self._uniforms:
             votes += self._uniforms.at(self._step)[:, None] < votes
-        actions: Array = votes.argmax(-1)
-        return actions
+        return votes
 
     def catch_up(self, step: int) -> dict[str, Array]:
         is_stale = not step or self._rate(step) != self._rate(self._step)

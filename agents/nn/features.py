@@ -7,19 +7,25 @@ from trl_unlearn.core.spaces import Leaf, ObservationCodec
 
 
 class Features(nn.Module):
-    """Makes categories one-hot, and scales pixels to [0, 1] with channels first. Numbers stay."""
+    """Makes categories one-hot, and scales pixels to [0, 1] with channels first. Numbers stay.
+
+    An appended action mask is left out. `mask` is the place of any mask in a row.
+    """
 
     offsets: Tensor
 
     def __init__(self, codec: ObservationCodec) -> None:
         super().__init__()
-        self._leaves = codec.leaves
+        self._leaves, self.mask = codec.leaves, codec.mask
+        self._kept = codec.size if codec.appends_mask else None
         self._sizes = [leaf.size for leaf in codec.leaves]
         self.register_buffer(
             "offsets", torch.cat([_one_hot_offsets(leaf) for leaf in codec.leaves])
         )
 
     def forward(self, rows: Tensor) -> Tensor:
+        if self._kept:
+            rows = rows[..., : self._kept].contiguous()
         if len(self._leaves) == 1:
             return _expand(self._leaves[0], rows, self.offsets)
         parts = zip(
@@ -36,7 +42,7 @@ class Standardised(nn.Module):
 
     def __init__(self, codec: ObservationCodec, members: int) -> None:
         super().__init__()
-        self.plain = Features(codec)
+        self.plain, self.mask = Features(codec), codec.mask
         self.register_buffer("mean", torch.zeros(members, 1, codec.feature_count))
         self.register_buffer("scale", torch.ones(members, 1, codec.feature_count))
 

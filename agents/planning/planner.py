@@ -7,7 +7,9 @@ from torch import Tensor
 
 from trl_unlearn.agents.planning.plans import PlanSpec
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.masks import legal_actions
 from trl_unlearn.core.records import Batch, Steps
+from trl_unlearn.core.spaces import ObservationCodec
 from trl_unlearn.core.state import State, as_arrays, as_tensors, flattened
 from trl_unlearn.ops.ridge import DenseDesign, Regression, RidgeDesign, Tally, tally
 from trl_unlearn.ops.rows import distinct
@@ -18,8 +20,10 @@ PUBLIC_PARTS = ("bases", "trust", "greedy")
 class RidgePlanner:
     """Refits Q to all the steps so far. `trust` weighs the experts until a guard does."""
 
-    def __init__(self, spec: PlanSpec, members: int, horizon: int, trust: Array) -> None:
-        self._spec, self._horizon = spec, horizon
+    def __init__(
+        self, spec: PlanSpec, members: int, horizon: int, trust: Array, codec: ObservationCodec
+    ) -> None:
+        self._spec, self._horizon, self._codec = spec, horizon, codec
         self._trust = np.tile(trust, (members, 1))
         self.plans = [State() for _ in range(members)]
 
@@ -32,7 +36,10 @@ class RidgePlanner:
             **dict(enumerate(sources)),
         }
         states, tallies = _tallies(parts, {stage.rows for stage in spec.stages.values()})
-        bases = {name: basis.fit(states) for name, basis in spec.bases.items()}
+        barred, states = self._barred(states), states[:, : self._codec.size]
+        # With appended masks, a state comes once for each mask that it had.
+        unique = distinct(states)[0] if self._codec.appends_mask else states
+        bases = {name: basis.fit(unique) for name, basis in spec.bases.items()}
         designs = spec.designs(bases, states)
         trend = designs["trend"]
         assert isinstance(trend, DenseDesign)
@@ -44,7 +51,7 @@ class RidgePlanner:
         span = float(rewards.min(initial=0)), float(rewards.max(initial=0))
 
         plan: State = {"bases": bases, "trust": self._trust[member].copy()}
-        plan["greedy"], q = self._iterate(designs, regressions, plan["trust"], span, 0.0)
+        plan["greedy"], q = self._iterate(designs, regressions, plan["trust"], span, 0.0, barred)
         taken = tallies["target"]
         measured = {"train/q_value": _mean_over(taken, q)}
         if "correction" in plan["greedy"]:
@@ -53,10 +60,17 @@ class RidgePlanner:
         if with_bonus := [name for name, stage in spec.stages.items() if stage.bonus]:
             plan["inverse"] = {name: regressions[name].inverse for name in with_bonus}
             bonus = np.asarray(spec.bonus(designs, plan))
-            plan["hopeful"], _ = self._iterate(designs, regressions, plan["trust"], span, bonus)
+            plan["hopeful"], _ = self._iterate(
+                designs, regressions, plan["trust"], span, bonus, barred
+            )
             measured["train/bonus"] = _mean_over(taken, bonus)
         self.plans[member] = plan
         return measured
+
+    def _barred(self, rows: Array) -> Array | None:
+        """Return whether each action is illegal in each row, in a task with masks."""
+        mask = self._codec.mask
+        return None if mask is None else ~legal_actions(rows[:, mask])
 
     def _iterate(
         self,
@@ -65,6 +79,7 @@ class RidgePlanner:
         trust: Array,
         span: tuple[float, float],
         bonus: Array | float,
+        barred: Array | None,
     ) -> tuple[State, Array]:
         """Return the fits and Q after `horizon` backups. Each stage takes V from the summed Q."""
         spec, fits = self._spec, State()
@@ -79,16 +94,18 @@ class RidgePlanner:
                 so_far += spec.predict(name, designs, fits[name])
             q = np.tensordot(trust, experts, 1) + bonus
             # A fit may overshoot, and backups would compound that.
-            value = q.max(1).clip(left * least, left * most)
+            value = _best_values(q, barred).clip(left * least, left * most)
         return fits, q
 
     def errors(self, rows: Batch) -> Array:
         found = np.zeros((*rows.action.shape, self._spec.experts))
-        for own, plan, steps in zip(found, self.plans, rows.by_member(), strict=True):
+        for own, plan, whole in zip(found, self.plans, rows.by_member(), strict=True):
             if plan:
+                steps = whole.without_masks(self._codec.size)
                 designs = self._spec.designs(plan["bases"], steps.observation)
                 q = self._spec.expert_q(designs, plan["greedy"])
-                value = self._spec.q_values(plan, steps.next_observation, False).max(1)
+                next_q = self._spec.q_values(plan, steps.next_observation, False)
+                value = _best_values(next_q, self._barred(whole.next_observation))
                 td_targets = steps.reward + steps.discount * value
                 own[:] = q[np.arange(len(q)), steps.action] - td_targets[:, None]
         return found
@@ -105,6 +122,11 @@ class RidgePlanner:
 
     def load_member_state(self, member: int, state: State) -> None:
         self.plans[member] = as_arrays(state)
+
+
+def _best_values(q: Array, barred: Array | None) -> Array:
+    values: Array = (q if barred is None else np.where(barred, -np.inf, q)).max(1)
+    return values
 
 
 def _tallies(

@@ -53,7 +53,7 @@ def log(path):
 
 
 def observations(path):
-    return read_observations(path, CODECS.observations)[:, 0].tolist()
+    return read_observations(path, CODECS)[0][:, 0].tolist()
 
 
 def demonstrations(path):

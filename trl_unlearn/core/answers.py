@@ -27,7 +27,9 @@ class Answers:
     def __getitem__(self, name: str) -> Array:
         return self._columns[name][: self._count]
 
-    def add(self, count: int, **values: Array | int) -> None:
+    def add(self, count: int, observation: Array, **values: Array | int) -> None:
+        """Append `count` answers. Any action mask after an observation is left out."""
+        values["observation"] = observation[..., : self._columns["observation"].shape[1]]
         end = self._count + count
         for name, column in self._columns.items():
             if end > len(column):

@@ -18,11 +18,13 @@ class Log:
     Episodes are contiguous, and numbered in order from 0. Demonstrations have only `observation`,
     `action` and `user`. If `users` is empty, the rows belong to no one. If `is_named` is False,
     `users` holds the file's episode numbers instead of ids; None means that this was not recorded.
+    Each observation ends in an action mask of `mask_size` entries, which may be 0.
     """
 
     users: list[str]
     steps: dict[str, Array]
     is_named: bool | None = True
+    mask_size: int = 0
 
     def __len__(self) -> int:
         return len(self.steps["user"])
@@ -37,7 +39,7 @@ class Log:
             JOINS: np.full(len(batch), joins),
         }
         steps = {name: np.concatenate([first[name], second[name]]) for name in first}
-        return Log(list(places), steps, self.is_named)
+        return Log(list(places), steps, self.is_named, self.mask_size)
 
     def only(self, user_filter: UserFilter) -> "Log":
         """Keep the users who pass the filter, renumbered as if the others had never been there."""
@@ -54,4 +56,4 @@ class Log:
             steps[name] = np.unique(steps[name], return_inverse=True)[1]
         if JOINS in steps and not steps[JOINS].any():
             del steps[JOINS]
-        return Log(users, steps, self.is_named)
+        return Log(users, steps, self.is_named, self.mask_size)

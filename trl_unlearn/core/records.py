@@ -58,5 +58,10 @@ class Steps(NamedTuple):
     discount: Array
     next_observation: Array
 
+    def without_masks(self, size: int | None) -> "Steps":
+        """Keep the first `size` entries of each observation, which any appended mask follows."""
+        seen, reached = self.observation[:, :size], self.next_observation[:, :size]
+        return self._replace(observation=seen, next_observation=reached)
+
     def at(self, rows: Array | slice) -> "Steps":
         return Steps(*(column[rows] for column in self))

@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.masks import MASK
 
 Description = dict[str, Any]
 
@@ -188,7 +189,11 @@ def _leaves(space: Description, path: tuple[str | int, ...] = ()) -> Iterator[Le
 
 
 class ObservationCodec:
-    """Packs an observation into one row. Pixels stay bytes and categories stay indices."""
+    """Packs an observation into one row. Pixels stay bytes and categories stay indices.
+
+    `mask` is the place in a row of any action mask. If the codec `appends_mask`, that follows the
+    observation's `size` entries in a row of `width`, and no network or distance reads it.
+    """
 
     def __init__(self, description: Description) -> None:
         self.description = description
@@ -200,12 +205,35 @@ class ObservationCodec:
         )
         is_vector = description["type"] == "Box" and not description["bytes"]
         is_short = is_vector and self.size <= SHORT_VECTOR and len(description["shape"]) == 1
-        self._short = (self.size,) if is_short else None
+        stated = description.get(MASK, {})
+        self.mask_size: int = stated.get("size", 0)
+        start = stated.get("start", self.size)
+        self.mask = slice(start, start + self.mask_size) if stated else None
+        self.appends_mask = bool(stated) and "start" not in stated
+        self.width = self.size + self.mask_size * self.appends_mask
+        self._short = (self.size,) if is_short and not self.appends_mask else None
         if not 0 < self.feature_count <= MAX_FEATURES:
             raise UserError(
                 f"an observation has {self.feature_count:,} features; "
                 f"from 1 to {MAX_FEATURES:,} are supported"
             )
+
+    def with_mask(self, stated: Description | None) -> "ObservationCodec":
+        """Return it with no mask, or one of a `size` that is appended unless it has a `start`."""
+        plain = {key: value for key, value in self.description.items() if key != MASK}
+        return ObservationCodec(plain | ({MASK: stated} if stated else {}))
+
+    def mask_inside(self) -> Description | None:
+        """Return the `size` and `start` of a part of the observation named "action_mask"."""
+        starts = itertools.accumulate((leaf.size for leaf in self.leaves), initial=0)
+        found = [
+            {"size": leaf.size, "start": start}
+            for leaf, start in zip(self.leaves, starts, strict=False)
+            if MASK in leaf.path
+        ]
+        if len(found) > 1:
+            raise UserError("the observation's action mask must be one array, not several")
+        return found[0] if found else None
 
     @cached_property
     def is_category(self) -> Array:
@@ -224,10 +252,14 @@ class ObservationCodec:
     def state_numbers(self, rows: Array) -> Array:
         """Return the index of each row among all combinations. Every entry must be a category."""
         sizes = [size for leaf in self.leaves if leaf.counts is not None for size in leaf.counts]
-        return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(rows, -1, 0).astype(int)), sizes))
+        entries = np.moveaxis(rows[..., : self.size], -1, 0).astype(int)
+        return np.asarray(np.ravel_multi_index(tuple(entries), sizes))
 
     def encode(self, observation: Any) -> Array:
-        """Return the observation as a row. It is a copy: an environment may overwrite its own."""
+        """Return the observation as a row. It is a copy: an environment may overwrite its own.
+
+        A codec that appends a mask takes a `MaskedObservation`.
+        """
         # What most tasks give, checked in a fifth of the time.
         is_plain = type(observation) is np.ndarray and observation.dtype == np.float32
         if (
@@ -236,8 +268,9 @@ class ObservationCodec:
             and math.isfinite(sum(observation.tolist()))
         ):
             return np.array(observation)
+        observation, *appended = observation if self.appends_mask else (observation,)
         try:
-            parts = [leaf.read(observation) for leaf in self.leaves]
+            parts = [leaf.read(observation) for leaf in self.leaves] + appended
             row: Array = np.concatenate(parts, dtype=self.dtype, casting="unsafe")
         except (LookupError, TypeError, ValueError) as error:
             cause = f"it has no key {error}" if isinstance(error, KeyError) else error
@@ -276,6 +309,18 @@ class DiscreteCodec:
     def lowest(self) -> int:
         """The first action's number in a data file: a Discrete space's start, or else 0."""
         return int(self.description["start"]) if self.description["type"] == "Discrete" else 0
+
+    def require_mask_size(self, size: int) -> None:
+        """Refuse a mask that is not plainly one entry for each action."""
+        if len(self._counts) > 1 and size == sum(self._counts):
+            raise UserError(
+                "an action mask with an entry for each choice of each part is not supported: "
+                "make the action space Discrete, with an entry for each combination"
+            )
+        if size != self.count:
+            raise UserError(
+                f"the action mask has {size} entries, and there are {self.count} actions"
+            )
 
     def encode(self, action: Any) -> int:
         """Return the action's index, or raise a ValueError if it is not in the space."""
@@ -376,6 +421,9 @@ class Codecs:
         is_continuous = space["type"] == "Box" and "float" in space["dtype"]
         actions = BoxCodec(space, owner) if is_continuous else DiscreteCodec(space)
         return cls(ObservationCodec(description["observations"]), actions)
+
+    def with_mask(self, stated: Description | None) -> "Codecs":
+        return Codecs(self.observations.with_mask(stated), self.actions)
 
     @property
     def description(self) -> Description:

@@ -3,42 +3,47 @@
 import logging
 from array import array
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
+from trl_unlearn.core.masks import MASK, NONE_LEGAL
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
-from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs, ObservationCodec
+from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs
 from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
 from trl_unlearn.data.ids import check_ids, require_none_passed_over
-from trl_unlearn.data.steps import Numbers, encode, numbered, open_rows, require_action
+from trl_unlearn.data.mask_columns import log_mask_columns, mask_columns, read_masks, with_masks
+from trl_unlearn.data.steps import Numbers, encode, numbered, open_rows, parse_flag, require_action
 from trl_unlearn.data.tables import column_name
 
 NEEDED = ("obs_0", "action", "reward", "next_obs_0", "terminated")
-FLAGS = {
-    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
-    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0"), False),
-}
 
 logger = logging.getLogger(__name__)
 
 
-def _parse_flag(cell: Any) -> bool:
-    if (flag := FLAGS.get(str(cell).strip().lower())) is None:
-        raise ValueError(f"it should be true or false, not {cell!r:.40}")
-    return flag
-
-
-def read_observations(path: Path, codec: ObservationCodec) -> Array:
+def read_observations(path: Path, codecs: Codecs) -> tuple[Array, Array | None]:
+    """Return the encoded observations to act on, and any action masks in columns of their own."""
     first, rows = open_rows(path, ["obs_0"], (), None)
     columns, numbers, values = numbered(path, first, "obs"), Numbers(), array("f")
+    codec, actions = codecs.observations, codecs.actions
+    masks, flags = mask_columns(path, first, actions.count) if actions.is_discrete else [], []
+    if codec.appends_mask and not masks:
+        raise UserError(
+            f"the agent was trained with action masks, so {path} needs the columns {MASK}_0 to "
+            f"{MASK}_{codec.mask_size - 1}"
+        )
     for row in rows:
-        values.extend(numbers.read(row, columns))
+        values.extend(read := numbers.read(row, columns))
+        flags.append(read_masks(row, masks))
+        inside = read[codec.mask] if codec.mask and not codec.appends_mask else []
+        given = [each for each in (flags[-1], inside) if each]
+        if given and not any(map(all, zip(*given, strict=False))):
+            raise UserError(f"{row.where}: {NONE_LEGAL}")
     numbers.marks.require_no_doubt()
-    return encode(path, np.asarray(values).reshape(-1, len(columns)), codec, "obs")
+    seen = encode(path, np.asarray(values).reshape(-1, len(columns)), codec, "obs")
+    return seen, np.array(flags) if masks else None
 
 
 def read_log(
@@ -68,7 +73,8 @@ def read_log(
     if len(seen) != len(reached):
         raise UserError(f"{path} has {len(seen)} obs columns and {len(reached)} next_obs columns")
     lowest = codecs.actions.lowest if codecs else 0
-    count = codecs.actions.count if codecs else actions or MAX_ACTIONS
+    masks, flags = log_mask_columns(path, first, codecs, actions), array("b")
+    count = codecs.actions.count if codecs else actions or len(masks) // 2 or MAX_ACTIONS
     has_users, has_episodes = user_column in first.cells, "episode" in first.cells
     has_no_owner = source_key is not None and not has_users
 
@@ -78,8 +84,8 @@ def read_log(
     users: list[str] = []
     episodes: dict[tuple[int, str], int] = {}
     for row in rows:
-        terminated = row.read("terminated", _parse_flag)
-        truncated = "truncated" in first.cells and row.read("truncated", _parse_flag)
+        terminated = row.read("terminated", parse_flag)
+        truncated = "truncated" in first.cells and row.read("truncated", parse_flag)
         episode = row.read("episode", parse_user) if has_episodes else ""
         user = row.read(str(user_column), parse_user) if has_users else episode or str(ended)
         ended += terminated or truncated
@@ -91,6 +97,8 @@ def read_log(
         *_, action, _ = read = numbers.read(row, columns)
         require_action(row, action, lowest, count)
         values.extend(read)
+        if masks:
+            flags.extend(read_masks(row, masks))
         number = episodes.setdefault((place, episode), len(episodes))
         marks.extend((place, number, terminated, truncated))
     numbers.marks.require_no_doubt()
@@ -100,7 +108,7 @@ def read_log(
         check_ids(path, places)
         require_none_passed_over(path, places, user_filter)
     if not has_users and user_column is not None:
-        known = {*columns, *optional, "terminated"}
+        known = {*columns, *masks, *optional, "terminated"}
         unread = [name for name in first.cells if name not in known]
         outcome = (
             "its rows are no one's, and cannot be excluded or forgotten"
@@ -117,6 +125,9 @@ def read_log(
     if codecs:
         before = encode(path, before, codecs.observations, "obs")
         after = encode(path, after, codecs.observations, "next_obs")
+    codec = codecs.observations if codecs else None
+    allowed = np.split(np.asarray(flags).reshape(len(table), len(masks))[order], 2, 1)
+    before, after = with_masks(before, allowed[0], codec), with_masks(after, allowed[1], codec)
     owner, episode_of, terminal, cut = marked[order].T
     steps = {
         "observation": before,
@@ -129,7 +140,8 @@ def read_log(
     }
     if has_no_owner:
         users, steps["user"] = [], np.full_like(owner, NOBODY)
-    return Log(users, steps | {"episode": unbroken(episode_of, steps)}, has_users)
+    steps["episode"] = unbroken(episode_of, steps)
+    return Log(users, steps, has_users, before.shape[1] - len(seen))
 
 
 def unbroken(episode: Array, steps: dict[str, Array]) -> Array:

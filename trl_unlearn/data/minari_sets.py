@@ -11,7 +11,8 @@ from gymnasium import spaces
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.spaces import Codecs, Leaf, describe
+from trl_unlearn.core.masks import MASK
+from trl_unlearn.core.spaces import Codecs, Leaf, ObservationCodec, describe
 from trl_unlearn.data.opening import require_size, require_width
 from trl_unlearn.data.tables import Row, column_name
 
@@ -19,7 +20,9 @@ logger = logging.getLogger(__name__)
 
 PREFIX = "minari:"
 # Not read: Minari's episode statistics, and names that would clash with observation columns.
-NOT_COLUMNS = re.compile(r"id|total_steps|rewards_(sum|mean|std|max|min)|(next_)?obs_\d+")
+NOT_COLUMNS = re.compile(
+    r"id|total_steps|rewards_(sum|mean|std|max|min)|(next_)?(obs_\d+|action_mask(_\d+)?)"
+)
 # Minari checks a file with assertions, and lets its libraries' errors through.
 DAMAGE = (AssertionError, AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError)
 
@@ -142,11 +145,29 @@ def _steps(
     }
     if len(seen) != count + 1:
         raise UserError(f"{where}: {count} steps need {count + 1} observations, not {len(seen)}")
+    columns |= _mask_columns(where, seen, episode["infos"] or {}, codecs.observations)
     names = [*columns]
     names += [f"{prefix}_{at}" for prefix in ("obs", "next_obs") for at in range(seen.shape[1])]
     for step, cells in enumerate(zip(*columns.values(), strict=True)):
         values = (*cells, *seen[step : step + 2].ravel().tolist())
         yield Row(f"{where}, step {step}", dict(zip(names, values, strict=True)))
+
+
+def _mask_columns(
+    where: str, seen: Array, infos: Mapping[str, Any], codec: ObservationCodec
+) -> dict[str, list[Any]]:
+    """Return the columns of any action masks in an episode's observations, or else its infos."""
+    if inside := codec.mask_inside():
+        masks = seen[:, codec.with_mask(inside).mask]
+    elif MASK not in infos:
+        return {}
+    elif len(masks := np.asarray(infos[MASK])) != len(seen):
+        raise UserError(f"{where}: {len(seen)} observations have {len(masks)} action masks")
+    return {
+        f"{prefix}_{action}": column.tolist()
+        for prefix, rows in ((MASK, masks[:-1]), (f"next_{MASK}", masks[1:]))
+        for action, column in enumerate(rows.reshape(len(rows), -1).T)
+    }
 
 
 def _part(observations: Any, leaf: Leaf) -> Array:

@@ -20,10 +20,10 @@ def _empty(shape: tuple[int, ...], codecs: Codecs, device: torch.device) -> Tran
     codec, actions = codecs.observations, codecs.actions
     observation_dtype = getattr(torch, codec.dtype.name)
     return Transitions(
-        observation=column(observation_dtype, codec.size),
+        observation=column(observation_dtype, codec.width),
         action=column(getattr(torch, actions.dtype.name), *actions.shape),
         reward=column(torch.float32),
-        next_observation=column(observation_dtype, codec.size),
+        next_observation=column(observation_dtype, codec.width),
         terminated=column(torch.bool),
         truncated=column(torch.bool),
         user=column(torch.int32),

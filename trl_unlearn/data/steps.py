@@ -11,10 +11,16 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.spaces import Codecs, ObservationCodec
 from trl_unlearn.data.minari_sets import is_minari, minari_rows
 from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks, as_number
 from trl_unlearn.data.tables import Row, read_table
+
+FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0"), False),
+}
 
 
 class Numbers:
@@ -44,6 +50,12 @@ def _parse_number(cell: Any) -> float:
     return value
 
 
+def parse_flag(cell: Any) -> bool:
+    if (flag := FLAGS.get(str(cell).strip().lower())) is None:
+        raise ValueError(f"it should be true or false, not {cell!r:.40}")
+    return flag
+
+
 def numbered(path: Path, row: Row, prefix: str) -> list[str]:
     found = {name for name in row.cells if re.fullmatch(rf"{prefix}_\d+", name)}
     columns = [f"{prefix}_{number}" for number in range(len(found))]
@@ -66,7 +78,7 @@ def open_rows(
         raise UserError(f"{path} has no rows")
     width = len(numbered(path, first, "obs"))
     further = (f"{prefix}_{width}" for prefix in ("obs", "next_obs") if f"{prefix}_0" in needed)
-    lacking = {*optional, *further} - first.cells.keys()
+    lacking = {*optional, *further, f"{MASK}_0"} - first.cells.keys()
     return first, _without(lacking, itertools.chain([first], rows))
 
 

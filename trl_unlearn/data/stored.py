@@ -48,13 +48,14 @@ def load_preferences(path: Path) -> Preferences:
 
 def save_log(path: Path, log: Log) -> None:
     steps = {name: torch.from_numpy(column) for name, column in log.steps.items()}
-    save_state(path, {"users": _as_bytes(log.users), "steps": steps, "is_named": log.is_named})
+    state = {"users": _as_bytes(log.users), "steps": steps, "is_named": log.is_named}
+    save_state(path, state | ({"mask_size": log.mask_size} if log.mask_size else {}))
 
 
 def load_log(path: Path) -> Log:
     state = load_state(path)
     steps = {name: column.numpy() for name, column in state["steps"].items()}
-    log = Log(_from_bytes(state["users"]), steps, state.get("is_named"))
+    log = Log(_from_bytes(state["users"]), steps, state.get("is_named"), state.get("mask_size", 0))
     return log if "is_named" in state else replace(log, is_named=format_1.log_is_named(log))
 
 

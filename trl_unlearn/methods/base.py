@@ -42,6 +42,7 @@ class Context(Generic[SomeConfig]):
     The job trains one member for each of `seeds`, on the people whom `user_filter` accepts.
     `folder` is one seed's, or None for a new run. What must be closed goes on `cleanup`. With
     `checks_ids`, the config's own ids are yet to be checked. `group` is set under torchrun.
+    When a run is trained again from nothing, `replaced` is the folder that `folder` will replace.
     """
 
     config: SomeConfig
@@ -53,6 +54,7 @@ class Context(Generic[SomeConfig]):
     folder: RunFolder | None = None
     checks_ids: bool = False
     group: ProcessGroup | None = None
+    replaced: RunFolder | None = None
 
 
 @dataclass(frozen=True)

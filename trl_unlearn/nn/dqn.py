@@ -17,10 +17,11 @@ from trl_unlearn.nn.transitions import (
     Key,
     TransitionBatch,
     action_indices,
-    best_actions,
+    allowed_by,
     read_transitions,
     write_td_errors,
 )
+from trl_unlearn.ops.bellman import among_legal
 
 
 class QNetwork(nn.Module):
@@ -124,7 +125,7 @@ class TDLoss(nn.Module):
         next_q = choosing_q = outputs_of(self.target_network, rows.next_observation)
         if self.is_double:
             choosing_q = frozen_outputs_of(self.network, rows.next_observation)
-        next_action = best_actions(choosing_q, rows.next_action_mask)
+        next_action = among_legal(choosing_q, allowed_by(rows.next_action_mask, next_q)).argmax(1)
         next_value = next_q.gather(1, next_action[:, None])[:, 0]
         td_target = rows.reward + torch.where(rows.terminated, 0, rows.discount * next_value)
         # Half precision would round a small reward away.
@@ -141,10 +142,15 @@ class TDLoss(nn.Module):
         return (rows.weight.to(losses.dtype) * losses).mean()
 
     def conservative_penalty(self, q_values: Tensor, rows: TransitionBatch) -> Tensor:
-        """Return `conservatism` times the mean of logsumexp Q(s, .) - Q(s, a)."""
+        """Return `conservatism` times the mean of logsumexp Q(s, .) - Q(s, a).
+
+        With an action mask, the sum is over the legal actions and the one that was taken.
+        """
         if not self.conservatism:
             return q_values.new_zeros(())
         action = action_indices(rows.action, q_values.shape[1])
+        if (legal := allowed_by(rows.action_mask, q_values)) is not None:
+            q_values = among_legal(q_values, legal.scatter(1, action[:, None], True))
         return self.conservatism * functional.cross_entropy(q_values, action)
 
     @torch.no_grad()

@@ -7,6 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.masks import legal_actions
 
 Key = str | tuple[str, ...]
 
@@ -16,6 +17,7 @@ class TransitionBatch(NamedTuple):
 
     observation: Any
     action: Tensor
+    action_mask: Tensor | None
     next_observation: Any
     next_action_mask: Tensor | None
     reward: Tensor  # This and the next three are each `[n]`.
@@ -49,6 +51,7 @@ def read_transitions(
     return TransitionBatch(
         _entry(data, observation_key)[real],
         _entry(data, "action")[real],
+        _entry(data, "action_mask")[real] if "action_mask" in data else None,
         _entry(data, ("next", observation_key))[real],
         _entry(data, ("next", "action_mask"))[real] if has_action_mask else None,
         reward[real],
@@ -147,13 +150,14 @@ def action_indices(action: Tensor, actions: int) -> Tensor:
     return indices.reshape(-1)
 
 
-def best_actions(q_values: Tensor, mask: Tensor | None) -> Tensor:
-    """Return each row's action of the highest value, among those that any `mask` allows."""
+def allowed_by(mask: Tensor | None, q_values: Tensor) -> Tensor | None:
+    """Return any mask as booleans in the values' shape. A row that allows nothing allows all."""
     if mask is None:
-        return q_values.argmax(1)
+        return None
     if mask.numel() != q_values.numel():
         raise UserError(
             f"each 'action_mask' has shape {tuple(mask.shape[1:])}, but the network has "
             f"{q_values.shape[1]} outputs"
         )
-    return q_values.where(mask.reshape_as(q_values).bool(), -torch.inf).argmax(1)
+    legal: Tensor = legal_actions(mask.reshape_as(q_values))
+    return legal

@@ -14,6 +14,11 @@ def on_action(values: Tensor, action: Tensor, actions: int) -> Tensor:
     return blank.scatter_(-1, action.unsqueeze(-1), values.unsqueeze(-1))
 
 
+def among_legal(q_values: Tensor, legal: Tensor | None) -> Tensor:
+    """Return the values with -inf for each illegal action, which no maximum then picks."""
+    return q_values if legal is None else q_values.where(legal, -torch.inf)
+
+
 def double_q_value(choosing_q: Tensor, valuing_q: Tensor) -> Tensor:
     """Return one estimate's value of the action that another picks. This curbs overestimation."""
     return action_value(valuing_q, choosing_q.argmax(-1))

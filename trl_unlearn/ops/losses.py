@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from trl_unlearn.ops.bellman import on_action
+from trl_unlearn.ops.bellman import among_legal, on_action
 
 LossKind = Literal["huber", "mse"]
 
@@ -33,10 +33,16 @@ def regression(
     return losses.mul_(weight), gradient.mul_(weight * share)
 
 
-def conservative_gradient(q_values: Tensor, action: Tensor, strength: float) -> Tensor:
-    """Return the gradient of CQL's penalty, mean(logsumexp Q - Q(a)) (Kumar et al., 2020)."""
+def conservative_gradient(
+    q_values: Tensor, action: Tensor, strength: float, legal: Tensor | None = None
+) -> Tensor:
+    """Return the gradient of CQL's penalty, mean(logsumexp Q - Q(a)) (Kumar et al., 2020).
+
+    The sum is over the `legal` actions and the logged one, without which it would have no minimum.
+    """
     logged = on_action(torch.ones_like(q_values[..., 0]), action, q_values.shape[-1])
-    return (q_values.softmax(-1) - logged) * (strength / action.shape[-1])
+    compared = among_legal(q_values, None if legal is None else legal | logged.bool())
+    return (compared.softmax(-1) - logged) * (strength / action.shape[-1])
 
 
 def clipping_factor(norm: Tensor, max_norm: float) -> Tensor:

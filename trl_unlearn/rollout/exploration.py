@@ -60,3 +60,33 @@ class EpsilonGreedy:
 
     def level(self, step: int) -> float:
         return float(self._epsilon(np.array(step)))
+
+
+class MaskedEpsilonGreedy:
+    """`EpsilonGreedy` among the legal actions, whose mask is the part `mask` of an encoded row.
+
+    Its noise is a number from 0 to 1 that picks a legal action, or -1 where the policy acts.
+    """
+
+    def __init__(self, policy: Policy, mask: slice, epsilon: Callable[[Array], Array]) -> None:
+        self._policy, self._mask, self._epsilon = policy, mask, epsilon
+
+    def draw(self, generators: Sequence[np.random.Generator], steps: Array, copies: int) -> Array:
+        draws = np.concatenate([rng.random((len(steps), copies, 2)) for rng in generators], 1)
+        return np.where(draws[..., 0] < self._epsilon(steps)[:, None], draws[..., 1], -1)
+
+    def act(self, observe: Callable[[], Array], noise: list[float]) -> list[int]:
+        rows = observe()
+        actions = self._policy.act(rows).ravel().tolist() if min(noise) < 0 else [0] * len(noise)
+        masks = rows[..., self._mask].reshape(len(noise), -1)
+        for env, pick in enumerate(noise):
+            if pick >= 0:
+                (legal,) = masks[env].nonzero()
+                actions[env] = int(legal[int(pick * len(legal))])
+        return actions
+
+    def act_batched(self, observations: Any, noise: Any, backend: Backend) -> Any:
+        raise NotImplementedError("no task with action masks has a batched form")
+
+    def level(self, step: int) -> float:
+        return float(self._epsilon(np.array(step)))

@@ -84,7 +84,16 @@ class Retraining:
             used = used.model_copy(update={"device": request.device or config.device})
             seeds, device = [each.seed for each in configs], select_device(used, cleanup)
             user_objects = self._run.user_objects
-            context = Context(used, seeds, user_objects, user_filter, device, cleanup, runs[0])
+            context = Context(
+                used,
+                seeds,
+                user_objects,
+                user_filter,
+                device,
+                cleanup,
+                runs[0],
+                replaced=self._runs[0],
+            )
             train_through(build_runner(configs, context), runs, self._step, request.progress)
             _require_gone(StoredRun(runs[0], configs[0]), users, forgotten)
             outcome = self._outcome(forgotten, users, runs[0])

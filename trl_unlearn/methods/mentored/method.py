@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
+from trl_unlearn.agents.masking import masked
 from trl_unlearn.agents.mentor.hedge import Hedger, VotingPolicy
 from trl_unlearn.agents.mentor.imitation import ImitationSettings, Imitator
 from trl_unlearn.agents.policy import GreedyPolicy
@@ -20,7 +21,7 @@ from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.mentored.job import MentoredJob
 from trl_unlearn.methods.rl.card import gate_parts
 from trl_unlearn.methods.rl.collectors import sync_vector_env, target_slots
-from trl_unlearn.methods.rl.environments import EnvFactory, Targets
+from trl_unlearn.methods.rl.environments import EnvFactory, Targets, open_target
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.networks import build_network
 from trl_unlearn.methods.rl.online import online_setup, open_roster
@@ -67,7 +68,7 @@ class HedgeMethod(AgentMethod[ImitationConfig]):
 def _build(context: Context[ImitationConfig]) -> Setup:
     config, seeds, device = context.config, context.seeds, context.device
     roster = open_roster(context)
-    targets = EnvFactory(context.user_objects.target_maker(config), "env", context.cleanup)
+    targets = open_target(context)
     names, codecs = [f"seed {seed}" for seed in seeds], targets.codecs
     slots = target_slots([Queue(roster, seed) for seed in seeds], names)
     vector_env = sync_vector_env(targets, slots, careful=True)
@@ -87,12 +88,15 @@ def _build(context: Context[ImitationConfig]) -> Setup:
         )
         generators = [generator(seed, "answers") for seed in seeds]
         learner = Imitator(network, supervision.answers, generators, settings)
-        acting = GreedyPolicy(network)
+        acting = masked(GreedyPolicy(network), codecs.observations)
         supervised = supervision.over(acting, {"pupil": learner}, learner.input_gradients)
     else:
         assert isinstance(config, HedgeConfig)
-        acting = learner = _hedger(config, seeds, targets, supervision)
-        supervised = supervision.over(learner.voting, {"pupil": learner})
+        learner = _hedger(config, seeds, targets, supervision)
+        acting = masked(learner, codecs.observations)
+        supervised = supervision.over(
+            masked(learner.voting, codecs.observations), {"pupil": learner}
+        )
 
     generators = [generator(seed, "target", "acting") for seed in seeds]
     never_random = EpsilonGreedy(acting, codecs.actions.count, np.zeros_like)

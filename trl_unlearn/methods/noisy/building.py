@@ -8,15 +8,17 @@ from collections.abc import Callable
 import torch
 
 from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Metrics
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue, Roster
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
+from trl_unlearn.envs.masks import TO_IGNORE
 from trl_unlearn.envs.models import known_model
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.noisy.encoder import build_codes, fit_encoder
-from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.rl.environments import EnvFactory, open_target
 from trl_unlearn.methods.rl.evaluators import evaluation_seeds
 from trl_unlearn.methods.rl.online import plain_schedule
 from trl_unlearn.noisy_counts.codes import Codes, TablePolicy
@@ -49,7 +51,12 @@ def build_noisy(context: Context[NoisyConfig]) -> Setup:
     config, seeds, user_objects = context.config, context.seeds, context.user_objects
     # A checkpoint will bring the encoder's weights.
     is_fitted = context.folder is not None and context.folder.checkpoint.exists()
-    targets = EnvFactory(user_objects.target_maker(config), "env", context.cleanup)
+    targets = open_target(context)
+    if targets.codecs.observations.mask is not None:
+        raise UserError(
+            "env has an action mask, and method noisy cannot honour one, since its counts do not "
+            f"record masks: use method sharded or tabular; {TO_IGNORE}"
+        )
     codecs, horizon = targets.codecs, config.planner.horizon
     roster = Roster(config.roster, context.user_filter)
     description = {

@@ -12,6 +12,7 @@ from trl_unlearn.agents.policy import AveragedPolicy, GreedyPolicy, training_pol
 from trl_unlearn.agents.rwt import RwtUpdate
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.interfaces import Policy
+from trl_unlearn.core.masks import legal_actions
 from trl_unlearn.core.records import Batch
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
@@ -20,7 +21,7 @@ from trl_unlearn.methods.rl.collectors import uses_graphs
 from trl_unlearn.methods.rl.experience import epsilon_greedy
 from trl_unlearn.methods.rl.networks import build_network
 from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.ops.bellman import action_value, td_target
+from trl_unlearn.ops.bellman import action_value, among_legal, td_target
 from trl_unlearn.rollout.exploration import Exploration
 from trl_unlearn.training.update_schedule import UpdateSchedule
 
@@ -87,8 +88,9 @@ class Dqn(OffPolicyAlgorithm[MemberQNetwork]):
     @torch.no_grad()
     def td_errors(self, networks: MemberQNetwork, rows: Batch) -> Tensor:
         q_values = networks(networks.features(rows.observation))
-        next_value = networks(networks.features(rows.next_observation)).amax(-1)
-        target = td_target(rows.reward, rows.discount, next_value)
+        next_q, mask = networks(networks.features(rows.next_observation)), networks.features.mask
+        legal = None if mask is None else legal_actions(rows.next_observation[..., mask])
+        target = td_target(rows.reward, rows.discount, among_legal(next_q, legal).amax(-1))
         return action_value(q_values, rows.action) - target
 
 

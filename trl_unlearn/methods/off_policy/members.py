@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from trl_unlearn.agents.masking import masked
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.interfaces import Rows
 from trl_unlearn.core.spaces import Codecs
@@ -43,7 +44,8 @@ class Members:
         self.networks = algorithm.networks(description, seeds, context.user_objects, device)
         self.start_from(starts)
         self.learner = algorithm.learner(config, self.networks, offline=offline)
-        self.policy = algorithm.policy(self.networks, codecs, training=True)
+        greedy = algorithm.policy(self.networks, codecs, training=True)
+        self.policy = masked(greedy, codecs.observations)
         in_target = algorithm.exploration(config, self.policy, codecs, steps, in_source=False)
         in_source = algorithm.exploration(config, self.policy, codecs, steps, in_source=True)
         capacity = capacity or min(schedule.buffer_size, steps)

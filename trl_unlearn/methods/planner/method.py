@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from trl_unlearn.agents.masking import masked
 from trl_unlearn.agents.planning.planner import RidgePlanner
 from trl_unlearn.agents.planning.plans import PlanPolicy
 from trl_unlearn.configs.agents import AgentConfig
@@ -15,11 +16,11 @@ from trl_unlearn.core.log import Log
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State, as_arrays, nested
-from trl_unlearn.envs.models import scorable_model
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.methods.base import Context, StoredRun
 from trl_unlearn.methods.planner.model import build_plan_spec, bytes_to_plan, describe_planner
 from trl_unlearn.methods.rl.card import describe_agent, gate_parts
+from trl_unlearn.methods.rl.evaluators import exact_model
 from trl_unlearn.methods.rl.experience import ExperienceBuilder, epsilon_greedy, source_copies
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.online import OnlineTask, online_setup
@@ -53,8 +54,11 @@ class PlannerMethod(AgentMethod[PlannerConfig]):
         spec = build_plan_spec(task.description)
         trust = np.ones(spec.experts)  # The sources start with even weights.
         trust[-1] = not config.transfer.is_guarded
-        planner = RidgePlanner(spec, members, config.planner.horizon, trust / trust.sum())
-        optimistic, greedy = (PlanPolicy(spec, planner.plans, each) for each in (True, False))
+        codec = codecs.observations
+        planner = RidgePlanner(spec, members, config.planner.horizon, trust / trust.sum(), codec)
+        optimistic, greedy = (
+            masked(PlanPolicy(spec, planner.plans, each), codec) for each in (True, False)
+        )
         in_target, in_source = (
             epsilon_greedy(config, optimistic, codecs, config.steps, every, each)
             for each in (False, True)
@@ -66,8 +70,8 @@ class PlannerMethod(AgentMethod[PlannerConfig]):
         if context.folder is None and every > config.steps:
             logger.warning("the run ends before any plan: see planner.every")
         updates = Replanning(planner, data, every, config.steps - config.steps % every)
-        known = scorable_model(task.targets.own.first)
-        regret = known and Regret(*known, codecs.observations, members)
+        known = exact_model(task.targets.own)
+        regret = known and Regret(*known, codec, members)
         job = OnlineJob(updates, selection, regret=regret)
         label = f"{config.method} {LABELS[config.transfer.mode]}"
         return online_setup(config, starting(job, task.save_inputs), label)

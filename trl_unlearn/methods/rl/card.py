@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State
 from trl_unlearn.exporting.cards import ModelDescription
@@ -17,6 +18,8 @@ def describe_agent(title: str, config: RunConfig, model: State) -> ModelDescript
     limits = ["A NaN, an infinity or a category out of range may give any action.", UNSEEN]
     if "gate" in model:
         limits = ["It asks at a state far from those that it remembers, and at a NaN or infinity."]
+    if MASK in model["spaces"]["observations"]:
+        limits.append("It takes only what the action mask allows, or any action if that is none.")
     scales = "the mean and spread of each entry of the observations"
     return ModelDescription(
         title,

@@ -2,19 +2,25 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
+from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.core.arrays import Backend
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.people import Visit
+from trl_unlearn.core.masks import MASK, read_mask
+from trl_unlearn.core.people import Queue, Roster, Visit, source_visit
 from trl_unlearn.core.rewards import one_reward
-from trl_unlearn.core.spaces import Codecs, describe, layout
+from trl_unlearn.core.spaces import Codecs, Description, DiscreteCodec, describe, layout
+from trl_unlearn.core.state import load_state
+from trl_unlearn.envs.batched import batched_form
 from trl_unlearn.envs.learned_reward import LearnedReward
 from trl_unlearn.envs.making import EnvMaker
+from trl_unlearn.envs.masks import TO_IGNORE, AlreadyReset, MaskReader, mask_beside
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.lookup import load_run
 from trl_unlearn.methods.user_objects import UserObjects
@@ -22,19 +28,34 @@ from trl_unlearn.rollout.probes import SeedProbe
 
 logger = logging.getLogger(__name__)
 
+# A reset that belongs to no one.
+ANONYMOUS = source_visit(0, 0, 0)
+
 
 class EnvFactory:
     """Makes copies of one environment, which messages call `role`, and has `cleanup` close them.
 
-    The copy that the spaces are read from is handed out first, so that none is wasted.
+    The copy that the spaces are read from is handed out first, so that none is wasted. The copies
+    have the action masks of the codecs that they are `like`. Without those, a mask is looked for
+    at the reset of the first of `trials` that works, and without `trials` masks are not used.
+    Where masks `are_optional`, an environment that gives none allows every action.
     """
 
-    def __init__(self, factory: EnvMaker, role: str, cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        factory: EnvMaker,
+        role: str,
+        cleanup: ExitStack,
+        *,
+        like: Codecs | None = None,
+        trials: Sequence[Visit] = (),
+        are_optional: bool = False,
+    ) -> None:
         self.factory, self.role, self.cleanup = factory, role, cleanup
         self._made: set[int] = set()
         self._seed_probe = SeedProbe(role)
         self.first = self._new()
-        self._spare = [self.first]
+        self._spare, self._are_optional = [self.first], are_optional
         try:
             spaces = {
                 "observations": describe(self.first.observation_space),
@@ -43,9 +64,69 @@ class EnvFactory:
             self.codecs = Codecs.from_description(spaces, role)
         except (UserError, AttributeError) as error:
             raise UserError(f"{role}: {error}") from error
+        self._seeks_masks = (
+            like is None
+            and bool(trials)
+            and self.codecs.actions.is_discrete
+            and not self.first.has_wrapper_attr("ignores_action_mask")
+            and batched_form(self.first, Backend()) is None
+        )
+        if like is not None:
+            self.codecs = self.codecs.with_mask(like.observations.description.get(MASK))
+        elif self._seeks_masks:
+            self.codecs = self.codecs.with_mask(self._find_mask(trials))
+
+    def _find_mask(self, trials: Sequence[Visit]) -> Description | None:
+        """Describe the environment's action mask, if it has one."""
+        actions, codec = self.codecs.actions, self.codecs.observations
+        assert isinstance(actions, DiscreteCodec)
+        with self._about_its_mask():
+            found = codec.mask_inside()
+        given = None if found else self._mask_at_a_reset(trials)
+        with self._about_its_mask():
+            if given is not None:
+                is_by_part = isinstance(given, tuple) and any(map(np.ndim, given))
+                found = {"size": sum(map(np.size, given)) if is_by_part else int(np.size(given))}
+            if found:
+                actions.require_mask_size(found["size"])
+            if given is not None:
+                read_mask(given, actions.count)
+        return found
+
+    @contextmanager
+    def _about_its_mask(self) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, ValueError) as error:
+            raise UserError(f"{self.role}: {error}; {TO_IGNORE}") from error
+
+    def _mask_at_a_reset(self, trials: Sequence[Visit]) -> Any:
+        """Reset a copy, and return any mask beside its observation.
+
+        A person's reset is made on the first copy, and then serves as that copy's own first one.
+        One that is no one's may fail, since an environment may need a person.
+        """
+        for visit in trials:
+            if visit.user_id is None:
+                with suppress(Exception), closing(self.factory()) as env:
+                    return mask_beside(env, env.reset(seed=visit.reset_seed)[1])
+                continue
+            with self.first_use("at its first reset"):
+                self._spare = [begun := AlreadyReset(self.first, visit.reset_seed, visit.options)]
+                return mask_beside(self.first, begun.info)
+        return None
 
     def make(self) -> gym.Env[Any, Any]:
-        return self._spare.pop() if self._spare else self._new()
+        return self.with_masks(self._spare.pop() if self._spare else self._new())
+
+    def make_unowned(self) -> gym.Env[Any, Any]:
+        """Make a copy that the caller must close, as a worker process does."""
+        return self.with_masks(self.factory())
+
+    def with_masks(self, env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
+        """Return a copy of the environment whose observations suit `codecs`."""
+        codec = self.codecs.observations
+        return env if codec.mask is None else MaskReader(env, codec, self._are_optional)
 
     def _new(self) -> gym.Env[Any, Any]:
         env = self.factory()
@@ -85,12 +166,21 @@ class EnvFactory:
     def _try_steps(self, env: gym.Env[Any, Any], observation: Any, info: dict[str, Any]) -> None:
         """Check the reward of a spare copy that was just reset, and that it follows its seed."""
         with self.first_use("at its first step"):
-            _, reward, _ended, _cut, _info = env.step(self._any_action(env, observation, info))
+            _, reward, _ended, _cut, info = env.step(self._any_action(env, observation, info))
             one_reward(reward)
+        is_unmasked = self._seeks_masks and self.codecs.observations.mask is None
+        if is_unmasked and info and info.get(MASK) is not None:
+            raise UserError(
+                f'{self.role} has info["{MASK}"] after a step, and needs it after a reset too; '
+                f"{TO_IGNORE}"
+            )
         self._seed_probe.compare(env, self.codecs, self._any_action)
 
-    def _any_action(self, _env: gym.Env[Any, Any], _observation: Any, _info: dict[str, Any]) -> Any:
-        actions = self.codecs.actions
+    def _any_action(self, _env: gym.Env[Any, Any], observation: Any, _info: dict[str, Any]) -> Any:
+        """Return the first legal action."""
+        actions, codec = self.codecs.actions, self.codecs.observations
+        if codec.mask is not None:
+            return actions.decode(int(codec.encode(observation)[codec.mask].argmax()))
         return actions.decode(np.zeros(actions.shape, actions.dtype).tolist())
 
     def warn_of_running_statistics(self) -> None:
@@ -113,9 +203,29 @@ class Targets(NamedTuple):
     training: EnvFactory
 
 
+def stored_codecs(context: Context[Any]) -> Codecs | None:
+    """Return the codecs of a run that has begun, which keeps to them with or without masks."""
+    folder = context.replaced or context.folder
+    if folder is None or not folder.model.exists():
+        return None
+    return Codecs.from_description(load_state(folder.model, tensors=False)["spaces"])
+
+
+def open_target(context: Context[Any]) -> EnvFactory:
+    """Open the agent's own task, with any action masks, without giving anyone an extra episode."""
+    config, trials = context.config, [ANONYMOUS]
+    roster = Roster(config.roster, context.user_filter)
+    if not roster.is_empty and not isinstance(config, LoggedConfig):
+        visit = Queue(roster, context.seeds[0])(0)
+        trains_elsewhere = config.value_of("speed.workers") or config.value_of("reward.run")
+        trials = [ANONYMOUS, visit] if trains_elsewhere else [visit]
+    maker, like = context.user_objects.target_maker(config), stored_codecs(context)
+    return EnvFactory(maker, "env", context.cleanup, like=like, trials=trials)
+
+
 def open_targets(context: Context[Any]) -> Targets:
     reward, cleanup = context.config.reward, context.cleanup
-    own = EnvFactory(context.user_objects.target_maker(context.config), "env", cleanup)
+    own = open_target(context)
     if reward.run is None:
         return Targets(own, own)
 
@@ -124,15 +234,16 @@ def open_targets(context: Context[Any]) -> Targets:
 
     try:
         model = load_run(reward.run, UserObjects())
-        return Targets(own, EnvFactory(EnvMaker(paid, is_uniform=False), "env", cleanup))
+        maker = EnvMaker(paid, is_uniform=False)
+        return Targets(own, EnvFactory(maker, "env", cleanup, like=own.codecs))
     except ValueError as error:
         raise UserError(f"reward.run, on the {reward.features} of env: {error}") from error
 
 
 def require_same_spaces(codecs: Codecs, role: str, other: Codecs, other_role: str) -> None:
-    """Refuse spaces that differ in anything but a Box's bounds and dtype."""
-    theirs = layout(other.description)
-    for kind, own in layout(codecs.description).items():
+    """Refuse spaces that differ in anything but a Box's bounds and dtype, and the use of masks."""
+    theirs = layout(other.with_mask(None).description)
+    for kind, own in layout(codecs.with_mask(None).description).items():
         if own != theirs[kind]:
             raise UserError(
                 f"{role} and {other_role} need the same {kind[:-1]} space, but have "

@@ -23,7 +23,7 @@ from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.sources import OpenSource
 from trl_unlearn.ops.schedules import exploration_rate
 from trl_unlearn.rollout.env_runner import EnvSlot
-from trl_unlearn.rollout.exploration import EpsilonGreedy, Exploration
+from trl_unlearn.rollout.exploration import EpsilonGreedy, Exploration, MaskedEpsilonGreedy
 from trl_unlearn.rollout.supervisor import Supervisor
 from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.guard import Guard
@@ -50,7 +50,7 @@ def require_replay_memory(records: int, codecs: Codecs, device: torch.device, ke
 
 def epsilon_greedy(
     config: AgentConfig, policy: Policy, codecs: Codecs, steps: int, warmup: int, in_source: bool
-) -> EpsilonGreedy:
+) -> Exploration:
     """Return the exploration that the `exploration` keys plan for a run of `steps` steps."""
     keys, least = config.exploration, config.transfer.exploration if in_source else 0.0
 
@@ -58,6 +58,8 @@ def epsilon_greedy(
         rate = exploration_rate(at, keys.start, keys.end, keys.fraction * steps, warmup)
         return np.maximum(rate, least)
 
+    if (mask := codecs.observations.mask) is not None:
+        return MaskedEpsilonGreedy(policy, mask, epsilon)
     return EpsilonGreedy(policy, codecs.actions.count, epsilon)
 
 
@@ -131,7 +133,9 @@ class ExperienceBuilder:
         config, how = self.config, self.config.transfer.density_ratio
         ratio: DensityRatio
         if source.estimator is not None:
-            ratio = estimators.Refitted(source.estimator, len(self.seeds))
+            ratio = estimators.Refitted(
+                source.estimator, len(self.seeds), self.codecs.observations.size
+            )
         elif config.transfer.ratio_method == "classifier":
             own = [source_seed(seed, source.number) for seed in self.seeds]
             ratio = Classifiers(self.codecs, own, self.device, updates=how.updates, prior=how.prior)

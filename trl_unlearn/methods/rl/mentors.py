@@ -17,7 +17,7 @@ from trl_unlearn.agents.agent import Agent
 from trl_unlearn.configs.mentor import MentorSection
 from trl_unlearn.core.errors import MentorError, UserError
 from trl_unlearn.core.importing import import_attribute
-from trl_unlearn.core.interfaces import Mentor
+from trl_unlearn.core.interfaces import Array, Mentor
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
 from trl_unlearn.methods.rl.stored import Acts, stored_policy
@@ -25,20 +25,24 @@ from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.opening import only_seed, open_run, read_whole_model
 from trl_unlearn.training.signals import Interrupted, interruptible
 
-# As a `Mentor`, but it gives the action as the environment has it.
-Advice = Callable[[gym.Env[Any, Any], str, Any], Any]
+# As a `Mentor`, but it also takes any action mask, and gives the action as the environment has it.
+Advice = Callable[[gym.Env[Any, Any], str, Any, Array | None], Any]
 
 
 def open_mentor(keys: MentorSection, user_objects: UserObjects, targets: EnvFactory) -> Mentor:
     advise, actions = _advice(keys, user_objects, targets), targets.codecs.actions
+    codec = targets.codecs.observations
     is_main_thread = threading.current_thread() is threading.main_thread()
     if keys.timeout and not (hasattr(signal, "setitimer") and is_main_thread):
         raise UserError("mentor.timeout needs the main thread of a Unix process")
 
     def ask(env: gym.Env[Any, Any], place: str, observation: Any) -> int:
+        mask = None if codec.mask is None else codec.encode(observation)[codec.mask] != 0
+        if codec.appends_mask:
+            observation = observation.observation
         try:
             with _within(keys.timeout) if keys.timeout else nullcontext(), interruptible():
-                answer = advise(env, place, observation)
+                answer = advise(env, place, observation, mask)
         except _TooLate:
             raise MentorError(f"the mentor gave no answer in {keys.timeout:g} s") from None
         except Interrupted:
@@ -48,12 +52,17 @@ def open_mentor(keys: MentorSection, user_objects: UserObjects, targets: EnvFact
         except (Exception, SystemExit) as error:
             raise MentorError(f"the mentor failed: {type(error).__name__}: {error}") from error
         try:
-            return int(actions.encode(answer))
+            action = int(actions.encode(answer))
         except ValueError:
             raise MentorError(
                 f"the mentor's answer, {reprlib.repr(answer)}, is not an action in "
                 f"{targets.first.action_space}"
             ) from None
+        if mask is not None and not mask[action]:
+            raise MentorError(
+                f"the mentor's answer, {reprlib.repr(answer)}, is forbidden by the action mask"
+            )
+        return action
 
     return ask
 
@@ -71,7 +80,7 @@ def _advice(keys: MentorSection, user_objects: UserObjects, targets: EnvFactory)
     if isinstance(given, str) and given.lower() == "env":
         if not targets.first.has_wrapper_attr("mentor"):
             raise UserError("env has no mentor of its own: set mentor.id or mentor.run")
-        return lambda env, _place, observation: env.get_wrapper_attr("mentor")(observation)
+        return lambda env, _place, seen, _mask: env.get_wrapper_attr("mentor")(seen)
     if isinstance(given, str) and ":" in given:
         given = import_attribute(given)
     if isinstance(given, Agent):
@@ -80,7 +89,7 @@ def _advice(keys: MentorSection, user_objects: UserObjects, targets: EnvFactory)
         raise UserError(
             f"mentor.id: {keys.id!r} is not terminal, env, or a function as module:function"
         )
-    return lambda _env, _place, observation: given(observation)
+    return lambda _env, _place, seen, _mask: given(seen)
 
 
 def _trained(run: str, targets: EnvFactory) -> Agent:
@@ -96,16 +105,19 @@ def _trained(run: str, targets: EnvFactory) -> Agent:
 
 
 def _of_agent(agent: Agent) -> Advice:
-    def advise(_env: gym.Env[Any, Any], _place: str, observation: Any) -> Any:
-        if isinstance(action := agent.act_or_ask(observation), str):
+    def advise(_env: gym.Env[Any, Any], _place: str, observation: Any, mask: Array | None) -> Any:
+        if isinstance(action := agent.act_or_ask(observation, action_mask=mask), str):
             raise MentorError("the mentor is an agent with a gate, and would itself have to ask")
         return action
 
     return advise
 
 
-def _ask_at_the_terminal(env: gym.Env[Any, Any], place: str, observation: Any) -> Any:
-    question = f"In {place}: {observation}\nYour action in {env.action_space}: "
+def _ask_at_the_terminal(
+    env: gym.Env[Any, Any], place: str, observation: Any, mask: Array | None
+) -> Any:
+    shown = "" if mask is None else f"\nAction mask: {mask.astype(int)}"
+    question = f"In {place}: {observation}{shown}\nYour action in {env.action_space}: "
     print(question, end="", file=sys.stderr, flush=True)
     if not (line := sys.stdin.readline()):
         print(file=sys.stderr)

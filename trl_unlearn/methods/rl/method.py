@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trl_unlearn.agents.agent import Agent
+from trl_unlearn.agents.masking import masked
 from trl_unlearn.configs.common import SomeConfig
 from trl_unlearn.core.interfaces import ASK, Policy
 from trl_unlearn.core.people import Roster, is_place_number
@@ -57,7 +58,11 @@ class AgentMethod(Method[SomeConfig]):
 
     def predict(self, run: StoredRun[SomeConfig], file: Path) -> dict[str, list[Any]]:
         policy, codecs = stored_policy(self, run.model(), run.user_objects, run.device)
-        rows = read_observations(file, codecs.observations)
+        rows, masks = read_observations(file, codecs)
+        if masks is not None:
+            rows = np.hstack([rows, masks.astype(rows.dtype)])
+            if not codecs.observations.appends_mask:
+                policy = masked(policy, codecs.observations.with_mask({"size": masks.shape[1]}))
         passes = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))
         actions = np.concatenate([policy.act(some[None])[0] for some in passes])
         if not codecs.actions.is_discrete:

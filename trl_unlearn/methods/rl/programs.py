@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_unlearn.agents.action_module import ActionModule, nested
+from trl_unlearn.agents.action_module import ActionModule, MaskArgument, nested
 from trl_unlearn.core.interfaces import Policy
+from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.spaces import Codecs, Leaf
 from trl_unlearn.exporting.markdown import code
 from trl_unlearn.exporting.programs import EXAMPLE_ROWS, Port, Program
@@ -25,11 +26,16 @@ def policy_program(policy: Policy, codecs: Codecs) -> Program:
         meaning = f"Steps taken in the episode. From {horizon} on, it acts as at step 0"
         inputs.append(Port("step", torch.int64, (), meaning))
         example, arguments = (*example, torch.zeros(EXAMPLE_ROWS).long()), "observation, step"
+    if codec.appends_mask:
+        inputs.append(Port(MASK, torch.bool, (codec.mask_size,), "True for each legal action"))
+        masks = torch.ones(EXAMPLE_ROWS, codec.mask_size, dtype=torch.bool)
+        example, arguments = (*example, masks), f"observation, {MASK}"
     if module.policy.can_ask:
         meaning = "Where it is true, ask the mentor: the action is only a guess"
         outputs.append(Port("ask", torch.bool, (), meaning))
         results = "action, ask"
-    return Program("policy", module, example, inputs, outputs, f"{results} = policy({arguments})")
+    called = MaskArgument(module) if codec.appends_mask else module
+    return Program("policy", called, example, inputs, outputs, f"{results} = policy({arguments})")
 
 
 def _example(leaf: Leaf, port: Port) -> Tensor:

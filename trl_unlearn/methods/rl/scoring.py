@@ -44,11 +44,12 @@ def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_ste
     for seed in seeds:
         with ExitStack() as cleanup, using_threads(config.threads):
             policy, codecs = stored_policy(method, seed.model(), user_objects, run.device)
-            factory = EnvFactory(user_objects.target_maker(config), "env", cleanup)
+            factory = EnvFactory(user_objects.target_maker(config), "env", cleanup, like=codecs)
             require_same_spaces(factory.codecs, "env", codecs, "the model")
             film = _filmed_copy(config, user_objects, cleanup) if gif and not runs else None
             mentor = open_mentor(keys, user_objects, factory) if keys else None
-            envs = [film or factory.make(), *(factory.make() for _ in resets[0][1:MAX_COPIES])]
+            first = factory.with_masks(film) if film else factory.make()
+            envs = [first, *(factory.make() for _ in resets[0][1:MAX_COPIES])]
             played = EpisodeEvaluator(
                 [envs], resets, factory.codecs, policy, max_steps, not method.is_stationary, mentor
             ).play()

@@ -16,10 +16,17 @@ from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data.ids import require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
+from trl_unlearn.data.mask_columns import with_masks
 from trl_unlearn.data.stored import load_log, save_log
+from trl_unlearn.envs.masks import TO_IGNORE
 from trl_unlearn.envs.models import known_dynamics
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
+from trl_unlearn.methods.rl.environments import (
+    ANONYMOUS,
+    EnvFactory,
+    require_same_spaces,
+    stored_codecs,
+)
 from trl_unlearn.methods.rl.stored import steps_of_run
 from trl_unlearn.ops.planning import Mdp
 from trl_unlearn.store.run_folder import RunFolder
@@ -58,11 +65,26 @@ def source_environments(context: Context[Any], targets: EnvFactory | None) -> di
     """Open the sources that are environments, by key, and check that all spaces agree."""
     config, user_objects, cleanup = context.config, context.user_objects, context.cleanup
     user_objects.require_a_place_for_the_source(config)
-    found = {
-        key: EnvFactory(user_objects.source_maker(config, number), key, cleanup)
-        for number, (key, source) in enumerate(config.transfer.used.items())
-        if not source.is_logged
-    }
+    found: dict[str, EnvFactory] = {}
+    leader, stored = targets, stored_codecs(context)
+    for number, (key, source) in enumerate(config.transfer.used.items()):
+        if source.is_logged:
+            continue
+        has_masks = leader is not None and leader.codecs.observations.mask is not None
+        found[key] = opened = EnvFactory(
+            user_objects.source_maker(config, number),
+            key,
+            cleanup,
+            like=leader.codecs if leader and has_masks else stored,
+            trials=[ANONYMOUS],
+            are_optional=True,
+        )
+        leader = leader or opened
+        if opened.codecs.observations.mask and not leader.codecs.observations.mask:
+            raise UserError(
+                f"{key} has an action mask and {leader.role} has none: give {leader.role} an "
+                f"action_masks() that allows every action; or, on the source, {TO_IGNORE}"
+            )
     for earlier, later in itertools.pairwise(filter(None, [targets, *found.values()])):
         require_same_spaces(later.codecs, later.role, earlier.codecs, earlier.role)
     return found
@@ -148,7 +170,11 @@ def _read(key: str, source: SourceSection, codecs: Codecs, user_filter: UserFilt
     require_same_spaces(theirs, source.run, codecs, "this run")
     if not len(log := log.only(user_filter)):
         raise UserError(f"{source.run} has no steps but those of excluded people")
-    return log
+    # Their rows may have appended masks where this run's have none, or the reverse.
+    codec, steps = codecs.observations, dict(log.steps)
+    for name in ("observation", "next_observation"):
+        steps[name] = with_masks(steps[name][:, : codec.size], steps[name][:, codec.size :], codec)
+    return dataclasses.replace(log, steps=steps, mask_size=codec.width - codec.size)
 
 
 def _estimator(

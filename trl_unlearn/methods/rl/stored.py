@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 import numpy as np
 import torch
 
+from trl_unlearn.agents.masking import masked
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.core.errors import UserError
@@ -42,11 +43,12 @@ class LendsSteps(Protocol):
 def stored_policy(
     method: Acts, model: State, user_objects: UserObjects, device: torch.device
 ) -> tuple[Policy, Codecs]:
-    """Return a model's policy, under any gate that it has, so that its action may be `ASK`."""
+    """Return a model's policy, under any mask and gate, so that its action may be `ASK`."""
     policy = method.policy(model, user_objects, device)
     if "gate" in model:
         policy = GatedPolicy(policy, [Gate(**as_arrays(model["gate"]))], model["substitutes"])
-    return policy, Codecs.from_description(model["spaces"])
+    codecs = Codecs.from_description(model["spaces"])
+    return masked(policy, codecs.observations), codecs
 
 
 def steps_of_run(run: str) -> tuple[Log, Codecs]:

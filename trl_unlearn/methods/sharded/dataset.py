@@ -135,10 +135,15 @@ def _cannot_grow(added: AddedSection) -> UserError:
 def _random_play(env_factory: EnvFactory, episodes: int, max_steps: int) -> Log:
     """Log uniformly random play. Like a file, it does not depend on the run's seed."""
     rng, queue = generator(0, "generated log"), Queue(Roster(None, lambda _user: True), 0)
-    runner, played = EnvRunner(env_factory.make(), env_factory.codecs, queue, "env"), []
+    codecs = env_factory.codecs
+    runner, played = EnvRunner(env_factory.make(), codecs, queue, "env"), []
     for _ in range(episodes):
         for _ in range(max_steps):
-            record, finished = runner.step(env_factory.codecs.actions.sample(rng))
+            if (mask := codecs.observations.mask) is None:
+                action = codecs.actions.sample(rng)
+            else:
+                action = int(rng.choice(np.flatnonzero(runner.observe()[mask])))
+            record, finished = runner.step(action)
             played.append(record)
             if finished:
                 break
@@ -146,16 +151,18 @@ def _random_play(env_factory: EnvFactory, episodes: int, max_steps: int) -> Log:
             raise RunError("an episode does not end within eval.max_steps")
     steps = dict(zip(Step._fields, map(np.array, zip(*played, strict=True)), strict=True))
     steps["reward"] = steps["reward"].astype(np.float32)
-    return Log([str(user) for user in range(episodes)], steps)
+    mask_size = codecs.observations.width - codecs.observations.size
+    return Log([str(user) for user in range(episodes)], steps, mask_size=mask_size)
 
 
 def spaces_of(log: Log | None, actions: int | None) -> Codecs:
     """Infer a log's spaces. They get no bounds, which would be some person's own values."""
     assert log is not None
-    width, count = log.steps["observation"].shape[1], actions or int(log.steps["action"].max()) + 1
+    width = log.steps["observation"].shape[1] - log.mask_size
+    count = log.mask_size or actions or int(log.steps["action"].max()) + 1
     return Codecs.from_description(
         {
             "observations": {"type": "Box", "shape": [width], "bytes": False, "scale": 1},
             "actions": {"type": "Discrete", "n": count, "start": 0},
         }
-    )
+    ).with_mask({"size": count} if log.mask_size else None)

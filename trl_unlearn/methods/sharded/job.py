@@ -8,6 +8,7 @@ that person writes.
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
+from trl_unlearn.agents.masking import masked
 from trl_unlearn.agents.mentor.gate import Gate
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.interfaces import Metrics
@@ -39,6 +40,7 @@ class ShardEnsemble:
         )
         self._weights = [networks.member_weights(member) for member in range(count)]
         policy = algorithm.ensemble_policy(networks, sharding.codecs, count)
+        policy = masked(policy, sharding.codecs.observations)
         self._supervision = supervision = sharding.supervision([(seed, self.numbers[0])])
         self._gated, self._pooled = None, State()
         if supervision and config.gate.enabled:

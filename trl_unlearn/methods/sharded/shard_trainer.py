@@ -108,7 +108,9 @@ class ShardTrainer:
             assert self._sharding.log is not None
             assert isinstance(self._target, SlicedRows)
             for member, joined in enumerate(self._target.joined):
-                mean, scale = mean_and_scale(self._sharding.log.steps["observation"], joined)
+                size = self._sharding.codecs.observations.size
+                seen = self._sharding.log.steps["observation"][:, :size]
+                mean, scale = mean_and_scale(seen, joined)
                 found = {"mean": torch.from_numpy(mean), "scale": torch.from_numpy(scale)}
                 copy_into(self._features.member_weights(member), found)
 

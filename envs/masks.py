@@ -1,0 +1,121 @@
+"""Reads an environment's action masks, in any of the three ways in which they are given."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.utils import RecordConstructorArgs
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.masks import MASK, NONE_LEGAL, MaskedObservation, read_mask
+from trl_unlearn.core.spaces import ObservationCodec
+
+Env = gym.Env[Any, Any]
+
+METHOD = "action_masks"
+TO_IGNORE = "the wrapper trl_unlearn.envs:IgnoreActionMask trains without masks"
+
+
+class IgnoreActionMask(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
+    """Marks an environment whose action masks a new run must not use. It changes nothing else."""
+
+    ignores_action_mask = True
+
+    def __init__(self, env: Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gym.Wrapper.__init__(self, env)
+
+
+def mask_beside(env: Env, info: Mapping[str, Any] | None) -> Any:
+    """Return the mask in `info`, or else that of `action_masks()`, or else None."""
+    if info and info.get(MASK) is not None:
+        return info[MASK]
+    if not env.has_wrapper_attr(METHOD):
+        return None
+    found = env.get_wrapper_attr(METHOD)
+    return found() if callable(found) else found
+
+
+def masks_by_state(env: Env) -> Array | None:
+    """Return each state's mask, `[states, actions]`, from an `action_mask(state)` like Taxi's."""
+    of_state, space = getattr(env.unwrapped, MASK, None), env.observation_space
+    if not callable(of_state) or not hasattr(env.unwrapped, "P"):
+        return None
+    assert isinstance(space, gym.spaces.Discrete)
+    try:
+        return np.array([of_state(state) for state in range(int(space.n))], bool)
+    except TypeError:  # It takes no state.
+        return None
+
+
+class _Inner(gym.Wrapper[Any, Any, Any, Any]):
+    """A wrapper of the trainer's own, which is no part of the environment's spec."""
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        return self.env.spec
+
+
+class MaskReader(_Inner):
+    """Checks each state's mask, and returns observations as `codec` encodes them.
+
+    If the mask `is_optional`, every action is legal in an episode whose reset gives none.
+    """
+
+    def __init__(self, env: Env, codec: ObservationCodec, is_optional: bool) -> None:
+        super().__init__(env)
+        self._codec, self._is_optional, self._is_expected = codec, is_optional, True
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        if self._is_optional:
+            self._is_expected = self._given(observation, info) is not None
+        return self._checked(observation, self._given(observation, info), False), info
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        # Nothing uses a terminal state's mask, and `action_masks()` may fail there.
+        given = None if terminated else self._given(observation, info)
+        seen = self._checked(observation, given, terminated or truncated)
+        return seen, reward, terminated, truncated, info
+
+    def _given(self, observation: Any, info: Mapping[str, Any]) -> Any:
+        if self._codec.appends_mask:
+            return mask_beside(self.env, info)
+        return self._codec.encode(observation)[self._codec.mask]
+
+    def _checked(self, observation: Any, given: Any, is_last: bool) -> Any:
+        if given is not None:
+            mask = read_mask(given, self._codec.mask_size)
+        elif is_last or not self._is_expected:
+            mask = np.ones(self._codec.mask_size, bool)
+        else:
+            raise UserError(
+                f'the run uses action masks, but this state has neither info["{MASK}"] nor '
+                f"{METHOD}()"
+            )
+        if not (is_last or mask.any()):
+            raise UserError(f"{NONE_LEGAL}, and the episode has not ended")
+        return MaskedObservation(observation, mask) if self._codec.appends_mask else observation
+
+
+class AlreadyReset(_Inner):
+    """An environment that was reset to look for a mask. That reset is not made a second time."""
+
+    def __init__(self, env: Env, seed: int, options: dict[str, Any] | None) -> None:
+        super().__init__(env)
+        self._arguments: Any = seed, options and dict(options)
+        self._observation, self.info = env.reset(seed=seed, options=options)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        is_made, self._arguments = self._arguments == (seed, options), None
+        if is_made:
+            return self._observation, self.info
+        return self.env.reset(seed=seed, options=options)
