@@ -30,13 +30,15 @@ CODECS = Codecs.from_description(
 
 
 OPTIONS = pytest.mark.parametrize(
-    ("loss", "double", "dueling", "conservatism", "weighted", "own_network"),
+    ("loss", "double", "dueling", "conservatism", "weighted", "own_network", "masked"),
     [
-        ("huber", False, False, 0.0, False, False),
-        ("mse", True, False, 0.7, False, False),
-        ("huber", True, True, 0.0, True, False),
-        ("mse", False, True, 0.7, True, False),
-        ("huber", True, True, 0.7, True, True),
+        ("huber", False, False, 0.0, False, False, False),
+        ("mse", True, False, 0.7, False, False, False),
+        ("huber", True, True, 0.0, True, False, False),
+        ("mse", False, True, 0.7, True, False, False),
+        ("huber", True, True, 0.7, True, True, False),
+        ("huber", True, False, 0.7, True, False, True),
+        ("mse", False, True, 0.7, False, False, True),
     ],
 )
 
@@ -54,10 +56,14 @@ def gradients(monkeypatch):
     return found
 
 
-def random_batch(weighted=False):
+def random_batch(weighted, masked):
     """One update phase's rows for two members, of 1 to 3 steps each."""
     shape = (2, UPDATES * ROWS)
     observation, next_observation = torch.randn(2, *shape, 5)
+    if masked:  # Some allow nothing, and some forbid the action that was taken.
+        masks = torch.randint(2, (2, *shape, 3))
+        observation = torch.cat([observation, masks[0]], -1)
+        next_observation = torch.cat([next_observation, masks[1]], -1)
     discount = GAMMA ** torch.randint(1, 4, shape) * (torch.rand(shape) > 0.3)
     action, reward = torch.randint(3, shape), 2 * torch.randn(shape)
     rows = Batch(observation, action, reward, discount, next_observation)
@@ -76,15 +82,23 @@ def minibatches(weighted):
         "weight": torch.ones_like(steps) if weight is None else weight,
         "next": {"observation": rows.next_observation, "reward": rows.reward, "ended": ended},
     }
+    for side in (data, data["next"]):
+        if side["observation"].shape[-1] > 5:
+            side["observation"], side["action_mask"] = side["observation"].split([5, 3], -1)
     return TensorDict(data, steps.shape)[MEMBER].split(ROWS)
 
 
-def fast_network(dueling, own_network, correction=None):
+def fast_network(dueling, own_network, masked, correction=None):
     """A user's own network takes the way through autograd."""
     torch.manual_seed(0)
     factory = (lambda shape, outputs: QNetwork(*shape, outputs, HIDDEN)) if own_network else None
     return build_q_network(
-        CODECS, [0, 1], hidden=HIDDEN, dueling=dueling, correction=correction, factory=factory
+        CODECS.with_mask({"size": 3} if masked else None),
+        [0, 1],
+        hidden=HIDDEN,
+        dueling=dueling,
+        correction=correction,
+        factory=factory,
     )
 
 
@@ -125,10 +139,10 @@ same_weights = functools.partial(assert_close, rtol=1e-4, atol=1e-4)
 
 @OPTIONS
 def test_the_fast_dqn_update_is_dqn_loss(
-    gradients, loss, double, dueling, conservatism, weighted, own_network
+    gradients, loss, double, dueling, conservatism, weighted, own_network, masked
 ):
     """With weights it also has a source, whose rows it pools with the target's."""
-    fast = fast_network(dueling, own_network)
+    fast = fast_network(dueling, own_network, masked)
     (expert,), settings = fast.experts, {"loss": loss, "conservatism": conservatism}
     learner = QLearner(fast, DqnUpdate(expert, lr=LR, max_norm=MAX_NORM, **settings), double)
     network = public(expert.base, 3, HIDDEN, dueling=dueling)
@@ -136,7 +150,7 @@ def test_the_fast_dqn_update_is_dqn_loss(
     optimiser = torch.optim.Adam(loss_fn.parameters(), LR)
 
     for _ in range(PHASES):
-        target, sources = random_batch(), [random_batch(weighted)] * weighted
+        target, sources = random_batch(False, masked), [random_batch(weighted, masked)] * weighted
         logged = learner.update(target[0], sources, UPDATES)["train/loss"][MEMBER]
         for at, parts in enumerate(zip(*map(minibatches, [target, *sources]), strict=True)):
             batch = torch.cat(parts)
@@ -155,10 +169,10 @@ def test_the_fast_dqn_update_is_dqn_loss(
     [(([], True), 0.5), (([4], False), 0.5), (([4], True), 0.0)],
 )
 def test_the_fast_rwt_update_is_rwt_loss(
-    gradients, shape, shrinkage, loss, double, dueling, conservatism, weighted, own_network
+    gradients, shape, shrinkage, loss, double, dueling, conservatism, weighted, own_network, masked
 ):
     shape = CorrectionShape(*shape)
-    fast = fast_network(dueling, own_network, shape)
+    fast = fast_network(dueling, own_network, masked, shape)
     (expert,) = fast.experts
     settings = {"loss": loss, "conservatism": conservatism, "shrinkage": shrinkage}
     rule = RwtUpdate(expert, lr=LR, correction_lr=0.1, max_norm=MAX_NORM, **settings)
@@ -171,7 +185,7 @@ def test_the_fast_rwt_update_is_rwt_loss(
     correction_adam = torch.optim.Adam(correction.parameters(), 0.1)
 
     for _ in range(PHASES):
-        targets, sources = random_batch(), random_batch(weighted)
+        targets, sources = random_batch(False, masked), random_batch(weighted, masked)
         logged = learner.update(targets[0], [sources], UPDATES)
         paired = zip(minibatches(targets), minibatches(sources), strict=True)
         for at, (target, source) in enumerate(paired):

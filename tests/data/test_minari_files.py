@@ -190,3 +190,20 @@ def test_what_is_absent_damaged_or_newer_is_named(save, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "minari", None)
     with pytest.raises(UserError, match=r"pip install 'trl_unlearn\[minari\]'"):
         load(tmp_path / NAME)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_action_masks_are_read_from_the_infos_or_the_observations(save, is_inside):
+    masks, seen = np.int8([[1, 0], [0, 1], [0, 0]]), np.float32([[5], [6], [7]])
+    space, actions = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
+    (episode,) = two_steps(seen, np.array([0, 1]))
+    if is_inside:
+        space = spaces.Dict(action_mask=spaces.MultiBinary(2), seen=space)
+        episode["observations"] = {"action_mask": masks, "seen": seen}
+    else:
+        episode["infos"] = {"action_mask": masks}
+    save([episode], space, actions)
+    log = read_log(Path(f"minari:{NAME}"), user_column=None, user_filter=bool, codecs=None)
+    assert log.mask_size == 2
+    assert log.steps["observation"][:, -3:].tolist() == [[5, 1, 0], [6, 0, 1]]
+    assert log.steps["next_observation"][:, -3:].tolist() == [[6, 0, 1], [7, 0, 0]]
