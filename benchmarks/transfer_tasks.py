@@ -76,6 +76,7 @@ TASKS = {
         "Taxi: slips 1 in 2, and 1 in 10 in the source",
         {
             "env": {"id": "Taxi-v4", "kwargs": {"is_rainy": True, "rainy_probability": 0.5}},
+            "env.wrappers": ["trl_unlearn.envs:IgnoreActionMask"],
             "gamma": 0.95,
             "transfer.source.kwargs.rainy_probability": 0.9,
         },

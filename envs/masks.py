@@ -16,7 +16,7 @@ from trl_unlearn.core.spaces import ObservationCodec
 Env = gym.Env[Any, Any]
 
 METHOD = "action_masks"
-TO_IGNORE = "the wrapper trl_unlearn.envs:IgnoreActionMask trains without masks"
+TO_IGNORE = "to train without masks, add trl_unlearn.envs:IgnoreActionMask to its wrappers"
 
 
 class IgnoreActionMask(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from trl_unlearn.envs.grid import RandomRewardGrid
+from trl_unlearn.envs.masks import IgnoreActionMask
 from trl_unlearn.envs.shifts import PhysicsShift, RewardShift
 from trl_unlearn.envs.tabular import Tables, TabularMdp
 from trl_unlearn.ops.planning import Mdp
@@ -19,7 +20,8 @@ Env = gym.Env[Any, Any]
 
 def bare(env: Env) -> Env:
     """Return `env` without the wrappers that cannot make a task's model untrue."""
-    while isinstance(env, gym.wrappers.OrderEnforcing | gym.wrappers.PassiveEnvChecker):
+    checks = gym.wrappers.OrderEnforcing | gym.wrappers.PassiveEnvChecker
+    while isinstance(env, checks | IgnoreActionMask):
         env = env.env
     return env
 

@@ -13,7 +13,6 @@ from tensordict import TensorDict
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.core.errors import RunError
-from trl_unlearn.envs import IgnoreActionMask
 from trl_unlearn.methods.rl.environments import EnvFactory
 
 WAYS = ("observation", "info", "method")
@@ -258,10 +257,10 @@ def test_looking_for_a_mask_gives_no_one_another_episode(train):
 
 
 def test_the_wrapper_turns_masks_off_and_noisy_needs_it(train):
-    def ignoring():
-        return IgnoreActionMask(gym.make("Taxi-v4"))
-
-    assert illegal_on_taxi(train("dqn", TINY, "eval.every=0", env=ignoring)) > 0
+    ignoring = "env.wrappers=[trl_unlearn.envs:IgnoreActionMask]"
+    run = train("dqn", TINY, "env.id=Taxi-v4", "eval.max_steps=5", ignoring)
+    assert illegal_on_taxi(run) > 0
+    assert "eval/optimality" in summary(run)["metrics"]
     with pytest.raises(UserError, match="noisy cannot honour.*IgnoreActionMask"):
         train({"method": "noisy"}, env=Tempting)
 

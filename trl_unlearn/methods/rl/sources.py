@@ -83,7 +83,7 @@ def source_environments(context: Context[Any], targets: EnvFactory | None) -> di
         if opened.codecs.observations.mask and not leader.codecs.observations.mask:
             raise UserError(
                 f"{key} has an action mask and {leader.role} has none: give {leader.role} an "
-                f"action_masks() that allows every action; or, on the source, {TO_IGNORE}"
+                f"action_masks() that allows every action; or, for the source, {TO_IGNORE}"
             )
     for earlier, later in itertools.pairwise(filter(None, [targets, *found.values()])):
         require_same_spaces(later.codecs, later.role, earlier.codecs, earlier.role)
