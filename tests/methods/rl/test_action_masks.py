@@ -261,7 +261,7 @@ def test_the_wrapper_turns_masks_off_and_noisy_needs_it(train):
     run = train("dqn", TINY, "env.id=Taxi-v4", "eval.max_steps=5", ignoring)
     assert illegal_on_taxi(run) > 0
     assert "eval/optimality" in summary(run)["metrics"]
-    with pytest.raises(UserError, match="noisy cannot honour.*IgnoreActionMask"):
+    with pytest.raises(UserError, match=r"noisy cannot honour.*IgnoreActionMask"):
         train({"method": "noisy"}, env=Tempting)
 
 
@@ -329,7 +329,7 @@ def test_any_agent_honours_a_mask_that_it_is_given(train, tmp_path, way):
     (file := tmp_path / "rows.csv").write_text(header + "0,0,0,1\n0,true,no,0\n0,0,1,0\n")
     assert trl_unlearn.predict(run, file) == {"action": [2, 0, 1]}
     file.write_text(header + "0,0,0,0\n")
-    with pytest.raises(UserError, match="line 2.*allows no action"):
+    with pytest.raises(UserError, match=r"line 2.*allows no action"):
         trl_unlearn.predict(run, file)
 
 
