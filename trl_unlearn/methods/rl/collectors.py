@@ -54,7 +54,7 @@ def build_collector(
     supervisor: Supervisor | None,
 ) -> Collector | BatchedCollector:
     """Return the fastest collector that the environment, `speed` and any supervisor allow."""
-    codecs, factory = env_factory.codecs, env_factory.make_unowned
+    codecs, factory = env_factory.codecs, env_factory.for_workers()
     if supervisor:
         runners = sync_vector_env(env_factory, slots, careful=True)
         return Collector(runners, generators, exploration, codecs, supervisor)

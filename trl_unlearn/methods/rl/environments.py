@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -119,14 +119,16 @@ class EnvFactory:
     def make(self) -> gym.Env[Any, Any]:
         return self.with_masks(self._spare.pop() if self._spare else self._new())
 
-    def make_unowned(self) -> gym.Env[Any, Any]:
-        """Make a copy that the caller must close, as a worker process does."""
-        return self.with_masks(self.factory())
+    def for_workers(self) -> Callable[[], gym.Env[Any, Any]]:
+        """Return a maker of copies that can be sent to a process, which must close them itself."""
+        factory, with_masks = self.factory, self.with_masks
+        return lambda: with_masks(factory())
 
-    def with_masks(self, env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
-        """Return a copy of the environment whose observations suit `codecs`."""
-        codec = self.codecs.observations
-        return env if codec.mask is None else MaskReader(env, codec, self._are_optional)
+    @property
+    def with_masks(self) -> Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]:
+        """What wraps a copy of the environment so that its observations suit `codecs`."""
+        codec, is_optional = self.codecs.observations, self._are_optional
+        return lambda env: env if codec.mask is None else MaskReader(env, codec, is_optional)
 
     def _new(self) -> gym.Env[Any, Any]:
         env = self.factory()
