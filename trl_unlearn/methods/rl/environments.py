@@ -103,11 +103,11 @@ class EnvFactory:
     def _mask_at_a_reset(self, trials: Sequence[Visit]) -> Any:
         """Reset a copy, and return any mask beside its observation.
 
-        A person's reset is made on the first copy, and then serves as that copy's own first one.
-        One that is no one's may fail, since an environment may need a person.
+        A visit is made on the first copy, and then serves as that copy's own first reset.
+        `ANONYMOUS` is made on a spare one, and may fail, since an environment may need a person.
         """
         for visit in trials:
-            if visit.user_id is None:
+            if visit is ANONYMOUS:
                 with suppress(Exception), closing(self.factory()) as env:
                     return mask_beside(env, env.reset(seed=visit.reset_seed)[1])
                 continue

@@ -14,13 +14,13 @@ from trl_unlearn.core.interfaces import Array, DensityRatio, Policy, Rows, Weigh
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue, Visit, source_visit
-from trl_unlearn.core.seeding import derive_seed, generator
+from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data.replay import Replay, bytes_per_record
 from trl_unlearn.data.slices import Shares, SlicedRows, whole
 from trl_unlearn.methods.rl.collectors import build_collector, target_slots
 from trl_unlearn.methods.rl.environments import EnvFactory
-from trl_unlearn.methods.rl.sources import OpenSource
+from trl_unlearn.methods.rl.sources import OpenSource, source_seed
 from trl_unlearn.ops.schedules import exploration_rate
 from trl_unlearn.rollout.env_runner import EnvSlot
 from trl_unlearn.rollout.exploration import EpsilonGreedy, Exploration, MaskedEpsilonGreedy
@@ -29,10 +29,6 @@ from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.guard import Guard
 from trl_unlearn.training.source_sampler import Alignment, SourceSampler
 from trl_unlearn.training.update_schedule import DataSources
-
-
-def source_seed(seed: int, number: int) -> int:
-    return derive_seed(seed, "source number", number) if number else seed
 
 
 def source_visits(seed: int, number: int, copy: int) -> Callable[[int], Visit]:

@@ -12,7 +12,8 @@ from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.configs.transfer import SourceSection
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.people import UserFilter
+from trl_unlearn.core.people import UserFilter, source_visit
+from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data.ids import require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
@@ -22,7 +23,6 @@ from trl_unlearn.envs.masks import TO_IGNORE
 from trl_unlearn.envs.models import known_dynamics
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.rl.environments import (
-    ANONYMOUS,
     EnvFactory,
     require_same_spaces,
     stored_codecs,
@@ -56,6 +56,10 @@ class OpenSource:
         return dataclasses.replace(self, experience=rest)
 
 
+def source_seed(seed: int, number: int) -> int:
+    return derive_seed(seed, "source number", number) if number else seed
+
+
 def sampled_sources(config: AgentConfig, sources: Sequence[OpenSource]) -> Sequence[OpenSource]:
     """Return the sources that are still learned from after any pretraining."""
     return [] if config.value_of("transfer.mode") == "finetune" else sources
@@ -76,7 +80,7 @@ def source_environments(context: Context[Any], targets: EnvFactory | None) -> di
             key,
             cleanup,
             like=leader.codecs if leader and has_masks else stored,
-            trials=[ANONYMOUS],
+            trials=[source_visit(source_seed(context.seeds[0], number), 0, 0)],
             are_optional=True,
         )
         leader = leader or opened
