@@ -30,9 +30,13 @@ def check_run(run: Path, device: str | None = None) -> RunConfig | None:
 
 
 def check_runs(*runs: Path, device: str | None = None) -> None:
-    """As `check_run`, for a command that also takes sweeps."""
+    """As `check_run`, for a command that also takes sweeps.
+
+    Among several, one that exists need not be a run: a shell's `runs/*` takes in all that is there.
+    """
     for run in runs:
-        if not RunFolder(run.expanduser()).sweep_plan.exists():
+        folder = RunFolder(run.expanduser())
+        if not folder.was_sweep and (len(runs) == 1 or not folder.path.exists()):
             check_run(run, device)
 
 
