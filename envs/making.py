@@ -11,19 +11,33 @@ import gymnasium as gym
 from gymnasium.utils import EzPickle
 
 from trl_unlearn.core.errors import UserError, suggestion
-from trl_unlearn.core.importing import import_attribute
+from trl_unlearn.core.importing import import_attribute, import_path
 from trl_unlearn.envs.factories import is_env_class, is_factory
 
 # A wrapper's `module:Class`, and its arguments.
 Wrapping = tuple[str, Mapping[str, Any]]
 
 
+def _is_registered(name: str) -> bool:
+    return any(spec.name == name for spec in gym.registry.values())
+
+
+def is_named_factory(function: Any) -> bool:
+    """Return whether a config that gave this function's name would call this very function.
+
+    A decorator may have given it another's name, and a registered environment's name comes first.
+    """
+    if import_path(function, functions=True) is None or not is_factory(function):
+        return False
+    name, module = function.__qualname__, sys.modules.get(function.__module__)
+    return getattr(module, name, None) is function and not _is_registered(name)
+
+
 def _from_id(env_id: str, kwargs: dict[str, Any]) -> object:
     named: Any = import_attribute(env_id) if ":" in env_id else None
     if is_env_class(named):
         return named(**kwargs)
-    name = env_id.partition(":")[2]
-    if callable(named) and all(spec.name != name for spec in gym.registry.values()):
+    if callable(named) and not _is_registered(env_id.partition(":")[2]):
         if not is_factory(named):
             raise UserError(
                 "a config calls only what is known to return an environment; if this function "

@@ -1,6 +1,7 @@
 """Reads an environment's action masks, in any of the three ways in which they are given."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -36,7 +37,58 @@ def mask_beside(env: Env, info: Mapping[str, Any] | None) -> Any:
     if not env.has_wrapper_attr(METHOD):
         return None
     found = env.get_wrapper_attr(METHOD)
-    return found() if callable(found) else found
+    if not callable(found):  # A property may be the mask. A flag or a table of masks is not.
+        return found if np.array(found, object).squeeze().ndim == 1 else None
+    try:
+        return found()
+    except NotImplementedError:
+        return None
+    except TypeError:
+        if _takes_no_arguments(found):
+            raise
+        return None
+
+
+def _takes_no_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    return True
+
+
+def _wrappers(env: Env) -> Iterator[gym.Wrapper[Any, Any, Any, Any]]:
+    """Yield an environment's wrappers, the outermost first."""
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+
+
+def _mask_space(space: gym.Space[Any] | None) -> gym.Space[Any] | None:
+    return space.spaces.get(MASK) if isinstance(space, gym.spaces.Dict) else None
+
+
+def require_mask_kept(env: Env) -> None:
+    """Refuse a wrapper that stacks, flattens or drops the mask in the observation under it."""
+    for wrapper in _wrappers(env):
+        inner = _mask_space(getattr(wrapper.env, "observation_space", None))
+        outer = _mask_space(wrapper.observation_space)
+        if inner is not None and (outer is None or outer.shape != inner.shape):
+            raise UserError(
+                f"{type(wrapper).__name__} {'hides' if outer is None else 'changes'} the action "
+                f'mask in the observation: give it in info["{MASK}"] too'
+            )
+
+
+def action_wrapper_over_mask(env: Env) -> str | None:
+    """Name a wrapper that changes discrete actions, if the mask may come from under it."""
+    for wrapper in _wrappers(env):
+        if METHOD in dir(wrapper):
+            return None
+        if isinstance(wrapper, gym.ActionWrapper):
+            is_discrete = isinstance(wrapper.env.action_space, gym.spaces.Discrete)
+            return type(wrapper).__name__ if is_discrete else None
+    return None
 
 
 def masks_by_state(env: Env) -> Array | None:

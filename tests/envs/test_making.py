@@ -22,6 +22,8 @@ GRID = "trl_unlearn/RandomRewardGrid-v0"
 OWN = """
 from __future__ import annotations
 
+import functools
+
 import gymnasium as gym
 from gymnasium.wrappers import TimeLimit
 
@@ -38,6 +40,15 @@ def plain(limit=5):
     env = gym.make("CartPole-v1")
     env = TimeLimit(env, limit)
     return env
+
+
+@functools.wraps(plain)
+def decorated():
+    return plain(3)
+
+
+def Acrobot():
+    return plain(3)
 
 
 def annotated() -> gym.Env[int, int]:
@@ -185,6 +196,12 @@ def test_a_factory_passed_in_python_is_found_again(own, train):
     UserObjects(env=own.plain).require_named_in(load_config({"env.id": "<from Python>"}))
     with pytest.raises(UserError, match="cannot be replaced"):
         trl_unlearn.resume(run, env=own.annotated)
+
+
+@pytest.mark.parametrize("name", ["decorated", "Acrobot"])
+def test_a_factory_is_not_recorded_by_a_name_that_finds_something_else(own, name):
+    passed = getattr(importlib.import_module("own_parts"), name)
+    assert UserObjects(env=passed).as_overrides() == {"env.id": "<from Python>"}
 
 
 def test_an_environments_own_mentor_sees_through_wrappers():

@@ -19,8 +19,7 @@ from trl_unlearn.configs.loading import schema_keys
 from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoderSection
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.importing import import_attribute, import_path
-from trl_unlearn.envs.factories import is_factory
-from trl_unlearn.envs.making import EnvMaker, Wrapping, env_maker
+from trl_unlearn.envs.making import EnvMaker, Wrapping, env_maker, is_named_factory
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class UserObjects:
         """
 
         def name(passed: Any) -> str:
-            return _name(passed, functions=factories and is_factory(passed))
+            return _name(passed, functions=factories and is_named_factory(passed))
 
         named = {"env.id": self.env, "network.module": self.network}
         if not self._has_several:

@@ -391,3 +391,56 @@ def test_a_log_that_disagrees_with_its_environment_about_masks_is_named(train, t
     file.write_text(file.read_text().replace("next_action_mask", "other"))
     with pytest.raises(UserError, match="0 next_action_mask columns"):
         train("exact_dqn_logged", short, {"data.path": path})
+
+
+STACK = {"gymnasium.wrappers:FrameStackObservation": {"stack_size": 2}}
+FLATTEN = "gymnasium.wrappers:FlattenObservation"
+
+
+class Twice(Tempting):
+    """Gives its mask both in the observation and in the info."""
+
+    def __init__(self):
+        super().__init__("observation")
+
+    def show(self):
+        return super().show()[0], {"action_mask": self.masks[self.state]}
+
+
+@pytest.mark.parametrize("wrappers", [[STACK], [FLATTEN], [STACK, FLATTEN]])
+def test_a_mask_that_a_wrapper_stacks_or_hides_must_come_beside_too(train, wrappers):
+    with pytest.raises(UserError, match=r"Observation (changes|hides).*info.*IgnoreActionMask"):
+        train("dqn", TINY, {"env.wrappers": wrappers}, env=lambda: Tempting("observation"))
+    run = train("dqn", TINY, {"env.wrappers": wrappers}, env=Twice)
+    assert trl_unlearn.eval(run, episodes=1)["return"] <= -2
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_an_action_wrapper_over_a_mask_gets_a_warning(train, caplog, is_mended):
+    class Renumbered(gym.ActionWrapper):
+        def action(self, action):
+            return action
+
+    def make():
+        env = Renumbered(Tempting("method"))
+        if is_mended:
+            env.action_masks = env.env.action_masks
+        return env
+
+    train("dqn", TINY, "steps=20", env=make)
+    assert ("Renumbered changes actions" in caplog.text) != is_mended
+
+
+def _unimplemented(_env):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    "member",
+    [False, MASKS, {"start": [1, 0, 0]}, lambda _env, state: MASKS[state], _unimplemented],
+    ids=["flag", "table", "dict", "of a state", "abstract"],
+)
+def test_what_is_only_named_like_the_mask_method_is_passed_over(train, member):
+    kind = type("Alike", (Tempting,), {"action_masks": member})
+    run = train("dqn", TINY, "steps=20", env=lambda: kind(None))
+    assert trl_unlearn.load(run).act(0) in range(3)

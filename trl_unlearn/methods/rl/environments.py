@@ -20,7 +20,14 @@ from trl_unlearn.core.state import load_state
 from trl_unlearn.envs.batched import batched_form
 from trl_unlearn.envs.learned_reward import LearnedReward
 from trl_unlearn.envs.making import EnvMaker
-from trl_unlearn.envs.masks import TO_IGNORE, AlreadyReset, MaskReader, mask_beside
+from trl_unlearn.envs.masks import (
+    TO_IGNORE,
+    AlreadyReset,
+    MaskReader,
+    action_wrapper_over_mask,
+    mask_beside,
+    require_mask_kept,
+)
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.lookup import load_run
 from trl_unlearn.methods.user_objects import UserObjects
@@ -82,15 +89,25 @@ class EnvFactory:
         assert isinstance(actions, DiscreteCodec)
         with self._about_its_mask():
             found = codec.mask_inside()
-        given = None if found else self._mask_at_a_reset(trials)
+        is_usable = found is not None and found["size"] == actions.count
+        given = None if is_usable else self._mask_at_a_reset(trials)
         with self._about_its_mask():
             if given is not None:
                 is_by_part = isinstance(given, tuple) and any(map(np.ndim, given))
                 found = {"size": sum(map(np.size, given)) if is_by_part else int(np.size(given))}
+            elif not is_usable:
+                require_mask_kept(self.first)
             if found:
                 actions.require_mask_size(found["size"])
             if given is not None:
                 read_mask(given, actions.count)
+        if found and (wrapper := action_wrapper_over_mask(self.first)):
+            logger.warning(
+                "%s changes actions, so an illegal one may reach %s unless the action mask is "
+                "changed to match",
+                wrapper,
+                self.role,
+            )
         return found
 
     @contextmanager
