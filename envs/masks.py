@@ -156,6 +156,28 @@ class MaskReader(_Inner):
         return MaskedObservation(observation, mask) if self._codec.appends_mask else observation
 
 
+class LateMaskCheck(_Inner):
+    """Refuses a mask from an environment that gave none when the run looked for one."""
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        _, info = answer = self.env.reset(seed=seed, options=options)
+        if mask_beside(self.env, info) is not None:
+            raise UserError(
+                f"it has an action mask now, and had none at its first reset; {TO_IGNORE}"
+            )
+        return answer
+
+    def step(self, action: Any) -> Any:
+        _, _, _, _, info = answer = self.env.step(action)
+        if info and info.get(MASK) is not None:
+            raise UserError(
+                f'it has info["{MASK}"] after a step, and needs it after a reset too; {TO_IGNORE}'
+            )
+        return answer
+
+
 class AlreadyReset(_Inner):
     """An environment that was reset to look for a mask. That reset is not made a second time."""
 

@@ -236,6 +236,7 @@ def test_a_run_that_began_without_masks_resumes_and_forgets_without(train, monke
     settings = settings | {"env.id": "Taxi-v4", "env.kwargs": {"max_episode_steps": 9}}
     with monkeypatch.context() as before:
         before.setattr(EnvFactory, "_find_mask", lambda *_: None)
+        before.setattr("trl_unlearn.methods.rl.environments.LateMaskCheck", lambda env: env)
         run = train(settings, "eval.every=0", callback=stop_at(50))
         without = train(settings, "eval.every=0", "exclude_users=[b]")
     trl_unlearn.resume(run)
@@ -444,3 +445,19 @@ def test_what_is_only_named_like_the_mask_method_is_passed_over(train, member):
     kind = type("Alike", (Tempting,), {"action_masks": member})
     run = train("dqn", TINY, "steps=20", env=lambda: kind(None))
     assert trl_unlearn.load(run).act(0) in range(3)
+
+
+@pytest.mark.parametrize("way", ["info", "method"])
+def test_a_mask_that_the_first_person_lacks_stops_the_run(train, way):
+    """Or else the run would go without masks because of someone whom it might forget."""
+
+    class ByPerson(Tempting):
+        def reset(self, *, seed=None, options=None):
+            self.way = None if options["user_id"] == "a" else way
+            return super().reset()
+
+        def action_masks(self):
+            return self.masks[self.state] if self.way == "method" else None
+
+    with pytest.raises(RunError, match=r"had none at its first reset.*IgnoreActionMask"):
+        train(SHARDS, "eval.every=0", env=lambda: ByPerson(None))

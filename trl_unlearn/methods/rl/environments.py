@@ -23,6 +23,7 @@ from trl_unlearn.envs.making import EnvMaker
 from trl_unlearn.envs.masks import (
     TO_IGNORE,
     AlreadyReset,
+    LateMaskCheck,
     MaskReader,
     action_wrapper_over_mask,
     mask_beside,
@@ -145,6 +146,8 @@ class EnvFactory:
     def with_masks(self) -> Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]:
         """What wraps a copy of the environment so that its observations suit `codecs`."""
         codec, is_optional = self.codecs.observations, self._are_optional
+        if self._seeks_masks and codec.mask is None:
+            return LateMaskCheck
         return lambda env: env if codec.mask is None else MaskReader(env, codec, is_optional)
 
     def _new(self) -> gym.Env[Any, Any]:
@@ -185,14 +188,8 @@ class EnvFactory:
     def _try_steps(self, env: gym.Env[Any, Any], observation: Any, info: dict[str, Any]) -> None:
         """Check the reward of a spare copy that was just reset, and that it follows its seed."""
         with self.first_use("at its first step"):
-            _, reward, _ended, _cut, info = env.step(self._any_action(env, observation, info))
+            _, reward, _ended, _cut, _ = env.step(self._any_action(env, observation, info))
             one_reward(reward)
-        is_unmasked = self._seeks_masks and self.codecs.observations.mask is None
-        if is_unmasked and info and info.get(MASK) is not None:
-            raise UserError(
-                f'{self.role} has info["{MASK}"] after a step, and needs it after a reset too; '
-                f"{TO_IGNORE}"
-            )
         self._seed_probe.compare(env, self.codecs, self._any_action)
 
     def _any_action(self, _env: gym.Env[Any, Any], observation: Any, _info: dict[str, Any]) -> Any:
