@@ -9,16 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trl_unlearn.core.codecs import BoxCodec, Codecs, DiscreteCodec, ObservationCodec
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.policy_module import module_of
-from trl_unlearn.core.spaces import (
-    BoxCodec,
-    Codecs,
-    Description,
-    DiscreteCodec,
-    Leaf,
-    ObservationCodec,
-)
+from trl_unlearn.core.spaces import Description, Leaf
 
 
 class ActionModule(nn.Module):

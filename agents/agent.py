@@ -12,10 +12,10 @@ from trl_unlearn.agents.action_module import ActionModule
 from trl_unlearn.agents.agent_module import AgentModule
 from trl_unlearn.agents.masking import masked
 from trl_unlearn.agents.mentor.gate import GatedPolicy, action_values
+from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import ASK, Array, Policy
 from trl_unlearn.core.masks import NEEDS_A_MASK, NONE_LEGAL, MaskedObservation, read_mask
-from trl_unlearn.core.spaces import Codecs, ObservationCodec
 
 
 class Agent:

@@ -6,11 +6,11 @@ import numpy as np
 from torch import Tensor
 
 from trl_unlearn.agents.mentor.gate import GatedPolicy
+from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import ActionValues, Array, Policy
 from trl_unlearn.core.masks import legal_actions
 from trl_unlearn.core.policy_module import PolicyModule, module_of
-from trl_unlearn.core.spaces import ObservationCodec
 
 
 class MaskedPolicy(ActionValues):

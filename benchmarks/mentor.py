@@ -22,9 +22,10 @@ from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.configs.mentored import MentoredConfig
 from trl_unlearn.core.answers import Answers
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.people import Queue, Roster
 from trl_unlearn.core.seeding import derive_seed, generator
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.ops.asking import Rates
 
 TRACK, STEPS, VOTERS = "ask_for_help_track", 50_000, 5

@@ -14,8 +14,9 @@ from common import config_of, print_table, timed
 from racers import race
 
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.records import Batch, Weighted
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.methods.off_policy.algorithms import describe_model
 from trl_unlearn.methods.off_policy.dqn import Dqn
 from trl_unlearn.methods.user_objects import UserObjects

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import RecordConstructorArgs
 
+from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK, NONE_LEGAL, MaskedObservation, read_mask
-from trl_unlearn.core.spaces import ObservationCodec
 
 Env = gym.Env[Any, Any]
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import trl_unlearn
-from trl_unlearn.core.spaces import ObservationCodec
+from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.state import flattened
 from trl_unlearn.exporting.programs import pickled_members
 from trl_unlearn.store.opening import read_whole_model

@@ -7,8 +7,8 @@ from torch import nn
 
 from trl_unlearn.agents.nn.features import Features, Standardised
 from trl_unlearn.core.arrays import Backend
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.seeding import generator
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import copy_into
 from trl_unlearn.training.update_schedule import UpdateSchedule
 

@@ -15,10 +15,10 @@ from trl_unlearn.agents.nn.ensemble import gradient_of
 from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.agents.nn.networks import perceptrons
 from trl_unlearn.agents.nn.optimiser import MemberAdam
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Rows
 from trl_unlearn.core.records import Batch
 from trl_unlearn.core.seeding import generator
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.ops.rows import deviations
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.interfaces import Array, Rows
 from trl_unlearn.core.records import Batch, Steps
-from trl_unlearn.core.spaces import ObservationCodec
 from trl_unlearn.core.state import State, as_arrays, as_tensors
 from trl_unlearn.ops import ratios
 from trl_unlearn.ops.planning import Mdp

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from trl_unlearn.core.spaces import Leaf, ObservationCodec
+from trl_unlearn.core.codecs import ObservationCodec
+from trl_unlearn.core.spaces import Leaf
 
 
 class Features(nn.Module):

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from trl_unlearn.agents.nn.ensemble import MemberCopies, MemberMlp, MemberNetwork
 from trl_unlearn.agents.nn.features import Features, Standardised
 from trl_unlearn.agents.nn.manual_backward import Backward, Vjp, make_vjp
+from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.modules import initialising
-from trl_unlearn.core.spaces import Codecs, ObservationCodec
 from trl_unlearn.ops.bellman import dueling_backward, dueling_q
 
 NetworkFactory = Callable[[tuple[int, ...], int], nn.Module]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from trl_unlearn.agents.nn.features import Features
+from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.spaces import ObservationCodec
 from trl_unlearn.ops.kernels import gaussian_kernel, pick_landmarks, squared_distances
 from trl_unlearn.ops.ridge import CellDesign, DenseDesign, RidgeDesign
 from trl_unlearn.ops.rows import deviations, find, thinned

@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from trl_unlearn.agents.planning.plans import PlanSpec
+from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import legal_actions
 from trl_unlearn.core.records import Batch, Steps
-from trl_unlearn.core.spaces import ObservationCodec
 from trl_unlearn.core.state import State, as_arrays, as_tensors, flattened
 from trl_unlearn.ops.ridge import DenseDesign, Regression, RidgeDesign, Tally, tally
 from trl_unlearn.ops.rows import distinct

@@ -18,8 +18,9 @@ from trl_unlearn import Agent, UserError
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
 from trl_unlearn.agents.nn.networks import build_q_network
 from trl_unlearn.agents.policy import GreedyPolicy
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.policy_module import PolicyModule
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.exporting.programs import traced
 from trl_unlearn.methods.rl.programs import policy_program
 from trl_unlearn.noisy_counts.codes import StateCodes, TablePolicy

@@ -14,9 +14,10 @@ import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.agents.density_ratio import estimators
 from trl_unlearn.agents.density_ratio.classifiers import Classifiers
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.records import Batch, Steps
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.data.slices import SlicedRows, whole
 from trl_unlearn.envs.models import known_dynamics
 from trl_unlearn.ops.planning import Mdp

@@ -15,8 +15,9 @@ from trl_unlearn.agents.nn.ensemble import aligned, trainable
 from trl_unlearn.agents.nn.networks import CorrectionShape, build_q_network
 from trl_unlearn.agents.nn.optimiser import MemberAdam
 from trl_unlearn.agents.rwt import RwtUpdate
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.records import Batch, Weighted
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.nn import DQNLoss, QNetwork, RWTLoss, RWTQNetwork
 
 GAMMA, ROWS, MAX_NORM, LR = 0.9, 16, 0.3, 1e-2

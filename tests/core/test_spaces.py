@@ -9,14 +9,8 @@ from hypothesis import strategies as st
 
 from trl_unlearn import UserError
 from trl_unlearn.agents.nn.features import Features
-from trl_unlearn.core.spaces import (
-    BoxCodec,
-    Codecs,
-    DiscreteCodec,
-    ObservationCodec,
-    describe,
-    layout,
-)
+from trl_unlearn.core.codecs import BoxCodec, Codecs, DiscreteCodec, ObservationCodec
+from trl_unlearn.core.spaces import describe, layout
 
 sizes = st.integers(1, 3)
 categories = (

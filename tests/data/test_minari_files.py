@@ -12,7 +12,8 @@ from gymnasium import spaces
 from toys import Clinic
 
 from trl_unlearn import UserError
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.data.demonstrations import read_demonstrations
 from trl_unlearn.data.logs import read_log
 

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.records import Transitions
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.data.replay import Replay
 
 GAMMA, COPIES = 0.5, 2

@@ -15,7 +15,8 @@ from pyarrow import parquet
 
 from trl_unlearn import UserError
 from trl_unlearn.configs.loading import load_config, to_yaml
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.core.state import load_state, save_state
 from trl_unlearn.core.stored import read_json
 from trl_unlearn.data import opening, tables

@@ -20,9 +20,10 @@ from reward_helpers import DENSE, SMALL
 import trl_unlearn
 from trl_unlearn import UserError, export
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.guarantees import Guarantee, best_guess, budget, in_plain_words
 from trl_unlearn.core.policy_module import PolicyModule
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.exporting.facts import describe_metrics
 from trl_unlearn.exporting.markdown import escaped
 from trl_unlearn.exporting.programs import traced

@@ -9,7 +9,8 @@ import torch
 from helpers import TINY, TINY_TRANSFER
 
 from trl_unlearn import RunError, UserError
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.rollout.probes import SeedProbe
 
 SHORT = TINY | {"steps": 20}

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.spaces import ObservationCodec
 from trl_unlearn.core.state import State, as_arrays, as_tensors
 
 # The `step` recorded for a demonstration, which predates training.

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data import steps
 from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
 from trl_unlearn.data.ids import check_ids, require_none_passed_over

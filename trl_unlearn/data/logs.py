@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.masks import MASK, NONE_LEGAL
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
-from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs
 from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
 from trl_unlearn.data.ids import check_ids, require_none_passed_over
 from trl_unlearn.data.mask_columns import log_mask_columns, mask_columns, read_masks, with_masks

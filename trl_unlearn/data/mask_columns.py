@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
-from trl_unlearn.core.spaces import Codecs, ObservationCodec
 from trl_unlearn.data.steps import numbered, parse_flag
 from trl_unlearn.data.tables import Row
 

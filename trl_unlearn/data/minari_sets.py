@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
-from trl_unlearn.core.spaces import Codecs, Leaf, ObservationCodec, describe
+from trl_unlearn.core.spaces import Leaf, describe
 from trl_unlearn.data.opening import require_size, require_width
 from trl_unlearn.data.tables import Row, column_name
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.records import Batch, Steps, Transitions
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.ops.bellman import n_step_return
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
-from trl_unlearn.core.spaces import Codecs, ObservationCodec
 from trl_unlearn.data.minari_sets import is_minari, minari_rows
 from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks, as_number
 from trl_unlearn.data.tables import Row, read_table

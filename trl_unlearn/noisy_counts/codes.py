@@ -7,10 +7,10 @@ import torch
 from scipy.special import softmax
 from torch import Tensor, nn
 
+from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import ActionValues, Array
 from trl_unlearn.core.policy_module import PolicyModule, module_of
-from trl_unlearn.core.spaces import ObservationCodec
 
 
 class StateCodes:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import Visit
 from trl_unlearn.core.rewards import one_reward
-from trl_unlearn.core.spaces import Codecs, ObservationCodec
 
 
 class Episodes(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.graphs import Graphed
 from trl_unlearn.core.interfaces import Array, Metrics
 from trl_unlearn.core.records import Transitions
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.envs.batched import BatchedEnv
 from trl_unlearn.rollout.collector import Episode

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import MentorError, RunError, UserError
 from trl_unlearn.core.interfaces import Array, Metrics
 from trl_unlearn.core.records import Transitions
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.rollout.env_runner import Step
 from trl_unlearn.rollout.exploration import Exploration

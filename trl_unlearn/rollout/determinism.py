@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import Visit
-from trl_unlearn.core.spaces import Codecs
 
 CHECKED_EPISODES = 200
 # As shares of a value, or of 1 if it is smaller. Another device's rounding first shows as a gap

@@ -9,11 +9,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Array, Mentor
 from trl_unlearn.core.people import Visit
 from trl_unlearn.core.rewards import one_reward
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.rollout.probes import is_declared_nondeterministic
 

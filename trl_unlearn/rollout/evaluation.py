@@ -7,10 +7,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import MentorError, RunError, UserError
 from trl_unlearn.core.interfaces import ASK, Array, Mentor, Metrics, Policy
 from trl_unlearn.core.rewards import one_reward
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.envs.batched import BatchedEnv
 
 logger = logging.getLogger(__name__)

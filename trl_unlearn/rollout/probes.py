@@ -10,8 +10,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.rewards import one_reward
-from trl_unlearn.core.spaces import Codecs
 
 logger = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.records import Transitions
-from trl_unlearn.core.spaces import ObservationCodec
 from trl_unlearn.core.state import State
 from trl_unlearn.ops import planning
 

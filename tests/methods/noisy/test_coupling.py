@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from trl_unlearn.core import seeding
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.people import Visit
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.noisy_counts.codes import StateCodes
 from trl_unlearn.noisy_counts.counting import TransitionCounter
 from trl_unlearn.noisy_counts.episodes import Episodes, Player

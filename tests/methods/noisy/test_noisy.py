@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import trl_unlearn
 from trl_unlearn import UserError
-from trl_unlearn.core.spaces import ObservationCodec, describe
+from trl_unlearn.core.codecs import ObservationCodec
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.envs import RandomRewardGrid
 from trl_unlearn.envs.models import known_model
 from trl_unlearn.methods.noisy import unlearn

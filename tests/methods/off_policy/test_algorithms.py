@@ -14,8 +14,9 @@ from toy_algorithm import Actors, Aim, BatchedDrift, Drift, GaussianNoise
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.people import source_visit
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.methods.off_policy.algorithms import ALGORITHMS
 from trl_unlearn.methods.off_policy.dqn import Dqn
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision

@@ -9,8 +9,9 @@ from helpers import summary
 
 import trl_unlearn
 from trl_unlearn.core.arrays import Backend
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.people import Visit
-from trl_unlearn.core.spaces import Codecs, describe
+from trl_unlearn.core.spaces import describe
 from trl_unlearn.core.state import load_state, save_state
 from trl_unlearn.envs import balance_pole
 from trl_unlearn.envs.batched import batched_form

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 
 from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Metrics
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue, Roster
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.envs.masks import TO_IGNORE
 from trl_unlearn.envs.models import known_model

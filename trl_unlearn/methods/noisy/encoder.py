@@ -9,9 +9,9 @@ from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.agents.nn.networks import Expert, MemberQNetwork, NetworkFactory, users_base
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoderSection
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.people import source_visit
 from trl_unlearn.core.seeding import generator
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.noisy_counts.codes import Codes, SoftCodes, StateCodes

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from trl_unlearn.agents.nn.features import Features, Standardised
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Learner, Policy
 from trl_unlearn.core.records import Batch
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.rollout.exploration import Exploration

@@ -11,10 +11,10 @@ from trl_unlearn.agents.nn.networks import CorrectionShape, Expert, MemberQNetwo
 from trl_unlearn.agents.policy import AveragedPolicy, GreedyPolicy, training_policy
 from trl_unlearn.agents.rwt import RwtUpdate
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.masks import legal_actions
 from trl_unlearn.core.records import Batch
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.off_policy.algorithms import OffPolicyAlgorithm
 from trl_unlearn.methods.rl.collectors import uses_graphs

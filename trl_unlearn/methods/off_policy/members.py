@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from trl_unlearn.agents.masking import masked
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Rows
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of

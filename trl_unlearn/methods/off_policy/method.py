@@ -6,10 +6,10 @@ import torch
 
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.methods.base import Context, StoredRun

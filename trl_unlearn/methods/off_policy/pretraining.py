@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, copy_into, load_state, save_state
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of, describe_model

@@ -12,8 +12,8 @@ from trl_unlearn.agents.planning.bases import (
 )
 from trl_unlearn.agents.planning.plans import PlanSpec, Stage
 from trl_unlearn.configs.planners import KernelConfig, PlannerConfig
+from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.spaces import Codecs, ObservationCodec
 from trl_unlearn.core.state import State
 
 MAX_FEATURES = 1024

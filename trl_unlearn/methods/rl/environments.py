@@ -11,11 +11,12 @@ import numpy as np
 
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.arrays import Backend
+from trl_unlearn.core.codecs import Codecs, DiscreteCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.masks import MASK, read_mask
 from trl_unlearn.core.people import Queue, Roster, Visit, source_visit
 from trl_unlearn.core.rewards import one_reward
-from trl_unlearn.core.spaces import Codecs, Description, DiscreteCodec, describe, layout
+from trl_unlearn.core.spaces import Description, describe, layout
 from trl_unlearn.core.state import load_state
 from trl_unlearn.envs.batched import batched_form
 from trl_unlearn.envs.learned_reward import LearnedReward

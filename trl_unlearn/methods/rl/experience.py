@@ -10,12 +10,12 @@ import torch
 from trl_unlearn.agents.density_ratio import estimators
 from trl_unlearn.agents.density_ratio.classifiers import Classifiers
 from trl_unlearn.configs.agents import AgentConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Array, DensityRatio, Policy, Rows, Weights
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue, Visit, source_visit
 from trl_unlearn.core.seeding import generator
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data.replay import Replay, bytes_per_record
 from trl_unlearn.data.slices import Shares, SlicedRows, whole
 from trl_unlearn.methods.rl.collectors import build_collector, target_slots

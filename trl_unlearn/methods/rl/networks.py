@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trl_unlearn.agents.nn.networks import CorrectionShape, MemberQNetwork, build_q_network
 from trl_unlearn.configs.dqn import NetworkSection
-from trl_unlearn.core.spaces import Codecs
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.user_objects import UserObjects
 

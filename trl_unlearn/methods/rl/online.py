@@ -6,10 +6,10 @@ from typing import Any
 
 from trl_unlearn.configs.agents import ActingConfig, AgentConfig
 from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Job, Policy, Weights
 from trl_unlearn.core.people import Queue, Roster, source_visit
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.rl.environments import EnvFactory, open_targets

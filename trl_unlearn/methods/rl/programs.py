@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from trl_unlearn.agents.action_module import ActionModule, MaskArgument, nested
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.masks import MASK
-from trl_unlearn.core.spaces import Codecs, Leaf
+from trl_unlearn.core.spaces import Leaf
 from trl_unlearn.exporting.markdown import code
 from trl_unlearn.exporting.programs import EXAMPLE_ROWS, Port, Program
 

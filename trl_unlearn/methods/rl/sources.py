@@ -10,11 +10,11 @@ from trl_unlearn.agents.density_ratio import estimators
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.configs.transfer import SourceSection
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import UserFilter, source_visit
 from trl_unlearn.core.seeding import derive_seed
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.data.ids import require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.mask_columns import with_masks

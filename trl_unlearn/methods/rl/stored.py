@@ -8,11 +8,11 @@ import torch
 from trl_unlearn.agents.masking import masked
 from trl_unlearn.agents.mentor.gate import Gate, GatedPolicy
 from trl_unlearn.configs.agents import AgentConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Policy
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Roster
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State, as_arrays, load_state
 from trl_unlearn.data.logs import unbroken
 from trl_unlearn.methods.base import StoredRun

@@ -12,13 +12,13 @@ from trl_unlearn.agents.mentor.gate import FitMetrics, Gate, GatedPolicy, GateKe
 from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.mentored import HedgeConfig
 from trl_unlearn.core.answers import BEFORE_THE_RUN, Answers
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Listener, Mentor, Policy, Weights
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import NOBODY, Queue, Roster
 from trl_unlearn.core.seeding import UniformStream
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.data.demonstrations import read_demonstrations
 from trl_unlearn.data.ids import settle_ids

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from trl_unlearn.configs.sharded import AddedSection, LoggedConfig
+from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.format_1.ids import settled_by_file
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Queue, Roster, UserFilter
 from trl_unlearn.core.seeding import generator
-from trl_unlearn.core.spaces import MAX_ACTIONS, Codecs
 from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import check_exclusions, require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log

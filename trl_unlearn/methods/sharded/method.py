@@ -11,10 +11,10 @@ import torch
 
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.people import NOBODY, Forgotten, Roster, all_but
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.exporting.cards import ModelDescription

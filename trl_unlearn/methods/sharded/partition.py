@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Roster, deal
 from trl_unlearn.core.seeding import derive_seed
-from trl_unlearn.core.spaces import Codecs
 from trl_unlearn.core.state import State
 from trl_unlearn.data.slices import Share, deal_log
 from trl_unlearn.methods.base import Context

@@ -1,0 +1,266 @@
+"""Encodes a space's observations and actions as arrays, and decodes actions again."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.masks import MASK
+from trl_unlearn.core.spaces import Description, box_bounds, leaves_of
+
+MAX_ACTIONS = 10_000
+MAX_FEATURES = 2**22
+SHORT_VECTOR = 64
+CONTINUOUS = (
+    "the action space is continuous (a Box), and these agents need discrete actions; "
+    "gymnasium.wrappers.DiscretizeAction can make them so"
+)
+
+
+class ObservationCodec:
+    """Packs an observation into one row. Pixels stay bytes and categories stay indices.
+
+    `mask` is the place in a row of any action mask. If the codec `appends_mask`, that follows the
+    observation's `size` entries in a row of `width`, and no network or distance reads it.
+    """
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.leaves = list(leaves_of(description))
+        self.size = sum(leaf.size for leaf in self.leaves)
+        self.feature_count = sum(leaf.feature_count for leaf in self.leaves)
+        self.dtype = np.dtype(
+            np.uint8 if all(leaf.is_bytes for leaf in self.leaves) else np.float32
+        )
+        is_vector = description["type"] == "Box" and not description["bytes"]
+        is_short = is_vector and self.size <= SHORT_VECTOR and len(description["shape"]) == 1
+        stated = description.get(MASK, {})
+        self.mask_size: int = stated.get("size", 0)
+        start = stated.get("start", self.size)
+        self.mask = slice(start, start + self.mask_size) if stated else None
+        self.appends_mask = bool(stated) and "start" not in stated
+        self.width = self.size + self.mask_size * self.appends_mask
+        self._short = (self.size,) if is_short and not self.appends_mask else None
+        if not 0 < self.feature_count <= MAX_FEATURES:
+            raise UserError(
+                f"an observation has {self.feature_count:,} features; "
+                f"from 1 to {MAX_FEATURES:,} are supported"
+            )
+
+    def with_mask(self, stated: Description | None) -> "ObservationCodec":
+        """Return it with no mask, or one of a `size` that is appended unless it has a `start`."""
+        plain = {key: value for key, value in self.description.items() if key != MASK}
+        return ObservationCodec(plain | ({MASK: stated} if stated else {}))
+
+    def mask_inside(self) -> Description | None:
+        """Return the `size` and `start` of a part of the observation named "action_mask"."""
+        starts = itertools.accumulate((leaf.size for leaf in self.leaves), initial=0)
+        found = [
+            {"size": leaf.size, "start": start}
+            for leaf, start in zip(self.leaves, starts, strict=False)
+            if MASK in leaf.path
+        ]
+        if len(found) > 1:
+            raise UserError("the observation's action mask must be one array, not several")
+        return found[0] if found else None
+
+    @cached_property
+    def is_category(self) -> Array:
+        """Whether each entry of a row is a category."""
+        return np.concatenate([np.full(leaf.size, leaf.counts is not None) for leaf in self.leaves])
+
+    @property
+    def bounds(self) -> Array:
+        """The low and the high of each entry of a row, `[2, size]`."""
+        return np.concatenate([leaf.bounds for leaf in self.leaves], 1)
+
+    @property
+    def is_numeric(self) -> bool:
+        return all(leaf.counts is None and leaf.image_axes is None for leaf in self.leaves)
+
+    def state_numbers(self, rows: Array) -> Array:
+        """Return the index of each row among all combinations. Every entry must be a category."""
+        sizes = [size for leaf in self.leaves if leaf.counts is not None for size in leaf.counts]
+        entries = np.moveaxis(rows[..., : self.size], -1, 0).astype(int)
+        return np.asarray(np.ravel_multi_index(tuple(entries), sizes))
+
+    def encode(self, observation: Any) -> Array:
+        """Return the observation as a row. It is a copy: an environment may overwrite its own.
+
+        A codec that appends a mask takes a `MaskedObservation`.
+        """
+        # What most tasks give, checked in a fifth of the time.
+        is_plain = type(observation) is np.ndarray and observation.dtype == np.float32
+        if (
+            is_plain
+            and observation.shape == self._short
+            and math.isfinite(sum(observation.tolist()))
+        ):
+            return np.array(observation)
+        observation, *appended = observation if self.appends_mask else (observation,)
+        try:
+            parts = [leaf.read(observation) for leaf in self.leaves] + appended
+            row: Array = np.concatenate(parts, dtype=self.dtype, casting="unsafe")
+        except (LookupError, TypeError, ValueError) as error:
+            cause = f"it has no key {error}" if isinstance(error, KeyError) else error
+            raise UserError(f"the observation does not fit the space: {cause}") from error
+        if self.dtype != np.uint8 and not np.isfinite(row).all():
+            raise UserError("the observation is not finite")
+        return row
+
+    def encode_all(self, observations: Sequence[Any]) -> Array:
+        """Encode several observations, in one pass if each is a single array."""
+        leaf, count = self.leaves[0], len(observations)
+        with suppress(TypeError, ValueError):  # `encode` then says what is wrong.
+            if not leaf.path:
+                rows = leaf.check(np.asarray(observations).reshape(count, self.size))
+                if np.isfinite(rows := rows.astype(self.dtype)).all():
+                    return rows
+        return np.stack([self.encode(each) for each in observations])
+
+
+class DiscreteCodec:
+    """Encodes an action as an index from 0. A space of several parts has one per combination."""
+
+    is_discrete, dtype = True, np.dtype(np.int64)
+    shape: tuple[int, ...] = ()
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self._counts = list(_action_counts(description))
+        self.count = math.prod(self._counts)
+        if self.count > MAX_ACTIONS:
+            raise UserError(f"the action space has more than the {MAX_ACTIONS:,} actions supported")
+        self._choices = list(itertools.product(*map(range, self._counts)))
+        self._leaves = list(leaves_of(description))
+
+    @property
+    def lowest(self) -> int:
+        """The first action's number in a data file: a Discrete space's start, or else 0."""
+        return int(self.description["start"]) if self.description["type"] == "Discrete" else 0
+
+    def require_mask_size(self, size: int) -> None:
+        """Refuse a mask that is not plainly one entry for each action."""
+        if len(self._counts) > 1 and size == sum(self._counts):
+            raise UserError(
+                "an action mask with an entry for each choice of each part is not supported: "
+                "make the action space Discrete, with an entry for each combination"
+            )
+        if size != self.count:
+            raise UserError(
+                f"the action mask has {size} entries, and there are {self.count} actions"
+            )
+
+    def encode(self, action: Any) -> int:
+        """Return the action's index, or raise a ValueError if it is not in the space."""
+        try:
+            if self.description["type"] == "Discrete" and type(action) is int:
+                return range(self.lowest, self.lowest + self.count).index(action)
+            choices = np.concatenate([leaf.read(action) for leaf in self._leaves])
+            return int(np.ravel_multi_index(choices.astype(int), self._counts))
+        except (LookupError, RuntimeError, TypeError) as error:
+            raise ValueError(error) from error
+
+    def decode(self, index: int) -> Any:
+        if self.description["type"] == "Discrete":
+            return self.description["start"] + self._choices[index][0]
+        return _build_action(self.description, iter(self._choices[index]))
+
+    def sample(self, rng: np.random.Generator) -> int:
+        return int(rng.integers(self.count))
+
+
+class BoxCodec:
+    """Encodes a continuous action as a flat float32 vector, in the environment's own units.
+
+    It has no `count` or `lowest`. Asking for one raises the error by which a discrete method
+    refuses the space, and which names the space's `owner`.
+    """
+
+    is_discrete, dtype = False, np.dtype(np.float32)
+
+    def __init__(self, description: Description, owner: str = "") -> None:
+        self.description, self._owner = description, owner
+        self.low, self.high = box_bounds(description)
+        self.shape: tuple[int, ...] = self.low.shape
+
+    @property
+    def count(self) -> int:
+        raise UserError(f"{self._owner}: {CONTINUOUS}" if self._owner else CONTINUOUS)
+
+    lowest = count
+
+    def encode(self, action: Any) -> Array:
+        """Return the action as a vector, or raise a ValueError if it has another size."""
+        return np.array(action, self.dtype).reshape(self.shape)
+
+    def decode(self, vector: Any) -> Array:
+        """Return the action with the space's shape and dtype, clipped to its bounds."""
+        within: Array = np.asarray(vector, self.dtype).clip(self.low, self.high)
+        return within.astype(self.description["dtype"]).reshape(self.description["shape"])
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        """Draw a uniform action. An entry without both bounds is normal, and then clipped."""
+        is_bounded = np.isfinite(self.low) & np.isfinite(self.high)
+        uniform = rng.uniform(*np.where(is_bounded, [self.low, self.high], 0))
+        normal = rng.standard_normal(self.shape).clip(self.low, self.high)
+        return self.encode(np.where(is_bounded, uniform, normal))
+
+
+# Each has the `shape` and `dtype` of an encoded action. `decode` also takes its `tolist()`.
+ActionCodec = DiscreteCodec | BoxCodec
+
+
+def _action_counts(space: Description) -> Iterator[int]:
+    if space["type"] == "Box":
+        raise UserError(CONTINUOUS)
+    if "parts" in space:
+        for _, part in space["parts"]:
+            yield from _action_counts(part)
+    elif space["type"] == "MultiBinary":
+        yield from [2] * math.prod(space["shape"])
+    else:
+        yield from np.ravel(space["n"]).tolist()
+
+
+def _build_action(space: Description, choices: Iterator[int]) -> Any:
+    match space["type"]:
+        case "Discrete":
+            return space["start"] + next(choices)
+        case "MultiDiscrete":
+            start = np.array(space["start"], space["dtype"])
+            return start + np.fromiter(choices, start.dtype, start.size).reshape(start.shape)
+        case "MultiBinary":
+            return np.fromiter(choices, np.int8, math.prod(space["shape"])).reshape(space["shape"])
+    parts = {key: _build_action(part, choices) for key, part in space["parts"]}
+    return parts if space["type"] == "Dict" else tuple(parts.values())
+
+
+@dataclass(frozen=True)
+class Codecs:
+    """The codecs of one environment's observations and actions."""
+
+    observations: ObservationCodec
+    actions: ActionCodec
+
+    @classmethod
+    def from_description(cls, description: Description, owner: str = "") -> "Codecs":
+        """Build them from `description`. Messages call the environment `owner`."""
+        space = description["actions"]
+        is_continuous = space["type"] == "Box" and "float" in space["dtype"]
+        actions = BoxCodec(space, owner) if is_continuous else DiscreteCodec(space)
+        return cls(ObservationCodec(description["observations"]), actions)
+
+    def with_mask(self, stated: Description | None) -> "Codecs":
+        return Codecs(self.observations.with_mask(stated), self.actions)
+
+    @property
+    def description(self) -> Description:
+        return {"observations": self.observations.description, "actions": self.actions.description}
