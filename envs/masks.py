@@ -57,7 +57,7 @@ def _takes_no_arguments(function: Any) -> bool:
     return True
 
 
-def _wrappers(env: Env) -> Iterator[gym.Wrapper[Any, Any, Any, Any]]:
+def wrappers_of(env: Env) -> Iterator[gym.Wrapper[Any, Any, Any, Any]]:
     """Yield an environment's wrappers, the outermost first."""
     while isinstance(env, gym.Wrapper):
         yield env
@@ -70,7 +70,7 @@ def _mask_space(space: gym.Space[Any] | None) -> gym.Space[Any] | None:
 
 def require_mask_kept(env: Env) -> None:
     """Refuse a wrapper that stacks, flattens or drops the mask in the observation under it."""
-    for wrapper in _wrappers(env):
+    for wrapper in wrappers_of(env):
         inner = _mask_space(getattr(wrapper.env, "observation_space", None))
         outer = _mask_space(wrapper.observation_space)
         if inner is not None and (outer is None or outer.shape != inner.shape):
@@ -82,7 +82,7 @@ def require_mask_kept(env: Env) -> None:
 
 def action_wrapper_over_mask(env: Env) -> str | None:
     """Name a wrapper that changes discrete actions, if the mask may come from under it."""
-    for wrapper in _wrappers(env):
+    for wrapper in wrappers_of(env):
         if METHOD in dir(wrapper):
             return None
         if isinstance(wrapper, gym.ActionWrapper):

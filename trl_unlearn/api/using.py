@@ -41,13 +41,14 @@ def evaluate(
     A reward or Bayesian model is scored on the rows in `data`, or else on the run's held-out ones.
     """
     folder, config = open_run(run, {"device": device})
+    method = method_of(config)
     if gif is not None:
-        if not method_of(config).plays_episodes:
+        if not method.plays_episodes:
             raise no_gif(config)
         check_gif(Path(gif))
     files = (None if each is None else Path(each).expanduser() for each in (data, gif))
     stored = StoredRun(folder, config, UserObjects(env=env, network=network, mentor=mentor))
-    return method_of(config).evaluate(stored, EvalOptions(episodes, seed, *files))
+    return method.evaluate(stored, EvalOptions(episodes, seed, *files))
 
 
 def predict(

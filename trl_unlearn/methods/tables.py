@@ -16,7 +16,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.table import Table, is_missing, is_text
 from trl_unlearn.data.features import ColumnLayout, read_features
-from trl_unlearn.data.ids import check_exclusions, require_none_passed_over
+from trl_unlearn.data.ids import check_files
 from trl_unlearn.data.stored import load_table, save_table
 from trl_unlearn.data.tables import column_name
 from trl_unlearn.methods.base import Context, InputCopy, Method, StoredRun, UserFile
@@ -98,8 +98,7 @@ def _read_training_file(data: TableSection, user_filter: UserFilter) -> Table:
     table = read_features(Path(data.path).expanduser(), layout)
     if ids and not table.is_named:
         logger.warning("%s has no column %r, so `forget` needs --by-row", data.path, ids)
-    check_exclusions(data.path, set(table.users), user_filter, table.is_named, data.user_column)
-    require_none_passed_over(data.path, set(table.users), user_filter)
+    check_files({data.path: set(table.users)}, user_filter, table.is_named, data.user_column)
     return table.take(table.owned_by(user_filter))
 
 

@@ -14,6 +14,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.nn.accountant import PrivacyAccountant
 from trl_unlearn.nn.checks import require_count
+from trl_unlearn.nn.network_calls import training_paused
 from trl_unlearn.nn.votes import units_of
 from trl_unlearn.ops.preferences import preference_loss
 from trl_unlearn.privacy.mechanisms import (
@@ -179,17 +180,12 @@ def _require_separable(network: nn.Module) -> None:
 def _evaluating(network: nn.Module) -> Iterator[None]:
     """Turn dropout off. Its masks are not secret, and one unit would shift everyone else's.
 
-    This is not `eval()`, in which an adapter may merge its weights and so lose their gradient.
     Attention's inference kernels stay off too, since `torch.func` cannot run them.
     """
-    modes = {layer: layer.training for layer in network.modules()}
     was_fast = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)
-        for layer in modes:
-            layer.training = False
-        yield
+        with training_paused(network):
+            yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fast)
-        for layer, was_training in modes.items():
-            layer.training = was_training

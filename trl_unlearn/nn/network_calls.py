@@ -1,5 +1,7 @@
 """Runs a user's network on a batch of observations, whatever their dtype."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -49,12 +51,20 @@ def stop_training(network: nn.Module) -> nn.Module:
     return network
 
 
+@contextmanager
+def training_paused(network: nn.Module) -> Iterator[None]:
+    """Apply `stop_training`, and then give each layer its own mode back."""
+    modes = {layer: layer.training for layer in network.modules()}
+    try:
+        stop_training(network)
+        yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
+
+
 @torch.no_grad()
 def frozen_outputs_of(network: nn.Module, observation: Any) -> Tensor:
     """Return `outputs_of` with no gradient, no dropout, and no change to batch statistics."""
-    modes = [(layer, layer.training) for layer in network.modules()]
-    try:
-        return outputs_of(stop_training(network), observation)
-    finally:
-        for layer, mode in modes:
-            layer.training = mode
+    with training_paused(network):
+        return outputs_of(network, observation)

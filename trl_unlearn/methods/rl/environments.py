@@ -29,6 +29,7 @@ from trl_unlearn.envs.masks import (
     action_wrapper_over_mask,
     mask_beside,
     require_mask_kept,
+    wrappers_of,
 )
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.lookup import load_run
@@ -201,8 +202,7 @@ class EnvFactory:
         return actions.decode(np.zeros(actions.shape, actions.dtype).tolist())
 
     def warn_of_running_statistics(self) -> None:
-        env = self.first
-        while isinstance(env, gym.Wrapper):
+        for env in wrappers_of(self.first):
             if getattr(env, "update_running_mean", False):
                 logger.warning(
                     "%s keeps statistics that differ between copies of %s and are not saved "
@@ -210,7 +210,6 @@ class EnvFactory:
                     type(env).__name__,
                     self.role,
                 )
-            env = env.env
 
 
 class Targets(NamedTuple):
