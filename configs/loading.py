@@ -55,17 +55,21 @@ def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 
 
-def load_config(source: ConfigSource, *overrides: Overrides, private: bool = True) -> RunConfig:
+def load_config(
+    source: ConfigSource, *overrides: Overrides, private: bool = True, stored: bool = False
+) -> RunConfig:
     """Read a bundled name, a YAML path or a mapping, and apply the overrides. Later ones win.
 
-    Without `private`, the keys that a run keeps in its private/ folder get their defaults.
+    Without `private`, the keys that a run keeps in its private/ folder get their defaults. If
+    the config is that of a `stored` run, a key that it lacks means what the run began with.
     """
     values: dict[str, Any] = {}
     path = None if isinstance(source, Mapping) else find_config(source)
     layers = _read(path) if path else cast(Mapping[str, Any], source), *overrides
     given = [pair for layer in layers for pair in _pairs(layer)]
     schema = _schema(dict(given).get("method", "dqn"))
-    for key, value in _assignments(given, _sections(schema)):
+    began_with = list(schema.later_keys.items()) if stored else []
+    for key, value in _assignments(began_with + given, _sections(schema)):
         _assign(values, key, value)
     if not private:
         drop_private_keys(values)

@@ -45,7 +45,7 @@ def _require_sound_config(folder: RunFolder) -> None:
     if folder.model.exists():  # A newer release's keys are no damage.
         load_state(folder.model, tensors=False)
     try:
-        load_config(folder.config, private=False)
+        load_config(folder.config, private=False, stored=True)
     except UserError as error:
         raise config_error(folder, error) from error
 
@@ -103,7 +103,7 @@ def require_as_checkpointed(folder: RunFolder, config: RunConfig) -> int:
             )
         return 0
     saved = load_state(folder.checkpoint, tensors=False)
-    old = load_config(saved["config"])
+    old = load_config(saved["config"], stored=True)
     if saved.get("forgotten", 0) != len(folder.read_forgotten().hashes):
         raise UserError(
             f"{folder.path} mixes files from before and after a deletion: restore the backup into "
@@ -111,7 +111,7 @@ def require_as_checkpointed(folder: RunFolder, config: RunConfig) -> int:
         )
     steps = config.steps or 0
     if old.steps and steps > old.steps and (longer := old.lengthening(steps)):
-        old = load_config(saved["config"], longer)
+        old = load_config(saved["config"], longer, stored=True)
     if len({each.value_of("mentor.is_given") for each in (old, config)}) > 1:
         raise UserError(f"{folder.path} cannot gain or lose a mentor: train a new run")
     now, then = (each.model_dump(exclude=MAY_CHANGE) for each in (config, old))

@@ -17,7 +17,8 @@ def read_config(folder: RunFolder, *overrides: Overrides) -> RunConfig:
         os.access(path, os.R_OK) for path in (folder.private_config, folder.checkpoint)
     )
     is_trained = folder.summary.exists() or folder.model.exists()
-    return load_config(folder.config, *overrides, private=is_readable or not is_trained)
+    private = is_readable or not is_trained
+    return load_config(folder.config, *overrides, private=private, stored=True)
 
 
 def config_error(folder: RunFolder, error: UserError) -> UserError:
