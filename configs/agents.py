@@ -1,8 +1,8 @@
 """The keys that every agent has, whatever it learns with."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from trl_unlearn.configs.common import (
     CheckpointSection,
@@ -16,6 +16,8 @@ from trl_unlearn.configs.common import (
     StepFeatures,
     Whole,
     Wrappers,
+    given_keys,
+    usual_eval_every,
 )
 from trl_unlearn.configs.mentor import GateSection, MentorSection
 from trl_unlearn.configs.transfer import SourcesSection
@@ -48,14 +50,17 @@ class ExplorationSection(Section):
 
 
 class EvalSection(Section):
-    every: Whole = 5_000
-    """Steps between two evaluations; the last step has one too. 0 is off."""
+    """When and how the agent is evaluated. The run's config fills in the keys that are null."""
+
+    every: Whole = 0
+    """Steps between evaluations; 0 is off. Null is `steps` / 20, or 0 if a person is the mentor."""
     episodes: Annotated[Count, Field(le=100_000)] = 10
     """Greedy episodes in an evaluation."""
     max_steps: Count = 10_000
     """An evaluation episode that has not ended by itself is cut off here."""
     keep_best: bool = False
-    """Save the weights with the best `eval/return`, and not the last. Needs `eval.every`."""
+    """Save the weights with the best `eval/return`, and not the last. Null is true for a `dqn`
+    that is evaluated, unless it has a mentor or a `reward.run`."""
 
 
 class LearnedRewardSection(Section):
@@ -82,6 +87,9 @@ class ActingConfig(RunConfig):
     """The keys of every method that acts in an environment."""
 
     step_unit = "environment steps"
+    derived_keys: ClassVar[tuple[str, ...]] = ("eval.every", "eval.keep_best")
+    # Whether the method tends to lose what it had learned, and may save earlier weights instead.
+    prefers_best: ClassVar[bool] = False
 
     threads: Annotated[Count, Field(le=1024)] = 1
     """CPU threads for torch. More help wide networks, images and many seeds."""
@@ -92,18 +100,38 @@ class ActingConfig(RunConfig):
     env: EnvSection = EnvSection()
     mentor: MentorSection = MentorSection()
     gate: GateSection = GateSection()
-    eval: EvalSection = EvalSection()
+    eval: EvalSection = Field(EvalSection(), validate_default=True)
     log: LogSection = LogSection()
     checkpoint: CheckpointSection = CheckpointSection()
 
     def parent_runs(self) -> dict[str, str]:
         return paying_run("env", self.env.id, self.env.kwargs) | super().parent_runs()
 
+    @classmethod
+    def _evaluates_by_default(cls, mentor: MentorSection) -> bool:
+        return not mentor.is_a_person  # An evaluation asks the mentor too.
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _eval_follows_steps(cls, section: Any, info: ValidationInfo) -> Any:
+        if not isinstance(keys := given_keys(section), dict):
+            return keys
+        # A key with an error of its own is missing from `info.data`.
+        steps, mentor = info.data.get("steps", 1), info.data.get("mentor", MentorSection())
+        if keys.get("every") is None:
+            every = usual_eval_every(steps) if cls._evaluates_by_default(mentor) else 0
+            keys = keys | {"every": every}
+        if keys.get("keep_best") is None:
+            # A return with a mentor's help would favour the weights that ask the most.
+            is_best = cls.prefers_best and keys["every"] not in (0, "0") and not mentor.is_given
+            keys = keys | {"keep_best": is_best}
+        return keys
+
 
 class AgentConfig(ActingConfig):
     """The keys of every agent that learns from rewards."""
 
-    derived_keys: ClassVar[tuple[str, ...]] = ("transfer.mode",)
+    derived_keys = (*ActingConfig.derived_keys, "transfer.mode")
 
     gamma: Fraction = 0.99
     """The discount."""
@@ -126,6 +154,16 @@ class AgentConfig(ActingConfig):
             else:
                 runs |= paying_run(key, source.id or self.env.id, source.kwargs)
         return {key: path for key, path in runs.items() if path is not None}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_learned_reward_keeps_the_last(cls, values: Any) -> Any:
+        """Turn `keep_best` off by default if `eval/return` is not what the agent is trained for."""
+        reward, keys = (given_keys(values.get(name, {})) for name in ("reward", "eval"))
+        is_plain = isinstance(reward, dict) and isinstance(keys, dict)
+        if is_plain and reward.get("run") is not None and keys.get("keep_best") is None:
+            return values | {"eval": keys | {"keep_best": False}}
+        return values
 
     @model_validator(mode="after")
     def _a_gate_needs_a_mentor(self) -> Self:

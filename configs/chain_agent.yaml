@@ -30,7 +30,6 @@ mentor:
 gate:
   substitute: false  # asking is how the gate comes to allow the moves that people prefer
 eval:
-  every: 600
   episodes: 20
 unlearning:
   shards: 8

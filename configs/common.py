@@ -19,6 +19,7 @@ from trl_unlearn.core.people import parse_user
 FROM_PYTHON = "<from Python>"
 MAX_SEEDS = 1024
 MAX_NAMED_PEOPLE = 50_000
+EVALUATIONS = 20
 
 
 def _not_boolean(value: object) -> object:
@@ -45,6 +46,16 @@ class Section(BaseModel):
     """A group of config keys. It is immutable, and refuses unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+def usual_eval_every(steps: int) -> int:
+    """Return the period that gives a run `EVALUATIONS` evaluations, or one at every step."""
+    return max(1, round(steps / EVALUATIONS))
+
+
+def given_keys(section: Any) -> Any:
+    """Return the keys that were set in a `Section`. Anything else is returned as it is."""
+    return section.model_dump(exclude_unset=True) if isinstance(section, Section) else section
 
 
 class WrapperSection(Section):

@@ -48,6 +48,7 @@ class DqnConfig(AgentConfig):
 
     # Its name in methods/off_policy/algorithms.py.
     algorithm: ClassVar[str] = "dqn"
+    prefers_best = True
 
     method: Annotated[Literal["dqn"], AnyCase] = "dqn"
     """The family of methods. RWT-DQN is `dqn` with `transfer.mode: rwt`."""

@@ -19,6 +19,5 @@ exploration:
   end: 0.04
   fraction: 0.16
 eval:
-  every: 2_500
   episodes: 10
   keep_best: true

@@ -14,7 +14,5 @@ dqn:
   train_every: 10
   updates: 10
   target_every: 50
-eval:
-  every: 500
 unlearning:
   shards: 8

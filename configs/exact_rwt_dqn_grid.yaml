@@ -28,7 +28,6 @@ transfer:
     lr: 2e-3
     shrinkage: 0
 eval:
-  every: 192
   episodes: 50
 unlearning:
   shards: 8

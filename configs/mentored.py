@@ -39,9 +39,11 @@ class StrictGateSection(GateSection):
     """Replace an unfamiliar action with a familiar one. Off, as these methods learn by asking."""
 
 
-class NoEvalSection(EvalSection):
+class ImitationEvalSection(EvalSection):
     every: Whole = 0
-    """Steps between two evaluations; the last step has one too. 0 is off."""
+    """Steps between evaluations; 0 is off. Null is `steps` / 20 with `mentor.regret`, else 0."""
+    episodes: Annotated[Count, Field(le=100_000)] = 3
+    """Episodes in an evaluation."""
 
 
 class ImitationConfig(ActingConfig):
@@ -50,7 +52,12 @@ class ImitationConfig(ActingConfig):
     env: TrackSection = TrackSection()
     mentor: NeededMentorSection = NeededMentorSection()
     gate: StrictGateSection = StrictGateSection()
-    eval: NoEvalSection = NoEvalSection()
+    eval: ImitationEvalSection = Field(ImitationEvalSection(), validate_default=True)
+
+    @classmethod
+    def _evaluates_by_default(cls, mentor: MentorSection) -> bool:
+        """The environment may be a real system, unless `mentor.regret` plays a copy of it too."""
+        return mentor.regret and not mentor.is_a_person
 
     def lengthening(self, steps: int) -> dict[str, Any] | None:
         is_fixed = self.mentor.checks == 0 and self.gate.radius is not None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from trl_unlearn.configs.agents import EnvSection, paying_run
 from trl_unlearn.configs.common import (
@@ -18,6 +18,8 @@ from trl_unlearn.configs.common import (
     RunConfig,
     Section,
     Whole,
+    given_keys,
+    usual_eval_every,
 )
 
 MAX_LEAVES = 2**20
@@ -76,8 +78,8 @@ class OwnEncoderSection(Section):
 
 
 class NoisyEvalSection(Section):
-    every: Whole = 100_000
-    """Steps between two evaluations; the last step has one too. 0 is off."""
+    every: Whole = 0
+    """Steps between evaluations; 0 is off. Null is `steps` / 20."""
     episodes: Annotated[Count, Field(le=100_000)] = 100
     """Greedy episodes in an evaluation."""
 
@@ -86,6 +88,7 @@ class NoisyConfig(RunConfig):
     """A UCB-VI agent on noisy counts."""
 
     step_unit = "environment steps"
+    derived_keys = ("eval.every",)
 
     method: Annotated[Literal["noisy"], AnyCase] = "noisy"
     threads: Annotated[Count, Field(le=1024)] = 1
@@ -99,7 +102,7 @@ class NoisyConfig(RunConfig):
     planner: UcbSection = UcbSection()
     encoder: EncoderSection = EncoderSection()
     network: OwnEncoderSection = OwnEncoderSection()
-    eval: NoisyEvalSection = NoisyEvalSection()
+    eval: NoisyEvalSection = Field(NoisyEvalSection(), validate_default=True)
     log: LogSection = LogSection()
     checkpoint: CheckpointSection = CheckpointSection(every=0)
 
@@ -119,6 +122,13 @@ class NoisyConfig(RunConfig):
     @property
     def leaf(self) -> int:
         return min(self.unlearning.leaf, self.episodes_in(self.planned_steps))
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _eval_follows_steps(cls, section: Any, info: ValidationInfo) -> Any:
+        if isinstance(keys := given_keys(section), dict) and keys.get("every") is None:
+            return keys | {"every": usual_eval_every(info.data.get("steps", 1))}
+        return keys
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

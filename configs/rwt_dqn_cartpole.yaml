@@ -31,5 +31,4 @@ transfer:
     lr: 5e-2
     shrinkage: 0
 eval:
-  every: 50
   episodes: 5

@@ -28,5 +28,4 @@ transfer:
     lr: 2e-3
     shrinkage: 0
 eval:
-  every: 100
   episodes: 50

@@ -24,5 +24,4 @@ transfer:
     ridge: 1.0
     bonus: 0.3
 eval:
-  every: 128
   episodes: 10

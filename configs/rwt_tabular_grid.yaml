@@ -22,5 +22,4 @@ transfer:
   correction:
     bonus: 0.1
 eval:
-  every: 128
   episodes: 10

@@ -26,6 +26,8 @@ class ShardsSection(Section):
 class ShardedConfig(DqnConfig):
     """An ensemble of agents, each trained online on its own shard of the users."""
 
+    prefers_best = False
+
     method: Annotated[Literal["sharded"], AnyCase] = "sharded"  # type: ignore[assignment]
     unlearning: ShardsSection = ShardsSection()
 

@@ -61,26 +61,29 @@ def keys_of(schema: type[RunConfig]) -> str:
     parent = schema.__base__
     inherited, lead = set(), ""
     if parent and issubclass(parent, RunConfig):
-        inherited = set(key_rows(parent))
+        inherited = set(key_rows(parent, parent.derived_keys))
         link = f"[those of {title(parent)}](#{anchor(f'Keys of {title(parent)}')})"
         lead = f"Besides or in place of {link}:\n\n"
-    rows = [row for row in key_rows(schema) if row not in inherited]
+    rows = [row for row in key_rows(schema, schema.derived_keys) if row not in inherited]
     body = lead + table(("key", "default", "values", "meaning"), rows)
     return f"## Keys of {title(schema)}\n\n" + (body if rows else f"Only {link}.\n")
 
 
-def key_rows(schema: type[Section], defaults: Any = None, prefix: str = "") -> Iterator[tuple]:
+def key_rows(
+    schema: type[Section], derived: tuple[str, ...], defaults: Any = None, prefix: str = ""
+) -> Iterator[tuple]:
     for name, field in schema.model_fields.items():
         key = prefix + name
         default = field.default if defaults is None else getattr(defaults, name)
         if isinstance(default, Section):
-            yield from key_rows(type(default), default, f"{key}.")
+            yield from key_rows(type(default), derived, default, f"{key}.")
         elif key == "method":
             meaning = "What is trained. RWT-DQN is `dqn` with `transfer.mode: rwt`."
             yield "`method`", f"`{load_config({}).method}`", choices(METHODS), meaning
         elif not field.description:
             raise ValueError(f"{key} of {schema.__name__} needs a docstring")
         else:
+            default = None if key in derived else default
             shown = default if isinstance(default, str) else json.dumps(default)
             yield f"`{key}`", f"`{shown}`", values(field), " ".join(field.description.split())
 

@@ -173,7 +173,7 @@ def test_a_seed_that_ends_on_no_number_is_named_and_not_hidden(made):
 
 def test_what_could_mislead_is_noted(made):
     best = made("a", {10: 9, 20: 2}, eval={"keep_best": True}, env={"id": "Acrobot-v1"})
-    result = compare(best, made("b", 1))
+    result = compare(best, made("b", 1, eval={"keep_best": False}))
     assert result["rows"][0]["iqm"] == 2
     assert says(result, "keep_best (a)")
     assert says(result, "differ in env.id")
