@@ -58,7 +58,7 @@ class ActionModule(nn.Module):
         return [part_at(observation, leaf).reshape(-1, leaf.size) for leaf in leaves]
 
     def _encode(self, raw: list[Tensor]) -> Tensor:
-        dtype = torch.uint8 if self.observations.dtype == np.uint8 else torch.float32
+        dtype = getattr(torch, self.observations.dtype.name)
         paired = zip(raw, self.starts.split(self._start_sizes), strict=True)
         parts = [values.long() - start if len(start) else values for values, start in paired]
         return torch.cat([part.to(dtype) for part in parts], 1)

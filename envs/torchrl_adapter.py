@@ -106,7 +106,8 @@ def _observation_space(spec: Any) -> gym.Space[Any]:
         return categories
     if spec.dtype == torch.uint8:
         return gym.spaces.Box(0, 255, tuple(spec.shape), np.uint8)
-    return gym.spaces.Box(-np.inf, np.inf, tuple(spec.shape), np.float32)
+    is_wide = spec.dtype in (torch.float64, torch.int32, torch.int64)
+    return gym.spaces.Box(-np.inf, np.inf, tuple(spec.shape), np.float64 if is_wide else np.float32)
 
 
 def _action_space(spec: Any) -> gym.Space[Any]:

@@ -82,8 +82,9 @@ def _observations(state):
     known += [state["gate"]["observations"]] if "gate" in state else []
     known = [each.numpy()[rng.permutation(len(each))[:ROWS]] for each in known]
     parts, at = [], 0
-    for leaf in ObservationCodec(space).leaves:
-        size, dtype = (ROWS, leaf.size), np.uint8 if leaf.is_bytes else np.float32
+    for leaf in (codec := ObservationCodec(space)).leaves:
+        floats = codec.dtype if leaf.needs_float64 or not leaf.path else np.float32
+        size, dtype = (ROWS, leaf.size), np.uint8 if leaf.is_bytes else floats
         if leaf.counts is not None:
             drawn = rng.integers(leaf.counts, size=size)
         elif leaf.is_bytes:

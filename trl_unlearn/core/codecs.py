@@ -9,15 +9,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
+from numpy.typing import DTypeLike
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
-from trl_unlearn.core.spaces import Description, box_bounds, leaves_of
+from trl_unlearn.core.spaces import FLOAT64, Description, box_bounds, describe, leaves_of
 
 MAX_ACTIONS = 10_000
 MAX_FEATURES = 2**22
 SHORT_VECTOR = 64
+# Networks compute in float32, so a larger number counts as infinite even in a float64 row.
+LARGEST_ENTRY = float(np.finfo(np.float32).max)
 CONTINUOUS = (
     "the action space is continuous (a Box), and these agents need discrete actions; "
     "gymnasium.wrappers.DiscretizeAction can make them so"
@@ -27,6 +31,7 @@ CONTINUOUS = (
 class ObservationCodec:
     """Packs an observation into one row. Pixels stay bytes and categories stay indices.
 
+    Rows are uint8 if every part is bytes, float64 if the description says so, and else float32.
     `mask` is the place in a row of any action mask. If the codec `appends_mask`, that follows the
     observation's `size` entries in a row of `width`, and no network or distance reads it.
     """
@@ -36,9 +41,8 @@ class ObservationCodec:
         self.leaves = list(leaves_of(description))
         self.size = sum(leaf.size for leaf in self.leaves)
         self.feature_count = sum(leaf.feature_count for leaf in self.leaves)
-        self.dtype = np.dtype(
-            np.uint8 if all(leaf.is_bytes for leaf in self.leaves) else np.float32
-        )
+        floats = np.float64 if description.get(FLOAT64) else np.float32
+        self.dtype = np.dtype(np.uint8 if all(leaf.is_bytes for leaf in self.leaves) else floats)
         is_vector = description["type"] == "Box" and not description["bytes"]
         is_short = is_vector and self.size <= SHORT_VECTOR and len(description["shape"]) == 1
         stated = description.get(MASK, {})
@@ -58,6 +62,11 @@ class ObservationCodec:
         """Return it with no mask, or one of a `size` that is appended unless it has a `start`."""
         plain = {key: value for key, value in self.description.items() if key != MASK}
         return ObservationCodec(plain | ({MASK: stated} if stated else {}))
+
+    def with_dtype(self, dtype: DTypeLike) -> "ObservationCodec":
+        """Return it with float64 rows if that is `dtype`, and with the usual ones otherwise."""
+        plain = {key: value for key, value in self.description.items() if key != FLOAT64}
+        return ObservationCodec(plain | ({FLOAT64: True} if np.dtype(dtype) == np.float64 else {}))
 
     def mask_inside(self) -> Description | None:
         """Return the `size` and `start` of a part of the observation named "action_mask"."""
@@ -97,11 +106,11 @@ class ObservationCodec:
         A codec that appends a mask takes a `MaskedObservation`.
         """
         # What most tasks give, checked in a fifth of the time.
-        is_plain = type(observation) is np.ndarray and observation.dtype == np.float32
+        is_plain = type(observation) is np.ndarray and observation.dtype == self.dtype
         if (
             is_plain
             and observation.shape == self._short
-            and math.isfinite(sum(observation.tolist()))
+            and math.hypot(*observation.tolist()) <= LARGEST_ENTRY
         ):
             return np.array(observation)
         observation, *appended = observation if self.appends_mask else (observation,)
@@ -111,7 +120,7 @@ class ObservationCodec:
         except (LookupError, TypeError, ValueError) as error:
             cause = f"it has no key {error}" if isinstance(error, KeyError) else error
             raise UserError(f"the observation does not fit the space: {cause}") from error
-        if self.dtype != np.uint8 and not np.isfinite(row).all():
+        if not _is_finite(row):
             raise UserError("the observation is not finite")
         return row
 
@@ -121,9 +130,15 @@ class ObservationCodec:
         with suppress(TypeError, ValueError):  # `encode` then says what is wrong.
             if not leaf.path:
                 rows = leaf.check(np.asarray(observations).reshape(count, self.size))
-                if np.isfinite(rows := rows.astype(self.dtype)).all():
+                if _is_finite(rows := rows.astype(self.dtype)):
                     return rows
         return np.stack([self.encode(each) for each in observations])
+
+
+def _is_finite(rows: Array) -> bool:
+    if rows.dtype == np.float64:
+        return bool((np.abs(rows) <= LARGEST_ENTRY).all())
+    return bool(rows.dtype == np.uint8 or np.isfinite(rows).all())
 
 
 class DiscreteCodec:
@@ -251,6 +266,16 @@ class Codecs:
     actions: ActionCodec
 
     @classmethod
+    def from_spaces(
+        cls, observations: spaces.Space[Any], actions: spaces.Space[Any], owner: str = ""
+    ) -> "Codecs":
+        """Build them for a new run. Its rows are float64 if float32 would round an observation."""
+        described = {"observations": describe(observations), "actions": describe(actions)}
+        codecs = cls.from_description(described, owner)
+        is_wide = any(leaf.needs_float64 for leaf in codecs.observations.leaves)
+        return codecs.with_dtype(np.float64) if is_wide else codecs
+
+    @classmethod
     def from_description(cls, description: Description, owner: str = "") -> "Codecs":
         """Build them from `description`. Messages call the environment `owner`."""
         space = description["actions"]
@@ -260,6 +285,14 @@ class Codecs:
 
     def with_mask(self, stated: Description | None) -> "Codecs":
         return Codecs(self.observations.with_mask(stated), self.actions)
+
+    def with_dtype(self, dtype: DTypeLike) -> "Codecs":
+        return Codecs(self.observations.with_dtype(dtype), self.actions)
+
+    def like(self, other: "Codecs") -> "Codecs":
+        """Return them with rows like those of `other`: of its dtype, and with its action mask."""
+        theirs = other.observations
+        return self.with_dtype(theirs.dtype).with_mask(theirs.description.get(MASK))
 
     @property
     def description(self) -> Description:

@@ -15,6 +15,10 @@ from trl_unlearn.core.interfaces import Array
 Description = dict[str, Any]
 
 MIN_IMAGE_SIDE = 5
+# The key, in a description of observations, that says that their rows are float64.
+FLOAT64 = "float64_rows"
+# Float32 holds every whole number up to this one.
+EXACT_IN_FLOAT32 = 2**24
 
 
 def describe(space: spaces.Space[Any]) -> Description:
@@ -76,7 +80,7 @@ def box_bounds(box: Description) -> Array:
 
 
 def layout(description: Any) -> Any:
-    """Return a description without its Boxes' bounds and dtypes, for comparing it with another.
+    """Return a description without its bounds and dtypes, for comparing it with another.
 
     A source's may differ from its target's, and older runs did not store them.
     """
@@ -85,7 +89,9 @@ def layout(description: Any) -> Any:
     if not isinstance(description, dict):
         return description
     ignored = ("low", "high", "dtype") if description.get("type") == "Box" else ()
-    return {key: layout(value) for key, value in description.items() if key not in ignored}
+    return {
+        key: layout(part) for key, part in description.items() if key not in (*ignored, FLOAT64)
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +113,16 @@ class Leaf:
             return box_bounds(self.box)
         counts = np.full(self.size, 2) if self.counts is None else self.counts
         return np.stack([np.full(self.size, -0.5), counts - 0.5])
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 would round some value of the space, such as a timestamp."""
+        if self.box is None or "dtype" not in self.box:
+            return False
+        dtype = np.dtype(self.box["dtype"])
+        if dtype.kind == "f":
+            return dtype.itemsize > 4
+        return bool(dtype.itemsize >= 4 and (np.abs(self.bounds) > EXACT_IN_FLOAT32).any())
 
     @cached_property
     def size(self) -> int:

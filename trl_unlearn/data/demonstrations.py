@@ -44,7 +44,7 @@ def read_demonstrations(
     if needs_users and not has_users:
         raise no_such_column(path, user_column, key, first.cells)
     rows = with_no_hidden_ids(path, rows, user_column, key if seeks_users else None)
-    seen, numbers, values = steps.numbered(path, first, "obs"), steps.Numbers(), array("f")
+    numbers = steps.Numbers([*steps.numbered(path, first, "obs"), "action"], codecs.observations)
     places: dict[str, int] = {}
     owners, met = array("q"), set()
     for row in rows:
@@ -53,14 +53,12 @@ def read_demonstrations(
             if user not in places and not user_filter(user):
                 continue
             owners.append(places.setdefault(user, len(places)))
-        values.extend(numbers.read(row, [*seen, "action"]))
-        steps.require_action(row, values[-1], codecs.actions.lowest, codecs.actions.count)
-    numbers.marks.require_no_doubt()
+        steps.require_action(row, numbers.add(row)[-1], codecs.actions.lowest, codecs.actions.count)
+    table = numbers.table()
     check_ids(path, met)
     require_none_passed_over(path, met, user_filter)
-    if not values:
+    if not len(table):
         raise UserError(f"{path} has no rows but those of excluded people")
-    table = np.asarray(values).reshape(-1, len(seen) + 1)
     columns = {
         "observation": steps.encode(path, table[:, :-1], codecs.observations, "obs"),
         "action": table[:, -1].astype(np.int64) - codecs.actions.lowest,

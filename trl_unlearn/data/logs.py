@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 def read_observations(path: Path, codecs: Codecs) -> tuple[Array, Array | None]:
     """Return the encoded observations to act on, and any action masks in columns of their own."""
     first, rows = open_rows(path, ["obs_0"], (), None)
-    columns, numbers, values = numbered(path, first, "obs"), Numbers(), array("f")
     codec, actions = codecs.observations, codecs.actions
+    numbers = Numbers(numbered(path, first, "obs"), codec)
     masks, flags = mask_columns(path, first, actions.count) if actions.is_discrete else [], []
     if codec.appends_mask and not masks:
         raise UserError(
@@ -35,14 +35,13 @@ def read_observations(path: Path, codecs: Codecs) -> tuple[Array, Array | None]:
             f"{MASK}_{codec.mask_size - 1}"
         )
     for row in rows:
-        values.extend(read := numbers.read(row, columns))
+        read = numbers.add(row)
         flags.append(read_masks(row, masks))
         inside = read[codec.mask] if codec.mask and not codec.appends_mask else []
         given = [each for each in (flags[-1], inside) if each]
         if given and not any(map(all, zip(*given, strict=False))):
             raise UserError(f"{row.where}: {NONE_LEGAL}")
-    numbers.marks.require_no_doubt()
-    seen = encode(path, np.asarray(values).reshape(-1, len(columns)), codec, "obs")
+    seen = encode(path, numbers.table(), codec, "obs")
     return seen, np.array(flags) if masks else None
 
 
@@ -78,8 +77,8 @@ def read_log(
     has_users, has_episodes = user_column in first.cells, "episode" in first.cells
     has_no_owner = source_key is not None and not has_users
 
-    columns, numbers = [*seen, *reached, "action", "reward"], Numbers()
-    values, marks, ended = array("f"), array("q"), 0
+    columns, codec = [*seen, *reached, "action", "reward"], codecs.observations if codecs else None
+    numbers, marks, ended = Numbers(columns, codec), array("q"), 0
     places: dict[str, int | None] = {}
     users: list[str] = []
     episodes: dict[tuple[int, str], int] = {}
@@ -94,14 +93,13 @@ def read_log(
             users += [user] * (places[user] is not None)
         if (place := places[user]) is None:
             continue
-        *_, action, _ = read = numbers.read(row, columns)
+        *_, action, _ = numbers.add(row)
         require_action(row, action, lowest, count)
-        values.extend(read)
         if masks:
             flags.extend(read_masks(row, masks))
         number = episodes.setdefault((place, episode), len(episodes))
         marks.extend((place, number, terminated, truncated))
-    numbers.marks.require_no_doubt()
+    table = numbers.table()
     if not users:
         raise UserError(f"{path} has no rows but those of excluded people")
     if not has_no_owner:
@@ -118,21 +116,19 @@ def read_log(
         advice = f"; if one of {unread!r:.200} says who, set {key}" if unread else ""
         logger.warning("%s has no column %r, so %s%s", path, user_column, outcome, advice)
 
-    table, marked = np.asarray(values).reshape(-1, len(columns)), np.asarray(marks).reshape(-1, 4)
+    marked = np.asarray(marks).reshape(-1, 4)
     # People's steps may alternate in the file. Each episode keeps its own order.
     order = np.argsort(marked[:, 1], kind="stable")
     before, after = (table[order, at : at + len(seen)] for at in (0, len(seen)))
-    if codecs:
-        before = encode(path, before, codecs.observations, "obs")
-        after = encode(path, after, codecs.observations, "next_obs")
-    codec = codecs.observations if codecs else None
+    if codec:
+        before, after = encode(path, before, codec, "obs"), encode(path, after, codec, "next_obs")
     allowed = np.split(np.asarray(flags).reshape(len(table), len(masks))[order], 2, 1)
     before, after = with_masks(before, allowed[0], codec), with_masks(after, allowed[1], codec)
     owner, episode_of, terminal, cut = marked[order].T
     steps = {
         "observation": before,
         "action": table[order, -2].astype(np.int64) - lowest,
-        "reward": table[order, -1],
+        "reward": table[order, -1].astype(np.float32),
         "next_observation": after,
         "terminated": terminal.astype(bool),
         "truncated": cut.astype(bool),

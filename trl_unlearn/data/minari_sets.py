@@ -13,7 +13,7 @@ from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
-from trl_unlearn.core.spaces import Leaf, describe
+from trl_unlearn.core.spaces import Leaf
 from trl_unlearn.data.opening import require_size, require_width
 from trl_unlearn.data.tables import Row, column_name
 
@@ -102,8 +102,7 @@ def _codecs(path: Path, storage: Any) -> Codecs:
             logger.warning("%s: the observation's %r is text, and is not read", path, key)
         observed = spaces.Dict(parts)
     try:
-        described = {"observations": describe(observed), "actions": describe(storage.action_space)}
-        codecs = Codecs.from_description(described)
+        codecs = Codecs.from_spaces(observed, storage.action_space)
         _ = codecs.actions.count  # Refuses continuous actions, which a table of steps cannot hold.
         return codecs
     except UserError as error:

@@ -2,8 +2,10 @@
 
 import itertools
 import re
+from array import array
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,32 +23,56 @@ FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0"), False),
 }
+# Any 64-bit integer, such as a time in nanoseconds, may be part of a float64 observation.
+LARGEST_IN_FLOAT64 = 2e19
 
 
 class Numbers:
-    """Parses rows of numeric cells, and keeps track of the file's decimal mark."""
+    """Parses rows of numeric cells into a table, and keeps track of the file's decimal mark.
 
-    def __init__(self) -> None:
-        self.marks = DecimalMarks()
+    The table is float64 if the rows of `codec` are. So it is without a codec, whatever the file
+    holds: a dtype that followed the values could change when one person is deleted.
+    """
 
-    def read(self, row: Row, columns: list[str]) -> list[float]:
+    def __init__(self, columns: list[str], codec: ObservationCodec | None) -> None:
+        is_wide = codec is None or codec.dtype == np.float64
+        self._columns, self._marks = columns, DecimalMarks()
+        self._values = array("d" if is_wide else "f")
+        largest = LARGEST_IN_FLOAT64 if is_wide else LARGEST_FEATURE
+        self._parsers = [
+            partial(_parse_number, largest if "obs_" in name else LARGEST_FEATURE)
+            for name in columns
+        ]
+
+    def add(self, row: Row) -> list[float]:
+        """Append the row's numbers to the table, and return them."""
+        self._values.extend(values := self._read(row))
+        return values
+
+    def table(self) -> Array:
+        """Return all the rows, `[rows, columns]`, unless the decimal mark is still in doubt."""
+        self._marks.require_no_doubt()
+        return np.asarray(self._values).reshape(-1, len(self._columns))
+
+    def _read(self, row: Row) -> list[float]:
+        columns = self._columns
         text = "".join([cell for name in columns if type(cell := row.cells.get(name)) is str])
-        if self.marks.unsettled(text):
-            self.marks.separator = row.separator
+        if self._marks.unsettled(text):
+            self._marks.separator = row.separator
             for name in columns:
-                self.marks.note(row.cells.get(name), row.where, name)
+                self._marks.note(row.cells.get(name), row.where, name)
         with suppress(KeyError, OverflowError, TypeError, ValueError):
             values = [float(row.cells[name]) for name in columns]
             if sum(map(abs, values)) <= LARGEST_FEATURE and "_" not in text:
                 return values
-        return [row.read(name, _parse_number) for name in columns]
+        return list(map(row.read, columns, self._parsers))
 
 
-def _parse_number(cell: Any) -> float:
+def _parse_number(largest: float, cell: Any) -> float:
     if (value := as_number(cell)) is None:
         raise ValueError(f"it should be a number, with no unit or thousands mark, not {cell!r:.40}")
-    if not abs(value) <= LARGEST_FEATURE:
-        raise ValueError(f"it should be a number within ±{LARGEST_FEATURE:g}, not {cell!r:.40}")
+    if not abs(value) <= largest:
+        raise ValueError(f"it should be a number within ±{largest:g}, not {cell!r:.40}")
     return value
 
 

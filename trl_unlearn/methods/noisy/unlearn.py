@@ -13,7 +13,7 @@ from trl_unlearn.core.people import Roster, is_place_number
 from trl_unlearn.core.state import load_state
 from trl_unlearn.methods.base import Context, Revised
 from trl_unlearn.methods.noisy.building import build_noisy
-from trl_unlearn.methods.rl.environments import EnvFactory
+from trl_unlearn.methods.rl.environments import EnvFactory, stored_codecs
 from trl_unlearn.noisy_counts.job import NoisyJob
 from trl_unlearn.rollout import determinism
 from trl_unlearn.store.opening import parent_run
@@ -35,7 +35,7 @@ class NoisyRevision:
         self._config, self._folder = config, folder
         self._roster, self._setup = Roster(config.roster, user_filter), build_noisy(context)
         maker = context.user_objects.target_maker(config)
-        self._env_factory = EnvFactory(maker, "env", context.cleanup)
+        self._env_factory = EnvFactory(maker, "env", context.cleanup, like=stored_codecs(context))
         job, self._step = self._setup.start([]), 0
         assert isinstance(job, NoisyJob)
         if folder.checkpoint.exists():

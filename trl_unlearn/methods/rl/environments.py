@@ -13,10 +13,10 @@ from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.arrays import Backend
 from trl_unlearn.core.codecs import Codecs, DiscreteCodec
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.masks import MASK, read_mask
+from trl_unlearn.core.masks import read_mask
 from trl_unlearn.core.people import Queue, Roster, Visit, source_visit
 from trl_unlearn.core.rewards import one_reward
-from trl_unlearn.core.spaces import Description, describe, layout
+from trl_unlearn.core.spaces import Description, layout
 from trl_unlearn.core.state import load_state
 from trl_unlearn.envs.batched import batched_form
 from trl_unlearn.envs.learned_reward import LearnedReward
@@ -58,6 +58,7 @@ class EnvFactory:
         cleanup: ExitStack,
         *,
         like: Codecs | None = None,
+        dtype: np.dtype[Any] | None = None,
         trials: Sequence[Visit] = (),
         are_optional: bool = False,
     ) -> None:
@@ -67,11 +68,8 @@ class EnvFactory:
         self.first = self._new()
         self._spare, self._are_optional = [self.first], are_optional
         try:
-            spaces = {
-                "observations": describe(self.first.observation_space),
-                "actions": describe(self.first.action_space),
-            }
-            self.codecs = Codecs.from_description(spaces, role)
+            spaces = self.first.observation_space, self.first.action_space
+            self.codecs = Codecs.from_spaces(*spaces, role)
         except (UserError, AttributeError) as error:
             raise UserError(f"{role}: {error}") from error
         self._seeks_masks = (
@@ -81,8 +79,10 @@ class EnvFactory:
             and not self.first.has_wrapper_attr("ignores_action_mask")
             and batched_form(self.first, Backend()) is None
         )
+        if dtype is not None:
+            self.codecs = self.codecs.with_dtype(dtype)
         if like is not None:
-            self.codecs = self.codecs.with_mask(like.observations.description.get(MASK))
+            self.codecs = self.codecs.like(like)
         elif self._seeks_masks:
             self.codecs = self.codecs.with_mask(self._find_mask(trials))
 

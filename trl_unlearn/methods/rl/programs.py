@@ -1,6 +1,5 @@
 """Describes an agent for export: its module, an example input, and its inputs and outputs."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trl_unlearn.agents.action_module import ActionModule, MaskArgument, nested
-from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.spaces import Leaf
@@ -18,8 +17,8 @@ from trl_unlearn.exporting.programs import EXAMPLE_ROWS, Port, Program
 
 def policy_program(policy: Policy, codecs: Codecs) -> Program:
     module, codec = ActionModule(policy, codecs), codecs.observations
-    inputs = _ports("observation", codec.leaves)
-    outputs = _ports("action", module.actions.leaves, module.decoder.dtype)
+    inputs = _ports("observation", codec)
+    outputs = _ports("action", module.actions, module.decoder.dtype)
     parts = map(_example, codec.leaves, inputs)
     example: tuple[Any, ...] = (nested(codec.description, parts),)
     arguments, results = "observation", "action"
@@ -44,15 +43,17 @@ def _example(leaf: Leaf, port: Port) -> Tensor:
     return torch.tensor(np.array([lowest.reshape(leaf.shape)] * EXAMPLE_ROWS), dtype=port.dtype)
 
 
-def _ports(name: str, leaves: Sequence[Leaf], dtype: torch.dtype | None = None) -> list[Port]:
+def _ports(name: str, codec: ObservationCodec, dtype: torch.dtype | None = None) -> list[Port]:
     ports = []
-    for at, leaf in enumerate(leaves):
+    for at, leaf in enumerate(codec.leaves):
         own, meaning = torch.float32, "Numbers, as the environment has them"
         if leaf.counts is not None and leaf.start is not None:
             low, high = leaf.start.min(), (leaf.start + leaf.counts).max() - 1
             own, meaning = torch.int64, f"From {low} to {high}, as the environment has them"
         elif leaf.is_bytes:
             own = torch.uint8
+        elif codec.dtype == np.float64 and (leaf.needs_float64 or not leaf.path):
+            own = torch.float64
         if leaf.path:
             meaning += ". It is " + code(name + "".join(f"[{key!r}]" for key in leaf.path))
         ports.append(Port(f"{name}_{at}" if leaf.path else name, dtype or own, leaf.shape, meaning))

@@ -80,6 +80,7 @@ def source_environments(context: Context[Any], targets: EnvFactory | None) -> di
             key,
             cleanup,
             like=leader.codecs if leader and has_masks else stored,
+            dtype=leader.codecs.observations.dtype if leader else None,
             trials=[source_visit(source_seed(context.seeds[0], number), 0, 0)],
             are_optional=True,
         )
@@ -174,10 +175,11 @@ def _read(key: str, source: SourceSection, codecs: Codecs, user_filter: UserFilt
     require_same_spaces(theirs, source.run, codecs, "this run")
     if not len(log := log.only(user_filter)):
         raise UserError(f"{source.run} has no steps but those of excluded people")
-    # Their rows may have appended masks where this run's have none, or the reverse.
+    # Their rows may differ from this run's in dtype, and in whether masks are appended.
     codec, steps = codecs.observations, dict(log.steps)
     for name in ("observation", "next_observation"):
-        steps[name] = with_masks(steps[name][:, : codec.size], steps[name][:, codec.size :], codec)
+        rows = steps[name].astype(codec.dtype, copy=False)
+        steps[name] = with_masks(rows[:, : codec.size], rows[:, codec.size :], codec)
     return dataclasses.replace(log, steps=steps, mask_size=codec.width - codec.size)
 
 

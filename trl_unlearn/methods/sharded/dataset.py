@@ -158,11 +158,13 @@ def _random_play(env_factory: EnvFactory, episodes: int, max_steps: int) -> Log:
 def spaces_of(log: Log | None, actions: int | None) -> Codecs:
     """Infer a log's spaces. They get no bounds, which would be some person's own values."""
     assert log is not None
-    width = log.steps["observation"].shape[1] - log.mask_size
+    rows = log.steps["observation"]
+    width = rows.shape[1] - log.mask_size
     count = log.mask_size or actions or int(log.steps["action"].max()) + 1
-    return Codecs.from_description(
+    codecs = Codecs.from_description(
         {
             "observations": {"type": "Box", "shape": [width], "bytes": False, "scale": 1},
             "actions": {"type": "Discrete", "n": count, "start": 0},
         }
-    ).with_mask({"size": count} if log.mask_size else None)
+    )
+    return codecs.with_dtype(rows.dtype).with_mask({"size": count} if log.mask_size else None)
