@@ -1,6 +1,7 @@
 """The `train` and `resume` commands."""
 
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,12 +15,14 @@ from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.loading import ConfigSource, Overrides, find_config, load_config, to_yaml
 from trl_unlearn.core.errors import MentorError, RunError, UserError
 from trl_unlearn.core.people import Forgotten
-from trl_unlearn.core.report import Callback
+from trl_unlearn.core.report import Callback, Report
 from trl_unlearn.methods.base import Distributes
 from trl_unlearn.methods.lookup import build_runner, method_of, training_context
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.privacy.distributed import ProcessGroup
 from trl_unlearn.store import lineage
+from trl_unlearn.store.hparams import write_hparams
+from trl_unlearn.store.mean_curves import MeanCurves
 from trl_unlearn.store.opening import (
     open_run,
     parent_run,
@@ -31,6 +34,9 @@ from trl_unlearn.store.run_configs import read_config, save_config
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.transaction import Transaction, finish_deletion
 from trl_unlearn.unlearning.subjects import carried_over
+
+# How often TensorBoard looks for new events.
+RELOAD_SECONDS = 5
 
 
 def train(
@@ -78,7 +84,8 @@ def train(
                 save_config(folder, settings)
             with _resumable(folder), _summarising_seeds(folder, settings):
                 folders = open_seed_folders(folder, settings, cleanup, parents)
-                runner.train(folders, callback, progress)
+                with _drawing(folder, settings, callback) as report:
+                    runner.train(folders, report, progress)
         return folder.path
 
     return _distributed(settings, forgotten, None, lead) if distributed else lead(None)
@@ -122,13 +129,23 @@ def resume(
                         context = training_context(
                             configs, user_objects, forgotten, cleanup, folders[0], group
                         )
-                        if not build_runner(configs, context).train(folders, callback, progress):
-                            break
+                        runner = build_runner(configs, context)
+                        with _drawing(folder, settings, callback) as report:
+                            if not runner.train(folders, report, progress):
+                                break
+                if settings.seeds and not groups and not _is_finished(folder, settings):
+                    # The seeds were resumed one by one, or the run was killed at its very end.
+                    MeanCurves(folder, seed_folders(folder, settings)).update()
         return folder.path
 
     if distributed:
         return _distributed(stored, folder.read_forgotten(), folder, lead)
     return lead(None)
+
+
+def _is_finished(folder: RunFolder, config: RunConfig) -> bool:
+    summary = folder.read_summary()
+    return bool(summary.get("finished")) and config.steps in (None, summary["steps"])
 
 
 def _unfinished_by_step(
@@ -137,8 +154,7 @@ def _unfinished_by_step(
     """Group the unfinished seeds by step: a kill during a save leaves some a checkpoint behind."""
     by_step: dict[int, dict[RunFolder, RunConfig]] = {}
     for own, config in zip(folders, settings.for_each_seed(), strict=True):
-        summary = own.read_summary()
-        if not (summary.get("finished") and config.steps in (None, summary["steps"])):
+        if not _is_finished(own, config):
             by_step.setdefault(require_as_checkpointed(own, config), {})[own] = config
         elif own.checkpoint.exists():
             require_as_checkpointed(own, config)
@@ -247,6 +263,31 @@ def open_seed_folders(
     if not folder.built_from.exists() and not any(own.checkpoint.exists() for own in folders):
         lineage.begin(parents or lineage.trace(settings), folder, folders)
     return folders
+
+
+@contextmanager
+def _drawing(
+    folder: RunFolder, settings: RunConfig, callback: Callback | None
+) -> Iterator[Callback | None]:
+    """Give TensorBoard the run's settings, and yield a callback that keeps any mean up to date."""
+    if not parent_run(folder):
+        write_hparams(folder, settings)
+    if not settings.seeds:
+        yield callback
+        return
+    mean, due = MeanCurves(folder, seed_folders(folder, settings)), -math.inf
+
+    def update_and_report(report: Report) -> bool | None:
+        nonlocal due
+        if time.monotonic() >= due:
+            mean.update()
+            due = time.monotonic() + RELOAD_SECONDS
+        return callback(report) if callback else None
+
+    try:
+        yield update_and_report
+    finally:
+        mean.update()
 
 
 @contextmanager

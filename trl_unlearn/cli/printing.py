@@ -35,7 +35,11 @@ def run(path: Path, in_json: bool) -> None:
         f"{printable(str(path))}: step {summary['step']:,} of {summary['steps']:,} "
         f"on {summary['device']}{seeds}"
     )
-    table({f"  {tag}": f"{value:.4g}" for tag, value in summary["metrics"].items()})
+    spreads = summary.get("spread", {})
+    figures = {f"  {tag}": _figure(at, spreads.get(tag)) for tag, at in summary["metrics"].items()}
+    table(figures)
+    if seeds and "eval/best_return" in summary["metrics"]:
+        print("Each seed's model has its best evaluated weights.")
     if summary.get("model_step", summary["step"]) != summary["step"]:
         print(f"The model has the best evaluated weights, from step {summary['model_step']:,}.")
     for split, counts in summary.get("data", {}).items():
@@ -50,6 +54,14 @@ def run(path: Path, in_json: bool) -> None:
             print(f"Exact counts, such as of ties and cut texts, are in {where}.")
         _guarantee(summary["privacy"])
     print(_curves(str(path)))
+
+
+def _figure(value: float, spread: Mapping[str, float] | None) -> str:
+    """Format a metric, with its spread if the seeds differ in it."""
+    if not (spread and spread["sd"]):
+        return f"{value:.4g}"
+    interval = f"95% interval {spread['low']:.4g} to {spread['high']:.4g}"
+    return f"{value:<10.4g} sd {spread['sd']:<9.3g} {interval}"
 
 
 def _curves(folder: str) -> str:

@@ -1,5 +1,9 @@
 """The interquartile mean over seeds, and its bootstrap interval. Seeds are the first axis."""
 
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
@@ -8,6 +12,23 @@ CONFIDENCE = 0.95
 RESAMPLES = 2_000
 
 Floats = NDArray[np.float64]
+
+
+class Spread(NamedTuple):
+    """A sample's standard deviation, and the ends of a confidence interval for its mean."""
+
+    sd: float
+    low: float
+    high: float
+
+
+def spread(values: Sequence[float]) -> Spread:
+    """Return the spread of two or more values, with Student's t interval at `CONFIDENCE`."""
+    from scipy.special import stdtrit  # It is slow to import, and most commands do without.
+
+    mean, sd = statistics.fmean(values), statistics.stdev(values)
+    margin = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2)) * sd / len(values) ** 0.5
+    return Spread(sd, mean - margin, mean + margin)
 
 
 def interquartile_mean(values: ArrayLike, axis: int = 0) -> Floats:

@@ -4,17 +4,17 @@ import io
 import logging
 import math
 import os
+import struct
 import textwrap
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import DataClass, Summary, SummaryMetadata
-from tensorboard.compat.tensorflow_stub.errors import DataLossError, OpError, OutOfRangeError
-from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -27,6 +27,11 @@ from trl_unlearn.store.tags import TAGS, describe
 logger = logging.getLogger(__name__)
 
 PREFIX = "events.out.tfevents."
+# It sorts before the curves' files, since TensorBoard may follow only the last one.
+HPARAMS_FILE = "config.tfevents"
+FILE_VERSION = "brain.Event:2"
+# A record is its data's length, that length's checksum, the data, and the data's checksum.
+HEADER, CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 DATA_CLASSES = {
     "scalars": DataClass.DATA_CLASS_SCALAR,
     "images": DataClass.DATA_CLASS_BLOB_SEQUENCE,
@@ -56,7 +61,7 @@ class EventLog:
                 os.truncate(path, kept[path.name])
         # TensorBoard reads the files in the order of their names.
         self._path = folder / f"{PREFIX}{len(kept):06d}.{time.time_ns()}"
-        self._append(file_version="brain.Event:2")
+        self._append(file_version=FILE_VERSION)
 
     def stop_clock(self) -> None:
         """Give all later events one timestamp, for runs whose step time reveals the data's size."""
@@ -83,15 +88,11 @@ class EventLog:
         self._append(step=step, summary=Summary(value=values))
 
     def _metadata(self, tag: str, plugin: str) -> Any:
-        """Describe a tag, once in each file. TensorBoard's fast loader needs the data class."""
+        """Describe a tag, once in each file."""
         if tag in self._described:
             return None
         self._described.add(tag)
-        return SummaryMetadata(
-            plugin_data=SummaryMetadata.PluginData(plugin_name=plugin),
-            summary_description=describe(tag, self._tags),
-            data_class=DATA_CLASSES[plugin],
-        )
+        return described(plugin, describe(tag, self._tags))
 
     def write_text(self, step: int, tag: str, text: str) -> None:
         """Log text, indented so that TensorBoard's Markdown shows it verbatim."""
@@ -100,7 +101,7 @@ class EventLog:
     def _append(self, **fields: Any) -> None:
         event = Event(wall_time=self._stopped_at or time.time(), **fields)
         with self._path.open("ab") as file:
-            RecordWriter(file).write(event.SerializeToString())
+            file.write(as_records([event]))
 
     def commit(self) -> dict[str, int]:
         """Sync the events to disk, and return the files' sizes for a checkpoint to keep."""
@@ -108,29 +109,54 @@ class EventLog:
         return {path.name: path.stat().st_size for path in sorted(self._folder.glob(PREFIX + "*"))}
 
 
+def described(plugin: str, meaning: str) -> Any:
+    """Return a tag's metadata. TensorBoard's fast loader needs the data class."""
+    return SummaryMetadata(
+        plugin_data=SummaryMetadata.PluginData(plugin_name=plugin),
+        summary_description=meaning,
+        data_class=DATA_CLASSES[plugin],
+    )
+
+
+def as_records(events: Iterable[Any]) -> bytes:
+    """Return events as an event file holds them."""
+    writer = RecordWriter(content := io.BytesIO())
+    for event in events:
+        writer.write(event.SerializeToString())
+    return content.getvalue()
+
+
 def read_curve(folder: Path, tag: str) -> dict[int, float]:
     """Return a tag's value at each step."""
     return {
         event.step: value.simple_value
         for path in sorted(folder.glob(PREFIX + "*"))
-        for event in _read_events(path)
+        for _, event in read_events(path)
         for value in event.summary.value
         if value.tag == tag and value.HasField("simple_value")
     }
 
 
-def _read_events(path: Path) -> Iterator[Any]:
-    """Yield a file's events, raising on damage, at which TensorBoard's loader stops silently."""
+def read_events(path: Path, start: int = 0, verify: bool = True) -> Iterator[tuple[int, Any]]:
+    """Yield a file's events from the byte `start`, each after the offset at which it ends.
+
+    Damage raises, where TensorBoard's loader stops silently. A last record that is cut short is
+    left out, since it may still be being written.
+    """
     try:
-        reader = PyRecordReader_New(str(path))
-        while True:
-            reader.GetNext()
-            yield Event.FromString(reader.record())
-    except OutOfRangeError:
-        return
-    except DataLossError as error:
-        # The other kind is a last record that is cut short, and may still be being written.
-        if error.message.endswith("crc32 check"):
-            raise damaged(path, MISMATCH) from error
-    except (OSError, OpError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+        with path.open("rb") as file:
+            file.seek(start)
+            content = file.read()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    at = 0
+    while at + HEADER.size <= len(content):
+        length, checksum = HEADER.unpack_from(content, at)
+        if verify and masked_crc32c(content[at : at + 8]) != checksum:
+            raise damaged(path, MISMATCH)
+        data, end = content[at + HEADER.size : at + HEADER.size + length], at + HEADER.size + length
+        if (at := end + CHECKSUM.size) > len(content):
+            return
+        if verify and (masked_crc32c(data),) != CHECKSUM.unpack_from(content, end):
+            raise damaged(path, MISMATCH)
+        yield start + at, Event.FromString(data)

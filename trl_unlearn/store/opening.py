@@ -11,6 +11,7 @@ from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State, load_state
+from trl_unlearn.ops.intervals import spread
 from trl_unlearn.store.model_files import load_model
 from trl_unlearn.store.run_configs import config_error, read_config
 from trl_unlearn.store.run_folder import RunFolder
@@ -132,6 +133,16 @@ def _privacy_of_seeds(summaries: list[State]) -> State:
     return {"privacy": stated[0] | {"all_seeds": {"seeds": len(stated)} | sums}}
 
 
+def _spreads(members: Sequence[Mapping[str, float]]) -> dict[str, dict[str, float]]:
+    """Return the spread over seeds of each tag that is finite in all of them, given two or more."""
+    columns = {tag: [own.get(tag, math.nan) for own in members] for tag in members[0]}
+    return {
+        tag: spread(values)._asdict()
+        for tag, values in columns.items()
+        if len(values) > 1 and all(map(math.isfinite, values))
+    }
+
+
 def summarise_seeds(folder: RunFolder, settings: RunConfig) -> None:
     """Write the summary of a run with several seeds, once each has its own."""
     summaries = [own.read_summary() for own in seed_folders(folder, settings)]
@@ -145,5 +156,6 @@ def summarise_seeds(folder: RunFolder, settings: RunConfig) -> None:
             "step": min(each["step"] for each in summaries),
             "finished": all(each["finished"] for each in summaries),
             "metrics": mean_metrics([each["metrics"] for each in summaries]),
+            "spread": _spreads([each["metrics"] for each in summaries]),
         }
         folder.write_summary(summary)

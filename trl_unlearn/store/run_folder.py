@@ -41,6 +41,7 @@ class RunFolder:
     receipts = _Inside("receipts")
     staging = _Inside(".forgetting")  # Where a transaction writes the new files.
     backbone = _Inside("backbone")
+    mean = _Inside("mean")  # The TensorBoard run of the seeds' mean.
     sweep_plan = _Inside("sweep.json")  # Only a sweep's folder has it.
     lock = _Inside(".lock")
     private = _Inside("private")

@@ -57,6 +57,8 @@ TAGS = {
     "`private/events`",
     "safety/catastrophes": "The catastrophes that the environment has reported so far",
     "privacy/epsilon": "The privacy that has been spent so far",
+    "privacy/epsilon_of_all_seeds": "Under `mean`, the sum of the seeds' epsilons, which is what "
+    "their mean has spent",
     "forget/elbo": "The evidence lower bound at each step of the last deletion's repair",
     "audit/predictions": "With two inputs, a picture of the full, unlearned and retrained models",
     "time/steps_per_second": "Over all seeds, since this process began to train, with evaluations "

@@ -13,7 +13,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import flush_folder
 from trl_unlearn.core.format_1.files import commit_record
 from trl_unlearn.core.stored import read_json, write_json
-from trl_unlearn.store.events import PREFIX
+from trl_unlearn.store.events import HPARAMS_FILE, PREFIX
 from trl_unlearn.store.run_folder import BusyError, RunFolder
 
 # How long a reader waits for another process to move a committed change into place.
@@ -36,14 +36,16 @@ def _written(run: RunFolder) -> set[Path]:
     files |= {run.pairs("train"), run.pairs("test"), run.demonstrations}
     files |= set(run.private.glob(f"{run.model_rows.stem}*.safetensors"))
     files |= {run.checkpoint, run.log, run.coins, run.private_config, run.start}
-    return files | set(run.path.glob(PREFIX + "*"))
+    for place in (run.path, run.mean):
+        files |= {place / HPARAMS_FILE, *place.glob(PREFIX + "*")}
+    return files
 
 
 def require_no_links(root: RunFolder, runs: Sequence[RunFolder]) -> None:
     """Refuse symlinks inside a run: replacing one would leave the data where it points."""
     for run in {root, *runs}:
         parts = {run.path, run.private, *_output_folders(run), run.receipts, run.receipt_copies}
-        parts |= {run.config, run.summary, run.model, run.start}
+        parts |= {run.config, run.summary, run.model, run.start, run.mean}
         parts |= {run.parent_copies, *run.parent_copies.glob("*")}
         for path in sorted((parts | _written(run)) - {root.path}):
             if path.is_symlink():

@@ -14,6 +14,8 @@ from trl_unlearn.core.people import Forgotten
 from trl_unlearn.methods.base import Revised, StoredRun
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.hparams import write_hparams
+from trl_unlearn.store.mean_curves import MeanCurves
 from trl_unlearn.store.mentions import unnamed
 from trl_unlearn.store.opening import open_run, parent_run, seed_folders, summarise_seeds
 from trl_unlearn.store.run_configs import save_config
@@ -84,6 +86,9 @@ def rewriting(
             save_config(own, own_config)
             own.write_forgotten(forgotten)
         yield staged
+        write_hparams(staged, config)
+        if config.seeds:
+            MeanCurves(staged, list(each_seeds)).update()
         summarise_seeds(staged, config)
         transaction.commit([folder, *seed_folders(folder, config)], kept)
     finally:
