@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from trl_unlearn.configs.agents import EnvSection
 from trl_unlearn.configs.common import AnyCase, Count, Real, Section, Whole
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.transfer import LostRewards
 
 DEFAULT_SNAPSHOTS = 16
 MAX_SNAPSHOT_FILES = 100_000
@@ -88,10 +89,11 @@ class OptionalEnvSection(EnvSection):
 
 
 class AddedSection(Section):
-    """A batch from `add`, and the step at which it joins."""
+    """A batch from `add`, and the step at which it joins. It may list its own lost rewards."""
 
     path: str | None
     step: Count
+    lost_rewards: LostRewards | None = None
 
 
 class LoggedDataSection(Section):
@@ -101,6 +103,8 @@ class LoggedDataSection(Section):
     """Later batches, each a `path` and the `step` at which it joins. `add` writes these."""
     user_column: str | None = "user_id"
     """The column of user ids. Null says that the file has no ids."""
+    lost_rewards: LostRewards | None = None
+    """Rewards that mark a lost one, whose steps are left out. Null stops at one like -9999."""
     actions: Annotated[Count, Field(le=10_000)] | None = None
     """How many actions there are, without `env.id`. Null is one more than the largest logged."""
     standardise: bool = True
@@ -114,6 +118,7 @@ class LoggedConfig(ShardedConfig):
 
     step_unit = "updates"
     derived_keys = (*ShardedConfig.derived_keys, "env.id")
+    later_keys = ShardedConfig.later_keys | {"data.lost_rewards": []}
 
     method: Annotated[Literal["logged"], AnyCase] = "logged"  # type: ignore[assignment]
     conservatism: Real = 0.1
@@ -153,6 +158,8 @@ class LoggedConfig(ShardedConfig):
             raise ValueError("roster: a log says who came")
         if self.env.wrappers and not self.env.id:
             raise ValueError("env.wrappers needs env.id: a log is read as it is")
+        if self.data.lost_rewards and self.data.path is None and not self.data.added:
+            raise ValueError("data.lost_rewards is for the file in data.path")
         if self.data.actions and self.env.id:
             raise ValueError("data.actions is for a run without env.id, which has its own")
         for key, source in self.transfer.used.items():

@@ -20,6 +20,8 @@ from trl_unlearn.configs.common import (
 
 MAX_SOURCES = 32
 
+LostRewards = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(max_length=100)]
+
 
 class SourceSection(Section):
     """One source: an environment, a log or an earlier run."""
@@ -34,6 +36,8 @@ class SourceSection(Section):
     """A file of logged episodes, in place of an environment."""
     user_column: str | None = "user_id"
     """That file's column of user ids. Null says that it has no ids."""
+    lost_rewards: LostRewards | None = None
+    """As `data.lost_rewards` of a logged run, for that file."""
     run: str | None = None
     """An earlier run, whose own steps stand in place of an environment."""
 
@@ -49,6 +53,8 @@ class SourceSection(Section):
     def _one_log(self) -> Self:
         if self.path is not None and self.run is not None:
             raise ValueError("path and run are two sources: list them in transfer.sources")
+        if self.lost_rewards is not None and self.path is None:
+            raise ValueError("lost_rewards is for the file in path")
         return self
 
 

@@ -18,6 +18,7 @@ class Log:
     Episodes are contiguous, and numbered in order from 0. Demonstrations have only `observation`,
     `action` and `user`. If `users` is empty, the rows belong to no one. If `is_named` is False,
     `users` holds the file's episode numbers instead of ids; None means that this was not recorded.
+    A user may have no rows, if all their rewards were lost, and can still ask to be forgotten.
     Each observation ends in an action mask of `mask_size` entries, which may be 0.
     """
 
@@ -46,14 +47,18 @@ class Log:
         if not self.users:
             return self
         stays = np.array([user_filter(user) for user in self.users], bool)
-        return self.take(stays[self.steps["user"]])
+        return self._kept(stays[self.steps["user"]], np.flatnonzero(stays))
 
     def take(self, rows: Array) -> "Log":
         """Keep the rows in a boolean mask, leaving no trace of the other rows or their users."""
+        return self._kept(rows, np.unique(self.steps["user"][rows]))
+
+    def _kept(self, rows: Array, people: Array) -> "Log":
         steps = {name: column[rows] for name, column in self.steps.items()}
-        users = [self.users[at] for at in np.unique(steps["user"]).tolist()]
-        for name in steps.keys() & {"user", "episode"}:
-            steps[name] = np.unique(steps[name], return_inverse=True)[1]
+        users = [self.users[at] for at in people.tolist()]
+        steps["user"] = np.searchsorted(people, steps["user"])
+        if "episode" in steps:
+            steps["episode"] = np.unique(steps["episode"], return_inverse=True)[1]
         if JOINS in steps and not steps[JOINS].any():
             del steps[JOINS]
         return Log(users, steps, self.is_named, self.mask_size)

@@ -2,11 +2,12 @@
 
 import logging
 from array import array
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs
+from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
@@ -15,6 +16,7 @@ from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
 from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
 from trl_unlearn.data.ids import check_ids, require_none_passed_over
 from trl_unlearn.data.mask_columns import log_mask_columns, mask_columns, read_masks, with_masks
+from trl_unlearn.data.placeholders import PlaceholderCheck
 from trl_unlearn.data.steps import Numbers, encode, numbered, open_rows, parse_flag, require_action
 from trl_unlearn.data.tables import column_name
 
@@ -54,12 +56,15 @@ def read_log(
     codecs: Codecs | None,
     actions: int | None = None,
     source_key: str | None = None,
+    lost_rewards: Sequence[float] | None = None,
+    check: PlaceholderCheck | None = None,
 ) -> Log:
     """Read the transitions of the users who pass the filter.
 
     Without the user column, each episode counts as a user, named by `episode` or numbered from 0. A
     transfer source's (`source_key`) belong to no one, since the numbers would clash with the
     target's. Ids that seem to be in another column are refused, unless `user_column` is None.
+    A step whose reward is in `lost_rewards` is left out, but its user is still listed.
     """
     user_column = user_column and column_name(user_column)
     key = f"{source_key or 'data'}.user_column"
@@ -79,6 +84,7 @@ def read_log(
 
     columns, codec = [*seen, *reached, "action", "reward"], codecs.observations if codecs else None
     numbers, marks, ended = Numbers(columns, codec), array("q"), 0
+    rewards, lines = array("d"), list[str]()  # Float32 would round 99999999.
     places: dict[str, int | None] = {}
     users: list[str] = []
     episodes: dict[tuple[int, str], int] = {}
@@ -93,7 +99,10 @@ def read_log(
             users += [user] * (places[user] is not None)
         if (place := places[user]) is None:
             continue
-        *_, action, _ = numbers.add(row)
+        *_, action, reward = numbers.add(row)
+        rewards.append(reward)
+        if check:
+            lines.append(row.where.removeprefix(f"{path}, "))
         require_action(row, action, lowest, count)
         if masks:
             flags.extend(read_masks(row, masks))
@@ -122,6 +131,15 @@ def read_log(
     before, after = (table[order, at : at + len(seen)] for at in (0, len(seen)))
     if codec:
         before, after = encode(path, before, codec, "obs"), encode(path, after, codec, "next_obs")
+    if check:
+        counted = np.array([has_no_owner or check.user_filter(each) for each in users])[
+            marked[:, 0]
+        ]
+        where, entries = np.array(lines, object)[counted], _measurements(codec, len(seen))
+        cells = table if counted.all() else table[counted]
+        numeric = [*entries, *(at + len(seen) for at in entries)]
+        check.name_observations(path, {columns[at]: cells[:, at] for at in numeric}, where)
+        check.settle_rewards(path, np.asarray(rewards)[counted], where, lost_rewards)
     allowed = np.split(np.asarray(flags).reshape(len(table), len(masks))[order], 2, 1)
     before, after = with_masks(before, allowed[0], codec), with_masks(after, allowed[1], codec)
     owner, episode_of, terminal, cut = marked[order].T
@@ -137,7 +155,25 @@ def read_log(
     if has_no_owner:
         users, steps["user"] = [], np.full_like(owner, NOBODY)
     steps["episode"] = unbroken(episode_of, steps)
+    if (is_lost := np.isin(rewards, lost_rewards or [])[order]).all():
+        raise UserError(f"{path} has no steps but those whose reward is lost")
+    steps = _without_steps(steps, is_lost) if is_lost.any() else steps
     return Log(users, steps, has_users, before.shape[1] - len(seen))
+
+
+def _measurements(codec: ObservationCodec | None, size: int) -> list[int]:
+    """Return the places in an observation that hold neither a category nor a byte."""
+    if codec is None:
+        return list(range(size))
+    kinds = [leaf.counts is None and not leaf.is_bytes for leaf in codec.leaves]
+    return list(np.flatnonzero(np.repeat(kinds, [leaf.size for leaf in codec.leaves])))
+
+
+def _without_steps(steps: dict[str, Array], is_dropped: Array) -> dict[str, Array]:
+    """Drop some steps, and end the segment at each, so that no n-step return spans the gap."""
+    segments = (steps["episode"] + is_dropped.cumsum())[~is_dropped]
+    kept = {name: column[~is_dropped] for name, column in steps.items()}
+    return kept | {"episode": np.unique(segments, return_inverse=True)[1]}
 
 
 def unbroken(episode: Array, steps: dict[str, Array]) -> Array:

@@ -292,6 +292,7 @@ class Addition(NamedTuple):
     steps: int | None
     allow_repeats: bool
     device: str | None
+    lost_rewards: Sequence[float] | None = None
 
 
 @runtime_checkable

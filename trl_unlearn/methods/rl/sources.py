@@ -18,6 +18,7 @@ from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.data.ids import require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.mask_columns import with_masks
+from trl_unlearn.data.placeholders import PlaceholderCheck
 from trl_unlearn.data.stored import load_log, save_log
 from trl_unlearn.envs.masks import TO_IGNORE
 from trl_unlearn.envs.models import known_dynamics
@@ -119,7 +120,8 @@ def open_sources(
         else:
             # A rebuild reads its parent again, and must not fail on ids that were once accepted.
             is_new = folder is None or source.run is None
-            experience = _read(key, source, codecs, user_filter)
+            check = None if folder else PlaceholderCheck(f"{key}.lost_rewards={{}}", user_filter)
+            experience = _read(key, source, codecs, user_filter, check)
             fresh[key] = experience.users if is_new else []
             if is_new and source.run:
                 require_none_passed_over(source.run, experience.users, user_filter)
@@ -158,7 +160,13 @@ def keep_log(log: Log, folder: RunFolder, path: Path) -> None:
         save_log(path, log)
 
 
-def _read(key: str, source: SourceSection, codecs: Codecs, user_filter: UserFilter) -> Log:
+def _read(
+    key: str,
+    source: SourceSection,
+    codecs: Codecs,
+    user_filter: UserFilter,
+    check: PlaceholderCheck | None,
+) -> Log:
     if source.path is not None:
         return read_log(
             Path(source.path).expanduser(),
@@ -166,6 +174,8 @@ def _read(key: str, source: SourceSection, codecs: Codecs, user_filter: UserFilt
             user_filter=user_filter,
             codecs=codecs,
             source_key=key,
+            lost_rewards=source.lost_rewards,
+            check=check,
         )
     assert source.run is not None
     try:

@@ -62,7 +62,7 @@ def _sources(config: RunConfig) -> list[SourceSection]:
 
 
 def users_of_log(key: str, log: Log, is_named: bool | None) -> UserFile:
-    rows = np.bincount(log.steps["user"]).tolist() if log.users else []
+    rows = np.bincount(log.steps["user"], minlength=len(log.users)).tolist() if log.users else []
     return UserFile(key, Counter(dict(zip(log.users, rows, strict=True))), is_named, "episode")
 
 

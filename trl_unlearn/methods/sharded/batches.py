@@ -11,6 +11,7 @@ import numpy as np
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.data.placeholders import PlaceholderCheck
 from trl_unlearn.methods.base import Addition, Revised, StoredRun
 from trl_unlearn.methods.sharded.dataset import read_batch, with_batch
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
@@ -27,7 +28,8 @@ def add_batch(
     """Return the longer config, and each seed's run so far with the batch in its log."""
     config = run.config
     start = config.round_at(config.steps) * config.snapshot_every
-    batches = [*config.data.model_dump()["added"], {"path": addition.path, "step": start}]
+    entry = {"path": addition.path, "step": start, "lost_rewards": addition.lost_rewards}
+    batches = [*config.data.model_dump()["added"], entry]
     total = start + (addition.steps or -(-config.planned_steps // 2))
     longer = read_config(run.folder, config.lengthening(total), {"data.added": batches})
     assert isinstance(longer, LoggedConfig)
@@ -36,7 +38,8 @@ def add_batch(
     sharding, added = revisions[0].sharding, longer.data.added[-1]
     assert sharding.log is not None
     user_filter = sharding.roster.user_filter
-    batch = read_batch(longer, added, sharding.codecs, user_filter, sharding.log.users)
+    check = PlaceholderCheck("--lost-rewards={0} (lost_rewards={0})", user_filter, sharding.log)
+    batch = read_batch(longer, added, sharding.codecs, check, user_filter, sharding.log.users)
     if not len(rest := batch.only(user_filter)):
         raise UserError(f"{added.path} has only rows of forgotten or excluded people")
     if not addition.allow_repeats:

@@ -17,6 +17,7 @@ from trl_unlearn.core.seeding import generator
 from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import check_exclusions, require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
+from trl_unlearn.data.placeholders import PlaceholderCheck
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.rollout.env_runner import EnvRunner, Step
@@ -31,7 +32,10 @@ def find_log(
     spaces: EnvFactory | None,
     folder: RunFolder | None,
 ) -> Log:
-    """Return the run's log. Once it has its copy, the user's file is never read again."""
+    """Return the run's log. Once it has its copy, the user's file is never read again.
+
+    Placeholders are named only for a new run, which has no `folder` yet.
+    """
     if folder and folder.log.exists():
         return stored_log(config, folder)
     if folder and folder.model.exists():
@@ -44,10 +48,12 @@ def find_log(
         # The first batch may be left with no one, as long as a later one is not.
         return bool(batches) or user_filter(user)
 
-    log = _first_batch(config, notes, spaces)
+    check = None if folder else PlaceholderCheck("data.lost_rewards={}", user_filter)
+    log = _first_batch(config, notes, spaces, check)
     for added in batches:
         codecs = spaces.codecs if spaces else spaces_of(log, data.actions or MAX_ACTIONS)
-        log = with_batch(log, read_batch(config, added, codecs), config, added)
+        batch = read_batch(config, added, codecs, check and replace(check, earlier=log))
+        log = with_batch(log, batch, config, added)
     source = data.path or "the generated log"
     met.update(log.users)
     check_exclusions(source, met, user_filter, bool(log.is_named), data.user_column)
@@ -73,7 +79,12 @@ def stored_log(config: LoggedConfig, folder: RunFolder) -> Log:
     return settled_by_file(log, data.user_column, read)
 
 
-def _first_batch(config: LoggedConfig, user_filter: UserFilter, spaces: EnvFactory | None) -> Log:
+def _first_batch(
+    config: LoggedConfig,
+    user_filter: UserFilter,
+    spaces: EnvFactory | None,
+    check: PlaceholderCheck | None,
+) -> Log:
     data = config.data
     if data.path is not None:
         return read_log(
@@ -82,6 +93,8 @@ def _first_batch(config: LoggedConfig, user_filter: UserFilter, spaces: EnvFacto
             user_filter=user_filter,
             codecs=spaces.codecs if spaces else None,
             actions=data.actions,
+            lost_rewards=data.lost_rewards,
+            check=check,
         )
     assert spaces is not None
     logger.warning("data.path is not set, so the log is of random play in %s", config.env.id)
@@ -96,6 +109,7 @@ def read_batch(
     config: LoggedConfig,
     added: AddedSection,
     codecs: Codecs,
+    check: PlaceholderCheck | None,
     user_filter: UserFilter = lambda _user: True,
     known: Collection[str] = (),
 ) -> Log:
@@ -107,12 +121,17 @@ def read_batch(
     assert added.path is not None
     if config.data.user_column is None:
         raise _cannot_grow(added)
+    lost = config.data.lost_rewards
+    if added.lost_rewards is not None:
+        lost = [*(lost or ()), *added.lost_rewards]
     batch = read_log(
         Path(added.path).expanduser(),
         user_column=config.data.user_column,
         needs_users=True,
         user_filter=lambda _user: True,
         codecs=codecs,
+        lost_rewards=lost,
+        check=check,
     )
     require_none_passed_over(added.path, set(batch.users).difference(known), user_filter)
     return batch

@@ -124,7 +124,7 @@ class LoggedMethod(ShardedMethod):
             if folder.log.exists() or folder.model.exists():
                 log = stored_log(config, folder)
             else:
-                log = find_log(config, all_but(config.exclude_users, Forgotten()), None, None)
+                log = find_log(config, all_but(config.exclude_users, Forgotten()), None, folder)
             if log.is_named or JOINS not in log.steps:
                 yield users_of_log("data.path", log, log.is_named)
             else:
