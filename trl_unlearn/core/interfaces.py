@@ -173,3 +173,38 @@ class Job(Stateful, Protocol):
 
     def model(self, member: int) -> "State":
         """Return the model file's contents. Its `step` is that of the weights in it."""
+
+
+# The points of some curves, each a step and its values by TensorBoard tag.
+Points = Sequence[tuple[int, dict[str, float]]]
+
+
+class Phase(Protocol):
+    """Long work before a job's step 0, which the trainer shows, logs and checkpoints.
+
+    It counts its own `steps`, and `label` names its progress bar. A checkpoint is loaded only by a
+    phase with the same `identity`. It is removed when the phase is done or, with `is_kept`, when
+    the run is: it is then the only copy of the result.
+    """
+
+    label: str
+    step: int
+    steps: int
+    identity: str
+    is_kept: bool
+
+    def advance(self, period: int) -> None:
+        """Do a short chunk of work, which may leave `step` as it was.
+
+        It must not pass a multiple of `period`, unless that is 0.
+        """
+
+    def points(self, member: int) -> Points:
+        """Return all the points so far of one seed's curves."""
+
+    def state(self) -> "State": ...
+
+    def load_state(self, state: "State") -> None: ...
+
+    def finish(self) -> None:
+        """Store the result, if it has a file of its own."""

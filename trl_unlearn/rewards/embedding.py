@@ -1,15 +1,95 @@
-"""Texts as the features of a frozen backbone."""
+"""Turns texts into the features of a frozen backbone, at once or as a phase of a run."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
-from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.interfaces import Array, Points
 from trl_unlearn.core.preferences import Exchange
+from trl_unlearn.core.state import State
+from trl_unlearn.privacy.pair_gradients import passes
 from trl_unlearn.rewards.backbone import load_backbone
 from trl_unlearn.rewards.text import text_scorer
 from trl_unlearn.rewards.tokens import TEXTS_PER_PASS, Tokens
+
+
+class Embedding:
+    """The `Phase` that runs a frozen `body` on each split's distinct texts, `per_pass` at a time.
+
+    Its steps are hundredths of the tokens, so neither they nor a private run's curve tell how much
+    data there is. With `is_kept`, a resumed run need not embed again.
+    """
+
+    label, steps = "embedding", 100
+
+    def __init__(
+        self,
+        body: nn.Module,
+        tokens: Mapping[str, Tokens],
+        per_pass: int,
+        device: torch.device,
+        *,
+        is_private: bool = False,
+        is_kept: bool = True,
+    ) -> None:
+        self.step, self.is_kept, self._body, self._device = 0, is_kept, body, device
+        self._inputs = {split: own.inputs(per_pass, device) for split, own in tokens.items()}
+        # Only texts of one length share a pass, as some models read their padding.
+        self._passes = [
+            (split, items)
+            for split, own in self._inputs.items()
+            for length in np.unique(own.lengths)
+            for items in passes(np.flatnonzero(own.lengths == length), per_pass)
+        ]
+        self._done = 0
+        self._features: dict[str, list[Tensor]] = {split: [] for split in tokens}
+        work = np.cumsum(
+            [self._inputs[split].lengths[items].sum() for split, items in self._passes]
+        )
+        self._ends = np.searchsorted(self.steps * work, np.arange(1, self.steps + 1) * work[-1]) + 1
+        texts = np.cumsum([len(items) for _, items in self._passes])[self._ends - 1]
+        self._points = [
+            (step, {"pretrain/embedded": step / self.steps}) for step in range(1, self.steps + 1)
+        ]
+        for (_, scalars), count in () if is_private else zip(self._points, texts, strict=True):
+            scalars["pretrain/texts"] = float(count)
+        digest = hashlib.blake2b(f"{per_pass} {list(tokens)}".encode())
+        for ids in (ids for own in tokens.values() for ids in own.sequences):
+            digest.update(len(ids).to_bytes(4) + ids.tobytes())
+        self.identity = digest.hexdigest()
+
+    @torch.no_grad()
+    def advance(self, period: int) -> None:
+        if self._done < self._ends[self.step]:
+            split, items = self._passes[self._done]
+            self._features[split].append(self._body(self._inputs[split].take(items)))
+            self._done += 1
+        self.step += int(self._done == self._ends[self.step])
+
+    def features(self, split: str) -> Tensor:
+        """Return a row for each of the split's `Tokens.sequences` that is embedded so far."""
+        if len(parts := self._features[split]) > 1:
+            parts[:] = [torch.cat(parts)]
+        return parts[0]
+
+    def points(self, member: int) -> Points:
+        return self._points[: self.step]
+
+    def state(self) -> State:
+        features = {split: self.features(split) for split, own in self._features.items() if own}
+        return {"step": self.step, "passes": self._done, "features": features}
+
+    def load_state(self, state: State) -> None:
+        self.step, self._done = state["step"], state["passes"]
+        for split, rows in state["features"].items():
+            self._features[split] = [rows.to(self._device, copy=True)]
+
+    def finish(self) -> None:
+        """Store nothing: the result is in `features`."""
 
 
 class Embedder:

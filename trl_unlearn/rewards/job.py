@@ -15,22 +15,29 @@ from trl_unlearn.rewards.scorers import Scorer
 class RewardJob:
     """Trains one reward model for each seed, in lockstep.
 
-    `held_out` gives a scorer's metrics at a step. `description` goes in the model file, and
-    `counts` in the summary. `statement` gives the claim of privacy at a step, for both.
+    `build` makes the learners, and `held_out` gives a scorer's metrics at a step. `description`
+    goes in the model file, and `counts` in the summary. `statement` gives the claim of privacy at
+    a step, for both.
     """
 
     def __init__(
         self,
-        learners: Sequence[RewardLearner],
+        build: Callable[[], Sequence[RewardLearner]],
         held_out: Callable[[Scorer, int], dict[str, float]] | None,
         description: State,
         counts: State,
         statement: Callable[[int], State],
     ) -> None:
         self.step = 0
-        self._learners, self._held_out = learners, held_out
+        self._build, self._learners, self._held_out = build, build(), held_out
         self._description, self._counts, self._statement = description, counts, statement
-        self._losses: list[list[float]] = [[] for _ in learners]
+        self._losses: list[list[float]] = [[] for _ in self._learners]
+
+    def rebuild(self) -> None:
+        """Make the learners again as they stand, once their pairs' features have been computed."""
+        old, self._learners = self._learners, self._build()
+        for learner, before in zip(self._learners, old, strict=True):
+            learner.load_state(before.state())
 
     def advance(self, limit: int) -> None:
         for learner, losses in zip(self._learners, self._losses, strict=True):

@@ -13,7 +13,10 @@ from trl_unlearn.store.run_folder import RunFolder
 
 
 class Checkpointer:
-    """Logs and saves one member, resuming from any `checkpoint`. `facts` go into the summary."""
+    """Logs and saves one member, resuming from any `checkpoint`. `facts` go into the summary.
+
+    A checkpoint at step 0 keeps no events: those up to there are all written again.
+    """
 
     def __init__(
         self,
@@ -24,7 +27,8 @@ class Checkpointer:
         personal_parts: Callable[[State], Iterable[PersonalPart]],
         tags: Mapping[str, str],
     ) -> None:
-        self._personal_parts = personal_parts
+        checkpoint = checkpoint if checkpoint and checkpoint["step"] else None
+        self.has_steps, self._personal_parts = checkpoint is not None, personal_parts
         self._folder, self._config, self._facts = folder, config, facts
         self.metrics: dict[str, float] = checkpoint["metrics"] if checkpoint else {}
         sizes: dict[str, int] = checkpoint["events"] if checkpoint else {}

@@ -50,6 +50,7 @@ class RunFolder:
     private_events = _Inside("private/events")  # TensorBoard pictures that show people's rows.
     exports = _Inside("private/exports")
     checkpoint = _Inside("private/checkpoint.safetensors")
+    phase = _Inside("private/phase.safetensors")  # The checkpoint of the work before step 0.
     inputs = _Inside("private/inputs")  # Where a method from another package copies its data.
     snapshots = _Inside("private/snapshots")
     log = _Inside("private/log.safetensors")  # The run's copy of its logged episodes.

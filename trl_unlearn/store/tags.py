@@ -43,6 +43,12 @@ TAGS = {
     "train/accuracy": "A Bayesian model's accuracy on up to 2,048 training rows",
     "train/rmse": "A Bayesian regression's root mean square error on up to 2,048 training rows",
     "train/elbo": "A Bayesian model's evidence lower bound, which the fit raises",
+    "pretrain/return": "The mean return of episodes in the source, at each step of pretraining",
+    "pretrain/episode_length": "The mean length of those episodes",
+    "pretrain/loss": "The loss in pretraining",
+    "pretrain/q_value": "The mean value of the sampled actions in pretraining",
+    "pretrain/embedded": "The share of the tokens that a frozen backbone has embedded",
+    "pretrain/texts": "The distinct texts that are embedded so far. A private run has none",
     "transfer/weight": "An expert's share of Q",
     "transfer/held_out_error": "An expert's root mean square error on new target steps",
     "transfer/effective_sample_size": "The share of a source's rows that its density ratio leaves "

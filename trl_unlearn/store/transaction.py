@@ -35,7 +35,7 @@ def _written(run: RunFolder) -> set[Path]:
     files |= {run.rows("train"), run.rows("test"), *run.private.glob(run.source_log("*").name)}
     files |= {run.pairs("train"), run.pairs("test"), run.demonstrations}
     files |= set(run.private.glob(f"{run.model_rows.stem}*.safetensors"))
-    files |= {run.checkpoint, run.log, run.coins, run.private_config, run.start}
+    files |= {run.checkpoint, run.phase, run.log, run.coins, run.private_config, run.start}
     for place in (run.path, run.mean):
         files |= {place / HPARAMS_FILE, *place.glob(PREFIX + "*")}
     return files

@@ -1,7 +1,5 @@
 """The job of an agent that learns while it acts: a few steps, then an update phase."""
 
-from collections.abc import Iterable
-
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.interfaces import Job, Metrics, Stateful
 from trl_unlearn.core.state import State
@@ -17,8 +15,7 @@ from trl_unlearn.training.update_schedule import UpdatePhase
 class OnlineJob(Job):
     """Alternates between collecting in the target and any sources, and learning.
 
-    `pretraining` is work to do before step 0, in short chunks. A job whose state is about to be
-    loaded may begin at a later `step`.
+    A job whose state is about to be loaded may begin at a later `step`.
     """
 
     def __init__(
@@ -27,7 +24,6 @@ class OnlineJob(Job):
         selection: ModelSelection,
         *,
         step: int = 0,
-        pretraining: Iterable[None] = (),
         regret: Regret | None = None,
     ) -> None:
         data_sources = update_phase.data_sources
@@ -35,7 +31,7 @@ class OnlineJob(Job):
         self._target = target if isinstance(target, OnlineExperience) else None
         self.step, self._names, self._selection = step, data_sources.names, selection
         self._update_phase, self._learner = update_phase, update_phase.learner
-        self._pretraining, self._regret = iter(pretraining), regret
+        self._regret = regret
         self._averages = Averages(len(self._names))
         self._sources = [
             sampler.experience
@@ -56,8 +52,6 @@ class OnlineJob(Job):
             self.parts |= sampler.parts()
 
     def advance(self, limit: int) -> None:
-        for _ in () if self.step else self._pretraining:
-            return
         every = self._update_phase.every
         end = min(limit, next_multiple(self.step, every), self.step + MAX_CHUNK)
         if self._target is not None:

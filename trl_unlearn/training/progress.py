@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.table import Column
 
 SHOWN = {
+    "pretrain/return": "return",
+    "pretrain/loss": "loss",
     "train/return": "return",
     "eval/return": "eval",
     "eval/accuracy": "accuracy",

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from trl_unlearn.core.interfaces import Job, Metrics
@@ -13,7 +14,8 @@ from trl_unlearn.store.checkpointer import Checkpointer
 class Schedule:
     """How long a job trains, and how often it logs, evaluates and checkpoints, in its own steps.
 
-    Each also falls due at the last step, unless its period is 0, which is never.
+    Each also falls due at the last step, unless its period is 0, which is never. A job with
+    evaluations has one at step 0 too, which must spend no privacy, unless not `evaluates_start`.
     With a `checkpoint_share`, one is skipped until the last has taken only that share of the time.
     With `is_private`, an evaluation is shown only once its step is in a checkpoint. A crash then
     loses only steps that no one has seen, and taking them again spends no more privacy. Its
@@ -28,6 +30,29 @@ class Schedule:
     is_private: bool = False
     is_timed: bool = True
     checkpoint_share: float | None = None
+    evaluates_start: bool = True
+
+
+class CheckpointTimer:
+    """Times checkpoints, to decide from a `Schedule` whether to write the next."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._saved_at, self._saving_took = time.perf_counter(), 0.0
+
+    def allows(self, is_due: bool) -> bool:
+        """Return whether to save now. `is_due` says that the step is one of the schedule's."""
+        schedule, waited = self._schedule, time.perf_counter() - self._saved_at
+        share = schedule.checkpoint_share
+        is_affordable = share is None or self._saving_took <= share * waited
+        return (is_due and is_affordable) or waited > schedule.checkpoint_seconds
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._saved_at = time.perf_counter()
+        self._saving_took = self._saved_at - started
 
 
 class Trainer:
@@ -36,11 +61,14 @@ class Trainer:
     def __init__(self, job: Job, checkpointers: Sequence[Checkpointer], schedule: Schedule) -> None:
         self._job, self._checkpointers, self._schedule = job, checkpointers, schedule
         self._saved_step: int | None = None
-        self._saved_at, self._saving_took = time.perf_counter(), 0.0
+        self._timer = CheckpointTimer(schedule)
         # A mentor may fail in an evaluation. That step's report is then made on resuming.
         self.owes_report = any(checkpointer.owes_report for checkpointer in checkpointers)
-        for checkpointer in checkpointers if schedule.is_private else ():
-            checkpointer.events.stop_clock()
+
+    def evaluate_start(self) -> None:
+        """Log the evaluation at step 0, if the job is there and the schedule has one."""
+        if self._job.step == 0 and self._schedule.eval_every and self._schedule.evaluates_start:
+            self._log(self._job.evaluate())
 
     def chunks(self, until: int) -> Iterator[bool]:
         """Train to the step `until`, yielding after each chunk whether it logged.
@@ -73,16 +101,9 @@ class Trainer:
                 for member in metrics if schedule.is_timed else ():
                     member.scalars["time/steps_per_second"] = speed
                 self._log(metrics)
-            if withholding or self._should_save():
+            if withholding or self._timer.allows(self._due(schedule.checkpoint_every)):
                 self.save()
             yield logging or evaluating
-
-    def _should_save(self) -> bool:
-        schedule, waited = self._schedule, time.perf_counter() - self._saved_at
-        share = schedule.checkpoint_share
-        is_affordable = share is None or self._saving_took <= share * waited
-        is_due = is_affordable and self._due(schedule.checkpoint_every)
-        return is_due or waited > schedule.checkpoint_seconds
 
     def _due(self, period: int) -> bool:
         step = self._job.step
@@ -96,12 +117,10 @@ class Trainer:
         job = self._job
         if self._saved_step == job.step:
             return
-        started = time.perf_counter()
         finished = job.step == self._schedule.steps and not self.owes_report
-        for member, checkpointer in enumerate(self._checkpointers):
-            checkpointer.owes_report = self.owes_report
-            checkpointer.save(
-                job.step, finished, job.member_state(member), job.model(member), job.facts(member)
-            )
-        self._saved_step, self._saved_at = job.step, time.perf_counter()
-        self._saving_took = self._saved_at - started
+        with self._timer.saving():
+            for member, checkpointer in enumerate(self._checkpointers):
+                checkpointer.owes_report = self.owes_report
+                state, model = job.member_state(member), job.model(member)
+                checkpointer.save(job.step, finished, state, model, job.facts(member))
+        self._saved_step = job.step

@@ -16,8 +16,8 @@ PRETRAINED = {"env.id": "toys:Clinic", "transfer": {"source.id": "toys:Clinic", 
 
 @pytest.fixture
 def pretrainings(monkeypatch):
-    calls, real = [], Pretraining.__call__
-    monkeypatch.setattr(Pretraining, "__call__", lambda *how: calls.append(how) or real(*how))
+    calls, real = [], Pretraining.learners
+    monkeypatch.setattr(Pretraining, "learners", lambda *how: calls.append(how) or real(*how))
     return calls
 
 

@@ -1,6 +1,6 @@
 """Builds an agent that learns online from replay, with any sources and mentor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -8,7 +8,7 @@ from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Policy
+from trl_unlearn.core.interfaces import Job, Policy
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.state import State
 from trl_unlearn.exporting.cards import ModelDescription
@@ -28,6 +28,7 @@ from trl_unlearn.methods.rl.stored import steps_in_replay
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.online import OnlineJob
+from trl_unlearn.training.phase import Preparation
 from trl_unlearn.training.runner import Setup
 from trl_unlearn.training.update_schedule import GradientSteps
 
@@ -46,10 +47,10 @@ class OffPolicyMethod(AgentMethod[DqnConfig]):
         if context.folder is None:
             warn_if_too_short(config, members.schedule, config.steps)
 
-        def pretrain(start: SharedStart, folders: Sequence[RunFolder]) -> Iterator[None]:
-            weights = yield from start.weights(folders)
-            members.start_from([weights] * len(folders))
-            learner.sync_target_network()
+        def take_start(job: Job) -> None:
+            if start and start.weights and job.step == 0:
+                members.start_from([start.weights] * len(context.seeds))
+                learner.sync_target_network()
 
         def begin(folders: Sequence[RunFolder]) -> OnlineJob:
             for folder in folders:
@@ -57,10 +58,10 @@ class OffPolicyMethod(AgentMethod[DqnConfig]):
                 if start:
                     start.save(folder)
             updates = GradientSteps(learner, data, members.schedule)
-            pretraining = pretrain(start, folders) if start else ()
-            return OnlineJob(updates, selection, pretraining=pretraining)
+            return OnlineJob(updates, selection)
 
-        return online_setup(config, begin, label_of(config))
+        preparation = Preparation(start.phase, take_start) if start else None
+        return online_setup(config, begin, label_of(config))._replace(preparation=preparation)
 
     def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
         networks = load_networks(model, [model["weights"]], user_objects, device)

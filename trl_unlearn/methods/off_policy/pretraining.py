@@ -1,6 +1,7 @@
 """Learns weights from a source alone, for seeds and shards to start from."""
 
-from collections.abc import Generator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Phase, Points
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State, copy_into, load_state, save_state
 from trl_unlearn.methods.base import Context
@@ -15,11 +17,94 @@ from trl_unlearn.methods.off_policy.algorithms import algorithm_of, describe_mod
 from trl_unlearn.methods.off_policy.members import Members
 from trl_unlearn.methods.rl.environments import require_same_spaces
 from trl_unlearn.methods.rl.sources import OpenSource
+from trl_unlearn.ops.schedules import next_multiple
 from trl_unlearn.store.opening import only_seed, open_run, read_model, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.online import OnlineJob
 
 # What a start's file keeps of the model's description.
 DESCRIBED = ("algorithm", "spaces", "network")
+# The job's tags that pretraining draws, and its own for them.
+CURVES = {
+    "train/source_return": "pretrain/return",
+    "train/source_episode_length": "pretrain/episode_length",
+    "train/loss": "pretrain/loss",
+    "train/q_value": "pretrain/q_value",
+}
+CURVE_POINTS = 100
+
+
+class PretrainingPhase:
+    """The `Phase` that trains a run's starts or, if they are stored, only draws their curves.
+
+    A start has `weights` and, unless it was borrowed or is old, its `curves`. `keys` names the one
+    of each of the run's seeds, and `stored` has those that exist. Unless all do, `build` makes a
+    learner for each key, and `save` stores its start.
+    """
+
+    label, is_kept = "pretraining", False
+
+    def __init__(
+        self,
+        steps: int,
+        keys: Sequence[int],
+        stored: dict[int, State],
+        build: Callable[[Sequence[int]], tuple[Members, OnlineJob]],
+        save: Callable[[int, State], None],
+    ) -> None:
+        self._keys, self._build, self._save = keys, build, save
+        self._lacking = [] if stored.keys() >= set(keys) else list(dict.fromkeys(keys))
+        self._curves = {key: [] if self._lacking else stored[key].get("curves", []) for key in keys}
+        self.step, self.steps = 0 if self._lacking else steps, steps
+        self.identity = f"{steps} steps of pretraining for {self._lacking}"
+
+    @functools.cached_property
+    def _learning(self) -> tuple[Members, OnlineJob]:
+        return self._build(self._lacking)
+
+    def advance(self, period: int) -> None:
+        (_, job), log_every = self._learning, max(1, self.steps // CURVE_POINTS)
+        due = (next_multiple(job.step, each) for each in (period, log_every) if each)
+        job.advance(min(self.steps, *due))
+        self.step = job.step
+        if self.step % log_every == 0 or self.step == self.steps:
+            for key, own in zip(self._lacking, job.take_metrics(), strict=True):
+                found = {new: own.scalars[tag] for tag, new in CURVES.items() if tag in own.scalars}
+                self._curves[key] += [(self.step, found)] if found else []
+
+    def points(self, member: int) -> Points:
+        return self._curves[self._keys[member]]
+
+    def state(self) -> State:
+        _, job = self._learning
+        members = {
+            str(key): {"job": _cloned(job.member_state(at)), "curves": self._curves[key]}
+            for at, key in enumerate(self._lacking)
+        }
+        return {"step": self.step, "members": members}
+
+    def load_state(self, state: State) -> None:
+        _, job = self._learning
+        self.step = job.step = state["step"]
+        for at, key in enumerate(self._lacking):
+            job.load_member_state(at, state["members"][str(key)]["job"])
+            self._curves[key] = state["members"][str(key)]["curves"]
+
+    def finish(self) -> None:
+        if not self._lacking:
+            return
+        members, _ = self._learning
+        for at, key in enumerate(self._lacking):
+            weights = members.algorithm.start_weights(members.networks, at)[0]
+            self._save(key, {"weights": weights, "curves": self._curves[key]})
+        del self._learning  # This frees its replay, and any workers.
+
+
+def _cloned(state: Any) -> Any:
+    """Copy a state's tensors. Members share some, and one file cannot hold a tensor twice."""
+    if isinstance(state, dict):
+        return {key: _cloned(value) for key, value in state.items()}
+    return state.clone() if isinstance(state, torch.Tensor) else state
 
 
 class Pretraining:
@@ -32,18 +117,12 @@ class Pretraining:
         self._model = describe_model(config, codecs)
         self.description = {key: self._model[key] for key in DESCRIBED if key in self._model}
 
-    def __call__(
+    def learners(
         self, source: OpenSource, steps: int, seeds: Sequence[int], names: Sequence[str]
-    ) -> Generator[None, None, list[State]]:
-        """Yield between short chunks of training, and return each seed's weights."""
+    ) -> tuple[Members, OnlineJob]:
+        """Return a learner for each seed, and the job that trains them on the source."""
         members = Members(replace(self._context, seeds=seeds), self._model, names, steps)
-        job = members.job(members.builder.source(source))
-        while job.step < steps:
-            job.advance(steps)
-            yield
-        return [
-            members.algorithm.start_weights(members.networks, at)[0] for at in range(len(seeds))
-        ]
+        return members, members.job(members.builder.source(source))
 
     def taken_from(self, run: str) -> State:
         """Return another run's start or, if it has one agent and no correction, its model."""
@@ -62,6 +141,7 @@ class Pretraining:
         (views,) = algorithm.start_weights(networks, 0)
         if "has_people" in state:  # It is a start already, and this checks its shapes.
             copy_into(views, state["weights"])
+            state.pop("curves", None)
             return state
         copy_into(networks.member_weights(0), state["weights"])
         described = {key: state[key] for key in self.description}
@@ -110,15 +190,22 @@ class SharedStart:
             folder.make_private()
             save_state(folder.start, self._state)
 
-    def weights(self, folders: Sequence[RunFolder]) -> Generator[None, None, State]:
-        """Return the weights. If need be, train them in chunks first and save them in `folders`."""
-        if self._state is None:
-            found: State = {"has_people": self.has_people}
-            (found["weights"],) = yield from self._pretraining(
-                self._sources[0], self._steps, [derive_seed(0, "start")], ["the pretraining"]
-            )
-            self._state = self._pretraining.description | found
+    @property
+    def weights(self) -> State | None:
+        """The start's weights, or None while they are yet to be trained."""
+        return self._state["weights"] if self._state else None
+
+    def phase(self, folders: Sequence[RunFolder]) -> Phase:
+        """Return the phase that trains the start, if need be, and saves it in `folders`."""
+
+        def build(_keys: Sequence[int]) -> tuple[Members, OnlineJob]:
+            seeds, names = [derive_seed(0, "start")], ["the pretraining"]
+            return self._pretraining.learners(self._sources[0], self._steps, seeds, names)
+
+        def save(_key: int, start: State) -> None:
+            self._state = self._pretraining.description | {"has_people": self.has_people} | start
             for folder in folders:
                 self.save(folder)
-        weights: State = self._state["weights"]
-        return weights
+
+        stored = {0: self._state} if self._state else {}
+        return PretrainingPhase(self._steps, [0] * len(folders), stored, build, save)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -25,15 +26,19 @@ from trl_unlearn.methods.reward.plans import (
 )
 from trl_unlearn.privacy.plan import Plan
 from trl_unlearn.privacy.units import PrivacyUnits
-from trl_unlearn.rewards.held_out import private_metrics
+from trl_unlearn.rewards.held_out import COIN_LOSS, private_metrics
 from trl_unlearn.rewards.job import RewardJob
 from trl_unlearn.rewards.learner import OptimiserSettings, RewardLearner
 from trl_unlearn.rewards.metrics import margins_of, ranking_metrics
 from trl_unlearn.rewards.scorers import Scorer
 from trl_unlearn.store.lineage import privacy_behind
 from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.phase import Preparation
 from trl_unlearn.training.runner import Setup
 from trl_unlearn.training.trainer import Schedule
+
+if TYPE_CHECKING:
+    from trl_unlearn.methods.reward.texts import TextProblem
 
 logger = logging.getLogger(__name__)
 
@@ -46,21 +51,24 @@ def build_rewards(context: Context[RewardConfig]) -> Setup:
     splits = {split: pairs for split, pairs in found.items() if len(pairs)}
     unit = protected_unit(config, splits["train"])
 
-    problem: Problem
+    problem: FeatureProblem | TextProblem
     if config.reward.backbone is None:
         problem = FeatureProblem(config, splits, device)
     else:
-        from trl_unlearn.methods.reward.texts import TextProblem
+        from trl_unlearn.methods.reward import texts
 
-        problem = TextProblem(config, splits, device, resumed)
+        problem = texts.TextProblem(config, splits, device, resumed)
     units = _units(config, splits["train"], problem.pair_sizes)
     plan = (resumed and stored_plan(resumed)) or make_plan(
         config, unit, units.count, problem.width, _held_out_kind(config, splits.get("test"), unit)
     )
-    learners = [
-        RewardLearner(plan, *problem.build(seed), units, tuning(config, seed), group)
-        for seed in context.seeds
-    ]
+
+    def learners() -> list[RewardLearner]:
+        return [
+            RewardLearner(plan, *problem.build(seed), units, tuning(config, seed), group)
+            for seed in context.seeds
+        ]
+
     counts = {
         split: {"pairs": len(pairs), "users": len(set(pairs.users))}
         | pairs.counts
@@ -70,7 +78,6 @@ def build_rewards(context: Context[RewardConfig]) -> Setup:
     is_evaluated = "test" in splits and (not plan.is_private or plan.held_out is not None)
     metrics = _evaluator(problem, splits["test"], plan) if is_evaluated else None
     description = {"method": config.method} | problem.description
-    weights = sum(map(torch.numel, learners[0].weights().values()))
     behind = privacy_behind(resumed, config) if plan.is_private else []
 
     def statement(step: int) -> State:
@@ -80,6 +87,12 @@ def build_rewards(context: Context[RewardConfig]) -> Setup:
         return with_backbones(stated, behind)
 
     job = RewardJob(learners, metrics, description, _shown_counts(plan, counts), statement)
+    weights = sum(map(torch.numel, job.member_state(0)["weights"].values()))
+    preparation = None
+    if not isinstance(problem, FeatureProblem) and (
+        phase := problem.embedding(is_evaluated, plan.is_private)
+    ):
+        preparation = Preparation(lambda _folders: phase, lambda _job: job.rebuild())
 
     warns = resumed is None and (group is None or group.is_leader)
     if warns:
@@ -95,8 +108,8 @@ def build_rewards(context: Context[RewardConfig]) -> Setup:
             warn_of_the_plan(plan, config, weights)  # It shows the noisy count, now stored.
         return job
 
-    libraries = "opacus", *problem.libraries
-    return Setup(start, _schedule(config, plan, is_evaluated), "reward model", libraries)
+    libraries, schedule = ("opacus", *problem.libraries), _schedule(config, plan, is_evaluated)
+    return Setup(start, schedule, "reward model", libraries, preparation=preparation)
 
 
 def _held_out_kind(config: RewardConfig, pairs: Preferences | None, unit: str) -> str | None:
@@ -158,6 +171,10 @@ def _evaluator(
     secret = seeding.secret_generator() if plan.held_out == "private" else None
 
     def evaluate(scorer: Scorer, step: int) -> dict[str, float]:
+        if step == 0 and secret is not None:
+            # No budget pays for a look. But a head of zeros ties every pair, whatever the votes.
+            is_tied = not scorer.head.weight.cpu().any()
+            return {"eval/accuracy": 0.5, "eval/loss": COIN_LOSS} if is_tied else {}
         rewards = problem.test_rewards(scorer)
         if secret is None:
             metrics = ranking_metrics(rewards, pairs)

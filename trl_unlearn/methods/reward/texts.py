@@ -15,6 +15,7 @@ from trl_unlearn.privacy.pair_gradients import (
     differences,
 )
 from trl_unlearn.rewards.backbone import load_backbone
+from trl_unlearn.rewards.embedding import Embedding
 from trl_unlearn.rewards.scorers import Scorer
 from trl_unlearn.rewards.text import require_separable, text_scorer
 from trl_unlearn.rewards.tokens import Tokens
@@ -53,7 +54,7 @@ class TextProblem:
             split: tokens.inputs(2 * reward.micro_batch, device)
             for split, tokens in self._tokens.items()
         }
-        self._test_features: Tensor | None = None
+        self._embedding: Embedding | None = None
         self._differences: Tensor | None = None
         # Sequences are sorted by length, so this is each pair's longer one.
         self.pair_sizes: Array = np.maximum(*self._sequences("train"))
@@ -77,7 +78,16 @@ class TextProblem:
         scorer = text_scorer(self._backbone, how.tune, how.lora_rank, seed, how.length_feature)
         return scorer.to(self._device)
 
+    def embedding(self, is_evaluated: bool, is_private: bool) -> Embedding | None:
+        """Return the phase that embeds the texts, if the backbone is frozen."""
+        if self._reward.tune == "head":
+            used = {split: self._tokens[split] for split in ("train", *["test"] * is_evaluated)}
+            body, per_pass = self._scorer(0).body, 2 * self._reward.micro_batch
+            self._embedding = Embedding(body, used, per_pass, self._device, is_private=is_private)
+        return self._embedding
+
     def build(self, seed: int) -> tuple[Scorer, Comparisons]:
+        """Return a new model and its pairs. A head's are all zeros until the texts are embedded."""
         scorer, pairs = self._scorer(seed), self._sequences("train")
         if self._reward.tune != "head":
             tokens = self._tokens["train"]
@@ -86,15 +96,20 @@ class TextProblem:
             return scorer, NetworkComparisons(
                 scorer, take, *pairs, self._reward.micro_batch, lengths
             )
+        if self._embedding is None or self._embedding.step < self._embedding.steps:
+            zeros = torch.zeros(1, self.width, device=self._device).expand(len(pairs[0]), -1)
+            return scorer, LinearComparisons(scorer.head, zeros)
         if self._differences is None:
-            self._differences = differences(self._inputs["train"].through(scorer.body), *pairs)
+            self._differences = differences(self._embedding.features("train"), *pairs)
         return scorer, LinearComparisons(scorer.head, self._differences)
 
     @torch.no_grad()
     def test_rewards(self, scorer: Scorer) -> Tensor:
-        if self._reward.tune != "head" or self._test_features is None:
-            self._test_features = self._inputs["test"].through(scorer.body)
-        rewards: Tensor = scorer.head(self._test_features)[:, 0].cpu()
+        if self._embedding:
+            features = self._embedding.features("test")
+        else:
+            features = self._inputs["test"].through(scorer.body)
+        rewards: Tensor = scorer.head(features)[:, 0].cpu()
         return rewards[self._tokens["test"].places]
 
     def counts(self, split: str) -> dict[str, int]:

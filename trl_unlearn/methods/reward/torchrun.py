@@ -16,6 +16,7 @@ from trl_unlearn.rewards.job import RewardJob
 from trl_unlearn.store.opening import seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import resolve_device
+from trl_unlearn.training.phase import complete
 
 
 def run_distributed(
@@ -48,8 +49,11 @@ def _run_worker(
     with ExitStack() as cleanup:
         first, configs = resumed and seed_folders(resumed, config)[0], config.for_each_seed()
         context = training_context(configs, UserObjects(), forgotten, cleanup, first, group)
-        job = build_rewards(context).start([])
+        job = (setup := build_rewards(context)).start([])
         assert isinstance(job, RewardJob)
+        if setup.preparation:
+            complete(setup.preparation.open([]))
+            job.rebuild()
         with _leaving_signals_to_the_leader():
             while (order := group.receive())[0] != STOP:
                 job.help_with(order)

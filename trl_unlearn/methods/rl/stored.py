@@ -58,7 +58,7 @@ def steps_of_run(run: str) -> tuple[Log, Codecs]:
         raise UserError(f"{folder.path} is a {config.method} run, which has no steps to lend")
     folder = only_seed(folder, config)
     model = read_model(folder, tensors=False)
-    if not model["step"]:
+    if not folder.read_summary().get("step", model["step"]):
         raise UserError(f"{folder.path} has taken no step yet: `resume` trains it")
     if not folder.checkpoint.exists():
         raise UserError(f"{folder.path} has no private/ folder, which held its steps")

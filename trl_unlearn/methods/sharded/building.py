@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from trl_unlearn.configs.sharded import ShardedConfig
+from trl_unlearn.core.interfaces import Phase
 from trl_unlearn.core.people import Queue
 from trl_unlearn.methods.base import Context, StoredRun
 from trl_unlearn.methods.lookup import training_context
@@ -19,10 +20,11 @@ from trl_unlearn.methods.rl.online import try_out
 from trl_unlearn.methods.rl.sources import OpenSource, keep_log, save_sources
 from trl_unlearn.methods.sharded.job import ShardedJob, ShardEnsemble
 from trl_unlearn.methods.sharded.partition import Sharding, shard_of
-from trl_unlearn.methods.sharded.shard_trainer import Shard, pretrained_starts
+from trl_unlearn.methods.sharded.shard_trainer import pretraining_phase
 from trl_unlearn.store.opening import seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.snapshots import Snapshots
+from trl_unlearn.training.phase import PhaseTrainer, Preparation
 from trl_unlearn.training.runner import Setup
 from trl_unlearn.training.trainer import Schedule
 
@@ -62,13 +64,23 @@ def sharded_setup(
     def start(folders: Sequence[RunFolder]) -> ShardedJob:
         _save_inputs(sharding, folders)
         stores = [Snapshots(folder.snapshots, kept) for folder in folders]
-        return ShardedJob(sharding, ensembles, stores, folders)
+        return ShardedJob(sharding, ensembles, stores)
 
-    # Curves have points at snapshots only, where a deletion can work them out again.
-    every = config.snapshot_every
+    def pretraining(folders: Sequence[RunFolder]) -> Phase:
+        stores = (Snapshots(folder.snapshots, kept) for folder in folders)
+        return pretraining_phase(sharding, dict(zip(seeds, stores, strict=True)), folders)
+
+    # The job reads each start from where the phase has saved it.
+    preparation = Preparation(pretraining, lambda _job: None) if config.has_start else None
+    has_bar = not config.mentor.is_a_person
+    return Setup(start, _schedule(sharding), label, has_bar=has_bar, preparation=preparation)
+
+
+def _schedule(sharding: Sharding) -> Schedule:
+    """Log, evaluate and save at snapshots only, where a deletion can work it all out again."""
+    config, every = sharding.config, sharding.config.snapshot_every
     eval_every = math.ceil(config.eval.every / every) * every if sharding.targets else 0
-    schedule = Schedule(config.steps, every, eval_every, every, math.inf)
-    return Setup(start, schedule, label, has_bar=not config.mentor.is_a_person)
+    return Schedule(config.steps, every, eval_every, every, math.inf)
 
 
 def train_shards(run: StoredRun[ShardedConfig], part: int | None, parts: int) -> None:
@@ -84,9 +96,10 @@ def train_shards(run: StoredRun[ShardedConfig], part: int | None, parts: int) ->
         sharding, seeds = Sharding.open(context), context.seeds
         if part is None:
             _save_inputs(sharding, folders)
-            firsts = [Shard(seed, 0, store) for seed, store in zip(seeds, stores, strict=True)]
-            for _ in pretrained_starts(sharding, firsts, folders):
-                pass
+            if sharding.config.has_start:
+                phase = pretraining_phase(sharding, dict(zip(seeds, stores, strict=True)), folders)
+                for _ in PhaseTrainer(phase, folders[0], _schedule(sharding)).chunks():
+                    pass
         else:
             ensembles, own = build_ensembles(sharding, seeds), slice(part, None, parts)
             ShardedJob(sharding, ensembles, stores, part=own).train_to(run.config.steps)

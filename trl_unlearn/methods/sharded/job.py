@@ -16,9 +16,14 @@ from trl_unlearn.core.state import State, as_tensors, copy_into
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of
 from trl_unlearn.methods.rl.evaluators import make_evaluators
 from trl_unlearn.methods.sharded.partition import Sharding
-from trl_unlearn.methods.sharded.shard_trainer import Shard, ShardTrainer, pretrained_starts
-from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.methods.sharded.shard_trainer import (
+    Shard,
+    ShardTrainer,
+    pretraining_phase,
+    start_of,
+)
 from trl_unlearn.store.snapshots import Snapshots, snapshot_name, stops
+from trl_unlearn.training.phase import complete
 
 # These are summed over the shards, and the rest are averaged.
 COUNTS = ("mentor/queries", "mentor/regret", "safety/catastrophes")
@@ -39,6 +44,9 @@ class ShardEnsemble:
             self._description, context.seeds, context.user_objects, context.device
         )
         self._weights = [networks.member_weights(member) for member in range(count)]
+        self._started = [
+            views for member in range(count) for views in algorithm.start_weights(networks, member)
+        ]
         policy = algorithm.ensemble_policy(networks, sharding.codecs, count)
         policy = masked(policy, sharding.codecs.observations)
         self._supervision = supervision = sharding.supervision([(seed, self.numbers[0])])
@@ -50,6 +58,11 @@ class ShardEnsemble:
         if sharding.targets:
             mentor = supervision.mentor if supervision else None
             self._evaluators = make_evaluators(config, [seed], sharding.targets.own, policy, mentor)
+
+    def start_from(self, weights: State) -> None:
+        """Give every shard the pretrained weights, as at step 0."""
+        for views in self._started:
+            copy_into(views, weights)
 
     def load(self, store: Snapshots, step: int) -> None:
         """Take the weights, and any answers, from the shards' snapshots at this step."""
@@ -79,8 +92,8 @@ class ShardEnsemble:
 class ShardedJob:
     """Trains the shards of each seed's ensemble. `step` moves from one snapshot to the next.
 
-    `stores` has each seed's snapshots, and `folders` get a copy of any start that it trains. With
-    a `part`, it trains only those of the shards, and leaves the rest to other processes.
+    `stores` has each seed's snapshots. With a `part`, it trains only those of the shards, and
+    leaves the rest to other processes.
     """
 
     def __init__(
@@ -88,10 +101,9 @@ class ShardedJob:
         sharding: Sharding,
         ensembles: Sequence[ShardEnsemble],
         stores: Sequence[Snapshots],
-        folders: Sequence[RunFolder] = (),
         part: slice = slice(None),
     ) -> None:
-        self.step, self._sharding, self._folders = 0, sharding, folders
+        self.step, self._sharding = 0, sharding
         self._ensembles, self._stores = ensembles, stores
         self._shards = [
             Shard(ensemble.seed, number, store)
@@ -110,6 +122,10 @@ class ShardedJob:
 
     def train_to(self, step: int) -> None:
         """Make every snapshot up to `step`, without a trainer's logs and checkpoints."""
+        if self._sharding.config.has_start:
+            seeds = (ensemble.seed for ensemble in self._ensembles)
+            stores = dict(zip(seeds, self._stores, strict=True))
+            complete(pretraining_phase(self._sharding, stores, ()))
         for stop in stops(step, self._sharding.config.snapshot_every):
             while self.step < stop:
                 self.advance(stop)
@@ -124,8 +140,8 @@ class ShardedJob:
         *earlier, _ = stops(step, sharding.config.snapshot_every)
         if self._trainer is None or self._trainer_is_at != (behind, earlier):
             self._trainer = None  # Its memory is free before the next one's is taken.
-            pretraining = pretrained_starts(sharding, behind, self._folders)
-            starts = [] if earlier else (yield from pretraining)
+            found = (start_of(sharding, each.store) for each in behind)
+            starts = [] if earlier else list(filter(None, found))
             self._trainer = ShardTrainer(sharding, behind, earlier, starts)
         yield from self._trainer.train(step)
         for shard, snapshot in zip(behind, self._trainer.snapshots(), strict=True):
@@ -135,6 +151,8 @@ class ShardedJob:
     def _ensemble(self, member: int) -> ShardEnsemble:
         if self.step:
             self._ensembles[member].load(self._stores[member], self.step)
+        elif start := start_of(self._sharding, self._stores[member]):
+            self._ensembles[member].start_from(start)
         return self._ensembles[member]
 
     def take_metrics(self) -> list[Metrics]:

@@ -1,6 +1,6 @@
 """Trains several shards in one batched pass, each from its own snapshots and people."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,19 +8,21 @@ import torch
 from trl_unlearn.agents.nn.features import Standardised
 from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.format_1.snapshots import arithmetic_of
+from trl_unlearn.core.interfaces import Phase
 from trl_unlearn.core.people import Queue
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.data.replay import Replay, records_since, rejoin
 from trl_unlearn.data.slices import Shares, SlicedRows, mean_and_scale
 from trl_unlearn.methods.off_policy.members import Members
-from trl_unlearn.methods.off_policy.pretraining import Pretraining
+from trl_unlearn.methods.off_policy.pretraining import Pretraining, PretrainingPhase
 from trl_unlearn.methods.rl.users import episodes_begun
 from trl_unlearn.methods.sharded.partition import Sharding
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.snapshots import PRETRAINED, Snapshots, snapshot_name
 from trl_unlearn.training.devices import library_versions
 from trl_unlearn.training.experience import OnlineExperience
+from trl_unlearn.training.online import OnlineJob
 
 
 class Shard(NamedTuple):
@@ -127,24 +129,37 @@ class ShardTrainer:
         return taken
 
 
-def pretrained_starts(
-    sharding: Sharding, shards: Sequence[Shard], folders: Sequence[RunFolder]
-) -> Generator[None, None, list[State]]:
-    """Return any weights that the shards start from, after training in chunks what is missing."""
+def pretraining_phase(
+    sharding: Sharding, stores: Mapping[int, Snapshots], folders: Sequence[RunFolder]
+) -> Phase:
+    """Return the phase that trains any missing start. `stores` has each seed's snapshots."""
     if sharding.start:
-        return [(yield from sharding.start.weights(folders))] * len(shards)
-    if not sharding.config.has_start:
-        return []
-    if lacking := {seed: store for seed, _, store in shards if PRETRAINED not in store}:
-        trained = yield from Pretraining(sharding.context, sharding.codecs)(
+        return sharding.start.phase(folders)
+    steps = sharding.config.unlearning.pretrain
+
+    def build(seeds: Sequence[int]) -> tuple[Members, OnlineJob]:
+        return Pretraining(sharding.context, sharding.codecs).learners(
             sharding.sources[0],
-            sharding.config.unlearning.pretrain,
-            [derive_seed(seed, "pretraining") for seed in lacking],
-            [f"the pretraining of seed {seed}" for seed in lacking],
+            steps,
+            [derive_seed(seed, "pretraining") for seed in seeds],
+            [f"the pretraining of seed {seed}" for seed in seeds],
         )
-        for store, weights in zip(lacking.values(), trained, strict=True):
-            store.save(PRETRAINED, weights)
-    return [shard.store.load(PRETRAINED) for shard in shards]
+
+    def save(seed: int, start: State) -> None:
+        stores[seed].save(PRETRAINED, start["weights"] | {"curves": start["curves"]})
+
+    done = {seed: store for seed, store in stores.items() if PRETRAINED in store}
+    stored = {seed: store.load(PRETRAINED, tensors=False) for seed, store in done.items()}
+    return PretrainingPhase(steps, list(stores), stored, build, save)
+
+
+def start_of(sharding: Sharding, store: Snapshots) -> State | None:
+    """Return the pretrained weights that a seed's shards start from, if there are any yet."""
+    if sharding.start:
+        return sharding.start.weights
+    if PRETRAINED not in store:
+        return None
+    return {name: each for name, each in store.load(PRETRAINED).items() if name != "curves"}
 
 
 def arithmetic(config: ShardedConfig, device: torch.device) -> State:
