@@ -196,3 +196,14 @@ def test_a_phase_has_a_bar_of_its_own(train, capsys):
     assert first.startswith("pretraining")
     assert "90/90" in first
     assert "120/120" in second
+
+
+@pytest.mark.parametrize("keep_rows", [True, False])
+def test_a_bayesian_models_embedding_resumes(train, stopped, tiny_model, votes, keep_rows):
+    backbone = {"reward.backbone": str(tiny_model("bert")), "unlearning.keep_rows": keep_rows}
+    settings = ["bayes_reward", backbone, votes, {"device": "cpu", "steps": 4}]
+    whole = train(*settings)
+    run, seen = stopped(Embedding, 50, ctrl_c, *settings)
+    assert_same(trl_unlearn.resume(run), whole)
+    assert seen[0] == 50
+    assert curves(run)["train/accuracy"][0][0] == 0

@@ -3,16 +3,24 @@
 import math
 from collections.abc import Callable, Sequence
 
+from trl_unlearn.bayes.guides import Posterior
 from trl_unlearn.bayes.learner import PosteriorLearner
 from trl_unlearn.bayes.models import Fitted, Model
 from trl_unlearn.bayes.unlearning import Unlearned
 from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.personal import PRIVATE
 from trl_unlearn.core.state import State
+from trl_unlearn.ops.gaussians import Gaussian
 
 
 def elbo_of(fitted: Fitted) -> Metrics:
     return Metrics({"train/elbo": fitted.elbo} if math.isfinite(fitted.elbo) else {})
+
+
+def _prior_of(model: Model) -> Model:
+    """Return the model as it was before its fit. It is the same after a deletion and a refit."""
+    mean = model.posterior.gaussian.mean
+    return Model(model.frame, Posterior(Gaussian.prior(len(mean), mean.device), {}))
 
 
 class Curves:
@@ -83,6 +91,8 @@ class BayesJob:
         return metrics
 
     def evaluate(self) -> list[Metrics]:
+        if self.step == 0:
+            return [self._measure(_prior_of(each.fitted.model), False) for each in self._members]
         return [self._read(each, self._scores) for each in self._members]
 
     def _scores(self, fitted: Fitted) -> Metrics:

@@ -100,7 +100,14 @@ class Embedder:
         self._max_length = min(max_length, self.backbone.max_length)
         self._body = text_scorer(self.backbone, "head", 1, 0).body.to(device)
 
+    def tokens(self, exchanges: Sequence[Exchange]) -> Tokens:
+        return Tokens(self.backbone.tokenizer, exchanges, self._max_length)
+
+    def phase(self, tokens: Mapping[str, Tokens], is_kept: bool) -> Embedding:
+        """Return the phase that embeds each split's texts, with the same bits as a call."""
+        return Embedding(self._body, tokens, TEXTS_PER_PASS, self._device, is_kept=is_kept)
+
     def __call__(self, exchanges: Sequence[Exchange]) -> Array:
-        tokens = Tokens(self.backbone.tokenizer, exchanges, self._max_length)
+        tokens = self.tokens(exchanges)
         features = tokens.inputs(TEXTS_PER_PASS, self._device).through(self._body)
         return features.cpu().numpy()[tokens.places]

@@ -1,5 +1,6 @@
 """Builds the job that a Bayesian config describes."""
 
+import functools
 import hashlib
 import logging
 import math
@@ -15,7 +16,7 @@ from trl_unlearn.bayes.tuning import FrameLearner
 from trl_unlearn.bayes.unlearning import Unlearned, Unlearner
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Metrics
+from trl_unlearn.core.interfaces import Metrics, Phase
 from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.core.table import Table
@@ -24,6 +25,7 @@ from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.bayes.data import RowReader, filtered, kinds_of, labelled, stored_splits
 from trl_unlearn.methods.bayes.specs import plan
 from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.phase import Preparation
 from trl_unlearn.training.runner import Setup
 from trl_unlearn.training.trainer import Schedule
 
@@ -41,22 +43,37 @@ def build_bayes(context: Context[BayesConfig]) -> Setup:
     ]
     is_started = resumed is not None and resumed.checkpoint.exists()
     if resumed and is_started and config.unlearning.keep_rows:
-        splits = stored_splits(config, resumed)
+        read = stored_splits(config, resumed)
     else:
-        splits = _read_splits(config, source, context.user_filter, is_new=not is_started)
-    table, new = labelled(splits["train"]), []
-    rows = hashlib.blake2b(splits["train"].prints.tobytes(), digest_size=16).hexdigest()
+        read = _read_splits(config, source, context.user_filter, is_new=not is_started)
+    rows = hashlib.blake2b(read["train"].prints.tobytes(), digest_size=16).hexdigest()
     if resumed and is_started:
-        if load_state(resumed.checkpoint, tensors=False)["job"].get("rows", rows) != rows:
+        began_on = load_state(resumed.checkpoint, tensors=False)["job"].get("rows", rows)
+        if began_on != rows:
             raise UserError(f"{config.data.path} has changed since {resumed.path} began on it")
-    else:
+    phase, embedded = source.embedding(read)
+
+    @functools.cache
+    def prepared() -> tuple[dict[str, Table], Table, list[PosteriorLearner]]:
+        """Return the splits as features, the rows to fit, and a new run's learners."""
+        splits = embedded()
+        table = labelled(splits["train"])
         new = [
             PosteriorLearner(table, *FrameLearner(each.spec, table).frame(), each.settings)
-            for each in plans
+            for each in (() if is_started else plans)
         ]
-        _tell_of_the_data(config, splits, new[0].fitted.model)
+        if new:
+            _tell_of_the_data(config, splits, new[0].fitted.model)
+        return splits, table, new
+
+    def embedding(folders: Sequence[RunFolder]) -> Phase:
+        assert phase is not None
+        for folder in folders:
+            source.store_backbone(folder)
+        return phase
 
     def start(folders: Sequence[RunFolder]) -> BayesJob:
+        splits, table, new = prepared()
         for folder in folders:
             source.store(splits, folder)
             source.store_backbone(folder)
@@ -66,7 +83,11 @@ def build_bayes(context: Context[BayesConfig]) -> Setup:
         ]
         return BayesJob(members, config.updates, measurer(splits), count_rows(splits), rows)
 
-    return Setup(start, bayes_schedule(config), "posterior", libraries(config))
+    if phase is None:
+        prepared()  # So that a fault in the rows shows before any file is written.
+    preparation = Preparation(embedding) if phase else None
+    schedule = bayes_schedule(config)
+    return Setup(start, schedule, "posterior", libraries(config), preparation=preparation)
 
 
 def _resumed(folder: RunFolder, table: Table, how: Unlearner) -> PosteriorLearner | Unlearned:
@@ -106,7 +127,7 @@ def _read_splits(
         raise UserError("there is no row with a target to train on")
     if test is not None:
         splits["test"] = filtered(test, user_filter, is_test=True)
-    return {name: source.ready(each) for name, each in splits.items()}
+    return splits
 
 
 def _check_ids(

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ import torch
 
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.interfaces import Array, Phase
 from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.table import Table, digests, fingerprints, is_text, mix
@@ -39,7 +39,7 @@ GENERATED_FEATURES, VOTES_PER_PERSON = 20, 10
 
 
 class RowReader:
-    """Reads and stores a run's tables. Only `ready` embeds texts, so that few need to be.
+    """Reads and stores a run's tables. Texts are embedded only on request, so few need to be.
 
     `folder` is the run, once it has its own copy of the backbone.
     """
@@ -109,9 +109,31 @@ class RowReader:
 
     def ready(self, table: Table) -> Table:
         """Replace any texts with the backbone's features."""
-        if not (self._config.reward.backbone and TEXTS in table.columns and len(table)):
+        if not self._has_texts(table):
             return table
         return replace(table, columns=feature_columns(self.embedder(table.columns[TEXTS].tolist())))
+
+    def _has_texts(self, table: Table) -> bool:
+        return bool(self._config.reward.backbone and TEXTS in table.columns and len(table))
+
+    def embedding(
+        self, splits: dict[str, Table]
+    ) -> tuple[Phase | None, Callable[[], dict[str, Table]]]:
+        """Return the phase that embeds any texts, and a function that gives the splits after it."""
+        tokens = {
+            name: self.embedder.tokens(table.columns[TEXTS].tolist())
+            for name, table in splits.items()
+            if self._has_texts(table)
+        }
+        if not tokens:
+            return None, lambda: splits
+        phase = self.embedder.phase(tokens, is_kept=self._config.unlearning.keep_rows)
+
+        def embedded(name: str) -> Table:
+            features = phase.features(name).cpu().numpy()[tokens[name].places]
+            return replace(splits[name], columns=feature_columns(features))
+
+        return phase, lambda: splits | {name: embedded(name) for name in tokens}
 
     def store(self, splits: dict[str, Table], folder: RunFolder) -> None:
         """Save the splits that the folder lacks, as rows or as ledgers of hashes."""
