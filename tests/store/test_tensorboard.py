@@ -33,8 +33,8 @@ def test_a_resumed_rwt_run_is_one_run_with_every_curve_rising(train):
 def test_the_grid_has_a_picture_at_each_evaluation(train, size, dims):
     run = train("rwt_dqn_grid", TINY_TRANSFER, {"env.kwargs": {"size": size, "dims": dims}})
     pictures = events(run)["eval/value_and_policy"]
-    assert [step for step, _ in pictures] == [40, 80, 120]
-    first, _, last = (Image.open(io.BytesIO(v.image.encoded_image_string)) for _, v in pictures)
+    assert [step for step, _ in pictures] == [0, 40, 80, 120]
+    first, *_, last = (Image.open(io.BytesIO(v.image.encoded_image_string)) for _, v in pictures)
     assert first.tobytes() != last.tobytes()
 
 
@@ -91,4 +91,4 @@ def test_a_bayesian_runs_curves_end_where_its_fit_did(train):
     logged = curves(run)
     steps = [step for step, _ in logged["train/elbo"]]
     assert steps == list(range(1, len(steps) + 1))
-    assert [step for step, _ in logged["eval/accuracy"]] == [*steps[4:-1:5], steps[-1]]
+    assert [step for step, _ in logged["eval/accuracy"]] == [0, *steps[4:-1:5], steps[-1]]

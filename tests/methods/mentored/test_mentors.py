@@ -209,7 +209,7 @@ def test_regret_is_against_the_mentor_playing_alone(train):
 
 def test_evaluation_and_prediction_keep_the_gate(train, command, tmp_path):
     run = train(*IMITATOR, "eval={every: 60, episodes: 2, max_steps: 30}")
-    assert curves(run)["eval/catastrophes"] == [(60, 0), (120, 0)]
+    assert curves(run)["eval/catastrophes"] == [(0, 0), (60, 0), (120, 0)]
     assert 0 < curves(run)["eval/query_rate"][-1][1] < 1
     assert len(events(run / "private" / "events")["mentor/map"]) == 10
     assert "with 0 catastrophes an episode" in command("eval", run, "--episodes", 2)[1]

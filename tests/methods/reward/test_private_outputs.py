@@ -114,7 +114,7 @@ def test_the_evaluations_spend_the_held_out_budget_once(train, files, monkeypatc
     )
     run = resume(train("reward_sparse", QUICK, files, {"eval.every": every}, callback=stop_at(4)))
     assert sum(shares) == pytest.approx(1)
-    assert len(shares) == len(curves(run)["eval/accuracy"]) == math.ceil(6 / every)
+    assert len(shares) == len(curves(run)["eval/accuracy_noise"]) == math.ceil(6 / every)
 
 
 def test_private_metrics_are_near_the_truth_and_public_ones_are_exact(train, files):

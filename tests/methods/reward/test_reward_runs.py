@@ -85,8 +85,9 @@ def test_the_account_survives_a_stop_and_ends_at_the_budget(train, monkeypatch, 
     assert torch.equal(job_state(run)["signs"], signs)
     logged = curves(run)
     assert set(logged) == {"privacy/epsilon", "eval/accuracy", "eval/accuracy_noise", "eval/loss"}
-    for points in logged.values():
-        assert [step for step, _ in points] == [1, 2, 3, 4, 5, 6]
+    for tag, points in logged.items():
+        first = 0 if tag in ("eval/accuracy", "eval/loss") else 1
+        assert [step for step, _ in points] == list(range(first, 7))
     assert sorted(spent := [value for _, value in logged["privacy/epsilon"]]) == spent
     finished = contents(run)
     assert contents(resume(run)) == finished
@@ -119,7 +120,7 @@ def shown_but_lost(tmp_path, monkeypatch):
 
 def test_nothing_is_shown_of_steps_that_a_crash_loses(tmp_path, monkeypatch):
     assert shown_but_lost(tmp_path, monkeypatch) == 0
-    assert [step for step, _ in curves(resume(tmp_path))["eval/accuracy"]] == [1, 2, 3, 4, 5, 6]
+    assert [step for step, _ in curves(resume(tmp_path))["eval/accuracy"]] == list(range(7))
 
 
 def test_showing_before_saving_would_be_noticed(tmp_path, monkeypatch):
