@@ -19,6 +19,8 @@ from trl_unlearn.ops.bellman import action_value, among_legal, double_q_value, t
 
 # What the target network reads at once, so that many members' layers stay in the cache.
 ROWS_PER_BLOCK = 512
+# The metrics that are shown in the units of the rewards. Losses stay as the optimiser sees them.
+VALUE_TAGS = ("train/q_value", "train/correction_size")
 
 
 class Minibatch(NamedTuple):
@@ -75,9 +77,10 @@ class TargetNetwork:
             return double_q_value(among_legal(self._online.forward(inputs), legal), target_q)
 
         targets: Iterable[Tensor]
+        rewards = self._online.scaled_rewards(batch.reward)
         next_legal = masks(batch.next_observation)
         if self._double:
-            parts = split(batch.reward, batch.discount, next_features, next_q)
+            parts = split(rewards, batch.discount, next_features, next_q)
             targets = (
                 td_target(reward, discount, double_value(inputs, target_q, legal))
                 for (reward, discount, inputs, target_q), legal in zip(
@@ -86,7 +89,7 @@ class TargetNetwork:
             )
         else:
             next_value = among_legal(next_q, next_legal).amax(-1)
-            targets = td_target(batch.reward, batch.discount, next_value).chunk(updates, dim=1)
+            targets = td_target(rewards, batch.discount, next_value).chunk(updates, dim=1)
         rows, weights = split(features, batch.action), shares(weight)
         for (inputs, action), target, own_weight, legal in zip(
             rows, targets, weights, shares(masks(batch.observation)), strict=True
@@ -152,7 +155,9 @@ class QLearner:
             self._target_network.minibatches(rows, updates, weight) for rows, weight in sources
         ]
         metrics = [self._rule(ours, theirs) for ours, *theirs in zip(targets, *others, strict=True)]
-        return {tag: torch.stack([each[tag] for each in metrics], 1).mean(-1) for tag in metrics[0]}
+        means = {tag: torch.stack([m[tag] for m in metrics], 1).mean(-1) for tag in metrics[0]}
+        values = (tag for tag in means if tag.startswith(VALUE_TAGS))
+        return means | {tag: self._network.in_users_units(means[tag]) for tag in values}
 
     @torch.no_grad()
     def errors(self, rows: Batch) -> Array:
@@ -161,7 +166,7 @@ class QLearner:
             action_value(expert(batch.features), batch.action) - batch.td_target
             for expert in self._network.experts
         ]
-        return torch.stack(errors, -1).cpu().numpy()
+        return self._network.in_users_units(torch.stack(errors, -1)).cpu().numpy()
 
     def trust(self, weights: Array) -> None:
         self._network.trust.copy_(torch.from_numpy(weights))

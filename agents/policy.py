@@ -2,13 +2,15 @@
 
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trl_unlearn.agents.nn.ensemble import MemberMlp, padded
-from trl_unlearn.agents.nn.features import Features
+from trl_unlearn.agents.nn.features import Standardised
 from trl_unlearn.agents.nn.manual_backward import Pass
 from trl_unlearn.agents.nn.networks import MemberQNetwork
+from trl_unlearn.agents.nn.units import LIMIT
 from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.interfaces import ActionValues, Array
 from trl_unlearn.core.policy_module import PolicyModule
@@ -20,16 +22,13 @@ class GreedyPolicy(ActionValues):
     def __init__(self, network: MemberQNetwork) -> None:
         self.network, self._device = network, network.trust.device
 
-    def _q_values(self, rows: Tensor) -> Tensor:
-        return self.network.forward(self.network.features.forward(rows))
-
     def choose(self, rows: Tensor) -> Tensor:
         """Act with nothing leaving the device."""
-        return self._q_values(rows).argmax(-1)
+        return self.network.q_values(rows).argmax(-1)
 
     def q_values(self, observations: Array, step: int = 0) -> Array:
         with torch.inference_mode():
-            q_values = self._q_values(torch.from_numpy(observations).to(self._device))
+            q_values = self.network.q_values(torch.from_numpy(observations).to(self._device))
         array: Array = q_values.cpu().numpy()
         return array
 
@@ -46,7 +45,7 @@ class GreedyModule(PolicyModule):
 
     def q_values(self, rows: Tensor, step: Tensor) -> Tensor:
         each = rows.expand(len(self.network.trust), -1, -1)
-        return self.network.forward(self.network.features.forward(each)).mean(0)
+        return self.network.q_values(each).mean(0)
 
 
 class QuickPolicy(GreedyPolicy):
@@ -55,6 +54,8 @@ class QuickPolicy(GreedyPolicy):
     def __init__(self, network: MemberQNetwork, perceptron: MemberMlp) -> None:
         super().__init__(network)
         self._ready = functools.cache(functools.partial(self._prepare, perceptron))
+        units = network.units if network.units and network.units.has_inputs else None
+        self._scaling = units and (units.mean.numpy(), units.factor.numpy())
 
     @staticmethod
     @torch.inference_mode(False)
@@ -66,6 +67,9 @@ class QuickPolicy(GreedyPolicy):
 
     def act(self, observations: Array, step: int = 0) -> Array:
         own, inputs, written, q_values = self._ready(observations.shape)
+        if self._scaling:
+            mean, factor = self._scaling
+            observations = np.minimum(np.maximum((observations - mean) * factor, -LIMIT), LIMIT)
         written[:] = observations
         own.forward(inputs)
         actions: Array = q_values.argmax(-1)
@@ -76,7 +80,12 @@ def training_policy(network: MemberQNetwork, codec: ObservationCodec) -> GreedyP
     """Return the fastest greedy policy for this network. It may not be thread-safe."""
     perceptron, device = network.experts[0].perceptron, network.trust.device
     is_plain = codec.is_numeric and all(leaf.scale == 1 for leaf in codec.leaves)
-    if perceptron and is_plain and isinstance(network.features, Features) and device.type == "cpu":
+    if (
+        perceptron
+        and is_plain
+        and not isinstance(network.features, Standardised)
+        and device.type == "cpu"
+    ):
         return QuickPolicy(network, perceptron)
     return GreedyPolicy(network)
 

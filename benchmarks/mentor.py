@@ -17,6 +17,7 @@ from scipy.special import softmax
 
 import trl_unlearn
 from trl_unlearn.agents.mentor.imitation import ImitationSettings, Imitator
+from trl_unlearn.agents.nn.features import Standardised
 from trl_unlearn.agents.nn.networks import build_q_network
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.loading import load_config
@@ -82,8 +83,9 @@ def ensemble(seeds, steps, spread, warmup):
     spaces = {"observations": envs[0][0].observation_space, "actions": envs[0][0].action_space}
     codecs = Codecs.from_description({name: describe(each) for name, each in spaces.items()})
     voters = [derive_seed(seed, "voter", at) for seed in seeds for at in range(VOTERS)]
+    features = Standardised(codecs.observations, len(voters))
     network = build_q_network(
-        codecs, voters, hidden=config.network.hidden, dueling=False, standardised=True
+        codecs, voters, hidden=config.network.hidden, dueling=False, features=features
     )
     answers = [Answers(codecs.observations) for _ in seeds]
     policy = GreedyPolicy(network)

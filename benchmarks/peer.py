@@ -1,4 +1,4 @@
-"""Stable-Baselines3's DQN with the RL Baselines3 Zoo's settings, and the scoring for both sides."""
+"""Stable-Baselines3's DQN, with its defaults or the Zoo's settings, and the scoring for all."""
 
 import copy
 
@@ -6,6 +6,18 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+USUAL = {
+    "steps": 100_000,
+    "learning_rate": 6.3e-4,
+    "batch_size": 128,
+    "buffer_size": 50_000,
+    "learning_starts": 0,
+    "target_update_interval": 250,
+    "train_freq": 4,
+    "gradient_steps": 4,
+    "exploration_fraction": 0.12,
+    "exploration_final_eps": 0.1,
+}
 ZOO: dict[str, dict] = {
     "CartPole-v1": {
         "steps": 50_000,
@@ -19,18 +31,24 @@ ZOO: dict[str, dict] = {
         "exploration_fraction": 0.16,
         "exploration_final_eps": 0.04,
     },
-    "Acrobot-v1": {
-        "steps": 100_000,
-        "learning_rate": 6.3e-4,
+    "Acrobot-v1": USUAL,
+    "MountainCar-v0": {
+        "steps": 120_000,
+        "learning_rate": 4e-3,
         "batch_size": 128,
-        "buffer_size": 50_000,
-        "learning_starts": 0,
-        "target_update_interval": 250,
-        "train_freq": 4,
-        "gradient_steps": 4,
-        "exploration_fraction": 0.12,
-        "exploration_final_eps": 0.1,
+        "buffer_size": 10_000,
+        "learning_starts": 1_000,
+        "gamma": 0.98,
+        "target_update_interval": 600,
+        "train_freq": 16,
+        "gradient_steps": 8,
+        "exploration_fraction": 0.2,
+        "exploration_final_eps": 0.07,
     },
+    "LunarLander-v3": USUAL,
+    # The Zoo has no settings for these two.
+    "Taxi-v4": USUAL,
+    "FrozenLake-v1": USUAL,
 }
 EVALUATIONS = 20
 SELECTION_EPISODES = 10
@@ -38,20 +56,20 @@ HELD_OUT_SEEDS = range(1_000_000, 1_000_100)
 
 
 def mean_return(act, env_id, seeds):
-    """Return the mean episode return of `act`, over one episode for each seed."""
+    """Return the mean return of `act(observation, info)`, over one episode for each seed."""
     env, total = gym.make(env_id), 0.0
     for seed in seeds:
-        observation, _ = env.reset(seed=seed)
+        observation, info = env.reset(seed=seed)
         done = False
         while not done:
-            observation, reward, terminated, truncated, _ = env.step(act(observation))
+            observation, reward, terminated, truncated, info = env.step(act(observation, info))
             total, done = total + float(reward), terminated or truncated
     return total / len(seeds)
 
 
 def greedy(q_network):
     @torch.no_grad()
-    def act(observation):
+    def act(observation, _info):
         return int(q_network(torch.as_tensor(observation)[None]).argmax())
 
     return act
@@ -74,30 +92,24 @@ class KeepBest:
         return True
 
 
-def build(env_id, seed, log_folder=None, width=256):
+def build(env_id, seed, log_folder=None, width=256, *, tuned=True):
+    """Return the model, with the Zoo's settings if `tuned`, and otherwise the library's own."""
     # Imported here because only the `benchmarks` extra installs it.
     from stable_baselines3 import DQN  # type: ignore[import-not-found, unused-ignore]
 
     settings = {key: value for key, value in ZOO[env_id].items() if key != "steps"}
-    return DQN(
-        "MlpPolicy",
-        env_id,
-        gamma=0.99,
-        max_grad_norm=10,
-        policy_kwargs={"net_arch": [width, width]},
-        tensorboard_log=log_folder,
-        seed=seed,
-        device="cpu",
-        **settings,
-    )
+    settings["policy_kwargs"] = {"net_arch": [width, width]}
+    own = {"tensorboard_log": log_folder, "seed": seed, "device": "cpu"}
+    return DQN("MlpPolicy", env_id, **own, **(settings if tuned else {}))
 
 
-def returns(env_id, seed):
+def returns(env_id, seed, *, tuned):
     """Train, and return the held-out returns of the best evaluated weights and of the last."""
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     steps = ZOO[env_id]["steps"]
     keeper = KeepBest(env_id, steps // EVALUATIONS, seed)
-    model = build(env_id, seed).learn(steps, callback=keeper)
+    model = build(env_id, seed, tuned=tuned).learn(steps, callback=keeper)
     return {
         "best": mean_return(greedy(keeper.best), env_id, HELD_OUT_SEEDS),
         "last": mean_return(greedy(model.q_net), env_id, HELD_OUT_SEEDS),

@@ -16,6 +16,8 @@ class NetworkSection(Section):
     """Widths of the ReLU layers. Images pass through a small CNN first."""
     dueling: bool = False
     """Learn a state value and advantages, as two heads of the last layer."""
+    layer_norm: bool = False
+    """Normalise each hidden layer, which keeps the values from diverging."""
     module: str | None = None
     """Your own `nn.Module`, as `module:Class`, in place of the built-in layers."""
     kwargs: Kwargs = {}
@@ -49,6 +51,7 @@ class DqnConfig(AgentConfig):
     # Its name in methods/off_policy/algorithms.py.
     algorithm: ClassVar[str] = "dqn"
     prefers_best = True
+    later_keys: ClassVar[dict[str, Any]] = {"standardise": False}
 
     method: Annotated[Literal["dqn"], AnyCase] = "dqn"
     """The family of methods. RWT-DQN is `dqn` with `transfer.mode: rwt`."""
@@ -56,6 +59,8 @@ class DqnConfig(AgentConfig):
     """Adam's learning rate."""
     batch_size: Annotated[Count, Field(le=2**20)] = 64
     """Rows in an update. With sources, this many from the target and from each of them."""
+    standardise: bool = True
+    """Scale the inputs and rewards by those seen so far, so that their units do not matter."""
     transfer: TransferSection = TransferSection()
     network: NetworkSection = NetworkSection()
     dqn: DqnSection = DqnSection()

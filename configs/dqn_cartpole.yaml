@@ -3,6 +3,7 @@ steps: 50_000
 lr: 2.3e-3
 batch_size: 64
 gamma: 0.99
+standardise: false
 env:
   id: CartPole-v1
 network:

@@ -5,11 +5,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from trl_unlearn.agents.nn.features import Features, Standardised
+from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.core.arrays import Backend
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import copy_into
+from trl_unlearn.methods.rl.networks import build_features
 from trl_unlearn.training.update_schedule import UpdateSchedule
 
 
@@ -72,16 +73,16 @@ class BatchedDrift:
 class Actors(nn.Module):
     """A linear actor for each member, which acts on `[members, n, size]`."""
 
-    def __init__(self, codecs, seeds, standardised):
+    def __init__(self, codecs, seeds, features):
         super().__init__()
         codec = codecs.observations
-        self.features = Standardised(codec, len(seeds)) if standardised else Features(codec)
+        self.features = features
         shape = codec.feature_count, *codecs.actions.shape
         drawn = [generator(seed, "actor").normal(0, 0.1, shape) for seed in seeds]
         self.matrices = [torch.tensor(each, dtype=torch.float32) for each in drawn]
 
     def member_weights(self, member):
-        is_scaled = isinstance(self.features, Standardised)
+        is_scaled = not isinstance(self.features, Features)
         scaling = self.features.member_weights(member) if is_scaled else {}
         return {"matrix": self.matrices[member]} | scaling
 
@@ -156,7 +157,8 @@ class Toy:
         return {"network": {}}
 
     def networks(self, model, seeds, user_objects, device):
-        return Actors(Codecs.from_description(model["spaces"]), seeds, model.get("standardised"))
+        codecs = Codecs.from_description(model["spaces"])
+        return Actors(codecs, seeds, build_features(model, codecs.observations, len(seeds)))
 
     def start_weights(self, networks, member):
         return [networks.member_weights(member)]

@@ -26,6 +26,10 @@ def padded(values: Tensor) -> Tensor:
     return torch.constant_pad_nd(values, (0, lacking)) if lacking else values
 
 
+def unpadded(values: Tensor, width: int) -> Tensor:
+    return values if values.shape[-1] == width else values[..., :width]
+
+
 def trainable(network: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in network.parameters() if parameter.requires_grad]
 
@@ -67,10 +71,14 @@ class MemberLinear(nn.Module):
 
 
 class MemberMlp(nn.Module):
-    """ReLU perceptrons in one batched pass, started from each member's `nn.Linear` layers."""
+    """ReLU perceptrons in one batched pass, started from each member's `nn.Linear` layers.
 
-    def __init__(self, members: Sequence[Sequence[nn.Linear]]) -> None:
+    With `layer_norm`, each hidden layer is normalised before its ReLU, with no gain or bias.
+    """
+
+    def __init__(self, members: Sequence[Sequence[nn.Linear]], layer_norm: bool = False) -> None:
         super().__init__()
+        self.layer_norm = layer_norm
         # A plain list as well, since indexing a ModuleList costs as much as a small layer does.
         self.linears = [MemberLinear(layers) for layers in zip(*members, strict=True)]
         self.layers = nn.ModuleList(self.linears)
@@ -79,7 +87,10 @@ class MemberMlp(nn.Module):
         *inner, last = self.linears
         hidden = padded(features)
         for layer in inner:
-            hidden = torch.baddbmm(layer.bias, hidden, layer.weight).relu_()
+            hidden = torch.baddbmm(layer.bias, hidden, layer.weight)
+            if self.layer_norm:
+                hidden = padded(torch.layer_norm(unpadded(hidden, layer.outputs), [layer.outputs]))
+            hidden = hidden.relu_()
         return torch.baddbmm(last.bias, hidden, last.weight)[..., : last.outputs]
 
     def member_weights(self, member: int) -> dict[str, Tensor]:

@@ -3,12 +3,12 @@
 For small layers, autograd's bookkeeping and each new tensor cost more than the arithmetic.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from trl_unlearn.agents.nn.ensemble import MemberMlp, MemberNetwork, gradient_of, padded
+from trl_unlearn.agents.nn.ensemble import MemberMlp, MemberNetwork, gradient_of, padded, unpadded
 
 # From a loss's gradient at the outputs to its `joined` gradient at the weights.
 Backward = Callable[[Tensor], Tensor]
@@ -16,6 +16,8 @@ Backward = Callable[[Tensor], Tensor]
 Vjp = Callable[[Tensor], tuple[Tensor, Backward]]
 
 _relu_backward = torch.ops.aten.threshold_backward.grad_input
+_norm_backward = torch.ops.aten.native_layer_norm_backward.default
+NORM_EPSILON = 1e-5  # torch's own
 
 
 class Pass:
@@ -26,13 +28,29 @@ class Pass:
         self._biases = [layer.bias.detach() for layer in network.linears]
         self._values = [bias.new_empty(len(bias), rows, bias.shape[-1]) for bias in self._biases]
         self.outputs = self._values[-1][..., : network.linears[-1].outputs]
+        self._widths, self._layer_norm = (
+            [each.outputs for each in network.linears],
+            network.layer_norm,
+        )
+        # What each layer read in the last call, and the mean and 1 / deviation of each norm.
+        self._read: list[Tensor] = []
+        self._moments: list[Sequence[Tensor]] = []
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return the outputs for `padded` inputs, in memory that the next call overwrites."""
-        for weight, bias, value in zip(self._weights, self._biases, self._values, strict=True):
-            inputs = torch.baddbmm(bias, inputs, weight, out=value)
-            if value is not self._values[-1]:
-                value.relu_()
+        self._read, self._moments = [inputs], []
+        layers = zip(self._weights, self._biases, self._values, self._widths, strict=True)
+        for weight, bias, value, width in layers:
+            hidden = torch.baddbmm(bias, self._read[-1], weight, out=value)
+            if value is self._values[-1]:
+                break
+            if self._layer_norm:
+                hidden, *moments = torch.native_layer_norm(
+                    unpadded(value, width), [width], None, None, NORM_EPSILON
+                )
+                hidden = padded(hidden)
+                self._moments.append(moments)
+            self._read.append(hidden.relu_())
         return self.outputs
 
 
@@ -44,25 +62,31 @@ class BackwardPass(Pass):
         self._grad_values = [torch.zeros_like(value) for value in self._values]
         self._grad_outputs = self._grad_values[-1][..., : self.outputs.shape[-1]]
         self._transposed_weights = [weight.mT for weight in self._weights]
-        self._transposed_values = [value.mT for value in self._values[:-1]]
         self._gradients = [
             (weight.new_empty(weight.shape), bias.new_empty(bias.shape))
             for weight, bias in zip(self._weights, self._biases, strict=True)
         ]
         self._parts = [part.flatten(1) for pair in self._gradients for part in pair]
 
-    def backward(self, inputs: Tensor, grad_outputs: Tensor) -> Tensor:
+    def backward(self, grad_outputs: Tensor) -> Tensor:
         self._grad_outputs.copy_(grad_outputs)
-        read = [inputs.mT, *self._transposed_values]
-        for depth in reversed(range(len(read))):
-            grad_outputs, (of_weight, of_bias) = self._grad_values[depth], self._gradients[depth]
-            torch.bmm(read[depth], grad_outputs, out=of_weight)
-            torch.sum(grad_outputs, 1, keepdim=True, out=of_bias)
+        gradient = self._grad_values[-1]
+        for depth in reversed(range(len(self._read))):
+            of_weight, of_bias = self._gradients[depth]
+            torch.bmm(self._read[depth].mT, gradient, out=of_weight)
+            torch.sum(gradient, 1, keepdim=True, out=of_bias)
             if depth:
                 below = self._grad_values[depth - 1]
-                torch.bmm(grad_outputs, self._transposed_weights[depth], out=below)
-                _relu_backward(below, self._values[depth - 1], 0, grad_input=below)
+                torch.bmm(gradient, self._transposed_weights[depth], out=below)
+                _relu_backward(below, self._read[depth], 0, grad_input=below)
+                gradient = self._through_norm(below, depth - 1) if self._layer_norm else below
         return torch.cat(self._parts, 1)
+
+    def _through_norm(self, gradient: Tensor, depth: int) -> Tensor:
+        width, only_inputs = self._widths[depth], [True, False, False]
+        both = unpadded(gradient, width), unpadded(self._values[depth], width)
+        found = _norm_backward(*both, [width], *self._moments[depth], None, None, only_inputs)
+        return padded(found[0])
 
 
 def make_vjp(network: MemberNetwork) -> Vjp:
@@ -74,7 +98,7 @@ def make_vjp(network: MemberNetwork) -> Vjp:
         if (own := passes.get(rows)) is None:
             assert isinstance(network, MemberMlp)
             own = passes[rows] = BackwardPass(network, rows)
-        return own.forward(inputs), lambda grad_outputs: own.backward(inputs, grad_outputs)
+        return own.forward(inputs), own.backward
 
     def by_autograd(features: Tensor) -> tuple[Tensor, Backward]:
         with torch.inference_mode(False), torch.enable_grad():

@@ -1,5 +1,6 @@
 """The trainer's Q-network: a weighted mix of experts, each a base plus any correction."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from trl_unlearn.agents.nn.ensemble import MemberCopies, MemberMlp, MemberNetwork
 from trl_unlearn.agents.nn.features import Features, Standardised
 from trl_unlearn.agents.nn.manual_backward import Backward, Vjp, make_vjp
+from trl_unlearn.agents.nn.units import Units
 from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.modules import initialising
@@ -65,17 +67,19 @@ class Expert(nn.Module):
 class MemberQNetwork(nn.Module):
     """Every member's Q-network, as a weighted sum of experts.
 
-    `forward` takes what `features` returns, so that an update phase expands its rows once.
+    `forward` takes what `features` returns, so that an update phase expands its rows once, and
+    gives values of `scaled_rewards`. `q_values` goes from encoded rows to the user's units.
     `trust` is each member's weight for each expert. It starts even over those with a source.
     """
 
     trust: Tensor
 
     def __init__(
-        self, features: Features | Standardised, experts: Sequence[Expert], members: int
+        self, features: Features | Standardised | Units, experts: Sequence[Expert], members: int
     ) -> None:
         super().__init__()
         self.features, self.experts, self.registered = features, experts, nn.ModuleList(experts)
+        self.units = features if isinstance(features, Units) else None
         has_source = torch.tensor([float(each.correction is not None) for each in experts])
         self.register_buffer("trust", (has_source / has_source.sum()).repeat(members, 1))
 
@@ -86,9 +90,21 @@ class MemberQNetwork(nn.Module):
         weights = self.trust.T[..., None, None]
         return sum((w * q for w, q in zip(weights[1:], others, strict=True)), weights[0] * first)
 
+    def q_values(self, rows: Tensor) -> Tensor:
+        return self.in_users_units(self.forward(self.features.forward(rows)))
+
+    def scaled_rewards(self, rewards: Tensor) -> Tensor:
+        return self.units.scaled_rewards(rewards) if self.units else rewards
+
+    def in_users_units(self, values: Tensor) -> Tensor:
+        """Undo the scaling of rewards in values `[members, ...]`."""
+        if not self.units:
+            return values
+        return values * self.units.reward_scale.view(-1, *[1] * (values.ndim - 1))
+
     def member_weights(self, member: int) -> dict[str, Tensor]:
-        scaling = self.features if isinstance(self.features, Standardised) else None
-        stages: dict[str, MemberNetwork | Standardised | None] = {"features": scaling}
+        scaling = None if isinstance(self.features, Features) else self.features
+        stages: dict[str, MemberNetwork | Standardised | Units | None] = {"features": scaling}
         for at, expert in enumerate(self.experts):
             stages[of_expert("base", at)] = expert.base
             stages[of_expert("correction", at)] = expert.correction
@@ -110,7 +126,11 @@ class ImageNetwork(nn.Module):
     """A small CNN for each image, then a perceptron on their outputs and the other features."""
 
     def __init__(
-        self, shapes: Sequence[tuple[int, ...]], hidden: Sequence[int], outputs: int
+        self,
+        shapes: Sequence[tuple[int, ...]],
+        hidden: Sequence[int],
+        outputs: int,
+        layer_norm: bool,
     ) -> None:
         super().__init__()
         self._shapes = shapes
@@ -120,7 +140,11 @@ class ImageNetwork(nn.Module):
         )
         width = self._encode(torch.zeros(1, sum(self._sizes))).shape[-1]
         *inner, last = _linear_layers([width, *hidden, outputs])
-        self.head = nn.Sequential(*(part for layer in inner for part in (layer, nn.ReLU())), last)
+        self.head = nn.Sequential()
+        for layer in inner:
+            norm = nn.LayerNorm(layer.out_features, elementwise_affine=False)
+            self.head.extend([layer, *[norm] * layer_norm, nn.ReLU()])
+        self.head.append(last)
 
     def _encode(self, features: Tensor) -> Tensor:
         parts = zip(self.encoders, features.split(self._sizes, -1), self._shapes, strict=True)
@@ -181,7 +205,12 @@ def users_base(
 
 
 def perceptrons(
-    widths: Sequence[int], seeds: Sequence[int], purpose: str, *, starting_at_zero: bool = False
+    widths: Sequence[int],
+    seeds: Sequence[int],
+    purpose: str,
+    *,
+    starting_at_zero: bool = False,
+    layer_norm: bool = False,
 ) -> MemberMlp:
     def build() -> list[nn.Linear]:
         layers = _linear_layers(widths)
@@ -189,7 +218,7 @@ def perceptrons(
             nn.init.zeros_(parameter)
         return layers
 
-    return MemberMlp(_for_each_seed(seeds, purpose, build))
+    return MemberMlp(_for_each_seed(seeds, purpose, build), layer_norm)
 
 
 def build_q_network(
@@ -198,9 +227,10 @@ def build_q_network(
     *,
     hidden: Sequence[int],
     dueling: bool,
+    layer_norm: bool = False,
     correction: CorrectionShape | None = None,
     factory: NetworkFactory | None = None,
-    standardised: bool = False,
+    features: Features | Standardised | Units | None = None,
     sources: int = 1,
     guarded: bool = False,
 ) -> MemberQNetwork:
@@ -216,9 +246,10 @@ def build_q_network(
         if factory is not None:
             return users_base(factory, codec, outputs, seeds)
         if any(len(shape) == 3 for shape in shapes):
-            members = _for_each_seed(seeds, "base", lambda: ImageNetwork(shapes, hidden, outputs))
-            return MemberCopies(members, (codec.feature_count,))
-        return perceptrons([codec.feature_count, *hidden, outputs], seeds, "base")
+            build = functools.partial(ImageNetwork, shapes, hidden, outputs, layer_norm)
+            return MemberCopies(_for_each_seed(seeds, "base", build), (codec.feature_count,))
+        widths = [codec.feature_count, *hidden, outputs]
+        return perceptrons(widths, seeds, "base", layer_norm=layer_norm)
 
     experts = []
     if correction:
@@ -229,5 +260,4 @@ def build_q_network(
             experts.append(Expert(base(), second_stage, dueling))
     if guarded or not experts:
         experts.append(Expert(base(), None, dueling))
-    features = Standardised(codec, len(seeds)) if standardised else Features(codec)
-    return MemberQNetwork(features, experts, len(seeds))
+    return MemberQNetwork(features or Features(codec), experts, len(seeds))

@@ -135,6 +135,12 @@ class Rows(Stateful, Protocol):
     def held(self, member: int) -> "Steps":
         """Return all that `sample` draws from, oldest first."""
 
+    def some_observations(self, member: int, most: int) -> Array:
+        """Return up to `most` of those rows' observations: the same ones, given the same rows."""
+
+    def rewards(self, member: int) -> Array:
+        """Return all those rows' rewards."""
+
     def held_out(self, steps: int) -> "Batch":
         """Return rows not yet learned from, given that no update came in the last `steps` steps."""
 

@@ -104,6 +104,13 @@ class Replay:
         }
         return single_steps(columns, self._gamma)
 
+    def some_observations(self, member: int, most: int) -> Array:
+        seen = self._rings["observation"][member, : len(self)].flatten(0, 1)
+        return seen[torch.from_numpy(some_of(len(seen), most)).to(self._device)].cpu().numpy()
+
+    def rewards(self, member: int) -> Array:
+        return self._rings["reward"][member, : len(self)].cpu().numpy().ravel()
+
     def _filled(self, member: int) -> dict[str, Tensor]:
         return {name: ring[member, : len(self)] for name, ring in self._rings.items()}
 
@@ -118,6 +125,13 @@ class Replay:
         self._written = state["written"]
         self._generators[member].bit_generator.state = state["generator"]
         copy_into(self._filled(member), state["records"])
+
+
+def some_of(count: int, most: int) -> Array:
+    """Return up to `most` places below `count`, spread evenly but in step with no episode."""
+    if count <= most:
+        return np.arange(count)
+    return ((np.arange(most) + np.random.default_rng(0).random(most)) * count / most).astype(int)
 
 
 def single_steps(columns: Mapping[str, Array], gamma: float) -> Steps:

@@ -11,7 +11,7 @@ from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.people import deal
 from trl_unlearn.core.records import Batch, Steps
 from trl_unlearn.core.state import State
-from trl_unlearn.data.replay import join_steps, single_steps
+from trl_unlearn.data.replay import join_steps, single_steps, some_of
 
 ROWS_PER_PASS = 2**14
 # Where rows are held out, one in this many is.
@@ -83,11 +83,11 @@ class SlicedRows:
         n_step: int,
         holds_out: bool = False,
     ) -> None:
-        self._columns = log.steps
+        self._columns, self._blank = log.steps, len(log)
         if any(share is None for share in shares):
             self._columns = {name: _with_a_blank(column) for name, column in log.steps.items()}
             self._columns["episode"][-1] = -1
-        blank = Share(np.array([len(log)]), np.array([0]))
+        blank = Share(np.array([self._blank]), np.array([0]))
         self._shares = [share or blank for share in shares]
         self._records = {
             name: torch.from_numpy(column).to(device) for name, column in self._columns.items()
@@ -114,6 +114,16 @@ class SlicedRows:
 
     def held(self, member: int) -> Steps:
         return single_steps(self._columns, self._gamma).at(self._learned[member])
+
+    def some_observations(self, member: int, most: int) -> Array:
+        rows = self._learned[member]
+        rows = rows[some_of(len(rows), most)]
+        seen: Array = self._columns["observation"][rows[rows != self._blank]]
+        return seen
+
+    def rewards(self, member: int) -> Array:
+        rewards: Array = self._columns["reward"][self._learned[member]]
+        return rewards
 
     def _draw(self, pools: Sequence[Array], rows: int) -> Batch:
         paired = zip(pools, self._generators, strict=True)

@@ -28,7 +28,8 @@ class QNetwork(nn.Module):
     """A ReLU perceptron from observations `[..., observation_size]` to values `[..., actions]`.
 
     With no `hidden` layers it is linear. With `dueling`, Q is a state value plus advantages with a
-    mean of zero. With `start_at_zero` its first outputs are all 0, as RWT's correction should be.
+    mean of zero. With `layer_norm`, each hidden layer is normalised before its ReLU. With
+    `start_at_zero` its first outputs are all 0, as RWT's correction should be.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class QNetwork(nn.Module):
         hidden: Sequence[int] = (64, 64),
         *,
         dueling: bool = False,
+        layer_norm: bool = False,
         start_at_zero: bool = False,
     ) -> None:
         super().__init__()
@@ -45,7 +47,7 @@ class QNetwork(nn.Module):
         require_count("actions", actions)
         for width in hidden:
             require_count("each hidden width", width)
-        self.observation_size, self.dueling = observation_size, dueling
+        self.observation_size, self.dueling, self.layer_norm = observation_size, dueling, layer_norm
         widths = [observation_size, *hidden, actions + 1 if dueling else actions]
         self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in itertools.pairwise(widths))
         if start_at_zero:
@@ -61,7 +63,10 @@ class QNetwork(nn.Module):
         *inner, last = self.layers
         hidden = observation.to(next(self.parameters()).dtype)
         for layer in inner:
-            hidden = layer(hidden).relu()
+            hidden = layer(hidden)
+            if self.layer_norm:
+                hidden = functional.layer_norm(hidden, hidden.shape[-1:])
+            hidden = hidden.relu()
         outputs: Tensor = last(hidden)
         if not self.dueling:
             return outputs

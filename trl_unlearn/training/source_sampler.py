@@ -85,7 +85,8 @@ class SourceSampler:
             self._warn(f"{unlike:.0%} of the target's steps are unlike any of its own")
         self._last_unlike = unlike
 
-    def sample(self, rows: int, averages: Averages) -> Weighted:
+    def sample(self, rows: int, averages: Averages, reward_scale: Tensor | float = 1.0) -> Weighted:
+        """Draw rows. A penalty is in units of `reward_scale`, since a log ratio has none."""
         batch, weight = self.rows.sample(rows), None
         if (alignment := self._alignment) is not None:
             weight = alignment.ratio(batch).clamp(0, alignment.clip)
@@ -93,7 +94,8 @@ class SourceSampler:
             if alignment.penalty is not None:
                 # One member at a time: the last few entries of a pass are rounded another way.
                 logs = torch.stack([own.clamp(min=1 / alignment.clip).log() for own in weight])
-                batch, weight = batch._replace(reward=batch.reward + alignment.penalty * logs), None
+                bonus = alignment.penalty * logs * reward_scale
+                batch, weight = batch._replace(reward=batch.reward + bonus), None
         if self._has_rows is not None:
             weight = self._has_rows.expand_as(batch.reward) * (1 if weight is None else weight)
         return Weighted(batch, weight)

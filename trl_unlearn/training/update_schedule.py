@@ -12,6 +12,7 @@ from trl_unlearn.ops.schedules import has_grown, next_multiple, update_phases_by
 from trl_unlearn.rollout.averages import Averages
 from trl_unlearn.training.experience import OnlineExperience, rows_of
 from trl_unlearn.training.guard import Guard
+from trl_unlearn.training.rescaling import Rescaling
 from trl_unlearn.training.source_sampler import SourceSampler
 
 # A plan reads every row, so plans come further apart as the rows grow.
@@ -67,6 +68,7 @@ class GradientSteps:
     learner: Learner
     data_sources: DataSources
     schedule: UpdateSchedule
+    rescaling: Rescaling | None = None
 
     @property
     def every(self) -> int:
@@ -76,7 +78,11 @@ class GradientSteps:
         schedule, before = self.schedule, step - self.every
         if step <= schedule.warmup:
             return
-        self.data_sources.review(before if before > schedule.warmup else 0, step, averages)
+        data_sources, last_phase = self.data_sources, before if before > schedule.warmup else 0
+        if self.rescaling:
+            sources = [sampler.rows for sampler in data_sources.samplers]
+            self.rescaling.catch_up(data_sources.target, sources, last_phase, step)
+        data_sources.review(last_phase, step, averages)
         # Weights change only here, so a sync that fell due since the last can wait.
         if next_multiple(before, schedule.target_every) <= step:
             self.learner.sync_target_network()
@@ -85,7 +91,10 @@ class GradientSteps:
 
     def _update(self, updates: int, step: int, averages: Averages) -> None:
         data_sources, rows = self.data_sources, updates * self.schedule.batch_size
-        sources = [sampler.sample(rows, averages) for sampler in data_sources.samplers]
+        reward_scale = self.rescaling.units.reward_scale if self.rescaling else 1.0
+        sources = [
+            sampler.sample(rows, averages, reward_scale) for sampler in data_sources.samplers
+        ]
         measured = self.learner.update(data_sources.target.sample(rows), sources, updates)
         # One transfer from the device for the whole pass.
         totals = torch.stack(list(measured.values())).cpu().numpy().sum(-1, dtype=float)
@@ -94,7 +103,7 @@ class GradientSteps:
                 if not np.isfinite(total):
                     raise RunError(
                         f"at step {step}, {tag} of {data_sources.names[member]} is not finite "
-                        f"({total}); a lower lr or smaller rewards may help"
+                        f"({total}); a lower lr may help"
                     )
                 averages.add(member, tag, total, updates)
 

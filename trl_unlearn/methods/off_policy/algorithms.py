@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from trl_unlearn.agents.nn.features import Features, Standardised
+from trl_unlearn.agents.nn.units import Units
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
@@ -33,8 +34,8 @@ class MemberNetworks(Protocol):
     """All of an algorithm's networks, for several members that never affect each other's bits."""
 
     @property
-    def features(self) -> Features | Standardised:
-        """What reads the observations. It is `Standardised` if the description says so."""
+    def features(self) -> Features | Standardised | Units:
+        """What reads the observations, from `build_features`. The trainer fits any `Units`."""
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
         """Return live views of all that a model file holds of one member."""
@@ -101,6 +102,8 @@ def describe_model(config: DqnConfig, codecs: Codecs) -> State:
     """Return all that a model file holds besides weights, and from which networks are built."""
     named = {} if config.algorithm == FIRST_ALGORITHM else {"algorithm": config.algorithm}
     own = algorithm_named(config.algorithm).describe(config, codecs)
+    if config.standardise:
+        own["units"] = {"inputs": config.value_of("data.standardise") is not False}
     return {"method": config.method, **named, "spaces": codecs.description, **own}
 
 

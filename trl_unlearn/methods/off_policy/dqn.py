@@ -38,7 +38,11 @@ class Dqn(OffPolicyAlgorithm[MemberQNetwork]):
         _ = codecs.actions.count  # It refuses continuous actions.
         transfer, is_rwt = config.transfer, config.transfer.mode == "rwt"
         shape = transfer.correction.model_dump(include=set(CorrectionShape._fields))
-        own = {"network": config.network.model_dump(), "correction": shape if is_rwt else None}
+        # Without the key, a model is described as those stored before it are.
+        network = config.network.model_dump(
+            exclude=None if config.network.layer_norm else {"layer_norm"}
+        )
+        own = {"network": network, "correction": shape if is_rwt else None}
         if is_rwt and (transfer.guard or len(transfer.used) > 1):
             own["experts"] = {"sources": len(transfer.used), "guarded": transfer.guard}
         return own
@@ -51,7 +55,9 @@ class Dqn(OffPolicyAlgorithm[MemberQNetwork]):
     def start_weights(self, networks: MemberQNetwork, member: int) -> list[dict[str, Tensor]]:
         """Return each expert's base, but for a guard's last, which owes nothing to any source."""
         started = [each for each in networks.experts if each.correction is not None]
-        return [each.base.member_weights(member) for each in started or networks.experts]
+        units = networks.units.member_weights(member) if networks.units else {}
+        shared = {f"features.{name}": view for name, view in units.items()}
+        return [each.base.member_weights(member) | shared for each in started or networks.experts]
 
     def schedule(self, config: DqnConfig, codecs: Codecs) -> UpdateSchedule:
         dqn, hidden = config.dqn, config.network.hidden
@@ -87,8 +93,8 @@ class Dqn(OffPolicyAlgorithm[MemberQNetwork]):
 
     @torch.no_grad()
     def td_errors(self, networks: MemberQNetwork, rows: Batch) -> Tensor:
-        q_values = networks(networks.features(rows.observation))
-        next_q, mask = networks(networks.features(rows.next_observation)), networks.features.mask
+        q_values = networks.q_values(rows.observation)
+        next_q, mask = networks.q_values(rows.next_observation), networks.features.mask
         legal = None if mask is None else legal_actions(rows.next_observation[..., mask])
         target = td_target(rows.reward, rows.discount, among_legal(next_q, legal).amax(-1))
         return action_value(q_values, rows.action) - target

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from trl_unlearn.agents.masking import masked
+from trl_unlearn.agents.nn.units import Units
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Rows
@@ -14,8 +15,9 @@ from trl_unlearn.methods.rl.experience import ExperienceBuilder
 from trl_unlearn.training.best_model import ModelSelection
 from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.online import OnlineJob
+from trl_unlearn.training.rescaling import Rescaling
 from trl_unlearn.training.source_sampler import SourceSampler
-from trl_unlearn.training.update_schedule import GradientSteps, UpdateSchedule
+from trl_unlearn.training.update_schedule import DataSources, GradientSteps, UpdateSchedule
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,8 @@ class Members:
         self.schedule = schedule = algorithm.schedule(config, codecs)
         self.networks = algorithm.networks(description, seeds, context.user_objects, device)
         self.start_from(starts)
+        units = self.networks.features
+        self._rescaling = Rescaling(units, config.has_start) if isinstance(units, Units) else None
         self.learner = algorithm.learner(config, self.networks, offline=offline)
         greedy = algorithm.policy(self.networks, codecs, training=True)
         self.policy = masked(greedy, codecs.observations)
@@ -53,13 +57,16 @@ class Members:
             config, codecs, device, seeds, names, in_target, in_source, capacity, schedule.n_step
         )
 
+    def updates(self, data: DataSources) -> GradientSteps:
+        return GradientSteps(self.learner, data, self.schedule, self._rescaling)
+
     def job(
         self, target: OnlineExperience | Rows, samplers: Sequence[SourceSampler] = (), step: int = 0
     ) -> OnlineJob:
         """Return a job that trains them on this data, without evaluating them."""
         data = self.builder.data_sources(self.learner, target, samplers)
         selection = ModelSelection(self.learner, self._description, len(data.names))
-        return OnlineJob(GradientSteps(self.learner, data, self.schedule), selection, step=step)
+        return OnlineJob(self.updates(data), selection, step=step)
 
     def start_from(self, starts: Sequence[State]) -> None:
         """Overwrite each member's weights with its pretrained ones."""

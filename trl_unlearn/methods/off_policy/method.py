@@ -30,7 +30,6 @@ from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.online import OnlineJob
 from trl_unlearn.training.phase import Preparation
 from trl_unlearn.training.runner import Setup
-from trl_unlearn.training.update_schedule import GradientSteps
 
 
 class OffPolicyMethod(AgentMethod[DqnConfig]):
@@ -57,7 +56,7 @@ class OffPolicyMethod(AgentMethod[DqnConfig]):
                 task.save_inputs(folder)
                 if start:
                     start.save(folder)
-            updates = GradientSteps(learner, data, members.schedule)
+            updates = members.updates(data)
             return OnlineJob(updates, selection)
 
         preparation = Preparation(start.phase, take_start) if start else None

@@ -109,10 +109,11 @@ class Sharding:
 
     @property
     def description(self) -> State:
-        """The model's description. Pretraining reads sources unscaled, so transfer is unscaled."""
+        """The model's description. Without `standardise`, a log alone is scaled plainly."""
         config, is_numeric = self.config, self.codecs.observations.is_numeric
         scaled = config.value_of("data.standardise") and config.transfer.mode == "none"
-        return describe_model(config, self.codecs) | {"standardised": bool(scaled and is_numeric)}
+        is_plain = bool(scaled and is_numeric and not config.standardise)
+        return describe_model(config, self.codecs) | {"standardised": is_plain}
 
     @property
     def sampled(self) -> Sequence[OpenSource]:

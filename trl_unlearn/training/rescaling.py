@@ -1,0 +1,41 @@
+"""Fits a network's units to the steps that it learns from, again and again as they grow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trl_unlearn.agents.nn.units import Units
+from trl_unlearn.core.interfaces import Rows
+from trl_unlearn.ops.scaling import reward_size
+from trl_unlearn.ops.schedules import has_grown, next_multiple
+
+# A fit falls due when the steps have grown by this factor, or by this many.
+GROWTH, LONGEST_WAIT = 1.1, 2_000
+# The most observations that a fit reads from the target, and from each source.
+MOST_ROWS = 8_192
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """Fits each member's `units` to its own rows alone, which keeps a shard's deletion exact.
+
+    Pretrained weights are worth nothing on inputs that are scaled another way, so a network that
+    `has_start` keeps those scales.
+    """
+
+    units: Units
+    has_start: bool
+
+    def catch_up(self, target: Rows, sources: Sequence[Rows], before: int, now: int) -> None:
+        if has_grown(before, now, GROWTH) or next_multiple(before, LONGEST_WAIT) <= now:
+            for member in range(len(self.units.reward_scale)):
+                self._fit(member, [target, *sources])
+
+    def _fit(self, member: int, data: Sequence[Rows]) -> None:
+        if self.units.has_inputs:
+            seen = np.concatenate([rows.some_observations(member, MOST_ROWS) for rows in data])
+            self.units.fit_inputs(member, seen, keeps_fitted=self.has_start)
+        # The values are the target's, so a source's rewards count only until it has paid one.
+        if size := next(filter(None, (reward_size(rows.rewards(member)) for rows in data)), 0):
+            self.units.reward_scale[member] = size
