@@ -26,11 +26,12 @@ class DqnUpdate:
         max_norm: float,
         loss: LossKind,
         conservatism: float = 0.0,
+        weight_decay: float = 0.0,
         uses_target: bool = True,
     ) -> None:
         self._uses_target = uses_target
         self._q, self._loss, self._conservatism = network.base_vjp(), loss, conservatism
-        self.optimisers = {"base": MemberAdam(network, lr, max_norm)}
+        self.optimisers = {"base": MemberAdam(network, lr, max_norm, weight_decay)}
 
     def __call__(self, target: Minibatch, sources: Sequence[Minibatch]) -> dict[str, Tensor]:
         rows = _pooled([target, *sources] if self._uses_target else sources)

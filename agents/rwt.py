@@ -25,12 +25,13 @@ class RwtUpdate:
         max_norm: float,
         loss: LossKind,
         conservatism: float = 0.0,
+        weight_decay: float = 0.0,
     ) -> None:
         assert network.correction is not None
         self._base_q, self._correction = network.base_vjp(), make_vjp(network.correction)
         self._shrinkage, self._loss, self._conservatism = shrinkage, loss, conservatism
         self.optimisers = {
-            "base": MemberAdam(network.base, lr, max_norm),
+            "base": MemberAdam(network.base, lr, max_norm, weight_decay),
             "correction": MemberAdam(network.correction, correction_lr, max_norm),
         }
 

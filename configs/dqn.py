@@ -5,7 +5,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from trl_unlearn.configs.agents import AgentConfig
-from trl_unlearn.configs.common import AnyCase, Count, Kwargs, Positive, Section, Whole, Widths
+from trl_unlearn.configs.common import (
+    AnyCase,
+    Count,
+    Kwargs,
+    Positive,
+    Real,
+    Section,
+    Whole,
+    Widths,
+)
 from trl_unlearn.configs.transfer import TransferSection
 
 
@@ -51,12 +60,14 @@ class DqnConfig(AgentConfig):
     # Its name in methods/off_policy/algorithms.py.
     algorithm: ClassVar[str] = "dqn"
     prefers_best = True
-    later_keys: ClassVar[dict[str, Any]] = {"standardise": False}
+    later_keys: ClassVar[dict[str, Any]] = {"standardise": False, "weight_decay": 0.0}
 
     method: Annotated[Literal["dqn"], AnyCase] = "dqn"
     """The family of methods. RWT-DQN is `dqn` with `transfer.mode: rwt`."""
     lr: Positive = 1e-3
     """Adam's learning rate."""
+    weight_decay: Real = 0.0
+    """AdamW's weight decay."""
     batch_size: Annotated[Count, Field(le=2**20)] = 64
     """Rows in an update. With sources, this many from the target and from each of them."""
     standardise: bool = True

@@ -108,7 +108,7 @@ class LoggedDataSection(Section):
     actions: Annotated[Count, Field(le=10_000)] | None = None
     """How many actions there are, without `env.id`. Null is one more than the largest logged."""
     standardise: bool = True
-    """Each shard scales numeric observations by its own people's mean and deviation."""
+    """False leaves the observations unscaled, whatever `standardise` says."""
     generated_episodes: Annotated[Count, Field(le=10**7)] = 2_000
     """Episodes to log without a `path`, one for each person."""
 
@@ -121,6 +121,8 @@ class LoggedConfig(ShardedConfig):
     later_keys = ShardedConfig.later_keys | {"data.lost_rewards": []}
 
     method: Annotated[Literal["logged"], AnyCase] = "logged"  # type: ignore[assignment]
+    weight_decay: Real = 0.5
+    """AdamW's weight decay, without which a shard learns the noise in its few rows."""
     conservatism: Real = 0.1
     """The weight of a penalty on the values of actions that the log does not take."""
     env: OptionalEnvSection = OptionalEnvSection()

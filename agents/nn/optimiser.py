@@ -13,13 +13,15 @@ UPDATES_PER_FLUSH, LEAST_MEAN, LEAST_SQUARE = 64, 1e-28, 1e-36
 
 
 class MemberAdam:
-    """Adam, with each member's gradient clipped on its own.
+    """AdamW, with each member's gradient clipped on its own.
 
     The parameters become views of one `[members, size]` tensor, so that a step is one fused call.
     """
 
-    def __init__(self, network: nn.Module, lr: float, max_norm: float) -> None:
-        self._lr, self._max_norm = lr, max_norm
+    def __init__(
+        self, network: nn.Module, lr: float, max_norm: float, weight_decay: float = 0.0
+    ) -> None:
+        self._lr, self._max_norm, self._weight_decay = lr, max_norm, weight_decay
         parameters, start = trainable(network), 0
         self._weights = joined(parameter.detach() for parameter in parameters)
         self._mean, self._square = torch.zeros_like(self._weights), torch.zeros_like(self._weights)
@@ -34,8 +36,8 @@ class MemberAdam:
         """Clip the `joined` gradient in place, take a step, and return its norms before that."""
         norm: Tensor = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
         gradient.mul_(clipping_factor(norm, self._max_norm))
-        # The kernel behind `Adam(fused=True)`, whose wrapper takes longer than it does.
-        torch._fused_adam_(
+        # The kernel behind `AdamW(fused=True)`, whose wrapper takes longer than it does.
+        torch._fused_adamw_(
             [self._weights],
             [gradient],
             [self._mean],
@@ -45,7 +47,7 @@ class MemberAdam:
             lr=self._lr,
             beta1=0.9,
             beta2=0.999,
-            weight_decay=0.0,
+            weight_decay=self._weight_decay,
             eps=1e-8,
             amsgrad=False,
             maximize=False,

@@ -31,15 +31,17 @@ CODECS = Codecs.from_description(
 
 
 OPTIONS = pytest.mark.parametrize(
-    ("loss", "double", "dueling", "conservatism", "weighted", "own_network", "masked"),
+    ("loss", "double", "dueling", "conservatism", "weighted", "own_network", "masked", "usual"),
     [
-        ("huber", False, False, 0.0, False, False, False),
-        ("mse", True, False, 0.7, False, False, False),
-        ("huber", True, True, 0.0, True, False, False),
-        ("mse", False, True, 0.7, True, False, False),
-        ("huber", True, True, 0.7, True, True, False),
-        ("huber", True, False, 0.7, True, False, True),
-        ("mse", False, True, 0.7, False, False, True),
+        ("huber", False, False, 0.0, False, False, False, False),
+        ("mse", True, False, 0.7, False, False, False, False),
+        ("huber", True, True, 0.0, True, False, False, False),
+        ("mse", False, True, 0.7, True, False, False, False),
+        ("huber", True, True, 0.7, True, True, False, False),
+        ("huber", True, False, 0.7, True, False, True, False),
+        ("mse", False, True, 0.7, False, False, True, False),
+        ("mse", True, False, 0.0, False, False, False, True),
+        ("huber", True, True, 0.7, True, False, True, True),
     ],
 )
 
@@ -89,8 +91,8 @@ def minibatches(weighted):
     return TensorDict(data, steps.shape)[MEMBER].split(ROWS)
 
 
-def fast_network(dueling, own_network, masked, correction=None):
-    """A user's own network takes the way through autograd."""
+def fast_network(dueling, own_network, masked, usual, correction=None):
+    """A user's own network takes the way through autograd. `usual` adds layer norm and decay."""
     torch.manual_seed(0)
     factory = (lambda shape, outputs: QNetwork(*shape, outputs, HIDDEN)) if own_network else None
     return build_q_network(
@@ -98,6 +100,7 @@ def fast_network(dueling, own_network, masked, correction=None):
         [0, 1],
         hidden=HIDDEN,
         dueling=dueling,
+        layer_norm=usual,
         correction=correction,
         factory=factory,
     )
@@ -140,15 +143,16 @@ same_weights = functools.partial(assert_close, rtol=1e-4, atol=1e-4)
 
 @OPTIONS
 def test_the_fast_dqn_update_is_dqn_loss(
-    gradients, loss, double, dueling, conservatism, weighted, own_network, masked
+    gradients, loss, double, dueling, conservatism, weighted, own_network, masked, usual
 ):
     """With weights it also has a source, whose rows it pools with the target's."""
-    fast = fast_network(dueling, own_network, masked)
+    fast = fast_network(dueling, own_network, masked, usual)
     (expert,), settings = fast.experts, {"loss": loss, "conservatism": conservatism}
-    learner = QLearner(fast, DqnUpdate(expert, lr=LR, max_norm=MAX_NORM, **settings), double)
-    network = public(expert.base, 3, HIDDEN, dueling=dueling)
+    rule = DqnUpdate(expert, lr=LR, max_norm=MAX_NORM, weight_decay=0.5 * usual, **settings)
+    learner = QLearner(fast, rule, double)
+    network = public(expert.base, 3, HIDDEN, dueling=dueling, layer_norm=usual)
     loss_fn = DQNLoss(network, gamma=GAMMA, double=double, terminated_key="ended", **settings)
-    optimiser = torch.optim.Adam(loss_fn.parameters(), LR)
+    optimiser = torch.optim.AdamW(loss_fn.parameters(), LR, weight_decay=0.5 * usual)
 
     for _ in range(PHASES):
         target, sources = random_batch(False, masked), [random_batch(weighted, masked)] * weighted
@@ -170,19 +174,31 @@ def test_the_fast_dqn_update_is_dqn_loss(
     [(([], True), 0.5), (([4], False), 0.5), (([4], True), 0.0)],
 )
 def test_the_fast_rwt_update_is_rwt_loss(
-    gradients, shape, shrinkage, loss, double, dueling, conservatism, weighted, own_network, masked
+    gradients,
+    shape,
+    shrinkage,
+    loss,
+    double,
+    dueling,
+    conservatism,
+    weighted,
+    own_network,
+    masked,
+    usual,
 ):
     shape = CorrectionShape(*shape)
-    fast = fast_network(dueling, own_network, masked, shape)
+    fast = fast_network(dueling, own_network, masked, usual, shape)
     (expert,) = fast.experts
     settings = {"loss": loss, "conservatism": conservatism, "shrinkage": shrinkage}
-    rule = RwtUpdate(expert, lr=LR, correction_lr=0.1, max_norm=MAX_NORM, **settings)
+    rule = RwtUpdate(
+        expert, lr=LR, correction_lr=0.1, max_norm=MAX_NORM, weight_decay=0.5 * usual, **settings
+    )
     learner = QLearner(fast, rule, double)
-    base = public(expert.base, 3, HIDDEN, dueling=dueling)
+    base = public(expert.base, 3, HIDDEN, dueling=dueling, layer_norm=usual)
     correction = public(expert.correction, 3 if shape.per_action else 1, shape.hidden)
     network = RWTQNetwork(base, correction)
     loss_fn = RWTLoss(network, gamma=GAMMA, double=double, terminated_key="ended", **settings)
-    base_adam = torch.optim.Adam(base.parameters(), LR)
+    base_adam = torch.optim.AdamW(base.parameters(), LR, weight_decay=0.5 * usual)
     correction_adam = torch.optim.Adam(correction.parameters(), 0.1)
 
     for _ in range(PHASES):

@@ -44,6 +44,8 @@ class ModelSelection:
     def _keep_if_best(self, step: int, evaluations: Sequence[Metrics]) -> None:
         for member, metrics in enumerate(evaluations):
             score = metrics.scalars["eval/return"]
+            if step == 0 and metrics.scalars.get("eval/query_rate"):
+                continue  # That is the mentor's return, since an untrained agent always asks.
             if not self._best.get(member) or score >= self._best[member]["return"]:
                 views = self._learner.weights(member)
                 weights = {name: view.clone() for name, view in views.items()}

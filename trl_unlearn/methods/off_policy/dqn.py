@@ -103,6 +103,7 @@ class Dqn(OffPolicyAlgorithm[MemberQNetwork]):
 def _rule(config: DqnConfig, expert: Expert, conservatism: float) -> UpdateRule:
     dqn, correction = config.dqn, config.transfer.correction
     both = State(lr=config.lr, max_norm=dqn.max_grad_norm, loss=dqn.loss, conservatism=conservatism)
+    both["weight_decay"] = config.weight_decay
     if expert.correction is None:
         return DqnUpdate(expert, uses_target=config.transfer.mode != "darc", **both)
     return RwtUpdate(expert, correction_lr=correction.lr, shrinkage=correction.shrinkage, **both)

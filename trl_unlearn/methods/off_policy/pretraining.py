@@ -23,7 +23,7 @@ from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.online import OnlineJob
 
 # What a start's file keeps of the model's description.
-DESCRIBED = ("algorithm", "spaces", "network")
+DESCRIBED = ("algorithm", "spaces", "network", "units")
 # The job's tags that pretraining draws, and its own for them.
 CURVES = {
     "train/source_return": "pretrain/return",
@@ -152,9 +152,17 @@ class Pretraining:
             theirs, ours = algorithm_of(state).title, algorithm_of(self._model).title
             raise UserError(f"{run} was trained by {theirs}, not {ours}")
         require_same_spaces(Codecs.from_description(state["spaces"]), run, self._codecs, "this run")
-        for key, value in self._model["network"].items():
-            if state["network"][key] != value:
-                raise UserError(f"{run} has network.{key}={state['network'][key]}, not {value}")
+        theirs, ours = _settings(state), _settings(self._model)
+        for key, value in ours.items():
+            if theirs[key] != value:
+                raise UserError(f"{run} has {key}={theirs[key]}, not {value}: set it so here")
+
+
+def _settings(model: State) -> State:
+    """Return the config's keys that decide what a model's weights mean."""
+    network, units = {"layer_norm": False} | model["network"], model.get("units")
+    scaling = {"standardise": bool(units), "data.standardise": not units or units["inputs"]}
+    return {f"network.{key}": value for key, value in network.items()} | scaling
 
 
 class SharedStart:

@@ -20,15 +20,22 @@ def describe_agent(title: str, config: RunConfig, model: State) -> ModelDescript
         limits = ["It asks at a state far from those that it remembers, and at a NaN or infinity."]
     if MASK in model["spaces"]["observations"]:
         limits.append("It takes only what the action mask allows, or any action if that is none.")
-    scales = "the mean and spread of each entry of the observations"
     return ModelDescription(
         title,
         list(_sources(config)),
         ["An observation has the shape under Use, and its categories the ranges there.", *limits],
-        summaries=[scales] if model.get("standardised") else [],
+        summaries=list(_scales(model)),
         note=RWT if config.value_of("transfer.mode") == "rwt" else "",
         sections={"The mentor's gate": _gate(model)},
     )
+
+
+def _scales(model: State) -> Iterator[str]:
+    units = model.get("units")
+    if model.get("standardised") or (units and units["inputs"]):
+        yield "the mean and spread of each entry of the observations"
+    if units:
+        yield "the usual size of a reward"
 
 
 def _sources(config: RunConfig) -> Iterator[str]:
