@@ -14,6 +14,7 @@ import trl_unlearn
 from trl_unlearn.agents.nn.units import LIMIT, Units
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.state import load_state
 
 
 class Cue(gym.Env):
@@ -40,8 +41,9 @@ class Cue(gym.Env):
         return np.r_[-9999, seen[1:]] if self.np_random.random() < self.lost else seen
 
 
-def small_network(shape, outputs):
-    return nn.Sequential(nn.Linear(*shape, 8), nn.Tanh(), nn.Linear(8, outputs))
+class Small(nn.Sequential):
+    def __init__(self, shape, outputs):
+        super().__init__(nn.Linear(*shape, 8), nn.Tanh(), nn.Linear(8, outputs))
 
 
 def write_log(path, people=40, **units):
@@ -72,7 +74,7 @@ def accuracy(run, **units):
 SHARDS = {"method": "sharded", "unlearning.shards": 2, "unlearning.snapshot_every": 40}
 VARIANTS = {
     "dqn": {},
-    "own network": {"network.module": "test_units:small_network"},
+    "own network": {"network.module": "test_units:Small"},
     "rwt": {"transfer.mode": "rwt"},
     "guard": {"transfer.mode": "rwt", "transfer.guard": True, "transfer.pretrain": 24},
     "pool": {"transfer.mode": "pool"},
@@ -124,6 +126,13 @@ def test_other_units_give_the_same_values_in_those_units(train_in, seed, variant
         np.testing.assert_allclose(shown, np.array(ours[tag])[:, 1], atol=1e-3)
 
 
+def test_untrained_weights_are_never_kept_as_the_best(train_in):
+    run = train_in("dqn", {"pay": 0, "bonus": 0}, "dqn.warmup=50", callback=stop_at(40))
+    assert [step for step, _ in curves(run)["eval/return"]] == [0, 40]
+    assert "eval/best_return" not in curves(run)
+    assert not job_state(run)["shipping"]["best"]
+
+
 def test_without_standardising_they_do_not(train_in):
     units = random_units(0)
     plain, other = (train_in("dqn", each, "standardise=false") for each in ({}, units))
@@ -145,7 +154,7 @@ def test_a_start_keeps_the_scales_of_its_inputs(train, train_in):
     first = train_in("dqn", {})
     keys = {"transfer.mode": None, "transfer.start": first}
     later = train_in("dqn", {"factor": [3, 3, 3], "pay": 100}, keys, "eval.keep_best=false")
-    start = trl_unlearn.core.state.load_state(first / "model.safetensors")["weights"]
+    start = load_state(first / "model.safetensors")["weights"]
     weights = job_state(later)["learner"]["weights"]
     assert torch.equal(weights["features.factor"], start["features.factor"])
     assert weights["features.reward_scale"] == 100
@@ -157,7 +166,7 @@ def test_the_scales_are_resumed_and_exported(train_in, tmp_path):
     units = random_units(1)
     whole, stopped = train_in("dqn", units), train_in("dqn", units, callback=stop_at(40))
     assert same_weights(whole, trl_unlearn.resume(stopped))
-    trl_unlearn.export(whole, tmp_path / "out")
+    trl_unlearn.export(whole, out=tmp_path / "out")
     program = torch.export.load(tmp_path / "out" / "policy.pt2").module()
     seen, agent = np.array([seen for seen, _ in cues(**units)]), trl_unlearn.load(whole)
     assert program(torch.tensor(seen)).tolist() == [agent.act(each) for each in seen]

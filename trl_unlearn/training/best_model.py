@@ -29,7 +29,8 @@ class ModelSelection:
         self._learner, self._description, self._keep_best = learner, description, keep_best
         self._best: dict[int, State] = {}
 
-    def evaluate(self, step: int) -> list[Metrics]:
+    def evaluate(self, step: int, is_trained: bool = True) -> list[Metrics]:
+        """Evaluate every member. Untrained weights are never the best: their score is luck."""
         metrics = [Metrics() for _ in range(self._members)]
         try:
             for evaluator in self._evaluators:
@@ -37,7 +38,7 @@ class ModelSelection:
                     member.update(more)
         except RunError as error:
             raise type(error)(f"at step {step}, {error}") from error
-        if self._keep_best:
+        if self._keep_best and is_trained:
             self._keep_if_best(step, metrics)
         return metrics
 

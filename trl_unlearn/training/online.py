@@ -78,7 +78,7 @@ class OnlineJob(Job):
         return metrics
 
     def evaluate(self) -> list[Metrics]:
-        return self._selection.evaluate(self.step)
+        return self._selection.evaluate(self.step, self._update_phase.is_trained(self.step))
 
     def model(self, member: int) -> State:
         return self._selection.model(self.step, member)

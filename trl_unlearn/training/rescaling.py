@@ -1,7 +1,6 @@
 """Fits a network's units to the steps that it learns from, again and again as they grow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,26 +15,20 @@ GROWTH, LONGEST_WAIT = 1.1, 2_000
 MOST_ROWS = 8_192
 
 
-@dataclass(frozen=True)
-class Rescaling:
-    """Fits each member's `units` to its own rows alone, which keeps a shard's deletion exact.
+def is_refit_due(before: int, now: int) -> bool:
+    return has_grown(before, now, GROWTH) or next_multiple(before, LONGEST_WAIT) <= now
 
-    Pretrained weights are worth nothing on inputs that are scaled another way, so a network that
-    `has_start` keeps those scales.
+
+def refit(units: Units, data: Sequence[Rows], has_start: bool) -> None:
+    """Fit each member's units to its own rows alone, which keeps a shard's deletion exact.
+
+    `data` is the target's rows and then each source's. Pretrained weights are worth nothing on
+    inputs that are scaled another way, so a network that `has_start` keeps those scales.
     """
-
-    units: Units
-    has_start: bool
-
-    def catch_up(self, target: Rows, sources: Sequence[Rows], before: int, now: int) -> None:
-        if has_grown(before, now, GROWTH) or next_multiple(before, LONGEST_WAIT) <= now:
-            for member in range(len(self.units.reward_scale)):
-                self._fit(member, [target, *sources])
-
-    def _fit(self, member: int, data: Sequence[Rows]) -> None:
-        if self.units.has_inputs:
+    for member in range(len(units.reward_scale)):
+        if units.has_inputs:
             seen = np.concatenate([rows.some_observations(member, MOST_ROWS) for rows in data])
-            self.units.fit_inputs(member, seen, keeps_fitted=self.has_start)
+            units.fit_inputs(member, seen, keeps_fitted=has_start)
         # The values are the target's, so a source's rewards count only until it has paid one.
         if size := next(filter(None, (reward_size(rows.rewards(member)) for rows in data)), 0):
-            self.units.reward_scale[member] = size
+            units.reward_scale[member] = size

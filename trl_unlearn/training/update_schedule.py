@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from trl_unlearn.agents.nn.units import Units
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.interfaces import Learner, Planner, Rows
 from trl_unlearn.ops.schedules import has_grown, next_multiple, update_phases_by
 from trl_unlearn.rollout.averages import Averages
 from trl_unlearn.training.experience import OnlineExperience, rows_of
 from trl_unlearn.training.guard import Guard
-from trl_unlearn.training.rescaling import Rescaling
+from trl_unlearn.training.rescaling import is_refit_due, refit
 from trl_unlearn.training.source_sampler import SourceSampler
 
 # A plan reads every row, so plans come further apart as the rows grow.
@@ -63,25 +64,32 @@ class UpdateSchedule:
 
 @dataclass(frozen=True)
 class GradientSteps:
-    """The update phase of a learner that takes gradient steps on sampled rows."""
+    """The update phase of a learner that takes gradient steps on sampled rows.
+
+    It fits the network's `units`, if it has any. With `has_start`, the network is pretrained.
+    """
 
     learner: Learner
     data_sources: DataSources
     schedule: UpdateSchedule
-    rescaling: Rescaling | None = None
+    units: Units | None = None
+    has_start: bool = False
 
     @property
     def every(self) -> int:
         return self.schedule.train_every
+
+    def is_trained(self, step: int) -> bool:
+        return self.has_start or self.schedule.updates_by(step) > 0
 
     def learn(self, step: int, averages: Averages) -> None:
         schedule, before = self.schedule, step - self.every
         if step <= schedule.warmup:
             return
         data_sources, last_phase = self.data_sources, before if before > schedule.warmup else 0
-        if self.rescaling:
+        if self.units and is_refit_due(last_phase, step):
             sources = [sampler.rows for sampler in data_sources.samplers]
-            self.rescaling.catch_up(data_sources.target, sources, last_phase, step)
+            refit(self.units, [data_sources.target, *sources], self.has_start)
         data_sources.review(last_phase, step, averages)
         # Weights change only here, so a sync that fell due since the last can wait.
         if next_multiple(before, schedule.target_every) <= step:
@@ -91,7 +99,7 @@ class GradientSteps:
 
     def _update(self, updates: int, step: int, averages: Averages) -> None:
         data_sources, rows = self.data_sources, updates * self.schedule.batch_size
-        reward_scale = self.rescaling.units.reward_scale if self.rescaling else 1.0
+        reward_scale = self.units.reward_scale if self.units else 1.0
         sources = [
             sampler.sample(rows, averages, reward_scale) for sampler in data_sources.samplers
         ]
@@ -119,6 +127,9 @@ class Replanning:
     data_sources: DataSources
     every: int
     last: int
+
+    def is_trained(self, step: int) -> bool:
+        return step >= self.every
 
     def _is_due(self, step: int) -> bool:
         return step == self.last or has_grown(step - self.every, step, REPLAN_GROWTH)

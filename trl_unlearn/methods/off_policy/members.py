@@ -15,7 +15,6 @@ from trl_unlearn.methods.rl.experience import ExperienceBuilder
 from trl_unlearn.training.best_model import ModelSelection
 from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.online import OnlineJob
-from trl_unlearn.training.rescaling import Rescaling
 from trl_unlearn.training.source_sampler import SourceSampler
 from trl_unlearn.training.update_schedule import DataSources, GradientSteps, UpdateSchedule
 
@@ -45,8 +44,7 @@ class Members:
         self.schedule = schedule = algorithm.schedule(config, codecs)
         self.networks = algorithm.networks(description, seeds, context.user_objects, device)
         self.start_from(starts)
-        units = self.networks.features
-        self._rescaling = Rescaling(units, config.has_start) if isinstance(units, Units) else None
+        self._has_start = config.has_start
         self.learner = algorithm.learner(config, self.networks, offline=offline)
         greedy = algorithm.policy(self.networks, codecs, training=True)
         self.policy = masked(greedy, codecs.observations)
@@ -58,7 +56,8 @@ class Members:
         )
 
     def updates(self, data: DataSources) -> GradientSteps:
-        return GradientSteps(self.learner, data, self.schedule, self._rescaling)
+        units = features if isinstance(features := self.networks.features, Units) else None
+        return GradientSteps(self.learner, data, self.schedule, units, self._has_start)
 
     def job(
         self, target: OnlineExperience | Rows, samplers: Sequence[SourceSampler] = (), step: int = 0

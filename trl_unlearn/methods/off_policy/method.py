@@ -56,8 +56,7 @@ class OffPolicyMethod(AgentMethod[DqnConfig]):
                 task.save_inputs(folder)
                 if start:
                     start.save(folder)
-            updates = members.updates(data)
-            return OnlineJob(updates, selection)
+            return OnlineJob(members.updates(data), selection)
 
         preparation = Preparation(start.phase, take_start) if start else None
         return online_setup(config, begin, label_of(config))._replace(preparation=preparation)
