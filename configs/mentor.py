@@ -7,6 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from trl_unlearn.configs.common import AnyCase, Positive, Real, Section
 
 Distance = Annotated[Literal["plain", "scaled", "learned"], AnyCase]
+EntryUnits = Positive | Annotated[list[Positive], Field(min_length=1)]
 
 
 class MentorSection(Section):
@@ -60,7 +61,7 @@ class GateSection(Section):
     """How near a state must be to one where the mentor took the action. Null is the paper's ε."""
     distance: Distance = "scaled"
     """`plain` in `gate.units`, `scaled` by the remembered states' deviations, or `learned`."""
-    units: Positive | Annotated[list[Positive], Field(min_length=1)] = 1.0
+    units: EntryUnits = 1.0
     """What `plain` divides an observation by. A list has one for each entry."""
     substitute: bool = True
     """Take the best familiar action in place of an unfamiliar one, and ask only without any."""

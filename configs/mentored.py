@@ -1,6 +1,6 @@
 """The keys of `method: mentored` and `method: hedge`, which learn from a mentor's answers alone."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -15,7 +15,7 @@ from trl_unlearn.configs.common import (
     Whole,
     Widths,
 )
-from trl_unlearn.configs.mentor import Distance, GateSection, MentorSection
+from trl_unlearn.configs.mentor import Distance, EntryUnits, GateSection, MentorSection
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -49,6 +49,10 @@ class ImitationEvalSection(EvalSection):
 class ImitationConfig(ActingConfig):
     """The keys of every method that learns from a mentor's answers, and not from rewards."""
 
+    later_keys: ClassVar[dict[str, Any]] = {"standardise": False}
+
+    standardise: bool = True
+    """Scale the inputs by a rule that no units and no placeholder can upset."""
     env: TrackSection = TrackSection()
     mentor: NeededMentorSection = NeededMentorSection()
     gate: StrictGateSection = StrictGateSection()
@@ -114,6 +118,8 @@ class PapersGateSection(StrictGateSection):
     """How near a state must be to one where the mentor took the action. Null is the paper's ε."""
     distance: Distance = "plain"
     """`plain` in `gate.units`, or `scaled` by the remembered states' deviations."""
+    units: EntryUnits | None = None  # type: ignore[assignment]
+    """What `plain` divides by. Null is the cover's sides for the paper's ε, and otherwise 1."""
 
 
 class HedgeSection(Section):

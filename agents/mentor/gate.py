@@ -32,7 +32,7 @@ class Gate:
         self.reset(observations, actions, metric, radius)
 
     def reset(self, observations: Array, actions: Array, metric: Array, radius: float) -> None:
-        """Remember these, and nothing from before."""
+        """Replace everything that the gate remembers, and its distance."""
         self.metric, self.radius = metric, radius
         points = observations @ metric
         self._by_action = {int(a): Neighbours(points[actions == a]) for a in np.unique(actions)}

@@ -9,13 +9,15 @@ from trl_unlearn.core.interfaces import Array
 
 # The tree's bound is strict and it rounds in its own way, yet a point at the radius is within it.
 ROUNDING = 1e-9
+# A radius of 0 holds the point itself and, in any units, no other. This squares to more than 0.
+LEAST_REACH = 1e-150
 # New points are compared one by one until there are this many, or twice the tree's square root.
 LEAST_RECENT = 256
 
 
 def reach_of(radius: float) -> float:
     """Return the strict bound on the distances that count as within `radius`."""
-    return radius * (1 + ROUNDING) + ROUNDING
+    return radius * (1 + ROUNDING) + LEAST_REACH
 
 
 class Neighbours:

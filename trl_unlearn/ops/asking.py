@@ -1,13 +1,19 @@
 """The maths of asking a mentor for help: query rates, and the gate's distance metric."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.ops.scaling import usual_range
 
-# A scale so large that two categories, or two values of a constant feature, are never near.
-APART = 1e6
+# A scale so large that in any units only equal values are near. Its square fits in a float64.
+APART = 1e100
+# What stands for it in a run without `standardise`. It suits inputs of about unit size.
+FAR = 1e6
+# Among fewer distinct values than this, placeholders cannot be told from measurements.
+LEAST_VALUES = 6
 # A learned distance shortens no direction by more than this factor.
 LEAST_SCALE = 0.1
 
@@ -42,15 +48,33 @@ class Rates:
 
 
 def inverse_spread(rows: Array) -> Array:
-    """Return 1 / std of each column: huge with too little data, so that few states seem familiar.
+    """Return 1 / std of each column, without its placeholders. With too little data it is `APART`.
 
-    The outer deciles are clipped, or one outlier would make all the other states seem close.
+    A spread that is too wide makes strange states seem familiar, so every doubt narrows it.
     """
-    if len(rows) < 2:
-        return np.full(rows.shape[1], APART)
-    clipped = rows.clip(*np.quantile(rows, [0.1, 0.9], 0, method="nearest"))
-    inverse: Array = 1 / np.maximum(clipped.std(0, dtype=float), 1 / APART)
+    inverse = np.full(rows.shape[1], APART)
+    for at, column in enumerate(rows.T):
+        if len(values := np.unique(column)) >= LEAST_VALUES:
+            # Of the distinct values: strange states are asked about, so they may be most answers.
+            low, high = usual_range(values)
+            usual = column[(low <= column) & (column <= high)].astype(float)
+            # From a middle value, so that equal values have a deviation of exactly 0.
+            spread = _clipped_deviation(usual - np.quantile(usual, 0.5, method="nearest"))
+            inverse[at] = 1 / spread if spread > 1 / APART else APART
     return inverse
+
+
+def floored_inverse_spread(rows: Array) -> Array:
+    """Return 1 / std of each column, up to `FAR`, as a run without `standardise` measures it."""
+    if len(rows) < 2:
+        return np.full(rows.shape[1], FAR)
+    inverse: Array = 1 / np.maximum(_clipped_deviation(rows), 1 / FAR)
+    return inverse
+
+
+def _clipped_deviation(rows: Array) -> Any:
+    """Return the std along the first axis, with the outer deciles clipped to tame a long tail."""
+    return rows.clip(*np.quantile(rows, [0.1, 0.9], 0, method="nearest")).std(0, dtype=float)
 
 
 def gradient_metric(gradients: Array) -> Array:

@@ -11,7 +11,7 @@ from trl_unlearn.agents.mentor.imitation import ImitationSettings, Imitator
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.mentored import HedgeConfig, ImitationConfig, MentoredConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Array, Policy
+from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue
 from trl_unlearn.core.personal import PersonalPart
@@ -25,7 +25,7 @@ from trl_unlearn.methods.rl.environments import EnvFactory, Targets, open_target
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.networks import build_network
 from trl_unlearn.methods.rl.online import online_setup, open_roster
-from trl_unlearn.methods.rl.supervision import Supervision
+from trl_unlearn.methods.rl.supervision import Supervision, cover_box
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.slabs import HALVING_RATE, Cover, learning_rate
 from trl_unlearn.rollout.collector import Collector
@@ -114,7 +114,7 @@ def _hedger(
     config: HedgeConfig, seeds: Sequence[int], targets: EnvFactory, supervision: Supervision
 ) -> Hedger:
     hedge, actions = config.hedge, targets.codecs.actions.count
-    low, high = _bounds(config, targets)
+    low, high = cover_box(config, targets.codecs.observations)
     tables = 8 * actions * (len(low) + hedge.directions) * hedge.cuts * (2 * len(seeds) + 6)
     require_memory(tables, torch.device("cpu"), "the cover (see hedge.cuts and hedge.directions)")
     slanted = generator(0, "cover").standard_normal((len(low), hedge.directions))
@@ -124,18 +124,3 @@ def _hedger(
     size, checks, answers = cover.size, supervision.rates.checks, supervision.answers
     uniforms = UniformStream(seeds, "slabs", actions)
     return Hedger(cover, actions, answers, lambda step: learning_rate(size, checks(step)), uniforms)
-
-
-def _bounds(config: HedgeConfig, targets: EnvFactory) -> tuple[Array, Array]:
-    codec, bounds = targets.codecs.observations, []
-    for name, default in zip(("low", "high"), codec.bounds, strict=True):
-        given = getattr(config.hedge, name)
-        if isinstance(given, list) and len(given) != codec.size:
-            raise UserError(
-                f"hedge.{name} has {len(given)} entries, and an observation {codec.size}"
-            )
-        bounds.append(default if given is None else np.full(codec.size, given))
-    low, high = bounds
-    if not (np.isfinite(high - low) & (low < high)).all():
-        raise UserError("the cover needs a finite box: set hedge.low, and hedge.high above it")
-    return low, high

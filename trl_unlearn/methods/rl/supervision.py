@@ -12,9 +12,9 @@ from trl_unlearn.agents.mentor.gate import FitMetrics, Gate, GatedPolicy, GateKe
 from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.mentored import HedgeConfig
 from trl_unlearn.core.answers import BEFORE_THE_RUN, Answers
-from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Array, Listener, Mentor, Policy, Weights
+from trl_unlearn.core.interfaces import Array, Listener, Mentor, Metrics, Policy, Weights
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import NOBODY, Queue, Roster
@@ -35,6 +35,9 @@ from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.best_model import ModelSelection
 
 MAX_ENTRIES = 1024
+# A bound this large is a float's own limit, which some spaces give in place of an infinity.
+NO_BOUND = 1e37
+NEEDS_A_BOX = "the cover needs a finite box: set hedge.low, and hedge.high above it"
 
 
 class Supervised(NamedTuple):
@@ -54,6 +57,13 @@ class Supervised(NamedTuple):
         """Return what evaluates this policy, and chooses which of the learner's weights to save."""
         config, seeds = context.config, context.seeds
         evaluators = make_evaluators(config, seeds, env_factory, self.policy, self.mentor)
+        if evaluators and (supervisor := self.supervisor):
+
+            def learn_from_demonstrations() -> list[Metrics]:
+                supervisor.begin()  # An evaluation at step 0 may come before any collecting.
+                return [Metrics() for _ in seeds]
+
+            evaluators = [learn_from_demonstrations, *evaluators]
         return ModelSelection(
             learner, description, len(seeds), evaluators, config.eval.keep_best, self.extras
         )
@@ -152,17 +162,46 @@ class Supervision:
         )
 
     def _metrics(self, input_gradients: Callable[[], Array] | None) -> FitMetrics:
-        gate, is_category = self._config.gate, self._targets.codecs.observations.is_category
+        config, codec = self._config, self._targets.codecs.observations
+        gate, is_category = config.gate, codec.is_category
+        standardise = config.value_of("standardise") is not False
         if gate.distance == "plain":
-            return distances.plain(np.asarray(gate.units), is_category)
+            return distances.plain(_plain_units(config, codec), is_category, standardise)
         if gate.distance == "scaled":
-            return distances.scaled(is_category)
+            return distances.scaled(is_category, standardise)
         if input_gradients is None or is_category.any():
             raise UserError(
                 "gate.distance learned needs a config with `method: mentored`, such as "
                 "ask_for_help_track, and no categories"
             )
-        return distances.learned(input_gradients)
+        return distances.learned(input_gradients, standardise)
+
+
+def _plain_units(config: ActingConfig, codec: ObservationCodec) -> Array:
+    """Return what a plain distance divides by. The paper's radius is for a box of unit sides."""
+    if config.gate.units is not None or config.gate.radius is not None:
+        return np.asarray(config.gate.units or 1.0)
+    assert isinstance(config, HedgeConfig)
+    low, high = cover_box(config, codec)
+    if (high - low > NO_BOUND).any():
+        raise UserError(NEEDS_A_BOX)
+    return high - low
+
+
+def cover_box(config: HedgeConfig, codec: ObservationCodec) -> tuple[Array, Array]:
+    """Return the low and the high corner of the box in which Hedge's slabs lie."""
+    bounds = []
+    for name, default in zip(("low", "high"), codec.bounds, strict=True):
+        given = getattr(config.hedge, name)
+        if isinstance(given, list) and len(given) != codec.size:
+            raise UserError(
+                f"hedge.{name} has {len(given)} entries, and an observation {codec.size}"
+            )
+        bounds.append(default if given is None else np.full(codec.size, given))
+    low, high = bounds
+    if not (np.isfinite(high - low) & (low < high)).all():
+        raise UserError(NEEDS_A_BOX)
+    return low, high
 
 
 def _require_fitting(config: ActingConfig, codecs: Codecs, members: int) -> None:
@@ -180,7 +219,7 @@ def _require_fitting(config: ActingConfig, codecs: Codecs, members: int) -> None
         )
     if isinstance(units, list) and len(units) != size:
         raise UserError(f"gate.units has {len(units)} entries, and an observation {size}")
-    if units != 1 and config.gate.distance != "plain":
+    if units not in (1, None) and config.gate.distance != "plain":
         raise UserError("gate.units is for gate.distance=plain")
     if not all(-size <= at < size for at in config.mentor.map):
         raise UserError(f"mentor.map names an entry that an observation of {size} lacks")
@@ -202,7 +241,7 @@ def _find_demonstrations(context: Context[Any], codecs: Codecs) -> Log | None:
     )
     settle_ids({"roster": [*filter(None, config.roster or ())], str(path): shown.users})
     observations = shown.steps["observation"]
-    low, high = codecs.observations.bounds.astype(np.float32)
+    low, high = codecs.observations.bounds.astype(np.result_type(observations, np.float32))
     if len(outside := np.argwhere((observations < low) | (observations > high))):
         row, entry = outside[0]
         raise UserError(
