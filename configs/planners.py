@@ -1,6 +1,6 @@
 """The keys of `method: tabular` and `method: kernel`, which plan on all their steps at once."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -22,8 +22,10 @@ class PlannerSection(Section):
     """The fewest steps between two plans. Until the first, actions are random."""
     ridge: Ridge = 0.1
     """The ridge penalty of the base, or of a baseline's only fit, in rows."""
-    bonus: Real = 0.01
-    """While training, an action's value is raised by this many standard errors of that fit."""
+    bonus: Real | None = None
+    """Training raises a value by this times that fit's standard error. Null is 1% of a reward."""
+    relative_bonus: bool = False
+    """Read this bonus and the correction's in typical rewards, and not in the rewards' units."""
 
 
 class RidgeCorrectionSection(Section):
@@ -34,7 +36,7 @@ class RidgeCorrectionSection(Section):
     ridge: Ridge = 0.1
     """The correction's ridge penalty, in rows."""
     bonus: Real = 0.0
-    """The second part of the bonus: this many standard errors of the correction's fit."""
+    """The second part of the bonus, as `planner.bonus` but for the correction's fit."""
 
 
 class RidgeTransferSection(SourcesSection):
@@ -51,8 +53,12 @@ class KernelSection(Section):
 class PlannerConfig(AgentConfig):
     """The keys that both planners have."""
 
+    later_keys: ClassVar[dict[str, Any]] = {"standardise": False}
+
     steps: Count = 5_000
     """Steps in the target environment, for each seed."""
+    standardise: bool = True
+    """Scale the inputs by a rule that no units and no placeholder can upset."""
     transfer: RidgeTransferSection = RidgeTransferSection()
     planner: PlannerSection = PlannerSection()
 

@@ -9,7 +9,8 @@ planner:
   horizon: 8
   every: 64
   ridge: 0.01
-  bonus: 0.03
+  bonus: 0.052
+  relative_bonus: true
 kernel:
   bandwidth: [0.2, 0.2, 0.2, 30]  # neighbouring cells are unlike, and a cell changes little in time
 exploration: {start: 0, end: 0}
@@ -22,6 +23,6 @@ transfer:
   guard: true
   correction:
     ridge: 1.0
-    bonus: 0.3
+    bonus: 0.52
 eval:
   episodes: 10

@@ -8,7 +8,8 @@ env:
 planner:
   horizon: 8
   every: 64
-  bonus: 0.1
+  bonus: 0.174
+  relative_bonus: true
 exploration:
   end: 0.2
   fraction: 0.5
@@ -20,6 +21,6 @@ transfer:
   exploration: 1.0
   guard: true
   correction:
-    bonus: 0.1
+    bonus: 0.174
 eval:
   episodes: 10

@@ -16,11 +16,13 @@ from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.agents.nn.networks import perceptrons
 from trl_unlearn.agents.nn.optimiser import MemberAdam
 from trl_unlearn.core.codecs import Codecs
-from trl_unlearn.core.interfaces import Rows
-from trl_unlearn.core.records import Batch
+from trl_unlearn.core.interfaces import Array, Rows
+from trl_unlearn.core.records import Batch, Steps
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State, copy_into
-from trl_unlearn.ops.rows import deviations
+from trl_unlearn.ops.ratios import is_within_limit
+from trl_unlearn.ops.rows import LIMIT, centres_and_spreads, deviations
+from trl_unlearn.ops.schedules import has_grown
 
 HIDDEN, ROWS, LR, MAX_NORM = (64,), 64, 1e-2, 10.0
 UPDATES_PER_PASS = 16
@@ -28,6 +30,8 @@ UPDATES_PER_PASS = 16
 # The noise is one standard deviation at this many steps, and falls with their fourth root.
 BLUR_STEPS = 1_000
 LARGEST_LOGIT = 20.0
+# An entry that has not varied yet is looked at again whenever the steps have grown by this factor.
+RESCALE_GROWTH = 1.25
 
 
 class Classifiers:
@@ -41,6 +45,7 @@ class Classifiers:
         *,
         updates: float,
         prior: float,
+        standardise: bool = True,
     ) -> None:
         self._codec, self._actions = codecs.observations, codecs.actions.count
         self._updates, self._prior, self._device = updates, prior, device
@@ -53,15 +58,22 @@ class Classifiers:
         self._both = nn.ModuleDict(self._networks)
         self._optimiser = MemberAdam(self._both, LR, MAX_NORM)
         self._generators = [generator(seed, "blur") for seed in seeds]
-        # Set once, from each member's first source rows.
+        self._standardise, self._has_units = standardise, ~self._codec.is_category & standardise
+        limit = torch.from_numpy(np.where(self._has_units, LIMIT, np.inf))
+        dtype = torch.float64 if self._codec.dtype == np.float64 else torch.float32
+        self._limit = limit.to(device, dtype)
+        # Each entry's are set once. Until it has varied its spread is infinite, so it is read as 0.
+        unset = np.where(self._has_units, np.inf, 1.0)
+        first = {"centre": np.zeros(size), "spread": unset, "move": unset}
         self._units = {
-            name: torch.ones(len(seeds), 1, size, device=device)
-            for name in ("centre", "spread", "move")
+            name: torch.tensor(values, dtype=dtype, device=device).repeat(len(seeds), 1, 1)
+            for name, values in (first | ({"drift": np.zeros(size)} if standardise else {})).items()
         }
 
     def learn(self, target: Rows, source: Rows, before: int, now: int) -> None:
-        if not before:
-            self._set_units(source)
+        if not before or has_grown(before, now, RESCALE_GROWTH):
+            for member in range(len(self._generators)):
+                self._set_units(member, target, source, is_first=not before)
         due = int(now * self._updates) - int(before * self._updates)
         for done in range(0, due, UPDATES_PER_PASS):
             updates = min(UPDATES_PER_PASS, due - done)
@@ -69,31 +81,44 @@ class Classifiers:
             for ours, theirs in zip(*(side.chunk(updates, 1) for side in sides), strict=True):
                 self._update(torch.cat([ours, theirs], 1), now)
 
-    def _set_units(self, source: Rows) -> None:
-        is_category = self._codec.is_category
-        for member in range(len(self._generators)):
-            steps = source.held(member).without_masks(self._codec.size)
+    def _set_units(self, member: int, target: Rows, source: Rows, is_first: bool) -> None:
+        size, units = self._codec.size, self._units
+        if self._standardise:
+            is_due = units["spread"][member, 0].isinf().cpu().numpy()
+        else:
+            is_due = ~self._codec.is_category & is_first
+        if not is_due.any():
+            return
+        if self._standardise:
+            held = (rows.held(member).without_masks(size) for rows in (target, source))
+            both = Steps(*map(np.concatenate, zip(*held, strict=True)))
+            found = _fit_units(both.observation[:, is_due], both.next_observation[:, is_due])
+        else:
+            steps = source.held(member).without_masks(size)
             seen = steps.observation.astype(float)
             found = {
-                "centre": np.where(is_category, 0, seen.mean(0)),
-                "spread": np.where(is_category, 1, deviations(seen)),
-                "move": np.where(is_category, 1, deviations(steps.next_observation - seen)),
+                "centre": seen.mean(0)[is_due],
+                "spread": deviations(seen)[is_due],
+                "move": deviations(steps.next_observation - seen)[is_due],
             }
-            for name, values in found.items():
-                self._units[name][member, 0].copy_(torch.from_numpy(values))
+        for name, values in found.items():
+            own = units[name][member, 0]
+            own[torch.from_numpy(is_due)] = torch.from_numpy(values).to(own)
 
     def _inputs(self, rows: Batch, blurred_at: int | None = None) -> Tensor:
         """Return the state, the action, and the change of state, squashed where it is large."""
-        units, size = self._units, self._codec.size
-        seen = rows.observation[..., :size].float()
-        state = self._features((seen - units["centre"]) / units["spread"])
+        units, size, limit = self._units, self._codec.size, self._limit
+        seen = rows.observation[..., :size].to(limit)
+        standard = ((seen - units["centre"]) / units["spread"]).clamp(-limit, limit)
+        state = self._features(standard.float())
         if blurred_at is not None:
             shape = state.shape[1:]
             noise = np.stack([rng.standard_normal(shape, np.float32) for rng in self._generators])
             blur = (BLUR_STEPS / blurred_at) ** 0.25
             state = state + torch.from_numpy(noise).to(self._device) * blur
         action = state.new_zeros(*rows.action.shape, self._actions)
-        move = (rows.next_observation[..., :size].float() - seen) / units["move"]
+        move = rows.next_observation[..., :size].to(limit) - seen - units.get("drift", 0)
+        move = (move / units["move"]).clamp(-limit.square(), limit.square()).float()
         squashed = move / (1 + move.abs()).sqrt()
         return torch.cat([state, action.scatter_(-1, rows.action[..., None], 1.0), squashed], -1)
 
@@ -131,3 +156,14 @@ class Classifiers:
             copy_into(views[name], state[name])
         self._optimiser.load_member_state(member, state["optimiser"])
         self._generators[member].bit_generator.state = state["generator"]
+
+
+def _fit_units(before: Array, after: Array) -> dict[str, Array]:
+    """Return each entry's centre and spread, and those of its change: `drift` and `move`."""
+    centre, spread = centres_and_spreads(np.vstack([before, after]))
+    spread = np.where(spread > 0, spread, np.inf)
+    usual = is_within_limit(before, after, centre, spread)
+    drift, move = centres_and_spreads(after - before.astype(float), usual)
+    # The floor keeps rounding error from being magnified where every move is the same.
+    move = np.maximum(move, 1e-3 * spread)
+    return {"centre": centre, "spread": spread, "drift": drift, "move": move}

@@ -115,16 +115,17 @@ def _outcomes(steps: Steps) -> Array:
 class Kernel:
     """The ratio by least-squares importance fitting with a kernel, for each action."""
 
-    def __init__(self, codec: ObservationCodec, prior: float) -> None:
-        self._codec, self._prior = codec, prior
+    def __init__(self, codec: ObservationCodec, prior: float, standardise: bool = True) -> None:
+        self._codec, self._prior, self._standardise = codec, prior, standardise
 
     def fit(self, target: Steps, source: Steps) -> State:
+        by_action = _by_action(target, source, self._codec, self._standardise)
         return {
             str(action): {
                 "units": units._asdict(),
                 "ratio": ratios.fit_kernel_ratio(ours, theirs, self._prior)._asdict(),
             }
-            for action, units, ours, theirs in _by_action(target, source, self._codec)
+            for action, units, ours, theirs in by_action
         }
 
     def ratio(self, fitted: State, steps: Steps) -> Array:
@@ -137,11 +138,11 @@ class Kernel:
 
 
 def _ends(steps: Steps) -> tuple[Array, Array]:
-    return steps.observation.astype(float), steps.next_observation.astype(float)
+    return steps.observation, steps.next_observation
 
 
 def _by_action(
-    target: Steps, source: Steps, codec: ObservationCodec
+    target: Steps, source: Steps, codec: ObservationCodec, standardise: bool = True
 ) -> Iterator[tuple[int, ratios.StateUnits, tuple[Array, Array], tuple[Array, Array]]]:
     """Yield the states and outcomes in both tasks, for each action that both have taken."""
 
@@ -152,8 +153,12 @@ def _by_action(
     for action in np.unique(target.action).tolist():
         theirs = some(source, action, MOST_SOURCE_ROWS)
         if len(theirs[0]) >= LEAST_SOURCE_ROWS:
-            units = ratios.StateUnits.of_source(*theirs, codec.is_category)
-            yield action, units, units(*some(target, action, MOST_TARGET_ROWS)), units(*theirs)
+            ours, has_units = (
+                some(target, action, MOST_TARGET_ROWS),
+                ~codec.is_category & standardise,
+            )
+            units = ratios.StateUnits.fit(*theirs, np.vstack(ours), codec.is_category, has_units)
+            yield action, units, units(*ours), units(*theirs)
 
 
 def overlap_in(codec: ObservationCodec) -> Callable[[Steps, Steps], float]:

@@ -1,6 +1,6 @@
 """RWT-Q and OFU-RWT: value iteration in which each backup is RWT's two ridge regressions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +12,8 @@ from trl_unlearn.core.masks import legal_actions
 from trl_unlearn.core.records import Batch, Steps
 from trl_unlearn.core.state import State, as_arrays, as_tensors, flattened
 from trl_unlearn.ops.ridge import DenseDesign, Regression, RidgeDesign, Tally, tally
-from trl_unlearn.ops.rows import distinct
+from trl_unlearn.ops.rows import distinct, distinct_by_value
+from trl_unlearn.ops.scaling import reward_size
 
 PUBLIC_PARTS = ("bases", "trust", "greedy")
 
@@ -25,27 +26,31 @@ class RidgePlanner:
     ) -> None:
         self._spec, self._horizon, self._codec = spec, horizon, codec
         self._trust = np.tile(trust, (members, 1))
+        # The order of the states decides the kernel's landmarks, so it must not follow their units.
+        self._distinct = distinct_by_value if spec.has_units else distinct
         self.plans = [State() for _ in range(members)]
 
     def plan(
         self, member: int, target: Steps, sources: Sequence[tuple[Steps, Array]]
     ) -> dict[str, float]:
+        """Fit a member's plan to its steps and its sources' weighted ones. Return its metrics."""
         spec = self._spec
         parts: dict[int | str, tuple[Steps, Array]] = {
             "target": (target, np.ones(len(target.action))),
             **dict(enumerate(sources)),
         }
-        states, tallies = _tallies(parts, {stage.rows for stage in spec.stages.values()})
+        wanted = {stage.rows for stage in spec.stages.values()}
+        states, tallies = _tallies(parts, wanted, self._distinct)
         barred, states = self._barred(states), states[:, : self._codec.size]
         # With appended masks, a state comes once for each mask that it had.
-        unique = distinct(states)[0] if self._codec.appends_mask else states
+        unique = self._distinct(states)[0] if self._codec.appends_mask else states
         bases = {name: basis.fit(unique) for name, basis in spec.bases.items()}
         designs = spec.designs(bases, states)
         trend = designs["trend"]
         assert isinstance(trend, DenseDesign)
         regressions = {
             name: Regression(trend, designs[basis], tallies[rows], spec.actions, ridge)
-            for name, (_, rows, basis, ridge, _) in spec.stages.items()
+            for name, (_, rows, basis, ridge, *_) in spec.stages.items()
         }
         rewards = np.concatenate([steps.reward for steps, _ in parts.values()])
         span = float(rewards.min(initial=0)), float(rewards.max(initial=0))
@@ -59,6 +64,10 @@ class RidgePlanner:
             measured["train/correction_size"] = _mean_over(taken, np.square(correction)) ** 0.5
         if with_bonus := [name for name, stage in spec.stages.items() if stage.bonus]:
             plan["inverse"] = {name: regressions[name].inverse for name in with_bonus}
+            # Until a reward is paid the values are all bonus, and any size acts alike.
+            plan["reward_size"] = np.array(
+                reward_size(target.reward) or reward_size(rewards) or 1.0
+            )
             bonus = np.asarray(spec.bonus(designs, plan))
             plan["hopeful"], _ = self._iterate(
                 designs, regressions, plan["trust"], span, bonus, barred
@@ -130,11 +139,13 @@ def _best_values(q: Array, barred: Array | None) -> Array:
 
 
 def _tallies(
-    parts: dict[int | str, tuple[Steps, Array]], wanted: set[int | str]
+    parts: dict[int | str, tuple[Steps, Array]],
+    wanted: set[int | str],
+    find_distinct: Callable[[Array], tuple[Array, Array]],
 ) -> tuple[Array, dict[int | str, Tally]]:
     """Return the distinct states, and a tally for the target and for each wanted part."""
     joined = Steps(*map(np.concatenate, zip(*(steps for steps, _ in parts.values()), strict=True)))
-    states, which = distinct(np.concatenate([joined.observation, joined.next_observation]))
+    states, which = find_distinct(np.concatenate([joined.observation, joined.next_observation]))
     left, reached = np.split(which, 2)
     weight = np.concatenate([weights for _, weights in parts.values()])
     ends = np.cumsum([0, *(len(weights) for _, weights in parts.values())])

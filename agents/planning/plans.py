@@ -16,13 +16,17 @@ from trl_unlearn.ops.ridge import RidgeDesign
 
 
 class Stage(NamedTuple):
-    """One regression. `rows` is the number of a source, or else "target" or "pooled"."""
+    """One regression. `rows` is the number of a source, or else "target" or "pooled".
+
+    A bonus that `is_relative` is in units of the plan's `reward_size`.
+    """
 
     expert: int
     rows: int | str
     basis: str
     ridge: float
     bonus: float
+    is_relative: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,13 @@ class PlanSpec:
     An expert's stages follow one another, each fitted to the residual of those before it.
     A plan has `bases`, `trust`, and each stage's coefficients under `greedy`. With a bonus it also
     has them under `hopeful`, with the `inverse` that each stage's width comes from.
+    `has_units` says that some entry of a state is a number whose units must not matter.
     """
 
     bases: Mapping[str, RidgeBasis]
     stages: Mapping[str, Stage]
     actions: int
+    has_units: bool
 
     @property
     def experts(self) -> int:
@@ -63,7 +69,8 @@ class PlanSpec:
         for name, inverse in plan["inverse"].items():
             stage = self.stages[name]
             width = designs[stage.basis].width(inverse, stage.ridge)
-            total = total + plan["trust"][stage.expert] * stage.bonus * width
+            unit = plan["reward_size"] if stage.is_relative else 1.0
+            total = total + plan["trust"][stage.expert] * stage.bonus * width * unit
         return total
 
     def q_values(self, plan: State, states: Array, optimistic: bool) -> Array:

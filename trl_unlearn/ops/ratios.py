@@ -7,7 +7,7 @@ from scipy.spatial import KDTree
 
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.ops.kernels import gaussian_kernel, pick_landmarks
-from trl_unlearn.ops.rows import deviations
+from trl_unlearn.ops.rows import LIMIT, centres_and_spreads, deviations
 
 # In these units two different moves between categories are many bandwidths apart.
 CATEGORY_UNIT = 0.2
@@ -28,27 +28,55 @@ def count_ratio(in_target: Array, source_chance: Array, visits: Array, prior: fl
     return (in_target / source_chance + prior) / (visits + prior)
 
 
+def is_within_limit(before: Array, after: Array, centre: Array, spread: Array) -> Array:
+    """Return which entries of each transition have no placeholder at either end."""
+    within: Array = np.maximum(abs(before - centre), abs(after - centre)) / spread <= LIMIT
+    return within
+
+
 class StateUnits(NamedTuple):
-    """Standardises one action's transitions: states, and moves' residuals from a linear model."""
+    """Standardises one action's transitions: states, and moves' residuals from a linear model.
+
+    Both are clipped to each entry's `limit`.
+    """
 
     centre: Array
     spread: Array
     line: Array
     residual_scale: Array
+    limit: Array = np.array(np.inf)
 
     @classmethod
-    def of_source(cls, before: Array, after: Array, is_category: Array) -> "StateUnits":
-        centre, spread, moves = before.mean(0, dtype=float), deviations(before), after - before
-        design = _with_ones((before - centre) / spread)
+    def fit(
+        cls, before: Array, after: Array, in_target: Array, is_category: Array, has_units: Array
+    ) -> "StateUnits":
+        """Fit to a source's transitions. An entry that is constant there is scaled by the target.
+
+        One that is constant in both gets an infinite spread, and so is read as 0.
+        """
+        wide = before.astype(float)
+        centre, spread, moves = wide.mean(0), deviations(wide), after - wide
+        if has_units.any():
+            centre[has_units], spread[has_units] = centres_and_spreads(before[:, has_units])
+        if (is_flat := spread == 0).any():
+            both = centres_and_spreads(np.vstack([before, after, in_target])[:, is_flat])[1]
+            spread[is_flat] = np.where(both > 0, both, np.inf)
+        limit = np.where(has_units, LIMIT, np.inf)
+        design = _with_ones(((wide - centre) / spread).clip(-limit, limit))
+        usual = (is_within_limit(before, after, centre, spread) | ~has_units).all(1)
+        if usual.sum() > design.shape[1]:
+            design, moves = design[usual], moves[usual]
         line = np.linalg.lstsq(design, moves, rcond=1e-6)[0] * ~is_category
         # The floor keeps rounding error from being magnified where the line fits exactly.
-        residual_scale = np.maximum((moves - design @ line).std(0), 1e-3 * spread)
-        return cls(centre, spread, line, np.where(is_category, CATEGORY_UNIT, residual_scale))
+        residual = np.maximum((moves - design @ line).std(0), 1e-3 * spread)
+        return cls(centre, spread, line, np.where(is_category, CATEGORY_UNIT, residual), limit)
 
     def __call__(self, before: Array, after: Array) -> tuple[Array, Array]:
         """Return each transition's standardised start state, and its standardised residual."""
-        state = (before - self.centre) / self.spread
-        return state, (after - before - _with_ones(state) @ self.line) / self.residual_scale
+        before, limit = before.astype(float), self.limit
+        state = ((before - self.centre) / self.spread).clip(-limit, limit)
+        residual = (after - before - _with_ones(state) @ self.line) / self.residual_scale
+        return state, residual.clip(-limit, limit)
 
 
 def _with_ones(columns: Array) -> Array:

@@ -54,7 +54,7 @@ def test_with_a_landmark_for_each_state_it_is_kernel_ridge_regression():
     rng, ridge = np.random.default_rng(0), 0.3
     states, anywhere = rng.normal(size=(12, 2)), rng.normal(size=(30, 2))
     state, label, weight, rows = labelled(rng, 12, 40)
-    basis = GaussianBasis(0.5, landmarks=12)
+    basis = GaussianBasis(0.5, landmarks=12, has_units=np.ones(2, bool))
     fitted = basis.fit(states)
     solve, inverse = basis.design(fitted, states).solver(rows, 1, ridge)
     design = basis.design(fitted, anywhere)

@@ -17,6 +17,8 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State
 
 MAX_FEATURES = 1024
+# In typical rewards.
+DEFAULT_BONUS = 0.01
 
 
 def describe_planner(config: PlannerConfig, codecs: Codecs) -> State:
@@ -28,7 +30,13 @@ def describe_planner(config: PlannerConfig, codecs: Codecs) -> State:
         landmarks = config.kernel.landmarks
         bases["base"] = {"kind": "kernel", **config.kernel.model_dump()}
 
-    base = "base", config.planner.ridge, config.planner.bonus
+    bonus, is_relative = config.planner.bonus, config.planner.relative_bonus
+    base = (
+        "base",
+        config.planner.ridge,
+        DEFAULT_BONUS if bonus is None else bonus,
+        is_relative or bonus is None,
+    )
     stages, sources = {}, len(transfer.given) if transfer.mode == "rwt" else 0
     for at in range(sources):
         is_table = correction.kind == "linear" and is_one_category(codec)
@@ -36,7 +44,7 @@ def describe_planner(config: PlannerConfig, codecs: Codecs) -> State:
         shape = {"bandwidth": correction.bandwidth, "landmarks": landmarks}
         bases["correction"] = {"kind": kind, **(shape if kind == "kernel" else {})}
         stages[of_expert("base", at)] = Stage(at, at, *base)
-        second = Stage(at, "target", "correction", correction.ridge, correction.bonus)
+        second = Stage(at, "target", "correction", correction.ridge, correction.bonus, is_relative)
         stages[of_expert("correction", at)] = second
     if transfer.is_guarded or not sources:
         stages["alone"] = Stage(sources, "pooled" if transfer.mode == "pool" else "target", *base)
@@ -44,6 +52,7 @@ def describe_planner(config: PlannerConfig, codecs: Codecs) -> State:
         "method": config.method,
         "spaces": codecs.description,
         "bases": bases,
+        **({"standardise": True} if config.standardise else {}),
         "stages": [[name, *stage] for name, stage in stages.items()],
     }
 
@@ -66,16 +75,19 @@ def _require_fitting(config: PlannerConfig, codec: ObservationCodec) -> None:
 
 def build_plan_spec(description: State) -> PlanSpec:
     codecs = Codecs.from_description(description["spaces"])
+    codec = codecs.observations
+    has_units = ~codec.is_category & description.get("standardise", False)
 
     def basis(shape: State) -> RidgeBasis:
         if shape["kind"] == "kernel":
-            return GaussianBasis(shape["bandwidth"], shape["landmarks"])
-        return Linear(codecs.observations) if shape["kind"] == "linear" else TabularBasis()
+            return GaussianBasis(shape["bandwidth"], shape["landmarks"], has_units)
+        return Linear(codec, has_units) if shape["kind"] == "linear" else TabularBasis()
 
     return PlanSpec(
         {name: basis(shape) for name, shape in description["bases"].items()},
         {name: Stage(*stage) for name, *stage in description["stages"]},
         codecs.actions.count,
+        bool(has_units.any()),
     )
 
 

@@ -134,7 +134,15 @@ class ExperienceBuilder:
             )
         elif config.transfer.ratio_method == "classifier":
             own = [source_seed(seed, source.number) for seed in self.seeds]
-            ratio = Classifiers(self.codecs, own, self.device, updates=how.updates, prior=how.prior)
+            standardise = config.value_of("standardise") is not False
+            ratio = Classifiers(
+                self.codecs,
+                own,
+                self.device,
+                updates=how.updates,
+                prior=how.prior,
+                standardise=standardise,
+            )
         else:
             return None
         is_darc = config.value_of("transfer.mode") == "darc"
