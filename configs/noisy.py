@@ -43,8 +43,8 @@ class ReleasesSection(Section):
 class UcbSection(Section):
     horizon: Annotated[Count, Field(le=10_000)] = 20
     """Steps that are planned for. A longer episode is cut off."""
-    reward_bound: Positive = 1.0
-    """Rewards are clipped to ± this."""
+    reward_bound: Positive | None = None
+    """Rewards are clipped to ± this. Null is the task's `reward_range`, or random play's most."""
     by_step: bool = False
     """Count each step of the horizon apart, as the paper does. False pools them."""
     threshold: Real = 2.0
@@ -63,7 +63,7 @@ class EncoderSection(Section):
     codes: Annotated[Count, Field(le=100_000)] | None = None
     """Soft codes that stand in for states. Null counts discrete states themselves."""
     episodes: Annotated[Count, Field(le=10**6)] = 1_000
-    """Episodes of random play, with no user, that the built-in encoder is fitted to."""
+    """Episodes of random play, with no user, to fit the encoder and find the reward's bound."""
     sharpness: Positive = 4.0
     """How strongly the built-in encoder favours the nearest code."""
 

@@ -10,12 +10,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.spaces import layout
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.noisy_counts.codes import TablePolicy
 from trl_unlearn.noisy_counts.ucb import NoisyUcb
+
+# Random play may miss the largest reward. Up to this many times its bound, one is only clipped.
+MOST_EXCESS = 4
 
 
 class Member(NamedTuple):
@@ -27,7 +30,10 @@ class Member(NamedTuple):
 
 
 class NoisyJob:
-    """Trains a `NoisyUcb` for each seed. `optimal` is the best expected return, if it is known."""
+    """Trains a `NoisyUcb` for each seed. `optimal` is the best expected return, if it is known.
+
+    With `checks_bound`, a reward far beyond the bound stops the run, as the user did not choose it.
+    """
 
     def __init__(
         self,
@@ -36,12 +42,13 @@ class NoisyJob:
         optimal: float | None,
         description: State,
         facts: State,
+        checks_bound: bool,
     ) -> None:
         self.step = 0
         self.members = members
         self._horizon, self._optimal = horizon, optimal
         self._description, self._facts = description, facts
-        self._logged = 0
+        self._logged, self._checks_bound = 0, checks_bound
 
     @property
     def _episodes(self) -> int:
@@ -53,6 +60,8 @@ class NoisyJob:
         if all(learner.played == self._episodes < wanted for learner in learners):
             for learner in learners:
                 learner.play_some(wanted)
+                if self._checks_bound:
+                    _require_bounded(learner, self._episodes)
         played = learners[0].played
         self.step = limit if played >= wanted else played * self._horizon
 
@@ -102,3 +111,12 @@ class NoisyJob:
         copy_into(self.members[member].encoder, state["encoder"])
         self.members[member].learner.load_state(state)
         self._logged = state["logged"]
+
+
+def _require_bounded(learner: NoisyUcb, first: int) -> None:
+    largest = np.abs(learner.episodes.rewards[first : learner.played]).max()
+    if largest > MOST_EXCESS * learner.reward_bound:
+        raise RunError(
+            f"env paid a reward of size {largest:g}, but the noise was sized in advance for "
+            f"{learner.reward_bound:g}: train again with planner.reward_bound set to the largest"
+        )

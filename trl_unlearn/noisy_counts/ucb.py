@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -62,9 +62,14 @@ class NoisyUcb:
         self._policy: TablePolicy | None = None
 
         def count(leaf: int) -> Array:
-            return counter(episodes.between((leaf - 1) * settings.leaf, leaf * settings.leaf))
+            first = (leaf - 1) * settings.leaf
+            return self._counter(episodes.between(first, first + settings.leaf))
 
         self.sums = NoisySums(count, settings.sigma, settings.is_tree, seeding.secret_generator())
+
+    @property
+    def reward_bound(self) -> float:
+        return self._counter.reward_bound
 
     def policy(self, played: int, *, optimistic: bool) -> TablePolicy:
         """Plan a policy from the sums that had been released after `played` episodes."""
@@ -140,9 +145,12 @@ class NoisyUcb:
             "episodes": {name: torch.from_numpy(column) for name, column in played.items()},
             "nodes": torch.from_numpy(np.array(self.sums.nodes)),
             "values": torch.tensor(self.values, dtype=torch.float64),
+            "reward_bound": self.reward_bound,
         }
 
     def load_state(self, state: State) -> None:
+        bound = state.get("reward_bound", self.reward_bound)  # Earlier runs have it in the config.
+        self._counter = replace(self._counter, reward_bound=bound)
         self.played = len(state["episodes"]["lengths"])
         for name, column in self.episodes.between(0, self.played)._asdict().items():
             column[:] = state["episodes"][name].numpy()

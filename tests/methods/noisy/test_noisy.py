@@ -116,7 +116,8 @@ def test_the_noise_is_fresh_has_its_size_and_is_not_stored(train):
     nodes = job_state(first)["nodes"].numpy()
     assert not np.isin(nodes, job_state(second)["nodes"].numpy()).any()
     assert nodes.std() == pytest.approx(summary(first)["unlearning"]["sigma"], rel=0.05)
-    assert set(job_state(first)) == {"episodes", "nodes", "values", "encoder", "spaces", "logged"}
+    saved = {"episodes", "nodes", "values", "reward_bound", "encoder", "spaces", "logged"}
+    assert set(job_state(first)) == saved
 
     resumed = train("exact_riverswim", settings, callback=stop_at(1000))
     released = job_state(resumed)["nodes"].clone()

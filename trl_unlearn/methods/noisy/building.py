@@ -13,11 +13,13 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Metrics
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue, Roster
+from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State
 from trl_unlearn.envs.masks import TO_IGNORE
 from trl_unlearn.envs.models import known_model
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.noisy.encoder import build_codes, fit_encoder
+from trl_unlearn.methods.noisy.bounds import find_reward_bound
+from trl_unlearn.methods.noisy.encoder import build_codes, fit_encoder, play_at_random
 from trl_unlearn.methods.rl.environments import EnvFactory, open_target
 from trl_unlearn.methods.rl.evaluators import evaluation_seeds
 from trl_unlearn.methods.rl.online import plain_schedule
@@ -49,7 +51,7 @@ class TrueModel:
 
 def build_noisy(context: Context[NoisyConfig]) -> Setup:
     config, seeds, user_objects = context.config, context.seeds, context.user_objects
-    # A checkpoint will bring the encoder's weights.
+    # A checkpoint will bring the encoder's weights, and the reward's bound.
     is_fitted = context.folder is not None and context.folder.checkpoint.exists()
     targets = open_target(context)
     if targets.codecs.observations.mask is not None:
@@ -66,7 +68,7 @@ def build_noisy(context: Context[NoisyConfig]) -> Setup:
         "network": config.network.model_dump(),
     }
     encoders = [build_codes(description, seed, user_objects, context.device) for seed in seeds]
-    costs = _costs(config, _counter(config, codecs, encoders[0][0]), codecs)
+    costs = _costs(config, _counter(config, codecs, encoders[0][0], 1.0), codecs)
     what = f"with {config.episodes_in(config.steps) // config.leaf:,} releases, the learner"
     advice = "(raise unlearning.leaf, or take fewer states or encoder.codes)"
     require_memory(len(seeds) * costs["memory"], torch.device("cpu"), f"{what} {advice}")
@@ -88,13 +90,13 @@ def build_noisy(context: Context[NoisyConfig]) -> Setup:
     )
     members = []
     for seed, (codes, weights) in zip(seeds, encoders, strict=True):
-        if weights and config.network.module is None and not is_fitted:
-            with targets.first_use("in the encoder's episodes, which are reset without options"):
-                fit_encoder(config, seed, codecs, player, weights)
+        bound = planner.reward_bound or 1.0
+        if not is_fitted:
+            bound = _calibrate(config, seed, targets, player, weights)
         learner = NoisyUcb(
             seed,
             settings,
-            _counter(config, codecs, codes),
+            _counter(config, codecs, codes, bound),
             Episodes.empty(config.episodes_in(config.steps), horizon, codecs.observations),
             player,
             functools.partial(roster.visits, seed, skip_empty=False),
@@ -103,19 +105,45 @@ def build_noisy(context: Context[NoisyConfig]) -> Setup:
         members.append(Member(learner, weights, _evaluator(config, seed, targets, truth)))
 
     optimal = truth.optimal if truth else None
-    job = NoisyJob(members, horizon, optimal, description, {"unlearning": costs})
+    job = NoisyJob(
+        members,
+        horizon,
+        optimal,
+        description,
+        {"unlearning": costs},
+        checks_bound=planner.reward_bound is None,
+    )
     schedule = plain_schedule(config, math.ceil(config.planned_steps / 100))
     label = "noisy UCB-VI" if settings.sigma else "UCB-VI"
     return Setup(starting(job), schedule, label, notice=_notice(costs))
 
 
-def _counter(config: NoisyConfig, codecs: Codecs, codes: Codes) -> TransitionCounter:
+def _calibrate(
+    config: NoisyConfig, seed: int, targets: EnvFactory, player: Player, weights: State
+) -> float:
+    """Fit any built-in encoder's `weights`, and return the reward's bound. Neither sees a user."""
+    rng, needs_encoder = generator(seed, "encoder"), weights and config.network.module is None
+    what = (
+        "the encoder's episodes"
+        if needs_encoder
+        else "the episodes that stand in for planner.reward_bound"
+    )
+
+    @functools.cache
+    def random_play() -> Episodes:
+        with targets.first_use(f"in {what}, which are reset without options"):
+            return play_at_random(config, seed, targets.codecs, player, rng)
+
+    if needs_encoder:
+        fit_encoder(config, targets.codecs, random_play(), rng, weights)
+    return config.planner.reward_bound or find_reward_bound(targets.first, random_play)
+
+
+def _counter(config: NoisyConfig, codecs: Codecs, codes: Codes, bound: float) -> TransitionCounter:
     planner = config.planner
     norm = min(config.unlearning.clip or math.inf, largest_norm(planner.horizon, planner.by_step))
     actions = codecs.actions.count
-    return TransitionCounter(
-        codes, actions, planner.horizon, planner.by_step, planner.reward_bound, norm
-    )
+    return TransitionCounter(codes, actions, planner.horizon, planner.by_step, bound, norm)
 
 
 def _costs(config: NoisyConfig, counter: TransitionCounter, codecs: Codecs) -> State:

@@ -11,7 +11,6 @@ from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoderSection
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.people import source_visit
-from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.noisy_counts.codes import Codes, SoftCodes, StateCodes
@@ -40,13 +39,12 @@ def build_codes(
     return SoftCodes(GreedyPolicy(network), description["codes"]), base.member_weights(0)
 
 
-def fit_encoder(
-    config: NoisyConfig, seed: int, codecs: Codecs, player: Player, weights: State
-) -> None:
-    """Fit the built-in encoder to random play that belongs to no one."""
-    assert config.encoder.codes is not None
-    count, horizon = config.encoder.episodes, config.planner.horizon
-    rng, episodes = generator(seed, "encoder"), Episodes.empty(count, horizon, codecs.observations)
+def play_at_random(
+    config: NoisyConfig, seed: int, codecs: Codecs, player: Player, rng: np.random.Generator
+) -> Episodes:
+    """Play `encoder.episodes` episodes that belong to no one, with random actions."""
+    count = config.encoder.episodes
+    episodes = Episodes.empty(count, config.planner.horizon, codecs.observations)
     for first in range(0, count, EPISODES_AT_ONCE):
         places = range(first, min(count, first + EPISODES_AT_ONCE))
         player.play(
@@ -54,7 +52,19 @@ def fit_encoder(
             lambda _step, live, _seen: rng.integers(codecs.actions.count, size=len(live)),
             episodes.between(places.start, places.stop),
         )
-    seen = episodes.observations[np.arange(horizon + 1) <= episodes.lengths[:, None]]
+    return episodes
+
+
+def fit_encoder(
+    config: NoisyConfig,
+    codecs: Codecs,
+    episodes: Episodes,
+    rng: np.random.Generator,
+    weights: State,
+) -> None:
+    """Fit the built-in encoder's `weights` to the states of random play."""
+    assert config.encoder.codes is not None
+    seen = episodes.observations[np.arange(config.planner.horizon + 1) <= episodes.lengths[:, None]]
     features = Features(codecs.observations)(torch.from_numpy(seen[None]))[0].numpy()
     fitted = fit_prototypes(features, config.encoder.codes, config.encoder.sharpness, rng)
     copy_into(weights, fitted)
