@@ -15,6 +15,7 @@ from trl_unlearn.configs.common import (
     Seed,
     Whole,
     Widths,
+    usual_eval_every,
 )
 
 MAX_WEIGHTS = 8192
@@ -129,7 +130,7 @@ class BayesUnlearningSection(Section):
 
 class BayesEvalSection(Section):
     every: Whole | None = None
-    """Steps between two evaluations. Null is 5, or a tenth of a flow's run, and 0 is off."""
+    """Steps between two evaluations. Null is 1, or a twentieth of a flow's run; 0 is off."""
 
 
 class BayesLogSection(Section):
@@ -141,6 +142,7 @@ class BayesConfig(RunConfig):
     """A Bayesian model, fitted by variational inference."""
 
     stops_early = True
+    derived_keys = ("eval.every",)
 
     method: Annotated[Literal["bayes"], AnyCase] = "bayes"
     steps: Annotated[Count, Field(le=10**6)] | None = None
@@ -162,6 +164,12 @@ class BayesConfig(RunConfig):
     @property
     def updates(self) -> int:
         return self.steps or 400
+
+    @property
+    def new_run_defaults(self) -> dict[str, int]:
+        """Evaluate a Gaussian at every step, since it converges within a few dozen."""
+        is_flow = self.model.posterior == "flow"
+        return {"eval.every": usual_eval_every(self.updates) if is_flow else 1}
 
     @property
     def has_votes(self) -> bool:

@@ -158,6 +158,11 @@ class RunConfig(Section):
     def training_device(self) -> str:
         return self.device
 
+    @property
+    def new_run_defaults(self) -> dict[str, Any]:
+        """Values that a new run takes for these keys if they are null. A stored run keeps null."""
+        return {}
+
     def value_of(self, key: str) -> Any:
         """Return a dotted key's value, or None if this method has no such key.
 

@@ -75,7 +75,11 @@ def load_config(
         drop_private_keys(values)
     restore_private_keys(values, path)
     try:
-        return schema.model_validate(values)
+        config = schema.model_validate(values)
+        for key, value in () if stored else config.new_run_defaults.items():
+            if config.value_of(key) is None:
+                _assign(values, key, value)
+        return schema.model_validate(values) if config.new_run_defaults else config
     except ValidationError as error:
         raise UserError(_explain(error.errors()[0], schema_keys(schema))) from None
 

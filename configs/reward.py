@@ -17,6 +17,7 @@ from trl_unlearn.configs.common import (
     StepFeatures,
     Whole,
     Widths,
+    usual_eval_every,
 )
 
 ADAM_RATES = {"features": 2e-2, "head": 1e-2, "lora": 5e-3, "full": 1e-4}
@@ -104,16 +105,18 @@ class PrivacySection(Section):
 
 class RewardEvalSection(Section):
     every: Whole | None = None
-    """Steps between two evaluations. Null is a tenth of the run, and 0 is off."""
+    """Steps between two evaluations. Null is a twentieth of the run, and 0 is off."""
 
 
 class RewardLogSection(Section):
     every: Count | None = None
-    """Steps between two points of a curve. Null is a tenth of the run."""
+    """Steps between two points of a curve. Null is a twentieth of the run."""
 
 
 class RewardConfig(RunConfig):
     """A Bradley-Terry reward model, by default trained privately."""
+
+    derived_keys = ("eval.every", "log.every")
 
     method: Annotated[Literal["reward"], AnyCase] = "reward"
     steps: Annotated[Count, Field(le=10**6)] | None = None
@@ -153,6 +156,10 @@ class RewardConfig(RunConfig):
         if self.mechanism == "disjoint_batches":
             return 5  # It splits the data among its steps, so it must take few.
         return 60 if self.reward.sparsity else 100
+
+    @property
+    def new_run_defaults(self) -> dict[str, int]:
+        return dict.fromkeys(self.derived_keys, usual_eval_every(self.updates))
 
     @property
     def first_lr(self) -> float:

@@ -3,6 +3,7 @@ from helpers import TINY
 
 import trl_unlearn
 from trl_unlearn.configs.loading import bundled, load_config, with_every_key
+from trl_unlearn.methods.reward.plans import eval_period
 from trl_unlearn.store.events import read_curve
 
 AGENTS = [name for name in bundled() if load_config(name).value_of("eval.episodes")]
@@ -45,3 +46,24 @@ def test_a_longer_run_keeps_the_period_that_it_began_with(train):
     run = train("dqn", TINY, "method=sharded", "eval.every=null", "unlearning.shards=2", "steps=64")
     trl_unlearn.resume(run, steps=160)
     assert [step for step in read_curve(run, "eval/return") if step] == list(range(4, 161, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "every"),
+    [
+        ("reward_text", [], 5),
+        ("reward_sparse", [], 3),
+        ("reward_lora", ["steps=400"], 20),
+        ("reward_lora", ["eval.every=0"], 0),
+        ("bayes_logistic", [], 1),
+        ("bayes_logistic", ["model.posterior=flow"], 20),
+    ],
+)
+def test_a_supervised_run_is_evaluated_as_often(name, overrides, every):
+    for source in (name, with_every_key(name)):
+        assert load_config(source, overrides).eval.every == every
+
+
+def test_a_stored_private_run_makes_no_more_evaluations_than_it_planned():
+    stored = load_config({"method": "reward", "eval": {"every": None}}, stored=True)
+    assert eval_period(stored) == 10

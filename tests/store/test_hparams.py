@@ -13,7 +13,9 @@ from tensorboard.plugins.hparams import (
 
 import trl_unlearn
 from trl_unlearn.configs.loading import load_config
+from trl_unlearn.core.people import Forgotten
 from trl_unlearn.store.hparams import public_settings
+from trl_unlearn.store.sweep_folder import SweepFolder
 
 
 def tab(folder):
@@ -29,11 +31,16 @@ def tab(folder):
 
 
 def test_a_sweep_has_a_row_for_each_point_with_its_seeds_together(tmp_path):
-    trl_unlearn.sweep(TINY, "seeds=[0,1]", grid={"lr": [0.01, 0.02]}, out=tmp_path / "sweep")
+    configs = [load_config(TINY, "seeds=[0,1]", {"lr": lr}) for lr in (0.01, 0.02)]
+    SweepFolder(tmp_path / "sweep").create(["lr"], configs, Forgotten())
+    for run in (tmp_path / "sweep").glob("run_*"):
+        trl_unlearn.resume(run)  # As a worker does, without the wait for a process.
+    trl_unlearn.forget(tmp_path / "sweep", "1", method="retrain")
     runs, differing, rows = tab(tmp_path / "sweep")
     assert runs == {f"run_{at}/{own}" for at in (0, 1) for own in ("seed_0", "seed_1", "mean")}
     assert differing == {"lr"}
     assert list(rows) == ["run_0/mean", "run_1/mean"]
+    assert set(rows["run_1/mean"].hparams) == {"lr", "method"}
     assert rows["run_1/mean"].hparams["lr"].number_value == 0.02
     shown = {each.name.tag: each.value for each in rows["run_1/mean"].metric_values}
     assert shown == pytest.approx(summary(tmp_path / "sweep" / "run_1")["metrics"])

@@ -91,4 +91,4 @@ def test_a_bayesian_runs_curves_end_where_its_fit_did(train):
     logged = curves(run)
     steps = [step for step, _ in logged["train/elbo"]]
     assert steps == list(range(1, len(steps) + 1))
-    assert [step for step, _ in logged["eval/accuracy"]] == [0, *steps[4:-1:5], steps[-1]]
+    assert [step for step, _ in logged["eval/accuracy"]] == [0, *steps]

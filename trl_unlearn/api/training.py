@@ -32,6 +32,7 @@ from trl_unlearn.store.opening import (
 )
 from trl_unlearn.store.run_configs import read_config, save_config
 from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.store.sweep_folder import swept_keys
 from trl_unlearn.store.transaction import Transaction, finish_deletion
 from trl_unlearn.unlearning.subjects import carried_over
 
@@ -271,7 +272,7 @@ def _drawing(
 ) -> Iterator[Callback | None]:
     """Give TensorBoard the run's settings, and yield a callback that keeps any mean up to date."""
     if not parent_run(folder):
-        write_hparams(folder, settings)
+        write_hparams(folder, settings, swept_keys(folder))
     if not settings.seeds:
         yield callback
         return

@@ -6,7 +6,7 @@ met for all runs. Without one, it finds the keys that differ among whichever run
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -25,15 +25,21 @@ PATH_KEYS = (*FILE_KEYS, "run", "start")
 # Under `kwargs` a text may be a path or an address, and a list may be of ids. A word is shown.
 WORD = re.compile(r"[\w-]*")
 LONGEST_TEXT = 200
+# They change no result, and would fill the table's first columns.
+UNSHOWN = ("checkpoint", "device", "log")
 
 
-def write_hparams(folder: RunFolder, config: RunConfig) -> None:
+def write_hparams(folder: RunFolder, config: RunConfig, swept: Sequence[str]) -> None:
     """Replace the run's session. With `seeds` that is their mean, so they share one row.
 
-    It has a file of its own, since TensorBoard keeps the first session that it reads of a run.
+    A sweep's run shows the `swept` keys alone, or TensorBoard would pad them with constant ones.
+    The file is apart from the curves, since TensorBoard keeps the first session that it reads.
     """
     data = HParamsPluginData()
     for key, value in public_settings(config).items():
+        is_shown = _is_under(key, ("method", *swept)) if swept else not _is_under(key, UNSHOWN)
+        if not is_shown:
+            continue
         field = {bool: "bool_value", str: "string_value"}.get(type(value), "number_value")
         setattr(data.session_start_info.hparams[key], field, value)
     session = Summary.Value(
@@ -60,6 +66,10 @@ def public_settings(config: RunConfig) -> dict[str, bool | float | str]:
             value = printable(text[:LONGEST_TEXT])
         settings[printable(key)] = value
     return settings
+
+
+def _is_under(key: str, sections: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def _leaves(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -24,7 +24,7 @@ PRETRAINING, TRAINING = range(2)
 class MeanCurves:
     """Follows the seeds' event files, and appends the mean of their scalars to the run's `mean/`.
 
-    Its first `update` replaces whatever was there, so the mean holds nothing that the seeds' public
+    Its first points replace whatever was there, so the mean holds nothing that the seeds' public
     files do not, not even a time. A seed without a point at some step counts with its latest.
     """
 

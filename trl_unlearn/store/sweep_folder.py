@@ -113,3 +113,14 @@ class SweepFolder:
                 f"{self.path} holds another sweep: choose a new folder, or give that one as "
                 "the config to continue it"
             )
+
+
+def swept_keys(run: RunFolder) -> list[str]:
+    """Return the keys of the grid that made this run, or none if no sweep did."""
+    path = run.path.resolve()
+    if not (path.name.startswith("run_") and (sweep := RunFolder(path.parent)).is_sweep):
+        return []
+    try:
+        return [str(key) for key in read_json(sweep.sweep_plan, keys=list)["keys"]]
+    except UserError:  # The run is whole without its sweep.
+        return []

@@ -20,6 +20,7 @@ from trl_unlearn.store.mentions import unnamed
 from trl_unlearn.store.opening import open_run, parent_run, seed_folders, summarise_seeds
 from trl_unlearn.store.run_configs import save_config
 from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.store.sweep_folder import swept_keys
 from trl_unlearn.store.transaction import Transaction, require_no_links
 from trl_unlearn.training.devices import select_device
 from trl_unlearn.training.runner import Runner
@@ -86,7 +87,7 @@ def rewriting(
             save_config(own, own_config)
             own.write_forgotten(forgotten)
         yield staged
-        write_hparams(staged, config)
+        write_hparams(staged, config, swept_keys(folder))
         if config.seeds:
             MeanCurves(staged, list(each_seeds)).update()
         summarise_seeds(staged, config)

@@ -31,6 +31,7 @@ def protected_unit(config: RewardConfig, pairs: Preferences) -> str:
 
 
 def eval_period(config: RewardConfig) -> int:
+    """Return `eval.every`. Only an earlier release's run has null, and it planned for a tenth."""
     return max(1, config.updates // 10) if config.eval.every is None else config.eval.every
 
 
