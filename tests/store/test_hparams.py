@@ -35,7 +35,7 @@ def test_a_sweep_has_a_row_for_each_point_with_its_seeds_together(tmp_path):
     SweepFolder(tmp_path / "sweep").create(["lr"], configs, Forgotten())
     for run in (tmp_path / "sweep").glob("run_*"):
         trl_unlearn.resume(run)  # As a worker does, without the wait for a process.
-    trl_unlearn.forget(tmp_path / "sweep", "1", method="retrain")
+    trl_unlearn.forget(tmp_path / "sweep", "1", retrain=True)
     runs, differing, rows = tab(tmp_path / "sweep")
     assert runs == {f"run_{at}/{own}" for at in (0, 1) for own in ("seed_0", "seed_1", "mean")}
     assert differing == {"lr"}
