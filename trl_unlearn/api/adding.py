@@ -1,6 +1,7 @@
 """The `add` command: gives a finished run more data."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ def add(
     *,
     steps: int | None = None,
     allow_repeats: bool = False,
+    lost_rewards: Sequence[float] | None = None,
     device: str | None = None,
     env: Any = None,
     source: Any = None,
@@ -31,6 +33,7 @@ def add(
 
     By default `steps` is half its first length. If it stops on the way, `resume` continues it.
     An episode that the run already has, from the same person, needs `allow_repeats`.
+    `lost_rewards` lists rewards of this batch that mark a lost one, as `data.lost_rewards` does.
     """
     user_objects = UserObjects(env, source, network)
     if steps is not None and (type(steps) is not int or steps < 1):
@@ -44,7 +47,7 @@ def add(
             )
         folder.require_finished()
         user_objects.require_named_in(config)
-        batch = Addition(os.fspath(file), steps, allow_repeats, device)
+        batch = Addition(os.fspath(file), steps, allow_repeats, device, lost_rewards)
         longer, revised = method.add(stored, batch, cleanup)
         kept = {path for each in revised for path in each.kept}
         forgotten = folder.read_forgotten()

@@ -68,6 +68,10 @@ def add(
     allow_repeats: Annotated[
         bool, typer.Option("--allow-repeats", help="Accept duplicates of earlier episodes.")
     ] = False,
+    lost_rewards: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="Rewards that mark a lost one, as in '[-9999]' or '[]'."),
+    ] = None,
     device: OtherDevice = None,
     as_json: Json = False,
     quiet: Quiet = False,
@@ -77,8 +81,15 @@ def add(
     checks.check_file(Path(file))
     from trl_unlearn.api import adding
 
+    lost = None if lost_rewards is None else parse_override(f"--lost-rewards={lost_rewards}")[1]
     run = adding.add(
-        run, file, steps=steps, allow_repeats=allow_repeats, device=device, progress=not quiet
+        run,
+        file,
+        steps=steps,
+        allow_repeats=allow_repeats,
+        lost_rewards=lost,
+        device=device,
+        progress=not quiet,
     )
     printing.run(run, as_json)
 
