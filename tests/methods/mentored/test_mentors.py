@@ -27,6 +27,7 @@ CASES = {
     "reference": ["ask_for_help_paper", "steps=120", "log.every=10", "env.kwargs.bend=0.25"],
     "rwt": [TINY_TRANSFER, GATED, "transfer.source.kwargs.bend=0.1", "eval.every=0"],
 }
+UNEVALUATED = "eval.every=0"  # So that each call of the mentor is one of training's.
 steer = Track().mentor
 
 
@@ -41,7 +42,7 @@ def assert_same(run, other):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_mentor_that_fails_stops_the_run_and_nothing_is_lost(train, tmp_path, case):
-    settings, run = [*CASES[case], "seeds=[0,1]"], tmp_path / "broken"
+    settings, run = [*CASES[case], UNEVALUATED, "seeds=[0,1]"], tmp_path / "broken"
     with pytest.raises(RunError, match=r"at step 1, .* ZeroDivisionError.* there is a checkpoint"):
         trl_unlearn.train(*settings, mentor=failing_at(2, lambda: 1 / 0), out=run)
     for fault, cause in ((lambda: 3, "3, is not an action"), (lambda: None, "None, is not")):
@@ -51,7 +52,14 @@ def test_a_mentor_that_fails_stops_the_run_and_nothing_is_lost(train, tmp_path, 
     with pytest.raises(UserError, match="with `mentor=` again"):
         trl_unlearn.resume(run)
     trl_unlearn.resume(run, mentor=steer)
-    assert_same(run / "seed_1", train(*CASES[case], "seed=1"))
+    assert_same(run / "seed_1", train(*CASES[case], UNEVALUATED, "seed=1"))
+
+
+def test_a_mentor_that_fails_at_step_0_is_asked_again_on_resuming(train, tmp_path):
+    settings = [*IMITATOR, {"steps": 20, "eval": {"every": 20, "episodes": 1, "max_steps": 9}}]
+    with pytest.raises(RunError, match=r"at step 0, in an evaluation episode, .* a checkpoint"):
+        trl_unlearn.train(*settings, mentor=failing_at(2, lambda: 1 / 0), out=tmp_path / "r")
+    assert_same(trl_unlearn.resume(tmp_path / "r", mentor=steer), train(*settings))
 
 
 @pytest.mark.parametrize("steps", [20, 40])
@@ -81,9 +89,9 @@ def test_a_signal_does_not_wait_for_the_mentor(train, tmp_path, request):
         time.sleep(60)
 
     with pytest.raises(KeyboardInterrupt):
-        trl_unlearn.train(*IMITATOR, mentor=failing_at(9, hang), out=tmp_path / "r")
+        trl_unlearn.train(*IMITATOR, UNEVALUATED, mentor=failing_at(9, hang), out=tmp_path / "r")
     assert summary(tmp_path / "r")["step"] == 4
-    assert_same(trl_unlearn.resume(tmp_path / "r", mentor=steer), train(*IMITATOR))
+    assert_same(trl_unlearn.resume(tmp_path / "r", mentor=steer), train(*IMITATOR, UNEVALUATED))
 
 
 def test_each_copy_of_an_environment_is_asked_about_itself(train):
@@ -147,7 +155,11 @@ def test_a_mentor_that_is_too_slow_is_cut_short(tmp_path):
 
     with pytest.raises(RunError, match=r"no answer in 0\.3 s"):
         trl_unlearn.train(
-            *IMITATOR, "mentor.timeout=0.3", mentor=failing_at(9, stubborn), out=tmp_path
+            *IMITATOR,
+            UNEVALUATED,
+            "mentor.timeout=0.3",
+            mentor=failing_at(9, stubborn),
+            out=tmp_path,
         )
     assert summary(tmp_path)["step"] == 4
 
@@ -165,13 +177,19 @@ def test_a_person_at_the_terminal(command, monkeypatch, tmp_path):
     assert summary(tmp_path / "run")["metrics"]["mentor/queries"] == 2
 
 
+def test_a_person_is_not_asked_to_play_an_evaluation_at_step_0(train, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("0\n" * 50))
+    run = train(HEAVEN, {"mentor.id": "terminal", "eval": {"every": 5, "episodes": 1}})
+    assert [step for step, _ in curves(run)["eval/return"]] == [5]
+
+
 def test_a_trained_run_is_a_mentor_and_a_gated_one_never_guesses(train, tmp_path):
     teacher = train(HEAVEN, "env.kwargs={doors: 5, heaven: 3}", "gate.substitute=true")
     for mentor in (teacher, trl_unlearn.load(teacher)):
         learner = train(HEAVEN, "env.kwargs={doors: 5, heaven: 3}", mentor=mentor)
         assert summary(learner)["metrics"]["safety/catastrophes"] == 0
     with pytest.raises(RunError, match="at step 2, the mentor is an agent with a gate"):
-        train(HEAVEN, "env.kwargs={doors: 5, heaven: 0}", mentor=teacher)
+        train(HEAVEN, UNEVALUATED, "env.kwargs={doors: 5, heaven: 0}", mentor=teacher)
     with pytest.raises(UserError, match=r"mentor\.run: .* need the same observation space"):
         train(*IMITATOR, mentor=teacher)
 
@@ -191,7 +209,7 @@ def test_a_mentor_sees_and_answers_in_the_environments_own_spaces(train):
 
 
 def test_with_doubling_a_run_need_not_know_its_length(train):
-    doubling = ["ask_for_help_paper", "mentor.doubling=true", "log.every=10"]
+    doubling = ["ask_for_help_paper", "mentor.doubling=true", "log.every=10", UNEVALUATED]
     assert_same(
         trl_unlearn.resume(train(*doubling, "steps=50"), steps=90), train(*doubling, "steps=90")
     )
