@@ -64,31 +64,27 @@ def wrappers_of(env: Env) -> Iterator[gym.Wrapper[Any, Any, Any, Any]]:
         env = env.env
 
 
-def _mask_space(space: gym.Space[Any] | None) -> gym.Space[Any] | None:
-    return space.spaces.get(MASK) if isinstance(space, gym.spaces.Dict) else None
+def ignores_masks(env: Env) -> bool:
+    return env.has_wrapper_attr("ignores_action_mask")
 
 
-def require_mask_kept(env: Env) -> None:
-    """Refuse a wrapper that stacks, flattens or drops the mask in the observation under it."""
+def action_wrapper_of(env: Env) -> gym.ActionWrapper[Any, Any, Any] | None:
+    """Return the outermost `ActionWrapper`, unless the actions under it are continuous."""
     for wrapper in wrappers_of(env):
-        inner = _mask_space(getattr(wrapper.env, "observation_space", None))
-        outer = _mask_space(wrapper.observation_space)
-        if inner is not None and (outer is None or outer.shape != inner.shape):
-            raise UserError(
-                f"{type(wrapper).__name__} {'hides' if outer is None else 'changes'} the action "
-                f'mask in the observation: give it in info["{MASK}"] too'
-            )
-
-
-def action_wrapper_over_mask(env: Env) -> str | None:
-    """Name a wrapper that changes discrete actions, if the mask may come from under it."""
-    for wrapper in wrappers_of(env):
-        if METHOD in dir(wrapper):
-            return None
         if isinstance(wrapper, gym.ActionWrapper):
-            is_discrete = isinstance(wrapper.env.action_space, gym.spaces.Discrete)
-            return type(wrapper).__name__ if is_discrete else None
+            return None if isinstance(wrapper.env.action_space, gym.spaces.Box) else wrapper
     return None
+
+
+def restates_mask(env: Env) -> bool:
+    """Return whether an `ActionWrapper`, or a wrapper round it, has its own `action_masks()`.
+
+    That then overrules any other mask, which may number the actions as the inner environment does.
+    """
+    if (changer := action_wrapper_of(env)) is None:
+        return False
+    wrappers = list(wrappers_of(env))
+    return any(METHOD in dir(each) for each in wrappers[: wrappers.index(changer) + 1])
 
 
 def masks_by_state(env: Env) -> Array | None:
@@ -120,6 +116,10 @@ class MaskReader(_Inner):
     def __init__(self, env: Env, codec: ObservationCodec, is_optional: bool) -> None:
         super().__init__(env)
         self._codec, self._is_optional, self._is_expected = codec, is_optional, True
+        self._reads_info, self._is_ignored = (
+            not restates_mask(env),
+            is_optional and ignores_masks(env),
+        )
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -138,7 +138,11 @@ class MaskReader(_Inner):
 
     def _given(self, observation: Any, info: Mapping[str, Any]) -> Any:
         if self._codec.appends_mask:
-            return mask_beside(self.env, info)
+            return (
+                None
+                if self._is_ignored
+                else mask_beside(self.env, info if self._reads_info else None)
+            )
         return self._codec.encode(observation)[self._codec.mask]
 
     def _checked(self, observation: Any, given: Any, is_last: bool) -> Any:
@@ -159,6 +163,10 @@ class MaskReader(_Inner):
 class LateMaskCheck(_Inner):
     """Refuses a mask from an environment that gave none when the run looked for one."""
 
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._has_method = env.has_wrapper_attr(METHOD)
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
@@ -170,10 +178,11 @@ class LateMaskCheck(_Inner):
         return answer
 
     def step(self, action: Any) -> Any:
-        _, _, _, _, info = answer = self.env.step(action)
-        if info and info.get(MASK) is not None:
+        _, _, terminated, _, info = answer = self.env.step(action)
+        may_have_one = (info and MASK in info) or (self._has_method and not terminated)
+        if may_have_one and mask_beside(self.env, info) is not None:
             raise UserError(
-                f'it has info["{MASK}"] after a step, and needs it after a reset too; {TO_IGNORE}'
+                f"it has an action mask after a step, and needs one after a reset too; {TO_IGNORE}"
             )
         return answer
 

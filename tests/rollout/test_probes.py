@@ -58,6 +58,34 @@ def test_without_evaluation_it_is_named_at_the_first_step(train, config):
         train(config, "eval.every=0", env=lambda: Paying(lambda _: np.ones(2)))
 
 
+@pytest.mark.parametrize("config", [SHORT | {"method": "dqn"}], ids=lambda each: each["method"])
+def test_under_a_mentor_it_is_named_after_a_step_that_the_mentor_chose(train, tmp_path, config):
+    taken = []
+
+    class Watched(Paying):
+        def step(self, action):
+            taken.append(action)
+            return super().step(action)
+
+    with pytest.raises(UserError, match="the reward should be one number"):
+        train(config, env=lambda: Watched(lambda _: np.ones(2)), mentor=lambda _seen: 1)
+    assert taken == [1]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_declared_vector_reward_is_named_without_a_step(train, tmp_path):
+    class TwoGoals(Paying):
+        reward_space = gym.spaces.Box(0, 1, (2,))
+
+    def make():
+        return gym.wrappers.TimeLimit(TwoGoals(lambda _: np.ones(2)), 5)
+
+    with pytest.raises(UserError, match="the reward should be one number"):
+        train(SHORT, "eval.every=0", env=make)
+    assert not list(tmp_path.iterdir())
+    train(SHORT, "eval.every=0", env=lambda: gym.wrappers.TransformReward(make(), np.sum))
+
+
 @pytest.mark.parametrize("fault", DRAWS)
 def test_an_ignored_seed_gets_one_warning(train, caplog, fault):
     train(SHORT, env=lambda: Paying(lambda _: DRAWS[fault]()))

@@ -59,9 +59,12 @@ class ObservationCodec:
             )
 
     def with_mask(self, stated: Description | None) -> "ObservationCodec":
-        """Return it with no mask, or one of a `size` that is appended unless it has a `start`."""
+        """Return it with no mask, or one of a `size` that is appended unless it has a `start`.
+
+        `{}` records that the run looked for a mask and found none, and None that it did not look.
+        """
         plain = {key: value for key, value in self.description.items() if key != MASK}
-        return ObservationCodec(plain | ({MASK: stated} if stated else {}))
+        return ObservationCodec(plain | ({} if stated is None else {MASK: stated}))
 
     def with_dtype(self, dtype: DTypeLike) -> "ObservationCodec":
         """Return it with float64 rows if that is `dtype`, and with the usual ones otherwise."""

@@ -1,6 +1,7 @@
-"""Notices an environment that ignores its seed, without changing any random draw."""
+"""Notices an environment that ignores its seed or has several rewards, and changes no draw."""
 
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,11 +12,17 @@ import numpy as np
 import torch
 
 from trl_unlearn.core.codecs import Codecs
-from trl_unlearn.core.rewards import one_reward
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.rewards import TO_COMBINE, one_reward
 
 logger = logging.getLogger(__name__)
 
 PROBED_STEPS = 16
+PASS_REWARDS_ON = (
+    gym.wrappers.OrderEnforcing,
+    gym.wrappers.PassiveEnvChecker,
+    gym.wrappers.TimeLimit,
+)
 # Returns an action, given the environment and its last observation and info.
 Chooser = Callable[[gym.Env[Any, Any], Any, dict[str, Any]], Any]
 
@@ -56,6 +63,23 @@ class SeedProbe:
                 fault,
             )
         self._has_warned = True
+
+
+def require_one_goal(env: gym.Env[Any, Any], role: str) -> None:
+    """Refuse a task that declares a vector reward in `reward_space`, as MO-Gymnasium's do.
+
+    This takes no step, so it serves where none may be taken. Any wrapper that is not known to
+    leave rewards alone may combine them.
+    """
+    while type(env) in PASS_REWARDS_ON:
+        assert isinstance(env, gym.Wrapper)
+        env = env.env
+    space = None if isinstance(env, gym.Wrapper) else getattr(env, "reward_space", None)
+    if isinstance(space, gym.Space) and math.prod(space.shape or ()) > 1:
+        raise UserError(
+            f"{role}: the reward should be one number, but its reward_space has the shape "
+            f"{space.shape}: {TO_COMBINE}. If its step combines them, set reward_space to None"
+        )
 
 
 def is_declared_nondeterministic(env: gym.Env[Any, Any]) -> bool:

@@ -13,7 +13,6 @@ from tensordict import TensorDict
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.core.errors import RunError
-from trl_unlearn.methods.rl.environments import EnvFactory
 
 WAYS = ("observation", "info", "method")
 MASKS = np.int8([[1, 1, 0], [0, 1, 1], [0, 0, 0]])
@@ -235,8 +234,7 @@ def test_shards_forget_exactly(train):
 def test_a_run_that_began_without_masks_resumes_and_forgets_without(train, monkeypatch, settings):
     settings = settings | {"env.id": "Taxi-v4", "env.kwargs": {"max_episode_steps": 9}}
     with monkeypatch.context() as before:
-        before.setattr(EnvFactory, "_find_mask", lambda *_: None)
-        before.setattr("trl_unlearn.methods.rl.environments.LateMaskCheck", lambda env: env)
+        before.setattr("trl_unlearn.methods.rl.environments.with_any_mask", lambda plain, _: plain)
         run = train(settings, "eval.every=0", callback=stop_at(50))
         without = train(settings, "eval.every=0", "exclude_users=[b]")
     trl_unlearn.resume(run)
@@ -416,20 +414,59 @@ def test_a_mask_that_a_wrapper_stacks_or_hides_must_come_beside_too(train, wrapp
     assert trl_unlearn.eval(run, episodes=1)["return"] <= -2
 
 
-@pytest.mark.parametrize("is_mended", [False, True])
-def test_an_action_wrapper_over_a_mask_gets_a_warning(train, caplog, is_mended):
-    class Renumbered(gym.ActionWrapper):
-        def action(self, action):
-            return action
+def test_a_flattened_mask_is_refused_in_a_source_and_at_any_depth(train):
+    def flattened(env):
+        return lambda: gym.wrappers.FlattenObservation(env())
 
-    def make():
-        env = Renumbered(Tempting("method"))
-        if is_mended:
-            env.action_masks = env.env.action_masks
-        return env
+    def nested():
+        space = gym.spaces.Dict(inner=(env := Tempting("observation")).observation_space)
+        return gym.wrappers.TransformObservation(env, lambda seen: {"inner": seen}, space)
 
-    train("dqn", TINY, "steps=20", env=make)
-    assert ("Renumbered changes actions" in caplog.text) != is_mended
+    hidden = flattened(lambda: Tempting("observation"))
+    with pytest.raises(UserError, match="source: FlattenObservation hides"):
+        train("dqn", TINY, env=flattened(Twice), source=hidden)
+    with pytest.raises(UserError, match="env: FlattenObservation hides"):
+        train("dqn", TINY, env=flattened(nested))
+
+
+class Reversed(gym.ActionWrapper):
+    def action(self, action):
+        return 2 - action
+
+
+class ReversedWithItsMask(Reversed):
+    def action_masks(self):
+        return MASKS[self.unwrapped.state][::-1]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_action_wrapper_over_a_mask_must_give_its_own(train, way):
+    with pytest.raises(UserError, match=r"env: Reversed changes actions.*action_masks\(\)"):
+        train("dqn", TINY, env=lambda: Reversed(Tempting(way)))
+    with pytest.raises(UserError, match="source: Reversed changes actions"):
+        train("dqn", TINY, env=lambda: Tempting(way), source=lambda: Reversed(Tempting(way)))
+    records = replay(train("dqn", TINY, env=lambda: ReversedWithItsMask(Tempting(way))))
+    states = records["observation"][..., -4].long().numpy()
+    assert MASKS[states, 2 - records["action"].numpy()].all()
+
+
+@pytest.mark.parametrize("way", ["info", "method"])
+def test_a_resumed_run_stops_at_a_late_mask(train, way):
+    class Later(Tempting):
+        def reset(self, *, seed=None, options=None):
+            self.is_masked = int(options["user_id"]) >= 30
+            return super().reset()
+
+        def show(self):
+            self.way = way if self.is_masked and self.state else None
+            return super().show()
+
+        def action_masks(self):
+            return self.masks[self.state] if self.way == "method" else None
+
+    run = train("dqn", TINY, "eval.every=0", env=lambda: Later(None), callback=stop_at(20))
+    with pytest.raises(RunError, match=r"at step 61.*after a reset too"):
+        trl_unlearn.resume(run, env=lambda: Later(None))
 
 
 def _unimplemented(_env):

@@ -1,5 +1,6 @@
 """Makes, checks and closes the copies of an environment that a run needs."""
 
+import copy
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -10,31 +11,30 @@ import gymnasium as gym
 import numpy as np
 
 from trl_unlearn.configs.sharded import LoggedConfig
-from trl_unlearn.core.arrays import Backend
-from trl_unlearn.core.codecs import Codecs, DiscreteCodec
-from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.masks import read_mask
+from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.errors import MentorError, UserError
+from trl_unlearn.core.interfaces import Mentor
+from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.people import Queue, Roster, Visit, source_visit
 from trl_unlearn.core.rewards import one_reward
-from trl_unlearn.core.spaces import Description, layout
+from trl_unlearn.core.spaces import layout
 from trl_unlearn.core.state import load_state
-from trl_unlearn.envs.batched import batched_form
 from trl_unlearn.envs.learned_reward import LearnedReward
 from trl_unlearn.envs.making import EnvMaker
+from trl_unlearn.envs.mask_search import describe_mask, mask_in_observation, may_have_masks
 from trl_unlearn.envs.masks import (
     TO_IGNORE,
     AlreadyReset,
     LateMaskCheck,
     MaskReader,
-    action_wrapper_over_mask,
     mask_beside,
-    require_mask_kept,
+    restates_mask,
     wrappers_of,
 )
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.lookup import load_run
 from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.rollout.probes import SeedProbe
+from trl_unlearn.rollout.probes import SeedProbe, require_one_goal
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +45,9 @@ ANONYMOUS = source_visit(0, 0, 0)
 class EnvFactory:
     """Makes copies of one environment, which messages call `role`, and has `cleanup` close them.
 
-    The copy that the spaces are read from is handed out first, so that none is wasted. The copies
-    have the action masks of the codecs that they are `like`. Without those, a mask is looked for
-    at the reset of the first of `trials` that works, and without `trials` masks are not used.
-    Where masks `are_optional`, an environment that gives none allows every action.
+    The copy that the spaces are read from is handed out first, so that none is wasted. Their rows
+    have the dtype and any action mask of the codecs that they are `like`. Where masks
+    `are_optional`, an environment that gives none allows every action.
     """
 
     def __init__(
@@ -58,8 +57,6 @@ class EnvFactory:
         cleanup: ExitStack,
         *,
         like: Codecs | None = None,
-        dtype: np.dtype[Any] | None = None,
-        trials: Sequence[Visit] = (),
         are_optional: bool = False,
     ) -> None:
         self.factory, self.role, self.cleanup = factory, role, cleanup
@@ -68,73 +65,20 @@ class EnvFactory:
         self.first = self._new()
         self._spare, self._are_optional = [self.first], are_optional
         try:
-            spaces = self.first.observation_space, self.first.action_space
-            self.codecs = Codecs.from_spaces(*spaces, role)
+            codecs = Codecs.from_spaces(self.first.observation_space, self.first.action_space, role)
         except (UserError, AttributeError) as error:
             raise UserError(f"{role}: {error}") from error
-        self._seeks_masks = (
-            like is None
-            and bool(trials)
-            and self.codecs.actions.is_discrete
-            and not self.first.has_wrapper_attr("ignores_action_mask")
-            and batched_form(self.first, Backend()) is None
-        )
-        if dtype is not None:
-            self.codecs = self.codecs.with_dtype(dtype)
-        if like is not None:
-            self.codecs = self.codecs.like(like)
-        elif self._seeks_masks:
-            self.codecs = self.codecs.with_mask(self._find_mask(trials))
+        self.codecs = codecs.like(like) if like else codecs
 
-    def _find_mask(self, trials: Sequence[Visit]) -> Description | None:
-        """Describe the environment's action mask, if it has one."""
-        actions, codec = self.codecs.actions, self.codecs.observations
-        assert isinstance(actions, DiscreteCodec)
-        with self._about_its_mask():
-            found = codec.mask_inside()
-        is_usable = found is not None and found["size"] == actions.count
-        given = None if is_usable else self._mask_at_a_reset(trials)
-        with self._about_its_mask():
-            if given is not None:
-                is_by_part = isinstance(given, tuple) and any(map(np.ndim, given))
-                found = {"size": sum(map(np.size, given)) if is_by_part else int(np.size(given))}
-            elif not is_usable:
-                require_mask_kept(self.first)
-            if found:
-                actions.require_mask_size(found["size"])
-            if given is not None:
-                read_mask(given, actions.count)
-        if found and (wrapper := action_wrapper_over_mask(self.first)):
-            logger.warning(
-                "%s changes actions, so an illegal one may reach %s unless the action mask is "
-                "changed to match",
-                wrapper,
-                self.role,
-            )
-        return found
+    def like(self, codecs: Codecs, first: gym.Env[Any, Any] | None = None) -> "EnvFactory":
+        """Return a factory that takes over from this one, with rows like those of `codecs`.
 
-    @contextmanager
-    def _about_its_mask(self) -> Iterator[None]:
-        try:
-            yield
-        except (UserError, ValueError) as error:
-            raise UserError(f"{self.role}: {error}; {TO_IGNORE}") from error
-
-    def _mask_at_a_reset(self, trials: Sequence[Visit]) -> Any:
-        """Reset a copy, and return any mask beside its observation.
-
-        A visit is made on the first copy, and then serves as that copy's own first reset.
-        `ANONYMOUS` is made on a spare one, and may fail, since an environment may need a person.
+        It hands out `first`, if given, in place of the first copy.
         """
-        for visit in trials:
-            if visit is ANONYMOUS:
-                with suppress(Exception), closing(self.factory()) as env:
-                    return mask_beside(env, env.reset(seed=visit.reset_seed)[1])
-                continue
-            with self.first_use("at its first reset"):
-                self._spare = [begun := AlreadyReset(self.first, visit.reset_seed, visit.options)]
-                return mask_beside(self.first, begun.info)
-        return None
+        successor = copy.copy(self)
+        successor.codecs = self.codecs.like(codecs)
+        successor._spare = self._spare if first is None else [first]
+        return successor
 
     def make(self) -> gym.Env[Any, Any]:
         return self.with_masks(self._spare.pop() if self._spare else self._new())
@@ -148,7 +92,7 @@ class EnvFactory:
     def with_masks(self) -> Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]:
         """What wraps a copy of the environment so that its observations suit `codecs`."""
         codec, is_optional = self.codecs.observations, self._are_optional
-        if self._seeks_masks and codec.mask is None:
+        if codec.description.get(MASK) == {} and may_have_masks(self.first):
             return LateMaskCheck
         return lambda env: env if codec.mask is None else MaskReader(env, codec, is_optional)
 
@@ -187,6 +131,16 @@ class EnvFactory:
             observation, info = env.reset(seed=0)
         self._try_steps(env, observation, info)
 
+    def try_a_step_under(self, mentor: Mentor) -> None:
+        """Check the reward of an evaluation episode's first step, in which the mentor chooses."""
+        env = self.make()
+        with self.first_use("in an evaluation episode, which is reset without options"):
+            observation, _ = env.reset(seed=0)
+        with suppress(MentorError):  # Training meets that too, and leaves a run to resume.
+            action = self.codecs.actions.decode(mentor(env, "a trial episode", observation))
+            with self.first_use("at its first step"):
+                one_reward(env.step(action)[1])
+
     def _try_steps(self, env: gym.Env[Any, Any], observation: Any, info: dict[str, Any]) -> None:
         """Check the reward of a spare copy that was just reset, and that it follows its seed."""
         with self.first_use("at its first step"):
@@ -212,6 +166,51 @@ class EnvFactory:
                 )
 
 
+def with_any_mask(plain: EnvFactory, trials: Sequence[Visit]) -> EnvFactory:
+    """Look for a new run's action mask, and return a factory whose codecs record the outcome.
+
+    Unless the observation has one, this takes the reset of the first of `trials` that works.
+    """
+    env, codecs = plain.first, plain.codecs
+    if not codecs.actions.is_discrete:
+        return plain
+    if not may_have_masks(env):
+        return plain.like(codecs.with_mask({}))
+    with _about_the_mask(plain.role):
+        if found := mask_in_observation(env, codecs):
+            return plain.like(codecs.with_mask(found))
+    begun, given = _mask_at_a_reset(plain, trials)
+    with _about_the_mask(plain.role):
+        return plain.like(codecs.with_mask(describe_mask(env, codecs, given)), begun)
+
+
+@contextmanager
+def _about_the_mask(role: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, ValueError) as error:
+        raise UserError(f"{role}: {error}; {TO_IGNORE}") from error
+
+
+def _mask_at_a_reset(plain: EnvFactory, trials: Sequence[Visit]) -> tuple[AlreadyReset | None, Any]:
+    """Reset a copy. Return it if it is the factory's first, and any mask beside its observation.
+
+    A visit is made on the first copy, and then serves as that copy's own first reset.
+    `ANONYMOUS` is made on a spare one, and may fail, since an environment may need a person.
+    """
+    reads_info = not restates_mask(plain.first)
+    for visit in trials:
+        if visit is ANONYMOUS:
+            with suppress(Exception), closing(plain.factory()) as env:
+                _, info = env.reset(seed=visit.reset_seed)
+                return None, mask_beside(env, info if reads_info else None)
+            continue
+        with plain.first_use("at its first reset"):
+            begun = AlreadyReset(plain.first, visit.reset_seed, visit.options)
+            return begun, mask_beside(plain.first, begun.info if reads_info else None)
+    return None, None
+
+
 class Targets(NamedTuple):
     """An agent's `own` task, and the one for `training`, whose rewards may be a reward model's."""
 
@@ -235,8 +234,11 @@ def open_target(context: Context[Any]) -> EnvFactory:
         visit = Queue(roster, context.seeds[0])(0)
         trains_elsewhere = config.value_of("speed.workers") or config.value_of("reward.run")
         trials = [ANONYMOUS, visit] if trains_elsewhere else [visit]
-    maker, like = context.user_objects.target_maker(config), stored_codecs(context)
-    return EnvFactory(maker, "env", context.cleanup, like=like, trials=trials)
+    maker, stored = context.user_objects.target_maker(config), stored_codecs(context)
+    opened = EnvFactory(maker, "env", context.cleanup, like=stored)
+    if context.folder is None and not config.eval.every and not isinstance(config, LoggedConfig):
+        require_one_goal(opened.first, opened.role)
+    return opened if stored else with_any_mask(opened, trials)
 
 
 def open_targets(context: Context[Any]) -> Targets:

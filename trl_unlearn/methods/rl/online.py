@@ -18,6 +18,7 @@ from trl_unlearn.methods.rl.experience import (
     require_replay_memory,
     source_copies,
 )
+from trl_unlearn.methods.rl.mentors import open_mentor
 from trl_unlearn.methods.rl.sources import (
     OpenSource,
     open_sources,
@@ -81,6 +82,7 @@ class OnlineTask:
             try_out(
                 config, own, self.sources if config.eval.every else self.sources[len(sampled) :]
             )
+            try_under_mentor(context, own)
         data = builder.data_sources(learner, target, samplers)
         return data, supervised.selection(context, own, learner, self.description)
 
@@ -128,3 +130,10 @@ def try_out(config: AgentConfig, targets: EnvFactory | None, sources: Sequence[O
             source.experience.try_a_visit(source_visit(config.seed, 0, 0))
     for note in config.transfer.unused():
         logger.warning(note)
+
+
+def try_under_mentor(context: Context[Any], targets: EnvFactory) -> None:
+    """Have any mentor choose one step of a new run's target, if it will in evaluations too."""
+    keys = context.config.mentor
+    if keys.is_given and context.config.eval.every and not keys.is_a_person:
+        targets.try_a_step_under(open_mentor(keys, context.user_objects, targets))

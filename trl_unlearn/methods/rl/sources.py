@@ -1,7 +1,6 @@
 """Opens a run's sources: environments, files of logged episodes, and earlier runs."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +26,7 @@ from trl_unlearn.methods.rl.environments import (
     EnvFactory,
     require_same_spaces,
     stored_codecs,
+    with_any_mask,
 )
 from trl_unlearn.methods.rl.stored import steps_of_run
 from trl_unlearn.ops.planning import Mdp
@@ -75,25 +75,32 @@ def source_environments(context: Context[Any], targets: EnvFactory | None) -> di
     for number, (key, source) in enumerate(config.transfer.used.items()):
         if source.is_logged:
             continue
-        has_masks = leader is not None and leader.codecs.observations.mask is not None
-        found[key] = opened = EnvFactory(
-            user_objects.source_maker(config, number),
-            key,
-            cleanup,
-            like=leader.codecs if leader and has_masks else stored,
-            dtype=leader.codecs.observations.dtype if leader else None,
-            trials=[source_visit(source_seed(context.seeds[0], number), 0, 0)],
-            are_optional=True,
-        )
+        maker = user_objects.source_maker(config, number)
+        opened = EnvFactory(maker, key, cleanup, like=stored, are_optional=True)
+        if leader:
+            require_same_spaces(opened.codecs, key, leader.codecs, leader.role)
+        if stored is None:
+            first_visit = source_visit(source_seed(context.seeds[0], number), 0, 0)
+            opened = with_any_mask(opened, [first_visit])
         leader = leader or opened
-        if opened.codecs.observations.mask and not leader.codecs.observations.mask:
-            raise UserError(
-                f"{key} has an action mask and {leader.role} has none: give {leader.role} an "
-                f"action_masks() that allows every action; or, for the source, {TO_IGNORE}"
-            )
-    for earlier, later in itertools.pairwise(filter(None, [targets, *found.values()])):
-        require_same_spaces(later.codecs, later.role, earlier.codecs, earlier.role)
+        _require_fitting_mask(opened, leader)
+        found[key] = opened.like(leader.codecs)
     return found
+
+
+def _require_fitting_mask(source: EnvFactory, leader: EnvFactory) -> None:
+    """Refuse a source's mask for which the run's rows have no place."""
+    own, theirs = (each.codecs.observations.mask for each in (source, leader))
+    if own and not theirs:
+        raise UserError(
+            f"{source.role} has an action mask and {leader.role} has none: give {leader.role} an "
+            f"action_masks() that allows every action; or, for the source, {TO_IGNORE}"
+        )
+    if own and own != theirs:
+        raise UserError(
+            f"of {source.role} and {leader.role}, one has its action mask in the observation and "
+            "the other beside it: give both masks in the same way"
+        )
 
 
 def open_sources(
