@@ -108,6 +108,17 @@ def test_a_source_has_a_key_of_its_own(train, tmp_path):
     assert len(load_log(RunFolder(run).source_log(0))) == 79
 
 
+@pytest.mark.parametrize(("lost", "rows"), [([], 160), ([-9999], 159)])
+def test_an_added_batch_is_settled_by_itself(train, tmp_path, lost, rows):
+    run = train(LOGGED, {"data.path": str(write_log(tmp_path / "log.csv"))})
+    batch = write_log(tmp_path / "more.csv", 20, reward=([5], -9999))
+    with pytest.raises(UserError, match=r"--lost-rewards=\[-9999\]"):
+        trl_unlearn.add(run, batch)
+    trl_unlearn.add(run, batch, lost_rewards=lost)
+    assert len(load_log(RunFolder(run).log)) == rows
+    assert model_bytes(run) == model_bytes(train(run / "config.yaml"))
+
+
 def test_a_run_from_before_the_key_takes_any_batch(train, tmp_path, caplog):
     run = train(LOGGED, {"data.path": str(write_log(tmp_path / "log.csv"))}, "data.lost_rewards=[]")
     config = (run / "config.yaml").read_text()

@@ -149,12 +149,16 @@ def test_a_run_that_began_in_float32_resumes_and_forgets_in_it(train, monkeypatc
 
 
 @pytest.mark.parametrize("kind", ["pt2", "onnx"])
-def test_an_export_takes_float64_and_says_so(train, tmp_path, kind):
-    run = train("exact_dqn_logged", LOGGED, {"data.path": write_log(tmp_path / "log.csv")})
+def test_a_timestamp_decides_the_action_wherever_the_agent_is_used(train, tmp_path, kind):
+    settings = {"data.path": write_log(tmp_path / "log.csv"), "steps": 160, "lr": 0.01}
+    run = train("exact_dqn_logged", LOGGED, settings)
     exported = trl_unlearn.export(run, out=tmp_path / "export", format=kind)
     assert "`observation`, float64" in (exported / "README.md").read_text()
     rows, agent = NOON + np.arange(1.0, 60, 2)[:, None], trl_unlearn.load(run)
     wanted = [agent.act(row) for row in rows]
+    assert wanted[:12] + wanted[-12:] == [0] * 12 + [1] * 12
+    pd.DataFrame({"obs_0": rows[:, 0]}).to_csv(tmp_path / "rows.csv", index=False)
+    assert list(trl_unlearn.predict(run, tmp_path / "rows.csv")["action"]) == wanted
     assert program_in(exported)(rows)[0].tolist() == agent.module(rows).tolist() == wanted
     if kind == "pt2":
         rounded = rows.astype(np.float32)
