@@ -1,6 +1,6 @@
 """The keys of `method: bayes`, with their defaults and limits."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, FiniteFloat, PlainSerializer, model_validator
 
@@ -66,6 +66,8 @@ class BayesDataSection(Section):
     """Numeric columns to treat as categories, such as postcodes."""
     standardise: bool | None = None
     """Centre and scale numbers. Null does, unless they go to a `network.module`."""
+    scaling: Annotated[Literal["robust", "plain"], AnyCase] = "robust"
+    """`robust` reads outliers as missing. `plain` keeps them, and leaves votes unscaled."""
     generate: BayesGenerateSection = BayesGenerateSection()
 
 
@@ -143,6 +145,7 @@ class BayesConfig(RunConfig):
 
     stops_early = True
     derived_keys = ("eval.every",)
+    later_keys: ClassVar[dict[str, Any]] = {"data.scaling": "plain"}
 
     method: Annotated[Literal["bayes"], AnyCase] = "bayes"
     steps: Annotated[Count, Field(le=10**6)] | None = None
@@ -175,6 +178,12 @@ class BayesConfig(RunConfig):
     def has_votes(self) -> bool:
         return self.model.task == "preference"
 
+    @property
+    def can_standardise(self) -> bool:
+        """Whether inputs may be scaled. A backbone's and generated votes' have no user's units."""
+        has_features = self.data.path is not None and self.reward.backbone is None
+        return not self.has_votes or (has_features and self.data.scaling == "robust")
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         data, network = self.data, self.network
@@ -188,8 +197,12 @@ class BayesConfig(RunConfig):
             raise ValueError("network.hidden and network.module are both set: choose one")
         if self.reward.backbone and not self.has_votes:
             raise ValueError("reward.backbone needs model.task=preference")
-        if self.has_votes and (data.ignore or data.categories or data.standardise):
-            raise ValueError("data.ignore, categories and standardise are not for votes")
+        if self.has_votes and (data.ignore or data.categories):
+            raise ValueError("data.ignore and data.categories are not for votes")
+        if data.standardise and not self.can_standardise:
+            raise ValueError(
+                "for votes, data.standardise needs features in data.path, and data.scaling=robust"
+            )
         if data.test_path and not data.path:
             raise ValueError("data.test_path needs data.path")
         return self

@@ -1,6 +1,6 @@
 """The keys of `method: reward`, with their defaults and limits."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -57,6 +57,8 @@ class RewardDataSection(Section):
     """The column, or NPZ array, that says who gave each vote. Null says that the file has none."""
     exact_spelling: bool = False
     """Ids such as `aB3` and `Ab3` are different people. Without it, `user` privacy refuses them."""
+    scaling: Annotated[Literal["robust", "plain"], AnyCase] = "robust"
+    """`robust` scales features and reads outliers as missing. `plain` takes them as they are."""
     generate: RewardGenerateSection = RewardGenerateSection()
 
 
@@ -117,6 +119,7 @@ class RewardConfig(RunConfig):
     """A Bradley-Terry reward model, by default trained privately."""
 
     derived_keys = ("eval.every", "log.every")
+    later_keys: ClassVar[dict[str, Any]] = {"data.scaling": "plain"}
 
     method: Annotated[Literal["reward"], AnyCase] = "reward"
     steps: Annotated[Count, Field(le=10**6)] | None = None
@@ -136,6 +139,12 @@ class RewardConfig(RunConfig):
     @property
     def is_linear(self) -> bool:
         return self.reward.tune == "head" and not self.network.hidden
+
+    @property
+    def scales_features(self) -> bool:
+        """Whether a scaling is fitted. Generated features that differ by ±1 need none."""
+        data, has_features = self.data, self.reward.backbone is None
+        return has_features and data.scaling == "robust" and bool(data.path or data.generate.env)
 
     @property
     def mechanism(self) -> str:

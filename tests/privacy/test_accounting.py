@@ -102,6 +102,23 @@ def test_the_count_the_metrics_and_training_share_the_budget(mechanism, rate):
     assert total(dataclasses.replace(own, noise=unpaid.noise)) > 1.05 * 2
 
 
+@pytest.mark.parametrize("asked", [1e-3, 10, 1e6])
+def test_scaling_the_features_is_paid_for(asked):
+    def total(own):
+        accountant = pld.PLDAccountant(value_discretization_interval=1e-3)
+        accountant.compose(dp_sgd_event(own, 50))
+        for noise in (own.held_out_noise, own.scaling_noise):
+            accountant.compose(dp_accounting.GaussianDpEvent(noise))
+        delta = own.delta - math.exp(own.log_bin_delta + own.budget)
+        return own.count_epsilon + accountant.get_epsilon(delta)
+
+    unpaid = paying_plan("dp_sgd")
+    own = unpaid.calibrated(asked)
+    assert 0.97 * 2 <= total(own) <= 1.001 * own.spent(50) <= 1.001 * 2
+    assert total(dataclasses.replace(own, noise=unpaid.noise)) > 1.005 * 2
+    assert own.noise < 1.16 * unpaid.noise
+
+
 def test_the_other_mechanisms_leave_room_for_the_metrics():
     flips = paying_plan("randomised_response")
     spent = math.log(1 / flips.noise - 1) + 1 / flips.held_out_noise + flips.count_epsilon

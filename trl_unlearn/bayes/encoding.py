@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -14,6 +15,8 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.personal import ANYONES, CROWD
 from trl_unlearn.core.table import Table, digests, distinct, fingerprints, fold, is_missing, is_text
+from trl_unlearn.ops.outliers import keeps_its_zero, name_cells, reaches
+from trl_unlearn.ops.scaling import usual_range
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +29,20 @@ MAX_CLASSES = 100
 MOST_GUESSED_CLASSES = 10
 WORD_BUCKETS = 128
 TARGET_BUCKETS = 64
+# By the scaling: a column is constant if its range is at most this share of its size.
+LEAST_RANGE = {"plain": 1e-13, "robust": 1e-15}
 TARGET = ""
+# From a sum over two people's rows, each of them can work out the other's.
+MOST_EXPOSED = 2
 
 
 @dataclass(frozen=True)
 class Encoder:
     """The code of each column and of the target: a `number`, `category`, `words` or `vote`.
 
-    A code `is_personal` if it lists a category, or has a scale, of fewer than `CROWD` people.
+    A code `is_personal` if it lists a category, or has a scale, of fewer than `CROWD` people. A
+    number more than its `reach` of spreads below or above the centre is an outlier, and reads as
+    the centre. If the code `marks_outliers`, one more input is -1 or 1 there.
     """
 
     columns: dict[str, Code]
@@ -98,6 +107,29 @@ class Encoder:
             if (problem := _encode(code, table.columns[name], own)) and warn:
                 logger.warning("column %r has %s", name, problem)
         return inputs
+
+    def outliers(self, table: Table, *, in_target: bool = False) -> list[str]:
+        """Name the outliers of each column, or else those of the target."""
+        found = [
+            (f"column {name!r} has outliers, which are read as missing", code, table.columns[name])
+            for name, code in self.columns.items()
+            if "reach" in code and not in_target
+        ]
+        found = [(what, code, column[table.index]) for what, code, column in found]
+        if in_target and "reach" in self.target:
+            what = "the target has outliers, whose rows are left out"
+            found = [(what, self.target, table.target[:, None])]
+        return [
+            f"{what}: {name_cells(cells, is_outlier)}"
+            for what, code, cells in found
+            if (is_outlier := sides(code, cells) != 0).any()
+        ]
+
+    def usable(self, table: Table) -> Table:
+        """Return the rows whose target is no outlier."""
+        if "reach" not in self.target:
+            return table
+        return table.take(sides(self.target, table.target) == 0)
 
     def targets(self, table: Table, warn: bool = False) -> Array:
         """Return the encoded targets, with -1 for a class that is not listed."""
@@ -182,50 +214,99 @@ def shows_a_regression(target_buckets: list[int]) -> bool:
     return bool(np.count_nonzero(target_buckets) > MOST_GUESSED_CLASSES)
 
 
-def learn_encoder(table: Table, sample: Table, task: str, standardise: bool) -> Encoder:
-    """Learn each column's code from rows with targets. Scales come from their `sample`."""
-    encoder = _unmarked_encoder(table, sample, task, standardise)
+def learn_encoder(table: Table, sample: Table, task: str, scaling: str | None) -> Encoder:
+    """Learn each column's code from rows with targets. Scales come from their `sample`.
+
+    `scaling` is `robust`, which sets outliers aside, `plain`, which does not, or None.
+    """
+    encoder = _unmarked_encoder(table, sample, task, scaling)
     return encoder.marked(encoder.holders(table))
 
 
-def _unmarked_encoder(table: Table, sample: Table, task: str, standardise: bool) -> Encoder:
+def _unmarked_encoder(table: Table, sample: Table, task: str, scaling: str | None) -> Encoder:
     if task == "preference":
         plain = {"kind": "number", "centre": 0.0, "factor": 1.0, "marks_missing": False}
-        return Encoder(dict.fromkeys(table.columns, plain), {"kind": "vote", "is_text": False})
+        features = {
+            name: _vote_code(name, table, sample, scaling) if scaling else plain
+            for name in table.columns
+        }
+        return Encoder(features, {"kind": "vote", "is_text": False})
     columns = {
-        name: _text_code(column)
-        if is_text(column)
-        else _number_code(name, table, sample, standardise)
+        name: _text_code(column) if is_text(column) else _number_code(name, table, sample, scaling)
         for name, column in table.columns.items()
     }
     if task == "classification" or (task == "auto" and looks_like_classes(table.target)):
         return Encoder(columns, _class_code(table.target) | {"is_text": is_text(table.target)})
     if is_text(table.target):
         raise UserError(f"regression needs a target of numbers, not {table.target[0]!r:.40}")
-    target = _number_code(TARGET, table, sample, standardise)
+    target = _number_code(TARGET, table, sample, scaling)
     if not target["factor"]:
         target |= {"centre": float(table.target[0]), "factor": 1.0}
         target |= _mark_if_few(table.users)
     return Encoder(columns, target | {"is_text": False})
 
 
-def _number_code(name: str, table: Table, sample: Table, standardise: bool) -> Code:
+def _number_code(name: str, table: Table, sample: Table, scaling: str | None) -> Code:
     """Learn a column's centre and factor, which is 0 for a constant. A gap reads as the centre."""
-    column, sampled = (each.columns.get(name, each.target) for each in (table, sample))
+    column, sampled = (
+        each.target[:, None] if name == TARGET else each.columns[name][each.index]
+        for each in (table, sample)
+    )
     code = {"kind": "number", "marks_missing": bool(np.isnan(column).any())}
-    if not standardise:
+    if scaling is None:
         return code | {"centre": 0.0, "factor": 1.0}
+    filled, usual = column[~np.isnan(column)], None
+    if scaling == "robust" and len(filled):
+        usual = usual_range(filled)
+        # A model of a minority of the targets would be no model of the table.
+        if name == TARGET and 2 * _is_within(filled, usual).sum() <= len(filled):
+            usual = filled.min(), filled.max()
     for cells, users in ((sampled, sample.users), (column, table.users)):
-        values = cells[is_filled := ~np.isnan(cells)]
-        varies = len(values) and np.ptp(values) > 1e-13 * np.abs(values).max()
-        if varies and (spread := values.std()) > 1e-150:
-            return code | {
-                "centre": float(values.mean()),
-                "factor": float(1 / spread),
-                "is_scaled": True,
-                **_mark_if_few(itertools.compress(users, is_filled)),
-            }
+        values = cells[is_used := _is_within(cells, usual or (-math.inf, math.inf))]
+        varies = len(values) and np.ptp(values) > LEAST_RANGE[scaling] * np.abs(values).max()
+        if varies and (spread := float(values.std())) > 1e-150:
+            centre = float(values.mean())
+            code |= {"centre": centre, "factor": 1 / spread, "is_scaled": True}
+            code |= _mark_if_few(itertools.compress(users, is_used.any(1)))
+            if usual is None:
+                return code
+            code["reach"] = list(reaches(*usual, centre, spread))
+            owners = set(itertools.compress(table.users, sides(code, column).any(1).tolist()))
+            is_marked = name != TARGET and len(owners) > MOST_EXPOSED
+            return code | ({"marks_outliers": True} if is_marked else {})
     return code | {"centre": 0.0, "factor": 0.0, "is_scaled": True}
+
+
+def _is_within(cells: Array, bounds: tuple[float, float]) -> Array:
+    is_within: Array = (bounds[0] <= cells) & (cells <= bounds[1])
+    return is_within
+
+
+def _vote_code(name: str, table: Table, sample: Table, scaling: str) -> Code:
+    """Learn the code of a feature of votes, which may be on sums of the steps that it will score.
+
+    So it is measured from 0 unless that is far away, and 0 is in reach unless it has outliers.
+    """
+    code = _number_code(name, table, sample, scaling)
+    if "reach" in code and not sides(code, table.columns[name]).any():
+        (below, above), centre = code["reach"], code["centre"] * code["factor"]
+        code["reach"] = [below + max(centre, 0), above - min(centre, 0)]
+    is_near = code["factor"] and keeps_its_zero(code["centre"], 1 / code["factor"])
+    return code | ({"keeps_zero": True} if is_near else {})
+
+
+def shift_of(code: Code) -> float:
+    """Return the input that a number at the centre gives."""
+    return float(code["centre"] * code["factor"]) if code.get("keeps_zero") else 0.0
+
+
+def sides(code: Code, cells: Array) -> Array:
+    """Return -1 for each number that is an outlier below, 1 for one above, and 0 for the rest."""
+    if "reach" not in code:
+        return np.zeros(cells.shape)
+    (below, above), scaled = code["reach"], (cells - code["centre"]) * code["factor"]
+    side: Array = (scaled > above).astype(float) - (scaled < -below)
+    return side
 
 
 def _mark_if_few(users: Iterable[str]) -> Code:
@@ -283,7 +364,7 @@ def _class_code(target: Array) -> Code:
 
 def _width(code: Code) -> int:
     if code["kind"] == "number":
-        return int(1 + code["marks_missing"])
+        return int(1 + code["marks_missing"] + code.get("marks_outliers", False))
     return WORD_BUCKETS if code["kind"] == "words" else len(code["values"])
 
 
@@ -307,8 +388,11 @@ def _encode(code: Code, column: Array, out: Array) -> str:
         if len(listed) == len(column):
             return ""
         return f"categories that the model does not know, such as {column[places.argmin()]!r:.40}"
-    missing = is_missing(column)
-    out[:, 0] = np.where(missing, 0, (column - code["centre"]) * code["factor"])
+    missing, side = is_missing(column), sides(code, column)
+    out[:, 0] = np.where(missing | (side != 0), 0, (column - code["centre"]) * code["factor"])
+    out[:, 0] += shift_of(code)
+    if code.get("marks_outliers"):
+        out[:, -1] = side
     if code["marks_missing"]:
         out[:, 1] = missing
     elif missing.any():

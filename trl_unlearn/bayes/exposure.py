@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from trl_unlearn.bayes.encoding import Encoder, owners_of
+from trl_unlearn.bayes.encoding import MOST_EXPOSED, Encoder, owners_of, sides
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.personal import CROWD
@@ -13,8 +13,6 @@ from trl_unlearn.core.table import Table
 
 # In squared standard deviations. Rows that differ in one category are 2 apart.
 LEAD = 1.5
-# From a sum over two people's rows, each of them can work out the other's.
-MOST_EXPOSED = 2
 
 
 def spreads_of(inputs: Array, encoder: Encoder) -> Array:
@@ -46,7 +44,7 @@ def input_holders(frame: Frame, table: Table) -> list[int]:
     """
     if frame.has_votes or not frame.has_a_weight_per_input:
         return []
-    owners = owners_of(table)
+    owners = owners_of(table := frame.encoder.usable(table))
     groups = _groups(frame.encoder, table)
     return [int(np.count_nonzero(np.bincount(owners[rows]))) for rows in groups]
 
@@ -60,6 +58,8 @@ def _groups(encoder: Encoder, table: Table) -> Iterator[Array]:
         if code["kind"] == "number":
             is_missing = np.isnan(column := table.columns[name])
             yield from (is_missing, ~is_missing & (column != 0), ~is_missing & (column != 1))
+            if code.get("marks_outliers"):
+                yield sides(code, column) != 0
         else:
             marks = Encoder({name: code}, encoder.target).inputs(table) != 0
             yield from (*marks.T, ~marks.any(1))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
@@ -16,6 +17,8 @@ from trl_unlearn.bayes.encoding import Encoder
 from trl_unlearn.bayes.likelihoods import Classes, Likelihood, Noise
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.core.table import Table
+
+logger = logging.getLogger(__name__)
 
 # Makes the user's frozen network for so many inputs, if there is one.
 MakeNetwork = Callable[[int], nn.Module | None]
@@ -87,7 +90,12 @@ class Frame:
         return inputs
 
     def design(self, table: Table, *, targets: bool = True, warn: bool = False) -> Design:
-        """Encode a table's rows. Without `targets`, they can only be predicted."""
+        """Encode a table's rows for a fit or, without `targets`, all of them to be predicted."""
+        if warn:
+            for remark in self.encoder.outliers(table):
+                logger.warning("%s", remark)
+        if targets:
+            table = self.encoder.usable(table)
         inputs, index = (
             torch.from_numpy(each).to(self.device)
             for each in (self.encoder.inputs(table, warn), table.index)

@@ -1,5 +1,6 @@
 """A Bayesian model, and the record of its fit that unlearning needs."""
 
+import logging
 import math
 from dataclasses import asdict, dataclass
 
@@ -15,6 +16,8 @@ from trl_unlearn.bayes.tallies import RowGradients, Tallies
 from trl_unlearn.core.format_1.rows import fitted_with_marks, has_unknown_groups
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
+
+logger = logging.getLogger(__name__)
 
 STORED_AS = {"row_gradients": "pulls", "has_old_row_gradients": "has_old_pulls"}
 
@@ -36,6 +39,10 @@ class Model:
 
     def scores(self, table: Table, warn: bool = False) -> dict[str, float]:
         """Return the mean negative log likelihood, and accuracy or RMSE. Unknown classes miss."""
+        if len(usable := self.frame.encoder.usable(table)):
+            for remark in self.frame.encoder.outliers(table, in_target=True) if warn else ():
+                logger.warning("%s", remark)
+            table = usable
         mean, std = self.predict(table, warn=warn)
         if self.frame.is_conjugate:
             errors = mean - torch.from_numpy(table.target)

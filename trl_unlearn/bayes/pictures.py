@@ -8,6 +8,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from trl_unlearn.bayes.models import Model
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.table import Table, plain_table
+from trl_unlearn.ops.scaling import centre_and_spread
 
 CELLS = 64
 # TensorBoard's card shows a picture at about 345 by 200, so this is twice that, with large text.
@@ -73,7 +74,8 @@ def _colours(count: int) -> list[Colour]:
 def _span(column: Array) -> tuple[float, float]:
     """Return an axis's limits, rounded and from the spread, so that neither is anyone's value."""
     known = column[~np.isnan(column)]
-    centre, spread = (known.mean(), known.std() or 1.0) if len(known) else (0.0, 1.0)
+    centre, spread = centre_and_spread(known) if len(known) else (0.0, 0.0)
+    spread = spread or 1.0
     digits = -int(np.floor(np.log10(spread / 2)))
     return round(centre - 3 * spread, digits) + 0.0, round(centre + 3 * spread, digits) + 0.0
 

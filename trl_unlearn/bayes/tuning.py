@@ -49,7 +49,7 @@ class ModelSpec:
     """What a config says of the frame. A value that is not `given` is learned."""
 
     task: str
-    standardise: bool
+    scaling: str | None
     sample: int
     kernel: str | None
     inducing: int
@@ -66,8 +66,8 @@ class FrameLearner:
 
     def __init__(self, spec: ModelSpec, table: Table) -> None:
         self._spec, self._table = spec, table
-        sample = self._sample if spec.standardise else table
-        self._encoder = learn_encoder(table, sample, spec.task, spec.standardise)
+        sample = self._sample if spec.scaling else table
+        self._encoder = learn_encoder(table, sample, spec.task, spec.scaling)
         needed = ["variance", "lengthscale", "points"] if spec.kernel else ["prior_scale"]
         self._needed = needed + ["noise"] * (self._encoder.target["kind"] == "number")
         tuned = [NAMES[name] for name in self._needed if name not in spec.given]
@@ -125,6 +125,7 @@ class FrameLearner:
 def _starting_values(
     spec: ModelSpec, encoder: Encoder, sample: Table, needed: list[str]
 ) -> dict[str, object]:
+    sample = encoder.usable(sample)
     rng, inputs = generator(spec.seed, "frame"), encoder.inputs(sample)
     targets, is_number = encoder.targets(sample), "noise" in needed
     size = float(np.sqrt(np.mean(targets**2))) or 1.0

@@ -52,8 +52,13 @@ def array_names(path: Path) -> list[str]:
         return [column_name(name.removesuffix(".npy")) for name in archive.namelist()]
 
 
-def as_features(values: Any, what: str, width: int | None = None) -> Array:
-    """Validate features, and return them as float32 `[n, d]`. `what` names them in errors."""
+def as_features(
+    values: Any, what: str, width: int | None = None, *, precise: bool = False
+) -> Array:
+    """Validate features, and return them as `[n, d]`. `what` names them in errors.
+
+    They become float32 or, if `precise` and their type needs it, float64.
+    """
     try:
         array = np.asarray(values)
     except (TypeError, ValueError) as error:
@@ -72,4 +77,5 @@ def as_features(values: Any, what: str, width: int | None = None) -> Array:
             f"{what}, row {row}, column {column} (from 0): {array[row, column]} is not a "
             f"number within ±{LARGEST_FEATURE:g}"
         )
-    return np.ascontiguousarray(array, dtype=np.float32)
+    is_wide = precise and not np.can_cast(array.dtype, np.float32)
+    return np.ascontiguousarray(array, dtype=np.float64 if is_wide else np.float32)

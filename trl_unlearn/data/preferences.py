@@ -40,14 +40,16 @@ def read_preferences(
     user_column: str | None = "user_id",
     needs_users: bool = False,
     seeks_users: bool = False,
+    precise: bool = False,
 ) -> Preferences:
     """Read votes. Without the user column, each row counts as a user, numbered from 0.
 
     `needs_users` refuses such a file. `seeks_users` refuses it if another column seems to hold ids.
+    Features are float32, unless they are `precise` and the file's type is wider.
     """
     require_kind(path, texts)
     ids = _Ids(user_column and column_name(user_column), needs_users, seeks_users)
-    preferences = _read_texts(path, ids) if texts else _read_features(path, ids)
+    preferences = _read_texts(path, ids) if texts else _read_features(path, ids, precise)
     if not len(preferences):
         raise UserError(f"{path} has no pair with a winner and two different responses")
     if preferences.is_named:
@@ -135,11 +137,13 @@ def _read_texts(path: Path, ids: _Ids) -> Preferences:
     return Preferences(list(places), chosen, rejected, users, noted, has_users)
 
 
-def _read_features(path: Path, ids: _Ids) -> Preferences:
+def _read_features(path: Path, ids: _Ids, precise: bool) -> Preferences:
     arrays = read_arrays(path, {*RANKED, *filter(None, [ids.column])})
     if not set(RANKED) <= set(arrays):
         raise UserError(f"{path} needs the arrays chosen and rejected, each [n, d]")
-    first, second = (as_features(arrays.pop(name), f"{path}, {name}") for name in RANKED)
+    first, second = (
+        as_features(arrays.pop(name), f"{path}, {name}", precise=precise) for name in RANKED
+    )
     if first.shape != second.shape:
         raise UserError(
             f"{path}: chosen is {list(first.shape)} and rejected is {list(second.shape)}"
@@ -162,7 +166,7 @@ def _read_features(path: Path, ids: _Ids) -> Preferences:
     differs = (first != second).any(1)
     kept, equal = np.flatnonzero(differs), np.flatnonzero(~differs)
     # Interleave chosen and rejected, which is the order that `Preferences.only` gives.
-    items = np.empty((2 * len(kept), first.shape[1]), first.dtype)
+    items = np.empty((2 * len(kept), first.shape[1]), np.result_type(first, second))
     items[0::2], items[1::2] = first[kept], second[kept]
     chosen, noted = 2 * np.arange(len(kept)), {"equal_pairs": [users[row] for row in equal]}
     return Preferences(items, chosen, chosen + 1, [users[row] for row in kept], noted, has_users)

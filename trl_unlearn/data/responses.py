@@ -51,7 +51,7 @@ def _read_features(path: Path) -> dict[str, Array]:
     arrays = read_arrays(path, {"arr_1", *(name for each in FEATURE_ARRAYS for name in each)})
     if not (names := _first_found(FEATURE_ARRAYS, arrays)) or "arr_1" in arrays:
         raise UserError(f"{path} needs the array features, or chosen and rejected, each [n, d]")
-    columns = {name: as_features(arrays[name], f"{path}, {name}") for name in names}
+    columns = {name: as_features(arrays[name], f"{path}, {name}", precise=True) for name in names}
     if len({each.shape for each in columns.values()}) > 1:
         raise UserError(f"{path}: chosen and rejected have different shapes")
     return columns

@@ -73,6 +73,14 @@ class ProcessGroup:
         distributed.broadcast(numbers := torch.empty(int(count), dtype=torch.int64), 0)
         return numbers.numpy()
 
+    def send_floats(self, numbers: Array) -> None:
+        self.send(np.r_[0, numbers.view(np.int64)])
+
+    def receive_floats(self) -> Array:
+        if (message := self.receive())[0] == STOP:
+            raise RunError("the leading process has stopped, and says why")
+        return message[1:].view(np.float64)
+
     @_communicating()
     def broadcast_weights(self, weights: Sequence[Tensor]) -> None:
         self.is_mid_step = True

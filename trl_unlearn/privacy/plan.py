@@ -13,6 +13,8 @@ from trl_unlearn.privacy import accounting
 PURSUIT_ROUNDS = 3
 # The shares of the budget that pay for the count of the units, and for all held-out metrics.
 COUNT_SHARE, HELD_OUT_SHARE = 0.04, 0.15
+# The least and the most of the budget that pays for scaling the features, and its part of delta.
+SCALING_SHARES, BIN_DELTA_SHARE = (0.02, 0.2), 0.01
 # It is fixed, since one that followed the number of units would give that away.
 DEFAULT_DELTA = 1e-7
 # A model is poor once the noise, averaged over the run, passes this share of the clip.
@@ -39,7 +41,8 @@ class Plan:
     `noise` is a multiple of the sensitivity or, under randomised response, the chance of a flip.
     `units` is the count, with noise that costs `count_epsilon` unless it needs none. `held_out`
     says whether a private run's metrics are `private` or `public`. Its private `evaluations`
-    together cost as much as one release with `held_out_noise`.
+    together cost as much as one release with `held_out_noise`, and estimating the features' scales
+    as much as one with `scaling_noise`.
     """
 
     mechanism: str
@@ -57,6 +60,7 @@ class Plan:
     evaluations: int = 0
     held_out_noise: float = 0.0
     count_is_public: bool = False
+    scaling_noise: float = 0.0
 
     @property
     def is_private(self) -> bool:
@@ -77,12 +81,26 @@ class Plan:
         return self.mechanism == "randomised_response"
 
     @property
-    def _held_out_rho(self) -> float:
-        return 1 / (2 * self.held_out_noise**2) if self.held_out_noise else 0.0
+    def log_bin_delta(self) -> float:
+        """The log of the chance allowed that scaling shows a bin of values with one unit in it.
 
-    def calibrated(self) -> "Plan":
-        """Set the noise, so that the count, the metrics and training together keep to the budget.
+        Outside that event it is a Gaussian release. The event adds up to e**epsilon times its
+        chance to delta.
+        """
+        assert self.budget is not None
+        return math.log(BIN_DELTA_SHARE * self.delta) - self.budget
 
+    @property
+    def _other_costs(self) -> tuple[float, float]:
+        """The delta left for the accountant, and the zCDP cost of the metrics and the scaling."""
+        delta = self.delta * (1 - BIN_DELTA_SHARE) if self.scaling_noise else self.delta
+        noises = self.held_out_noise, self.scaling_noise
+        return delta, sum(1 / (2 * noise**2) for noise in noises if noise)
+
+    def calibrated(self, scaling_noise: float = 0.0) -> "Plan":
+        """Set the noise, so that all that the run releases keeps to the budget.
+
+        `scaling_noise` is what the scaling asks for, if any. It gets that within `SCALING_SHARES`.
         The count's epsilon is simply added to the rest's. A tighter account would need the
         sampling rate to be fixed beforehand, and that follows from the count.
         """
@@ -98,6 +116,9 @@ class Plan:
                 lambda noise: accounting.gaussian_epsilon(noise, 1, self.delta), left
             )
             plan = dataclasses.replace(self, held_out_noise=pays * alone / HELD_OUT_SHARE**0.5)
+            if scaling_noise:
+                most, least = (alone / share**0.5 for share in SCALING_SHARES)
+                plan = dataclasses.replace(plan, scaling_noise=min(max(scaling_noise, least), most))
             noise = accounting.calibrate(
                 lambda each: plan._account(each, self.steps)[0], left, plan._guess(left)
             )
@@ -111,13 +132,13 @@ class Plan:
         """Return RDP's noise for the budget, at which the slow PRV search then starts."""
         if self.sample_rate == 1:
             return 1.0
-        how = self.sample_rate, self.steps, self.delta, self._held_out_rho
+        how = self.sample_rate, self.steps, *self._other_costs
         return accounting.calibrate(lambda noise: accounting.rdp_epsilon(noise, *how), budget)
 
     def _account(self, noise: float, steps: int) -> tuple[float, str]:
-        """Return the epsilon of `steps` and all evaluations, but not the count, and its source."""
+        """Return the epsilon of `steps` and all other releases but the count, and its source."""
         assert self.budget is not None
-        rest = self.delta, self._held_out_rho
+        rest = self._other_costs
         match self.mechanism, self.sparsity:
             case "dp_sgd", _:
                 return accounting.dp_sgd_epsilon(noise, self.sample_rate, steps, *rest)

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from trl_unlearn.core import seeding
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.privacy import scales
 from trl_unlearn.privacy.pair_gradients import Comparisons, LinearComparisons, NetworkComparisons
 from trl_unlearn.privacy.plan import Plan
 from trl_unlearn.privacy.units import PrivacyUnits
@@ -22,7 +24,7 @@ DENSE_CANARIES = 128
 # No multiple of the votes, so that some users are split between two passes.
 VOTES_OF_A_USER, PAIRS_PER_PASS = 3, 200
 SIZE_OVER_CLIP = 1000.0
-DECOYS = 4
+DECOYS, SCALED_FEATURES = 4, 16
 
 
 def canary_scores(
@@ -33,6 +35,19 @@ def canary_scores(
     together = 1 if plan.sparsity else DENSE_CANARIES
     rounds = (present[at : at + together] for at in range(0, len(present), together))
     return np.concatenate([_one_training(plan, settings, through_opacus, each) for each in rounds])
+
+
+def scaling_scores(plan: Plan, present: Array) -> Array:
+    """Score canaries by the histograms that scale the features, in which each one is alone."""
+    secret, scores = seeding.secret_generator(), []
+    canary = np.full((1, SCALED_FEATURES), SIZE_OVER_CLIP)
+    direction = scales.exponent_counts(canary, -canary)
+    for is_present in present:
+        rows, noise = canary[: int(is_present)], plan.scaling_noise
+        counts, _ = scales.noisy_exponents(rows, -rows, plan.units, noise, secret)
+        shown, _ = scales.common_bins(rows[:, 0], 1, noise, plan.log_bin_delta, secret)
+        scores.append(np.inf if len(shown) else (counts * direction).sum())
+    return np.array(scores)
 
 
 def _one_training(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.modules import initialising
 from trl_unlearn.privacy.pair_gradients import Take, passes
+from trl_unlearn.rewards.scaling import FeatureScaling
 
 FLOATS_PER_PASS = 2**20
 
@@ -49,6 +50,24 @@ class Scorer(nn.Module):
     def forward(self, responses: Tensor) -> Tensor:
         rewards: Tensor = self.head(self.body(responses))[:, 0]
         return rewards
+
+
+class ScaledScorer(nn.Module):
+    """A float64 copy of a scorer behind its scaling, which takes features in the user's units."""
+
+    def __init__(self, scaling: FeatureScaling, scorer: Scorer) -> None:
+        super().__init__()
+        self.scaling, hidden = scaling, [each.out_features for each in _layers(scorer.body)]
+        self.scorer = feature_scorer(scaling.width, hidden, 0).double()
+        self.scorer.load_state_dict(scorer.state_dict())
+
+    def forward(self, features: Tensor) -> Tensor:
+        rewards: Tensor = self.scorer(self.scaling(features))
+        return rewards
+
+
+def _layers(body: nn.Module) -> list[nn.Linear]:
+    return [each for each in body.children() if isinstance(each, nn.Linear)]
 
 
 def feature_scorer(features: int, hidden: Sequence[int], seed: int) -> Scorer:

@@ -10,7 +10,7 @@ from reward_helpers import DENSE, FEATURE_CASES, SMALL, tiny_text
 from trl_unlearn import audit
 from trl_unlearn.methods.reward import building, plans
 from trl_unlearn.ops.auditing import epsilon_lower_bound
-from trl_unlearn.privacy import accounting, pair_gradients
+from trl_unlearn.privacy import accounting, pair_gradients, scales
 from trl_unlearn.rewards import held_out, sparse
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
@@ -56,6 +56,24 @@ def test_too_little_noise_is_refuted_by_the_command(train, command, monkeypatch)
         "audit", train("reward_sparse", SMALL, DENSE, "eval.every=0"), "--json"
     )
     assert (status, json.loads(out)["refuted"]) == (1, True)
+
+
+@pytest.mark.usefixtures("canaries_alone")
+def test_a_scaling_that_shows_one_unit_is_refuted(train, tmp_path, monkeypatch):
+    chosen, rejected = np.random.default_rng(0).normal(size=(2, 50, 3))
+    np.savez(path := tmp_path / "votes.npz", chosen=chosen, rejected=rejected)
+    run = train("reward_sparse", DENSE, "steps=2", {"data.path": str(path)})
+    result = audit(run, trials=256)
+    assert result["scaling_lower_bound"] <= result["epsilon"]
+    assert not result["refuted"]
+    wrong_variants = {
+        "noisy_exponents": lambda first, second, *_: (scales.exponent_counts(first, second), 0),
+        "common_bins": lambda bins, *_: np.unique(bins, return_counts=True),
+    }
+    for name, wrong in wrong_variants.items():
+        with monkeypatch.context() as patch:
+            patch.setattr(scales, name, wrong)
+            assert audit(run, trials=256)["refuted"]
 
 
 def test_the_public_files_do_not_tell_who_took_part(train, caplog):

@@ -22,7 +22,10 @@ def weights(run):
 
 
 def test_two_processes_against_one(train, tmp_path, tiny_model, monkeypatch):
+    chosen, rejected = 1e3 * np.random.default_rng(0).normal(5, size=(2, 2000, 3))
+    np.savez(votes := tmp_path / "votes.npz", chosen=chosen, rejected=rejected)
     cases = {
+        "scaled": ["reward_sparse", SMALL, *FEATURE_CASES["dense"], f"data.path={votes}"],
         "lora": ["reward_text", tiny_text(tiny_model("bert"), "lora"), "privacy.unit=user"],
         "users": BY_USER,
         "empty batches": ["reward_sparse", SMALL, *FEATURE_CASES["dense"], "batch_size=1"],
@@ -41,7 +44,7 @@ def test_two_processes_against_one(train, tmp_path, tiny_model, monkeypatch):
     assert not (tmp_path / "other clip/model.safetensors").exists()
 
     monkeypatch.setattr(seeding, "secret_generator", lambda: np.random.default_rng(0))
-    for name in ("lora", "users", "empty batches", "resumed"):
+    for name in ("scaled", "lora", "users", "empty batches", "resumed"):
         one = train(*cases[name], callback=stop_at(3) if name == "resumed" else None)
         trl_unlearn.resume(one)
         torch.testing.assert_close(weights(tmp_path / name), weights(one), rtol=0, atol=1e-5)

@@ -24,6 +24,7 @@ from trl_unlearn.data.ids import check_files, require_ids_in_both_or_neither
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.bayes.data import RowReader, filtered, kinds_of, labelled, stored_splits
 from trl_unlearn.methods.bayes.specs import plan
+from trl_unlearn.ops.outliers import KEEP_THEM
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.phase import Preparation
 from trl_unlearn.training.runner import Setup
@@ -158,6 +159,9 @@ def _tell_of_the_data(config: BayesConfig, splits: dict[str, Table], model: Mode
             logger.warning("%s rows without a target are left out: %d", name, missing)
     for remark in model.frame.encoder.remarks:
         logger.warning("%s", remark)
+    encoder, train = model.frame.encoder, splits["train"]
+    for remark in (*encoder.outliers(train), *encoder.outliers(train, in_target=True)):
+        logger.warning("%s. %s", remark, KEEP_THEM)
     if "test" in splits and len(test := labelled(splits["test"])):
         model.frame.design(test, warn=True)
 

@@ -86,7 +86,13 @@ class RowReader:
         user_column, is_new = data.user_column and column_name(data.user_column), role == "new"
         if self._config.has_votes:
             texts = self._config.reward.backbone is not None
-            pairs = read_preferences(path, texts=texts, user_column=user_column, seeks_users=is_new)
+            pairs = read_preferences(
+                path,
+                texts=texts,
+                user_column=user_column,
+                seeks_users=is_new,
+                precise=data.scaling == "robust",
+            )
             if left_out := sum(pairs.counts.get(name, 0) for name in ("ties", "equal_pairs")):
                 logger.warning(
                     "%s: ties and pairs of equal responses are left out: %d", path, left_out

@@ -30,7 +30,12 @@ def export_bayes(run: StoredRun[BayesConfig], model: State, target: ExportTarget
         text = target.write_program(bayes_program(fitted))
     else:
         target.refuse_onnx()
-        keys = {"method": True, "network": True, "data": {"categories"}, "model": {"task"}}
+        keys = {
+            "method": True,
+            "network": True,
+            "data": {"categories", "scaling"},
+            "model": {"task"},
+        }
         settings = config.model_dump(mode="json", include=keys)  # type: ignore[arg-type]
         row = ["some words" if is_text else 0.0 for is_text in encoder.kinds.values()]
         call = f"mean, std = model.predict([{row!r}], return_std=True)  # Raw cells."
@@ -54,6 +59,8 @@ def describe_bayes(config: BayesConfig, model: State) -> ModelDescription:
     limits = [f"A row has exactly {len(columns):,} columns, in the units of the training data."]
     if any("values" in each for each in columns):
         limits.append("A category that it does not list counts as none of those that it does.")
+    if any("reach" in each for each in columns):
+        limits.append("A number far outside its column's usual range is read as missing.")
     if config.reward.backbone:
         kind, limits = "votes between two texts", [token_limit(config.reward.max_length)]
     elif config.has_votes:

@@ -1,5 +1,6 @@
 """A stored Bayesian model, and `predict` and `eval` on it."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from trl_unlearn.methods.bayes.data import RowReader, feature_columns, filtered,
 from trl_unlearn.methods.bayes.request import model_kinds
 from trl_unlearn.methods.bayes.specs import network_maker
 
+logger = logging.getLogger(__name__)
+
 
 def _read(run: StoredRun[BayesConfig]) -> Model:
     make_network = network_maker(run.config, run.user_objects, run.device)
@@ -42,6 +45,7 @@ class BayesModel:
         )
         literal = list(map(column_name, config.data.categories))
         self._layout = ColumnLayout(None, kinds=frame.encoder.kinds, categories=literal)
+        self._is_precise, self._has_warned = config.data.scaling == "robust", False
         self.columns = list(frame.encoder.columns)
         self.classes = frame.encoder.classes
 
@@ -71,8 +75,12 @@ class BayesModel:
             raise UserError("this model reads features, and takes no prompts")
         else:
             given = responses.detach().cpu() if isinstance(responses, torch.Tensor) else responses
-            features = as_features(given, "responses", len(self.columns))
+            features = as_features(given, "responses", len(self.columns), precise=self._is_precise)
         table = plain_table(feature_columns(features), np.zeros(len(features)))
+        if not self._has_warned:  # An agent calls this at every step.
+            for remark in self._model.frame.encoder.outliers(table):
+                logger.warning("%s", remark)
+                self._has_warned = True
         mean, std = (each.numpy() for each in self._model.predict(table, latent=True))
         return (mean, std) if return_std else mean
 

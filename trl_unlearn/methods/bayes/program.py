@@ -1,13 +1,14 @@
 """A Bayesian model as a module that torch.export can trace."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from trl_unlearn.bayes.bases import JITTER, KernelBasis
 from trl_unlearn.bayes.design import DesignRows
-from trl_unlearn.bayes.encoding import Encoder
+from trl_unlearn.bayes.encoding import Code, Encoder, shift_of
 from trl_unlearn.bayes.guides import Guide
 from trl_unlearn.bayes.likelihoods import Classes, Noise
 from trl_unlearn.bayes.models import Model
@@ -92,28 +93,57 @@ class Predicting(nn.Module):
         return (mean[:, 1], std[:, 1]) if likelihood.outputs == 1 else (mean, std)
 
 
+class InputCode(NamedTuple):
+    """How one input follows from the cell in its `column`.
+
+    It is `if_missing` for a gap, and `if_above` or its negative for an outlier. Otherwise it is the
+    scaled number, or 1 if the cell is the category at `place`. `shift` is added in each case.
+    """
+
+    column: int
+    centre: float = 0.0
+    factor: float = 0.0
+    shift: float = 0.0
+    low: float = -math.inf
+    high: float = math.inf
+    if_missing: float = 0.0
+    if_above: float = 0.0
+    place: float = math.nan
+
+
+def _input_codes(at: int, code: Code) -> list[InputCode]:
+    if code["kind"] == "category":
+        names = enumerate(code["values"])
+        return [InputCode(at, if_missing=name == "", place=place) for place, name in names]
+    centre, factor, bounded = code["centre"], code["factor"], InputCode(at)
+    if "reach" in code:
+        below, above = code["reach"]
+        bounded = InputCode(at, low=centre - below / factor, high=centre + above / factor)
+    return [
+        bounded._replace(centre=centre, factor=factor, shift=shift_of(code)),
+        *[InputCode(at, if_missing=1)] * code["marks_missing"],
+        *[bounded._replace(if_above=1)] * code.get("marks_outliers", False),
+    ]
+
+
 class Columns(nn.Module):
-    """A traceable `Encoder.inputs`. An input is a scaled number, a gap's mark or one category."""
+    """A traceable `Encoder.inputs`."""
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        parts: list[tuple[int, float, float, float, float]] = []
-        for at, code in enumerate(encoder.columns.values()):
-            if code["kind"] == "category":
-                parts += [
-                    (at, 0, 0, name == "", place) for place, name in enumerate(code["values"])
-                ]
-            else:
-                parts.append((at, code["centre"], code["factor"], 0, math.nan))
-                parts += [(at, 0, 0, 1, math.nan)] * code["marks_missing"]
-        table = torch.tensor(parts, dtype=torch.float64).T
-        column, self.centre, self.factor, self.mark, self.place = (row.clone() for row in table)
+        codes = enumerate(encoder.columns.values())
+        inputs = [each for at, code in codes for each in _input_codes(at, code)]
+        column, *rows = (row.clone() for row in torch.tensor(inputs, dtype=torch.float64).T)
+        self.centre, self.factor, self.shift, self.low, self.high = rows[:5]
+        self.if_missing, self.if_above, self.place = rows[5:]
         self.column = column.long()
 
     def forward(self, features: Tensor) -> Tensor:
         cells = features.index_select(1, self.column)
-        present = (cells - self.centre) * self.factor + (cells == self.place).double()
-        return torch.where(cells.isnan(), self.mark, present)
+        sides = (cells > self.high).double() - (cells < self.low).double()
+        usual = (cells - self.centre) * self.factor + (cells == self.place).double()
+        present = torch.where(sides == 0, usual, sides * self.if_above)
+        return torch.where(cells.isnan(), self.if_missing, present) + self.shift
 
 
 def describe_columns(encoder: Encoder) -> State:

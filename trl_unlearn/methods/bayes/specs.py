@@ -16,12 +16,14 @@ from trl_unlearn.methods.user_objects import UserObjects
 def plan(config: BayesConfig, user_objects: UserObjects, device: torch.device) -> Unlearner:
     """Return what trains this config's model, and erases rows from it."""
     model, kernel, standardise = config.model, config.kernel, config.data.standardise
+    if standardise is None:
+        standardise = config.network.module is None and config.can_standardise
     given = {
         name: value for name, value in (*model, *kernel) if name in NAMES and value is not None
     }
     spec = ModelSpec(
         task=model.task,
-        standardise=config.network.module is None if standardise is None else standardise,
+        scaling=config.data.scaling if standardise else None,
         sample=model.sample,
         kernel=kernel.name if model.kind == "gp" else None,
         inducing=kernel.inducing,

@@ -19,7 +19,7 @@ from trl_unlearn.methods.reward.file_audit import audit_files
 from trl_unlearn.methods.reward.plans import stored_plan
 from trl_unlearn.ops.auditing import CONFIDENCE, epsilon_lower_bound
 from trl_unlearn.privacy.plan import Plan
-from trl_unlearn.rewards.canaries import canary_scores
+from trl_unlearn.rewards.canaries import canary_scores, scaling_scores
 from trl_unlearn.store.opening import read_model
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import using_threads
@@ -32,7 +32,7 @@ def audit_rewards(run: StoredRun[RewardConfig], options: AuditOptions) -> tuple[
     """Return an empirical lower bound on a run's epsilon, beside the claim. Nothing is written.
 
     The same test without the noise shows whether it could have passed the claim. `files` has the
-    attack on the public files, and `refuted` says whether either bound is above its claim.
+    attack on the public files, and `refuted` says whether any bound is above its claim.
     """
     options.require_no_data()
     config, plan = run.config, _plan(run.seeds()[0].folder)
@@ -51,6 +51,9 @@ def audit_rewards(run: StoredRun[RewardConfig], options: AuditOptions) -> tuple[
     files = audit_files(config, plan, options) if hides_count else None
     files_fail = files is not None and files["lower_bound"] > files["epsilon"]
     noiseless = lower_bound(dataclasses.replace(plan, noise=0.0)) if plan.noise else found
+    scaling = None
+    if plan.scaling_noise:
+        scaling = epsilon_lower_bound(scaling_scores(plan, present), present, plan.delta)
     result = {
         "epsilon": plan.budget,
         "delta": plan.delta,
@@ -59,8 +62,10 @@ def audit_rewards(run: StoredRun[RewardConfig], options: AuditOptions) -> tuple[
         "confidence": CONFIDENCE,
         "lower_bound": found,
         "lower_bound_without_noise": noiseless,
+        "scaling_lower_bound": scaling,
         "files": files,
-        "refuted": files_fail or (plan.budget is not None and found > plan.budget),
+        "refuted": files_fail
+        or (plan.budget is not None and max(found, scaling or 0) > plan.budget),
     }
     return result, _finding(result)
 
@@ -104,6 +109,8 @@ def audit_report(result: Mapping[str, Any]) -> Iterator[str]:
             "  lower bound with the noise removed": f"{result['lower_bound_without_noise']:.3g}",
         }
     )
+    if (scaling := result.get("scaling_lower_bound")) is not None:
+        yield f"The histograms that scale the features: lower bound {scaling:.3g}."
     if files := result.get("files"):
         source = f", from {files['telling']}" * (files["lower_bound"] > files["epsilon"])
         yield (

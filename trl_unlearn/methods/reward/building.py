@@ -1,6 +1,7 @@
 """Builds the job that a reward config describes."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# Adam moves each weight by about its rate, so few weights need a higher one to reach the same norm.
+ADAM_STEP_NORM = 0.2
+
 
 def build_rewards(context: Context[RewardConfig]) -> Setup:
     config, device, resumed, group = context.config, context.device, context.folder, context.group
@@ -62,10 +66,14 @@ def build_rewards(context: Context[RewardConfig]) -> Setup:
     plan = (resumed and stored_plan(resumed)) or make_plan(
         config, unit, units.count, problem.width, _held_out_kind(config, splits.get("test"), unit)
     )
+    if isinstance(problem, FeatureProblem):
+        problem = problem.scaled(plan, units, resumed, group)
 
     def learners() -> list[RewardLearner]:
         return [
-            RewardLearner(plan, *problem.build(seed), units, tuning(config, seed), group)
+            RewardLearner(
+                plan, *problem.build(seed), units, tuning(config, seed, problem.width), group
+            )
             for seed in context.seeds
         ]
 
@@ -143,10 +151,14 @@ def _warn_of_the_data(config: RewardConfig) -> None:
         logger.warning("there is no data.test_path, so the model is not evaluated")
 
 
-def tuning(config: RewardConfig, seed: int) -> OptimiserSettings:
-    reward = config.reward
+def tuning(config: RewardConfig, seed: int, width: int | None = None) -> OptimiserSettings:
+    """Return the optimiser's settings for a model on `width` features."""
+    reward, lr = config.reward, config.first_lr
+    is_adam = reward.estimator == "auto" and not reward.sparsity
+    if width and config.lr is None and config.scales_features and config.is_linear and is_adam:
+        lr = max(lr, ADAM_STEP_NORM / math.sqrt(width))
     return OptimiserSettings(
-        config.first_lr, reward.estimator == "paper", reward.radius, seed, reward.weight_decay
+        lr, reward.estimator == "paper", reward.radius, seed, reward.weight_decay
     )
 
 

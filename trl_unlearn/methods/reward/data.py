@@ -100,6 +100,7 @@ def _read(config: RewardConfig, split: str) -> Preferences:
         # Numbering the rows in place of a missing column would protect a vote, and not a person.
         needs_users=split == "train" and config.privacy.unit == "user",
         seeks_users=split == "train" or not config.data.test_is_public,
+        precise=config.scales_features,
     )
 
 

@@ -13,6 +13,7 @@ from trl_unlearn.exporting.usage import ONLY_DIFFERENCES
 from trl_unlearn.exporting.writing import ExportTarget
 from trl_unlearn.methods.base import StoredRun
 from trl_unlearn.methods.reward.model import load_feature_scorer, load_text_scorer
+from trl_unlearn.rewards.scorers import ScaledScorer
 from trl_unlearn.store.origins import ORIGIN_KEY, Origin
 from trl_unlearn.store.run_folder import RunFolder
 
@@ -60,23 +61,27 @@ def write_classifier(run: RunFolder, model: State, origin: Origin, out: Path) ->
 
 
 class Scoring(nn.Module):
-    """A scorer that takes features of any dtype."""
+    """A scorer that takes features of any dtype, and gives rewards of `dtype`."""
 
-    def __init__(self, scorer: nn.Module) -> None:
+    def __init__(self, scorer: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
-        self.scorer = scorer
+        self.scorer, self._dtype = scorer, dtype
 
     def forward(self, features: Tensor) -> Tensor:
-        rewards: Tensor = self.scorer(features.float())
-        return rewards
+        is_scaled = isinstance(self.scorer, ScaledScorer)
+        rewards: Tensor = self.scorer(features if is_scaled else features.float())
+        return rewards.to(self._dtype)
 
 
 def reward_program(scorer: nn.Module, width: int) -> Program:
+    """Describe a reward on features. It is float32, unless that would lose a feature's digits."""
+    is_wide = isinstance(scorer, ScaledScorer) and scorer.scaling.needs_float64
+    dtype = torch.float64 if is_wide else torch.float32
     return Program(
         "model",
-        Scoring(scorer),
-        (torch.zeros(EXAMPLE_ROWS, width),),
-        [Port("features", torch.float32, (width,), "A row for each response")],
-        [Port("reward", torch.float32, (), ONLY_DIFFERENCES)],
+        Scoring(scorer, dtype),
+        (torch.zeros(EXAMPLE_ROWS, width, dtype=dtype),),
+        [Port("features", dtype, (width,), "A row for each response")],
+        [Port("reward", dtype, (), ONLY_DIFFERENCES)],
         "reward = model(features)",
     )

@@ -137,8 +137,10 @@ def _trial(
         for tag in metrics
         for step, value in read_curve(run.path, tag).items()
     }
-    for name, value in flattened(load_state(run.model)["weights"]).items():
-        seen |= {f"{name}[{at}]": each for at, each in enumerate(value.flatten().tolist())}
+    model = load_state(run.model)
+    for name, value in (flattened(model["weights"]) | model.get("scaling", {})).items():
+        numbers = value.nan_to_num(0, 0, 0).flatten().tolist()
+        seen |= {f"{name}[{at}]": each for at, each in enumerate(numbers)}
     for path in out.rglob("*"):
         if path.is_file() and run.private not in path.parents:
             seen |= _numbers_in(path, path.relative_to(out).as_posix())

@@ -28,6 +28,11 @@ from trl_unlearn.store.opening import read_model, require_file
 from trl_unlearn.store.origins import BACKBONE, Origin, hints_to
 from trl_unlearn.store.tags import TAGS
 
+SCALED = (
+    "Features are in the units of the training data, and the model scales them. A value far "
+    "outside a feature's usual range is read as missing."
+)
+
 
 class RewardMethod(Method[RewardConfig]):
     """What the commands call for a run with `method: reward`."""
@@ -70,7 +75,15 @@ class RewardMethod(Method[RewardConfig]):
                 f"A response is exactly {model['features']:,} finite numbers, in training's order."
             )
         source = data_source(f"votes between two {kind}", config.data.path)
-        return ModelDescription("Reward model", [source], [limit, UNSEEN])
+        if "scaling" not in model:
+            return ModelDescription("Reward model", [source], [limit, UNSEEN])
+        how = ", estimated privately" * bool(model["privacy"].get("scaling_noise"))
+        return ModelDescription(
+            "Reward model",
+            [source],
+            [limit, SCALED, UNSEEN],
+            summaries=[f"each feature's centre and spread{how}"],
+        )
 
     def personal_parts(self, model: State) -> Iterable[PersonalPart]:
         return ()

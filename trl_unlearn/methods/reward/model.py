@@ -1,5 +1,6 @@
 """A stored reward model, and `eval` on it."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,14 @@ from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.methods.base import StoredRun, with_means
 from trl_unlearn.methods.reward.data import find_pairs
 from trl_unlearn.rewards.metrics import ranking_metrics
-from trl_unlearn.rewards.scorers import Inputs, Scorer, feature_scorer, trained_weights
+from trl_unlearn.rewards.scaling import FeatureScaling
+from trl_unlearn.rewards.scorers import (
+    Inputs,
+    ScaledScorer,
+    Scorer,
+    feature_scorer,
+    trained_weights,
+)
 from trl_unlearn.rewards.tokens import TEXTS_PER_PASS, Tokens
 from trl_unlearn.store.opening import read_model
 from trl_unlearn.store.run_folder import RunFolder
@@ -24,11 +32,14 @@ from trl_unlearn.store.run_folder import RunFolder
 if TYPE_CHECKING:
     from trl_unlearn.rewards.backbone import Backbone
 
+logger = logging.getLogger(__name__)
 
-def load_feature_scorer(model: State) -> Scorer:
-    scorer = feature_scorer(model["features"], model["hidden"], 0)
+
+def load_feature_scorer(model: State) -> Scorer | ScaledScorer:
+    scaling = FeatureScaling(model["scaling"]) if "scaling" in model else None
+    scorer = feature_scorer(scaling.width if scaling else model["features"], model["hidden"], 0)
     copy_into(trained_weights(scorer), model["weights"])
-    return scorer
+    return ScaledScorer(scaling, scorer) if scaling else scorer
 
 
 def load_text_scorer(folder: RunFolder, model: State) -> tuple[Scorer, "Backbone"]:
@@ -47,12 +58,14 @@ class RewardModel:
     def __init__(self, folder: RunFolder, device: torch.device) -> None:
         model, self._device = read_model(folder), device
         self._width: int | None = model.get("features")
+        scorer: Scorer | ScaledScorer
         if self._width is None:
             scorer, backbone = load_text_scorer(folder, model)
             self._tokenizer, self._max_length = backbone.tokenizer, model["max_length"]
         else:
             scorer = load_feature_scorer(model)
-        self._scorer = scorer.to(device)
+        self._scorer = scorer if isinstance(scorer, ScaledScorer) else scorer.to(device)
+        self._has_warned = False
 
     def score(self, responses: Any, prompts: Any = None) -> Array:
         """Return one reward for each text, list of chat messages or row of features.
@@ -71,16 +84,27 @@ class RewardModel:
             raise UserError("this model reads features, and takes no prompts")
         if isinstance(responses, torch.Tensor):
             responses = responses.detach().cpu()
-        features = torch.tensor(as_features(responses, "responses", self._width))
-        if not len(features):
+        if not len(features := as_features(responses, "responses", self._width, precise=True)):
             return np.zeros(0, np.float32)
-        return Inputs.from_features(features.to(self._device)).through(self._scorer).cpu().numpy()
+        if isinstance(self._scorer, ScaledScorer):
+            self._warn_once(self._scorer.scaling, features)
+            inputs = torch.tensor(features)
+        else:
+            inputs = torch.tensor(features, dtype=torch.float32, device=self._device)
+        return Inputs.from_features(inputs).through(self._scorer).cpu().numpy()
+
+    def _warn_once(self, scaling: FeatureScaling, features: Array) -> None:
+        """Name the outliers of the first call that has any. An agent calls at every step."""
+        if not self._has_warned:
+            for remark in scaling.outliers(features, np.arange(len(features))[:, None]):
+                logger.warning("responses: %s", remark)
+                self._has_warned = True
 
 
 def evaluate_rewards(run: StoredRun[RewardConfig], data: Path | None) -> dict[str, Any]:
     folder, config, seeds = run.folder, run.config, run.seeds()
     if data is not None:
-        pairs = read_preferences(data, texts=config.reward.backbone is not None)
+        pairs = read_preferences(data, texts=config.reward.backbone is not None, precise=True)
     elif held_out := find_pairs(config, "test", seeds[0].folder, run.user_filter):
         pairs = held_out
     else:

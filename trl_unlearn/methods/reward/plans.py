@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 # No plan rests on these, so they may be mended in a run that failed before its first checkpoint.
 UNPLANNED: State = MAY_CHANGE | {"seed": True, "seeds": True, "lr": True, "reward": {"micro_batch"}}
+# By whether the reward is linear: how many units make up for the noise on a feature's scale.
+UNITS_PER_NOISE = {True: 50, False: 120}
 
 
 def protected_unit(config: RewardConfig, pairs: Preferences) -> str:
@@ -55,7 +57,14 @@ def make_plan(
         count_epsilon=count_epsilon,
         held_out=held_out,
         evaluations=math.ceil(config.updates / eval_period(config)) if held_out else 0,
-    ).calibrated()
+    ).calibrated(_scaling_noise(config, unit, units, width))
+
+
+def _scaling_noise(config: RewardConfig, unit: str, units: int, width: int) -> float:
+    """Return the noise at which each feature's scale would stand out, or 0 if scaling is free."""
+    if not config.scales_features or unit == "label":  # There the responses are public.
+        return 0.0
+    return units / (UNITS_PER_NOISE[config.is_linear] * math.sqrt(width))
 
 
 def _released_count(config: RewardConfig, unit: str, count: int) -> tuple[int, float]:
@@ -87,6 +96,7 @@ def require_as_planned(folder: RunFolder, config: RewardConfig) -> None:
     if folder.checkpoint.exists() or not _plan_file(folder).exists():
         return
     now, then = _settings(config), read_json(_plan_file(folder), settings=dict)["settings"]
+    then["data"] = {"scaling": config.later_keys["data.scaling"]} | then.get("data", {})
     if changed := [key for key in now if now[key] != then.get(key)]:
         raise UserError(
             f"{', '.join(changed)} changed in the config since the privacy of {folder.path} was "
