@@ -94,7 +94,7 @@ class AgentModule(TensorDictModuleBase):
         self._entries = entries
 
     def forward(self, observation: Any, step: Any = 0, *, action_mask: Any = None) -> Any:
-        """`step` is one number, or one for each row. Only a plan for a fixed horizon uses it."""
+        """Return the actions. `step`, one number or one for each row, is for a fixed horizon."""
         if isinstance(observation, TensorDictBase):
             if action_mask is not None:
                 raise UserError(f'with a TensorDict, the mask belongs under its key "{MASK}"')

@@ -81,7 +81,8 @@ class TabularMdp(drawing.Drawn):
             if features.ndim != 2 or len(features) != self._states:
                 raise ValueError(f"features should be [{self._states}, d]")
             bound = float(np.abs(features).max()) + 1
-            self.observation_space = gym.spaces.Box(-bound, bound, features.shape[1:])
+            dtype = np.float64 if features.dtype == np.float64 else np.float32
+            self.observation_space = gym.spaces.Box(-bound, bound, features.shape[1:], dtype)
         self._state = self._time = 0
 
     def reset(
@@ -107,7 +108,9 @@ class TabularMdp(drawing.Drawn):
         return drawing.states(best, self._state, f"Step {self._time}, in state {self._state}")
 
     def _observation(self) -> Any:
-        return self._state if self.features is None else self.features[self._state].astype("f")
+        if self.features is None:
+            return self._state
+        return self.features[self._state].astype(self.observation_space.dtype)
 
 
 def river_swim(states: int = 6, horizon: int = 20, render_mode: str | None = None) -> TabularMdp:

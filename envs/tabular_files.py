@@ -3,6 +3,8 @@
 import functools
 from pathlib import Path
 
+import numpy as np
+
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.data.arrays import as_features, read_arrays
 from trl_unlearn.data.tables import column_name
@@ -29,5 +31,13 @@ def _read(path: Path, _modified: int, features: str | None) -> tuple[Tables, Arr
             raise ValueError(f"{path} has no array {name!r}")
     found = (arrays[name if name in arrays else other] for name, other in NAMES.items())
     transitions, rewards, start = found
-    rows = as_features(arrays[features], f"{path}, {features}") if features else None
+    rows = _observations(arrays[features], f"{path}, {features}") if features else None
     return Tables(transitions, rewards, start, arrays.get("terminal")), rows
+
+
+def _observations(features: Array, what: str) -> Array:
+    """Return the features in float32, unless that would blur a column, as it does a timestamp."""
+    rounded, exact = as_features(features, what), features.astype(np.float64)
+    spread = np.ptp(exact, axis=0)
+    is_blurred = (np.abs(rounded - exact).max(0) > 1e-4 * spread) & (spread > 0)
+    return exact if is_blurred.any() else rounded

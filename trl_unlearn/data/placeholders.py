@@ -74,7 +74,7 @@ class PlaceholderCheck:
     def _with_earlier(self, column: Array, name: str, *at: int) -> Array:
         if self.earlier is None:
             return column
-        return np.concatenate([self.earlier.steps[name][:, *at], column])
+        return np.concatenate([self.earlier.steps[name].T[at], column])
 
 
 def outliers(column: Array) -> Array:
@@ -94,8 +94,8 @@ def outliers(column: Array) -> Array:
 
 def _nines_among(values: Array) -> Array:
     whole = np.trunc(np.abs(values.astype(float)))
-    candidates = values[whole % 1000 == 999]
-    return candidates[[bool(NINES.fullmatch(_written(each))) for each in candidates]]
+    candidates: Array = values[whole % 1000 == 999]
+    return candidates.compress([bool(NINES.fullmatch(_written(each))) for each in candidates])
 
 
 def _written(value: np.floating) -> str:

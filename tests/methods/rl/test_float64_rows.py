@@ -1,5 +1,7 @@
 """Observations that float32 would round, such as timestamps, from their source to an export."""
 
+from contextlib import ExitStack
+
 import gymnasium as gym
 import numpy as np
 import pandas as pd
@@ -11,11 +13,16 @@ from helpers import TINY, model_bytes, replay, stop_at
 
 import trl_unlearn
 from trl_unlearn import UserError
+from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.spaces import Leaf
 from trl_unlearn.data.demonstrations import read_demonstrations
 from trl_unlearn.data.logs import read_observations
 from trl_unlearn.data.stored import load_log
+from trl_unlearn.envs.making import env_maker
+from trl_unlearn.methods.rl.environments import EnvFactory, fit_for
+from trl_unlearn.methods.sharded.dataset import find_log, spaces_of
 from trl_unlearn.store.run_folder import RunFolder
 
 # Float32 rounds this, and each of the 60 seconds after it, to the same number.
@@ -125,6 +132,32 @@ def test_demonstrations_and_rows_to_predict_keep_the_seconds(tmp_path):
     )
     write_log(path, unit=10**9)
     assert has_the_seconds(np.round(read_observations(path, codecs)[0] / 1e9))
+
+
+def test_on_mps_a_task_and_a_log_stay_in_float32(tmp_path):
+    with ExitStack() as cleanup:
+        opened = EnvFactory(env_maker(Clock, {}, "env"), "env", cleanup)
+        assert fit_for(torch.device("mps"), opened).codecs.observations.dtype == np.float32
+    path = write_log(tmp_path / "log.csv")
+    config = load_config("exact_dqn_logged", {"device": "mps", "data.path": path})
+    log = find_log(config, all_but((), Forgotten()), None, None)
+    assert spaces_of(log, None).observations.dtype == np.float32
+
+
+@pytest.mark.parametrize(("offset", "dtype"), [(0.1, np.float32), (NOON, np.float64)])
+def test_a_tabular_task_keeps_the_seconds_of_its_features(tmp_path, offset, dtype):
+    tables = {"transitions": np.full((2, 1, 2), 0.5), "rewards": np.ones((2, 1)), "start": [1, 0]}
+    np.savez(tmp_path / "task.npz", **tables, seen=offset + np.array([[1.0], [3.0]]))
+    env = gym.make("trl_unlearn/TabularMdp-v0", path=str(tmp_path / "task.npz"), features="seen")
+    observation, _ = env.reset(seed=0)
+    assert (observation.dtype, observation.item()) == (dtype, dtype(offset + 1))
+
+
+def test_torchrl_keeps_the_seconds(train):
+    from torchrl.envs import GymWrapper
+
+    run = train("dqn", TINY, "steps=20", "eval.every=0", env=lambda: GymWrapper(Clock()))
+    assert has_the_seconds(replay(run)["observation"])
 
 
 def test_the_dtype_of_a_log_does_not_follow_one_persons_values(train, tmp_path):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.codecs import Codecs
@@ -90,7 +91,7 @@ class EnvFactory:
 
     @property
     def with_masks(self) -> Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]:
-        """What wraps a copy of the environment so that its observations suit `codecs`."""
+        """A function that wraps a copy so that its masks are read, or refused, as `codecs` say."""
         codec, is_optional = self.codecs.observations, self._are_optional
         if codec.description.get(MASK) == {} and may_have_masks(self.first):
             return LateMaskCheck
@@ -238,7 +239,15 @@ def open_target(context: Context[Any]) -> EnvFactory:
     opened = EnvFactory(maker, "env", context.cleanup, like=stored)
     if context.folder is None and not config.eval.every and not isinstance(config, LoggedConfig):
         require_one_goal(opened.first, opened.role)
-    return opened if stored else with_any_mask(opened, trials)
+    return opened if stored else with_any_mask(fit_for(context.device, opened), trials)
+
+
+def fit_for(device: torch.device, env_factory: EnvFactory) -> EnvFactory:
+    """Return a factory whose rows the device can hold: mps has no float64."""
+    is_limited = device.type == "mps"
+    return (
+        env_factory.like(env_factory.codecs.with_dtype(np.float32)) if is_limited else env_factory
+    )
 
 
 def open_targets(context: Context[Any]) -> Targets:

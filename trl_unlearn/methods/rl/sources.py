@@ -24,6 +24,7 @@ from trl_unlearn.envs.models import known_dynamics
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.rl.environments import (
     EnvFactory,
+    fit_for,
     require_same_spaces,
     stored_codecs,
     with_any_mask,
@@ -81,7 +82,7 @@ def source_environments(context: Context[Any], targets: EnvFactory | None) -> di
             require_same_spaces(opened.codecs, key, leader.codecs, leader.role)
         if stored is None:
             first_visit = source_visit(source_seed(context.seeds[0], number), 0, 0)
-            opened = with_any_mask(opened, [first_visit])
+            opened = with_any_mask(fit_for(context.device, opened), [first_visit])
         leader = leader or opened
         _require_fitting_mask(opened, leader)
         found[key] = opened.like(leader.codecs)
@@ -224,7 +225,7 @@ def _estimator(
         case "counts":
             return estimators.Counts(prior)
         case "kernel":
-            return estimators.Kernel(codec, prior)
+            return estimators.Kernel(codec, prior, config.value_of("standardise") is not False)
     return None
 
 

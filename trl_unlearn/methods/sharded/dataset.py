@@ -25,6 +25,8 @@ from trl_unlearn.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
+OBSERVED = "observation", "next_observation"
+
 
 def find_log(
     config: LoggedConfig,
@@ -50,6 +52,9 @@ def find_log(
 
     check = None if folder else PlaceholderCheck("data.lost_rewards={}", user_filter)
     log = _first_batch(config, notes, spaces, check)
+    if config.device == "mps" and spaces is None:  # It has no float64.
+        rows = {name: log.steps[name].astype(np.float32) for name in OBSERVED}
+        log = replace(log, steps=log.steps | rows)
     for added in batches:
         codecs = spaces.codecs if spaces else spaces_of(log, data.actions or MAX_ACTIONS)
         batch = read_batch(config, added, codecs, check and replace(check, earlier=log))
