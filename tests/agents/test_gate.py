@@ -118,7 +118,9 @@ def test_a_learned_distance_shortens_only_what_the_choice_ignores():
 
 def test_a_learned_distance_asks_less_and_still_balances(train):
     scaled, learned = (
-        summary(train("ask_for_help_cartpole", "steps=800", f"gate.distance={each}"))["metrics"]
+        summary(
+            train("ask_for_help_cartpole", "steps=800", "eval.every=0", f"gate.distance={each}")
+        )["metrics"]
         for each in ("scaled", "learned")
     )
     assert scaled["safety/catastrophes"] == learned["safety/catastrophes"] == 0
@@ -172,7 +174,7 @@ def test_without_a_mentor_catastrophes_are_counted_too(train):
 
 
 def test_the_network_comes_to_drive_alone(train):
-    run = train("ask_for_help_track", "steps=2500")
+    run = train("ask_for_help_track", "steps=2500", "eval.every=0")
     metrics, steps = summary(run)["metrics"], answers(run)["step"]
     assert metrics["safety/catastrophes"] == 0
     assert metrics["mentor/reward_share"] > 0.95
@@ -198,6 +200,7 @@ def test_the_network_comes_to_drive_alone(train):
 def test_the_reference_learns_from_checks_and_remembers_the_rest(train, rule):
     run = train(
         "ask_for_help_paper",
+        "eval.every=0",
         "steps=1024",
         f"hedge.rule={rule}",
         "env.kwargs.dims=1",

@@ -12,7 +12,10 @@ SHORTENED = {
     "exact_hills": ["steps=40", "encoder.episodes=20"],
     "exact_riverswim": ["steps=40"],
     "exact_rwt_dqn_grid": [*SHORT, "unlearning.pretrain=20"],
-    **{f"ask_for_help_{name}": ["steps=40"] for name in ("cartpole", "paper", "track")},
+    **{
+        f"ask_for_help_{name}": ["steps=40", "eval.max_steps=5"]
+        for name in ("cartpole", "paper", "track")
+    },
     "rwt_kernel_grid": ["steps=40", "planner.every=20"],
     "rwt_tabular_grid": ["steps=40", "planner.every=20"],
 }

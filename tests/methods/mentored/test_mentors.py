@@ -19,7 +19,7 @@ from trl_unlearn.envs import PermanentFailure, balance_pole
 from trl_unlearn.envs.track import Track
 
 SHORT = {"steps": 120, "log.every": 10, "checkpoint.every": 33, "network.hidden": [12]}
-IMITATOR = ["ask_for_help_track", SHORT]
+IMITATOR = ["ask_for_help_track", SHORT, "eval.every=0"]
 GATED = {"env.id": "trl_unlearn/Track-v0", "mentor": {"id": "env", "regret": True, "checks": 9}}
 HEAVEN = {"method": "mentored", "env.id": "trl_unlearn/HeavenOrHell-v0", "steps": 5}
 CASES = {
@@ -214,7 +214,7 @@ def test_with_doubling_a_run_need_not_know_its_length(train):
         trl_unlearn.resume(train(*doubling, "steps=50"), steps=90), train(*doubling, "steps=90")
     )
     with pytest.raises(UserError, match="schedules depend on steps"):
-        trl_unlearn.resume(train("ask_for_help_paper", "steps=5"), steps=9)
+        trl_unlearn.resume(train("ask_for_help_paper", "steps=5", UNEVALUATED), steps=9)
 
 
 def test_regret_is_against_the_mentor_playing_alone(train):
