@@ -86,7 +86,7 @@ def test_the_account_survives_a_stop_and_ends_at_the_budget(train, monkeypatch, 
     logged = curves(run)
     assert set(logged) == {"privacy/epsilon", "eval/accuracy", "eval/accuracy_noise", "eval/loss"}
     for tag, points in logged.items():
-        first = 0 if tag in ("eval/accuracy", "eval/loss") else 1
+        first = 0 if tag in ("eval/accuracy", "eval/loss") and "mlp" not in case else 1
         assert [step for step, _ in points] == list(range(first, 7))
     assert sorted(spent := [value for _, value in logged["privacy/epsilon"]]) == spent
     finished = contents(run)
