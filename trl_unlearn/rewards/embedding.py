@@ -16,15 +16,21 @@ from trl_unlearn.rewards.backbone import load_backbone
 from trl_unlearn.rewards.text import text_scorer
 from trl_unlearn.rewards.tokens import TEXTS_PER_PASS, Tokens
 
+STEPS = 100
+
+
+def _shares() -> Points:
+    return [(step, {"pretrain/embedded": step / STEPS}) for step in range(1, STEPS + 1)]
+
 
 class Embedding:
     """The `Phase` that runs a frozen `body` on each split's distinct texts, `per_pass` at a time.
 
-    Its steps are hundredths of the tokens, so neither they nor a private run's curve tell how much
+    Its steps are hundredths of the tokens, so only `counts_texts` makes its curves tell how much
     data there is. With `is_kept`, a resumed run need not embed again.
     """
 
-    label, steps = "embedding", 100
+    label, steps = "embedding", STEPS
 
     def __init__(
         self,
@@ -33,7 +39,7 @@ class Embedding:
         per_pass: int,
         device: torch.device,
         *,
-        is_private: bool = False,
+        counts_texts: bool = False,
         is_kept: bool = True,
     ) -> None:
         self.step, self.is_kept, self._body, self._device = 0, is_kept, body, device
@@ -52,10 +58,8 @@ class Embedding:
         )
         self._ends = np.searchsorted(self.steps * work, np.arange(1, self.steps + 1) * work[-1]) + 1
         texts = np.cumsum([len(items) for _, items in self._passes])[self._ends - 1]
-        self._points = [
-            (step, {"pretrain/embedded": step / self.steps}) for step in range(1, self.steps + 1)
-        ]
-        for (_, scalars), count in () if is_private else zip(self._points, texts, strict=True):
+        self._points = _shares()
+        for (_, scalars), count in zip(self._points, texts, strict=True) if counts_texts else ():
             scalars["pretrain/texts"] = float(count)
         digest = hashlib.blake2b(f"{per_pass} {list(tokens)}".encode())
         for ids in (ids for own in tokens.values() for ids in own.sequences):
@@ -90,6 +94,24 @@ class Embedding:
 
     def finish(self) -> None:
         """Store nothing: the result is in `features`."""
+
+
+class FinishedEmbedding:
+    """The `Phase` of a run that is written again from stored features. It only draws the curve."""
+
+    label, step, steps, identity, is_kept = Embedding.label, STEPS, STEPS, "", False
+
+    def advance(self, period: int) -> None: ...
+
+    def points(self, member: int) -> Points:
+        return _shares()
+
+    def state(self) -> State:
+        return {}
+
+    def load_state(self, state: State) -> None: ...
+
+    def finish(self) -> None: ...
 
 
 class Embedder:

@@ -48,7 +48,7 @@ TAGS = {
     "pretrain/loss": "The loss in pretraining",
     "pretrain/q_value": "The mean value of the sampled actions in pretraining",
     "pretrain/embedded": "The share of the tokens that a frozen backbone has embedded",
-    "pretrain/texts": "The distinct texts that are embedded so far. A private run has none",
+    "pretrain/texts": "The distinct texts embedded so far, for a reward model that is not private",
     "transfer/weight": "An expert's share of Q",
     "transfer/held_out_error": "An expert's root mean square error on new target steps",
     "transfer/effective_sample_size": "The share of a source's rows that its density ratio leaves "

@@ -23,6 +23,7 @@ from trl_unlearn.methods.bayes.request import Request
 from trl_unlearn.methods.bayes.specs import plan
 from trl_unlearn.store.receipts import INHERITED
 from trl_unlearn.store.run_folder import RunFolder
+from trl_unlearn.training.phase import Preparation
 from trl_unlearn.training.runner import Setup, starting
 
 logger = logging.getLogger(__name__)
@@ -114,6 +115,10 @@ class BayesRevision:
         job = BayesJob([new], config.updates, measure, count_rows(splits))
         start = starting(job, lambda folder: request.source.store(splits, folder))
         setup = Setup(start, schedule, "forgetting", libraries(config))
+        if config.reward.backbone:
+            from trl_unlearn.rewards.embedding import FinishedEmbedding
+
+            setup = setup._replace(preparation=Preparation(lambda _folders: FinishedEmbedding()))
         return Revised(
             setup, config.updates, [], cost, {}, _claim(new), counts_earlier_deletions=True
         )

@@ -54,7 +54,9 @@ class PretrainingPhase:
     ) -> None:
         self._keys, self._build, self._save = keys, build, save
         self._lacking = [] if stored.keys() >= set(keys) else list(dict.fromkeys(keys))
-        self._curves = {key: [] if self._lacking else stored[key].get("curves", []) for key in keys}
+        self._curves: State = {
+            key: [] if self._lacking else stored[key].get("curves", []) for key in keys
+        }
         self.step, self.steps = 0 if self._lacking else steps, steps
         self.identity = f"{steps} steps of pretraining for {self._lacking}"
 
@@ -152,10 +154,10 @@ class Pretraining:
             theirs, ours = algorithm_of(state).title, algorithm_of(self._model).title
             raise UserError(f"{run} was trained by {theirs}, not {ours}")
         require_same_spaces(Codecs.from_description(state["spaces"]), run, self._codecs, "this run")
-        theirs, ours = _settings(state), _settings(self._model)
-        for key, value in ours.items():
-            if theirs[key] != value:
-                raise UserError(f"{run} has {key}={theirs[key]}, not {value}: set it so here")
+        stored = _settings(state)
+        for key, value in _settings(self._model).items():
+            if stored[key] != value:
+                raise UserError(f"{run} has {key}={stored[key]}, not {value}: set it so here")
 
 
 def _settings(model: State) -> State:

@@ -83,7 +83,9 @@ class TextProblem:
         if self._reward.tune == "head":
             used = {split: self._tokens[split] for split in ("train", *["test"] * is_evaluated)}
             body, per_pass = self._scorer(0).body, 2 * self._reward.micro_batch
-            self._embedding = Embedding(body, used, per_pass, self._device, is_private=is_private)
+            self._embedding = Embedding(
+                body, used, per_pass, self._device, counts_texts=not is_private
+            )
         return self._embedding
 
     def build(self, seed: int) -> tuple[Scorer, Comparisons]:
