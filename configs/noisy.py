@@ -1,6 +1,6 @@
 """The keys of `method: noisy`, with their defaults and limits."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -88,6 +88,7 @@ class NoisyConfig(RunConfig):
     """A UCB-VI agent on noisy counts."""
 
     step_unit = "environment steps"
+    later_keys: ClassVar[dict[str, Any]] = {"standardise": False}
     derived_keys = ("eval.every",)
 
     method: Annotated[Literal["noisy"], AnyCase] = "noisy"
@@ -97,6 +98,8 @@ class NoisyConfig(RunConfig):
     """The run's length. It has `steps / planner.horizon` episodes, however soon they end."""
     roster: Places = None
     """As for `dqn`, but an empty place is an episode that counts nothing."""
+    standardise: bool = True
+    """Scale the built-in encoder's inputs by a rule that no units and no placeholder can upset."""
     env: EnvSection = EnvSection(id="trl_unlearn/RiverSwim-v0")
     unlearning: ReleasesSection = ReleasesSection()
     planner: UcbSection = UcbSection()

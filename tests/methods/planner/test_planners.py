@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import toys  # noqa: F401  It registers ToyFork-v0.
 from helpers import TINY_PLANNER, curves, job_state, model_bytes, replay, stop_at, summary
 from hypothesis import given
 from hypothesis import strategies as st

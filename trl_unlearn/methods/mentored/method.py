@@ -24,7 +24,7 @@ from trl_unlearn.methods.rl.collectors import sync_vector_env, target_slots
 from trl_unlearn.methods.rl.environments import EnvFactory, Targets, open_target
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.networks import build_network
-from trl_unlearn.methods.rl.online import online_setup, open_roster
+from trl_unlearn.methods.rl.online import online_setup, open_roster, try_under_mentor
 from trl_unlearn.methods.rl.supervision import Supervision, cover_box
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.slabs import HALVING_RATE, Cover, learning_rate
@@ -105,6 +105,7 @@ def _build(context: Context[ImitationConfig]) -> Setup:
         with targets.first_use("at its first reset"):
             collector.begin()
         targets.warn_of_running_statistics()
+        try_under_mentor(context, targets)
     selection = supervised.selection(context, targets, learner, description)
     job = MentoredJob(collector, selection, len(seeds))
     return online_setup(config, starting(job, supervision.save_demonstrations), config.method)

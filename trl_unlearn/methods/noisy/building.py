@@ -67,6 +67,8 @@ def build_noisy(context: Context[NoisyConfig]) -> Setup:
         "codes": config.encoder.codes,
         "network": config.network.model_dump(),
     }
+    if config.standardise and config.encoder.codes and config.network.module is None:
+        description["units"] = {"inputs": True}  # The user's own encoder reads raw inputs.
     encoders = [build_codes(description, seed, user_objects, context.device) for seed in seeds]
     costs = _costs(config, _counter(config, codecs, encoders[0][0], 1.0), codecs)
     what = f"with {config.episodes_in(config.steps) // config.leaf:,} releases, the learner"

@@ -7,6 +7,7 @@ from torch import nn
 from trl_unlearn.agents.mentor.prototypes import Prototypes, fit_prototypes
 from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.agents.nn.networks import Expert, MemberQNetwork, NetworkFactory, users_base
+from trl_unlearn.agents.nn.units import Units
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoderSection
 from trl_unlearn.core.codecs import Codecs
@@ -25,18 +26,23 @@ def build_codes(
     codec = Codecs.from_description(description["spaces"]).observations
     if description["codes"] is None:
         return StateCodes(codec), {}
-    factory: NetworkFactory = (
-        user_objects.network_factory(OwnEncoderSection.model_validate(description["network"]))
-        or Prototypes
-    )
+    own = user_objects.network_factory(OwnEncoderSection.model_validate(description["network"]))
+    factory: NetworkFactory = own or Prototypes
 
     def trainable(shape: tuple[int, ...], outputs: int) -> nn.Module:
         """Unfreeze the user's module. It is never trained, but `users_base` refuses frozen ones."""
         return factory(shape, outputs).requires_grad_()
 
     base = users_base(trainable, codec, description["codes"], [seed])
-    network = MemberQNetwork(Features(codec), [Expert(base, None, dueling=False)], 1).to(device)
-    return SoftCodes(GreedyPolicy(network), description["codes"]), base.member_weights(0)
+    features = Units(codec, 1) if "units" in description else Features(codec)
+    network = MemberQNetwork(features, [Expert(base, None, dueling=False)], 1).to(device)
+    weights = base.member_weights(0) | _weights_of(features)
+    return SoftCodes(GreedyPolicy(network), description["codes"]), weights
+
+
+def _weights_of(features: Features | Units) -> dict[str, torch.Tensor]:
+    own = features.member_weights(0) if isinstance(features, Units) else {}
+    return {f"features.{name}": view for name, view in own.items()}
 
 
 def play_at_random(
@@ -65,6 +71,11 @@ def fit_encoder(
     """Fit the built-in encoder's `weights` to the states of random play."""
     assert config.encoder.codes is not None
     seen = episodes.observations[np.arange(config.planner.horizon + 1) <= episodes.lengths[:, None]]
-    features = Features(codecs.observations)(torch.from_numpy(seen[None]))[0].numpy()
-    fitted = fit_prototypes(features, config.encoder.codes, config.encoder.sharpness, rng)
-    copy_into(weights, fitted)
+    features: Features | Units = Features(codecs.observations)
+    if config.standardise:
+        features = Units(codecs.observations, 1)
+        features.fit_inputs(0, seen)
+        features.reward_scale.fill_(1)  # Logits have no units.
+    points = features(torch.from_numpy(seen[None]))[0].numpy()
+    fitted = fit_prototypes(points, config.encoder.codes, config.encoder.sharpness, rng)
+    copy_into(weights, fitted | _weights_of(features))
