@@ -58,11 +58,9 @@ def test_without_evaluation_it_is_named_at_the_first_step(train, config):
         train(config, "eval.every=0", env=lambda: Paying(lambda _: np.ones(2)))
 
 
-@pytest.mark.parametrize(
-    "config", [{"method": "dqn"}], ids=lambda each: each["method"]
-)
-def test_under_a_mentor_it_is_named_after_a_step_that_the_mentor_chose(train, tmp_path, config):
-    taken = []
+@pytest.mark.parametrize("method", ["dqn", "sharded", "mentored"])
+def test_under_a_mentor_it_is_named_after_a_step_that_the_mentor_chose(train, tmp_path, method):
+    config, taken = {"method": method, "eval.every": 100}, []
 
     class Watched(Paying):
         def step(self, action):
