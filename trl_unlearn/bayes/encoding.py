@@ -267,11 +267,11 @@ def _number_code(name: str, table: Table, sample: Table, scaling: str | None) ->
         if varies and (spread := float(values.std())) > 1e-150:
             centre = float(values.mean())
             code |= {"centre": centre, "factor": 1 / spread, "is_scaled": True}
-            code |= _mark_if_few(itertools.compress(users, is_used.any(1)))
+            code |= _mark_if_few(itertools.compress(users, np.any(is_used, axis=1).flat))
             if usual is None:
                 return code
             code["reach"] = list(reaches(*usual, centre, spread))
-            owners = set(itertools.compress(table.users, sides(code, column).any(1).tolist()))
+            owners = {table.users[at] for at in sides(code, column).nonzero()[0]}
             is_marked = name != TARGET and len(owners) > MOST_EXPOSED
             return code | ({"marks_outliers": True} if is_marked else {})
     return code | {"centre": 0.0, "factor": 0.0, "is_scaled": True}

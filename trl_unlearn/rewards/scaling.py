@@ -96,7 +96,7 @@ class FeatureScaling(nn.Module):
 
     def far_apart(self, features: Array, pairs: Array) -> list[str]:
         """Name the pairs whose rough difference is 0, in the columns that have no bounds."""
-        factor, remarks = self.factor.numpy(), []
+        factor, remarks = self.factor.numpy(), list[str]()
         may_have = self.low.isinf().numpy() & (np.ptp(features, axis=0) * factor > LEAST_REACH)
         for at in np.flatnonzero(may_have):
             cells = features[pairs, at].astype(float)
