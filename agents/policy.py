@@ -57,13 +57,14 @@ class QuickPolicy(GreedyPolicy):
         units = network.units if network.units and network.units.has_inputs else None
         self._scaling = units and (units.mean.numpy(), units.factor.numpy())
 
-    @staticmethod
     @torch.inference_mode(False)
     def _prepare(
-        perceptron: MemberMlp, shape: tuple[int, ...]
+        self, perceptron: MemberMlp, shape: tuple[int, ...]
     ) -> tuple[Pass, Tensor, Array, Array]:
         own, inputs = Pass(perceptron, shape[1]), padded(torch.zeros(shape))
-        return own, inputs, inputs.numpy()[..., : shape[2]], own.outputs.numpy()
+        # Advantages, which follow a dueling network's state value, rank the actions as Q does.
+        ranked = own.outputs.numpy()[..., int(self.network.experts[0].dueling) :]
+        return own, inputs, inputs.numpy()[..., : shape[2]], ranked
 
     def act(self, observations: Array, step: int = 0) -> Array:
         own, inputs, written, q_values = self._ready(observations.shape)

@@ -37,11 +37,11 @@ class Expert(nn.Module):
 
     def __init__(self, base: MemberNetwork, correction: MemberMlp | None, dueling: bool) -> None:
         super().__init__()
-        self.base, self.correction, self._dueling = base, correction, dueling
+        self.base, self.correction, self.dueling = base, correction, dueling
 
     def base_q(self, features: Tensor) -> Tensor:
         heads = self.base.forward(features)
-        return dueling_q(heads) if self._dueling else heads
+        return dueling_q(heads) if self.dueling else heads
 
     def base_vjp(self) -> Vjp:
         vjp = make_vjp(self.base)
@@ -50,13 +50,12 @@ class Expert(nn.Module):
             heads, backward = vjp(features)
             return dueling_q(heads), lambda gradient: backward(dueling_backward(gradient))
 
-        return through_heads if self._dueling else vjp
+        return through_heads if self.dueling else vjp
 
     @property
     def perceptron(self) -> MemberMlp | None:
         """The base, if the expert is nothing but one perceptron."""
-        is_plain = self.correction is None and not self._dueling
-        return self.base if is_plain and isinstance(self.base, MemberMlp) else None
+        return self.base if self.correction is None and isinstance(self.base, MemberMlp) else None
 
     def forward(self, features: Tensor) -> Tensor:
         q_values = self.base_q(features)
