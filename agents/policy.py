@@ -10,10 +10,10 @@ from trl_unlearn.agents.nn.ensemble import MemberMlp, padded
 from trl_unlearn.agents.nn.features import Standardised
 from trl_unlearn.agents.nn.manual_backward import Pass
 from trl_unlearn.agents.nn.networks import MemberQNetwork
-from trl_unlearn.agents.nn.units import LIMIT
 from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.interfaces import ActionValues, Array
 from trl_unlearn.core.policy_module import PolicyModule
+from trl_unlearn.ops.rows import LIMIT
 
 
 class GreedyPolicy(ActionValues):

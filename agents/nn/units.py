@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.ops.rows import LIMIT
 from trl_unlearn.ops.scaling import centre_and_spread
 
-# A standardised input is clipped to this many deviations, and so is a placeholder.
-LIMIT = 10.0
 # The reward's scale until one has been paid. Values are then 0 in any units, yet keep their order.
 UNPAID = 2.0**-100
 
@@ -35,7 +34,7 @@ class Units(nn.Module):
         self.plain, self.mask = Features(codec), codec.mask
         self._groups = list(_entries_with_units(codec)) if inputs else []
         self.has_inputs = bool(self._groups)
-        is_scaled = torch.zeros(codec.width * self.has_inputs, dtype=torch.bool)
+        is_scaled = torch.zeros(codec.size * self.has_inputs, dtype=torch.bool)
         for entries in self._groups:
             is_scaled[entries] = True
         dtype = torch.float64 if codec.dtype == np.float64 else torch.float32
@@ -46,7 +45,8 @@ class Units(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         if self.has_inputs:
-            rows = ((rows - self.mean) * self.factor).clamp(-self.limit, self.limit)
+            observations = rows[..., : len(self.limit)]  # Without any appended mask.
+            rows = ((observations - self.mean) * self.factor).clamp(-self.limit, self.limit)
         features: Tensor = self.plain.forward(rows)
         return features
 

@@ -11,8 +11,8 @@ from trl_unlearn.ops.schedules import has_grown, next_multiple
 
 # A fit falls due when the steps have grown by this factor, or by this many.
 GROWTH, LONGEST_WAIT = 1.1, 2_000
-# The most observations that a fit reads from the target, and from each source.
-MOST_ROWS = 8_192
+# The observations that a fit reads from the target, and from each source: fewer if they are wide.
+LEAST_ROWS, MOST_ROWS, MOST_CELLS = 64, 8_192, 2**21
 
 
 def is_refit_due(before: int, now: int) -> bool:
@@ -27,7 +27,8 @@ def refit(units: Units, data: Sequence[Rows], has_start: bool) -> None:
     """
     for member in range(len(units.reward_scale)):
         if units.has_inputs:
-            seen = np.concatenate([rows.some_observations(member, MOST_ROWS) for rows in data])
+            most = min(max(MOST_CELLS // len(units.limit), LEAST_ROWS), MOST_ROWS)
+            seen = np.concatenate([rows.some_observations(member, most) for rows in data])
             units.fit_inputs(member, seen, keeps_fitted=has_start)
         # The values are the target's, so a source's rewards count only until it has paid one.
         if size := next(filter(None, (reward_size(rows.rewards(member)) for rows in data)), 0):

@@ -67,5 +67,5 @@ def gate_parts(model: State) -> Iterator[PersonalPart]:
     if "gate" in model and len(model["gate"]["actions"]):
         # The metric comes from the same rows, and from two of them it is their difference.
         yield from ((GATE, ("gate", name)) for name in ("observations", "actions", "metric"))
-        if "features.mean" in model.get("weights", ()):
-            yield from ((GATE, ("weights", f"features.{name}")) for name in ("mean", "scale"))
+        scales = ("features.mean", "features.scale", "features.factor")
+        yield from ((GATE, ("weights", key)) for key in scales if key in model.get("weights", ()))
