@@ -128,7 +128,10 @@ def test_a_plain_radius_is_in_the_users_units_and_never_joins_categories(unit):
 @pytest.mark.parametrize(
     "config",
     [
+        ["ask_for_help_track"],
+        ["ask_for_help_track", "gate.distance=learned"],
         ["ask_for_help_paper", "mentor.checks=20", "env.kwargs.bend=0.1"],
+        [TINY, "mentor.id=env", "gate.radius=0.5"],
         [TINY, "mentor.id=env", "gate.radius=0.5", "method=sharded", "unlearning.shards=2"],
     ],
 )
@@ -150,6 +153,16 @@ def test_a_mentor_is_asked_the_same_questions_in_any_power_of_two(train, config)
     assert len(set(actions)) > 1
 
 
+def test_an_imitator_scales_its_inputs_beside_an_action_mask(train):
+    class Masked(Sign):
+        def action_masks(self):
+            return np.ones(2, bool)
+
+    run = train({"method": "mentored", "steps": 200, "imitation.updates": 8}, env=Masked)
+    agent = trl_unlearn.load(run)
+    assert [agent.act([x, 0], guess=True, action_mask=[1, 1]) for x in (-0.8, 0.8)] == [0, 1]
+
+
 def test_the_papers_radius_needs_real_bounds(train):
     def make():
         return Rescaled(Track(dims=2), scale=3e38)
@@ -161,6 +174,7 @@ def test_the_papers_radius_needs_real_bounds(train):
 @pytest.mark.parametrize(
     "config",
     [
+        {"method": "mentored", "steps": 400, "imitation.updates": 8},
         {"method": "kernel", "steps": 400, "planner": {"horizon": 1, "every": 100}},
         {
             "method": "noisy",

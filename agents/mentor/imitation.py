@@ -76,17 +76,22 @@ class Imitator:
         return [torch.from_numpy(each).to(self._device) for each in (rows, actions, has_answers)]
 
     def _rescale(self) -> None:
-        if isinstance(features := self._network.features, Standardised):
-            for member, answers in enumerate(self._answers):
-                if len(rows := answers["observation"]):
-                    found = {"mean": rows.mean(0, dtype=float), "scale": deviations(rows)}
-                    tensors = {name: torch.from_numpy(each) for name, each in found.items()}
-                    copy_into(features.member_weights(member), tensors)
+        features, units = self._network.features, self._network.units
+        for member, answers in enumerate(self._answers):
+            if not len(rows := answers["observation"]):
+                continue
+            if units:
+                units.fit_inputs(member, rows)
+                units.reward_scale[member] = 1  # Logits have no units.
+            elif isinstance(features, Standardised):
+                found = {"mean": rows.mean(0, dtype=float), "scale": deviations(rows)}
+                tensors = {name: torch.from_numpy(each) for name, each in found.items()}
+                copy_into(features.member_weights(member), tensors)
 
     def input_gradients(self) -> Array:
         """Differentiate the answer's lead over the mean logit by some answers' observations."""
         rows, actions, _ = self._sample(GRADIENT_ROWS)
-        rows = rows.float().requires_grad_()
+        rows = (rows if rows.is_floating_point() else rows.float()).requires_grad_()
         logits = self._network(self._network.features(rows))
         lead = action_value(logits, actions) - logits.mean(-1)
         return torch.autograd.grad(lead.sum(), rows)[0].cpu().numpy().astype(float)

@@ -81,7 +81,10 @@ def _build(context: Context[ImitationConfig]) -> Setup:
         if config.network.kwargs and config.network.module is None:
             raise UserError("network.kwargs needs network.module")
         description |= {"network": config.network.model_dump(), "correction": None}
-        description["standardised"] = codecs.observations.is_numeric
+        if config.standardise:
+            description["units"] = {"inputs": True}
+        else:
+            description["standardised"] = codecs.observations.is_numeric
         network = build_network(description, seeds, context.user_objects).to(device)
         settings = ImitationSettings(
             **dict(config.imitation), batch_size=config.batch_size, lr=config.lr
