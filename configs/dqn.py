@@ -37,7 +37,7 @@ class DqnSection(Section):
     double: bool = False
     """Choose the next action with the online network, and value it with the target network."""
     n_step: Annotated[Count, Field(le=1000)] = 1
-    """Steps of reward in a TD target. Null is 3, or 1 with a density ratio, which needs that."""
+    """Steps of reward in a TD target. Null is 5, or 3 with a source, or 1 with a density ratio."""
     buffer_size: Count = 100_000
     """Steps kept for replay."""
     warmup: Whole = 1_000
@@ -86,7 +86,10 @@ class DqnConfig(AgentConfig):
         if not isinstance(values, dict) or values.get("n_step", 1) is not None:
             return values
         transfer = info.data.get("transfer")  # It is missing if it has an error of its own.
-        return values | {"n_step": 1 if transfer and transfer.ratio_method != "one" else 3}
+        if transfer and transfer.ratio_method != "one":
+            return values | {"n_step": 1}
+        # A correction has to learn the difference of all n rewards.
+        return values | {"n_step": 3 if transfer and transfer.used else 5}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,14 +1,17 @@
-# Double DQN on any env.id with discrete actions
-steps: 50_000
+# Double, dueling DQN with layer norm, for any env.id with discrete actions and in any units
+steps: 100_000
 lr: 1e-3
 batch_size: 64
 env:
   id: CartPole-v1
 network:
   hidden: [128, 128]
+  dueling: true
+  layer_norm: true
 dqn:
   double: true
-  n_step: null  # 3, or 1 with a density ratio
-  train_every: 4
-  updates: 1
-  target_every: 250
+  n_step: null  # 5, or 3 with a source, or 1 with a density ratio
+  loss: mse  # Huber's loss would learn the median of a random reward, and not its mean
+  train_every: 32
+  updates: 8
+  target_every: 256

@@ -11,10 +11,11 @@ from helpers import curves, job_state, same_weights, stop_at
 from torch import nn
 
 import trl_unlearn
-from trl_unlearn.agents.nn.units import LIMIT, Units
+from trl_unlearn.agents.nn.units import Units
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import load_state
+from trl_unlearn.ops.rows import LIMIT
 
 
 class Cue(gym.Env):
@@ -39,6 +40,11 @@ class Cue(gym.Env):
         plain = np.r_[self.np_random.uniform(-1, 1, 2), 0.5]
         self.cue, seen = int(plain[0] > 0), plain * self.factor + self.offset
         return np.r_[-9999, seen[1:]] if self.np_random.random() < self.lost else seen
+
+
+class MaskedCue(Cue):
+    def action_masks(self):
+        return [1, self.left != 3]
 
 
 class Small(nn.Sequential):
@@ -75,6 +81,7 @@ SHARDS = {"method": "sharded", "unlearning.shards": 2, "unlearning.snapshot_ever
 VARIANTS = {
     "dqn": {},
     "own network": {"network.module": "test_units:Small"},
+    "masks": {"env.id": "test_units:MaskedCue"},
     "rwt": {"transfer.mode": "rwt"},
     "guard": {"transfer.mode": "rwt", "transfer.guard": True, "transfer.pretrain": 24},
     "pool": {"transfer.mode": "pool"},
@@ -90,7 +97,7 @@ VARIANTS = {
 @pytest.fixture
 def train_in(train, tmp_path):
     def train_in(variant, units, *more, **options):
-        keys = VARIANTS[variant] | {"env.id": "test_units:Cue", "env.kwargs": units}
+        keys = {"env.id": "test_units:Cue", "env.kwargs": units} | VARIANTS[variant]
         if "transfer.mode" in keys:
             keys |= {"transfer.source.kwargs": {"bonus": 0.5}, "transfer.ratio": 2}
         if not variant.startswith("log"):
@@ -158,7 +165,7 @@ def test_a_start_keeps_the_scales_of_its_inputs(train, train_in):
     weights = job_state(later)["learner"]["weights"]
     assert torch.equal(weights["features.factor"], start["features.factor"])
     assert weights["features.reward_scale"] == 100
-    with pytest.raises(UserError, match="standardise=True, not False"):
+    with pytest.raises(UserError, match="has standardise=True, and"):
         train_in("dqn", {}, keys, "standardise=false")
 
 

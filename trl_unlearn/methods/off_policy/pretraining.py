@@ -155,9 +155,9 @@ class Pretraining:
             raise UserError(f"{run} was trained by {theirs}, not {ours}")
         require_same_spaces(Codecs.from_description(state["spaces"]), run, self._codecs, "this run")
         stored = _settings(state)
-        for key, value in _settings(self._model).items():
-            if stored[key] != value:
-                raise UserError(f"{run} has {key}={stored[key]}, not {value}: set it so here")
+        if other := [key for key, value in _settings(self._model).items() if stored[key] != value]:
+            keys = " ".join(f"{key}={stored[key]}" for key in other)
+            raise UserError(f"{run} has {keys}, and this run must have the same")
 
 
 def _settings(model: State) -> State:
