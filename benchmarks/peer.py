@@ -1,4 +1,4 @@
-"""Stable-Baselines3's DQN, with its defaults or the Zoo's settings, and the scoring for all."""
+"""Stable-Baselines3's DQN, the RL Baselines3 Zoo's settings, and the scoring for every side."""
 
 import copy
 
@@ -46,9 +46,22 @@ ZOO: dict[str, dict] = {
         "exploration_final_eps": 0.07,
     },
     "LunarLander-v3": USUAL,
-    # The Zoo has no settings for these two.
-    "Taxi-v4": USUAL,
-    "FrozenLake-v1": USUAL,
+}
+# The Zoo's budgets. It has no settings for the last two tasks.
+STEPS = {env_id: settings["steps"] for env_id, settings in ZOO.items()}
+STEPS |= {"Taxi-v4": 100_000, "FrozenLake-v1": 100_000}
+KEYS = {
+    "steps": "steps",
+    "learning_rate": "lr",
+    "batch_size": "batch_size",
+    "gamma": "gamma",
+    "buffer_size": "dqn.buffer_size",
+    "learning_starts": "dqn.warmup",
+    "target_update_interval": "dqn.target_every",
+    "train_freq": "dqn.train_every",
+    "gradient_steps": "dqn.updates",
+    "exploration_fraction": "exploration.fraction",
+    "exploration_final_eps": "exploration.end",
 }
 EVALUATIONS = 20
 SELECTION_EPISODES = 10
@@ -92,25 +105,31 @@ class KeepBest:
         return True
 
 
-def build(env_id, seed, log_folder=None, width=256, *, tuned=True):
-    """Return the model, with the Zoo's settings if `tuned`, and otherwise the library's own."""
+def build(env_id, seed, log_folder=None, **settings):
     # Imported here because only the `benchmarks` extra installs it.
     from stable_baselines3 import DQN  # type: ignore[import-not-found, unused-ignore]
 
-    settings = {key: value for key, value in ZOO[env_id].items() if key != "steps"}
-    settings["policy_kwargs"] = {"net_arch": [width, width]}
-    own = {"tensorboard_log": log_folder, "seed": seed, "device": "cpu"}
-    return DQN("MlpPolicy", env_id, **own, **(settings if tuned else {}))
+    return DQN("MlpPolicy", env_id, tensorboard_log=log_folder, seed=seed, device="cpu", **settings)
 
 
-def returns(env_id, seed, *, tuned):
-    """Train, and return the held-out returns of the best evaluated weights and of the last."""
+def returns(env_id, seed):
+    """Train with the library's defaults, and score the best evaluated weights and the last."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    steps = ZOO[env_id]["steps"]
-    keeper = KeepBest(env_id, steps // EVALUATIONS, seed)
-    model = build(env_id, seed, tuned=tuned).learn(steps, callback=keeper)
+    keeper = KeepBest(env_id, STEPS[env_id] // EVALUATIONS, seed)
+    model = build(env_id, seed).learn(STEPS[env_id], callback=keeper)
     return {
         "best": mean_return(greedy(keeper.best), env_id, HELD_OUT_SEEDS),
         "last": mean_return(greedy(model.q_net), env_id, HELD_OUT_SEEDS),
     }
+
+
+def as_config(settings):
+    """Return the library's settings under our keys."""
+    return {KEYS[key]: value for key, value in settings.items()}
+
+
+def as_settings(config):
+    """Return the library's settings that make the same updates as a config, on the same layers."""
+    settings = {theirs: config.value_of(ours) for theirs, ours in KEYS.items() if ours != "steps"}
+    return settings | {"policy_kwargs": {"net_arch": config.network.hidden}}

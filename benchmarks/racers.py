@@ -11,6 +11,11 @@ import tempfile
 import time
 
 
+def settings_of(width):
+    """Return the config that is raced: the Zoo's at a width, or with None the general one."""
+    return ["dqn"] if width is None else ["dqn_cartpole", {"network.hidden": [width, width]}]
+
+
 def ours(width, seeds, steps, folder, *overrides):
     """Set up trl_unlearn. Its building, checkpoints and summaries are timed, inside `train`."""
     import torch
@@ -22,20 +27,23 @@ def ours(width, seeds, steps, folder, *overrides):
     settings = {
         "steps": steps,
         "seeds": seeds,
-        "network.hidden": [width, width],
         "threads": torch.get_num_threads(),
         "device": "cpu",
         "eval": {"every": 0, "keep_best": False},
     }
     if "device=cuda" in overrides:
         torch.ones(8, 8, device="cuda").matrix_power(2).cpu()  # Loading CUDA is start-up.
-    return lambda: train("dqn_cartpole", settings, *overrides, out=folder) and steps * len(seeds)
+    layers = *settings_of(width), settings, *overrides
+    return lambda: train(*layers, out=folder) and steps * len(seeds)
 
 
 def stable_baselines(width, seeds, steps, folder):
     import peer
 
-    model = peer.build("CartPole-v1", seeds[0], folder, width)
+    from trl_unlearn.configs.loading import load_config
+
+    settings = peer.as_settings(load_config(*settings_of(width)))
+    model = peer.build("CartPole-v1", seeds[0], folder, **settings)
     return lambda: model.learn(steps).num_timesteps
 
 

@@ -1,7 +1,7 @@
 """Steps per second on CartPole with the Zoo's settings: ours, Stable-Baselines3's and TorchRL's.
 
 Each run has a new process and logs to TensorBoard. Run it while nothing else runs:
-python benchmarks/speed.py [--threads N] [--steps N] [--flushing]
+python benchmarks/speed.py [--threads N] [--steps N] [--flushing] [--general]
 """
 
 import argparse
@@ -62,13 +62,34 @@ def update_seconds(width):
     return [statistics.median(own) for own in zip(*times, strict=True)]
 
 
+def race_the_general_config(peer, steps, threads):
+    """Print the speed of `dqn`, and of a peer with the same layers and updates but no extras."""
+    speeds = {library: [] for library in (peer, "trl_unlearn")}
+    for seed, library in itertools.product(range(REPEATS), speeds):
+        speeds[library].append(race(library, None, [seed], steps, threads)["speed"])
+    theirs = statistics.median(speeds[peer])
+    rows = [
+        [name, spread(own), f"{statistics.median(own) / theirs:.1f}"]
+        for name, own in speeds.items()
+    ]
+    print_table(["as `dqn`", "steps/s", "multiple"], rows)
+
+
+def spread(speeds):
+    return f"{statistics.median(speeds):,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, default=50_000)
     parser.add_argument("--flushing", action="store_true", help="race a peer without denormals")
+    parser.add_argument("--general", action="store_true", help="race only the config `dqn`")
     given = parser.parse_args()
     peers = ["Stable-Baselines3, flushing"] if given.flushing else ["Stable-Baselines3", "TorchRL"]
+    race_the_general_config(peers[0], given.steps, given.threads)
+    if given.general:
+        return
     entrants = [
         *itertools.product([*peers, "trl_unlearn"], (256, 64), [1]),
         ("trl_unlearn", 64, 16),
@@ -92,7 +113,7 @@ def main():
             [
                 f"{seeds} x (2 x {width})",
                 library,
-                f"{speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f})",
+                spread(speeds),
                 f"{speed / median((peers[0], width, 1), 'speed'):.1f}",
                 f"{speed * operations_per_step(width) / rate:.0%}",
                 f"{median(entrant, 'start_up'):.1f} s",
