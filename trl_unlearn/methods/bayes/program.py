@@ -143,7 +143,8 @@ class Columns(nn.Module):
         sides = (cells > self.high).double() - (cells < self.low).double()
         usual = (cells - self.centre) * self.factor + (cells == self.place).double()
         present = torch.where(sides == 0, usual, sides * self.if_above)
-        return torch.where(cells.isnan(), self.if_missing, present) + self.shift
+        inputs: Tensor = torch.where(cells.isnan(), self.if_missing, present) + self.shift
+        return inputs
 
 
 def describe_columns(encoder: Encoder) -> State:
