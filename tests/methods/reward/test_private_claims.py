@@ -61,7 +61,7 @@ def test_a_config_cannot_leave_its_plan_before_the_first_checkpoint(tmp_path, da
     for section, edit in [
         ("privacy", {"unit": "pair"}),
         ("privacy", {"epsilon": None}),
-        ("eval", {"every": 1}),
+        ("eval", {"every": 99}),
         ("reward", {"sparsity": 1}),
         ("data", {"test_is_public": True}),
     ]:
