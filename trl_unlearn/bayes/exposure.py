@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from trl_unlearn.bayes.encoding import MOST_EXPOSED, Encoder, owners_of, sides
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.personal import CROWD
 from trl_unlearn.core.table import Table
+from trl_unlearn.data.encoding import MOST_EXPOSED, Encoder, owners_of, sides
 
 # In squared standard deviations. Rows that differ in one category are 2 apart.
 LEAD = 1.5

@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from trl_unlearn.bayes.bases import Basis, KernelBasis, LinearBasis
 from trl_unlearn.bayes.design import Design
-from trl_unlearn.bayes.encoding import Encoder
 from trl_unlearn.bayes.likelihoods import Classes, Likelihood, Noise
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.core.table import Table
+from trl_unlearn.data.encoding import Encoder
 
 logger = logging.getLogger(__name__)
 

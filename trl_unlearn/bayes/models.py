@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import torch
 
-from trl_unlearn.bayes.encoding import Counts
 from trl_unlearn.bayes.exposure import exposes_a_row
 from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.guides import Posterior
@@ -16,6 +15,7 @@ from trl_unlearn.bayes.tallies import RowGradients, Tallies
 from trl_unlearn.core.format_1.rows import fitted_with_marks, has_unknown_groups
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
+from trl_unlearn.data.encoding import Counts
 
 logger = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trl_unlearn.bayes.encoding import Counts
 from trl_unlearn.bayes.exposure import input_holders
 from trl_unlearn.bayes.frames import Frame
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.state import State, as_arrays, as_tensors
 from trl_unlearn.core.table import Table, find
+from trl_unlearn.data.encoding import Counts
 
 
 @dataclass(frozen=True)

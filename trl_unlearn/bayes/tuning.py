@@ -15,7 +15,6 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from trl_unlearn.bayes.design import Design
-from trl_unlearn.bayes.encoding import Encoder, learn_encoder
 from trl_unlearn.bayes.exposure import singles_out, spreads_of
 from trl_unlearn.bayes.frames import Frame, MakeNetwork
 from trl_unlearn.bayes.natural import NaturalGradient
@@ -25,6 +24,7 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.table import Table, sample_of
+from trl_unlearn.data.encoding import Encoder, learn_encoder
 from trl_unlearn.ops.gaussians import LinAlgError
 from trl_unlearn.ops.schedules import cosine
 

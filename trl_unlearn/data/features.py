@@ -34,9 +34,9 @@ class ColumnLayout:
     """Says how to read a table's columns. `target` is None for rows that are to be predicted.
 
     `kinds` maps each column to read, the target included, to whether it is text. Without it, every
-    column not in `ignore` is read, and its kind is inferred. `is_checked` lets an ambiguous 1,125
-    be a fraction, because the caller would notice a misread number. With `seeks_users`, a file that
-    seems to have ids outside the user column is refused.
+    column in `only`, or else not in `ignore`, is read, and its kind is inferred. `is_checked` lets
+    an ambiguous 1,125 be a fraction, because the caller would notice a misread number. With
+    `seeks_users`, a file that seems to have ids outside the user column is refused.
     """
 
     target: str | None
@@ -46,6 +46,7 @@ class ColumnLayout:
     categories: Collection[str] = ()
     is_checked: bool = False
     seeks_users: bool = False
+    only: Collection[str] | None = None
 
 
 def read_features(path: Path, layout: ColumnLayout) -> Table:
@@ -65,7 +66,7 @@ def read_features(path: Path, layout: ColumnLayout) -> Table:
         rows = with_no_hidden_ids(
             path, rows, layout.user_column, "data.user_column", [layout.target]
         )
-    return _gather(str(path), rows, layout)
+    return table_from_rows(str(path), rows, layout)
 
 
 def features_from(given: Any, layout: ColumnLayout) -> Table:
@@ -99,7 +100,7 @@ def features_from(given: Any, layout: ColumnLayout) -> Table:
         Row(f"features, row {number} (from 0)", dict(zip(columns, row.tolist(), strict=True)))
         for number, row in enumerate(cells)
     )
-    return _gather("features", rows, layout, may_be_empty=True)
+    return table_from_rows("features", rows, layout, may_be_empty=True)
 
 
 def _npz_rows(path: Path) -> Iterator[Row]:
@@ -141,9 +142,10 @@ def _without_empty_rows(rows: Iterable[Row], warn: bool) -> Iterator[Row]:
         yield row
 
 
-def _gather(
+def table_from_rows(
     source: str, rows: Iterable[Row], layout: ColumnLayout, may_be_empty: bool = False
 ) -> Table:
+    """Collect rows into typed columns. `source` names them in messages."""
     cells: dict[str, Cells] = {}
     seen: set[str] = set()
     before: Collection[str] = ()
@@ -168,7 +170,10 @@ def _gather(
     if not count:
         cells = {name: Cells(name) for name in layout.kinds or ()}
         seen = set(cells)
-    needed = [layout.target, *(layout.kinds or (*layout.ignore, *layout.categories))]
+    needed = [
+        layout.target,
+        *(layout.kinds or (*layout.ignore, *layout.categories, *(layout.only or ()))),
+    ]
     if absent := next((name for name in needed if name is not None and name not in seen), None):
         raise UserError(f"{source} has no column {absent!r}{suggestion(absent, seen)}")
     check_ids(source, set(users))
@@ -199,6 +204,8 @@ def _new_columns(
     for name in new:
         if layout.kinds is not None:
             is_read = name in layout.kinds
+        elif layout.only is not None:
+            is_read = name in layout.only
         elif UNNAMED.fullmatch(name) and name != layout.target:
             is_read = False
             if row.cells[name] not in ("", None) and name != layout.user_column:

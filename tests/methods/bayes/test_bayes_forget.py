@@ -12,7 +12,7 @@ from helpers import TINY, contents, curves, events, model_bytes
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.bayes import thresholds, unlearning
-from trl_unlearn.bayes.encoding import Encoder
+from trl_unlearn.data.encoding import Encoder
 from trl_unlearn.methods.bayes import audit
 from trl_unlearn.rewards.embedding import Embedder
 from trl_unlearn.store import transaction

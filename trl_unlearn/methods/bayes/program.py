@@ -1,14 +1,12 @@
 """A Bayesian model as a module that torch.export can trace."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from trl_unlearn.bayes.bases import JITTER, KernelBasis
 from trl_unlearn.bayes.design import DesignRows
-from trl_unlearn.bayes.encoding import Code, Encoder, shift_of
 from trl_unlearn.bayes.guides import Guide
 from trl_unlearn.bayes.likelihoods import Classes, Noise
 from trl_unlearn.bayes.models import Model
@@ -16,6 +14,8 @@ from trl_unlearn.bayes.predictions import FLOW_DRAWS
 from trl_unlearn.bayes.program import latent_values
 from trl_unlearn.bayes.sites import latent_nodes, marginals
 from trl_unlearn.core.state import State
+from trl_unlearn.data.encoding import Encoder
+from trl_unlearn.data.encoding_module import EncoderModule
 from trl_unlearn.exporting.programs import EXAMPLE_ROWS, Port, Program
 from trl_unlearn.exporting.usage import ONLY_DIFFERENCES
 from trl_unlearn.ops.kernels import squared_distances
@@ -59,7 +59,7 @@ class Predicting(nn.Module):
         self.basis = KernelFeatures(basis) if isinstance(basis, KernelBasis) else basis
         self._is_number = frame.has_votes or frame.is_conjugate
         self.scale = gaussian.scale  # It is cached, which must not happen while tracing.
-        self.columns = Columns(frame.encoder)
+        self.columns = EncoderModule(frame.encoder)
         self.noise = self.draws = None
         if model.posterior.flow:
             outputs = self._likelihood.outputs
@@ -91,60 +91,6 @@ class Predicting(nn.Module):
             return mean[:, 0], variance[:, 0].sqrt()
         mean, std = mean.clamp(0, 1), variance.sqrt()
         return (mean[:, 1], std[:, 1]) if likelihood.outputs == 1 else (mean, std)
-
-
-class InputCode(NamedTuple):
-    """How one input follows from the cell in its `column`.
-
-    It is `if_missing` for a gap, and `if_above` or its negative for an outlier. Otherwise it is the
-    scaled number, or 1 if the cell is the category at `place`. `shift` is added in each case.
-    """
-
-    column: int
-    centre: float = 0.0
-    factor: float = 0.0
-    shift: float = 0.0
-    low: float = -math.inf
-    high: float = math.inf
-    if_missing: float = 0.0
-    if_above: float = 0.0
-    place: float = math.nan
-
-
-def _input_codes(at: int, code: Code) -> list[InputCode]:
-    if code["kind"] == "category":
-        names = enumerate(code["values"])
-        return [InputCode(at, if_missing=name == "", place=place) for place, name in names]
-    centre, factor, bounded = code["centre"], code["factor"], InputCode(at)
-    if "reach" in code:
-        below, above = code["reach"]
-        bounded = InputCode(at, low=centre - below / factor, high=centre + above / factor)
-    return [
-        bounded._replace(centre=centre, factor=factor, shift=shift_of(code)),
-        *[InputCode(at, if_missing=1)] * code["marks_missing"],
-        *[bounded._replace(if_above=1)] * code.get("marks_outliers", False),
-    ]
-
-
-class Columns(nn.Module):
-    """A traceable `Encoder.inputs`."""
-
-    def __init__(self, encoder: Encoder) -> None:
-        super().__init__()
-        codes = enumerate(encoder.columns.values())
-        inputs = [each for at, code in codes for each in _input_codes(at, code)]
-        column, *rows = (row.clone() for row in torch.tensor(inputs, dtype=torch.float64).T)
-        self.centre, self.factor, self.shift, self.low, self.high = rows[:5]
-        self.if_missing, self.if_above, self.place = rows[5:]
-        self.column = column.long()
-
-    def forward(self, features: Tensor) -> Tensor:
-        cells = features.index_select(1, self.column)
-        sides = (cells > self.high).double() - (cells < self.low).double()
-        usual = (cells - self.centre) * self.factor + (cells == self.place).double()
-        present = torch.where(sides == 0, usual, sides * self.if_above)
-        inputs: Tensor = torch.where(cells.isnan(), self.if_missing, present) + self.shift
-        return inputs
 
 
 def describe_columns(encoder: Encoder) -> State:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from trl_unlearn.bayes.encoding import Encoder
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.table import Table, find
+from trl_unlearn.data.encoding import Encoder
 from trl_unlearn.data.ledger import as_listed
 from trl_unlearn.methods.base import Erasure, StoredRun
 from trl_unlearn.methods.bayes.data import Kinds, RowReader, labelled, names_people, stored_splits

@@ -223,6 +223,11 @@ def learn_encoder(table: Table, sample: Table, task: str, scaling: str | None) -
     return encoder.marked(encoder.holders(table))
 
 
+def learn_columns(table: Table, scaling: str | None = "robust") -> Encoder:
+    """Learn the code of each column of a table that has no target."""
+    return learn_encoder(table, table, "none", scaling)
+
+
 def _unmarked_encoder(table: Table, sample: Table, task: str, scaling: str | None) -> Encoder:
     if task == "preference":
         plain = {"kind": "number", "centre": 0.0, "factor": 1.0, "marks_missing": False}
@@ -235,6 +240,8 @@ def _unmarked_encoder(table: Table, sample: Table, task: str, scaling: str | Non
         name: _text_code(column) if is_text(column) else _number_code(name, table, sample, scaling)
         for name, column in table.columns.items()
     }
+    if task == "none":
+        return Encoder(columns, {"kind": "none"})
     if task == "classification" or (task == "auto" and looks_like_classes(table.target)):
         return Encoder(columns, _class_code(table.target) | {"is_text": is_text(table.target)})
     if is_text(table.target):
