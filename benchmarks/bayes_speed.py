@@ -17,6 +17,7 @@ from common import config_of, measured_command, print_table, timed
 import trl_unlearn
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.loading import load_config, to_yaml
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.features import ColumnLayout, read_features
 from trl_unlearn.methods.bayes.specs import plan
 from trl_unlearn.methods.user_objects import UserObjects
@@ -76,7 +77,7 @@ def flights(data, folder):
     (folder / "flights.yaml").write_text(to_yaml(load_config(config)))
     full, run, refit = folder / "full", folder / "run", folder / "refit"
     _, train_seconds, train_peak = measured_command("train", folder / "flights.yaml", "--out", full)
-    table = read_features(data / FLIGHTS, ColumnLayout("arr_delay"))
+    table = read_features(TableSource.of(data / FLIGHTS), ColumnLayout("arr_delay"))
     features = np.stack(list(table.columns.values()), 1)
     unlearner = plan(config_of(BayesConfig, config), UserObjects(), CPU)
     erasing = Case(unlearner, table, len(table) // 20)

@@ -8,11 +8,13 @@ from trl_unlearn.configs.common import (
     AnyCase,
     CheckpointSection,
     Count,
+    DataPath,
     Kwargs,
     Positive,
     RunConfig,
     Section,
     Seed,
+    TableKeys,
     Whole,
     Widths,
     usual_eval_every,
@@ -51,10 +53,10 @@ class BayesGenerateSection(Section):
     """Seeds the generated rows."""
 
 
-class BayesDataSection(Section):
-    path: str | None = None
+class BayesDataSection(TableKeys):
+    path: DataPath | None = None
     """The table or, for `preference`, the votes. Null trains on generated data."""
-    test_path: str | None = None
+    test_path: DataPath | None = None
     """Held-out rows, in the same form."""
     target: str = "target"
     """The column to predict."""

@@ -1,6 +1,7 @@
 """The value types and the keys that every method's config shares."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
@@ -9,14 +10,15 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PlainSerializer,
+    PlainValidator,
     field_validator,
     model_validator,
 )
 
 from trl_unlearn.core.people import parse_user
+from trl_unlearn.core.table_source import TableFormat, TableSource
 
-# Stands in a saved config for an object that was passed in Python and has no import path.
-FROM_PYTHON = "<from Python>"
 MAX_SEEDS = 1024
 MAX_NAMED_PEOPLE = 50_000
 EVALUATIONS = 20
@@ -26,6 +28,15 @@ def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
+
+
+def _as_data_path(given: Any) -> str | TableSource:
+    source = TableSource.of(given, "it")
+    return source.paths[0] if len(source.paths) == 1 else source
+
+
+def _saved_data_path(path: str | TableSource) -> Any:
+    return path if isinstance(path, str) else path.saved
 
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -40,12 +51,29 @@ Kwargs = dict[str, JsonValue]
 StepFeatures = Annotated[Literal["next_observation", "observation_action"], AnyCase]
 UserId = Annotated[str, BeforeValidator(parse_user)]
 Places = Annotated[list[UserId | None], Field(min_length=1, max_length=MAX_NAMED_PEOPLE)] | None
+DataPath = Annotated[
+    str | TableSource,
+    PlainValidator(_as_data_path, json_schema_input_type=str | list[str]),
+    PlainSerializer(_saved_data_path),
+]
 
 
 class Section(BaseModel):
     """A group of config keys. It is immutable, and refuses unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class TableKeys(Section):
+    """The keys that say how a section's tables were saved. Each is a field of `TableFormat`."""
+
+    column_names: Annotated[list[str], Field(min_length=1)] | None = None
+    """The names of the columns, in order, for files that have no header."""
+
+    def table(self, given: Any, section: str = "data") -> TableSource:
+        """Return a path, a list of paths or a table in memory, to be read as these keys say."""
+        keys = {name: getattr(self, name) for name in TableKeys.model_fields}
+        return replace(TableSource.of(given), format=TableFormat(section, **keys))
 
 
 def usual_eval_every(steps: int) -> int:
@@ -173,6 +201,11 @@ class RunConfig(Section):
         for name in key.split("."):
             value = getattr(value, name, None)
         return value
+
+    def table(self, given: Any, argument: str = "data") -> TableSource:
+        """Return a table that a command was given, to be read as the run's own data is."""
+        source, keys = TableSource.of(given, argument), self.value_of("data")
+        return keys.table(source) if isinstance(keys, TableKeys) else source
 
     def parent_runs(self) -> dict[str, str]:
         """Return the path of each run that this one reads, by its dotted key."""

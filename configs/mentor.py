@@ -4,13 +4,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from trl_unlearn.configs.common import AnyCase, Positive, Real, Section
+from trl_unlearn.configs.common import AnyCase, DataPath, Positive, Real, Section, TableKeys
 
 Distance = Annotated[Literal["plain", "scaled", "learned"], AnyCase]
 EntryUnits = Positive | Annotated[list[Positive], Field(min_length=1)]
 
 
-class MentorSection(Section):
+class MentorSection(TableKeys):
     """Who the mentor is, and when it is asked at random."""
 
     id: str | None = None
@@ -23,7 +23,7 @@ class MentorSection(Section):
     """The expected number of random queries in the run or epoch. Null is the paper's k."""
     doubling: bool = False
     """Work in epochs of 1, 2, 4, ... steps, so that nothing depends on `steps`."""
-    demonstrations: str | None = None
+    demonstrations: DataPath | None = None
     """A table of `obs_0`... and `action`, whose rows count as answers."""
     user_column: str | None = "user_id"
     """That table's column of user ids. Null says that it has no ids."""

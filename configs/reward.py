@@ -8,6 +8,7 @@ from trl_unlearn.configs.common import (
     AnyCase,
     CheckpointSection,
     Count,
+    DataPath,
     Kwargs,
     Positive,
     Real,
@@ -15,6 +16,7 @@ from trl_unlearn.configs.common import (
     Section,
     Seed,
     StepFeatures,
+    TableKeys,
     Whole,
     Widths,
     usual_eval_every,
@@ -46,10 +48,10 @@ class RewardGenerateSection(Section):
     """Steps in a segment, unless its episode ends."""
 
 
-class RewardDataSection(Section):
-    path: str | None = None
+class RewardDataSection(TableKeys):
+    path: DataPath | None = None
     """The preference file. Null trains on generated data."""
-    test_path: str | None = None
+    test_path: DataPath | None = None
     """Held-out preferences. A file without them is trained on but not evaluated."""
     test_is_public: bool = False
     """The held-out votes need no protection, so a private run's metrics are exact and free."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from trl_unlearn.configs.agents import EnvSection
-from trl_unlearn.configs.common import AnyCase, Count, Real, Section, Whole
+from trl_unlearn.configs.common import AnyCase, Count, DataPath, Real, Section, TableKeys, Whole
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.transfer import LostRewards
 
@@ -91,13 +91,13 @@ class OptionalEnvSection(EnvSection):
 class AddedSection(Section):
     """A batch from `add`, and the step at which it joins. It may list its own lost rewards."""
 
-    path: str | None
+    path: DataPath | None
     step: Count
     lost_rewards: LostRewards | None = None
 
 
-class LoggedDataSection(Section):
-    path: str | None = None
+class LoggedDataSection(TableKeys):
+    path: DataPath | None = None
     """The logged episodes. Null logs random play in `env.id`, or else in CartPole-v1."""
     added: Annotated[list[AddedSection], Field(max_length=10_000)] = []
     """Later batches, each a `path` and the `step` at which it joins. `add` writes these."""

@@ -8,11 +8,13 @@ from pydantic import Field, model_validator
 from trl_unlearn.configs.common import (
     AnyCase,
     Count,
+    DataPath,
     Fraction,
     Kwargs,
     Positive,
     Real,
     Section,
+    TableKeys,
     Whole,
     Widths,
     Wrappers,
@@ -23,7 +25,7 @@ MAX_SOURCES = 32
 LostRewards = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(max_length=100)]
 
 
-class SourceSection(Section):
+class SourceSection(TableKeys):
     """One source: an environment, a log or an earlier run."""
 
     id: str | None = None
@@ -32,7 +34,7 @@ class SourceSection(Section):
     """Passed to the source."""
     wrappers: Wrappers | None = None
     """As `env.wrappers`. Null is the target's wrappers if `id` is null, and otherwise none."""
-    path: str | None = None
+    path: DataPath | None = None
     """A file of logged episodes, in place of an environment."""
     user_column: str | None = "user_id"
     """That file's column of user ids. Null says that it has no ids."""

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.arrays import as_features, read_arrays
 from trl_unlearn.data.tables import column_name
 from trl_unlearn.envs.tabular import Tables, TabularMdp
@@ -25,7 +26,9 @@ def tabular_mdp(
 
 @functools.lru_cache(maxsize=1)  # A run makes many copies of one task.
 def _read(path: Path, _modified: int, features: str | None) -> tuple[Tables, Array | None]:
-    arrays = read_arrays(path, {*NAMES, *NAMES.values(), "terminal", features or ""})
+    arrays = read_arrays(
+        TableSource.of(path), {*NAMES, *NAMES.values(), "terminal", features or ""}
+    )
     for name, other in (NAMES | ({features: features} if features else {})).items():
         if name not in arrays and other not in arrays:
             raise ValueError(f"{path} has no array {name!r}")

@@ -12,6 +12,7 @@ from pyarrow import parquet
 
 from trl_unlearn import UserError
 from trl_unlearn.core.table import find, plain_table, sample_of
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.features import ColumnLayout, read_features
 from trl_unlearn.data.stored import load_table, save_table
 
@@ -27,7 +28,7 @@ COLUMNS = {
 def read(path, content=None, **layout):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_features(path, ColumnLayout("paid", "user_id", **layout))
+    return read_features(TableSource.of(path), ColumnLayout("paid", "user_id", **layout))
 
 
 def assert_clean(table, folder):

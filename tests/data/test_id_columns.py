@@ -8,6 +8,7 @@ from helpers import TINY, TINY_TRANSFER
 
 import trl_unlearn
 from trl_unlearn import UserError
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.id_columns import seems_to_hold_ids
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.tables import column_name
@@ -97,7 +98,7 @@ def test_ids_in_later_records_or_a_recurring_id_are_noticed(tmp_path):
     def read(*extras):
         lines = (f'{{"chosen": "a", "rejected": "b"{each}}}' for each in extras)
         (tmp_path / "a.jsonl").write_text("\n".join(lines))
-        return read_preferences(tmp_path / "a.jsonl", texts=True, seeks_users=True)
+        return read_preferences(TableSource.of(tmp_path / "a.jsonl"), texts=True, seeks_users=True)
 
     assert read(', "id": 1', ', "id": 2').is_named is False
     with pytest.raises(UserError, match="'id' seems to say"):
@@ -109,5 +110,13 @@ def test_ids_in_later_records_or_a_recurring_id_are_noticed(tmp_path):
 def test_a_list_of_people_is_read_by_the_runs_own_column(tmp_path):
     (table := tmp_path / "a.csv").write_text("user_id,Patient ID\n1,2\n")
     (plain := tmp_path / "a.txt").write_text("patient_id\n2\n")
-    assert read_user_list(table, "patient_id") == read_user_list(plain, "patient_id") == {"2"}
-    assert read_user_list(table) == read_user_list(table, "nurse") == {"1"}
+    assert (
+        read_user_list(TableSource.of(table), "patient_id")
+        == read_user_list(TableSource.of(plain), "patient_id")
+        == {"2"}
+    )
+    assert (
+        read_user_list(TableSource.of(table))
+        == read_user_list(TableSource.of(table), "nurse")
+        == {"1"}
+    )

@@ -12,6 +12,7 @@ from pyarrow import parquet
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.configs.loading import load_config
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.logs import read_log
 
 CLEAN = """user_id,episode,obs_0,action,reward,next_obs_0,terminated,truncated
@@ -24,7 +25,7 @@ LINES = CLEAN.splitlines(keepends=True)
 
 def load(path, **options):
     plain = {"user_column": "user_id", "needs_users": False, "user_filter": bool, "codecs": None}
-    log = read_log(path, **plain | options)
+    log = read_log(TableSource.of(path), **plain | options)
     return {"users": log.users} | {name: column.tolist() for name, column in log.steps.items()}
 
 

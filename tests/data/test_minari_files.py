@@ -14,6 +14,7 @@ from toys import Clinic
 from trl_unlearn import UserError
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.spaces import describe
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.demonstrations import read_demonstrations
 from trl_unlearn.data.logs import read_log
 
@@ -71,7 +72,7 @@ def plain(log):
 
 def load(path=f"minari:{NAME}", **options):
     usual = {"user_column": "user_id", "needs_users": False, "user_filter": bool, "codecs": None}
-    return plain(read_log(Path(path), **usual | options))
+    return plain(read_log(TableSource.of(path), **usual | options))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_a_data_set_gives_the_log_of_the_same_csv(save, tmp_path, people_in, sto
     assert load(table)["users"] == ROSTER[:3]
     assert load() == load(tmp_path / NAME) == load(tmp_path / NAME / "data") == load(table)
     shown, listed = (
-        plain(read_demonstrations(path, codecs_of(), "user_id", True, "7".__ne__))
+        plain(read_demonstrations(TableSource.of(path), codecs_of(), "user_id", True, "7".__ne__))
         for path in (tmp_path / NAME, table)
     )
     assert shown == listed
@@ -204,7 +205,9 @@ def test_action_masks_are_read_from_the_infos_or_the_observations(save, is_insid
     else:
         episode["infos"] = {"action_mask": masks}
     save([episode], space, actions)
-    log = read_log(Path(f"minari:{NAME}"), user_column=None, user_filter=bool, codecs=None)
+    log = read_log(
+        TableSource.of(f"minari:{NAME}"), user_column=None, user_filter=bool, codecs=None
+    )
     assert log.mask_size == 2
     assert log.steps["observation"][:, -3:].tolist() == [[5, 1, 0], [6, 0, 1]]
     assert log.steps["next_observation"][:, -3:].tolist() == [[6, 0, 1], [7, 0, 0]]

@@ -7,6 +7,7 @@ from helpers import TINY, contents, model_bytes, stop_at
 
 import trl_unlearn
 from trl_unlearn import UserError
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.placeholders import PlaceholderCheck
 from trl_unlearn.data.stored import load_log
@@ -34,7 +35,7 @@ def write_log(path, first=0, **cells):
 def read(path, lost=None):
     check = PlaceholderCheck("key={}", bool)
     given = {"user_column": "user_id", "user_filter": bool, "codecs": None}
-    return read_log(path, **given, lost_rewards=lost, check=check)
+    return read_log(TableSource.of(path), **given, lost_rewards=lost, check=check)
 
 
 def test_cells_are_named_once_and_only_at_the_terminal(train, tmp_path, caplog):

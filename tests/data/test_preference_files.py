@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from trl_unlearn import UserError
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data import opening
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.responses import read_responses
@@ -53,7 +54,7 @@ def read(tmp_path):
     def write_and_read(name, content, **options):
         content = content if isinstance(content, bytes) else content.encode()
         (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-        return read_preferences(tmp_path / name, texts=True, **options)
+        return read_preferences(TableSource.of(tmp_path / name), texts=True, **options)
 
     return write_and_read
 
@@ -149,14 +150,14 @@ def test_no_prompt_is_lost_or_doubled(read, caplog):
 )
 def test_every_row_to_be_scored_keeps_its_place(tmp_path, name, content):
     (tmp_path / name).write_text(content)
-    found = read_responses(tmp_path / name, texts=True)["response"]
+    found = read_responses(TableSource.of(tmp_path / name), texts=True)["response"]
     assert [each.reply for each in found] == ["a, b", "", "c"]
 
 
 def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
     (tmp_path / "a.csv").write_text("id,answer,kind\n1,foo,text\n2,bar,code")
     with pytest.raises(UserError, match="it has id, answer, kind"):
-        read_responses(tmp_path / "a.csv", texts=True)
+        read_responses(TableSource.of(tmp_path / "a.csv"), texts=True)
 
 
 GOOD = '{"chosen": "a", "rejected": "b"}\n'
@@ -229,7 +230,7 @@ def test_any_text_comes_through_a_csv(tmp_path_factory, pairs, separator):
     path = tmp_path_factory.mktemp("csv") / "a.csv"
     path.write_bytes(separated(rows, separator).encode())
     expected = [(*row.values(), str(number)) for number, row in enumerate(rows)]
-    assert votes(read_preferences(path, texts=True)) == expected
+    assert votes(read_preferences(TableSource.of(path), texts=True)) == expected
 
 
 @pytest.mark.parametrize(
@@ -249,4 +250,4 @@ def test_a_bad_npz_names_the_cause(tmp_path, arrays, cause):
     given = {"chosen": np.ones((2, 2)), "rejected": np.zeros((2, 2))} | arrays
     np.savez(tmp_path / "a", **{name: each for name, each in given.items() if each is not None})
     with pytest.raises(UserError, match=cause):
-        read_preferences(tmp_path / "a.npz", texts=False)
+        read_preferences(TableSource.of(tmp_path / "a.npz"), texts=False)

@@ -19,6 +19,7 @@ from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.spaces import describe
 from trl_unlearn.core.state import load_state, save_state
 from trl_unlearn.core.stored import read_json
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data import opening, tables
 from trl_unlearn.data.demonstrations import read_demonstrations
 from trl_unlearn.data.features import ColumnLayout, read_features
@@ -40,32 +41,42 @@ CODECS = Codecs.from_description(
 
 
 def votes(path):
-    found = read_preferences(path, texts=True)
+    found = read_preferences(TableSource.of(path), texts=True)
     return found.users, [found.items[at].reply for at in found.chosen]
 
 
 def responses(path):
-    return [each.reply for each in read_responses(path, texts=True)["response"]]
+    return [each.reply for each in read_responses(TableSource.of(path), texts=True)["response"]]
 
 
 def log(path):
-    found = read_log(path, user_column="user_id", needs_users=True, user_filter=bool, codecs=CODECS)
+    found = read_log(
+        TableSource.of(path),
+        user_column="user_id",
+        needs_users=True,
+        user_filter=bool,
+        codecs=CODECS,
+    )
     return found.users, found.steps["reward"].tolist(), found.steps["terminated"].tolist()
 
 
 def observations(path):
-    return read_observations(path, CODECS)[0][:, 0].tolist()
+    return read_observations(TableSource.of(path), CODECS)[0][:, 0].tolist()
 
 
 def demonstrations(path):
-    found = read_demonstrations(path, CODECS, "user_id", True, bool)
+    found = read_demonstrations(TableSource.of(path), CODECS, "user_id", True, bool)
     return found.users, found.steps["observation"][:, 0].tolist(), found.steps["action"].tolist()
 
 
 def table(path, **layout):
     """As for training or, with `kinds`, as for `forget --rows`."""
-    found = read_features(path, ColumnLayout("amount_paid", "user_id", **layout))
+    found = read_features(TableSource.of(path), ColumnLayout("amount_paid", "user_id", **layout))
     return found.users, found.target.tolist(), found.columns["town"].tolist()
+
+
+def user_list(path):
+    return read_user_list(TableSource.of(path))
 
 
 def erased_rows(path):
@@ -73,7 +84,9 @@ def erased_rows(path):
 
 
 def features(path):
-    found = read_features(path, ColumnLayout(None, kinds={"town": True, "amount_paid": False}))
+    found = read_features(
+        TableSource.of(path), ColumnLayout(None, kinds={"town": True, "amount_paid": False})
+    )
     return [column.tolist() for column in found.columns.values()]
 
 
@@ -90,7 +103,7 @@ INPUTS = {
     table: (CUSTOMERS, (IDS, NUMBERS, TEXTS)),
     erased_rows: (CUSTOMERS, (IDS, NUMBERS, TEXTS)),
     features: (CUSTOMERS, [TEXTS, NUMBERS]),
-    read_user_list: (PEOPLE | {"note": TEXTS}, set(IDS)),
+    user_list: (PEOPLE | {"note": TEXTS}, set(IDS)),
 }
 
 
@@ -227,17 +240,19 @@ def test_a_column_that_only_later_rows_have_is_not_passed_over(saved, read, colu
 def test_json_rows_may_each_leave_out_other_keys(saved):
     rows = [{"a": 1}, {"a": 2}, {"b": "x"}, {"b": "y", "a": 3}, {}, {"b": "x"}, {}]
     path = saved("a.json", json.dumps([row | {"paid": 0} for row in rows]))
-    columns = read_features(path, ColumnLayout("paid")).columns
+    columns = read_features(TableSource.of(path), ColumnLayout("paid")).columns
     assert np.nan_to_num(columns["a"], nan=-1).tolist() == [1, 2, -1, 3, -1, -1, -1]
     assert columns["b"].tolist() == ["", "", "x", "y", "", "x", ""]
 
 
 def test_a_plain_list_of_people(saved):
     text = "\ufeffUser ID\r\n\r\n" + " \r\n\ufeff".join(IDS)
-    assert read_user_list(saved("ids.txt", text)) == set(IDS)
-    assert read_user_list(saved("ids.txt.gz", gzip.compress("\n".join(IDS).encode()))) == set(IDS)
+    assert read_user_list(TableSource.of(saved("ids.txt", text))) == set(IDS)
+    assert read_user_list(
+        TableSource.of(saved("ids.txt.gz", gzip.compress("\n".join(IDS).encode())))
+    ) == set(IDS)
     with pytest.raises(UserError, match="has no ids"):
-        read_user_list(saved("ids.csv", "user_id,note\n,\n"))
+        read_user_list(TableSource.of(saved("ids.csv", "user_id,note\n,\n")))
 
 
 def test_an_npz_as_people_save_it(tmp_path):
@@ -269,19 +284,19 @@ def test_a_file_past_a_limit_is_refused(saved, monkeypatch, name, content, cause
     monkeypatch.setattr(opening, "MAX_LINE", 1000)
     monkeypatch.setattr(tables, "MAX_JSON_LIST", 5000)
     with pytest.raises(UserError, match=cause):
-        read_user_list(saved(name, content))
+        read_user_list(TableSource.of(saved(name, content)))
 
 
 def test_a_json_list_may_be_one_long_line(saved, monkeypatch):
     monkeypatch.setattr(opening, "MAX_LINE", 10)
-    assert read_user_list(saved("a.json", json.dumps(records(PEOPLE)))) == set(IDS)
+    assert read_user_list(TableSource.of(saved("a.json", json.dumps(records(PEOPLE))))) == set(IDS)
 
 
 def test_too_many_columns_or_levels_are_refused(saved):
     with pytest.raises(UserError, match="line 1: there are more than the 500,000 columns"):
-        read_user_list(saved("a.csv", "user_id" + "," * 500_001))
+        read_user_list(TableSource.of(saved("a.csv", "user_id" + "," * 500_001)))
     with pytest.raises(UserError, match="line 1: it is nested too deeply"):
-        read_user_list(saved("a.json", "[" * 100_000))
+        read_user_list(TableSource.of(saved("a.json", "[" * 100_000)))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from trl_unlearn import UserError
 from trl_unlearn.core.spellings import as_typed, likeness
 from trl_unlearn.core.state import flattened, load_state, save_state
 from trl_unlearn.core.table import Table
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_log, load_preferences, save_preferences
 from trl_unlearn.methods.base import StoredRun
@@ -285,7 +286,7 @@ def test_votes_less_a_person_are_those_of_a_file_without_them(tmp_path, texts):
         else:
             chosen, rejected = np.array(sides)[..., None]
             np.savez(path := tmp_path / "v.npz", chosen=chosen, rejected=rejected, user_id=users)
-        return read_preferences(path, texts=texts)
+        return read_preferences(TableSource.of(path), texts=texts)
 
     for user in ("ann", "di"):
         save_preferences(tmp_path / "all", read(votes))

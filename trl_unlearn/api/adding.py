@@ -8,6 +8,7 @@ from typing import Any
 from trl_unlearn.api.training import resume
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.report import Callback
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.methods.base import Addition, Grows
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.user_objects import UserObjects
@@ -47,7 +48,7 @@ def add(
             )
         folder.require_finished()
         user_objects.require_named_in(config)
-        batch = Addition(os.fspath(file), steps, allow_repeats, device, lost_rewards)
+        batch = Addition(TableSource.of(file, "file"), steps, allow_repeats, device, lost_rewards)
         longer, revised = method.add(stored, batch, cleanup)
         kept = {path for each in revised for path in each.kept}
         forgotten = folder.read_forgotten()

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 from trl_unlearn.api.exporting import export
@@ -43,7 +42,7 @@ def audit(
         raise UserError("trials should be from {:,} to {:,}".format(*TRIAL_LIMITS))
     folder, config = open_run(run)
     method, audited = require_auditable(folder, config), model_hashes(folder)
-    options = AuditOptions(trials, None if data is None else Path(data).expanduser(), train, export)
+    options = AuditOptions(trials, None if data is None else config.table(data), train, export)
     stored = StoredRun(folder, config, UserObjects(env, source, network, mentor))
     result, (passed, finding) = method.audit(stored, options)
     entry, filed = {"date": iso_date(), "passed": passed, "finding": finding}, None

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from trl_unlearn.api.checks import FORMATS, export_format
-from trl_unlearn.configs.common import FROM_PYTHON, RunConfig
+from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import replacing
 from trl_unlearn.core.format_1.privacy import public_model, public_summary
 from trl_unlearn.core.guarantees import Guarantee, composed, guarantee_of
 from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import seal_folder, write_json
+from trl_unlearn.core.table_source import FROM_PYTHON
 from trl_unlearn.core.version import VERSION
 from trl_unlearn.exporting.cards import History, model_card
 from trl_unlearn.exporting.writing import ExportTarget

@@ -46,9 +46,10 @@ def evaluate(
         if not method.plays_episodes:
             raise no_gif(config)
         check_gif(Path(gif))
-    files = (None if each is None else Path(each).expanduser() for each in (data, gif))
+    table = None if data is None else config.table(data)
+    gif_path = None if gif is None else Path(gif).expanduser()
     stored = StoredRun(folder, config, UserObjects(env=env, network=network, mentor=mentor))
-    return method.evaluate(stored, EvalOptions(episodes, seed, *files))
+    return method.evaluate(stored, EvalOptions(episodes, seed, table, gif_path))
 
 
 def predict(
@@ -65,4 +66,4 @@ def predict(
     """
     folder, config = open_run(run, {"device": device})
     stored = StoredRun(only_seed(folder, config), config, UserObjects(network=network))
-    return method_of(config).predict(stored, Path(file).expanduser())
+    return method_of(config).predict(stored, config.table(file, "file"))

@@ -10,6 +10,7 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.numbers import LARGEST_FEATURE
 from trl_unlearn.data.opening import require_size
 from trl_unlearn.data.tables import column_name
@@ -18,11 +19,11 @@ from trl_unlearn.data.tables import column_name
 DAMAGE = (EOFError, MemoryError, OSError, RuntimeError, TokenError, ValueError)
 
 
-def is_npz(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"
+def is_npz(source: TableSource) -> bool:
+    return len(source.paths) == 1 and Path(source).suffix.lower() == ".npz"
 
 
-def read_arrays(path: Path, names: set[str] | None = None) -> dict[str, Array]:
+def read_arrays(path: TableSource, names: set[str] | None = None) -> dict[str, Array]:
     """Read the arrays in `names` that the file has, or all of them by default."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -46,7 +47,7 @@ def read_arrays(path: Path, names: set[str] | None = None) -> dict[str, Array]:
         raise UserError(f"cannot read {path}: {cause}") from error
 
 
-def array_names(path: Path) -> list[str]:
+def array_names(path: TableSource) -> list[str]:
     """List the arrays of a file that `read_arrays` has read."""
     with zipfile.ZipFile(path) as archive:
         return [column_name(name.removesuffix(".npy")) for name in archive.namelist()]

@@ -2,7 +2,6 @@
 
 from array import array
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 
@@ -10,13 +9,14 @@ from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data import steps
 from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
 from trl_unlearn.data.ids import check_ids, require_none_passed_over
 from trl_unlearn.data.tables import column_name
 
 
-def count_demonstrations(path: Path, user_column: str | None) -> Counter[str]:
+def count_demonstrations(path: TableSource, user_column: str | None) -> Counter[str]:
     """Count each user's rows. The count is empty if the file has no user column."""
     column = user_column and column_name(user_column)
     first, rows = steps.open_rows(path, ["obs_0", "action"], (), None)
@@ -25,7 +25,7 @@ def count_demonstrations(path: Path, user_column: str | None) -> Counter[str]:
 
 
 def read_demonstrations(
-    path: Path,
+    path: TableSource,
     codecs: Codecs,
     user_column: str | None,
     needs_users: bool,

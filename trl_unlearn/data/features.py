@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from trl_unlearn.core.errors import UserError, suggestion
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import parse_user
 from trl_unlearn.core.table import Table, is_text, plain_table
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.arrays import is_npz, read_arrays
 from trl_unlearn.data.cells import Cells
 from trl_unlearn.data.id_columns import with_no_hidden_ids
@@ -49,7 +49,7 @@ class ColumnLayout:
     only: Collection[str] | None = None
 
 
-def read_features(path: Path, layout: ColumnLayout) -> Table:
+def read_features(path: TableSource, layout: ColumnLayout) -> Table:
     if is_npz(path):
         rows = _npz_rows(path)
     elif layout.target is not None:
@@ -103,7 +103,7 @@ def features_from(given: Any, layout: ColumnLayout) -> Table:
     return table_from_rows("features", rows, layout, may_be_empty=True)
 
 
-def _npz_rows(path: Path) -> Iterator[Row]:
+def _npz_rows(path: TableSource) -> Iterator[Row]:
     """Yield an NPZ file's rows. An `[n, d]` array `x` gives the columns `x_0`, `x_1` and so on."""
     arrays = read_arrays(path)
     if len({each.shape[:1] for each in arrays.values()}) != 1 or any(

@@ -3,7 +3,6 @@
 import logging
 from array import array
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.masks import MASK, NONE_LEGAL
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
 from trl_unlearn.data.ids import check_ids, require_none_passed_over
 from trl_unlearn.data.mask_columns import log_mask_columns, mask_columns, read_masks, with_masks
@@ -25,7 +25,7 @@ NEEDED = ("obs_0", "action", "reward", "next_obs_0", "terminated")
 logger = logging.getLogger(__name__)
 
 
-def read_observations(path: Path, codecs: Codecs) -> tuple[Array, Array | None]:
+def read_observations(path: TableSource, codecs: Codecs) -> tuple[Array, Array | None]:
     """Return the encoded observations to act on, and any action masks in columns of their own."""
     first, rows = open_rows(path, ["obs_0"], (), None)
     codec, actions = codecs.observations, codecs.actions
@@ -48,7 +48,7 @@ def read_observations(path: Path, codecs: Codecs) -> tuple[Array, Array | None]:
 
 
 def read_log(
-    path: Path,
+    path: TableSource,
     *,
     user_column: str | None,
     needs_users: bool = False,

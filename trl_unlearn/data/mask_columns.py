@@ -1,7 +1,6 @@
 """Reads a table's action masks: the columns `action_mask_0`... and `next_action_mask_0`..."""
 
 import logging
-from pathlib import Path
 
 import numpy as np
 
@@ -9,13 +8,16 @@ from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.steps import numbered, parse_flag
 from trl_unlearn.data.tables import Row
 
 logger = logging.getLogger(__name__)
 
 
-def mask_columns(path: Path, first: Row, actions: int | None, prefix: str = MASK) -> list[str]:
+def mask_columns(
+    path: TableSource, first: Row, actions: int | None, prefix: str = MASK
+) -> list[str]:
     """Return a mask's columns, of which there must be none, or one for each of `actions`."""
     if prefix in first.cells:
         raise UserError(
@@ -31,7 +33,7 @@ def mask_columns(path: Path, first: Row, actions: int | None, prefix: str = MASK
 
 
 def log_mask_columns(
-    path: Path, first: Row, codecs: Codecs | None, actions: int | None
+    path: TableSource, first: Row, codecs: Codecs | None, actions: int | None
 ) -> list[str]:
     """Return the columns of the masks before and after a step, if the run's rows append them."""
     count = codecs.actions.count if codecs else actions

@@ -14,6 +14,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.spaces import Leaf
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.opening import require_size, require_width
 from trl_unlearn.data.tables import Row, column_name
 
@@ -28,12 +29,13 @@ NOT_COLUMNS = re.compile(
 DAMAGE = (AssertionError, AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError)
 
 
-def is_minari(path: Path) -> bool:
-    return str(path).startswith(PREFIX) or path.is_dir()
+def is_minari(source: TableSource) -> bool:
+    return len(source.paths) == 1 and (str(source).startswith(PREFIX) or Path(source).is_dir())
 
 
-def minari_rows(path: Path, wanted: Codecs | None) -> Iterator[Row]:
+def minari_rows(source: TableSource, wanted: Codecs | None) -> Iterator[Row]:
     """Yield a row for each step, with metadata, reset options and infos as extra columns."""
+    path = Path(source)
     try:
         storage = _open(path)
         codecs = _codecs(path, storage)

@@ -45,7 +45,7 @@ def size_of(path: Path, enough: int) -> int:
         return file.tell()
 
 
-def require_size(path: Path, size: int) -> None:
+def require_size(path: object, size: int) -> None:
     if size > MAX_BYTES:
         raise UserError(f"{path} holds more than the {MAX_BYTES / 1e9:g} GB supported")
 

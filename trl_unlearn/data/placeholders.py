@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import UserFilter
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.ops.scaling import usual_range
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,9 @@ class PlaceholderCheck:
     user_filter: UserFilter
     earlier: Log | None = None
 
-    def name_observations(self, path: Path, columns: Mapping[str, Array], places: Array) -> None:
+    def name_observations(
+        self, path: TableSource, columns: Mapping[str, Array], places: Array
+    ) -> None:
         """Warn of the outliers in these observation columns. `places` says where each row is."""
         found = {}
         for name, column in columns.items():
@@ -50,7 +52,7 @@ class PlaceholderCheck:
             )
 
     def settle_rewards(
-        self, path: Path, rewards: Array, places: Array, lost: Sequence[float] | None
+        self, path: TableSource, rewards: Array, places: Array, lost: Sequence[float] | None
     ) -> None:
         """Refuse a reward that may be a placeholder, unless the user has said which are `lost`."""
         judged = self._with_earlier(rewards, "reward")

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import parse_user
 from trl_unlearn.core.preferences import Exchange, Preferences
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.arrays import array_names, as_features, is_npz, read_arrays
 from trl_unlearn.data.exchanges import Content, make_pair, parse_content
 from trl_unlearn.data.id_columns import no_such_column, require_no_hidden_ids, with_no_hidden_ids
@@ -34,7 +34,7 @@ class _Ids(NamedTuple):
 
 
 def read_preferences(
-    path: Path,
+    path: TableSource,
     *,
     texts: bool,
     user_column: str | None = "user_id",
@@ -57,7 +57,7 @@ def read_preferences(
     return preferences
 
 
-def require_kind(path: Path, texts: bool) -> None:
+def require_kind(path: TableSource, texts: bool) -> None:
     if texts and is_npz(path):
         raise UserError(f"{path} holds features, and this is a text model: see reward_sparse")
     if not texts and not is_npz(path):
@@ -68,7 +68,7 @@ def read_prompt(row: Row) -> Content | None:
     return None if row.cells.get("prompt") is None else row.read("prompt", parse_content)
 
 
-def warn_of_unread_prompts(path: Path, row: Row) -> None:
+def warn_of_unread_prompts(path: TableSource, row: Row) -> None:
     if unread := [name for name in OTHER_PROMPTS if name in row.cells]:
         logger.warning(
             "%s: %s is not read; the model sees only `prompt` and the response",
@@ -105,7 +105,7 @@ def _read_vote(row: Row) -> tuple[Exchange, Exchange] | None:
     return make_pair(read_prompt(row), *((first, second) if winner == "a" else (second, first)))
 
 
-def _read_texts(path: Path, ids: _Ids) -> Preferences:
+def _read_texts(path: TableSource, ids: _Ids) -> Preferences:
     wanted = "chosen and rejected, or response_a, response_b and winner"
     places: dict[Exchange, int] = {}
     pairs, users, has_users, labels = [], [], False, set[str]()
@@ -137,7 +137,7 @@ def _read_texts(path: Path, ids: _Ids) -> Preferences:
     return Preferences(list(places), chosen, rejected, users, noted, has_users)
 
 
-def _read_features(path: Path, ids: _Ids, precise: bool) -> Preferences:
+def _read_features(path: TableSource, ids: _Ids, precise: bool) -> Preferences:
     arrays = read_arrays(path, {*RANKED, *filter(None, [ids.column])})
     if not set(RANKED) <= set(arrays):
         raise UserError(f"{path} needs the arrays chosen and rejected, each [n, d]")

@@ -1,11 +1,11 @@
 """Reads a file of responses to be scored, keeping every row in order."""
 
 from collections.abc import Collection
-from pathlib import Path
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.preferences import Exchange
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.arrays import as_features, read_arrays
 from trl_unlearn.data.exchanges import make_exchange, make_pair, parse_content
 from trl_unlearn.data.preferences import (
@@ -26,13 +26,15 @@ def _first_found(choices: tuple[tuple[str, ...], ...], names: Collection[str]) -
     return next((each for each in choices if set(each) <= set(names)), ())
 
 
-def read_responses(path: Path, *, texts: bool) -> dict[str, list[Exchange]] | dict[str, Array]:
+def read_responses(
+    path: TableSource, *, texts: bool
+) -> dict[str, list[Exchange]] | dict[str, Array]:
     """Return the file's one column of responses, or the two columns of its pairs, by name."""
     require_kind(path, texts)
     return _read_texts(path) if texts else _read_features(path)
 
 
-def _read_texts(path: Path) -> dict[str, list[Exchange]]:
+def _read_texts(path: TableSource) -> dict[str, list[Exchange]]:
     wanted = ", or ".join(" and ".join(each) for each in TEXT_COLUMNS)
     columns: dict[str, list[Exchange]] = {}
     for row in read_table(path, lambda names: bool(_first_found(TEXT_COLUMNS, names)), wanted):
@@ -47,7 +49,7 @@ def _read_texts(path: Path) -> dict[str, list[Exchange]]:
     return columns
 
 
-def _read_features(path: Path) -> dict[str, Array]:
+def _read_features(path: TableSource) -> dict[str, Array]:
     arrays = read_arrays(path, {"arr_1", *(name for each in FEATURE_ARRAYS for name in each)})
     if not (names := _first_found(FEATURE_ARRAYS, arrays)) or "arr_1" in arrays:
         raise UserError(f"{path} needs the array features, or chosen and rejected, each [n, d]")

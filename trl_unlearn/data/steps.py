@@ -6,7 +6,6 @@ from array import array
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.minari_sets import is_minari, minari_rows
 from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks, as_number
 from trl_unlearn.data.tables import Row, read_table
@@ -82,7 +82,7 @@ def parse_flag(cell: Any) -> bool:
     return flag
 
 
-def numbered(path: Path, row: Row, prefix: str) -> list[str]:
+def numbered(path: TableSource, row: Row, prefix: str) -> list[str]:
     found = {name for name in row.cells if re.fullmatch(rf"{prefix}_\d+", name)}
     columns = [f"{prefix}_{number}" for number in range(len(found))]
     if missing := [name for name in columns if name not in found]:
@@ -91,7 +91,7 @@ def numbered(path: Path, row: Row, prefix: str) -> list[str]:
 
 
 def open_rows(
-    path: Path, needed: Collection[str], optional: Collection[str], codecs: Codecs | None
+    path: TableSource, needed: Collection[str], optional: Collection[str], codecs: Codecs | None
 ) -> tuple[Row, Iterator[Row]]:
     """Return the first row, and an iterator over all. Minari spaces must match `codecs`."""
     table = (
@@ -116,7 +116,7 @@ def _without(columns: set[str], rows: Iterator[Row]) -> Iterator[Row]:
         yield row
 
 
-def encode(path: Path, values: Array, codec: ObservationCodec, prefix: str) -> Array:
+def encode(path: TableSource, values: Array, codec: ObservationCodec, prefix: str) -> Array:
     """Check rows of flattened observations against the space, and cast them to the codec's type."""
     if values.shape[1] != codec.size:
         raise UserError(

@@ -6,12 +6,13 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.opening import (
     MAX_LINE,
     lines_of,
@@ -42,11 +43,19 @@ def column_name(name: object) -> str:
 
 @dataclass(frozen=True)
 class Row:
-    """A row's cells by column name. `where` gives its file and line, for error messages."""
+    """A row's cells by `column_name`. `where` gives its file and line, for error messages.
+
+    `spellings` maps those names to the file's own.
+    """
 
     where: str
     cells: dict[str, Any]
     separator: str = ""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+
+    def spelling(self, column: str) -> str:
+        """Return a column's name as the file spells it."""
+        return self.spellings.get(column, column)
 
     @property
     def is_empty(self) -> bool:
@@ -62,11 +71,12 @@ class Row:
                 raise ValueError("it has no value")
             return parse(self.cells[column])
         except ValueError as error:
-            raise UserError(f"{self.where}, column {column!r}: {error}") from error
+            raise UserError(f"{self.where}, column {self.spelling(column)!r}: {error}") from error
 
 
-def read_table(path: Path, has_columns: HeaderTest, wanted: str) -> Iterator[Row]:
+def read_table(source: TableSource, has_columns: HeaderTest, wanted: str) -> Iterator[Row]:
     """Yield a file's rows, skipping blank lines. `wanted` describes what `has_columns` accepts."""
+    path = Path(source)
     try:
         rows = _rows(path, has_columns)
         first = next(rows, None)
@@ -89,6 +99,11 @@ class _NoHeaderError(Exception):
 
 def _kind(path: Path) -> str:
     return path.name.lower().removesuffix(".gz").rpartition(".")[2]
+
+
+def is_at_hand(source: TableSource) -> bool:
+    """Return whether a table's files are still there."""
+    return len(source.paths) == 1 and Path(source).is_file()
 
 
 def is_table(path: Path) -> bool:
@@ -126,13 +141,15 @@ def _named(where: str, names: Collection[object]) -> list[str]:
 def _records(placed: Iterable[tuple[str, Any]]) -> Iterator[Row]:
     names: list[str] = []
     columns: list[str] = []
+    spellings: dict[str, str] = {}
     for where, record in placed:
         if not isinstance(record, dict):
             raise UserError(f"{where}: a row should be an object, not {type(record).__name__}")
         if list(record) != names:
             names, columns = list(record), _named(where, record)
+            spellings = dict(zip(columns, names, strict=True))
         if record:
-            yield Row(where, dict(zip(columns, record.values(), strict=True)))
+            yield Row(where, dict(zip(columns, record.values(), strict=True)), "", spellings)
 
 
 def _parquet_rows(path: Path, file: IO[bytes]) -> Iterator[Row]:
@@ -237,6 +254,7 @@ def _separated_rows(
     where = f"{path}, line {skipped + 1}"
     try:
         columns = _named(where, header := next(reader))
+        spellings = dict(zip(columns, map(str.strip, header), strict=True))
         where = f"{path}, line {skipped + reader.line_num + 1}"
         for cells in reader:
             # Concatenated files repeat the header, perhaps after a byte-order mark.
@@ -245,9 +263,9 @@ def _separated_rows(
             if separator == "\t":
                 _require_no_swallowed_rows(where, columns, cells)
             if "".join(cells).strip():
-                yield Row(where, _matched(where, columns, cells), separator)
+                yield Row(where, _matched(where, columns, cells), separator, spellings)
             elif cells:
-                yield Row(where, dict.fromkeys(columns, ""))
+                yield Row(where, dict.fromkeys(columns, ""), separator, spellings)
             where = f"{path}, line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         raise UserError(

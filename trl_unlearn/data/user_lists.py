@@ -4,18 +4,20 @@ from pathlib import Path
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import parse_user
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.opening import lines_of, opened
 from trl_unlearn.data.tables import column_name, is_table, read_table
 
 COLUMN = "user_id"
 
 
-def read_user_list(path: Path, column: str | None = None) -> set[str]:
+def read_user_list(source: TableSource, column: str | None = None) -> set[str]:
     """Read the ids in a table's `column`, or else its `user_id`. Any other file has one a line."""
+    path = Path(source)
     names = list(dict.fromkeys([column_name(column or COLUMN), COLUMN]))
     if is_table(path):
         wanted = f"{' or '.join(names)} (a plain list, one id a line, goes in a .txt file)"
-        table = read_table(path, lambda columns: any(name in columns for name in names), wanted)
+        table = read_table(source, lambda columns: any(name in columns for name in names), wanted)
         users = {
             row.read(next((name for name in names if name in row.cells), names[0]), parse_user)
             for row in table

@@ -39,7 +39,7 @@ def _notes_on_the_count(stated: State) -> Iterator[str]:
         yield MOSTLY_NOISE.format("people" if stated["unit"] == "user" else "pairs")
 
 
-def data_source(kind: str, path: str | None) -> str:
+def data_source(kind: str, path: object) -> str:
     """Say whether data of this `kind` came from a file. The file is not named."""
     return kind + (", read from a file" if path else ", **made up by a simulation**")
 

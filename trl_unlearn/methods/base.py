@@ -16,6 +16,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Forgotten, UserFilter, all_but
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.writing import ExportTarget
 from trl_unlearn.methods.user_objects import UserObjects
@@ -101,7 +102,7 @@ class EvalOptions(NamedTuple):
 
     episodes: int = 100
     seed: int = 0
-    data: Path | None = None
+    data: TableSource | None = None
     gif: Path | None = None
 
 
@@ -171,7 +172,7 @@ class Method(Protocol[SomeConfig]):
     def copy_inputs(self, run: StoredRun[SomeConfig], to: InputCopy) -> None:
         """Copy the run's data, less the people to forget, to where `build` will find it."""
 
-    def predict(self, run: StoredRun[SomeConfig], file: Path) -> dict[str, list[Any]]:
+    def predict(self, run: StoredRun[SomeConfig], file: TableSource) -> dict[str, list[Any]]:
         """Return the model's outputs for each row of a file, by column."""
         raise UserError(f"a {run.config.method} run does not predict from a file")
 
@@ -258,7 +259,7 @@ class AuditOptions(NamedTuple):
     """The arguments of `audit`, and the public commands, for an attack on the files they write."""
 
     trials: int | None
-    data: Path | None
+    data: TableSource | None
     train: Callable[..., Path]
     export: Callable[..., Path]
 
@@ -288,7 +289,7 @@ class Auditable(Protocol):
 class Addition(NamedTuple):
     """The arguments of `add`."""
 
-    path: str
+    path: TableSource
     steps: int | None
     allow_repeats: bool
     device: str | None

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +10,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from trl_unlearn.configs.common import Section, SomeConfig
+from trl_unlearn.configs.common import DataPath, SomeConfig, TableKeys
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.table import Table, is_missing, is_text
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.features import ColumnLayout, read_features
 from trl_unlearn.data.ids import check_files
 from trl_unlearn.data.stored import load_table, save_table
@@ -27,10 +27,10 @@ from trl_unlearn.store.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 
-class TableSection(Section):
+class TableSection(TableKeys):
     """The keys under `data` of a `TableMethod`."""
 
-    path: str | None = None
+    path: DataPath | None = None
     """The table: a CSV, JSON, Parquet or NPZ file."""
     target: str = "target"
     """The column to predict. All others but the ids are features."""
@@ -69,7 +69,7 @@ class TableMethod(Method[SomeConfig]):
 
         return _numeric(table, "data.path", context.device), save
 
-    def rows_to_score(self, run: StoredRun[SomeConfig], file: Path | None) -> NumericRows:
+    def rows_to_score(self, run: StoredRun[SomeConfig], file: TableSource | None) -> NumericRows:
         """Return a file's rows, with the columns in the order of training."""
         if file is None:
             raise UserError(f"give a file of rows to score {run.folder.path} on, with --data")
@@ -95,10 +95,10 @@ def _read_training_file(data: TableSection, user_filter: UserFilter) -> Table:
     layout = ColumnLayout(
         column_name(data.target), ids, ignore=[*map(column_name, data.ignore)], seeks_users=True
     )
-    table = read_features(Path(data.path).expanduser(), layout)
+    table = read_features(data.table(data.path), layout)
     if ids and not table.is_named:
         logger.warning("%s has no column %r, so `forget` needs --by-row", data.path, ids)
-    check_files({data.path: set(table.users)}, user_filter, table.is_named, data.user_column)
+    check_files({str(data.path): set(table.users)}, user_filter, table.is_named, data.user_column)
     return table.take(table.owned_by(user_filter))
 
 

@@ -13,12 +13,13 @@ from torch import nn
 from trl_unlearn.agents.nn.networks import NetworkFactory
 from trl_unlearn.configs.agents import ActingConfig, AgentConfig
 from trl_unlearn.configs.bayes import BayesNetworkSection
-from trl_unlearn.configs.common import FROM_PYTHON, RunConfig, WrapperSection
+from trl_unlearn.configs.common import RunConfig, WrapperSection
 from trl_unlearn.configs.dqn import NetworkSection
 from trl_unlearn.configs.loading import schema_keys
 from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoderSection
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.importing import import_attribute, import_path
+from trl_unlearn.core.table_source import FROM_PYTHON
 from trl_unlearn.envs.making import EnvMaker, Wrapping, env_maker, is_named_factory
 
 

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import parse_user
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.user_lists import read_user_list
 from trl_unlearn.methods.base import Erasure
 from trl_unlearn.methods.user_objects import UserObjects
@@ -41,7 +41,7 @@ def read_users(
     except ValueError as error:
         raise UserError(f"users: {error}") from error
     if users_file is not None:
-        asked |= read_user_list(Path(users_file).expanduser(), column)
+        asked |= read_user_list(TableSource.of(users_file, "users_file"), column)
     return frozenset(asked)
 
 

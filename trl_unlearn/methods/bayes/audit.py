@@ -5,7 +5,6 @@ import math
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,9 @@ from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.seeding import derive_seed, generator
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table, find, sample_of
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.core.text import printable, table_lines
+from trl_unlearn.data.tables import is_at_hand
 from trl_unlearn.methods.base import AuditOptions, Finding, StoredRun
 from trl_unlearn.methods.bayes.data import RowReader, filtered, labelled, stored_splits
 from trl_unlearn.methods.bayes.request import model_kinds, rows_behind, with_its_task
@@ -79,7 +80,10 @@ def audit_bayes(run: StoredRun[BayesConfig], options: AuditOptions) -> tuple[Sta
 
 
 def _case(
-    seed: StoredRun[BayesConfig], forgotten: Forgotten, device: torch.device, data: Path | None
+    seed: StoredRun[BayesConfig],
+    forgotten: Forgotten,
+    device: torch.device,
+    data: TableSource | None,
 ) -> Case:
     """Find the rows to audit on. Those of forgotten people can come only from a file."""
     folder, config = seed.folder, seed.config
@@ -88,7 +92,7 @@ def _case(
     if data is not None:
         filed = source.read(data, model_kinds(folder))
     elif (forgotten.hashes or not stored.columns) and (
-        path is None or Path(path).expanduser().is_file()
+        path is None or is_at_hand(config.table(path))
     ):
         filed = source.split("train", model_kinds(folder))
     if filed is not None:

@@ -136,11 +136,11 @@ def _check_ids(
 ) -> None:
     """Check the ids of both files against each other, and against those who are kept out."""
     data = config.data
-    people = {(name := data.path or "the generated data"): set(train.users)}
+    people = {(name := str(data.path or "the generated data")): set(train.users)}
     if test is not None:
         require_ids_in_both_or_neither(name, data.test_path, (train.is_named, test.is_named))
         if test.is_named:
-            people[data.test_path or "its held-out rows"] = set(test.users)
+            people[str(data.test_path or "its held-out rows")] = set(test.users)
     check_files(people, user_filter, train.is_named or data.path is None, data.user_column)
 
 

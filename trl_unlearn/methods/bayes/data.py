@@ -2,12 +2,10 @@
 
 import functools
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -74,15 +72,13 @@ class RowReader:
         weights = generated.true_weights(how.seed, GENERATED_FEATURES, GENERATED_FEATURES // 2)
         return _votes(generated.feature_preferences(*made, weights))
 
-    def read(
-        self, file: str | os.PathLike[str], like: tuple[Kinds, bool] | None, role: str = ""
-    ) -> Table:
+    def read(self, file: Any, like: tuple[Kinds, bool] | None, role: str = "") -> Table:
         """Read a file. `like` says which of the columns are text, and whether the target is.
 
         `role` is "new" for a file that a run is about to train on, which must not hide its ids, and
         "erased" for rows that will be matched with the run's.
         """
-        data, path = self._config.data, Path(file).expanduser()
+        data, path = self._config.data, self._config.table(file)
         user_column, is_new = data.user_column and column_name(data.user_column), role == "new"
         if self._config.has_votes:
             texts = self._config.reward.backbone is not None

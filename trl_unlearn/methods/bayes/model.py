@@ -1,7 +1,6 @@
 """A stored Bayesian model, and `predict` and `eval` on it."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.table import Table, plain_table
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.arrays import as_features
 from trl_unlearn.data.exchanges import as_exchanges
 from trl_unlearn.data.features import ColumnLayout, features_from, read_features
@@ -84,7 +84,7 @@ class BayesModel:
         mean, std = (each.numpy() for each in self._model.predict(table, latent=True))
         return (mean, std) if return_std else mean
 
-    def _predict_file(self, path: Path) -> dict[str, list[Any]]:
+    def _predict_file(self, path: TableSource) -> dict[str, list[Any]]:
         columns: dict[str, Any] = {}
         if self._model.frame.has_votes:
             sides = read_responses(path, texts=self._embed is not None)

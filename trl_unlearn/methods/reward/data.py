@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
+from trl_unlearn.configs.common import DataPath
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1.ids import settled_by_file
@@ -26,7 +26,7 @@ from trl_unlearn.store.run_folder import RunFolder
 SPLITS = ("train", "test")
 
 
-def _path(config: RewardConfig, split: str) -> str | None:
+def _path(config: RewardConfig, split: str) -> DataPath | None:
     return config.data.path if split == "train" else config.data.test_path
 
 
@@ -48,7 +48,7 @@ def find_splits(
         named = bool(train.is_named), bool(test.is_named)
         require_ids_in_both_or_neither(data.path, data.test_path, named)
     people = {
-        _path(config, split) or "the generated data": set(pairs.owners)
+        str(_path(config, split) or "the generated data"): set(pairs.owners)
         for split, pairs in splits.items()
         if split == "train" or (pairs.is_named and data.test_path)
     }
@@ -94,7 +94,7 @@ def find_pairs(
 
 def _read(config: RewardConfig, split: str) -> Preferences:
     return read_preferences(
-        Path(str(_path(config, split))).expanduser(),
+        config.table(_path(config, split)),
         texts=config.reward.backbone is not None,
         user_column=config.data.user_column,
         # Numbering the rows in place of a missing column would protect a vote, and not a person.
@@ -120,7 +120,7 @@ def stored_pairs(config: RewardConfig, split: str, folder: RunFolder) -> Prefere
         return pairs
     if split == "train" and (config.privacy.unit == "user" or column != USUAL_COLUMN):
         return replace(pairs, is_named=True)
-    path, texts = Path(str(_path(config, split))).expanduser(), isinstance(pairs.items, list)
+    path, texts = config.table(_path(config, split)), isinstance(pairs.items, list)
     return settled_by_file(
         pairs, column, lambda by: read_preferences(path, texts=texts, user_column=by)
     )

@@ -20,6 +20,7 @@ import numpy as np
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State, flattened, load_state
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.methods.base import AuditOptions, StoredRun
 from trl_unlearn.methods.reward.model import evaluate_rewards
 from trl_unlearn.ops.auditing import best_distinguisher, epsilon_lower_bound
@@ -148,7 +149,7 @@ def _trial(
     # With the model and the others' votes, the attacker knows what an exact metric would be.
     assert isinstance(used, RewardConfig)
     known = _write_votes(folder / "known/test", *how, False)
-    expected = evaluate_rewards(StoredRun(run, used), known)
+    expected = evaluate_rewards(StoredRun(run, used), TableSource.of(known))
     for name in expected.keys() & {tag.removeprefix("eval/") for tag in metrics}:
         differs = abs(metrics[f"eval/{name}"] - expected[name]) > 1e-5
         seen[f"eval/{name}, against its value on the others' votes"] = float(differs)

@@ -9,6 +9,7 @@ from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import seal_folder
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.responses import read_responses
 from trl_unlearn.data.stored import save_preferences
 from trl_unlearn.exporting.cards import ModelDescription
@@ -58,7 +59,7 @@ class RewardMethod(Method[RewardConfig]):
         if "longer_wins" in result:
             yield f'"The longer text wins" scores {result["longer_wins"]:.4g}.'
 
-    def predict(self, run: StoredRun[RewardConfig], file: Path) -> dict[str, list[Any]]:
+    def predict(self, run: StoredRun[RewardConfig], file: TableSource) -> dict[str, list[Any]]:
         columns = read_responses(file, texts=run.config.reward.backbone is not None)
         model = load_run(run.folder.path, UserObjects(), run.config.device)
         return {

@@ -1,7 +1,6 @@
 """A stored reward model, and `eval` on it."""
 
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.state import State, copy_into
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.arrays import as_features
 from trl_unlearn.data.exchanges import as_exchanges
 from trl_unlearn.data.preferences import read_preferences
@@ -101,7 +101,7 @@ class RewardModel:
                 self._has_warned = True
 
 
-def evaluate_rewards(run: StoredRun[RewardConfig], data: Path | None) -> dict[str, Any]:
+def evaluate_rewards(run: StoredRun[RewardConfig], data: TableSource | None) -> dict[str, Any]:
     folder, config, seeds = run.folder, run.config, run.seeds()
     if data is not None:
         pairs = read_preferences(data, texts=config.reward.backbone is not None, precise=True)

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +15,7 @@ from trl_unlearn.core.interfaces import ASK, Policy
 from trl_unlearn.core.people import Roster, is_place_number
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State, load_state
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.logs import read_observations
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.writing import CPU, ExportTarget
@@ -56,7 +56,7 @@ class AgentMethod(Method[SomeConfig]):
     def evaluation_report(self, result: Mapping[str, Any]) -> Iterator[str]:
         return score_report(result)
 
-    def predict(self, run: StoredRun[SomeConfig], file: Path) -> dict[str, list[Any]]:
+    def predict(self, run: StoredRun[SomeConfig], file: TableSource) -> dict[str, list[Any]]:
         policy, codecs = stored_policy(self, run.model(), run.user_objects, run.device)
         rows, masks = read_observations(file, codecs)
         if masks is not None:

@@ -177,7 +177,7 @@ def _read(
 ) -> Log:
     if source.path is not None:
         return read_log(
-            Path(source.path).expanduser(),
+            source.table(source.path, key),
             user_column=source.user_column,
             user_filter=user_filter,
             codecs=codecs,

@@ -1,7 +1,6 @@
 """Puts any policy under a mentor, its demonstrations and a gate."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -234,7 +233,7 @@ def _find_demonstrations(context: Context[Any], codecs: Codecs) -> Log | None:
         return None
     if folder and folder.demonstrations.exists():
         return load_log(folder.demonstrations)
-    path = Path(keys.demonstrations).expanduser()
+    path = keys.table(keys.demonstrations, "mentor")
     needs_users = keys.user_column is not None and bool(config.exclude_users)
     shown = read_demonstrations(
         path, codecs, keys.user_column, needs_users, user_filter, seeks_users=folder is None

@@ -46,7 +46,7 @@ def logged_users(run: StoredRun[Any]) -> Iterator[UserFile]:
         yield users_of_log("mentor.demonstrations", shown, bool(shown.users))
     elif path := config.value_of("mentor.demonstrations"):
         # The run has no copy yet, or is too old to have one.
-        rows = count_demonstrations(Path(path).expanduser(), config.mentor.user_column)
+        rows = count_demonstrations(config.mentor.table(path, "mentor"), config.mentor.user_column)
         yield UserFile("mentor.demonstrations", rows, bool(rows))
     for number, source in enumerate(_sources(config)):
         if folder.source_log(number).exists():

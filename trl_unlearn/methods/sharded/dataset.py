@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -75,7 +74,7 @@ def stored_log(config: LoggedConfig, folder: RunFolder) -> Log:
         return log
     if data.path is None or data.user_column not in (USUAL_COLUMN, None):
         return replace(log, is_named=True)
-    path = Path(data.path).expanduser()
+    path = data.table(data.path)
 
     def read(column: str | None) -> Log:
         needed = column is not None
@@ -93,7 +92,7 @@ def _first_batch(
     data = config.data
     if data.path is not None:
         return read_log(
-            Path(data.path).expanduser(),
+            data.table(data.path),
             user_column=data.user_column,
             user_filter=user_filter,
             codecs=spaces.codecs if spaces else None,
@@ -130,7 +129,7 @@ def read_batch(
     if added.lost_rewards is not None:
         lost = [*(lost or ()), *added.lost_rewards]
     batch = read_log(
-        Path(added.path).expanduser(),
+        config.table(added.path),
         user_column=config.data.user_column,
         needs_users=True,
         user_filter=lambda _user: True,
