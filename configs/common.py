@@ -12,6 +12,8 @@ from pydantic import (
     JsonValue,
     PlainSerializer,
     PlainValidator,
+    SerializationInfo,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -22,6 +24,8 @@ from trl_unlearn.core.table_source import TableFormat, TableSource
 MAX_SEEDS = 1024
 MAX_NAMED_PEOPLE = 50_000
 EVALUATIONS = 20
+# The `context` of a `model_dump` that will be validated again, and not saved.
+KEEP_TABLES = "keep tables"
 
 
 def _not_boolean(value: object) -> object:
@@ -30,13 +34,13 @@ def _not_boolean(value: object) -> object:
     return value
 
 
-def _as_data_path(given: Any) -> str | TableSource:
-    source = TableSource.of(given, "it")
+def _as_data_path(given: Any, info: ValidationInfo) -> str | TableSource:
+    source = TableSource.of(given, str(info.field_name))
     return source.paths[0] if len(source.paths) == 1 else source
 
 
-def _saved_data_path(path: str | TableSource) -> Any:
-    return path if isinstance(path, str) else path.saved
+def _saved_data_path(path: str | TableSource, info: SerializationInfo) -> Any:
+    return path if isinstance(path, str) or info.context == KEEP_TABLES else path.saved
 
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)

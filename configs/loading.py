@@ -27,6 +27,7 @@ from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError, suggestion
 from trl_unlearn.core.importing import installed_methods, load_method_class
+from trl_unlearn.core.table_source import TableSource, is_in_memory
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = str | Mapping[str, Any] | Sequence[str]
@@ -239,6 +240,8 @@ def _plain(value: Any, key: str, depth: int) -> Any:
     """Copy a value into YAML's own types: Python callers also pass tuples, paths and arrays."""
     if depth > limits.MAX_DEPTH:
         raise UserError(f"{key:.80}: {limits.TOO_DEEP}")
+    if isinstance(value, TableSource) or is_in_memory(value):
+        return value
     if isinstance(value, Mapping):
         return {name: _plain(inner, key, depth + 1) for name, inner in value.items()}
     if isinstance(value, list | tuple):

@@ -177,7 +177,7 @@ def test_ids_under_another_name_are_noticed(save):
 def test_what_is_absent_damaged_or_newer_is_named(save, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=f"`minari download {NAME}` fetches it"):
         load()
-    with pytest.raises(UserError, match="there is no Minari data set in"):
+    with pytest.raises(UserError, match="has no file that ends in"):
         load(tmp_path)
     save(visits()).storage.update_metadata({"total_episodes": 3})
     with pytest.raises(UserError, match=r"lists \d+ steps, but \d+ were found"):

@@ -185,8 +185,6 @@ GOOD = '{"chosen": "a", "rejected": "b"}\n'
         ("a.csv", "response_a,response_b,winner\na,b,1", "line 2, column 'winner': .* a, b or tie"),
         ("a.csv", "response_a,response_b,winner\na,b,tie", "has no pair with a winner"),
         ("a.csv", separated([{"chosen": [{"role": "user"}], "rejected": "b"}]), "not valid JSON"),
-        ("a.csv", separated().encode("utf-16"), "not UTF-8"),
-        ("a.csv", separated().encode("cp1252"), "not UTF-8"),
         ("a.jsonl", GOOD + '\n{"chosen": "a",}', "line 3, column 1[56]"),
         ("a.jsonl", GOOD + '{"chosen": "a"}', "line 2, column 'rejected': it has no value"),
         ("a.jsonl", GOOD + '{"chosen": 1, "rejected": "b"}', "line 2, column 'chosen': .* not int"),
@@ -198,7 +196,7 @@ GOOD = '{"chosen": "a", "rejected": "b"}\n'
         ("a.json", f'[{GOOD}, {{"chosen": "a"}}]', "record 2, column 'rejected'"),
         ("a.parquet", "junk", "cannot read"),
         ("a.jsonl.GZ", GOOD, "Not a gzipped file"),
-        ("a.xlsx", "", "should end in"),
+        ("a.xls", "", "should end in"),
     ],
     ids=lambda value: repr(value)[:30],
 )

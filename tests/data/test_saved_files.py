@@ -7,13 +7,17 @@ import json
 import unicodedata
 import zipfile
 
+import datasets
 import numpy as np
+import pandas
 import pyarrow
 import pytest
 from gymnasium import spaces
 from pyarrow import parquet
+from table_helpers import as_workbook
 
 from trl_unlearn import UserError
+from trl_unlearn.configs.common import TableKeys
 from trl_unlearn.configs.loading import load_config, to_yaml
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.spaces import describe
@@ -152,6 +156,13 @@ FORMS = {
     "lines.jsonl": lambda columns: "\ufeff" + json_lines(renamed(columns)),
     "list.json": lambda columns: "\ufeff\n" + json.dumps(records(renamed(columns)), indent=2),
     "columns.parquet": lambda columns: as_parquet(renamed(columns)),
+    "unicode text.txt": lambda columns: separated(columns, delimiter="\t").encode("utf-16"),
+    "big-endian.csv": lambda columns: ("\ufeff" + separated(columns)).encode("utf-16-be"),
+    "commas.txt": lambda columns: "Export of March\n" + separated(columns),
+    "workbook.xlsx": lambda columns: as_workbook(
+        Notes=[["Made in March"]],
+        Data=[["A title"], [], list(renamed(columns)), *zip(*columns.values(), strict=True)],
+    ),
 }
 
 
@@ -175,10 +186,35 @@ def test_every_input_in_every_form(saved, read, name):
 
 
 @every_input
+def test_every_input_from_several_files_and_from_memory(saved, tmp_path, read):
+    columns, expected = INPUTS[read]
+    head = {name: cells[:1] for name, cells in columns.items()}
+    rest = {name: cells[1:] for name, cells in reversed(columns.items())}
+    parts = [saved("part-2.csv", separated(head)), saved("part-10.parquet", as_parquet(rest))]
+    for name in ("README.txt", "_SUCCESS", ".DS_Store"):
+        saved(name, "not data")
+    tables = pandas.DataFrame(columns), pyarrow.table(columns), datasets.Dataset.from_dict(columns)
+    for given in (tmp_path, tmp_path / "part-*", parts, *tables):
+        assert read(given) == expected
+
+
+@pytest.mark.parametrize("read", [read for read in INPUTS if read is not user_list])
+def test_every_input_notices_a_missing_header_and_takes_the_names(saved, read):
+    columns, expected = INPUTS[read]
+    path = saved("a.csv", separated(columns).partition("\n")[2])
+    with pytest.raises(UserError, match=r"no header.*data\.column_names"):
+        read(path)
+    keys = TableKeys(column_names=list(columns))
+    assert (
+        read(keys.table(path)) == read(keys.table(saved("b.csv", separated(columns)))) == expected
+    )
+
+
+@every_input
 def test_every_input_names_what_it_cannot_read(saved, read):
     text = separated(INPUTS[read][0])
     for content, cause in [
-        (text.encode("utf-16"), "not UTF-8"),
+        (text.encode("utf-16")[:-1], "not text in UTF-8, UTF-16 or Windows-1252"),
         (text + "\ufeff" + text, "line 6: the header comes again"),
         (text + "x\n", "line 6, column .*: the row ends before it"),
     ]:

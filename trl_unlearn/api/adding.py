@@ -18,7 +18,7 @@ from trl_unlearn.unlearning.rewriting import locked_run, rewriting, write_revise
 
 def add(
     run: str | os.PathLike[str],
-    file: str | os.PathLike[str],
+    file: Any,
     *,
     steps: int | None = None,
     allow_repeats: bool = False,
@@ -32,6 +32,7 @@ def add(
 ) -> Path:
     """Give a finished `logged` run more episodes, train it `steps` further, and return its folder.
 
+    `file` is whatever `data.path` or `data=` of `train` takes.
     By default `steps` is half its first length. If it stops on the way, `resume` continues it.
     An episode that the run already has, from the same person, needs `allow_repeats`.
     `lost_rewards` lists rewards of this batch that mark a lost one, as `data.lost_rewards` does.

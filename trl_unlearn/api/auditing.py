@@ -25,7 +25,7 @@ def audit(
     run: str | os.PathLike[str],
     *,
     trials: int | None = None,
-    data: str | os.PathLike[str] | None = None,
+    data: Any = None,
     env: Any = None,
     source: Any = None,
     network: Any = None,

@@ -7,6 +7,8 @@ from typing import Any
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.loading import METHODS
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.table_source import TableSource
+from trl_unlearn.data.table_files import find_files, hub_name
 from trl_unlearn.store.run_configs import read_config
 from trl_unlearn.store.run_folder import RunFolder
 
@@ -41,7 +43,7 @@ def check_runs(*runs: Path, device: str | None = None) -> None:
 
 
 def check_evaluation(
-    run: Path, device: str, episodes: int, data: Path | None, gif: Path | None
+    run: Path, device: str, episodes: int, data: list[str] | None, gif: Path | None
 ) -> None:
     config = check_run(run, device)
     if config is None or config.method not in METHODS:  # Another package has its own rules.
@@ -51,7 +53,7 @@ def check_evaluation(
         if gif is not None:
             raise no_gif(config)
         if data is not None:
-            check_file(data)
+            check_table(data)
     else:
         if data is not None:
             raise UserError("an agent is scored in its environment, not on a file")
@@ -77,13 +79,11 @@ def check_gif(gif: Path) -> None:
         raise UserError(f"cannot write {path}: {folder} is not a folder that can be written")
 
 
-def check_file(file: Path) -> None:
+def check_table(paths: list[str]) -> None:
     """Refuse a missing file. A name with a colon may be a data set's, which its reader finds."""
-    try:
-        file.expanduser().stat()
-    except OSError as error:
-        if ":" not in str(file):
-            raise UserError(f"cannot read {file.expanduser()}: {error.strerror}") from error
+    source = TableSource.of(paths, "FILE")
+    if ":" not in paths[0] and not hub_name(source) and not all(map(os.path.isdir, paths)):
+        find_files(source)
 
 
 def export_format(given: Any) -> str:

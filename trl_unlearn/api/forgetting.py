@@ -10,6 +10,7 @@ from typing import Any
 from trl_unlearn.api import auditing
 from trl_unlearn.core.errors import NeedsConsentError, RunError, UserError
 from trl_unlearn.core.files import write_text
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.methods.base import Erasure
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store import lineage
@@ -33,7 +34,7 @@ def forget(
     run: str | os.PathLike[str],
     users: str | int | Iterable[str | int] = (),
     *,
-    users_file: str | os.PathLike[str] | None = None,
+    users_file: Any = None,
     by_row: bool = False,
     exact_spelling: bool = False,
     retrain: bool = False,
@@ -41,7 +42,7 @@ def forget(
     reference: str | None = None,
     audit: bool = False,
     out: str | os.PathLike[str] | None = None,
-    rows: str | os.PathLike[str] | None = None,
+    rows: Any = None,
     method: str = "auto",
     threshold: float | None = None,
     device: str | None = None,
@@ -58,7 +59,7 @@ def forget(
     `retrain` agrees to training the run again, if it has no method of its own or is out of date.
     `rebuild` also trains again the runs that were built from this one. `reference` goes on the
     receipt, and so does the finding of an `audit`. A Bayesian run also takes the people's `rows`
-    as a file, a `method`, and its lambda as `threshold`.
+    as a table, a `method`, and its lambda as `threshold`.
 
     Returns the operator's copy of the receipt, which `out` also gets, as text or as `.json`. It
     adds to the stored one the `records` removed, the `cost` and `replaced_model_sha256`; `receipt`,
@@ -73,7 +74,11 @@ def forget(
         read_users(users, users_file, runs[0][1].value_of("data.user_column")),
         by_row,
         exact_spelling,
-        Erasure(rows, method, threshold),
+        Erasure(
+            None if rows is None else TableSource.of(rows, "rows").with_split(None),
+            method,
+            threshold,
+        ),
         retrain,
         read_reference(reference),
         UserObjects(env, source, network, mentor),

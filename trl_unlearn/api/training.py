@@ -16,6 +16,7 @@ from trl_unlearn.configs.loading import ConfigSource, Overrides, find_config, lo
 from trl_unlearn.core.errors import MentorError, RunError, UserError
 from trl_unlearn.core.people import Forgotten
 from trl_unlearn.core.report import Callback, Report
+from trl_unlearn.core.table_source import FROM_PYTHON, TableSource
 from trl_unlearn.methods.base import Distributes
 from trl_unlearn.methods.lookup import build_runner, method_of, training_context
 from trl_unlearn.methods.user_objects import UserObjects
@@ -44,6 +45,8 @@ def train(
     config: ConfigSource,
     *overrides: Overrides,
     out: str | os.PathLike[str] | None = None,
+    data: Any = None,
+    test_data: Any = None,
     env: Any = None,
     source: Any = None,
     network: Any = None,
@@ -62,9 +65,13 @@ def train(
     `Agent`. `callback` gets a `Report` for each seed at each logged step, and stops the run
     with a checkpoint by returning False. With `distributed`, every process of a torchrun launch
     makes this call, and they share the steps of a private reward model.
+
+    `data` and `test_data` stand for `data.path` and `data.test_path`. Each may be a pandas table,
+    an Arrow table or a `datasets.Dataset`, of which only the run's own private copy is written.
     """
     user_objects, forgotten = UserObjects(env, source, network, mentor), forgotten_beside(config)
-    settings = load_config(config, *overrides, user_objects.as_overrides())
+    tables = _table_overrides(data, test_data)
+    settings = load_config(config, *overrides, user_objects.as_overrides(), tables)
     to_yaml(settings)  # A config that could not be stored is refused before any work.
     chosen = None if out is None else RunFolder(Path(out).expanduser())
 
@@ -97,6 +104,8 @@ def resume(
     *,
     steps: int | None = None,
     device: str | None = None,
+    data: Any = None,
+    test_data: Any = None,
     env: Any = None,
     source: Any = None,
     network: Any = None,
@@ -108,9 +117,16 @@ def resume(
     """Continue a run from its last checkpoint, and return its folder.
 
     A finished run is left as it is, unless `steps` raises its length. Pass `env`, `source`,
-    `network` or `mentor` again if `train` was given one that cannot be imported.
+    `network` or `mentor` again if `train` was given one that cannot be imported. Pass `data`
+    and `test_data` again if they were in memory, and the run has no copy of their rows.
     """
-    folder, stored = open_run(run, {"device": device} if device else {})
+    overrides: dict[str, Any] = {"device": device} if device else {}
+    folder, stored = open_run(run, overrides)
+    if tables := _table_overrides(data, test_data):
+        for key, table in tables.items():
+            if stored.value_of(key) != FROM_PYTHON or table.paths:
+                raise UserError(f"only a table in memory is passed again, and {key} is not one")
+        stored = read_config(folder, overrides, tables)
     user_objects = UserObjects(env, source, network, mentor)
     user_objects.require_named_in(stored)
 
@@ -142,6 +158,12 @@ def resume(
     if distributed:
         return _distributed(stored, folder.read_forgotten(), folder, lead)
     return lead(None)
+
+
+def _table_overrides(data: Any, test_data: Any) -> dict[str, TableSource]:
+    """Return the keys that the arguments `data` and `test_data` stand for."""
+    given = {"data.path": (data, "data"), "data.test_path": (test_data, "test_data")}
+    return {key: TableSource.of(*each) for key, each in given.items() if each[0] is not None}
 
 
 def _is_finished(folder: RunFolder, config: RunConfig) -> bool:

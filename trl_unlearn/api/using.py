@@ -1,10 +1,15 @@
 """The commands that use a trained model, and leave its run alone: `load`, `eval` and `predict`."""
 
 import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trl_unlearn.api.checks import check_gif, no_gif
+from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.methods.base import EvalOptions, StoredRun
 from trl_unlearn.methods.lookup import load_run, method_of
 from trl_unlearn.methods.user_objects import UserObjects
@@ -29,7 +34,8 @@ def evaluate(
     env: Any = None,
     network: Any = None,
     mentor: Any = None,
-    data: str | os.PathLike[str] | None = None,
+    data: Any = None,
+    column_names: Sequence[str] | None = None,
     gif: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Score a run's model. An agent plays greedily, on episodes that it has not seen.
@@ -39,6 +45,7 @@ def evaluate(
     Nothing is written but `gif`, a file that shows the first seed's first episode.
 
     A reward or Bayesian model is scored on the rows in `data`, or else on the run's held-out ones.
+    `data` and `column_names` are as `file` and `column_names` of `predict`.
     """
     folder, config = open_run(run, {"device": device})
     method = method_of(config)
@@ -46,7 +53,7 @@ def evaluate(
         if not method.plays_episodes:
             raise no_gif(config)
         check_gif(Path(gif))
-    table = None if data is None else config.table(data)
+    table = None if data is None else _table(config, data, "data", column_names).with_split("test")
     gif_path = None if gif is None else Path(gif).expanduser()
     stored = StoredRun(folder, config, UserObjects(env=env, network=network, mentor=mentor))
     return method.evaluate(stored, EvalOptions(episodes, seed, table, gif_path))
@@ -54,16 +61,48 @@ def evaluate(
 
 def predict(
     run: str | os.PathLike[str],
-    file: str | os.PathLike[str],
+    file: Any,
     *,
+    column_names: Sequence[str] | None = None,
     device: str = "cpu",
     network: Any = None,
 ) -> dict[str, list[Any]]:
     """Return a reward, a prediction or an agent's `action` for each row of `file`, by column.
 
+    `file` is whatever `data.path` takes, or a pandas table, an Arrow table or a `datasets.Dataset`.
+    `column_names` names the columns of a file without a header, if they are not those of training.
+
     The column is `reward` or, for a file of pairs, one for each side, such as `chosen_reward`.
     A Bayesian model gives `mean`, `std` and any `class`. A gate may make an `action` "ask".
     """
+    columns: dict[str, list[Any]] = {}
+    for chunk in predict_in_chunks(run, file, column_names, device, network):
+        for name, values in chunk.items():
+            columns.setdefault(name, []).extend(values)
+    return columns
+
+
+def predict_in_chunks(
+    run: str | os.PathLike[str],
+    file: Any,
+    column_names: Sequence[str] | None,
+    device: str,
+    network: Any = None,
+) -> Iterator[Mapping[str, list[Any]]]:
+    """Yield the result of `predict`, some rows at a time."""
     folder, config = open_run(run, {"device": device})
     stored = StoredRun(only_seed(folder, config), config, UserObjects(network=network))
-    return method_of(config).predict(stored, config.table(file, "file"))
+    table = _table(config, file, "file", column_names).with_split(None)
+    result = method_of(config).predict(stored, table)
+    yield from [result] if isinstance(result, Mapping) else result
+
+
+def _table(
+    config: RunConfig, given: Any, argument: str, column_names: Sequence[str] | None
+) -> TableSource:
+    source = config.table(given, argument)
+    if column_names is None:
+        return source
+    if isinstance(column_names, str) or not len(column_names):
+        raise UserError(f"column_names should be a list of names, not {column_names!r:.60}")
+    return replace(source, format=replace(source.format, column_names=[*map(str, column_names)]))

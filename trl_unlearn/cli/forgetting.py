@@ -20,7 +20,7 @@ def forget(
         list[str] | None, typer.Option("--user", metavar="ID", help="Who to forget. Repeatable.")
     ] = None,
     users_file: Annotated[
-        Path | None,
+        list[str] | None,
         typer.Option(metavar="FILE", help="An id on each line, or a table with a user_id column."),
     ] = None,
     by_row: Annotated[
@@ -50,7 +50,7 @@ def forget(
         bool, typer.Option("--rebuild", help="Also retrain the runs built from this one.")
     ] = False,
     rows: Annotated[
-        Path | None,
+        list[str] | None,
         typer.Option(
             metavar="FILE", help="For a Bayesian run: the rows to erase. It can replace --user."
         ),
@@ -112,7 +112,8 @@ def audit(
         int | None, typer.Option(help="How many canaries, or people in the membership test.")
     ] = None,
     data: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A Bayesian run's training file, as it was.")
+        list[str] | None,
+        typer.Option(metavar="FILE", help="A Bayesian run's training file, as it was."),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -61,7 +61,9 @@ def resume(
 
 def add(
     run: Run,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Logged episodes, with user ids.")],
+    file: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="Logged episodes, with user ids.")
+    ],
     steps: Annotated[
         int | None, typer.Option(help="How much further to train. Half the first run if left out.")
     ] = None,
@@ -78,7 +80,7 @@ def add(
 ) -> None:
     """Give a logged run a new batch of episodes, and train on."""
     checks.check_run(run, device)
-    checks.check_file(Path(file))
+    checks.check_table(file)
     from trl_unlearn.api import adding
 
     lost = None if lost_rewards is None else parse_override(f"--lost-rewards={lost_rewards}")[1]

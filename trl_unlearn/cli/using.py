@@ -7,9 +7,13 @@ from typing import Annotated
 import typer
 
 from trl_unlearn.api import checks
-from trl_unlearn.cli import printing
+from trl_unlearn.cli import printing, spooling
 from trl_unlearn.cli.options import Device, Json, Run
-from trl_unlearn.core.text import csv_text, printable
+from trl_unlearn.core.text import printable
+
+ColumnNames = Annotated[
+    str | None, typer.Option(metavar="A,B,...", help="The columns of a file without a header.")
+]
 
 
 def evaluate(
@@ -17,9 +21,10 @@ def evaluate(
     episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 100,
     seed: Annotated[int, typer.Option(help="Seeds the episodes.")] = 0,
     data: Annotated[
-        Path | None,
+        list[str] | None,
         typer.Option(metavar="FILE", help="Rows to score a reward or Bayesian model on."),
     ] = None,
+    column_names: ColumnNames = None,
     gif: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Record the first episode as a GIF.")
     ] = None,
@@ -33,7 +38,15 @@ def evaluate(
     if gif:  # Without a screen, pygame would print errors of its own and carry on.
         for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
             os.environ.setdefault(driver, "dummy")
-    result = using.evaluate(run, episodes=episodes, seed=seed, device=device, data=data, gif=gif)
+    result = using.evaluate(
+        run,
+        episodes=episodes,
+        seed=seed,
+        device=device,
+        data=data,
+        column_names=_names(column_names),
+        gif=gif,
+    )
     printing.as_json(result) if as_json else printing.evaluation(run, result)
     if gif and not as_json:
         print(printable(f"The first episode is in {gif}"))
@@ -41,17 +54,25 @@ def evaluate(
 
 def predict(
     run: Run,
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table, or an NPZ.")],
+    file: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="Tables or NPZs, a folder, a glob or a data set."),
+    ],
+    column_names: ColumnNames = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Print a reward, prediction or action for each row, as CSV."""
     checks.check_run(run, device)
-    checks.check_file(file)
+    checks.check_table(file)
     from trl_unlearn.api import using
 
-    columns = using.predict(run, file, device=device)
-    printing.as_json(columns) if as_json else print(csv_text(columns), end="")
+    chunks = using.predict_in_chunks(run, file, _names(column_names), device)
+    (spooling.print_json if as_json else spooling.print_csv)(chunks)
+
+
+def _names(listed: str | None) -> list[str] | None:
+    return None if listed is None else [name.strip() for name in listed.strip("[]").split(",")]
 
 
 def export(

@@ -1,7 +1,7 @@
 """Where a user's table lies, and how it is to be read."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,12 +28,14 @@ class TableSource:
     """A table in files, in a data set or in memory. Its `str` names it in messages.
 
     Each of `paths` is a file, a folder, a glob or a data set's name. Without any, `table` is the
-    pandas table, Arrow table or `datasets.Dataset` that was passed as `argument`.
+    pandas table, Arrow table or `datasets.Dataset` that was passed as `argument`. `split` is the
+    one to take of a data set that has several, if its path names none.
     """
 
     paths: tuple[str, ...] = ()
     table: Any = field(default=None, compare=False, repr=False)
     argument: str = "data"
+    split: str | None = "train"
     format: TableFormat = field(default_factory=TableFormat, compare=False)
 
     @classmethod
@@ -53,6 +55,10 @@ class TableSource:
             )
         return cls(tuple(map(os.fspath, paths)), argument=argument)
 
+    def with_split(self, split: str | None) -> Self:
+        """Return this with another default split. With None, the path has to name one."""
+        return replace(self, split=split)
+
     @property
     def saved(self) -> str | list[str]:
         """What stands for this in a saved config. A table in memory is not written there."""
@@ -71,5 +77,5 @@ class TableSource:
 
 
 def is_in_memory(given: Any) -> bool:
-    """Return whether this is a data frame, an Arrow table or a data set, importing none of them."""
+    """Return whether this is a data frame, an Arrow table or a data set, without their imports."""
     return any(hasattr(type(given), name) for name in ("columns", "column_names"))

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,13 @@ DAMAGE = (AssertionError, AttributeError, LookupError, OSError, RuntimeError, Ty
 
 
 def is_minari(source: TableSource) -> bool:
-    return len(source.paths) == 1 and (str(source).startswith(PREFIX) or Path(source).is_dir())
+    """Return whether this is a Minari data set's id or folder, and not a folder of tables."""
+    if len(source.paths) != 1 or str(source).startswith(PREFIX):
+        return len(source.paths) == 1
+    for data in (Path(source) / "data", Path(source)):
+        with suppress(OSError), (data / "metadata.json").open("rb") as file:
+            return (data / "main_data.hdf5").exists() or b'"minari_version"' in file.read(10**8)
+    return False
 
 
 def minari_rows(source: TableSource, wanted: Codecs | None) -> Iterator[Row]:

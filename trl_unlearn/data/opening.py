@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.data.decoding import as_text
 
 MAX_BYTES = 8 * 10**9
 MAX_LINE = 10**8
@@ -15,20 +16,22 @@ MAX_COLUMNS = 500_000
 
 
 @contextmanager
-def opened(path: Path, mode: str = "rt", newline: str | None = None) -> Iterator[IO[Any]]:
+def opened(path: Path) -> Iterator[IO[bytes]]:
     """Open a plain or gzipped file, and turn any error in reading it into a `UserError`."""
     opener: Any = gzip.open if _is_gzipped(path) else open
-    encoding = "utf-8-sig" if mode == "rt" else None
     try:
         require_size(path, size_of(path, MAX_BYTES))
-        with opener(path, mode, encoding=encoding, newline=newline) as file:
+        with opener(path, "rb") as file:
             yield file
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 30) : error.end]
-        raise UserError(f"{path} is not UTF-8 text, at {near!r}: save it as that") from error
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"cannot read {path}: {cause}") from error
+
+
+@contextmanager
+def opened_text(path: Path) -> Iterator[IO[str]]:
+    with opened(path) as file, as_text(path, file, MAX_LINE) as text:
+        yield text
 
 
 def _is_gzipped(path: Path) -> bool:
@@ -72,6 +75,7 @@ def lines_of(path: Path, file: IO[str], start: str = "") -> Iterator[str]:
     while line:
         if len(line) > MAX_LINE:
             raise UserError(f"{path} has a line of more than {MAX_LINE:,} characters")
-        require_size(path, size := size + len(line))  # A pipe's size is not known beforehand.
+        if (size := size + len(line)) > MAX_BYTES:  # A pipe's size is not known beforehand.
+            require_size(path, size)
         yield line
-        line = next_line(file)
+        line = file.readline(MAX_LINE + 1)

@@ -1,6 +1,5 @@
 """What a method is: the protocol that the commands use, and the records that pass through it."""
 
-import os
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -34,6 +33,8 @@ from trl_unlearn.training.runner import Setup
 
 # In a `UserFile`, this stands for an id that the run knows only by its hash. No real id is empty.
 UNREADABLE = ""
+
+Outputs = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -172,8 +173,8 @@ class Method(Protocol[SomeConfig]):
     def copy_inputs(self, run: StoredRun[SomeConfig], to: InputCopy) -> None:
         """Copy the run's data, less the people to forget, to where `build` will find it."""
 
-    def predict(self, run: StoredRun[SomeConfig], file: TableSource) -> dict[str, list[Any]]:
-        """Return the model's outputs for each row of a file, by column."""
+    def predict(self, run: StoredRun[SomeConfig], file: TableSource) -> Outputs | Iterator[Outputs]:
+        """Return the model's outputs for each row of a table, or yield them some rows at a time."""
         raise UserError(f"a {run.config.method} run does not predict from a file")
 
     def visitors(self, run: StoredRun[SomeConfig], asked: frozenset[str]) -> Counter[str]:
@@ -240,7 +241,7 @@ class Unlearns(Protocol):
 class Erasure(NamedTuple):
     """The options of `forget` for a method that `ErasesRows`."""
 
-    rows: str | os.PathLike[str] | None = None
+    rows: TableSource | None = None
     method: str = "auto"
     threshold: float | None = None
 

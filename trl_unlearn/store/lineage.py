@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from trl_unlearn.configs.common import RunConfig, SomeConfig
+from trl_unlearn.configs.common import KEEP_TABLES, RunConfig, SomeConfig
 from trl_unlearn.configs.loading import to_yaml
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing, write_text
@@ -332,7 +332,7 @@ def with_paths(config: SomeConfig, paths: Mapping[str, Path]) -> SomeConfig:
     """Return the config with each of these dotted keys set to its path."""
     if not paths:
         return config
-    values = config.model_dump()
+    values = config.model_dump(context=KEEP_TABLES)
     for key, path in paths.items():
         *sections, name = (int(part) if part.isdecimal() else part for part in key.split("."))
         functools.reduce(operator.getitem, sections, values)[name] = str(path)  # type: ignore[arg-type,index]

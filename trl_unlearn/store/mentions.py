@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
+from urllib.parse import unquote
 
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.people import Forgotten
@@ -48,12 +49,16 @@ def unnamed(config: RunConfig, forgotten: Forgotten, has_copies: bool = True) ->
     if values.get("roster"):
         values["roster"] = [None if u and u in forgotten else u for u in values["roster"]]
     for key, section, name in config_texts(values):
-        if has_copies and name in FILE_KEYS and ".kwargs." not in key:
+        kind = re.sub(r"\.\d+$", "", key).rpartition(".")[2]  # A path may be one of a list.
+        if has_copies and kind in FILE_KEYS and ".kwargs." not in key:
             path, is_batch = PurePath(section[name]), key.startswith("data.added.")
-            if mentions(str(path), forgotten) or (
-                is_batch and mentions(path.stem, forgotten, short_ids=True)
+            in_folders = (unquote(part.partition("=")[2]) for part in path.parts)  # As user_id=7.
+            if (
+                mentions(str(path), forgotten)
+                or any(each and each in forgotten for each in in_folders)
+                or (is_batch and mentions(path.stem, forgotten, short_ids=True))
             ):
-                section[name] = f"{name}_removed_by_forget"
+                section[name] = f"{kind}_removed_by_forget"
     return config.model_validate(values)
 
 

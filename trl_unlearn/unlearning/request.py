@@ -1,6 +1,5 @@
 """The arguments of `forget`, and their parsing."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,9 +29,7 @@ class DeletionRequest:
     progress: bool = False
 
 
-def read_users(
-    users: Any, users_file: str | os.PathLike[str] | None, column: str | None
-) -> frozenset[str]:
+def read_users(users: Any, users_file: Any, column: str | None) -> frozenset[str]:
     """Return the ids that were given, and those in the file. `column` is the run's user column."""
     users = users.tolist() if hasattr(users, "tolist") else users
     try:
@@ -41,7 +38,7 @@ def read_users(
     except ValueError as error:
         raise UserError(f"users: {error}") from error
     if users_file is not None:
-        asked |= read_user_list(TableSource.of(users_file, "users_file"), column)
+        asked |= read_user_list(TableSource.of(users_file, "users_file").with_split(None), column)
     return frozenset(asked)
 
 

@@ -24,7 +24,7 @@ from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table, find, sample_of
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.core.text import printable, table_lines
-from trl_unlearn.data.tables import is_at_hand
+from trl_unlearn.data.table_files import is_at_hand
 from trl_unlearn.methods.base import AuditOptions, Finding, StoredRun
 from trl_unlearn.methods.bayes.data import RowReader, filtered, labelled, stored_splits
 from trl_unlearn.methods.bayes.request import model_kinds, rows_behind, with_its_task

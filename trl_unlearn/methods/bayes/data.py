@@ -63,7 +63,9 @@ class RowReader:
         data, how = self._config.data, self._config.data.generate
         if data.path is not None:
             path = data.path if name == "train" else data.test_path
-            return None if path is None else self.read(path, like, "new" if is_new else "")
+            if path is None:
+                return None
+            return self.read(data.table(path).with_split(name), like, "new" if is_new else "")
         if not self._config.has_votes:
             return generated.points(how.shape, how.seed, name, how.rows)
         made = how.seed, name, how.rows, max(2, how.rows // VOTES_PER_PERSON)

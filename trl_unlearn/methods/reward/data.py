@@ -94,7 +94,7 @@ def find_pairs(
 
 def _read(config: RewardConfig, split: str) -> Preferences:
     return read_preferences(
-        config.table(_path(config, split)),
+        config.table(_path(config, split)).with_split(split),
         texts=config.reward.backbone is not None,
         user_column=config.data.user_column,
         # Numbering the rows in place of a missing column would protect a vote, and not a person.
