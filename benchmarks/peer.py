@@ -130,6 +130,17 @@ def as_config(settings):
 
 
 def as_settings(config):
-    """Return the library's settings that make the same updates as a config, on the same layers."""
+    """Return the library's settings that make the same updates as a config, on the same layers.
+
+    It has no dueling head, and so does a little less.
+    """
     settings = {theirs: config.value_of(ours) for theirs, ours in KEYS.items() if ours != "steps"}
-    return settings | {"policy_kwargs": {"net_arch": config.network.hidden}}
+    layers = {"net_arch": config.network.hidden}
+    if config.network.layer_norm:
+        layers["activation_fn"] = NormalisedReLU
+    return settings | {"n_steps": config.dqn.n_step, "policy_kwargs": layers}
+
+
+class NormalisedReLU(torch.nn.Module):
+    def forward(self, hidden):
+        return torch.layer_norm(hidden, hidden.shape[-1:]).relu()

@@ -1,17 +1,16 @@
-# Double, dueling DQN with layer norm, for any env.id with discrete actions and in any units
+# Dueling DQN with layer norm, for any env.id with discrete actions and in any units
 steps: 100_000
 lr: 1e-3
 batch_size: 64
 env:
   id: CartPole-v1
 network:
-  hidden: [128, 128]
+  hidden: [64, 64]
   dueling: true
   layer_norm: true
 dqn:
-  double: true
   n_step: null  # 5, or 3 with a source, or 1 with a density ratio
   loss: mse  # Huber's loss would learn the median of a random reward, and not its mean
-  train_every: 32
-  updates: 8
+  train_every: 64
+  updates: 32
   target_every: 256
