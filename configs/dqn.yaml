@@ -11,6 +11,6 @@ network:
 dqn:
   n_step: null  # 5, or 3 with a source, or 1 with a density ratio
   loss: mse  # Huber's loss would learn the median of a random reward, and not its mean
-  train_every: 64
-  updates: 32
+  train_every: 128
+  updates: 64
   target_every: 256

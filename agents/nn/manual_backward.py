@@ -16,6 +16,7 @@ Backward = Callable[[Tensor], Tensor]
 Vjp = Callable[[Tensor], tuple[Tensor, Backward]]
 
 _relu_backward = torch.ops.aten.threshold_backward.grad_input
+_norm = torch.native_layer_norm
 _norm_backward = torch.ops.aten.native_layer_norm_backward.default
 NORM_EPSILON = 1e-5  # torch's own
 
@@ -28,9 +29,10 @@ class Pass:
         self._biases = [layer.bias.detach() for layer in network.linears]
         self._values = [bias.new_empty(len(bias), rows, bias.shape[-1]) for bias in self._biases]
         self.outputs = self._values[-1][..., : network.linears[-1].outputs]
-        self._widths, self._layer_norm = (
-            [each.outputs for each in network.linears],
-            network.layer_norm,
+        # The width that each hidden layer normalises, or 0 if it does not.
+        self._normalised = [layer.outputs * network.layer_norm for layer in network.linears[:-1]]
+        self._hidden = list(
+            zip(self._weights, self._biases, self._values, self._normalised, strict=False)
         )
         # What each layer read in the last call, and the mean and 1 / deviation of each norm.
         self._read: list[Tensor] = []
@@ -39,18 +41,14 @@ class Pass:
     def forward(self, inputs: Tensor) -> Tensor:
         """Return the outputs for `padded` inputs, in memory that the next call overwrites."""
         self._read, self._moments = [inputs], []
-        layers = zip(self._weights, self._biases, self._values, self._widths, strict=True)
-        for weight, bias, value, width in layers:
-            hidden = torch.baddbmm(bias, self._read[-1], weight, out=value)
-            if value is self._values[-1]:
-                break
-            if self._layer_norm:
-                hidden, *moments = torch.native_layer_norm(
-                    unpadded(value, width), [width], None, None, NORM_EPSILON
-                )
-                hidden = padded(hidden)
-                self._moments.append(moments)
-            self._read.append(hidden.relu_())
+        for weight, bias, value, width in self._hidden:
+            inputs = torch.baddbmm(bias, inputs, weight, out=value)
+            if width:
+                inputs, *own = _norm(unpadded(value, width), (width,), None, None, NORM_EPSILON)
+                inputs = padded(inputs)
+                self._moments.append(own)
+            self._read.append(inputs.relu_())
+        torch.baddbmm(self._biases[-1], inputs, self._weights[-1], out=self._values[-1])
         return self.outputs
 
 
@@ -79,11 +77,11 @@ class BackwardPass(Pass):
                 below = self._grad_values[depth - 1]
                 torch.bmm(gradient, self._transposed_weights[depth], out=below)
                 _relu_backward(below, self._read[depth], 0, grad_input=below)
-                gradient = self._through_norm(below, depth - 1) if self._layer_norm else below
+                gradient = self._through_norm(below, depth - 1) if self._moments else below
         return torch.cat(self._parts, 1)
 
     def _through_norm(self, gradient: Tensor, depth: int) -> Tensor:
-        width, only_inputs = self._widths[depth], [True, False, False]
+        width, only_inputs = self._normalised[depth], [True, False, False]
         both = unpadded(gradient, width), unpadded(self._values[depth], width)
         found = _norm_backward(*both, [width], *self._moments[depth], None, None, only_inputs)
         return padded(found[0])
