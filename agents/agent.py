@@ -104,18 +104,20 @@ class Agent:
 
     def _prepared(self, observation: Any, action_mask: ArrayLike | None) -> tuple[Policy, Array]:
         """Return a policy that honours `action_mask`, and the one row `[1, 1, width]` for it."""
-        policy, codec = self._policy, self._codecs.observations
+        policy, codec, mask = self._policy, self._codecs.observations, None
         if action_mask is not None:
             if not self._codecs.actions.is_discrete:
                 raise UserError("an action mask needs discrete actions")
             mask = read_mask(action_mask, self._codecs.actions.count)
-            observation = MaskedObservation(observation, mask)
             if not codec.appends_mask:
                 codec = codec.with_mask({"size": len(mask)})
                 policy = masked(policy, codec)
         elif codec.appends_mask:
             raise UserError(NEEDS_A_MASK)
-        return policy, codec.encode(observation)[None, None]
+        return policy, self._encoded(observation, mask, codec)[None, None]
+
+    def _encoded(self, observation: Any, mask: Array | None, codec: ObservationCodec) -> Array:
+        return codec.encode(observation if mask is None else MaskedObservation(observation, mask))
 
 
 def _step_and_mask(step: Any, action_mask: ArrayLike | None) -> tuple[int, ArrayLike | None]:

@@ -4,13 +4,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from trl_unlearn.configs.common import AnyCase, DataPath, Positive, Real, Section, TableKeys
+from trl_unlearn.configs.common import AnyCase, DataPath, Positive, Real, Section
+from trl_unlearn.configs.logs import LogTableKeys
 
 Distance = Annotated[Literal["plain", "scaled", "learned"], AnyCase]
 EntryUnits = Positive | Annotated[list[Positive], Field(min_length=1)]
 
 
-class MentorSection(TableKeys):
+class MentorSection(LogTableKeys):
     """Who the mentor is, and when it is asked at random."""
 
     id: str | None = None
@@ -24,7 +25,7 @@ class MentorSection(TableKeys):
     doubling: bool = False
     """Work in epochs of 1, 2, 4, ... steps, so that nothing depends on `steps`."""
     demonstrations: DataPath | None = None
-    """A table of `obs_0`... and `action`, whose rows count as answers."""
+    """A table of observations and actions, whose rows count as answers."""
     user_column: str | None = "user_id"
     """That table's column of user ids. Null says that it has no ids."""
     regret: bool = False

@@ -5,9 +5,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from trl_unlearn.configs.agents import EnvSection
-from trl_unlearn.configs.common import AnyCase, Count, DataPath, Real, Section, TableKeys, Whole
+from trl_unlearn.configs.common import AnyCase, Count, DataPath, Real, Section, Whole
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.logs import LastRowKey, LogTableKeys, Names
 from trl_unlearn.configs.transfer import LostRewards
+from trl_unlearn.core.log_keys import LogKeys
 
 DEFAULT_SNAPSHOTS = 16
 MAX_SNAPSHOT_FILES = 100_000
@@ -96,13 +98,21 @@ class AddedSection(Section):
     lost_rewards: LostRewards | None = None
 
 
-class LoggedDataSection(TableKeys):
+class LoggedDataSection(LogTableKeys):
     path: DataPath | None = None
     """The logged episodes. Null logs random play in `env.id`, or else in CartPole-v1."""
     added: Annotated[list[AddedSection], Field(max_length=10_000)] = []
     """Later batches, each a `path` and the `step` at which it joins. `add` writes these."""
     user_column: str | None = "user_id"
     """The column of user ids. Null says that the file has no ids."""
+    ignore: Names = []
+    """Columns that are not features."""
+    categories: Names = []
+    """Features that are text as it stands, even where they look like numbers."""
+    last_row: LastRowKey = None
+    """An episode's unmarked last row: `terminated`, or `truncated` (null, if others are marked)."""
+    history: Annotated[Count, Field(le=256)] = 1
+    """How many of a person's rows an observation stacks, the present one included."""
     lost_rewards: LostRewards | None = None
     """Rewards that mark a lost one, whose steps are left out. Null stops at one like -9999."""
     actions: Annotated[Count, Field(le=10_000)] | None = None
@@ -111,6 +121,11 @@ class LoggedDataSection(TableKeys):
     """False leaves the observations unscaled, whatever `standardise` says."""
     generated_episodes: Annotated[Count, Field(le=10**7)] = 2_000
     """Episodes to log without a `path`, one for each person."""
+
+    @property
+    def keys(self) -> LogKeys:
+        own = self.model_dump(include={"ignore", "categories", "last_row", "history"})
+        return self.log_keys("data", **own)
 
 
 class LoggedConfig(ShardedConfig):
@@ -162,14 +177,13 @@ class LoggedConfig(ShardedConfig):
             raise ValueError("env.wrappers needs env.id: a log is read as it is")
         if self.data.lost_rewards and self.data.path is None and not self.data.added:
             raise ValueError("data.lost_rewards is for the file in data.path")
+        if self.data.path is None and (self.data.keys.names_columns or self.data.history > 1):
+            raise ValueError("data.columns and the like describe a file: set data.path")
         if self.data.actions and self.env.id:
             raise ValueError("data.actions is for a run without env.id, which has its own")
         for key, source in self.transfer.used.items():
             if not (source.is_logged or source.id or self.env.id):
                 raise ValueError(f"a source needs {key}.id or env.id")
-        is_logged = [source.is_logged for source in self.transfer.used.values()]
-        if is_logged and all(is_logged) and not (self.env.id or self.data.actions):
-            raise ValueError("with a logged source, set data.actions or env.id")
         if self.transfer.ratio_method == "known" and not self.env.id:
             raise ValueError("a known density ratio needs env.id")
         if any(self.round_at(each.step) >= self.round_at(self.steps) for each in self.data.added):

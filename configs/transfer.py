@@ -14,18 +14,18 @@ from trl_unlearn.configs.common import (
     Positive,
     Real,
     Section,
-    TableKeys,
     Whole,
     Widths,
     Wrappers,
 )
+from trl_unlearn.configs.logs import LastRowKey, LogTableKeys
 
 MAX_SOURCES = 32
 
 LostRewards = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(max_length=100)]
 
 
-class SourceSection(TableKeys):
+class SourceSection(LogTableKeys):
     """One source: an environment, a log or an earlier run."""
 
     id: str | None = None
@@ -40,6 +40,8 @@ class SourceSection(TableKeys):
     """That file's column of user ids. Null says that it has no ids."""
     lost_rewards: LostRewards | None = None
     """As `data.lost_rewards` of a logged run, for that file."""
+    last_row: LastRowKey = None
+    """As `data.last_row` of a logged run, for that file."""
     run: str | None = None
     """An earlier run, whose own steps stand in place of an environment."""
 
@@ -57,6 +59,8 @@ class SourceSection(TableKeys):
             raise ValueError("path and run are two sources: list them in transfer.sources")
         if self.lost_rewards is not None and self.path is None:
             raise ValueError("lost_rewards is for the file in path")
+        if self.path is None and (self.last_row or self.log_keys("").names_columns):
+            raise ValueError("columns and last_row are for the file in path")
         return self
 
 

@@ -18,6 +18,7 @@ class Features(nn.Module):
     def __init__(self, codec: ObservationCodec) -> None:
         super().__init__()
         self._leaves, self.mask = codec.leaves, codec.mask
+        self._has_gaps = codec.has_gaps
         self._kept = codec.size if codec.appends_mask else None
         self._sizes = [leaf.size for leaf in codec.leaves]
         self.register_buffer(
@@ -25,6 +26,8 @@ class Features(nn.Module):
         )
 
     def forward(self, rows: Tensor) -> Tensor:
+        if self._has_gaps:  # After `Units`, 0 is the member's own centre.
+            rows = rows.nan_to_num(0.0)
         if self._kept:
             rows = rows[..., : self._kept].contiguous()
         if len(self._leaves) == 1:

@@ -58,8 +58,10 @@ class Units(nn.Module):
         """Fit to encoded observations. A number that is constant in them stays as it was."""
         mean, factor = (each[member, 0].cpu().numpy() for each in (self.mean, self.factor))
         for entries in self._groups:
-            if not (keeps_fitted and factor[entries].any()):
-                centre, spread = centre_and_spread(rows[:, entries].ravel())
+            column = rows[:, entries].ravel()
+            column = column[~np.isnan(column)]  # A log may have gaps.
+            if len(column) and not (keeps_fitted and factor[entries].any()):
+                centre, spread = centre_and_spread(column)
                 if spread > np.finfo(factor.dtype).tiny:
                     mean[entries], factor[entries] = centre, 1 / spread
         self.mean[member, 0], self.factor[member, 0] = map(torch.tensor, (mean, factor))

@@ -13,6 +13,7 @@ from toys import Clinic
 
 from trl_unlearn import UserError
 from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.spaces import describe
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.demonstrations import read_demonstrations
@@ -97,7 +98,7 @@ def test_without_ids_each_episode_is_a_person_and_a_source_is_no_ones(save, capl
     save(visits(None))
     assert load()["users"] == ["0", "1", "2", "3"]
     assert "each episode is a person" in caplog.text
-    assert load(source_key="transfer.source")["users"] == []
+    assert load(keys=LogKeys("transfer.source"))["users"] == []
     with pytest.raises(UserError, match="has no column 'patient'"):
         load(user_column="patient", needs_users=True)
 

@@ -27,7 +27,8 @@ from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data import opening, tables
 from trl_unlearn.data.demonstrations import read_demonstrations
 from trl_unlearn.data.features import ColumnLayout, read_features
-from trl_unlearn.data.logs import read_log, read_observations
+from trl_unlearn.data.logs import read_log
+from trl_unlearn.data.observations import read_observations
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.responses import read_responses
 from trl_unlearn.data.user_lists import read_user_list
@@ -65,7 +66,7 @@ def log(path):
 
 
 def observations(path):
-    return read_observations(TableSource.of(path), CODECS)[0][:, 0].tolist()
+    return [row[0] for seen, _ in read_observations(TableSource.of(path), CODECS) for row in seen]
 
 
 def demonstrations(path):

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
-from trl_unlearn.core.spaces import FLOAT64, Description, box_bounds, describe, leaves_of
+from trl_unlearn.core.spaces import FLOAT64, GAPS, Description, box_bounds, describe, leaves_of
 
 MAX_ACTIONS = 10_000
 MAX_FEATURES = 2**22
@@ -38,7 +38,7 @@ class ObservationCodec:
 
     def __init__(self, description: Description) -> None:
         self.description = description
-        self.leaves = list(leaves_of(description))
+        self.leaves, self.has_gaps = list(leaves_of(description)), bool(description.get(GAPS))
         self.size = sum(leaf.size for leaf in self.leaves)
         self.feature_count = sum(leaf.feature_count for leaf in self.leaves)
         floats = np.float64 if description.get(FLOAT64) else np.float32

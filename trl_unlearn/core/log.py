@@ -1,6 +1,7 @@
 """An in-memory data set of logged transitions, each with its user."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -42,18 +43,18 @@ class Log:
         steps = {name: np.concatenate([first[name], second[name]]) for name in first}
         return Log(list(places), steps, self.is_named, self.mask_size)
 
-    def only(self, user_filter: UserFilter) -> "Log":
+    def only(self, user_filter: UserFilter) -> Self:
         """Keep the users who pass the filter, renumbered as if the others had never been there."""
         if not self.users:
             return self
         stays = np.array([user_filter(user) for user in self.users], bool)
         return self._kept(stays[self.steps["user"]], np.flatnonzero(stays))
 
-    def take(self, rows: Array) -> "Log":
+    def take(self, rows: Array) -> Self:
         """Keep the rows in a boolean mask, leaving no trace of the other rows or their users."""
         return self._kept(rows, np.unique(self.steps["user"][rows]))
 
-    def _kept(self, rows: Array, people: Array) -> "Log":
+    def _kept(self, rows: Array, people: Array) -> Self:
         steps = {name: column[rows] for name, column in self.steps.items()}
         users = [self.users[at] for at in people.tolist()]
         steps["user"] = np.searchsorted(people, steps["user"])
@@ -61,4 +62,11 @@ class Log:
             steps["episode"] = np.unique(steps["episode"], return_inverse=True)[1]
         if JOINS in steps and not steps[JOINS].any():
             del steps[JOINS]
-        return Log(users, steps, self.is_named, self.mask_size)
+        return replace(self, users=users, steps=steps)
+
+
+def are_equal(first: Array, second: Array) -> Array:
+    """Return which rows of two arrays are equal. A gap equals a gap."""
+    is_same = (first == second) | (np.isnan(first) & np.isnan(second))
+    are_same: Array = is_same.all(tuple(range(1, first.ndim)))
+    return are_same

@@ -17,6 +17,8 @@ Description = dict[str, Any]
 MIN_IMAGE_SIDE = 5
 # The key, in a description of observations, that says that their rows are float64.
 FLOAT64 = "float64_rows"
+# The key that says that a row may hold NaN, for a log's missing cell.
+GAPS = "gaps"
 # Float32 holds every whole number up to this one.
 EXACT_IN_FLOAT32 = 2**24
 
@@ -88,10 +90,9 @@ def layout(description: Any) -> Any:
         return [layout(each) for each in description]
     if not isinstance(description, dict):
         return description
-    ignored = ("low", "high", "dtype") if description.get("type") == "Box" else ()
-    return {
-        key: layout(part) for key, part in description.items() if key not in (*ignored, FLOAT64)
-    }
+    ignored: tuple[str, ...] = ("low", "high", "dtype") if description.get("type") == "Box" else ()
+    ignored = (*ignored, FLOAT64, GAPS)
+    return {key: layout(part) for key, part in description.items() if key not in ignored}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,27 +1,48 @@
 """Reads a mentor's demonstrations: a table of observations and actions."""
 
+import logging
 from array import array
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
+from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
+from trl_unlearn.core.table import is_missing
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data import steps
-from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
-from trl_unlearn.data.ids import check_ids, require_none_passed_over
-from trl_unlearn.data.tables import column_name
+from trl_unlearn.data.log_columns import find_columns, header_names, how_to_name
+from trl_unlearn.data.log_owners import LogOwners
+from trl_unlearn.data.log_schema import action_indices
+from trl_unlearn.data.named_reader import Expected, NamedReader
+from trl_unlearn.data.numbers import as_number
+from trl_unlearn.data.tables import Row, column_name
+
+logger = logging.getLogger(__name__)
+
+UNNAMED = LogKeys("mentor")
 
 
-def count_demonstrations(path: TableSource, user_column: str | None) -> Counter[str]:
+def count_demonstrations(
+    path: TableSource, user_column: str | None, keys: LogKeys = UNNAMED
+) -> Counter[str]:
     """Count each user's rows. The count is empty if the file has no user column."""
     column = user_column and column_name(user_column)
-    first, rows = steps.open_rows(path, ["obs_0", "action"], (), None)
+    first, rows = _open(path, keys, column, None)
     has_users = column in first.cells
     return Counter(row.read(str(column), parse_user) for row in (rows if has_users else ()))
+
+
+def _open(
+    path: TableSource, keys: LogKeys, user_column: str | None, codecs: Codecs | None
+) -> tuple[Row, Iterator[Row]]:
+    known, wanted = header_names(keys, user_column), how_to_name(keys, ["action"])
+    first, rows = steps.open_rows(path, known, wanted, codecs)
+    return first, steps.without_late_columns(path, first, rows, [user_column])
 
 
 def read_demonstrations(
@@ -31,37 +52,53 @@ def read_demonstrations(
     needs_users: bool,
     user_filter: UserFilter,
     seeks_users: bool = True,
+    keys: LogKeys = UNNAMED,
 ) -> Log:
     """Read the demonstrations of the users who pass the filter. A log of episodes works too.
 
     Without the user column, the rows belong to no one, which `needs_users` refuses. With
     `seeks_users`, a file that seems to have ids in another column is refused.
     """
-    user_column, key = user_column and column_name(user_column), "mentor.user_column"
-    optional = [] if user_column is None else [user_column]
-    first, rows = steps.open_rows(path, ["obs_0", "action"], optional, codecs)
-    has_users = user_column in first.cells
-    if needs_users and not has_users:
-        raise no_such_column(path, user_column, key, first.cells)
-    rows = with_no_hidden_ids(path, rows, user_column, key if seeks_users else None)
+    user_column = user_column and column_name(user_column)
+    first, rows = _open(path, keys, user_column, codecs)
+    owners = LogOwners(path, first, keys.section, user_column, user_filter, is_quiet=True)
+    rows = owners.checked(rows, needs_users, seeks_users)
+    is_numbered = "obs_0" in first.cells and as_number(first.cells.get("action")) is not None
+    if keys.names_columns or not is_numbered:
+        columns = find_columns(path, first, keys, ["action"], user_column)
+        columns = columns._replace(roles={"action": columns.roles["action"]})
+        reader = NamedReader(path, first, keys, columns, Expected.of(codecs, None, None))
+        return _from_named_rows(path, reader, rows, owners, codecs)
     numbers = steps.Numbers([*steps.numbered(path, first, "obs"), "action"], codecs.observations)
-    places: dict[str, int] = {}
-    owners, met = array("q"), set()
+    places = array("q")
     for row in rows:
-        if has_users:
-            met.add(user := row.read(optional[0], parse_user))
-            if user not in places and not user_filter(user):
-                continue
-            owners.append(places.setdefault(user, len(places)))
-        steps.require_action(row, numbers.add(row)[-1], codecs.actions.lowest, codecs.actions.count)
+        if (place := owners.place(row, "", ends=False)) is not None:
+            places.append(place if owners.has_users else NOBODY)
+            action = numbers.add(row)[-1]
+            steps.require_action(row, action, codecs.actions.lowest, codecs.actions.count)
     table = numbers.table()
-    check_ids(path, met)
-    require_none_passed_over(path, met, user_filter)
-    if not len(table):
-        raise UserError(f"{path} has no rows but those of excluded people")
-    columns = {
+    owners.finish(())
+    shown = {
         "observation": steps.encode(path, table[:, :-1], codecs.observations, "obs"),
         "action": table[:, -1].astype(np.int64) - codecs.actions.lowest,
-        "user": np.array(owners) if has_users else np.full(len(table), NOBODY),
+        "user": np.array(places),
     }
-    return Log(list(places), columns, has_users)
+    return Log(owners.users if owners.has_users else [], shown, owners.has_users)
+
+
+def _from_named_rows(
+    path: TableSource, reader: NamedReader, rows: Iterator[Row], owners: LogOwners, codecs: Codecs
+) -> Log:
+    log = reader.read(rows, owners)
+    logger.warning("%s", reader.describe(log, has_steps=False))
+    if not (is_shown := ~is_missing(log.steps["action"])).any():
+        raise UserError(f"{path} has no row with an action")
+    if blank := len(log) - is_shown.sum():
+        logger.warning("%s: rows without an action are left out: %s", path, f"{blank:,}")
+    cells = np.column_stack([*log.cells().values()])[is_shown]
+    shown = {
+        "observation": steps.encode(path, cells, codecs.observations, "feature"),
+        "action": action_indices(log.actions or (), log.steps["action"][is_shown]),
+        "user": log.steps["user"][is_shown],
+    }
+    return Log(log.users, shown, log.is_named)

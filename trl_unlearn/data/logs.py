@@ -2,7 +2,8 @@
 
 import logging
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,41 +11,32 @@ from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.masks import MASK, NONE_LEGAL
+from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.id_columns import no_such_column, with_no_hidden_ids
-from trl_unlearn.data.ids import check_ids, require_none_passed_over
-from trl_unlearn.data.mask_columns import log_mask_columns, mask_columns, read_masks, with_masks
-from trl_unlearn.data.placeholders import PlaceholderCheck
-from trl_unlearn.data.steps import Numbers, encode, numbered, open_rows, parse_flag, require_action
-from trl_unlearn.data.tables import column_name
+from trl_unlearn.data.log_columns import USUAL, candidates, find_columns, header_names, how_to_name
+from trl_unlearn.data.log_owners import LogOwners
+from trl_unlearn.data.mask_columns import log_mask_columns, read_masks, with_masks
+from trl_unlearn.data.named_log import NamedLog
+from trl_unlearn.data.named_reader import Expected, NamedReader
+from trl_unlearn.data.numbers import as_number
+from trl_unlearn.data.placeholders import Measured, Place, PlaceholderCheck, Places
+from trl_unlearn.data.steps import (
+    Numbers,
+    encode,
+    is_blank,
+    numbered,
+    open_rows,
+    parse_flag,
+    require_action,
+    without_late_columns,
+)
+from trl_unlearn.data.tables import Row, column_name
 
-NEEDED = ("obs_0", "action", "reward", "next_obs_0", "terminated")
+# A file with these has whole transitions, and is read without a schema.
+NUMBERED = ("obs_0", "action", "reward", "next_obs_0", "terminated")
 
 logger = logging.getLogger(__name__)
-
-
-def read_observations(path: TableSource, codecs: Codecs) -> tuple[Array, Array | None]:
-    """Return the encoded observations to act on, and any action masks in columns of their own."""
-    first, rows = open_rows(path, ["obs_0"], (), None)
-    codec, actions = codecs.observations, codecs.actions
-    numbers = Numbers(numbered(path, first, "obs"), codec)
-    masks, flags = mask_columns(path, first, actions.count) if actions.is_discrete else [], []
-    if codec.appends_mask and not masks:
-        raise UserError(
-            f"the agent was trained with action masks, so {path} needs the columns {MASK}_0 to "
-            f"{MASK}_{codec.mask_size - 1}"
-        )
-    for row in rows:
-        read = numbers.add(row)
-        flags.append(read_masks(row, masks))
-        inside = read[codec.mask] if codec.mask and not codec.appends_mask else []
-        given = [each for each in (flags[-1], inside) if each]
-        if given and not any(map(all, zip(*given, strict=False))):
-            raise UserError(f"{row.where}: {NONE_LEGAL}")
-    seen = encode(path, numbers.table(), codec, "obs")
-    return seen, np.array(flags) if masks else None
 
 
 def read_log(
@@ -55,94 +47,114 @@ def read_log(
     user_filter: UserFilter,
     codecs: Codecs | None,
     actions: int | None = None,
-    source_key: str | None = None,
+    keys: LogKeys = LogKeys(),  # noqa: B008
+    like: Log | None = None,
     lost_rewards: Sequence[float] | None = None,
     check: PlaceholderCheck | None = None,
 ) -> Log:
-    """Read the transitions of the users who pass the filter.
+    """Read the rows of the users who pass the filter, as transitions or as a `NamedLog`.
 
-    Without the user column, each episode counts as a user, named by `episode` or numbered from 0. A
-    transfer source's (`source_key`) belong to no one, since the numbers would clash with the
-    target's. Ids that seem to be in another column are refused, unless `user_column` is None.
-    A step whose reward is in `lost_rewards` is left out, but its user is still listed.
+    An added batch, or a source, is read `like` the run's log. Ids that seem to be in another column
+    are refused, unless `user_column` is None. A step whose reward is in `lost_rewards` is left out,
+    but its user is still listed.
     """
-    user_column = user_column and column_name(user_column)
-    key = f"{source_key or 'data'}.user_column"
-    optional = ("episode", "truncated", *([] if user_column is None else [user_column]))
-    first, rows = open_rows(path, NEEDED, optional, codecs)
-    if needs_users and user_column not in first.cells:
-        raise no_such_column(path, user_column, key, first.cells)
-    rows = with_no_hidden_ids(path, rows, user_column, key)
+    user_column, needed = user_column and column_name(user_column), ("action", "reward")
+    first, rows = open_rows(
+        path, header_names(keys, user_column), how_to_name(keys, needed), codecs
+    )
+    owners = LogOwners(path, first, keys.section, user_column, user_filter)
+    if _is_numbered(first, keys, codecs, like):
+        if lacking := [name for name in NUMBERED if name not in first.cells]:
+            raise UserError(f"{path} needs the columns of the run's log, and lacks {lacking[0]}")
+        rows = without_late_columns(path, first, rows, ("episode", "truncated", user_column))
+        rows = owners.checked(rows, needs_users)
+        return _read_numbered(path, first, rows, owners, codecs, actions, lost_rewards, check)
+
+    expected = Expected.of(codecs, actions, like)
+    features = None if expected.kinds is None else list(expected.kinds)
+    columns = find_columns(path, first, keys, needed, user_column, features)
+    optional = [user_column, *(candidates(keys, role)[0] for role in USUAL)]
+    rows = without_late_columns(path, first, rows, optional)
+    reader = NamedReader(path, first, keys, columns, expected)
+    log = reader.read(owners.checked(rows, needs_users), owners)
+    log, _ = reader.in_order(reader.without_lost_rewards(log, lost_rewards, check))
+    if check and not (like and keys.section == "data"):
+        logger.warning("%s", reader.describe(log))
+    return log
+
+
+def _is_numbered(first: Row, keys: LogKeys, codecs: Codecs | None, like: Log | None) -> bool:
+    is_source = keys.section != "data"
+    if like is not None and not is_source:
+        return not isinstance(like, NamedLog)
+    if not (is_source and codecs) and (keys.history > 1 or isinstance(like, NamedLog)):
+        return False
+    is_whole = first.cells.keys() >= set(NUMBERED) and as_number(first.cells["action"]) is not None
+    return is_whole and not keys.names_columns
+
+
+def _read_numbered(
+    path: TableSource,
+    first: Row,
+    rows: Iterator[Row],
+    owners: LogOwners,
+    codecs: Codecs | None,
+    actions: int | None,
+    lost_rewards: Sequence[float] | None,
+    check: PlaceholderCheck | None,
+) -> Log:
+    """Read whole transitions, whose observations are in `obs_0`... and `next_obs_0`..."""
     seen, reached = numbered(path, first, "obs"), numbered(path, first, "next_obs")
     if len(seen) != len(reached):
         raise UserError(f"{path} has {len(seen)} obs columns and {len(reached)} next_obs columns")
     lowest = codecs.actions.lowest if codecs else 0
     masks, flags = log_mask_columns(path, first, codecs, actions), array("b")
     count = codecs.actions.count if codecs else actions or len(masks) // 2 or MAX_ACTIONS
-    has_users, has_episodes = user_column in first.cells, "episode" in first.cells
-    has_no_owner = source_key is not None and not has_users
+    has_episodes = "episode" in first.cells
 
     columns, codec = [*seen, *reached, "action", "reward"], codecs.observations if codecs else None
-    numbers, marks, ended = Numbers(columns, codec), array("q"), 0
-    rewards, lines = array("d"), list[str]()  # Float32 would round 99999999.
-    places: dict[str, int | None] = {}
-    users: list[str] = []
+    numbers, marks, places = Numbers(columns, codec), array("q"), Places(path)
+    rewards = array("d")  # Float32 would round 99999999.
     episodes: dict[tuple[int, str], int] = {}
     for row in rows:
         terminated = row.read("terminated", parse_flag)
         truncated = "truncated" in first.cells and row.read("truncated", parse_flag)
         episode = row.read("episode", parse_user) if has_episodes else ""
-        user = row.read(str(user_column), parse_user) if has_users else episode or str(ended)
-        ended += terminated or truncated
-        if user not in places:
-            places[user] = len(users) if has_no_owner or user_filter(user) else None
-            users += [user] * (places[user] is not None)
-        if (place := places[user]) is None:
+        if (place := owners.place(row, episode, terminated or truncated)) is None:
             continue
-        *_, action, reward = numbers.add(row)
+        has_no_next = all(is_blank(row.cells.get(name)) for name in reached)
+        *_, action, reward = numbers.add(_staying(row, seen, masks) if has_no_next else row)
         rewards.append(reward)
-        if check:
-            lines.append(row.where.removeprefix(f"{path}, "))
+        places.add(row)
         require_action(row, action, lowest, count)
         if masks:
-            flags.extend(read_masks(row, masks))
+            flags.extend(read_masks(_staying(row, seen, masks) if has_no_next else row, masks))
         number = episodes.setdefault((place, episode), len(episodes))
-        marks.extend((place, number, terminated, truncated))
-    table = numbers.table()
-    if not users:
-        raise UserError(f"{path} has no rows but those of excluded people")
-    if not has_no_owner:
-        check_ids(path, places)
-        require_none_passed_over(path, places, user_filter)
-    if not has_users and user_column is not None:
-        known = {*columns, *masks, *optional, "terminated"}
-        unread = [name for name in first.cells if name not in known]
-        outcome = (
-            "its rows are no one's, and cannot be excluded or forgotten"
-            if has_no_owner
-            else "each episode is a person, whom `forget --by-row` takes by its number"
-        )
-        advice = f"; if one of {unread!r:.200} says who, set {key}" if unread else ""
-        logger.warning("%s has no column %r, so %s%s", path, user_column, outcome, advice)
+        marks.extend((place, number, terminated, truncated, has_no_next))
+    table, users = numbers.table(), owners.users
+    known = {*columns, *masks, "episode", "terminated", "truncated"}
+    owners.finish([name for name in first.cells if name not in known])
 
-    marked = np.asarray(marks).reshape(-1, 4)
+    marked = np.asarray(marks).reshape(-1, 5)
     # People's steps may alternate in the file. Each episode keeps its own order.
     order = np.argsort(marked[:, 1], kind="stable")
     before, after = (table[order, at : at + len(seen)] for at in (0, len(seen)))
     if codec:
         before, after = encode(path, before, codec, "obs"), encode(path, after, codec, "next_obs")
     if check:
-        counted = np.array([has_no_owner or check.user_filter(each) for each in users])[
-            marked[:, 0]
-        ]
-        where, entries = np.array(lines, object)[counted], _measurements(codec, len(seen))
-        cells = table if counted.all() else table[counted]
-        numeric = [*entries, *(at + len(seen) for at in entries)]
-        check.name_observations(path, {columns[at]: cells[:, at] for at in numeric}, where)
+        is_in = np.array([owners.has_no_owner or check.user_filter(each) for each in users])
+        counted = np.flatnonzero(is_in[marked[:, 0]])
+        cells, where = table if len(counted) == len(table) else table[counted], places.of(counted)
+        measured = {
+            columns[start + at]: Measured(cells[:, start + at], key, (at,))
+            for start, key in ((0, "observation"), (len(seen), "next_observation"))
+            for at in _measurements(codec, len(seen))
+        }
+        check.name_observations(path, measured, where)
         check.settle_rewards(path, np.asarray(rewards)[counted], where, lost_rewards)
     allowed = np.split(np.asarray(flags).reshape(len(table), len(masks))[order], 2, 1)
     before, after = with_masks(before, allowed[0], codec), with_masks(after, allowed[1], codec)
-    owner, episode_of, terminal, cut = marked[order].T
+    owner, episode_of, terminal, cut, is_blank_next = marked[order].T
     steps = {
         "observation": before,
         "action": table[order, -2].astype(np.int64) - lowest,
@@ -152,13 +164,39 @@ def read_log(
         "truncated": cut.astype(bool),
         "user": owner.copy(),
     }
-    if has_no_owner:
+    if owners.has_no_owner:
         users, steps["user"] = [], np.full_like(owner, NOBODY)
     steps["episode"] = unbroken(episode_of, steps)
-    if (is_lost := np.isin(rewards, lost_rewards or [])[order]).all():
-        raise UserError(f"{path} has no steps but those whose reward is lost")
+    is_last = np.append(np.diff(episode_of) != 0, True) | steps["truncated"]
+    is_open = _open_ends(path, is_blank_next > terminal, is_last, places.of(order))
+    if (is_lost := np.isin(rewards, lost_rewards or [])[order] | is_open).all():
+        raise UserError(f"{path} has no steps but those whose reward is lost, or that lead nowhere")
     steps = _without_steps(steps, is_lost) if is_lost.any() else steps
-    return Log(users, steps, has_users, before.shape[1] - len(seen))
+    return Log(users, steps, owners.has_users, before.shape[1] - len(seen))
+
+
+def _staying(row: Row, seen: list[str], masks: list[str]) -> Row:
+    """Return a last row with its own observation and mask in place of the blank next ones."""
+    own = [*seen, *masks[: len(masks) // 2]]
+    return replace(row, cells=row.cells | {f"next_{name}": row.cells.get(name) for name in own})
+
+
+def _open_ends(path: TableSource, is_open: Array, is_last: Array, places: Place) -> Array:
+    """Check the rows that have neither a next observation nor an end. They are no steps."""
+    if (is_wrong := is_open & ~is_last).any():
+        raise UserError(
+            f"{path}, {places(int(is_wrong.argmax()))}, column 'next_obs_0': only an episode's "
+            "last row may leave it blank"
+        )
+    if is_open.any():
+        logger.warning(
+            "%s: last rows that are not terminated and have no next observation are not learned "
+            "from: %s, first in %s",
+            path,
+            f"{is_open.sum():,}",
+            places(int(is_open.argmax())),
+        )
+    return is_open
 
 
 def _measurements(codec: ObservationCodec | None, size: int) -> list[int]:

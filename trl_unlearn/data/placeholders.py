@@ -2,8 +2,10 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.table_source import TableSource
+from trl_unlearn.data.tables import Row
 from trl_unlearn.ops.scaling import usual_range
 
 logger = logging.getLogger(__name__)
@@ -20,6 +23,34 @@ NINES = re.compile(r"-?9{3,}(\.9+)?")
 # A run of nines is an outlier if it lies this many widths beyond the column's other values.
 NINES_GAP = 2
 NAMED_VALUES, NAMED_ROWS = 6, 3
+
+Place = Callable[[int], str]
+
+
+class Places:
+    """Where in its file each row is, as in "line 7", kept in two arrays."""
+
+    def __init__(self, path: TableSource) -> None:
+        self._prefix, self._text, self._ends = f"{path}, ", bytearray(), array("q", [0])
+
+    def add(self, row: Row) -> None:
+        self._text += row.where.removeprefix(self._prefix).encode(errors="surrogatepass")
+        self._ends.append(len(self._text))
+
+    def __getitem__(self, row: int) -> str:
+        return self._text[self._ends[row] : self._ends[row + 1]].decode(errors="surrogatepass")
+
+    def of(self, rows: Array) -> Place:
+        """Return the places of some of the rows, by their index among those."""
+        return lambda at: self[rows[at]]
+
+
+class Measured(NamedTuple):
+    """A column's numbers, and the `key` and any `entry` under which a `Log` has earlier ones."""
+
+    cells: Array
+    key: str
+    entry: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -35,15 +66,14 @@ class PlaceholderCheck:
     earlier: Log | None = None
 
     def name_observations(
-        self, path: TableSource, columns: Mapping[str, Array], places: Array
+        self, path: TableSource, columns: Mapping[str, Measured], places: Place
     ) -> None:
         """Warn of the outliers in these observation columns. `places` says where each row is."""
-        found = {}
-        for name, column in columns.items():
-            prefix, _, at = name.rpartition("_")
-            judged = self._with_earlier(column, prefix.replace("obs", "observation"), int(at))
-            found[name] = np.intersect1d(outliers(judged), column)
-        if cells := _describe(found, columns, places):
+        found = {
+            name: np.intersect1d(outliers(self._with_earlier(column)), column.cells)
+            for name, column in columns.items()
+        }
+        if cells := _describe(found, {name: each.cells for name, each in columns.items()}, places):
             logger.warning(
                 "%s has values far from the rest of their column, as placeholders for lost "
                 "readings are: %s",
@@ -52,10 +82,10 @@ class PlaceholderCheck:
             )
 
     def settle_rewards(
-        self, path: TableSource, rewards: Array, places: Array, lost: Sequence[float] | None
+        self, path: TableSource, rewards: Array, places: Place, lost: Sequence[float] | None
     ) -> None:
         """Refuse a reward that may be a placeholder, unless the user has said which are `lost`."""
-        judged = self._with_earlier(rewards, "reward")
+        judged = self._with_earlier(Measured(rewards, "reward"))
         doubtful = np.intersect1d(_nines_among(outliers(judged)), rewards)
         if lost is None and len(doubtful):
             listed = "[" + ",".join(map(_written, doubtful)) + "]"
@@ -73,10 +103,14 @@ class PlaceholderCheck:
             if cells := _describe({"reward": values}, {"reward": rewards}, places):
                 logger.warning("%s: %s: %s", path, outcome, cells)
 
-    def _with_earlier(self, column: Array, name: str, *at: int) -> Array:
-        if self.earlier is None:
-            return column
-        return np.concatenate([self.earlier.steps[name].T[at], column])
+    def _with_earlier(self, column: Measured) -> Array:
+        """Return a column's numbers after the earlier log's, without any gaps."""
+        cells = column.cells
+        if self.earlier is not None and column.key in self.earlier.steps:
+            earlier = self.earlier.steps[column.key].T[column.entry]
+            cells = cells if earlier.dtype == object else np.concatenate([earlier, cells])
+        filled: Array = cells[~np.isnan(cells)]
+        return filled
 
 
 def outliers(column: Array) -> Array:
@@ -104,15 +138,17 @@ def _written(value: np.floating) -> str:
     return np.format_float_positional(value, trim="-")
 
 
-def _describe(found: Mapping[str, Array], columns: Mapping[str, Array], places: Array) -> str:
+def _describe(found: Mapping[str, Array], columns: Mapping[str, Array], places: Place) -> str:
     """List the first few values that were `found`, each with its column, count and first rows."""
     cells = [(name, value) for name, values in found.items() for value in values]
     cells.sort(key=lambda cell: not NINES.fullmatch(_written(cell[1])))
 
     def parts() -> Iterator[str]:
         for name, value in cells[:NAMED_VALUES]:
-            rows = places[columns[name] == value]
-            first = "; ".join([*rows[:NAMED_ROWS], *["..."] * (len(rows) > NAMED_ROWS)])
+            rows = np.flatnonzero(columns[name] == value)
+            first = "; ".join(
+                [*map(places, rows[:NAMED_ROWS]), *["..."] * (len(rows) > NAMED_ROWS)]
+            )
             count = f"{len(rows):,} row{'s' * (len(rows) > 1)}"
             yield f"column {name!r} is {_written(value)} in {count} ({first})"
         if (more := len(cells) - NAMED_VALUES) > 0:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.log import JOINS, Log, are_equal
 from trl_unlearn.core.people import deal
 from trl_unlearn.core.records import Batch, Steps
 from trl_unlearn.core.state import State
@@ -57,11 +57,35 @@ def deal_log(log: Log, seed: int, shards: int, slices: int) -> dict[int, Share]:
     return shares
 
 
+def first_other_round(log: Log, share: Share, other_log: Log, other_share: Share) -> int | None:
+    """Return the first round in which two shares have other steps, or None if there is none."""
+    count = min(len(share.rows), len(other_share.rows))
+    ours, theirs = share.rows[:count], other_share.rows[:count]
+    is_same = share.rounds[:count] == other_share.rounds[:count]
+    for name in log.steps.keys() - {"user", "episode", JOINS}:
+        is_same &= are_equal(log.steps[name][ours], other_log.steps[name][theirs])
+    is_same &= _leads_on(log)[ours] == _leads_on(other_log)[theirs]
+    first = count if is_same.all() else int(is_same.argmin())
+    return min(
+        (int(own.rounds[first]) for own in (share, other_share) if first < len(own.rows)),
+        default=None,
+    )
+
+
+def _leads_on(log: Log) -> Array:
+    """Return whether an n-step return may go on from each step to the next."""
+    leads: Array = np.diff(log.steps["episode"], append=-1) == 0
+    return leads
+
+
 def mean_and_scale(observations: Array, rows: Array) -> tuple[Array, Array]:
-    """Return each column's mean and deviation over `rows`. A constant column gets the scale 1."""
+    """Return each column's mean and deviation over `rows`. A gap counts as 0, as in `Features`.
+
+    A constant column gets the scale 1.
+    """
     passes = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))
-    mean = sum(observations[some].sum(0, dtype=float) for some in passes) / len(rows)
-    squares = sum(np.square(observations[some] - mean).sum(0) for some in passes)
+    mean = sum(np.nansum(observations[some], 0, float) for some in passes) / len(rows)
+    squares = sum(np.square(np.nan_to_num(observations[some]) - mean).sum(0) for some in passes)
     deviation = np.sqrt(squares / len(rows))
     return np.asarray(mean), np.where(deviation > 1e-6 * np.abs(mean) + 1e-30, deviation, 1.0)
 

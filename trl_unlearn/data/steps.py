@@ -52,7 +52,12 @@ class Numbers:
     def table(self) -> Array:
         """Return all the rows, `[rows, columns]`, unless the decimal mark is still in doubt."""
         self._marks.require_no_doubt()
-        return np.asarray(self._values).reshape(-1, len(self._columns))
+        return self.take()
+
+    def take(self) -> Array:
+        """Return the rows that were added since the last call, and keep none."""
+        values, self._values = self._values, array(self._values.typecode)
+        return np.asarray(values).reshape(-1, len(self._columns))
 
     def _read(self, row: Row) -> list[float]:
         columns = self._columns
@@ -76,6 +81,11 @@ def _parse_number(largest: float, cell: Any) -> float:
     return value
 
 
+def is_blank(cell: Any) -> bool:
+    """Return whether a cell is empty, or NaN as a data frame writes an empty one."""
+    return cell is None or str(cell).strip().casefold() in ("", "na", "nan", "null")
+
+
 def parse_flag(cell: Any) -> bool:
     if (flag := FLAGS.get(str(cell).strip().lower())) is None:
         raise ValueError(f"it should be true or false, not {cell!r:.40}")
@@ -91,32 +101,41 @@ def numbered(path: TableSource, row: Row, prefix: str) -> list[str]:
 
 
 def open_rows(
-    path: TableSource, needed: Collection[str], optional: Collection[str], codecs: Codecs | None
+    path: TableSource, known: Collection[str], wanted: str, codecs: Codecs | None
 ) -> tuple[Row, Iterator[Row]]:
-    """Return the first row, and an iterator over all. Minari spaces must match `codecs`."""
-    table = (
-        minari_rows(path, codecs)
-        if is_minari(path)
-        else read_table(path, lambda columns: set(needed) <= set(columns), ", ".join(needed))
-    )
+    """Return the first row, and an iterator over all. Minari spaces must match `codecs`.
+
+    A header has two of the `known` names, or the first of them. `wanted` says what it lacks if not.
+    """
+    likeliest, names = next(iter(known)), set(known)
+
+    def is_header(columns: Collection[str]) -> bool:
+        is_wide = len(columns) > 1 or len(names) == 1
+        return len(names.intersection(columns)) > 1 or (likeliest in columns and is_wide)
+
+    table = minari_rows(path, codecs) if is_minari(path) else read_table(path, is_header, wanted)
     rows = (row for row in table if not row.is_empty)
     if (first := next(rows, None)) is None:
         raise UserError(f"{path} has no rows")
+    return first, itertools.chain([first], rows)
+
+
+def without_late_columns(
+    path: TableSource, first: Row, rows: Iterator[Row], optional: Collection[str | None]
+) -> Iterator[Row]:
+    """Yield the rows, refusing a column that would have been read if the first row had had it."""
     width = len(numbered(path, first, "obs"))
-    further = (f"{prefix}_{width}" for prefix in ("obs", "next_obs") if f"{prefix}_0" in needed)
-    lacking = {*optional, *further, f"{MASK}_0"} - first.cells.keys()
-    return first, _without(lacking, itertools.chain([first], rows))
-
-
-def _without(columns: set[str], rows: Iterator[Row]) -> Iterator[Row]:
-    """Yield the rows, refusing any of `columns`: the first row lacks them, so they are not read."""
+    further = (
+        f"{prefix}_{width}" for prefix in ("obs", "next_obs") if f"{prefix}_0" in first.cells
+    )
+    lacking = {*filter(None, optional), *further, f"{MASK}_0"} - first.cells.keys()
     for row in rows:
-        if late := row.cells.keys() & columns:
+        if late := row.cells.keys() & lacking:
             raise UserError(f"{row.where}, column {min(late)!r}: the first row lacks it")
         yield row
 
 
-def encode(path: TableSource, values: Array, codec: ObservationCodec, prefix: str) -> Array:
+def encode(path: object, values: Array, codec: ObservationCodec, prefix: str) -> Array:
     """Check rows of flattened observations against the space, and cast them to the codec's type."""
     if values.shape[1] != codec.size:
         raise UserError(

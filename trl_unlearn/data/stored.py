@@ -14,6 +14,9 @@ from trl_unlearn.core.log import Log
 from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.core.state import State, load_state, save_state
 from trl_unlearn.core.table import Table, distinct, is_text
+from trl_unlearn.data.named_log import NamedLog
+
+NAMED_LOG_FIELDS = "features", "literal", "actions", "last_row"
 
 
 def save_preferences(path: Path, preferences: Preferences) -> None:
@@ -47,13 +50,21 @@ def load_preferences(path: Path) -> Preferences:
 
 
 def save_log(path: Path, log: Log) -> None:
-    steps = {name: torch.from_numpy(column) for name, column in log.steps.items()}
-    state = {"users": _as_bytes(log.users), "steps": steps, "is_named": log.is_named}
+    state: State = {"users": _as_bytes(log.users), "is_named": log.is_named}
+    if isinstance(log, NamedLog):
+        state["rows"] = {name: _column_state(log.steps[name]) for name in sorted(log.steps)}
+        state["layout"] = {name: getattr(log, name) for name in NAMED_LOG_FIELDS}
+    else:
+        state["steps"] = {name: torch.from_numpy(column) for name, column in log.steps.items()}
     save_state(path, state | ({"mask_size": log.mask_size} if log.mask_size else {}))
 
 
 def load_log(path: Path) -> Log:
     state = load_state(path)
+    if "rows" in state:
+        rows = {name: _column(column) for name, column in state["rows"].items()}
+        stated = state["is_named"], state.get("mask_size", 0)
+        return NamedLog(_from_bytes(state["users"]), rows, *stated, **state["layout"])
     steps = {name: column.numpy() for name, column in state["steps"].items()}
     log = Log(_from_bytes(state["users"]), steps, state.get("is_named"), state.get("mask_size", 0))
     return log if "is_named" in state else replace(log, is_named=format_1.log_is_named(log))

@@ -19,7 +19,7 @@ from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.spaces import Leaf
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.demonstrations import read_demonstrations
-from trl_unlearn.data.logs import read_observations
+from trl_unlearn.data.observations import read_observations
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.envs.making import env_maker
 from trl_unlearn.methods.rl.environments import EnvFactory, fit_for
@@ -127,12 +127,12 @@ def test_a_log_and_an_added_batch_keep_the_seconds(train, tmp_path, name, env):
 def test_demonstrations_and_rows_to_predict_keep_the_seconds(tmp_path):
     codecs = Codecs.from_spaces(Clock().observation_space, Discrete(2))
     write_log(path := tmp_path / "log.csv")
-    assert has_the_seconds(read_observations(TableSource.of(path), codecs)[0])
+    assert has_the_seconds(next(read_observations(TableSource.of(path), codecs))[0])
     assert has_the_seconds(
         read_demonstrations(TableSource.of(path), codecs, None, False, bool).steps["observation"]
     )
     write_log(path, unit=10**9)
-    assert has_the_seconds(np.round(read_observations(TableSource.of(path), codecs)[0] / 1e9))
+    assert has_the_seconds(np.round(next(read_observations(TableSource.of(path), codecs))[0] / 1e9))
 
 
 def test_on_mps_a_task_and_a_log_stay_in_float32(tmp_path):

@@ -180,7 +180,7 @@ def test_keys_that_yield_to_others_are_named(train, source_file, caplog):
     for note in ("transfer.source is not", "id and kwargs are not", "ratio is not", "no start"):
         assert note in caplog.text
     for listed, cause in (
-        ("[a.csv]", r"keys \(transfer.sources.0.id, "),
+        ("[a.csv]", r"keys \(.*transfer.sources.0.id, "),
         ("[{pth: a.csv}]", "did you mean 'transfer.sources.0.path'"),
     ):
         with pytest.raises(UserError, match=cause):

@@ -11,15 +11,16 @@ import torch
 from trl_unlearn.agents.agent import Agent
 from trl_unlearn.agents.masking import masked
 from trl_unlearn.configs.common import SomeConfig
-from trl_unlearn.core.interfaces import ASK, Policy
+from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.interfaces import ASK, Array, Policy
 from trl_unlearn.core.people import Roster, is_place_number
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.logs import read_observations
+from trl_unlearn.data.observations import Chunk, read_observations
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.writing import CPU, ExportTarget
-from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, StoredRun, UserFile
+from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, Outputs, StoredRun, UserFile
 from trl_unlearn.methods.rl.card import describe_agent, gate_parts
 from trl_unlearn.methods.rl.programs import policy_program
 from trl_unlearn.methods.rl.scoring import score_agent, score_report
@@ -34,6 +35,18 @@ from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.tags import TAGS
 
 ROWS_PER_PASS = 1024
+
+
+def chosen_actions(policy: Policy, codecs: Codecs, chunks: Iterable[Chunk]) -> Iterator[Array]:
+    """Yield the encoded actions for each chunk of rows, under any masks that came with it."""
+    for seen, masks in chunks:
+        rows, acting = seen, policy
+        if masks is not None:
+            rows = np.hstack([seen, masks.astype(seen.dtype)])
+            if not codecs.observations.appends_mask:
+                acting = masked(policy, codecs.observations.with_mask({"size": masks.shape[1]}))
+        passes = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))
+        yield np.concatenate([acting.act(some[None])[0] for some in passes])
 
 
 class AgentMethod(Method[SomeConfig]):
@@ -56,20 +69,15 @@ class AgentMethod(Method[SomeConfig]):
     def evaluation_report(self, result: Mapping[str, Any]) -> Iterator[str]:
         return score_report(result)
 
-    def predict(self, run: StoredRun[SomeConfig], file: TableSource) -> dict[str, list[Any]]:
+    def predict(self, run: StoredRun[SomeConfig], file: TableSource) -> Iterator[Outputs]:
         policy, codecs = stored_policy(self, run.model(), run.user_objects, run.device)
-        rows, masks = read_observations(file, codecs)
-        if masks is not None:
-            rows = np.hstack([rows, masks.astype(rows.dtype)])
-            if not codecs.observations.appends_mask:
-                policy = masked(policy, codecs.observations.with_mask({"size": masks.shape[1]}))
-        passes = np.split(rows, range(ROWS_PER_PASS, len(rows), ROWS_PER_PASS))
-        actions = np.concatenate([policy.act(some[None])[0] for some in passes])
-        if not codecs.actions.is_discrete:
-            columns = np.array([*map(codecs.actions.decode, actions)]).reshape(len(rows), -1).T
-            return {f"action_{at}": column.tolist() for at, column in enumerate(columns)}
-        numbers = (actions + codecs.actions.lowest).astype(object)
-        return {"action": np.where(actions == ASK, "ask", numbers).tolist()}
+        for actions in chosen_actions(policy, codecs, read_observations(file, codecs)):
+            if codecs.actions.is_discrete:
+                numbers = (actions + codecs.actions.lowest).astype(object)
+                yield {"action": np.where(actions == ASK, "ask", numbers).tolist()}
+            else:
+                rows = np.array([*map(codecs.actions.decode, actions)]).reshape(len(actions), -1)
+                yield {f"action_{at}": column.tolist() for at, column in enumerate(rows.T)}
 
     def export(self, run: StoredRun[SomeConfig], model: State, target: ExportTarget) -> str:
         policy, codecs = stored_policy(self, model, run.user_objects, CPU)

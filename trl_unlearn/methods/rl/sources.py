@@ -15,8 +15,10 @@ from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import UserFilter, source_visit
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.data.ids import require_none_passed_over, settle_ids
+from trl_unlearn.data.log_schema import LogSchema, in_spaces, learn_schema, transitions
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.mask_columns import with_masks
+from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.data.placeholders import PlaceholderCheck
 from trl_unlearn.data.stored import load_log, save_log
 from trl_unlearn.envs.masks import TO_IGNORE
@@ -56,6 +58,15 @@ class OpenSource:
         if not len(rest := self.experience.only(user_filter)):
             raise UserError(f"no one would be left in {self.key}: train again without it")
         return dataclasses.replace(self, experience=rest)
+
+    def encoded(self, config: AgentConfig, schema: LogSchema, codecs: Codecs) -> "OpenSource":
+        """Return it with any named rows as transitions, under the schema of the run's own log."""
+        if not isinstance(self.experience, NamedLog):
+            return self
+        log = transitions(self.key, self.experience, schema, codecs)
+        return OpenSource(
+            self.number, self.key, log, _estimator(config, self.key, log, None, codecs)
+        )
 
 
 def source_seed(seed: int, number: int) -> int:
@@ -110,10 +121,12 @@ def open_sources(
     targets: EnvFactory | None,
     codecs: Codecs,
     log: Log | None = None,
+    has_fixed_spaces: bool = True,
 ) -> list[OpenSource]:
     """Open each source. Once a run has its copy of a log, the original is never read again.
 
-    `log` is the target's, if the run learns from one.
+    `log` is the target's, if the run learns from one. Unless the run `has_fixed_spaces`, a source
+    of a named log stays a `NamedLog`, since its encoding changes with the people in both.
     """
     config, user_filter, folder = context.config, context.user_filter, context.folder
     opened, fresh = [], {}
@@ -129,7 +142,13 @@ def open_sources(
             # A rebuild reads its parent again, and must not fail on ids that were once accepted.
             is_new = folder is None or source.run is None
             check = None if folder else PlaceholderCheck(f"{key}.lost_rewards={{}}", user_filter)
-            experience = _read(key, source, codecs, user_filter, check)
+            is_kept_named = isinstance(log, NamedLog) and not has_fixed_spaces
+            if source.path is not None:
+                fixed = None if is_kept_named else codecs
+                experience = _read_file(config, key, source, fixed, log, user_filter, check)
+            else:
+                like = log if isinstance(log, NamedLog) and is_kept_named else None
+                experience = _read_run(key, source, codecs, like, user_filter)
             fresh[key] = experience.users if is_new else []
             if is_new and source.run:
                 require_none_passed_over(source.run, experience.users, user_filter)
@@ -168,31 +187,55 @@ def keep_log(log: Log, folder: RunFolder, path: Path) -> None:
         save_log(path, log)
 
 
-def _read(
+def _read_file(
+    config: AgentConfig,
     key: str,
     source: SourceSection,
-    codecs: Codecs,
+    codecs: Codecs | None,
+    like: Log | None,
     user_filter: UserFilter,
     check: PlaceholderCheck | None,
 ) -> Log:
-    if source.path is not None:
-        return read_log(
-            source.table(source.path, key),
-            user_column=source.user_column,
-            user_filter=user_filter,
-            codecs=codecs,
-            source_key=key,
-            lost_rewards=source.lost_rewards,
-            check=check,
-        )
+    """Read a source's file, as transitions if there are `codecs`."""
+    target = config.data.keys if isinstance(config, LoggedConfig) else None
+    history = target.history if target else 1
+    log = read_log(
+        path := source.table(source.path, key),
+        user_column=source.user_column,
+        user_filter=user_filter,
+        codecs=codecs,
+        keys=source.log_keys(key, last_row=source.last_row, history=history, target=target),
+        like=like,
+        lost_rewards=source.lost_rewards,
+        check=check,
+    )
+    return in_spaces(path, log, codecs, history) if codecs else log
+
+
+def _read_run(
+    key: str, source: SourceSection, codecs: Codecs, like: NamedLog | None, user_filter: UserFilter
+) -> Log:
+    """Take an earlier run's steps. They stay named if both runs have the same named features."""
     assert source.run is not None
     try:
         log, theirs = steps_of_run(source.run)
     except UserError as error:
         raise UserError(f"{key}.run: {error}") from error
-    require_same_spaces(theirs, source.run, codecs, "this run")
     if not len(log := log.only(user_filter)):
         raise UserError(f"{source.run} has no steps but those of excluded people")
+    if isinstance(log, NamedLog):
+        if like and (like.features, like.actions) == (log.features, log.actions):
+            return log
+        schema = learn_schema([log], 1)
+        is_numbered = log.actions or schema.actions == [*range(theirs.actions.count)]
+        if like or not (schema.is_plain and is_numbered):
+            raise UserError(
+                f"{source.run} learned from named columns, and this run's features or actions are "
+                f"not the same: give its log as {key}.path, with {key}.columns"
+            )
+        history = theirs.observations.size // max(len(log.features), 1)
+        log = in_spaces(source.run, log, theirs, history)
+    require_same_spaces(theirs, source.run, codecs, "this run")
     # Their rows may differ from this run's in dtype, and in whether masks are appended.
     codec, steps = codecs.observations, dict(log.steps)
     for name in ("observation", "next_observation"):

@@ -236,7 +236,13 @@ def _find_demonstrations(context: Context[Any], codecs: Codecs) -> Log | None:
     path = keys.table(keys.demonstrations, "mentor")
     needs_users = keys.user_column is not None and bool(config.exclude_users)
     shown = read_demonstrations(
-        path, codecs, keys.user_column, needs_users, user_filter, seeks_users=folder is None
+        path,
+        codecs,
+        keys.user_column,
+        needs_users,
+        user_filter,
+        folder is None,
+        keys.log_keys("mentor"),
     )
     settle_ids({"roster": [*filter(None, config.roster or ())], str(path): shown.users})
     observations = shown.steps["observation"]

@@ -46,7 +46,10 @@ def logged_users(run: StoredRun[Any]) -> Iterator[UserFile]:
         yield users_of_log("mentor.demonstrations", shown, bool(shown.users))
     elif path := config.value_of("mentor.demonstrations"):
         # The run has no copy yet, or is too old to have one.
-        rows = count_demonstrations(config.mentor.table(path, "mentor"), config.mentor.user_column)
+        keys = config.mentor
+        rows = count_demonstrations(
+            keys.table(path, "mentor"), keys.user_column, keys.log_keys("mentor")
+        )
         yield UserFile("mentor.demonstrations", rows, bool(rows))
     for number, source in enumerate(_sources(config)):
         if folder.source_log(number).exists():

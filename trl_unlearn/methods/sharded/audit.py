@@ -70,8 +70,7 @@ def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> di
     )
     if len(saved["shards"]) > 1 and (people := _some_people(revision, trials)):
         rest, kept, _ = revision.rewind(frozenset(people))
-        is_alike = rest.description == revision.sharding.description
-        if is_alike and len(rest.shards(revision.seed)) > 1:
+        if rest.is_encoded_like(revision.sharding) and len(rest.shards(revision.seed)) > 1:
             result["membership"] = _membership(revision, people, saved, train(rest, kept))
     return result
 

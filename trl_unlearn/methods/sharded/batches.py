@@ -11,6 +11,8 @@ import numpy as np
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.table import fingerprints
+from trl_unlearn.data.named_log import NamedLog, as_texts
 from trl_unlearn.data.placeholders import PlaceholderCheck
 from trl_unlearn.methods.base import Addition, Revised, StoredRun
 from trl_unlearn.methods.sharded.dataset import read_batch, with_batch
@@ -36,17 +38,19 @@ def add_batch(
 
     revisions = list(map(ShardedRevision, run.contexts(cleanup, addition.device)))
     sharding, added = revisions[0].sharding, longer.data.added[-1]
-    assert sharding.log is not None
+    earlier = sharding.kept_log
+    assert earlier is not None
     user_filter = sharding.roster.user_filter
-    check = PlaceholderCheck("--lost-rewards={0} (lost_rewards={0})", user_filter, sharding.log)
-    batch = read_batch(longer, added, sharding.codecs, check, user_filter, sharding.log.users)
+    check = PlaceholderCheck("--lost-rewards={0} (lost_rewards={0})", user_filter, earlier)
+    codecs = sharding.env_codecs if sharding.schema else sharding.codecs
+    batch = read_batch(longer, added, earlier, codecs, check, user_filter, earlier.users)
     if not len(rest := batch.only(user_filter)):
         raise UserError(f"{added.path} has only rows of forgotten or excluded people")
-    if not addition.allow_repeats:
-        _require_new(rest, sharding.log, str(added.path))
+    log = with_batch(earlier, rest, longer, added)
+    if not addition.allow_repeats and "time" not in log.steps:  # With times, a repeat is a tie.
+        _require_new(rest, earlier, str(added.path))
     if left_out := len(batch.users) - len(rest.users):
         logger.warning("people who are forgotten or excluded stay out: %d", left_out)
-    log = with_batch(sharding.log, rest, longer, added)
     return longer, [each.grown(log, longer) for each in revisions]
 
 
@@ -62,9 +66,15 @@ def _require_new(batch: Log, log: Log, path: str) -> None:
 
 def _episodes(log: Log) -> Iterator[tuple[str, bytes]]:
     """Yield each episode's owner, and a digest of its steps."""
-    starts = np.flatnonzero(np.diff(log.steps["episode"], prepend=-1)).tolist()
-    for start, end in itertools.pairwise([*starts, len(log)]):
-        held = (log.steps[name][start:end].tobytes() for name in COMPARED)
+    if isinstance(log, NamedLog):
+        is_first = ~np.roll(log.continues(), 1)
+        cells = [*log.cells().values(), log.steps["action"], log.steps["reward"]]
+        columns = [fingerprints([*map(as_texts, cells)])]
+    else:
+        is_first = np.diff(log.steps["episode"], prepend=-1) != 0
+        columns = [log.steps[name] for name in COMPARED]
+    for start, end in itertools.pairwise([*np.flatnonzero(is_first).tolist(), len(log)]):
+        held = (column[start:end].tobytes() for column in columns)
         yield log.users[log.steps["user"][start]], hashlib.blake2b(b"".join(held)).digest()
 
 

@@ -108,9 +108,9 @@ def train_shards(run: StoredRun[ShardedConfig], part: int | None, parts: int) ->
 def _save_inputs(sharding: Sharding, folders: Sequence[RunFolder]) -> None:
     for folder in folders:
         folder.make_private()
-        if sharding.log:
-            keep_log(sharding.log, folder, folder.log)
-        save_sources(sharding.sources, folder)
+        if sharding.kept_log:
+            keep_log(sharding.kept_log, folder, folder.log)
+        save_sources(sharding.kept_sources, folder)
         if sharding.start:
             sharding.start.save(folder)
 

@@ -10,12 +10,14 @@ from trl_unlearn.configs.sharded import AddedSection, LoggedConfig
 from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.format_1.ids import settled_by_file
-from trl_unlearn.core.log import Log
+from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.people import Queue, Roster, UserFilter
 from trl_unlearn.core.seeding import generator
+from trl_unlearn.core.table import spell
 from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import check_exclusions, require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
+from trl_unlearn.data.named_log import EPISODE, NEXT, NamedLog
 from trl_unlearn.data.placeholders import PlaceholderCheck
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.methods.rl.environments import EnvFactory
@@ -51,12 +53,15 @@ def find_log(
 
     check = None if folder else PlaceholderCheck("data.lost_rewards={}", user_filter)
     log = _first_batch(config, notes, spaces, check)
-    if config.device == "mps" and spaces is None:  # It has no float64.
+    is_named = isinstance(log, NamedLog)
+    if config.device == "mps" and spaces is None and not is_named:  # It has no float64.
         rows = {name: log.steps[name].astype(np.float32) for name in OBSERVED}
         log = replace(log, steps=log.steps | rows)
     for added in batches:
-        codecs = spaces.codecs if spaces else spaces_of(log, data.actions or MAX_ACTIONS)
-        batch = read_batch(config, added, codecs, check and replace(check, earlier=log))
+        codecs = spaces.codecs if spaces else None
+        if not (spaces or is_named):
+            codecs = spaces_of(log, data.actions or MAX_ACTIONS)
+        batch = read_batch(config, added, log, codecs, check and replace(check, earlier=log))
         log = with_batch(log, batch, config, added)
     source = data.path or "the generated log"
     met.update(log.users)
@@ -97,6 +102,7 @@ def _first_batch(
             user_filter=user_filter,
             codecs=spaces.codecs if spaces else None,
             actions=data.actions,
+            keys=data.keys,
             lost_rewards=data.lost_rewards,
             check=check,
         )
@@ -112,7 +118,8 @@ def _first_batch(
 def read_batch(
     config: LoggedConfig,
     added: AddedSection,
-    codecs: Codecs,
+    like: Log,
+    codecs: Codecs | None,
     check: PlaceholderCheck | None,
     user_filter: UserFilter = lambda _user: True,
     known: Collection[str] = (),
@@ -134,6 +141,8 @@ def read_batch(
         needs_users=True,
         user_filter=lambda _user: True,
         codecs=codecs,
+        keys=config.data.keys,
+        like=like,
         lost_rewards=lost,
         check=check,
     )
@@ -145,7 +154,19 @@ def with_batch(log: Log, batch: Log, config: LoggedConfig, added: AddedSection) 
     if log.is_named is False:
         raise _cannot_grow(added)
     settle_ids({str(added.path): batch.users, "the earlier episodes": log.users})
-    return log.followed_by(batch, config.round_at(added.step))
+    if not isinstance(log, NamedLog):
+        return log.followed_by(batch, config.round_at(added.step))
+    if other := sorted((log.steps.keys() - {JOINS}) ^ batch.steps.keys()):
+        name = other[0].replace(NEXT, "next_").replace(EPISODE, "episode")
+        raise UserError(f"of {added.path} and the run's log, only one has a column for {name!r}")
+    both = log.followed_by(batch, config.round_at(added.step))
+    if (tie := both.first_tie()) is not None:
+        user, time = both.users[both.steps["user"][tie]], spell(both.steps["time"][tie])
+        raise UserError(
+            f"{added.path} has a row of {user!r:.60} at a time for which the run already has one "
+            f"({time}, with a date as days since 1970): leave out the rows that it has"
+        )
+    return both
 
 
 def _cannot_grow(added: AddedSection) -> UserError:

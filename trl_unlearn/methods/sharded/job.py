@@ -13,6 +13,7 @@ from trl_unlearn.agents.mentor.gate import Gate
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.state import State, as_tensors, copy_into
+from trl_unlearn.data.log_schema import COLUMNS
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of
 from trl_unlearn.methods.rl.evaluators import make_evaluators
 from trl_unlearn.methods.sharded.partition import Sharding
@@ -38,6 +39,7 @@ class ShardEnsemble:
     def __init__(self, sharding: Sharding, seed: int) -> None:
         self.seed, self.numbers = seed, sharding.shards(seed)
         self._description, config = sharding.description, sharding.config
+        self._columns = {COLUMNS: sharding.schema.state} if sharding.schema else {}
         context = sharding.shards_context([(seed, number) for number in self.numbers])
         algorithm, count = algorithm_of(self._description), len(self.numbers)
         networks = algorithm.networks(
@@ -83,7 +85,7 @@ class ShardEnsemble:
 
     def model(self) -> State:
         shards = dict(zip(map(str, self.numbers), self._weights, strict=True))
-        model = self._description | {"shards": shards}
+        model = self._description | self._columns | {"shards": shards}
         if self._gated:
             model |= {"gate": as_tensors(self._pooled), "substitutes": self._gated.substitutes}
         return model

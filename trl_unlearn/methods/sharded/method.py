@@ -1,7 +1,7 @@
 """The methods that deal people among shards: `sharded` acts, and `logged` learns from a log."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -9,21 +9,30 @@ from typing import Any
 import numpy as np
 import torch
 
+from trl_unlearn.agents.agent import Agent
+from trl_unlearn.agents.named_agent import NamedAgent
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.people import NOBODY, Forgotten, Roster, all_but
+from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State
+from trl_unlearn.core.table_source import TableSource
+from trl_unlearn.data.log_schema import COLUMNS, LogSchema
+from trl_unlearn.data.named_log import EPISODE, NamedLog
+from trl_unlearn.data.observations import read_named_observations
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.facts import data_source
+from trl_unlearn.exporting.writing import CPU, ExportTarget
 from trl_unlearn.methods.base import (
     Addition,
     AuditOptions,
     Context,
     Finding,
+    Outputs,
     Revised,
     Revision,
     StoredRun,
@@ -31,14 +40,15 @@ from trl_unlearn.methods.base import (
 )
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of, load_networks
 from trl_unlearn.methods.rl.card import IF_REPEATABLE, describe_agent
-from trl_unlearn.methods.rl.method import AgentMethod
-from trl_unlearn.methods.rl.stored import joined_steps
+from trl_unlearn.methods.rl.method import AgentMethod, chosen_actions
+from trl_unlearn.methods.rl.stored import joined_steps, stored_policy
 from trl_unlearn.methods.rl.users import check_roster, logged_users, users_of_log
 from trl_unlearn.methods.sharded import audit
 from trl_unlearn.methods.sharded.batches import add_batch, without_emptied_batches
 from trl_unlearn.methods.sharded.building import build_sharded, train_shards
 from trl_unlearn.methods.sharded.dataset import find_log, stored_log
 from trl_unlearn.methods.sharded.history import ShardHistory
+from trl_unlearn.methods.sharded.named_export import describe_named, export_named, rare_values
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.opening import read_model
@@ -106,8 +116,34 @@ class LoggedMethod(ShardedMethod):
     ) -> tuple[RunConfig, list[Revised]]:
         return add_batch(run, batch, cleanup)
 
+    def load(self, run: StoredRun[LoggedConfig]) -> Agent:
+        policy, codecs = stored_policy(self, model := run.model(), run.user_objects, run.device)
+        if COLUMNS not in model:
+            return Agent(policy, codecs)
+        return NamedAgent(policy, codecs, LogSchema(**model[COLUMNS]))
+
+    def predict(self, run: StoredRun[LoggedConfig], file: TableSource) -> Iterator[Outputs]:
+        if COLUMNS not in read_model(run.folder, tensors=False):
+            return super().predict(run, file)
+        policy, codecs = stored_policy(self, model := run.model(), run.user_objects, run.device)
+        schema, data = LogSchema(**model[COLUMNS]), run.config.data
+        chunks = read_named_observations(file, schema, codecs, data.keys, data.user_column)
+        return (
+            {"action": [schema.actions[at] for at in actions.tolist()]}
+            for actions in chosen_actions(policy, codecs, chunks)
+        )
+
+    def export(self, run: StoredRun[LoggedConfig], model: State, target: ExportTarget) -> str:
+        if COLUMNS not in model:
+            return super().export(run, model, target)
+        return export_named(run, model, *stored_policy(self, model, run.user_objects, CPU), target)
+
+    def personal_parts(self, model: State) -> Iterable[PersonalPart]:
+        return rare_values(model) if COLUMNS in model else ()
+
     def describe(self, config: ShardedConfig, model: State) -> ModelDescription:
         about = super().describe(config, model)
+        about = describe_named(about, model) if COLUMNS in model else about
         own = data_source("logged episodes", config.value_of("data.path"))
         return replace(about, sources=[own, *about.sources[1:]], forgets=BY_SHARD)
 
@@ -115,8 +151,10 @@ class LoggedMethod(ShardedMethod):
         log = stored_log(run.config, run.folder)
         steps = {name: column for name, column in log.steps.items() if name != JOINS}
         if log.is_named is False:  # Its episodes' numbers would name the new run's people.
-            return Log([], steps | {"user": np.full(len(log), NOBODY)}, False)
-        return Log(log.users, steps, log.is_named)
+            if isinstance(log, NamedLog):
+                steps[EPISODE] = np.array(log.users, object)[steps["user"]]
+            return replace(log, users=[], steps=steps | {"user": np.full(len(log), NOBODY)})
+        return replace(log, steps=steps)
 
     def users(self, run: StoredRun[LoggedConfig], asked: frozenset[str]) -> Iterator[UserFile]:
         folder, config = run.folder, run.config

@@ -12,6 +12,9 @@ from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Roster, deal
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State
+from trl_unlearn.core.table import is_missing, is_text
+from trl_unlearn.data.log_schema import LogSchema, learn_schema, transitions
+from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.data.slices import Share, deal_log
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.algorithms import algorithm_named, describe_model
@@ -42,11 +45,19 @@ def roster_of(config: ShardedConfig, roster: Roster, seed: int, shard: int) -> R
     return roster.only(lambda user: shard_of(config, seed, user) == shard)
 
 
+def _require_fixed_actions(config: ShardedConfig, log: Log | None) -> None:
+    """Refuse numbered transitions whose count of actions a deletion could lower under a source."""
+    if not (isinstance(log, NamedLog) or config.value_of("data.actions")):
+        raise UserError("with a logged source, set data.actions or env.id")
+
+
 @dataclass(frozen=True)
 class Sharding:
     """All that a sharded run learns from, and each shard's share of it.
 
-    `log` is None for a run that acts. `targets` is None for a log with no environment, and
+    `kept_log` and `kept_sources` are as the run's folder keeps them. Named rows among them are
+    encoded in `log` and `sources`, under a `schema` that is learned from the people who are in now.
+    The log is None for a run that acts. `targets` is None for a log with no environment, and
     `env_codecs` is None if no source is an environment either.
     """
 
@@ -54,8 +65,8 @@ class Sharding:
     roster: Roster
     targets: Targets | None
     env_codecs: Codecs | None
-    log: Log | None
-    sources: Sequence[OpenSource]
+    kept_log: Log | None
+    kept_sources: Sequence[OpenSource]
     start: SharedStart | None
     _shares: dict[tuple[int, int | None], dict[int, Share]] = field(
         default_factory=dict, init=False
@@ -74,30 +85,87 @@ class Sharding:
             describe_model(config, env_codecs)  # It refuses the spaces before any log is made.
         if isinstance(config, LoggedConfig):
             log = find_log(config, context.user_filter, first, context.folder)
-        codecs = env_codecs or spaces_of(log, config.value_of("data.actions"))
-        sources = open_sources(context, environments, own, codecs, log)
+        opened = cls(context, roster, targets, env_codecs, log, [], None)
+        if not config.transfer.used and not config.transfer.has_start:
+            return opened
+        if config.transfer.used and not env_codecs:
+            _require_fixed_actions(config, log)
+        is_fixed = env_codecs is not None
+        kept = open_sources(context, environments, own, opened.codecs, log, is_fixed)
+        opened = replace(opened, kept_sources=kept)
+        opened.require_fitting_schema()
+        codecs, sources = opened.codecs, opened.sources
         start = SharedStart(context, codecs, sources) if config.transfer.has_start else None
         if config.has_start and (start.has_people if start else sources[0].people):
             raise UserError(
                 "every shard would start from what people did, and could not forget them: "
                 "pretrain on a first source that is an environment, or a file without user ids"
             )
-        return cls(context, roster, targets, env_codecs, log, sources, start)
+        return replace(opened, start=start) if start else opened
 
     def without(self, users: frozenset[str]) -> "Sharding":
         def stays(user: str) -> bool:
             return user not in users
 
         roster = require_people(self.roster.only(stays))
-        sources = [each.only(stays) for each in self.sources]
-        log = self.log and self.log.only(stays)
+        sources = [each.only(stays) for each in self.kept_sources]
+        log = self.kept_log and self.kept_log.only(stays)
         if log is not None and not len(log):
             raise UserError("no one would be left in the log: delete the run's folder instead")
-        return replace(self, roster=roster, log=log, sources=sources)
+        return replace(self, roster=roster, kept_log=log, kept_sources=sources)
 
     def grown(self, log: Log, config: ShardedConfig) -> "Sharding":
-        """Return it with a longer config and log. The new rows must fit the same spaces."""
-        return replace(self, context=replace(self.context, config=config), log=log)
+        """Return it with a longer config and log. Only named rows may change its spaces."""
+        grown = replace(self, context=replace(self.context, config=config), kept_log=log)
+        grown.require_fitting_schema()
+        return grown
+
+    def require_fitting_schema(self) -> None:
+        """Refuse what needs inputs that no deletion can change, or that have no gaps."""
+        if self.env_codecs or not isinstance(log := self.kept_log, NamedLog) or not self.schema:
+            return
+        are_named = all(isinstance(each.experience, NamedLog) for each in self.kept_sources)
+        if (self.config.has_start or not are_named) and not (self.schema.is_plain and log.actions):
+            raise UserError(
+                "pretraining, and a source run without named columns, need features that are all "
+                "numbers without gaps, and the actions in data.columns.actions"
+            )
+        logs = [each for each in (log, *self._named_sources) if self.kept_sources]
+        cells = (column for each in logs for column in each.cells().values())
+        has_gaps = any(not is_text(column) and is_missing(column).any() for column in cells)
+        if has_gaps and self.config.transfer.ratio_method != "one":
+            raise UserError(
+                "a density ratio needs numbers without gaps: leave those columns out, or set "
+                "transfer.density_ratio.method=one"
+            )
+
+    @property
+    def _named_sources(self) -> list[NamedLog]:
+        return [log for each in self.kept_sources if isinstance(log := each.experience, NamedLog)]
+
+    @functools.cached_property
+    def schema(self) -> LogSchema | None:
+        if not isinstance(self.kept_log, NamedLog):
+            return None
+        logs = [self.kept_log, *self._named_sources]
+        return learn_schema(logs, self.config.value_of("data.history"))
+
+    @functools.cached_property
+    def log(self) -> Log | None:
+        if self.schema and isinstance(self.kept_log, NamedLog):
+            return transitions("the log", self.kept_log, self.schema, self.codecs)
+        return self.kept_log
+
+    @functools.cached_property
+    def sources(self) -> Sequence[OpenSource]:
+        if self.schema is None:
+            return self.kept_sources
+        return [each.encoded(self.config, self.schema, self.codecs) for each in self.kept_sources]
+
+    def is_encoded_like(self, other: "Sharding") -> bool:
+        """Return whether the networks of both have the same inputs and outputs, in one order."""
+        ours, theirs = (each.schema and each.schema.layout for each in (self, other))
+        return self.description == other.description and ours == theirs
 
     @property
     def config(self) -> ShardedConfig:
@@ -105,7 +173,12 @@ class Sharding:
 
     @functools.cached_property
     def codecs(self) -> Codecs:
-        return self.env_codecs or spaces_of(self.log, self.config.value_of("data.actions"))
+        if self.env_codecs:
+            return self.env_codecs
+        if self.schema and self.kept_log:
+            codecs = self.schema.codecs(self.kept_log.mask_size)
+            return codecs.with_dtype("float32") if self.config.device == "mps" else codecs
+        return spaces_of(self.kept_log, self.config.value_of("data.actions"))
 
     @property
     def description(self) -> State:

@@ -1,6 +1,7 @@
 """Forgets people in a sharded run, by keeping only the snapshots that they had no part in."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from trl_unlearn.core.format_1.snapshots import arithmetic_of
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Queue, Visit, is_place_number
 from trl_unlearn.core.state import State
+from trl_unlearn.data.slices import first_other_round
 from trl_unlearn.methods.base import Context, Revised
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.experience import source_visits
@@ -23,6 +25,8 @@ from trl_unlearn.rollout import determinism
 from trl_unlearn.store.receipts import NOT_REPLAYED, all_equal_bits
 from trl_unlearn.store.snapshots import PRETRAINED, snapshot_name, stops
 from trl_unlearn.training.source_sampler import source_name
+
+logger = logging.getLogger(__name__)
 
 
 def _relative_to(sharding: Sharding) -> str:
@@ -155,8 +159,8 @@ class ShardedRevision:
         clean = {
             at: self._clean_stops(at, users) if at in touched else self._stops for at in shards
         }
-        # The largest action in a log may have been theirs alone, and it shapes every network.
-        if rest.description != self.sharding.description:
+        # An action, a category or a gap may have been theirs alone, and shapes every network.
+        if not rest.is_encoded_like(self.sharding):
             clean = {shard: [] for shard in shards}
         done = [max(steps, default=0) for steps in clean.values()]
         cost = {
@@ -174,12 +178,37 @@ class ShardedRevision:
         return Revised(setup, self.step, kept, cost, {}, claim)
 
     def grown(self, log: Log, longer: ShardedConfig) -> Revised:
-        """Return the run so far as part of a `longer` one. Only a new shard must catch up."""
+        """Return the run so far as part of a `longer` one.
+
+        A new shard must catch up. So must one whose earlier steps the batch has changed, as it does
+        by continuing an episode that had ended. A new action or category changes them all.
+        """
         step = self.step - self.step % longer.snapshot_every
-        steps = stops(step, longer.snapshot_every)
-        kept = self._stored(dict.fromkeys(self.sharding.shards(self.seed), steps))
-        setup = sharded_setup(self.sharding.grown(log, longer), [self.seed], "adding", kept)
-        return Revised(setup, step, kept, {}, {})
+        steps, grown = stops(step, longer.snapshot_every), self.sharding.grown(log, longer)
+        clean = {
+            at: steps[: self._rounds_alike(grown, at)] for at in self.sharding.shards(self.seed)
+        }
+        if behind := sum(own != steps for own in clean.values()):
+            cause = "brings a new action, category or gap"
+            if grown.is_encoded_like(self.sharding):
+                cause = (
+                    "changes earlier steps, as by continuing an episode that had ended (a log that "
+                    "is still growing suits data.last_row=truncated)"
+                )
+            logger.warning("the batch %s, so %d shard(s) are trained again", cause, behind)
+        kept = self._stored(clean)
+        return Revised(sharded_setup(grown, [self.seed], "adding", kept), step, kept, {}, {})
+
+    def _rounds_alike(self, grown: Sharding, shard: int) -> int | None:
+        """Count the first rounds in which a shard has the same steps as before. None is all."""
+        if grown.schema is None:
+            return None
+        if not grown.is_encoded_like(self.sharding) or shard not in grown.shares(self.seed):
+            return 0
+        assert self.sharding.log is not None
+        assert grown.log is not None
+        before, after = (each.shares(self.seed)[shard] for each in (self.sharding, grown))
+        return first_other_round(self.sharding.log, before, grown.log, after)
 
     def _stored(self, steps: dict[int, list[int]]) -> list[Path]:
         """Return the files of each shard's snapshots at its `steps`, and of any pretraining."""

@@ -1,0 +1,34 @@
+"""What a user has said of a log's columns, in the form that its readers take."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+LastRow = Literal["terminated", "truncated"]
+# An action as a log writes it.
+ActionName = str | int | float
+
+
+@dataclass(frozen=True)
+class LogKeys:
+    """The config keys of one log. `section` holds them, so that a message can name the one to set.
+
+    `named` maps a role, such as `reward`, to the column that was given for it. A source tries the
+    names of its `target` for the roles that it leaves out.
+    """
+
+    section: str = "data"
+    named: Mapping[str, str] = field(default_factory=dict)
+    observation: Sequence[str] | None = None
+    actions: Sequence[ActionName] | None = None
+    ignore: Sequence[str] = ()
+    categories: Sequence[str] = ()
+    last_row: LastRow | None = None
+    history: int = 1
+    target: "LogKeys | None" = None
+
+    @property
+    def names_columns(self) -> bool:
+        """Whether any key asks for more than a log of `obs_0`... and `next_obs_0`... needs."""
+        listed = self.named or self.actions or self.ignore or self.categories
+        return bool(listed or self.last_row) or self.observation is not None

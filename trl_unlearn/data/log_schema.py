@@ -1,0 +1,264 @@
+"""Learns how a named log's cells and actions are numbered, and encodes its rows as transitions.
+
+A schema lists what is in the rows, and holds no statistic of them: numbers stay raw, for each shard
+to scale. It is learned again after every deletion and every added batch.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.log import JOINS, Log, are_equal
+from trl_unlearn.core.log_keys import ActionName
+from trl_unlearn.core.personal import ANYONES, CROWD
+from trl_unlearn.core.spaces import GAPS
+from trl_unlearn.core.state import State
+from trl_unlearn.core.table import Table, distinct, fold, is_missing, is_text, spell
+from trl_unlearn.data.encoding import Code, Encoder, learn_columns
+from trl_unlearn.data.features import ColumnLayout
+from trl_unlearn.data.mask_columns import with_masks
+from trl_unlearn.data.named_log import NEXT, NamedLog, as_texts, joined
+from trl_unlearn.data.numbers import as_number
+from trl_unlearn.data.steps import encode
+
+logger = logging.getLogger(__name__)
+
+# The key under which a model holds its schema.
+COLUMNS = "columns"
+# More fractional values than this are taken for a continuous action.
+MOST_FRACTIONS = 100
+
+
+@dataclass(frozen=True)
+class LogSchema:
+    """The code of each feature, the actions in order, and the rows of `history` in an observation.
+
+    It is plain JSON, which a model holds under `COLUMNS`. Features in `literal` are text as it
+    stands. With `has_rare_actions`, fewer than `CROWD` people have some action that only the log
+    lists.
+    """
+
+    features: dict[str, Code]
+    actions: list[ActionName]
+    history: int = 1
+    literal: Sequence[str] = ()
+    has_rare_actions: bool = False
+
+    @property
+    def state(self) -> State:
+        return asdict(self)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.features, {})
+
+    @property
+    def column_layout(self) -> ColumnLayout:
+        """How to read the features of rows to act on."""
+        return ColumnLayout(None, kinds=self.encoder.kinds, categories=self.literal)
+
+    @property
+    def layout(self) -> list[Any]:
+        """All that gives a network's inputs and outputs their meaning."""
+        codes = self.features.values()
+        inputs = [(each["kind"], each.get("values"), each.get("marks_missing")) for each in codes]
+        return [inputs, [*map(_folded, self.actions)]]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each input is a column's own number, with no gaps."""
+        return bool(self.encoder.is_number.all())
+
+    def codecs(self, mask_size: int = 0) -> Codecs:
+        """Return the spaces of a run that has no environment to take them from."""
+        shape = [max(self.encoder.width, 1) * self.history]
+        description = {
+            "observations": {"type": "Box", "shape": shape, "bytes": False, "scale": 1, GAPS: True},
+            "actions": {"type": "Discrete", "n": len(self.actions), "start": 0},
+        }
+        codecs = Codecs.from_description(description).with_dtype(np.float64)
+        return codecs.with_mask({"size": mask_size} if mask_size else None)
+
+    def inputs(
+        self, cells: Mapping[str, Array], rows: int, warned: set[str] | None = None
+    ) -> Array:
+        """Encode each of the `rows` alone. A gap is NaN, which a shard reads as its own mean.
+
+        With `warned`, a column that is not yet in it is warned of if it has a new kind of cell.
+        """
+        if not self.features:
+            return np.zeros((rows, 1))
+        for name, code in self.features.items():
+            if warned is not None and name not in warned and (new := _novelty(code, cells[name])):
+                warned.add(name)
+                logger.warning("column %r has %s", name, new)
+        inputs = self.encoder.inputs(_table(dict(cells), rows))
+        numbers = {name: cells[name] for name, text in self.encoder.kinds.items() if not text}
+        for at, column in zip(
+            np.flatnonzero(self.encoder.is_number), numbers.values(), strict=True
+        ):
+            inputs[:, at] = column
+        return inputs
+
+
+def _novelty(code: Code, column: Array) -> str:
+    if code["kind"] == "number" and not code["marks_missing"] and np.isnan(column).any():
+        return "missing cells, which training had none of: they read as its mean"
+    listed = set(code.get("values", ()))
+    cells = distinct(column)[0] if code["kind"] == "category" else []
+    unknown = [cell for cell in cells if fold(cell) not in listed]
+    return f"categories that the model does not know, such as {unknown[0]!r:.40}" if unknown else ""
+
+
+def learn_schema(logs: Sequence[NamedLog], history: int) -> LogSchema:
+    """Learn a schema from a run's log, which comes first, and from its named sources."""
+    owners = np.concatenate([_owners(log) for log in logs])
+    columns = {}
+    for name in logs[0].features:
+        column = joined([log.cells()[name] for log in logs])
+        reached = (log.steps[NEXT + name] for log in logs if NEXT + name in log.steps)
+        columns[name] = as_texts(column) if any(map(is_text, reached)) else column
+    features = learn_columns(_table(columns, len(owners), owners.tolist()), None).columns
+    literal = list(logs[0].literal)
+    if (fixed := logs[0].actions) is not None:
+        return LogSchema(features, _typed(fixed), history, literal)
+    is_step = np.concatenate([log.links().is_step for log in logs])
+    taken = np.concatenate([log.steps["action"] for log in logs])[is_step]
+    actions = _actions_among(taken)
+    pairs = np.unique(distinct(owners[is_step])[1] * len(actions) + action_indices(actions, taken))
+    holders = zip(actions, np.bincount(pairs % max(len(actions), 1)).tolist(), strict=True)
+    is_rare = any(count < CROWD and _folded(name) not in ANYONES for name, count in holders)
+    return LogSchema(features, actions, history, literal, is_rare)
+
+
+def _owners(log: NamedLog) -> Array:
+    """Return each row's id. Rows that are no one's count as one person's."""
+    owners: Array = np.array([*log.users, ""], object)[log.steps["user"] if log.users else 0]
+    return np.broadcast_to(np.asarray(owners, object), len(log))
+
+
+def _table(columns: dict[str, Array], rows: int, users: Sequence[str] = ()) -> Table:
+    blank = np.zeros(rows)
+    return Table(columns, np.arange(rows)[:, None], blank, list(users), blank, True)
+
+
+def _actions_among(taken: Array) -> list[ActionName]:
+    """List the actions in rising order, each in the spelling that it has most often."""
+    texts, which = distinct(taken)
+    counts = Counter(dict(zip(texts, np.bincount(which).tolist(), strict=True)))
+    rarest_first = sorted(texts, key=lambda text: (counts[text], text))
+    spelt = {fold(text): text for text in rarest_first}
+    actions = _typed([spelt[folded] for folded in sorted(spelt)])
+    is_continuous = len(actions) > MOST_FRACTIONS and isinstance(actions[0], float)
+    if is_continuous or len(actions) > MAX_ACTIONS:
+        raise UserError(
+            f"the log has {len(actions):,} different actions, and this agent chooses among a few: "
+            "round a continuous action to some levels"
+        )
+    return actions if not actions or isinstance(actions[0], str) else sorted(actions)
+
+
+def _typed(names: Sequence[str]) -> list[ActionName]:
+    """Return the names as whole numbers or as floats, if all are written as those are."""
+    numbers = [
+        number
+        for name in names
+        if (number := as_number(name)) is not None and np.isfinite(number) and spell(number) == name
+    ]
+    if len(numbers) < len(names):
+        return list(names)
+    return [*numbers] if any(each % 1 for each in numbers) else [*map(int, numbers)]
+
+
+def _folded(action: ActionName) -> str:
+    return fold(action if isinstance(action, str) else float(action))
+
+
+def action_indices(actions: Sequence[ActionName], taken: Array) -> Array:
+    places = {_folded(name): at for at, name in enumerate(actions)}
+    texts, which = distinct(taken)
+    return np.array([places[fold(text)] for text in texts], np.int64)[which]
+
+
+def history_rows(continues: Array, history: int) -> Array:
+    """Return the rows `[n, history]` that each observation stacks, oldest first.
+
+    An episode's first row stands in for those before it, as in Gymnasium's frame stacking.
+    """
+    rows = np.arange(len(continues))
+    first = np.maximum.accumulate(np.where(np.roll(continues, 1), 0, rows))
+    stacked: Array = np.maximum(rows[:, None] - np.arange(history)[::-1], first[:, None])
+    return stacked
+
+
+def observations(source: object, inputs: Array, masks: Array | None, codecs: Codecs) -> Array:
+    """Return stacked inputs as rows of the run's observation space, with any masks."""
+    codec = codecs.observations
+    if not codec.has_gaps and np.isnan(inputs).any():
+        raise UserError(f"{source} has a missing cell, and the environment's observation has none")
+    masks = np.zeros((len(inputs), 0), bool) if masks is None else masks
+    return with_masks(encode(source, inputs, codec, "feature"), masks, codec)
+
+
+def transitions(source: object, log: NamedLog, schema: LogSchema, codecs: Codecs) -> Log:
+    """Encode a log's steps. Each depends on the schema, and on its own person's rows alone."""
+    continues, terminated, is_step = log.links()
+    if not len(steps := np.flatnonzero(is_step)):
+        raise UserError(
+            f"{source} has no step to learn from: one needs an action, a reward, and a later row "
+            "or the end of its episode"
+        )
+    following = np.arange(len(log)) + continues
+    now = schema.inputs(log.cells(), len(log))
+    reached = _reached(log, schema, following, terminated) if log.cells(NEXT) else now[following]
+    stacked = history_rows(continues, schema.history)[steps]
+    before = now[stacked].reshape(len(steps), -1)
+    after = np.hstack([before[:, now.shape[1] :], reached[steps]])
+    masks = next_masks = None
+    if "mask" in log.steps:
+        masks = log.steps["mask"][steps]
+        last = ~continues[:, None]  # No row says what was legal after these.
+        next_masks = log.steps.get("next_mask", log.steps["mask"][following] | last)[steps]
+    columns = {
+        "observation": observations(source, before, masks, codecs),
+        "action": action_indices(schema.actions, log.steps["action"][steps]),
+        "reward": log.steps["reward"][steps].astype(np.float32),
+        "next_observation": observations(source, after, next_masks, codecs),
+        "terminated": terminated[steps],
+        "truncated": (~continues & ~terminated)[steps],
+        "user": log.steps["user"][steps],
+    }
+    # An n-step return stops at any row that is no step, or is not where the last one led.
+    is_linked = (np.diff(steps) == 1) & continues[steps[:-1]] & are_equal(after[:-1], before[1:])
+    if JOINS in log.steps:  # A step joins training with the last of the rows that it reads.
+        joins = log.steps[JOINS]
+        columns[JOINS] = np.maximum(joins[stacked].max(1), joins[following[steps]])
+        is_linked &= np.diff(columns[JOINS]) == 0
+    columns["episode"] = np.concatenate([[0], (~is_linked).cumsum()])
+    codec = codecs.observations
+    return Log(log.users, columns, log.is_named, codec.width - codec.size)
+
+
+def in_spaces(source: object, log: Log, codecs: Codecs, history: int = 1) -> Log:
+    """Return any log as transitions in spaces that are fixed, as an environment's are."""
+    if not isinstance(log, NamedLog):
+        return log
+    return transitions(source, log, learn_schema([log], history), codecs)
+
+
+def _reached(log: NamedLog, schema: LogSchema, following: Array, terminated: Array) -> Array:
+    """Encode what each row led to: its `next_` cells or, where those are blank, the next row's."""
+    cells = {name: column[following] for name, column in log.cells().items()}
+    has_stand_in = terminated | (following > np.arange(len(log)))
+    for name, given in log.cells(NEXT).items():
+        later, given = np.split(joined([cells[name], given]), 2)
+        cells[name] = np.where(is_missing(given) & has_stand_in, later, given)
+    return schema.inputs(cells, len(log))

@@ -1,0 +1,159 @@
+"""A log as its file has it: a row for each decision, with its cells under the file's own names."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.log_keys import LastRow
+from trl_unlearn.core.table import distinct, fold, is_missing, is_text
+from trl_unlearn.data.features import ColumnLayout, features_from
+
+# In `steps`, these come before a feature's name, and before that of its `next_` column.
+NOW, NEXT = "now:", "next:"
+EPISODE = "episode_name"
+
+
+class Links(NamedTuple):
+    """For each row: whether the next one is of the same episode, or else why it is not.
+
+    A row `is_step` if it has an action, a reward, and an end or a next observation.
+    """
+
+    continues: Array
+    terminated: Array
+    is_step: Array
+
+
+@dataclass(frozen=True)
+class NamedLog(Log):
+    """A log's rows before they are encoded as transitions, which is how a run keeps them.
+
+    Nothing here was learned from one person and applied to another, but whether a column is text,
+    and `only` decides that again. So a log without someone equals one that never had them.
+
+    `steps` has `user`, the cells of each feature and, as far as the file has them, `action` (text),
+    `reward` (NaN if there is none), `time`, `episode_name`, `terminated`, `truncated`,
+    `propensity`, `mask` and `next_mask`. Rows are sorted by user id, episode and time. Features in
+    `literal` are always text. `actions` are those that the config or an environment fixes.
+    Without a `last_row`, each row is a whole episode.
+    """
+
+    features: Sequence[str] = ()
+    literal: Sequence[str] = ()
+    actions: Sequence[str] | None = None
+    last_row: LastRow | None = None
+
+    def cells(self, prefix: str = NOW) -> dict[str, Array]:
+        """Return the columns of the features, or with `NEXT` those of their next values."""
+        return {
+            name: self.steps[prefix + name] for name in self.features if prefix + name in self.steps
+        }
+
+    def order(self) -> Array:
+        """Return the indices that sort the rows. Those without a time keep their order."""
+        keys = [self.steps["time"]] if "time" in self.steps else []
+        if EPISODE in self.steps:
+            names, which = distinct(self.steps[EPISODE])
+            keys.append(_ranks(names)[which])
+        if self.users:
+            keys.append(_ranks(self.users)[self.steps["user"]])
+        return np.lexsort(keys) if keys else np.arange(len(self))
+
+    def sorted(self, order: Array) -> Self:
+        """Return it with its rows in `order`, and its users in that of their ids."""
+        steps = {name: column[order] for name, column in self.steps.items()}
+        if self.users:
+            steps["user"] = _ranks(self.users)[steps["user"]]
+        return replace(self, users=sorted(self.users), steps=steps)._settled()
+
+    def same_episode(self) -> Array:
+        """Return whether each row but the last has the person and episode of the next."""
+        columns = (self.steps[name] for name in ("user", EPISODE) if name in self.steps)
+        is_same: Array = np.all([column[1:] == column[:-1] for column in columns], 0)
+        return is_same
+
+    def first_tie(self) -> int | None:
+        """Return the first row whose time is also that of the next in its episode."""
+        if "time" not in self.steps:
+            return None
+        ties = np.flatnonzero(self.same_episode() & (np.diff(self.steps["time"]) == 0))
+        return int(ties[0]) if len(ties) else None
+
+    def continues(self) -> Array:
+        """Return whether each row is followed by the next one of its episode."""
+        ends = self._flag("terminated") | self._flag("truncated") | (self.last_row is None)
+        continues: Array = np.append(self.same_episode(), False) & ~ends
+        return continues
+
+    def links(self) -> Links:
+        continues, has_action = self.continues(), ~is_missing(self.steps["action"])
+        is_cut = self._flag("truncated") | (self.last_row == "truncated")
+        terminated = self._flag("terminated") | (~continues & ~is_cut)
+        # A last row without an action only shows the state in which the step before it ended.
+        terminated = terminated | (continues & np.roll(terminated & ~has_action, -1))
+        has_next, reached = continues, self.cells(NEXT)
+        if reached and len(reached) == len(self.features):
+            has_next = continues | ~np.all([*map(is_missing, reached.values())], 0)
+        is_step = has_action & ~np.isnan(self.steps["reward"]) & (terminated | has_next)
+        return Links(continues, terminated, is_step)
+
+    def followed_by(self, batch: Log, joins: int) -> Self:
+        """Merge in a batch that joins training in round `joins`. It may continue any episode."""
+        places = {user: at for at, user in enumerate(dict.fromkeys(self.users + batch.users))}
+        first = {JOINS: np.zeros(len(self), np.int64)} | self.steps
+        second = batch.steps | {
+            "user": np.array([places[user] for user in batch.users], np.int64)[batch.steps["user"]],
+            JOINS: np.full(len(batch), joins),
+        }
+        steps = {name: joined([first[name], second[name]]) for name in first}
+        both = replace(self, users=list(places), steps=steps)
+        return both.sorted(both.order())
+
+    def _flag(self, name: str) -> Array:
+        return self.steps.get(name, np.zeros(len(self), bool))
+
+    def _kept(self, rows: Array, people: Array) -> Self:
+        return super()._kept(rows, people)._settled()
+
+    def _settled(self) -> Self:
+        """Make numbers of each text column that has no word, or none left."""
+        settled = {
+            prefix + name: as_numbers(column)
+            for prefix in (NOW, NEXT)
+            for name, column in self.cells(prefix).items()
+            if name not in self.literal
+        }
+        return replace(self, steps=self.steps | settled)
+
+
+def _ranks(names: Sequence[str]) -> Array:
+    return np.argsort(sorted(range(len(names)), key=names.__getitem__))
+
+
+def as_numbers(column: Array) -> Array:
+    """Return a column as numbers if each cell is one, or a date, a yes, a no or a gap."""
+    if is_text(column):
+        texts, which = distinct(column)
+        with suppress(UserError):
+            table = features_from({"cell": texts}, ColumnLayout(None, kinds={"cell": False}))
+            column = table.columns["cell"][which]
+    return column
+
+
+def as_texts(column: Array) -> Array:
+    if is_text(column):
+        return column
+    numbers, which = distinct(column)
+    texts: Array = np.array([*map(fold, numbers)], object)[which]
+    return texts
+
+
+def joined(columns: Sequence[Array]) -> Array:
+    """Concatenate columns, as text if any of them is."""
+    return np.concatenate([*map(as_texts, columns)] if any(map(is_text, columns)) else columns)
