@@ -3,7 +3,9 @@
 import datetime
 import json
 import os
+import re
 import threading
+import zipfile
 
 import datasets
 import numpy as np
@@ -96,6 +98,16 @@ def test_a_workbooks_cells(tmp_path):
     assert users(write(tmp_path / "b.xlsx", as_workbook(S=[[7], ["Zoë"]]))) == {"7", "Zoë"}
 
 
+def test_a_formula_gives_its_saved_value_and_needs_one(tmp_path):
+    path = write(tmp_path / "a.xlsx", as_workbook(S=[["a"], [1], ["=A2+1"], [3]]))
+    with pytest.raises(UserError, match="cell A3: its formula has no saved value"):
+        column(path, "a")
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"</f><v ?(/>|></v>)", b"</f><v>2</v>", old.read(name)))
+    assert column(tmp_path / "b.xlsx", "a") == [1, 2, 3]
+
+
 def test_one_of_several_sheets_is_named(tmp_path):
     path = write(tmp_path / "a.xlsx", as_workbook(May=[["a"], [1]], June=[["a"], [2]]))
     assert column(f"{path}#June", "a") == [2]
@@ -144,6 +156,12 @@ def test_given_names_must_be_as_many_as_the_columns(tmp_path):
     assert column(TableKeys(column_names=["a", "b", "c"]).table(path), "b") == ["2,5", "5"]
     with pytest.raises(UserError, match=r"has 3 columns, and data\.column_names names 4"):
         cells(TableKeys(column_names=["a", "b", "c", "d"]).table(path), "b")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_a_table_without_the_ids_column_is_not_taken_for_a_list(tmp_path, name):
+    with pytest.raises(UserError, match="needs the columns user_id; it has patient, note"):
+        users(write(tmp_path / name, "patient\tnote\nann\tx\n"))
 
 
 def test_a_list_of_ids_may_come_through_a_pipe(tmp_path):

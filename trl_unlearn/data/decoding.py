@@ -45,7 +45,7 @@ def _in_utf8(name: object, blocks: Iterator[bytes]) -> Iterator[bytes]:
         # It takes the first that fits: that so far, a byte-order mark's, and then these two.
         decoded = UnicodeDammit(block, so_far, user_encodings=["utf-8", "windows-1252"])
         encoding, text = str(decoded.original_encoding), decoded.unicode_markup or ""
-        is_binary = so_far != [encoding] and "\0" in text[:100]
+        is_binary = so_far != [encoding] and text[:100].count("\0") > 2
         is_guessed = not re.fullmatch(r"utf-(8|16.e)|windows-1252", encoding)
         if is_binary or is_guessed or (text and decoded.contains_replacement_characters):
             raise UserError(f"{name} is damaged, or not text in UTF-8, UTF-16 or Windows-1252")

@@ -109,7 +109,7 @@ def _parts(source: TableSource, wanted: Wanted) -> Iterator[tuple[object, bool, 
         read = partial(frames.records_in_memory, source, source.table, source.split)
         yield source, True, _library_rows(source, read)
     elif hub := hub_name(source):
-        name = f"the Hugging Face data set {hub[0]} (there is no such file)"
+        name = f"{source}, which is no file here, as a Hugging Face data set"
         yield (
             source,
             True,
@@ -149,7 +149,7 @@ def _file_rows(file: TableFile, wanted: Wanted, split: str | None) -> Iterator[R
         yield from _library_rows(path, partial(frames.saved_set_records, path, file.part, split))
     elif kind == "xlsx":
         with opened(path) as binary, frames.reading(path):
-            yield from _workbook_rows(file, workbooks.open_sheets(path, binary), wanted)
+            yield from _workbook_rows(file, workbooks.Workbook(path, binary), wanted)
     elif file.part:
         raise UserError(f"{path} has no sheets or splits: leave out #{file.part}")
     elif kind == "parquet":
@@ -234,15 +234,15 @@ def _parse_json(path: Path, first_line: int, text: str) -> Any:
         raise UserError(f"{path}, line {first_line}: {error}") from error
 
 
-def _workbook_rows(file: TableFile, sheets: Mapping[str, Any], wanted: Wanted) -> Iterator[Row]:
+def _workbook_rows(file: TableFile, book: workbooks.Workbook, wanted: Wanted) -> Iterator[Row]:
     """Yield the rows of the sheet that is named, or else of the only one that has the columns."""
+    sheets = book.sheet_names
     if file.part and file.part not in sheets:
         raise UserError(f"{file.path} has no sheet {file.part!r}, but {', '.join(sheets)}")
-    shown = [name for name, sheet in sheets.items() if sheet.sheet_state == "visible"]
     found, errors = {}, []
-    for name in [file.part] if file.part else shown:
+    for name in [file.part] if file.part else book.visible_names:
         place = f"{file.path}#{name}" if len(sheets) > 1 else str(file.path)
-        rows = workbooks.sheet_rows(file.path, sheets[name])
+        rows = book.rows(name)
         top = list(itertools.islice(rows, LINES_ABOVE_HEADER + ROWS_COMPARED))
         width = max(map(len, top), default=0)
         texts = [[*map(str, row), *[""] * (width - len(row))] for row in top]
@@ -313,7 +313,9 @@ def _separator(top: list[str], separators: str, wanted: Wanted) -> str:
 
     def evidence(separator: str) -> tuple[int, int]:
         widths = [len(_cut(line, separator)) for line in lines]
-        return widths.count(given), sum(widths.count(each) * (each > 1) for each in widths)
+        return widths.count(given) * (given > 1), sum(
+            widths.count(each) * (each > 1) for each in widths
+        )
 
     return max(separators, key=evidence)
 
