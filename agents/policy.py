@@ -10,10 +10,11 @@ from trl_unlearn.agents.nn.ensemble import MemberMlp, padded
 from trl_unlearn.agents.nn.features import Standardised
 from trl_unlearn.agents.nn.manual_backward import Pass
 from trl_unlearn.agents.nn.networks import MemberQNetwork
+from trl_unlearn.agents.nn.units import InputScale
 from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.interfaces import ActionValues, Array
 from trl_unlearn.core.policy_module import PolicyModule
-from trl_unlearn.ops.rows import LIMIT
+from trl_unlearn.ops.scaling import compressed
 
 
 class GreedyPolicy(ActionValues):
@@ -55,7 +56,7 @@ class QuickPolicy(GreedyPolicy):
         super().__init__(network)
         self._ready = functools.cache(functools.partial(self._prepare, perceptron))
         units = network.units if network.units and network.units.has_inputs else None
-        self._scaling = units and (units.mean.numpy(), units.factor.numpy())
+        self._scaling = units and [units.get_buffer(name).numpy() for name in InputScale._fields]
 
     @torch.inference_mode(False)
     def _prepare(
@@ -69,8 +70,10 @@ class QuickPolicy(GreedyPolicy):
     def act(self, observations: Array, step: int = 0) -> Array:
         own, inputs, written, q_values = self._ready(observations.shape)
         if self._scaling:
-            mean, factor = self._scaling
-            observations = np.minimum(np.maximum((observations - mean) * factor, -LIMIT), LIMIT)
+            mean, factor, low, high, compression = self._scaling
+            observations = np.minimum(np.maximum((observations - mean) * factor, low), high)
+            if np.count_nonzero(compression):
+                observations = compressed(observations, compression)
         written[:] = observations
         own.forward(inputs)
         actions: Array = q_values.argmax(-1)

@@ -157,6 +157,67 @@ def test_a_log_with_placeholders_and_noisy_returns_is_learned(train, tmp_path):
     assert accuracy(train("exact_dqn_logged", {"data.path": path})) > 0.95
 
 
+class Drifting(Cue):
+    """Its second number is a clock that starts at `now`. With a `tail`, its cue is lognormal."""
+
+    def __init__(self, now=0, tail=0):
+        super().__init__()
+        self.now, self.tail = now, tail
+
+    def show(self):
+        seen, self.now = super().show(), self.now + 1
+        size = np.exp(self.tail * seen[0] * abs(self.np_random.normal()) / abs(seen[0]))
+        return np.array([size if self.tail else seen[0], 1.7e9 + self.now, seen[2]])
+
+
+def test_a_heavy_tailed_cue_is_learned_and_still_followed_when_the_clock_has_moved_on(
+    train, tmp_path
+):
+    run = train("dqn", {"env.id": "test_units:Drifting", "env.kwargs.tail": 3}, "steps=3000")
+    agent, env = trl_unlearn.load(run), Drifting(now=10**6, tail=3)
+    seen, wanted = zip(*((env.reset(seed=seed)[0], env.cue) for seed in range(300)), strict=True)
+    actions = [agent.act(each) for each in seen]
+    assert np.equal(actions, wanted).mean() > 0.9
+    trl_unlearn.export(run, out=tmp_path / "out")
+    program = torch.export.load(tmp_path / "out" / "policy.pt2").module()
+    assert program(torch.tensor(np.array(seen))).tolist() == actions
+
+
+def fitted_units(*columns):
+    """Return `Units` of one number, fitted to the first column and then, as a start, the rest."""
+    spaces = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64), gym.spaces.Discrete(2)
+    units = Units(Codecs.from_spaces(*spaces).observations, 1)
+    for column in columns:
+        units.fit_inputs(0, column[:, None], keeps_fitted=True)
+    return lambda values: units(torch.tensor(values).double().view(1, -1, 1)).ravel().numpy()
+
+
+def test_a_clock_reads_as_its_latest_time_however_its_traffic_grew():
+    for times in (np.arange(1000.0), np.arange(1000.0) ** 0.5):
+        latest, later = fitted_units(times)([times[-1], 1e9])
+        assert latest < later < latest + 0.7
+
+
+@pytest.mark.parametrize(("factor", "offset"), [(1, 50), (1e-3, 0), (1e3, 0), (3, 1)])
+def test_a_starts_scale_gives_way_if_it_would_hide_the_targets_values(factor, offset):
+    source = np.linspace(-1, 1, 101)
+    read = fitted_units(source, target := source * factor + offset)(target)
+    assert np.diff(read).min() > 0.01
+    assert np.allclose(read, target / source.std()) == (factor == 3)
+
+
+@pytest.mark.parametrize("zeros", [0, 9000])
+def test_a_heavy_tail_keeps_its_order_and_leaves_room_for_the_rest(zeros):
+    amounts = np.random.default_rng(0).lognormal(0, 3, 1000)
+    column, points = (
+        np.r_[amounts, np.zeros(zeros)],
+        np.quantile(amounts, [0.25, 0.75, 0.99, 0.995]),
+    )
+    read = fitted_units(column)(points)
+    assert np.diff(read).min() > 0.2
+    assert fitted_units(column * 1e-6 + 1)(points * 1e-6 + 1) == pytest.approx(read, abs=1e-4)
+
+
 def test_a_start_keeps_the_scales_of_its_inputs(train, train_in):
     first = train_in("dqn", {})
     keys = {"transfer.mode": None, "transfer.start": first}

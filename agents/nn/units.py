@@ -1,6 +1,7 @@
 """Takes the user's units out of a network's inputs and rewards."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,23 +11,40 @@ from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.ops.rows import LIMIT
-from trl_unlearn.ops.scaling import centre_and_spread
+from trl_unlearn.ops.scaling import bulk_under_a_heavy_tail, centre_and_spread, compressed
 
 # The reward's scale until one has been paid. Values are then 0 in any units, yet keep their order.
 UNPAID = 2.0**-100
+# Values end abruptly, as a clock's do, if the last lies within `NEAR_END` spreads of the centre and
+# a twentieth of them within `CROWDED` of the last. They are then clipped just past that end.
+NEAR_END, CROWDED, ABRUPT_LIMIT = 1.9, 0.3, 2.0
+# A start's scale is given up if a number varies by less than this in it.
+LEAST_SPREAD = 1 / 32
+
+
+class InputScale(NamedTuple):
+    """How one number is read: `(x - mean) * factor`, clipped, and compressed if that is 1."""
+
+    mean: float
+    factor: float
+    low: float
+    high: float
+    compression: float
 
 
 class Units(nn.Module):
     """Features with each member's numbers standardised, and the scale of its rewards.
 
-    A number is read as `(x - mean) * factor`. The factor is 0 until the number has been seen to
-    vary, since any other would depend on its units. Categories, flags and bytes of pixels have no
-    units, and neither does anything else without `inputs`.
+    Each number has an `InputScale`. Its factor is 0 until the number has been seen to vary, since
+    any other would depend on its units. Categories, flags and bytes of pixels have no units, and
+    neither does anything else without `inputs`.
     """
 
     mean: Tensor
     factor: Tensor
-    limit: Tensor
+    low: Tensor
+    high: Tensor
+    compression: Tensor
     reward_scale: Tensor
 
     def __init__(self, codec: ObservationCodec, members: int, inputs: bool = True) -> None:
@@ -38,15 +56,17 @@ class Units(nn.Module):
         for entries in self._groups:
             is_scaled[entries] = True
         dtype = torch.float64 if codec.dtype == np.float64 else torch.float32
-        self.register_buffer("mean", torch.zeros(members, 1, len(is_scaled), dtype=dtype))
-        self.register_buffer("factor", (~is_scaled).to(dtype).repeat(members, 1, 1))
-        self.register_buffer("limit", torch.where(is_scaled, LIMIT, torch.inf).to(dtype))
+        zeros, limit = torch.zeros(len(is_scaled)), torch.where(is_scaled, LIMIT, torch.inf)
+        unfitted = zeros, ~is_scaled, -limit, limit, zeros
+        for name, values in zip(InputScale._fields, unfitted, strict=True):
+            self.register_buffer(name, values.to(dtype).repeat(members, 1, 1))
         self.register_buffer("reward_scale", torch.full((members, 1), UNPAID))
 
     def forward(self, rows: Tensor) -> Tensor:
         if self.has_inputs:
-            observations = rows[..., : len(self.limit)]  # Without any appended mask.
-            rows = ((observations - self.mean) * self.factor).clamp(-self.limit, self.limit)
+            observations = rows[..., : self.mean.shape[-1]]  # Without any appended mask.
+            scores = ((observations - self.mean) * self.factor).clamp(self.low, self.high)
+            rows = compressed(scores, self.compression)
         features: Tensor = self.plain.forward(rows)
         return features
 
@@ -56,19 +76,55 @@ class Units(nn.Module):
 
     def fit_inputs(self, member: int, rows: Array, keeps_fitted: bool = False) -> None:
         """Fit to encoded observations. A number that is constant in them stays as it was."""
-        mean, factor = (each[member, 0].cpu().numpy() for each in (self.mean, self.factor))
+        own = self._inputs(member)
+        table = torch.stack(list(own.values())).cpu().numpy()
         for entries in self._groups:
-            column = rows[:, entries].ravel()
-            column = column[~np.isnan(column)]  # A log may have gaps.
-            if len(column) and not (keeps_fitted and factor[entries].any()):
-                centre, spread = centre_and_spread(column)
-                if spread > np.finfo(factor.dtype).tiny:
-                    mean[entries], factor[entries] = centre, 1 / spread
-        self.mean[member, 0], self.factor[member, 0] = map(torch.tensor, (mean, factor))
+            column, old = rows[:, entries].ravel(), InputScale(*table[:, entries.start].tolist())
+            new = _fitted(column[~np.isnan(column)], bool(old.compression))  # A log has gaps.
+            if new and new.factor < 1 / np.finfo(table.dtype).tiny:
+                kept = _widened(old, new) if keeps_fitted else None
+                table[:, entries] = np.array(kept or new)[:, None]
+        for view, values in zip(own.values(), table, strict=True):
+            view.copy_(torch.from_numpy(values))
+
+    def _inputs(self, member: int) -> dict[str, Tensor]:
+        return {name: self.get_buffer(name)[member, 0] for name in InputScale._fields}
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
-        inputs = {"mean": self.mean[member, 0], "factor": self.factor[member, 0]}
-        return (inputs if self.has_inputs else {}) | {"reward_scale": self.reward_scale[member]}
+        inputs = self._inputs(member) if self.has_inputs else {}
+        return inputs | {"reward_scale": self.reward_scale[member]}
+
+
+def _fitted(column: Array, is_compressed: bool) -> InputScale | None:
+    """Return a column's scale, or None for a constant. One that `is_compressed` stays so.
+
+    A network knows nothing about a number past the end of those that it saw. So a timestamp from
+    long after training reads about as the latest one in it.
+    """
+    if not len(column):
+        return None
+    if bulk := bulk_under_a_heavy_tail(column, is_compressed):
+        return InputScale(bulk[0], 1 / bulk[1], -(LIMIT**4), LIMIT**4, 1)
+    centre, spread = centre_and_spread(column)
+    if not spread:
+        return None
+    scores = (column.astype(float) - centre) / spread
+    return InputScale(centre, 1 / spread, -_upper_limit(-scores), _upper_limit(scores), 0)
+
+
+def _upper_limit(scores: Array) -> float:
+    last = scores.max()
+    is_abrupt = last < NEAR_END and 20 * (scores > last - CROWDED).sum() >= len(scores)
+    return ABRUPT_LIMIT if is_abrupt else LIMIT
+
+
+def _widened(old: InputScale, new: InputScale) -> InputScale | None:
+    """Return `old` with limits that take in those of `new`, or None if it hides the new values."""
+    centre, spread = (new.mean - old.mean) * old.factor, old.factor / new.factor
+    if spread < LEAST_SPREAD or abs(centre) + spread > LIMIT or new.compression > old.compression:
+        return None
+    low, high = (np.clip(centre + end * spread, -LIMIT, LIMIT) for end in (new.low, new.high))
+    return old._replace(low=min(old.low, low), high=max(old.high, high))
 
 
 def _entries_with_units(codec: ObservationCodec) -> Iterator[slice]:

@@ -1,5 +1,7 @@
 """Measures of a column's place and size that follow its units, and that no placeholder moves."""
 
+from typing import Any
+
 import numpy as np
 
 from trl_unlearn.core.interfaces import Array
@@ -10,6 +12,8 @@ GAP = 8
 FEW_VALUES = 20
 # Values this many roundings apart are the same value.
 ROUNDINGS = 4
+# A tail is heavy if it makes the spread this many times that of the nearest three quarters.
+HEAVY = 20
 
 
 def usual_range(column: Array) -> tuple[float, float]:
@@ -52,6 +56,34 @@ def centre_and_spread(column: Array) -> tuple[float, float]:
     # From 0 to 1, where no square overflows or vanishes.
     usual = (values[(low <= values) & (values <= high)] - low) / (high - low)
     return low + (high - low) * float(usual.mean()), (high - low) * float(usual.std())
+
+
+def bulk_under_a_heavy_tail(column: Array, known: bool = False) -> tuple[float, float] | None:
+    """Return the centre and spread of most values, if a heavy tail is `known` or is found.
+
+    Both are means, so that neither is one person's value. Values at the median do not count in
+    the spread, since a column may be mostly zeros.
+    """
+    low, high = usual_range(column)
+    values = np.sort(column[(low <= column) & (column <= high)]).astype(float)
+    median, quarter = values[len(values) // 2], len(values) // 4
+    distances = np.sort(abs(values - median))
+    distances = distances[distances > _rounding(column) * abs(median)]
+    if len(distances) < FEW_VALUES:
+        return None
+    spread = float(distances[: len(distances) * 3 // 4].mean())
+    if not known and np.square(distances / spread).mean() <= HEAVY**2:
+        return None
+    return float(values[quarter : len(values) - quarter].mean()), spread
+
+
+def compressed(scores: Any, strength: Any) -> Any:
+    """Leave scores as they are where `strength` is 0. Where it is 1, large ones grow as a 4th root.
+
+    It takes arrays or tensors. Unlike a log, a square root has the same bits anywhere in a batch.
+    """
+    root = (1 + strength * abs(scores)) ** 0.5
+    return scores / (root * root**0.5)
 
 
 def reward_size(rewards: Array) -> float:

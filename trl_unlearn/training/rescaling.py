@@ -23,11 +23,12 @@ def refit(units: Units, data: Sequence[Rows], has_start: bool) -> None:
     """Fit each member's units to its own rows alone, which keeps a shard's deletion exact.
 
     `data` is the target's rows and then each source's. Pretrained weights are worth nothing on
-    inputs that are scaled another way, so a network that `has_start` keeps those scales.
+    inputs that are scaled another way, so a network that `has_start` keeps each scale that can
+    still tell its values apart.
     """
     for member in range(len(units.reward_scale)):
         if units.has_inputs:
-            most = min(max(MOST_CELLS // len(units.limit), LEAST_ROWS), MOST_ROWS)
+            most = min(max(MOST_CELLS // units.mean.shape[-1], LEAST_ROWS), MOST_ROWS)
             seen = np.concatenate([rows.some_observations(member, most) for rows in data])
             units.fit_inputs(member, seen, keeps_fitted=has_start)
         # The values are the target's, so a source's rewards count only until it has paid one.
