@@ -19,6 +19,7 @@ from trl_unlearn.configs.common import (
     Widths,
     usual_eval_every,
 )
+from trl_unlearn.configs.reward import VoteColumnsSection, WinnersSection
 
 MAX_WEIGHTS = 8192
 
@@ -70,6 +71,10 @@ class BayesDataSection(TableKeys):
     """Centre and scale numbers. Null does, unless they go to a `network.module`."""
     scaling: Annotated[Literal["robust", "plain"], AnyCase] = "robust"
     """`robust` reads outliers as missing. `plain` keeps them, and leaves votes unscaled."""
+    columns: VoteColumnsSection = VoteColumnsSection()
+    winners: WinnersSection = WinnersSection()
+    tool_calls: bool = True
+    """Read the tool calls in the messages of votes. Runs from before this key did not."""
     generate: BayesGenerateSection = BayesGenerateSection()
 
 
@@ -147,7 +152,7 @@ class BayesConfig(RunConfig):
 
     stops_early = True
     derived_keys = ("eval.every",)
-    later_keys: ClassVar[dict[str, Any]] = {"data.scaling": "plain"}
+    later_keys: ClassVar[dict[str, Any]] = {"data.scaling": "plain", "data.tool_calls": False}
 
     method: Annotated[Literal["bayes"], AnyCase] = "bayes"
     steps: Annotated[Count, Field(le=10**6)] | None = None
@@ -201,6 +206,8 @@ class BayesConfig(RunConfig):
             raise ValueError("reward.backbone needs model.task=preference")
         if self.has_votes and (data.ignore or data.categories):
             raise ValueError("data.ignore and data.categories are not for votes")
+        if not self.has_votes and (data.columns.named or any(data.winners.named.values())):
+            raise ValueError("data.columns and data.winners need model.task=preference")
         if data.standardise and not self.can_standardise:
             raise ValueError(
                 "for votes, data.standardise needs features in data.path, and data.scaling=robust"

@@ -68,11 +68,18 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
+DecimalMark = Annotated[Literal["point", "comma"], AnyCase]
+
+
 class TableKeys(Section):
     """The keys that say how a section's tables were saved. Each is a field of `TableFormat`."""
 
     column_names: Annotated[list[str], Field(min_length=1)] | None = None
     """The names of the columns, in order, for files that have no header."""
+    decimal: DecimalMark | dict[str, DecimalMark] | None = None
+    """The decimal mark where a column leaves `12.000` ambiguous. A mapping gives it by column."""
+    day_first: bool | dict[str, bool] | None = None
+    """Whether `01/02/2024` is in February, where a column does not show it. Also by column."""
 
     def table(self, given: Any, section: str = "data") -> TableSource:
         """Return a path, a list of paths or a table in memory, to be read as these keys say."""

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
 from trl_unlearn.configs.common import (
     AnyCase,
@@ -48,6 +48,58 @@ class RewardGenerateSection(Section):
     """Steps in a segment, unless its episode ends."""
 
 
+def _listed(given: object) -> object:
+    return given if isinstance(given, list) else [given]
+
+
+Marks = Annotated[list[str | bool | int | FiniteFloat], BeforeValidator(_listed)]
+
+
+class VoteColumnsSection(Section):
+    """A preference file's own names for its columns. Null is the key's own name."""
+
+    prompt: str | None = None
+    """The prompt that both responses answer."""
+    chosen: str | None = None
+    """The preferred response."""
+    rejected: str | None = None
+    """The other response."""
+    response_a: str | None = None
+    """The first response, in a file with a winner."""
+    response_b: str | None = None
+    """The second response."""
+    winner: str | None = None
+    """Which of those two won."""
+
+    @property
+    def named(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        keys, names = self.named.keys(), [name.casefold() for name in self.named.values()]
+        if keys & {"chosen", "rejected"} and keys & {"response_a", "response_b"}:
+            raise ValueError("name chosen and rejected, or response_a and response_b, not both")
+        if len(set(names)) < len(names):
+            raise ValueError("two keys name the same column")
+        return self
+
+
+class WinnersSection(Section):
+    """What the winner column's own values mean. Each key takes a value or a list of them."""
+
+    a: Marks = []
+    """Values that say that `response_a` won."""
+    b: Marks = []
+    """Values that say that `response_b` won."""
+    tie: Marks = []
+    """Values that say that neither won."""
+
+    @property
+    def named(self) -> dict[str, list[Any]]:
+        return self.model_dump()
+
+
 class RewardDataSection(TableKeys):
     path: DataPath | None = None
     """The preference file. Null trains on generated data."""
@@ -57,6 +109,8 @@ class RewardDataSection(TableKeys):
     """The held-out votes need no protection, so a private run's metrics are exact and free."""
     user_column: str | None = "user_id"
     """The column, or NPZ array, that says who gave each vote. Null says that the file has none."""
+    columns: VoteColumnsSection = VoteColumnsSection()
+    winners: WinnersSection = WinnersSection()
     exact_spelling: bool = False
     """Ids such as `aB3` and `Ab3` are different people. Without it, `user` privacy refuses them."""
     scaling: Annotated[Literal["robust", "plain"], AnyCase] = "robust"

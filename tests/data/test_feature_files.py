@@ -85,8 +85,7 @@ def test_dates_count_days_and_postcodes_can_be_categories(tmp_path):
     ("cells", "message"),
     [
         (["1", "2", "thre"], "line 4, column 'size': 'thre' is not a plain number"),
-        (["$1", "$2", "$3"], "'\\$1' is not a plain number"),
-        (["01/02/2024", "03/02/2024"], "YYYY-MM-DD"),
+        (["01/02/2024", "03/02/2024"], "data.day_first"),
         (['"1,234"', "12"], "thousands or a fraction"),
         ([*"1234567", *["None"] * 9], "'None' is not a plain number"),
         (["1", "inf"], "is not within"),

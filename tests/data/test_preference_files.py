@@ -16,7 +16,7 @@ from trl_unlearn import UserError
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data import opening
 from trl_unlearn.data.preferences import read_preferences
-from trl_unlearn.data.responses import read_responses
+from trl_unlearn.data.responses import response_chunks
 from trl_unlearn.data.stored import load_preferences, save_preferences
 
 ROWS = [
@@ -150,14 +150,14 @@ def test_no_prompt_is_lost_or_doubled(read, caplog):
 )
 def test_every_row_to_be_scored_keeps_its_place(tmp_path, name, content):
     (tmp_path / name).write_text(content)
-    found = read_responses(TableSource.of(tmp_path / name), texts=True)["response"]
+    found = next(response_chunks(TableSource.of(tmp_path / name), texts=True))["response"]
     assert [each.reply for each in found] == ["a, b", "", "c"]
 
 
 def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
     (tmp_path / "a.csv").write_text("id,answer,kind\n1,foo,text\n2,bar,code")
     with pytest.raises(UserError, match="it has id, answer, kind"):
-        read_responses(TableSource.of(tmp_path / "a.csv"), texts=True)
+        next(response_chunks(TableSource.of(tmp_path / "a.csv"), texts=True))
 
 
 GOOD = '{"chosen": "a", "rejected": "b"}\n'

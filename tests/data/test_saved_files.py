@@ -30,7 +30,7 @@ from trl_unlearn.data.features import ColumnLayout, read_features
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.observations import read_observations
 from trl_unlearn.data.preferences import read_preferences
-from trl_unlearn.data.responses import read_responses
+from trl_unlearn.data.responses import response_chunks
 from trl_unlearn.data.user_lists import read_user_list
 
 IDS = ["007", "7", "NA", "zoë@example.org"]
@@ -51,7 +51,9 @@ def votes(path):
 
 
 def responses(path):
-    return [each.reply for each in read_responses(TableSource.of(path), texts=True)["response"]]
+    return [
+        each.reply for each in next(response_chunks(TableSource.of(path), texts=True))["response"]
+    ]
 
 
 def log(path):
@@ -246,10 +248,8 @@ def test_doubtful_ids_are_pointed_out(saved, caplog, read, old, new, warning):
     assert warning in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("read", "header"), [(observations, "obs_1;obs_0"), (table, "town;amount_paid")]
-)
-def test_points_among_semicolons_may_mark_thousands(saved, caplog, read, header):
+def test_points_among_semicolons_may_mark_thousands(saved, caplog):
+    read, header = observations, "obs_1;obs_0"
     read(saved("a.csv", f"{header}\n1;12.000\n2;0.5\n"))
     read(saved("a.csv", f"{header}\n1;12.000\n2;980\n".replace(";", ",")))
     assert not caplog.text

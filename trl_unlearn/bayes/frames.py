@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
@@ -17,8 +16,6 @@ from trl_unlearn.bayes.likelihoods import Classes, Likelihood, Noise
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.core.table import Table
 from trl_unlearn.data.encoding import Encoder
-
-logger = logging.getLogger(__name__)
 
 # Makes the user's frozen network for so many inputs, if there is one.
 MakeNetwork = Callable[[int], nn.Module | None]
@@ -89,18 +86,15 @@ class Frame:
             inputs = functional.linear(inputs * inputs.shape[1] ** -0.5, weight, bias).tanh()
         return inputs
 
-    def design(self, table: Table, *, targets: bool = True, warn: bool = False) -> Design:
+    def design(self, table: Table, *, targets: bool = True) -> Design:
         """Encode a table's rows for a fit or, without `targets`, all of them to be predicted."""
-        if warn:
-            for remark in self.encoder.outliers(table):
-                logger.warning("%s", remark)
         if targets:
             table = self.encoder.usable(table)
         inputs, index = (
             torch.from_numpy(each).to(self.device)
-            for each in (self.encoder.inputs(table, warn), table.index)
+            for each in (self.encoder.inputs(table), table.index)
         )
-        known = self.encoder.targets(table, warn) if targets else np.zeros(len(table))
+        known = self.encoder.targets(table) if targets else np.zeros(len(table))
         return Design(self.basis, self.likelihood, inputs, index, inputs.new_tensor(known))
 
     def state(self) -> State:

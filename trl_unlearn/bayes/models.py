@@ -1,6 +1,5 @@
 """A Bayesian model, and the record of its fit that unlearning needs."""
 
-import logging
 import math
 from dataclasses import asdict, dataclass
 
@@ -17,8 +16,7 @@ from trl_unlearn.core.state import State
 from trl_unlearn.core.table import Table
 from trl_unlearn.data.encoding import Counts
 
-logger = logging.getLogger(__name__)
-
+INPUTS_PER_CHUNK = 2**21
 STORED_AS = {"row_gradients": "pulls", "has_old_row_gradients": "has_old_pulls"}
 
 
@@ -29,26 +27,32 @@ class Model:
     frame: Frame
     posterior: Posterior
 
-    def predict(self, table: Table, *, latent: bool = False, warn: bool = False) -> Prediction:
+    @property
+    def rows_per_chunk(self) -> int:
+        return max(1, INPUTS_PER_CHUNK // max(64, self.frame.encoder.width))
+
+    def predict(self, table: Table, *, latent: bool = False) -> Prediction:
         """Predict each row, on the CPU and in the target's own units."""
-        design, code = self.frame.design(table, targets=False, warn=warn), self.frame.encoder.target
-        mean, std = (each.cpu() for each in predict(design, self.posterior, latent))
+        designs = (
+            self.frame.design(each, targets=False) for each in table.chunks(self.rows_per_chunk)
+        )
+        parts = [predict(design, self.posterior, latent) for design in designs]
+        mean, std = (torch.cat(each).cpu() for each in zip(*parts, strict=True))
+        code = self.frame.encoder.target
         if self.frame.is_conjugate:
             return Prediction(mean / code["factor"] + code["centre"], std / code["factor"])
         return Prediction(mean, std)
 
-    def scores(self, table: Table, warn: bool = False) -> dict[str, float]:
+    def scores(self, table: Table) -> dict[str, float]:
         """Return the mean negative log likelihood, and accuracy or RMSE. Unknown classes miss."""
         if len(usable := self.frame.encoder.usable(table)):
-            for remark in self.frame.encoder.outliers(table, in_target=True) if warn else ():
-                logger.warning("%s", remark)
             table = usable
-        mean, std = self.predict(table, warn=warn)
+        mean, std = self.predict(table)
         if self.frame.is_conjugate:
             errors = mean - torch.from_numpy(table.target)
             loss = ((errors / std).square() + math.log(2 * math.pi)) / 2 + std.log()
             return {"rmse": float(errors.square().mean().sqrt()), "loss": float(loss.mean())}
-        classes = self.frame.encoder.targets(table, warn).astype(np.int64)
+        classes = self.frame.encoder.targets(table).astype(np.int64)
         known = np.flatnonzero(classes >= 0)
         chances, best = mean[known, classes[known]], mean[known].amax(1)
         hits = (chances == best) / (mean[known] == best[:, None]).sum(1)

@@ -40,14 +40,15 @@ def predict(design: Design, posterior: Posterior, latent: bool = False) -> Predi
     """Return the predictive distribution or, with `latent`, the first latent value: a reward."""
     likelihood = design.likelihood
     is_number = latent or isinstance(likelihood, Noise)
-    means, variances = [], []
+    # Written in place: small results kept between large temporaries would fragment the heap.
+    shape, done = (2, len(design), 1 if is_number else likelihood.outputs + 1), 0
+    mean, variance = posterior.gaussian.mean.new_empty(shape)
     for values, weights in _latents(design, posterior, is_number):
         if isinstance(likelihood, Classes) and not latent:
             values = likelihood.probabilities(values)
-        means.append(torch.tensordot(weights, values, 1))
-        variances.append(torch.tensordot(weights, (values - means[-1]).square(), 1))
-    none = posterior.gaussian.mean.new_zeros(0, 1 if is_number else likelihood.outputs + 1)
-    mean, variance = torch.cat([none, *means]), torch.cat([none, *variances])
+        rows = slice(done, done := done + values.shape[1])
+        mean[rows] = torch.tensordot(weights, values, 1)
+        variance[rows] = torch.tensordot(weights, (values - mean[rows]).square(), 1)
     if isinstance(likelihood, Noise) and not latent:
         variance = variance + likelihood.scale.square()
     if is_number:

@@ -6,7 +6,7 @@ import itertools
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -72,7 +72,8 @@ class FrameLearner:
         self._needed = needed + ["noise"] * (self._encoder.target["kind"] == "number")
         tuned = [NAMES[name] for name in self._needed if name not in spec.given]
         self._tuned = list(dict.fromkeys(tuned)) + ["the hidden layers"] * bool(spec.hidden)
-        digest = hashlib.blake2b(json.dumps(asdict(self._encoder)).encode(), digest_size=16)
+        codes = {"columns": self._encoder.columns, "target": self._encoder.target}
+        digest = hashlib.blake2b(json.dumps(codes).encode(), digest_size=16)
         digest.update(self._sample.prints.tobytes() if self._tuned else b"")
         self.origin = digest.hexdigest()
 

@@ -8,8 +8,9 @@ import numpy as np
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import UserFilter
 
-# Chat messages, each a role and its content.
-Messages = tuple[tuple[str, str], ...]
+# A chat message: its role, its content and, if it has any, its tool calls as a JSON list.
+Message = tuple[str, ...]
+Messages = tuple[Message, ...]
 
 
 class Exchange(NamedTuple):
@@ -22,7 +23,7 @@ class Exchange(NamedTuple):
     def reply_text(self) -> str:
         if isinstance(self.reply, str):
             return self.reply
-        return "".join(content for _, content in self.reply)
+        return "".join(text for message in self.reply for text in message[1:])
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import hashlib
 import itertools
 import unicodedata
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from trl_unlearn.core.interfaces import Array
 
 BITS = 36  # Of a float's mantissa, in a fingerprint.
 FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+# The name under which the target is listed beside the columns.
+TARGET = ""
+WHOLE, STYLE_SEPARATOR = "whole", "|"
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,8 @@ class Table:
 
     `index` maps rows to entries of the columns: `[n, 1]`, or `[n, 2]` for a vote's winner and
     loser. `prints` are fingerprints, equal for rows with equal contents. If `is_named` is False,
-    `users` holds row numbers instead of ids.
+    `users` holds row numbers instead of ids. `styles` says how each row's cell was written, as in
+    `decimal comma|unit kg`, for those columns that are more than plain numbers.
     """
 
     columns: dict[str, Array]
@@ -30,6 +34,7 @@ class Table:
     users: list[str]
     prints: Array
     is_named: bool
+    styles: dict[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -43,8 +48,35 @@ class Table:
     def has_target(self) -> Array:
         return ~is_missing(self.target)
 
+    def column_styles(self) -> dict[str, list[str]]:
+        """List each column's styles, so that a later file can be read in the same way.
+
+        A column of plain whole numbers is marked as that, since it leaves 12.000 ambiguous.
+        """
+        found = {}
+        for name, column in (self.columns | {TARGET: self.target}).items():
+            if name in self.styles:
+                styles = STYLE_SEPARATOR.join(set(self.styles[name])).split(STYLE_SEPARATOR)
+                found[name] = sorted(set(styles) - {""})
+            if not is_text(column) and not (np.floor(column) < column).any():
+                found[name] = [*found.get(name, ()), WHOLE]
+        return found
+
     def owned_by(self, belongs: Callable[[str], bool]) -> Array:
         return np.fromiter(map(belongs, self.users), bool, len(self))
+
+    def chunks(self, size: int) -> Iterator["Table"]:
+        """Yield the rows in order, `size` at a time and without styles. There is at least one."""
+        if len(self) <= size:
+            yield self
+            return
+        for rows in (slice(start, start + size) for start in range(0, len(self), size)):
+            index = self.index[rows]
+            columns = {name: column[index.ravel()] for name, column in self.columns.items()}
+            own = np.arange(index.size).reshape(index.shape)
+            yield Table(
+                columns, own, self.target[rows], self.users[rows], self.prints[rows], self.is_named
+            )
 
     def take(self, stays: Array) -> "Table":
         """Keep the rows in a boolean mask, leaving no trace of the others."""
@@ -61,6 +93,7 @@ class Table:
             list(itertools.compress(self.users, stays.tolist())),
             self.prints[stays],
             self.is_named,
+            {name: own for name, each in self.styles.items() if any(own := each[stays])},
         )
 
 

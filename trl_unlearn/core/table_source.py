@@ -21,6 +21,8 @@ class TableFormat:
 
     section: str = "data"
     column_names: list[str] | None = None
+    decimal: str | dict[str, str] | None = None
+    day_first: bool | dict[str, bool] | None = None
 
 
 @dataclass(frozen=True)

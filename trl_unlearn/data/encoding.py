@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,17 @@ import numpy as np
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.personal import ANYONES, CROWD
-from trl_unlearn.core.table import Table, digests, distinct, fingerprints, fold, is_missing, is_text
+from trl_unlearn.core.table import (
+    TARGET,
+    WHOLE,
+    Table,
+    digests,
+    distinct,
+    fingerprints,
+    fold,
+    is_missing,
+    is_text,
+)
 from trl_unlearn.ops.outliers import keeps_its_zero, name_cells, reaches
 from trl_unlearn.ops.scaling import usual_range
 
@@ -31,7 +41,6 @@ WORD_BUCKETS = 128
 TARGET_BUCKETS = 64
 # By the scaling: a column is constant if its range is at most this share of its size.
 LEAST_RANGE = {"plain": 1e-13, "robust": 1e-15}
-TARGET = ""
 # From a sum over two people's rows, each of them can work out the other's.
 MOST_EXPOSED = 2
 
@@ -42,11 +51,13 @@ class Encoder:
 
     A code `is_personal` if it lists a category, or has a scale, of fewer than `CROWD` people. A
     number more than its `reach` of spreads below or above the centre is an outlier, and reads as
-    the centre. If the code `marks_outliers`, one more input is -1 or 1 there.
+    the centre. If the code `marks_outliers`, one more input is -1 or 1 there. `styles` is
+    the training rows' `Table.column_styles`.
     """
 
     columns: dict[str, Code]
     target: Code
+    styles: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def kinds(self) -> dict[str, bool]:
@@ -65,6 +76,9 @@ class Encoder:
             "which columns have missing cells": any(each.get("marks_missing") for each in codes),
             "categories": any(each["kind"] == "category" for each in codes),
             "which columns are free text": any(each["kind"] == "words" for each in codes),
+            "how numbers and dates are written": any(
+                {*each} - {WHOLE, "date"} for each in self.styles.values()
+            ),
             "class names": self.target["kind"] == "category",
         }
         return [name for name, is_so in found.items() if is_so]
@@ -101,14 +115,20 @@ class Encoder:
         ]
 
     def inputs(self, table: Table, warn: bool = False) -> Array:
+        """Encode each entry of the table's columns as a row of `width` numbers."""
+        for remark in self.novelties(table) if warn else ():
+            logger.warning("%s", remark)
         inputs, start = np.zeros((len(next(iter(table.columns.values()))), self.width)), 0
         for name, code in self.columns.items():
-            own = inputs[:, start : (start := start + _width(code))]
-            if (problem := _encode(code, table.columns[name], own)) and warn:
-                logger.warning("column %r has %s", name, problem)
+            _encode(code, table.columns[name], inputs[:, start : (start := start + _width(code))])
         return inputs
 
-    def outliers(self, table: Table, *, in_target: bool = False) -> list[str]:
+    def novelties(self, table: Table) -> list[str]:
+        """Describe the categories and gaps of a later table that training did not have."""
+        found = {name: _novelty(code, table.columns[name]) for name, code in self.columns.items()}
+        return [f"column {name!r} has {what}" for name, what in found.items() if what]
+
+    def outliers(self, table: Table, *, in_target: bool = False, first_row: int = 0) -> list[str]:
         """Name the outliers of each column, or else those of the target."""
         found = [
             (f"column {name!r} has outliers, which are read as missing", code, table.columns[name])
@@ -120,7 +140,7 @@ class Encoder:
             what = "the target has outliers, whose rows are left out"
             found = [(what, self.target, table.target[:, None])]
         return [
-            f"{what}: {name_cells(cells, is_outlier)}"
+            f"{what}: {name_cells(cells, is_outlier, first_row)}"
             for what, code, cells in found
             if (is_outlier := sides(code, cells) != 0).any()
         ]
@@ -131,7 +151,7 @@ class Encoder:
             return table
         return table.take(sides(self.target, table.target) == 0)
 
-    def targets(self, table: Table, warn: bool = False) -> Array:
+    def targets(self, table: Table) -> Array:
         """Return the encoded targets, with -1 for a class that is not listed."""
         code = self.target
         if code["kind"] == "vote":
@@ -139,10 +159,7 @@ class Encoder:
         if code["kind"] == "number":
             scaled: Array = (table.target - code["centre"]) * code["factor"]
             return scaled
-        places = _places(code, table.target)
-        if warn and (places < 0).any():
-            logger.warning("the model has no class %.60r", fold(table.target[places.argmin()]))
-        return places.astype(float)
+        return places_in(code, table.target).astype(float)
 
     def _listed(self) -> dict[str, Code]:
         codes = self.columns | {TARGET: self.target}
@@ -168,7 +185,7 @@ class Encoder:
         columns, listed, counts = table.columns | {TARGET: table.target}, self._listed(), {}
         numbers = number_rows() if listed else np.zeros(0)
         for name, code in listed.items():
-            places, width = _places(code, columns[name]), _width(code)
+            places, width = places_in(code, columns[name]), _width(code)
             pairs = np.unique((numbers * width + places)[places >= 0])
             counts[name] = np.bincount(pairs % max(width, 1), minlength=width).tolist()
         return counts
@@ -182,7 +199,7 @@ class Encoder:
             plain = {key: each for key, each in code.items() if key != "is_personal"}
             codes[name] = plain | ({"is_personal": True} if is_rare else {})
         target = codes.pop(TARGET)
-        return Encoder(codes, target)
+        return Encoder(codes, target, self.styles)
 
     def only(self, counts: Counts) -> "Encoder":
         """Blank the name of each category that has no row in `counts`. It keeps its place."""
@@ -195,7 +212,7 @@ class Encoder:
                 counted = zip(code[key], counts[name], strict=True)
                 codes[name][key] = [each if count else None for each, count in counted]
         target = codes.pop(TARGET)
-        return Encoder(codes, target)
+        return Encoder(codes, target, self.styles)
 
     @property
     def unused(self) -> Array:
@@ -220,7 +237,8 @@ def learn_encoder(table: Table, sample: Table, task: str, scaling: str | None) -
     `scaling` is `robust`, which sets outliers aside, `plain`, which does not, or None.
     """
     encoder = _unmarked_encoder(table, sample, task, scaling)
-    return encoder.marked(encoder.holders(table))
+    styles = {} if task == "preference" else table.column_styles()
+    return replace(encoder, styles=styles).marked(encoder.holders(table))
 
 
 def learn_columns(table: Table, scaling: str | None = "robust") -> Encoder:
@@ -243,7 +261,7 @@ def _unmarked_encoder(table: Table, sample: Table, task: str, scaling: str | Non
     if task == "none":
         return Encoder(columns, {"kind": "none"})
     if task == "classification" or (task == "auto" and looks_like_classes(table.target)):
-        return Encoder(columns, _class_code(table.target) | {"is_text": is_text(table.target)})
+        return Encoder(columns, class_code(table.target) | {"is_text": is_text(table.target)})
     if is_text(table.target):
         raise UserError(f"regression needs a target of numbers, not {table.target[0]!r:.40}")
     target = _number_code(TARGET, table, sample, scaling)
@@ -349,7 +367,7 @@ def looks_like_classes(target: Array) -> bool:
     return len(values) == 2 or (len(values) <= MOST_GUESSED_CLASSES and not (values % 1).any())
 
 
-def _class_code(target: Array) -> Code:
+def class_code(target: Array) -> Code:
     """List the classes in rising order, so that class 1 is `1`, `yes` or `true`."""
     tally = _tally(target)
     if len(tally) > MAX_CLASSES:
@@ -375,36 +393,56 @@ def _width(code: Code) -> int:
     return WORD_BUCKETS if code["kind"] == "words" else len(code["values"])
 
 
-def _places(code: Code, column: Array) -> Array:
+def places_in(code: Code, column: Array) -> Array:
     """Return each cell's place in the code's list, or -1."""
     places = {value: at for at, value in enumerate(code["values"])}
     cells, which = distinct(column)
     return np.array([places.get(fold(cell), -1) for cell in cells], np.int64)[which]
 
 
-def _encode(code: Code, column: Array, out: Array) -> str:
-    """Write a column's inputs to `out`, and describe any cells that the code was not made for."""
+def _encode(code: Code, column: Array, out: Array) -> None:
+    """Write a column's inputs to `out`."""
     if code["kind"] == "words":
         cells, which = distinct(column)
         out[:] = np.array([_bag_of_words(cell) for cell in cells]).reshape(-1, WORD_BUCKETS)[which]
-        return ""
-    if code["kind"] == "category":
-        places = _places(code, column)
+    elif code["kind"] == "category":
+        places = places_in(code, column)
         listed = np.flatnonzero(places >= 0)
         out[listed, places[listed]] = 1
-        if len(listed) == len(column):
-            return ""
+    else:
+        missing, side = is_missing(column), sides(code, column)
+        out[:, 0] = np.where(missing | (side != 0), 0, (column - code["centre"]) * code["factor"])
+        out[:, 0] += shift_of(code)
+        if code.get("marks_outliers"):
+            out[:, -1] = side
+        if code["marks_missing"]:
+            out[:, 1] = missing
+
+
+def _novelty(code: Code, column: Array) -> str:
+    if code["kind"] == "category" and (places := places_in(code, column)).min(initial=0) < 0:
         return f"categories that the model does not know, such as {column[places.argmin()]!r:.40}"
-    missing, side = is_missing(column), sides(code, column)
-    out[:, 0] = np.where(missing | (side != 0), 0, (column - code["centre"]) * code["factor"])
-    out[:, 0] += shift_of(code)
-    if code.get("marks_outliers"):
-        out[:, -1] = side
-    if code["marks_missing"]:
-        out[:, 1] = missing
-    elif missing.any():
+    if code["kind"] == "number" and not code["marks_missing"] and is_missing(column).any():
         return f"missing cells, which training had none of: they read as {code['centre']:.6g}"
     return ""
+
+
+def require_known_labels(source: object, labels: Array, known: Iterable[Any]) -> None:
+    """Refuse held-out labels that are none of the `known` classes: each would count as a miss."""
+    classes = {fold(each): each for each in known if each is not None}
+    classes.pop("", None)
+    if classes.keys() <= {"0", "1"}:  # Training lists both of these, even if no row has one.
+        classes = {"0": "0", "1": "1"} | classes
+    unknown = {key: each for key, each in _tally(labels).items() if key and key not in classes}
+    if unknown:
+        names = [next(iter(each)) for each in unknown.values()]
+        own = (each if isinstance(each, str) else key for key, each in sorted(classes.items()))
+        raise UserError(
+            f"{source} has labels that training never saw, in "
+            f"{sum(each.total() for each in unknown.values()):,} of its rows: "
+            f"{', '.join(map(repr, names)):.200}. The classes are {', '.join(map(repr, own)):.200}"
+            + ("" if is_text(labels) else "; for an amount, train with model.task=regression")
+        )
 
 
 def _bag_of_words(text: str) -> Array:

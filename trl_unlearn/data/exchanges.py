@@ -1,5 +1,6 @@
 """Parses the common formats of prompts and responses into `Exchange`s."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,12 +8,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.preferences import Exchange, Messages
+from trl_unlearn.core.preferences import Exchange, Message, Messages
 
 Content = str | Messages
 
 TRANSCRIPT_TURN = re.compile(r"(?:^|\n)Assistant:")
-MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
+# The key that holds the text, by a part's type.
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+MEDIA = ("image", "images", "audio", "video", "attachments")
 
 
 def parse_content(value: Any) -> Content:
@@ -31,12 +35,67 @@ def parse_content(value: Any) -> Content:
     return tuple(_message(number, each) for number, each in enumerate(value, 1))
 
 
-def _message(number: int, message: Any) -> tuple[str, str]:
-    if isinstance(message, Mapping):
-        role, content = message.get("role"), message.get("content")
-        if isinstance(role, str) and isinstance(content, str):
-            return _encodable(role).strip().lower(), _encodable(content)
-    raise ValueError(f"message {number} needs a `role` and a `content`, both texts")
+def _message(number: int, message: Any) -> Message:
+    """Parse a message, with its typed parts and tool calls in the forms of the usual chat APIs."""
+    fields = message if isinstance(message, Mapping) else {}
+    role, content = fields.get("role"), fields.get("content")
+    if unread := next((key for key in MEDIA if fields.get(key)), None):
+        raise ValueError(f"message {number} has `{unread}`, and a text model cannot read that")
+    calls = [*_listed(fields.get("tool_calls")), *_listed(fields.get("function_call"))]
+    if content is None and (calls or fields.get("refusal")):
+        content = fields.get("refusal") or ""
+    if not isinstance(role, str) or not isinstance(content, str | list | tuple):
+        raise ValueError(f"message {number} needs a `role` and a `content`, both texts")
+    parts = [content] if isinstance(content, str) else content
+    calls += [part for part in parts if _type(part) == "tool_use"]
+    text = "".join(_text(number, part) for part in parts if _type(part) != "tool_use")
+    role = "tool" if set(map(_type, parts)) == {"tool_result"} else role.strip().lower()
+    written = (
+        [json.dumps([_call(number, each) for each in calls], ensure_ascii=False)] if calls else []
+    )
+    return tuple(map(_encodable, (role, text, *written)))
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
+def _type(part: Any) -> str:
+    return str(part.get("type")) if isinstance(part, Mapping) else type(part).__name__
+
+
+def _text(number: int, part: Any) -> str:
+    """Return the text of a message's part. Any other, such as an image, is refused."""
+    if isinstance(part, str):
+        return part
+    if (kind := _type(part)) == "tool_result":
+        inner = _listed(part.get("content"))
+        return "".join(_text(number, each if _type(each) != kind else None) for each in inner)
+    if kind in TEXT_PARTS and isinstance(text := part.get(TEXT_PARTS[kind]), str):
+        return text
+    raise ValueError(
+        f"message {number} has a part of the type {kind!r:.40}, and only text and tool calls "
+        "can be read"
+    )
+
+
+def _call(number: int, call: Any) -> dict[str, Any]:
+    """Return a tool call's name and arguments. Its id is random, so says nothing of a reply."""
+    function = call.get("function") or call if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f"message {number} has a tool call without a `name`")
+    arguments = function.get("arguments") or function.get("input") or {}
+    if isinstance(arguments, str):
+        # A model may well have written arguments that are not JSON, and lost the vote for it.
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    if isinstance(arguments, Mapping):  # Arrow gives each call a null for every other's arguments.
+        arguments = {name: each for name, each in arguments.items() if each is not None}
+    # Equal calls are written alike, whatever the order of their arguments.
+    return {
+        "name": function["name"],
+        "arguments": json.loads(json.dumps(arguments, sort_keys=True, default=str)),
+    }
 
 
 def _encodable(text: str) -> str:
@@ -63,8 +122,8 @@ def make_exchange(prompt: Content | None, response: Content) -> Exchange:
     return Exchange(whole[:-1], whole[-1:])
 
 
-def _stripped(messages: Messages) -> set[tuple[str, str]]:
-    return {(role, content.strip()) for role, content in messages}
+def _stripped(messages: Messages) -> set[Message]:
+    return {(role, content.strip(), *calls) for role, content, *calls in messages}
 
 
 def _as_messages(role: str, content: Content) -> Messages:

@@ -1,9 +1,10 @@
 """Reads a table of features, from a file or from Python."""
 
+import itertools
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,21 @@ import numpy as np
 from trl_unlearn.core.errors import UserError, suggestion
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import parse_user
-from trl_unlearn.core.table import Table, is_text, plain_table
-from trl_unlearn.core.table_source import TableSource
+from trl_unlearn.core.table import TARGET, Table, plain_table
+from trl_unlearn.core.table_source import TableFormat, TableSource
 from trl_unlearn.data.arrays import is_npz, read_arrays
 from trl_unlearn.data.cells import Cells
+from trl_unlearn.data.conventions import file_evidence
 from trl_unlearn.data.id_columns import with_no_hidden_ids
 from trl_unlearn.data.ids import check_ids
-from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks
+from trl_unlearn.data.numbers import LARGEST_FEATURE
 from trl_unlearn.data.opening import require_cells, require_width
 from trl_unlearn.data.tables import Row, column_name, read_table
 
 logger = logging.getLogger(__name__)
 
 MAX_COLUMNS = 20_000
+CELLS_PER_CHUNK, ROWS_PER_CHUNK = 2**20, 2**15
 TOTALS = {"total", "totals", "grand total", "sum"}
 # What pandas and R write for row numbers, and spreadsheets for a column without a name.
 UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
@@ -36,7 +39,8 @@ class ColumnLayout:
     `kinds` maps each column to read, the target included, to whether it is text. Without it, every
     column in `only`, or else not in `ignore`, is read, and its kind is inferred. `is_checked` lets
     an ambiguous 1,125 be a fraction, because the caller would notice a misread number. With
-    `seeks_users`, a file that seems to have ids outside the user column is refused.
+    `seeks_users`, a file that seems to have ids outside the user column is refused. For any file
+    after the training file, `styles` has that one's `Table.column_styles`.
     """
 
     target: str | None
@@ -47,9 +51,19 @@ class ColumnLayout:
     is_checked: bool = False
     seeks_users: bool = False
     only: Collection[str] | None = None
+    styles: Mapping[str, Collection[str]] | None = None
 
 
 def read_features(path: TableSource, layout: ColumnLayout) -> Table:
+    return table_from_rows(path, _rows(path, layout), layout)
+
+
+def feature_chunks(path: TableSource, layout: ColumnLayout) -> Iterator[Table]:
+    """Read a file whose columns' `kinds` are known, a bounded number of rows at a time."""
+    return chunks_from_rows(path, _rows(path, layout), layout)
+
+
+def _rows(path: TableSource, layout: ColumnLayout) -> Iterator[Row]:
     if is_npz(path):
         rows = _npz_rows(path)
     elif layout.target is not None:
@@ -66,10 +80,10 @@ def read_features(path: TableSource, layout: ColumnLayout) -> Table:
         rows = with_no_hidden_ids(
             path, rows, layout.user_column, "data.user_column", [layout.target]
         )
-    return table_from_rows(str(path), rows, layout)
+    return rows
 
 
-def features_from(given: Any, layout: ColumnLayout) -> Table:
+def features_from(given: Any, layout: ColumnLayout, keys: TableFormat | None = None) -> Table:
     """Build a table from an `[n, d]` array in column order, a data frame, a dict or records."""
     given = given.detach().cpu().numpy() if hasattr(given, "detach") else given
     if hasattr(given, "columns") and all(isinstance(name, str) for name in given.columns):
@@ -95,17 +109,23 @@ def features_from(given: Any, layout: ColumnLayout) -> Table:
         return plain_table(
             dict(zip(kinds, cells.T.astype(float), strict=True)), np.zeros(len(cells))
         )
-    columns = list(map(column_name, names))
+    columns, cells = list(map(column_name, names)), _dated(cells)
     rows = (
         Row(f"features, row {number} (from 0)", dict(zip(columns, row.tolist(), strict=True)))
         for number, row in enumerate(cells)
     )
-    return table_from_rows("features", rows, layout, may_be_empty=True)
+    source = TableSource(argument="features", format=keys or TableFormat())
+    return table_from_rows(source, rows, layout, may_be_empty=True)
+
+
+def _dated(cells: Array) -> Array:
+    """Round any dates to microseconds, since `tolist` turns nanoseconds into plain numbers."""
+    return cells.astype("datetime64[us]") if cells.dtype.kind == "M" else cells
 
 
 def _npz_rows(path: TableSource) -> Iterator[Row]:
     """Yield an NPZ file's rows. An `[n, d]` array `x` gives the columns `x_0`, `x_1` and so on."""
-    arrays = read_arrays(path)
+    arrays = {name: _dated(each) for name, each in read_arrays(path).items()}
     if len({each.shape[:1] for each in arrays.values()}) != 1 or any(
         not 1 <= each.ndim <= 2 for each in arrays.values()
     ):
@@ -143,11 +163,34 @@ def _without_empty_rows(rows: Iterable[Row], warn: bool) -> Iterator[Row]:
 
 
 def table_from_rows(
-    source: str, rows: Iterable[Row], layout: ColumnLayout, may_be_empty: bool = False
+    source: TableSource, rows: Iterable[Row], layout: ColumnLayout, may_be_empty: bool = False
 ) -> Table:
-    """Collect rows into typed columns. `source` names them in messages."""
-    cells: dict[str, Cells] = {}
-    seen: set[str] = set()
+    """Collect a source's rows into typed columns."""
+    return _collect(source, rows, layout, {}, set(), may_be_empty)
+
+
+def chunks_from_rows(
+    source: TableSource, rows: Iterable[Row], layout: ColumnLayout
+) -> Iterator[Table]:
+    """Collect rows into tables of bounded size. A chunk may not contradict an earlier one."""
+    size = min(ROWS_PER_CHUNK, CELLS_PER_CHUNK // len(layout.kinds or [None]))
+    rows, cells, seen = iter(rows), dict[str, Cells](), set[str]()
+    for first in rows:
+        chunk = itertools.chain([first], itertools.islice(rows, size - 1))
+        yield _collect(source, chunk, layout, cells, seen)
+    if not seen:
+        raise UserError(f"{source} has no rows")
+
+
+def _collect(
+    source: TableSource,
+    rows: Iterable[Row],
+    layout: ColumnLayout,
+    cells: dict[str, Cells],
+    seen: set[str],
+    may_be_empty: bool = False,
+) -> Table:
+    """Build a table. What its rows show of the columns is left in `cells` and `seen`."""
     before: Collection[str] = ()
     users, count, separator = [], 0, ""
     for row in rows:
@@ -181,15 +224,11 @@ def table_from_rows(
     require_cells(source, count * len(cells))
     for column in cells.values():
         column.pad(count)
-    columns = {name: _finish(name, cells[name], layout) for name in layout.kinds or cells}
-    if not layout.is_checked:
-        DecimalMarks(separator).require_no_doubt(
-            cells[name].marks for name, each in columns.items() if not is_text(each)
-        )
+    columns, styles = _typed(cells, layout, source.format, separator)
     target = np.zeros(count) if layout.target is None else columns.pop(layout.target)
     if not columns:
         raise UserError(f"{source} has no column of features beside the target")
-    return plain_table(columns, target, users or None)
+    return replace(plain_table(columns, target, users or None), styles=styles)
 
 
 def _new_columns(
@@ -217,9 +256,25 @@ def _new_columns(
     return found
 
 
-def _finish(name: str, cells: Cells, layout: ColumnLayout) -> Array:
-    if layout.kinds is not None:
-        return cells.texts() if layout.kinds[name] else cells.numbers(", as the model's column is")
-    if name in layout.categories or cells.looks_like_text():
-        return cells.texts()
-    return cells.numbers(": mend it, or list the column in data.categories or data.ignore")
+def _typed(
+    cells: dict[str, Cells], layout: ColumnLayout, keys: TableFormat, separator: str
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Return each column as numbers or texts, and the styles of those that are not plain."""
+    kinds = layout.kinds or {
+        name: name in layout.categories or each.looks_like_text() for name, each in cells.items()
+    }
+    listed = {name: TARGET if name == layout.target else name for name in kinds}
+    forms = {name: cells[name].forms for name in kinds if not kinds[name]}
+    known = layout.styles
+    trained = None if known is None else {name: known.get(listed[name], ()) for name in forms}
+    evidence = file_evidence(forms, trained, keys, separator)
+    columns, styles = {}, {}
+    for name, key in listed.items():
+        if kinds[name]:
+            columns[name] = cells[name].texts()
+        else:
+            before = None if trained is None else trained[name]
+            columns[name], style = cells[name].numbers(evidence[name], before, layout.is_checked)
+            styles |= {} if style is None else {key: style}
+        cells[name].clear()
+    return columns, styles

@@ -208,7 +208,7 @@ class NamedReader:
             kinds = {own: texts.get(key.partition(":")[2], False) for key, own in named.items()}
         literal = [own for key, own in self._read.items() if key.partition(":")[2] in self._literal]
         layout = ColumnLayout(None, kinds=kinds, only=[*named.values()], categories=literal)
-        cells = table_from_rows(str(self._path), rows, layout).columns
+        cells = table_from_rows(self._path, rows, layout).columns
         steps = {key: cells[own] for key, own in named.items()}
         for role, own in numeric.items():
             steps[role] = as_numbers(cells[own])

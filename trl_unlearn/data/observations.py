@@ -61,7 +61,7 @@ def read_named_observations(
         return
     warned = set[str]()
     for chunk, masks in _chunks(path, first, rows, codecs):
-        cells = table_from_rows(str(path), chunk, schema.column_layout).columns if features else {}
+        cells = table_from_rows(path, chunk, schema.column_layout).columns if features else {}
         inputs = np.tile(schema.inputs(cells, len(chunk), warned), schema.history)
         yield _with_a_legal_action(chunk, observations(path, inputs, None, plain), masks, codecs)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,20 +11,21 @@ from trl_unlearn.core.people import parse_user
 from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.arrays import array_names, as_features, is_npz, read_arrays
-from trl_unlearn.data.exchanges import Content, make_pair, parse_content
+from trl_unlearn.data.exchanges import make_pair
 from trl_unlearn.data.id_columns import no_such_column, require_no_hidden_ids, with_no_hidden_ids
 from trl_unlearn.data.ids import check_ids
-from trl_unlearn.data.tables import Row, column_name, read_table
+from trl_unlearn.data.tables import Row, column_name
+from trl_unlearn.data.vote_columns import RANKED, SIDES, VoteColumns
 
 logger = logging.getLogger(__name__)
 
 KEY = "data.user_column"
-OTHER_PROMPTS = ("question", "instruction", "input", "query", "context", "system")
-RANKED, SIDES = ("chosen", "rejected"), ("response_a", "response_b")
-WINNERS = {
-    **{prefix + side: side for prefix in ("", "model_", "response_") for side in "ab"},
-    **dict.fromkeys(("tie", "tie_(bothbad)", "both_bad", "both", "neither", "equal", "draw")),
-}
+OTHER_PROMPTS = ("question", "instruction", "input", "query", "context", "system", "tools")
+NAME_THEM = (
+    "(name the file's own with data.columns.chosen=NAME data.columns.rejected=NAME, or "
+    "data.columns.response_a=NAME data.columns.response_b=NAME data.columns.winner=NAME, and any "
+    "data.columns.prompt=NAME)"
+)
 
 
 class _Ids(NamedTuple):
@@ -37,6 +38,7 @@ def read_preferences(
     path: TableSource,
     *,
     texts: bool,
+    columns: VoteColumns | None = None,
     user_column: str | None = "user_id",
     needs_users: bool = False,
     seeks_users: bool = False,
@@ -49,7 +51,10 @@ def read_preferences(
     """
     require_kind(path, texts)
     ids = _Ids(user_column and column_name(user_column), needs_users, seeks_users)
-    preferences = _read_texts(path, ids) if texts else _read_features(path, ids, precise)
+    columns = columns or VoteColumns()
+    preferences = (
+        _read_texts(path, ids, columns) if texts else _read_features(path, ids, columns, precise)
+    )
     if not len(preferences):
         raise UserError(f"{path} has no pair with a winner and two different responses")
     if preferences.is_named:
@@ -64,53 +69,44 @@ def require_kind(path: TableSource, texts: bool) -> None:
         raise UserError(f"{path} is not an NPZ of features; for texts, see reward_text")
 
 
-def read_prompt(row: Row) -> Content | None:
-    return None if row.cells.get("prompt") is None else row.read("prompt", parse_content)
-
-
 def warn_of_unread_prompts(path: TableSource, row: Row) -> None:
     if unread := [name for name in OTHER_PROMPTS if name in row.cells]:
         logger.warning(
-            "%s: %s is not read; the model sees only `prompt` and the response",
+            "%s: %s is not read; the model sees only the response and `prompt`, or the column in "
+            "data.columns.prompt",
             path,
             ", ".join(unread),
         )
-
-
-def _parse_winner(value: Any) -> str | None:
-    if column_name(value) not in WINNERS:
-        raise ValueError(f"it should be a, b or tie, not {value!r:.40}")
-    return WINNERS[column_name(value)]
 
 
 def _has_a_pair(columns: Collection[str]) -> bool:
     return set(RANKED) <= set(columns) or {*SIDES, "winner"} <= set(columns)
 
 
-def _ranked_winner(row: Row) -> str | None:
-    """Return "a" for a chosen/rejected row, or None if a leftover `winner` column says tie."""
-    winner = WINNERS.get(column_name(row.cells.get("winner")), "a")
+def _ranked_winner(row: Row, columns: VoteColumns) -> str:
+    """Return "a" for a chosen/rejected row, unless a leftover `winner` column says "tie"."""
+    winner = columns.side(row.cells["winner"]) if "winner" in row.cells else None
     if winner == "b" and not set(SIDES) <= set(row.cells):
         raise UserError(f"{row.where}, column 'winner': b contradicts `chosen`; drop one of them")
-    return winner and "a"
+    return "tie" if winner == "tie" else "a"
 
 
-def _read_vote(row: Row) -> tuple[Exchange, Exchange] | None:
+def _read_vote(row: Row, columns: VoteColumns) -> tuple[Exchange, Exchange] | None:
     """Return the chosen exchange and the rejected one, or None for a tie."""
     has_sides = "winner" in row.cells and not set(RANKED) & set(row.cells)
-    first, second = (row.read(name, parse_content) for name in (SIDES if has_sides else RANKED))
-    winner = row.read("winner", _parse_winner) if has_sides else _ranked_winner(row)
-    if winner is None:
+    first, second = (columns.content(row, name) for name in (SIDES if has_sides else RANKED))
+    winner = columns.winner(row) if has_sides else _ranked_winner(row, columns)
+    if winner == "tie":
         return None
-    return make_pair(read_prompt(row), *((first, second) if winner == "a" else (second, first)))
+    return make_pair(columns.prompt(row), *((first, second) if winner == "a" else (second, first)))
 
 
-def _read_texts(path: TableSource, ids: _Ids) -> Preferences:
-    wanted = "chosen and rejected, or response_a, response_b and winner"
+def _read_texts(path: TableSource, ids: _Ids, columns: VoteColumns) -> Preferences:
+    wanted = f"chosen and rejected, or response_a, response_b and winner {NAME_THEM}"
     places: dict[Exchange, int] = {}
     pairs, users, has_users, labels = [], [], False, set[str]()
     noted: dict[str, list[str]] = {"ties": [], "equal_pairs": [], "empty_replies": []}
-    rows = (row for row in read_table(path, _has_a_pair, wanted) if not row.is_empty)
+    rows = (row for row in columns.rows(path, _has_a_pair, wanted) if not row.is_empty)
     key = KEY if ids.is_sought else None
     for number, row in enumerate(with_no_hidden_ids(path, rows, ids.column, key, ["id"])):
         if number == 0:
@@ -125,7 +121,7 @@ def _read_texts(path: TableSource, ids: _Ids) -> Preferences:
                 require_no_hidden_ids(path, {"id": label}, key)
             labels.add(label)
         user = row.read(str(ids.column), parse_user) if has_users else str(number)
-        if (vote := _read_vote(row)) is None:
+        if (vote := _read_vote(row, columns)) is None:
             noted["ties"].append(user)
         elif vote[0] == vote[1]:
             noted["equal_pairs"].append(user)
@@ -137,19 +133,27 @@ def _read_texts(path: TableSource, ids: _Ids) -> Preferences:
     return Preferences(list(places), chosen, rejected, users, noted, has_users)
 
 
-def _read_features(path: TableSource, ids: _Ids, precise: bool) -> Preferences:
-    arrays = read_arrays(path, {*RANKED, *filter(None, [ids.column])})
-    if not set(RANKED) <= set(arrays):
-        raise UserError(f"{path} needs the arrays chosen and rejected, each [n, d]")
+def _read_features(
+    path: TableSource, ids: _Ids, columns: VoteColumns, precise: bool
+) -> Preferences:
+    read_arrays(path, ())  # Refuses a file that is no NPZ.
+    own = columns.standard(names := array_names(path))
+    if not set(RANKED) <= set(own):
+        raise UserError(
+            f"{path} needs the arrays chosen and rejected, each [n, d]; it has "
+            f"{', '.join(names):.300}. Name its own with data.columns.chosen=NAME "
+            "data.columns.rejected=NAME"
+        )
+    sides = [own[key] for key in RANKED]
+    arrays = read_arrays(path, {*sides, *filter(None, [ids.column])})
     first, second = (
-        as_features(arrays.pop(name), f"{path}, {name}", precise=precise) for name in RANKED
+        as_features(arrays.pop(name), f"{path}, {name}", precise=precise) for name in sides
     )
     if first.shape != second.shape:
         raise UserError(
             f"{path}: chosen is {list(first.shape)} and rejected is {list(second.shape)}"
         )
     if not (has_users := ids.column in arrays):
-        names = array_names(path)
         if ids.is_sought:
             header = Row(str(path), dict.fromkeys(names))
             next(with_no_hidden_ids(path, [header], ids.column, KEY))

@@ -80,6 +80,9 @@ def save_table(path: Path, table: Table) -> None:
         "prints": torch.from_numpy(table.prints.view(np.int64)),
         "is_named": table.is_named,
     }
+    if table.styles:
+        styles = {str(at): _column_state(each) for at, each in enumerate(table.styles.values())}
+        state |= {"styled": list(table.styles), "styles": styles}
     save_state(path, state)
 
 
@@ -92,6 +95,10 @@ def load_table(path: Path) -> Table:
         _from_bytes(state["users"]),
         state["prints"].numpy().view(np.uint64).copy(),
         state["is_named"],
+        {
+            name: _column(state["styles"][str(at)])
+            for at, name in enumerate(state.get("styled", ()))
+        },
     )
 
 

@@ -33,7 +33,7 @@ def keeps_its_zero(centre: float, spread: float) -> bool:
     return abs(centre) <= LEAST_REACH * spread
 
 
-def name_cells(cells: Array, is_outlier: Array) -> str:
+def name_cells(cells: Array, is_outlier: Array, first_row: int = 0) -> str:
     """Describe the marked cells by value, count and first rows. Both arrays are `[rows, k]`."""
     values, counts = np.unique(cells[is_outlier], return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[:MOST_NAMED]
@@ -42,6 +42,6 @@ def name_cells(cells: Array, is_outlier: Array) -> str:
     ]
     if others := len(values) - len(named):
         named.append(f"{others:,} more value{'s' * (others > 1)}")
-    rows = np.flatnonzero(is_outlier.any(1))
+    rows = first_row + np.flatnonzero(is_outlier.any(1))
     first = ", ".join(map(str, rows[:MOST_NAMED])) + ", ..." * (len(rows) > MOST_NAMED)
     return f"{', '.join(named)} (row{'s' * (len(rows) > 1)} {first}, counted from 0)"

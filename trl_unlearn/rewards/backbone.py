@@ -30,7 +30,8 @@ except ImportError as missing:
 TURNS = (
     "{% for message in messages %}{{ '\\n\\n' + "
     "('Human' if message.role == 'user' else message.role | capitalize) + ': ' + message.content }}"
-    "{% endfor %}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% endfor %}{% endfor %}"
 )
 FIXED_KEY = "trl_unlearn_fixed_modules"
 

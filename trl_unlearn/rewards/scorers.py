@@ -35,9 +35,14 @@ class Inputs:
     def through(self, network: nn.Module) -> Tensor:
         """Run the network on all of them, by length, as some models read their padding."""
         groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(self.lengths)) + 1)
-        return torch.cat(
-            [network(self.take(part)) for group in groups for part in passes(group, self.per_pass)]
-        )
+        # Written in place: small results kept between large temporaries would fragment the heap.
+        parts = (part for group in groups for part in passes(group, self.per_pass))
+        first: Tensor = network(self.take(next(parts)))
+        outputs = first.new_empty(len(self.lengths), *first.shape[1:])
+        outputs[: len(first)] = first
+        for part in parts:
+            outputs[part[0] : part[-1] + 1] = network(self.take(part))
+        return outputs
 
 
 class Scorer(nn.Module):

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.preferences import Exchange
 from trl_unlearn.privacy.pair_gradients import Take
+from trl_unlearn.rewards.chat import render
 from trl_unlearn.rewards.scorers import Inputs
 
 # Marks padding apart from any token, since a text may hold the token that pads.
@@ -57,24 +57,6 @@ class Tokens:
         return padded
 
 
-def _render(tokenizer: Any, exchange: Exchange) -> tuple[str, int]:
-    """Return an exchange's text, and where its reply starts."""
-    prompt, reply = exchange
-    if isinstance(prompt, str) and isinstance(reply, str):
-        return prompt + reply, len(prompt)
-    assert isinstance(prompt, tuple)
-    assert isinstance(reply, tuple)
-    messages = [{"role": role, "content": content} for role, content in prompt + reply]
-    try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False)
-    except Exception as error:
-        raise UserError(
-            f"the backbone's chat template refuses the conversation "
-            f"that ends in {exchange.reply_text[-40:]!r}: {error}"
-        ) from error
-    return text, max(0, text.rfind(exchange.reply_text.strip()))
-
-
 def _encode(
     tokenizer: Any, exchanges: Sequence[Exchange], max_length: int
 ) -> Iterator[tuple[bytes, bool]]:
@@ -84,7 +66,7 @@ def _encode(
         # A chat template writes the special tokens itself.
         for is_plain in {isinstance(each.reply, str) for each in batch}:
             own = {
-                each: _render(tokenizer, each)
+                each: render(tokenizer, each)
                 for each in batch
                 if isinstance(each.reply, str) == is_plain
             }

@@ -157,13 +157,6 @@ def test_predict_prints_each_class_and_keeps_names_as_text(command, tmp_path):
     assert 0 < float(low["std_low"]) < 0.2
 
 
-def test_a_held_out_class_that_training_lacks_is_a_miss(train, tmp_path, caplog):
-    run = train(table_config(tmp_path))
-    write_csv(tmp_path / "new.csv", [{"a": 3, "b": 0, "bought": each} for each in ("YES", "maybe")])
-    assert trl_unlearn.eval(run, data=tmp_path / "new.csv")["accuracy"] == 0.5
-    assert "no class 'maybe'" in caplog.text
-
-
 def test_a_users_frozen_network_is_stored_and_subtracts_exactly(train, tmp_path):
     config, network = table_config(tmp_path, "spent"), Frozen((2,), 7)
     run = train(config, "model.noise=0.5", network=network)

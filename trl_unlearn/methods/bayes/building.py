@@ -19,7 +19,8 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Metrics, Phase
 from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.state import State, load_state
-from trl_unlearn.core.table import Table
+from trl_unlearn.core.table import Table, distinct
+from trl_unlearn.data.encoding import looks_like_classes, require_known_labels
 from trl_unlearn.data.ids import check_files, require_ids_in_both_or_neither
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.bayes.data import RowReader, filtered, kinds_of, labelled, stored_splits
@@ -128,6 +129,12 @@ def _read_splits(
         raise UserError("there is no row with a target to train on")
     if test is not None:
         splits["test"] = filtered(test, user_filter, is_test=True)
+        task, targets = config.model.task, labelled(splits["train"]).target
+        has_classes = task == "classification" or (task == "auto" and looks_like_classes(targets))
+        if is_new and has_classes and config.data.test_path:
+            # Those who are kept out count, so that this goes through whenever a deletion would.
+            known = distinct(train.target)[0]
+            require_known_labels(config.data.test_path, splits["test"].target, known)
     return splits
 
 
@@ -163,7 +170,8 @@ def _tell_of_the_data(config: BayesConfig, splits: dict[str, Table], model: Mode
     for remark in (*encoder.outliers(train), *encoder.outliers(train, in_target=True)):
         logger.warning("%s. %s", remark, KEEP_THEM)
     if "test" in splits and len(test := labelled(splits["test"])):
-        model.frame.design(test, warn=True)
+        for remark in (*encoder.outliers(test), *encoder.novelties(test)):
+            logger.warning("%s", remark)
 
 
 def count_rows(splits: dict[str, Table]) -> State:

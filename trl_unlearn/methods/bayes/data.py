@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +17,12 @@ from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.table import Table, digests, fingerprints, is_text, mix
 from trl_unlearn.data import generated
-from trl_unlearn.data.features import ColumnLayout, read_features
+from trl_unlearn.data.features import ColumnLayout, feature_chunks, read_features
 from trl_unlearn.data.ledger import ids_like, is_hashed, ledger_of
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_table, save_table
 from trl_unlearn.data.tables import column_name
+from trl_unlearn.data.vote_columns import VoteColumns
 from trl_unlearn.methods.base import UNREADABLE, StoredRun, UserFile
 from trl_unlearn.methods.splits import file_keys, require_a_copy
 from trl_unlearn.store.run_folder import RunFolder
@@ -31,9 +32,21 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Kinds = dict[str, bool]
 TEXTS = "texts"
 GENERATED_FEATURES, VOTES_PER_PERSON = 20, 10
+
+
+class Trained(NamedTuple):
+    """How the training file was read: which columns are text, and their `Table.column_styles`."""
+
+    kinds: dict[str, bool]
+    has_text_target: bool
+    styles: dict[str, list[str]]
+
+
+def vote_columns(config: BayesConfig, is_training: bool = False) -> VoteColumns:
+    data = config.data
+    return VoteColumns(data.columns.named, data.winners.named, is_training, data.tool_calls)
 
 
 class RowReader:
@@ -57,7 +70,7 @@ class RowReader:
         return Embedder(where, reward.max_length, self._device)
 
     def split(
-        self, name: str, like: tuple[Kinds, bool] | None = None, *, is_new: bool = False
+        self, name: str, like: Trained | None = None, *, is_new: bool = False
     ) -> Table | None:
         """Return everyone's `train` or `test` rows. `is_new` says that training has not begun."""
         data, how = self._config.data, self._config.data.generate
@@ -74,42 +87,55 @@ class RowReader:
         weights = generated.true_weights(how.seed, GENERATED_FEATURES, GENERATED_FEATURES // 2)
         return _votes(generated.feature_preferences(*made, weights))
 
-    def read(self, file: Any, like: tuple[Kinds, bool] | None, role: str = "") -> Table:
-        """Read a file. `like` says which of the columns are text, and whether the target is.
+    def read(self, file: Any, like: Trained | None, role: str = "") -> Table:
+        """Read a file. For any but the training file, `like` says how that one was read.
 
         `role` is "new" for a file that a run is about to train on, which must not hide its ids, and
         "erased" for rows that will be matched with the run's.
         """
         data, path = self._config.data, self._config.table(file)
-        user_column, is_new = data.user_column and column_name(data.user_column), role == "new"
-        if self._config.has_votes:
-            texts = self._config.reward.backbone is not None
-            pairs = read_preferences(
-                path,
-                texts=texts,
-                user_column=user_column,
-                seeks_users=is_new,
-                precise=data.scaling == "robust",
+        if not self._config.has_votes:
+            return read_features(path, self._layout(like, role))
+        texts = self._config.reward.backbone is not None
+        pairs = read_preferences(
+            path,
+            texts=texts,
+            columns=vote_columns(self._config, is_training=like is None),
+            user_column=data.user_column,
+            seeks_users=role == "new",
+            precise=data.scaling == "robust",
+        )
+        if left_out := sum(pairs.counts.get(name, 0) for name in ("ties", "equal_pairs")):
+            logger.warning("%s: ties and pairs of equal responses are left out: %d", path, left_out)
+        table = _votes(pairs)
+        if like and not texts and len(table.columns) != len(like.kinds):
+            raise UserError(
+                f"{path} has {len(table.columns)} features, and the model {len(like.kinds)}"
             )
-            if left_out := sum(pairs.counts.get(name, 0) for name in ("ties", "equal_pairs")):
-                logger.warning(
-                    "%s: ties and pairs of equal responses are left out: %d", path, left_out
-                )
-            table = _votes(pairs)
-            if like and not texts and len(table.columns) != len(like[0]):
-                raise UserError(
-                    f"{path} has {len(table.columns)} features, and the model {len(like[0])}"
-                )
-            return table
+        return table
+
+    def chunks(self, file: Any, like: Trained) -> Iterator[Table]:
+        """Read a later file a bounded number of rows at a time, or votes all at once."""
+        if self._config.has_votes:
+            return iter([self.read(file, like)])
+        return feature_chunks(self._config.table(file), self._layout(like))
+
+    def _layout(self, like: Trained | None, role: str = "") -> ColumnLayout:
+        data = self._config.data
+        user_column = data.user_column and column_name(data.user_column)
         ignore = list(map(column_name, data.ignore))
-        categories = list(map(column_name, data.categories))
         if self._target in (user_column, *ignore):
             raise UserError("data.target is also data.user_column, or in data.ignore")
-        kinds = like and like[0] | {self._target: like[1]}
-        layout = ColumnLayout(
-            self._target, user_column, kinds, ignore, categories, role == "erased", is_new
+        return ColumnLayout(
+            self._target,
+            user_column,
+            like and like.kinds | {self._target: like.has_text_target},
+            ignore,
+            list(map(column_name, data.categories)),
+            is_checked=role == "erased",
+            seeks_users=role == "new",
+            styles=like and like.styles,
         )
-        return read_features(path, layout)
 
     def ready(self, table: Table) -> Table:
         """Replace any texts with the backbone's features."""
@@ -173,8 +199,8 @@ def labelled(table: Table) -> Table:
     return table.take(table.has_target)
 
 
-def kinds_of(table: Table) -> tuple[Kinds, bool]:
-    return table.kinds, is_text(table.target)
+def kinds_of(table: Table) -> Trained:
+    return Trained(table.kinds, is_text(table.target), table.column_styles())
 
 
 def feature_columns(features: Array) -> dict[str, Array]:

@@ -33,7 +33,7 @@ def export_bayes(run: StoredRun[BayesConfig], model: State, target: ExportTarget
         keys = {
             "method": True,
             "network": True,
-            "data": {"categories", "scaling"},
+            "data": {"categories", "scaling", "decimal", "day_first", "columns", "tool_calls"},
             "model": {"task"},
         }
         settings = config.model_dump(mode="json", include=keys)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ import torch
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.methods.base import Erasure, InputCopy, Method, StoredRun, Unlearns
+from trl_unlearn.methods.base import Erasure, InputCopy, Method, Outputs, StoredRun, Unlearns
 from trl_unlearn.methods.bayes.audit import audit_bayes, audit_report
 from trl_unlearn.methods.bayes.building import build_bayes
 from trl_unlearn.methods.bayes.data import row_owners
@@ -49,7 +49,7 @@ class BayesMethod(Method[BayesConfig]):
         if result["without_target"]:
             yield f"Rows without a target, and not scored: {result['without_target']:,}."
 
-    def predict(self, run: StoredRun[BayesConfig], file: TableSource) -> dict[str, list[Any]]:
+    def predict(self, run: StoredRun[BayesConfig], file: TableSource) -> Iterator[Outputs]:
         return BayesModel(run)._predict_file(file)
 
     def copy_inputs(self, run: StoredRun[BayesConfig], to: InputCopy) -> None:

@@ -93,9 +93,18 @@ class Predicting(nn.Module):
         return (mean[:, 1], std[:, 1]) if likelihood.outputs == 1 else (mean, std)
 
 
+def _unit(styles: list[str]) -> State:
+    """Say what a column's numbers count, if its cells were dates or had a unit."""
+    known = {"date": "days since 1970", "unit %": "fraction: 12% is 0.12"}
+    unit = next((each for each in styles if each == "date" or each.startswith("unit ")), None)
+    return {"unit": known.get(unit, unit.removeprefix("unit "))} if unit else {}
+
+
 def describe_columns(encoder: Encoder) -> State:
     columns = [
-        {"name": name} | ({"categories": code["values"]} if "values" in code else {})
+        {"name": name}
+        | ({"categories": code["values"]} if "values" in code else {})
+        | _unit(encoder.styles.get(name, []))
         for name, code in encoder.columns.items()
     ]
     return {"columns": columns, "classes": encoder.classes}

@@ -13,7 +13,7 @@ from trl_unlearn.core.table import Table, find
 from trl_unlearn.data.encoding import Encoder
 from trl_unlearn.data.ledger import as_listed
 from trl_unlearn.methods.base import Erasure, StoredRun
-from trl_unlearn.methods.bayes.data import Kinds, RowReader, labelled, names_people, stored_splits
+from trl_unlearn.methods.bayes.data import RowReader, Trained, labelled, names_people, stored_splits
 from trl_unlearn.store.opening import read_model
 from trl_unlearn.store.run_folder import RunFolder
 
@@ -66,9 +66,9 @@ def rows_behind(ledger: Table, given: Table) -> Table:
     return given.take(np.isin(np.arange(len(given)), places))
 
 
-def model_kinds(folder: RunFolder) -> tuple[Kinds, bool]:
+def model_kinds(folder: RunFolder) -> Trained:
     encoder = Encoder(**read_model(folder, tensors=False)["frame"]["encoder"])
-    return encoder.kinds, encoder.target["is_text"]
+    return Trained(encoder.kinds, encoder.target["is_text"], encoder.styles)
 
 
 def with_its_task(config: BayesConfig, folder: RunFolder) -> BayesConfig:

@@ -18,6 +18,7 @@ from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import check_files, require_ids_in_both_or_neither, require_none_alike
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.stored import load_preferences, save_preferences
+from trl_unlearn.data.vote_columns import VoteColumns
 from trl_unlearn.methods.base import StoredRun, UserFile
 from trl_unlearn.methods.reward.simulated_votes import segment_preferences
 from trl_unlearn.methods.splits import file_keys, require_a_copy
@@ -92,10 +93,15 @@ def find_pairs(
     return _filtered(_read(config, split), split, user_filter)
 
 
+def vote_columns(config: RewardConfig, is_training: bool = False) -> VoteColumns:
+    return VoteColumns(config.data.columns.named, config.data.winners.named, is_training)
+
+
 def _read(config: RewardConfig, split: str) -> Preferences:
     return read_preferences(
         config.table(_path(config, split)).with_split(split),
         texts=config.reward.backbone is not None,
+        columns=vote_columns(config, is_training=split == "train"),
         user_column=config.data.user_column,
         # Numbering the rows in place of a missing column would protect a vote, and not a person.
         needs_users=split == "train" and config.privacy.unit == "user",

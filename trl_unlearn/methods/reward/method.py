@@ -10,15 +10,15 @@ from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import seal_folder
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.responses import read_responses
+from trl_unlearn.data.responses import response_chunks
 from trl_unlearn.data.stored import save_preferences
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.facts import UNSEEN, data_source, token_limit
-from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, StoredRun
+from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, Outputs, StoredRun
 from trl_unlearn.methods.lookup import load_run
 from trl_unlearn.methods.reward.audit import audit_report, audit_rewards
 from trl_unlearn.methods.reward.building import build_rewards
-from trl_unlearn.methods.reward.data import remaining_pairs, voters
+from trl_unlearn.methods.reward.data import remaining_pairs, vote_columns, voters
 from trl_unlearn.methods.reward.export import export_rewards, write_classifier
 from trl_unlearn.methods.reward.model import RewardModel, evaluate_rewards
 from trl_unlearn.methods.reward.torchrun import run_distributed
@@ -59,13 +59,14 @@ class RewardMethod(Method[RewardConfig]):
         if "longer_wins" in result:
             yield f'"The longer text wins" scores {result["longer_wins"]:.4g}.'
 
-    def predict(self, run: StoredRun[RewardConfig], file: TableSource) -> dict[str, list[Any]]:
-        columns = read_responses(file, texts=run.config.reward.backbone is not None)
+    def predict(self, run: StoredRun[RewardConfig], file: TableSource) -> Iterator[Outputs]:
         model = load_run(run.folder.path, UserObjects(), run.config.device)
-        return {
-            f"{name}_reward" if len(columns) > 1 else "reward": model.score(responses).tolist()
-            for name, responses in columns.items()
-        }
+        texts = run.config.reward.backbone is not None
+        for sides in response_chunks(file, texts=texts, columns=vote_columns(run.config)):
+            yield {
+                f"{name}_reward" if len(sides) > 1 else "reward": model.score(responses).tolist()
+                for name, responses in sides.items()
+            }
 
     def describe(self, config: RewardConfig, model: State) -> ModelDescription:
         if config.reward.backbone:

@@ -1,6 +1,7 @@
 """A stored reward model, and `eval` on it."""
 
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,16 +10,19 @@ import torch
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.preferences import Exchange
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.arrays import as_features
 from trl_unlearn.data.exchanges import as_exchanges
 from trl_unlearn.data.preferences import read_preferences
+from trl_unlearn.data.responses import TEXTS_PER_CHUNK
 from trl_unlearn.methods.base import StoredRun, with_means
-from trl_unlearn.methods.reward.data import find_pairs
+from trl_unlearn.methods.reward.data import find_pairs, vote_columns
 from trl_unlearn.rewards.metrics import ranking_metrics
 from trl_unlearn.rewards.scaling import FeatureScaling
 from trl_unlearn.rewards.scorers import (
+    FLOATS_PER_PASS,
     Inputs,
     ScaledScorer,
     Scorer,
@@ -52,6 +56,14 @@ def load_text_scorer(folder: RunFolder, model: State) -> tuple[Scorer, "Backbone
     return scorer, backbone
 
 
+def _in_chunks(score: Callable[[Any], Array], items: Any, size: int) -> Array:
+    """Score `size` items at a time, so that memory does not grow with their number."""
+    rewards = np.resize(score(items[:size]), len(items))
+    for start in range(size, len(items), size):
+        rewards[start : start + size] = score(items[start : start + size])
+    return rewards
+
+
 class RewardModel:
     """A trained reward model, as `trl_unlearn.load` returns it."""
 
@@ -77,9 +89,7 @@ class RewardModel:
             exchanges = as_exchanges(responses, prompts)
             if not exchanges:
                 return np.zeros(0, np.float32)
-            tokens = Tokens(self._tokenizer, exchanges, self._max_length)
-            rewards = tokens.inputs(TEXTS_PER_PASS, self._device).through(self._scorer)
-            return rewards.cpu().numpy()[tokens.places]
+            return _in_chunks(self._score_texts, exchanges, TEXTS_PER_CHUNK)
         if prompts is not None:
             raise UserError("this model reads features, and takes no prompts")
         if isinstance(responses, torch.Tensor):
@@ -88,6 +98,15 @@ class RewardModel:
             return np.zeros(0, np.float32)
         if isinstance(self._scorer, ScaledScorer):
             self._warn_once(self._scorer.scaling, features)
+        return _in_chunks(self._score_features, features, max(1, FLOATS_PER_PASS // self._width))
+
+    def _score_texts(self, exchanges: list[Exchange]) -> Array:
+        tokens = Tokens(self._tokenizer, exchanges, self._max_length)
+        rewards = tokens.inputs(TEXTS_PER_PASS, self._device).through(self._scorer)
+        return rewards.cpu().numpy()[tokens.places]
+
+    def _score_features(self, features: Array) -> Array:
+        if isinstance(self._scorer, ScaledScorer):
             inputs = torch.tensor(features)
         else:
             inputs = torch.tensor(features, dtype=torch.float32, device=self._device)
@@ -104,7 +123,12 @@ class RewardModel:
 def evaluate_rewards(run: StoredRun[RewardConfig], data: TableSource | None) -> dict[str, Any]:
     folder, config, seeds = run.folder, run.config, run.seeds()
     if data is not None:
-        pairs = read_preferences(data, texts=config.reward.backbone is not None, precise=True)
+        pairs = read_preferences(
+            data,
+            texts=config.reward.backbone is not None,
+            columns=vote_columns(config),
+            precise=True,
+        )
     elif held_out := find_pairs(config, "test", seeds[0].folder, run.user_filter):
         pairs = held_out
     else:
