@@ -1,4 +1,5 @@
 # Conservative DQN in 8 shards from data.path=episodes.csv, which can forget a person exactly
+# Name a log's own columns in data.user_column and data.columns.action, .reward and .time
 method: logged
 steps: 4_000  # updates of each shard
 lr: 1e-3

@@ -67,6 +67,15 @@ def votes():
     ]
 
 
+def weeks():
+    return [
+        {"patient": person, "week": week, "age": 30 + at, "town": ["Leeds", "York"][at % 2]}
+        | {"dose_change": ["lower", "keep", "raise"][week], "clear_next_week": week % 2}
+        for at, person in enumerate(PEOPLE)
+        for week in range(3)
+    ]
+
+
 def write_dynamics(path):
     moves = np.random.default_rng(0).dirichlet(np.ones(3), (3, 2))
     np.savez(path, tx_mat=moves, r_mat=np.eye(3, 2), d_0=np.full(3, 1 / 3))
@@ -88,6 +97,7 @@ FILES = {
     "new.csv": _table(customers()[:3]),
     "replies.csv": _table([{"prompt": "Well?", "response": "Yes."}]),
     "votes.jsonl": lambda path: write_rows(path, votes()),
+    "weeks.csv": _table(weeks()),
 }
 
 

@@ -81,7 +81,7 @@ def find_columns(
     roles = {
         role: names[0]
         for role, names in found.items()
-        if names and (role in keys.named or role == "time" or names[0] not in given)
+        if names and (role in keys.named or names[0] not in given)
     }
     wanted = {f"columns.{role}": [name] for role, name in keys.named.items()}
     if first.separator:  # A JSON row may leave out a feature, and is checked with all the rows.

@@ -50,6 +50,7 @@ class LogSchema:
     actions: list[ActionName]
     history: int = 1
     literal: Sequence[str] = ()
+    has_fixed_actions: bool = False
     has_rare_actions: bool = False
 
     @property
@@ -76,6 +77,12 @@ class LogSchema:
     def is_plain(self) -> bool:
         """Whether each input is a column's own number, with no gaps."""
         return bool(self.encoder.is_number.all())
+
+    @property
+    def suits_an_environment(self) -> bool:
+        """Whether the inputs and the actions' indices can be taken for an environment's."""
+        is_numbered = self.actions == list(range(len(self.actions)))
+        return self.is_plain and (self.has_fixed_actions or is_numbered)
 
     def codecs(self, mask_size: int = 0) -> Codecs:
         """Return the spaces of a run that has no environment to take them from."""
@@ -129,14 +136,14 @@ def learn_schema(logs: Sequence[NamedLog], history: int) -> LogSchema:
     features = learn_columns(_table(columns, len(owners), owners.tolist()), None).columns
     literal = list(logs[0].literal)
     if (fixed := logs[0].actions) is not None:
-        return LogSchema(features, _typed(fixed), history, literal)
+        return LogSchema(features, _typed(fixed), history, literal, has_fixed_actions=True)
     is_step = np.concatenate([log.links().is_step for log in logs])
     taken = np.concatenate([log.steps["action"] for log in logs])[is_step]
     actions = _actions_among(taken)
     pairs = np.unique(distinct(owners[is_step])[1] * len(actions) + action_indices(actions, taken))
     holders = zip(actions, np.bincount(pairs % max(len(actions), 1)).tolist(), strict=True)
     is_rare = any(count < CROWD and _folded(name) not in ANYONES for name, count in holders)
-    return LogSchema(features, actions, history, literal, is_rare)
+    return LogSchema(features, actions, history, literal, has_rare_actions=is_rare)
 
 
 def _owners(log: NamedLog) -> Array:

@@ -16,7 +16,12 @@ from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.log_columns import USUAL, candidates, find_columns, header_names, how_to_name
 from trl_unlearn.data.log_owners import LogOwners
-from trl_unlearn.data.mask_columns import log_mask_columns, read_masks, with_masks
+from trl_unlearn.data.mask_columns import (
+    log_mask_columns,
+    read_masks,
+    warn_of_other_masks,
+    with_masks,
+)
 from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.data.named_reader import Expected, NamedReader
 from trl_unlearn.data.numbers import as_number
@@ -77,6 +82,8 @@ def read_log(
     rows = without_late_columns(path, first, rows, optional)
     reader = NamedReader(path, first, keys, columns, expected)
     log = reader.read(owners.checked(rows, needs_users), owners)
+    if codecs:
+        warn_of_other_masks(path, bool(log.mask_size), codecs.observations)
     log, _ = reader.in_order(reader.without_lost_rewards(log, lost_rewards, check))
     if check and not (like and keys.section == "data"):
         logger.warning("%s", reader.describe(log))
@@ -122,7 +129,9 @@ def _read_numbered(
         episode = row.read("episode", parse_user) if has_episodes else ""
         if (place := owners.place(row, episode, terminated or truncated)) is None:
             continue
-        has_no_next = all(is_blank(row.cells.get(name)) for name in reached)
+        has_no_next = is_blank(row.cells.get(reached[0])) and all(
+            is_blank(row.cells.get(name)) for name in reached
+        )
         *_, action, reward = numbers.add(_staying(row, seen, masks) if has_no_next else row)
         rewards.append(reward)
         places.add(row)

@@ -45,15 +45,20 @@ def log_mask_columns(
         )
     if codecs is None:
         return before + after
-    if before and codecs.observations.mask is None:
+    warn_of_other_masks(path, bool(before), codecs.observations)
+    return before + after if codecs.observations.appends_mask else []
+
+
+def warn_of_other_masks(path: TableSource, has_masks: bool, codec: ObservationCodec) -> None:
+    """Warn of a log that has masks where the run has none, or the reverse."""
+    if has_masks and codec.mask is None:
         logger.warning(
             "this run has no action masks, so the %s columns of %s are not read", MASK, path
         )
-    if codecs.observations.appends_mask and not before:
+    if codec.appends_mask and not has_masks:
         logger.warning(
             "%s has no %s columns, so its TD targets take every action to be legal", path, MASK
         )
-    return before + after if codecs.observations.appends_mask else []
 
 
 def read_masks(row: Row, columns: list[str]) -> list[bool]:

@@ -82,7 +82,8 @@ def _histories(
         for role, name in keys.named.items()
         if role in ordering and (role not in FLAG_ROLES or column_name(name) in first.cells)
     }
-    keys = LogKeys(named=named, observation=list(schema.features), history=schema.history)
+    ignore = [name for name in keys.ignore if column_name(name) in first.cells]
+    keys = LogKeys("data", named, list(schema.features), ignore=ignore, history=schema.history)
     columns = find_columns(path, first, keys, (), user_column)
     roles = {role: name for role, name in columns.roles.items() if role in ordering}
     expected = Expected(kinds=schema.encoder.kinds, literal=schema.literal)

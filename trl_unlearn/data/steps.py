@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_unlearn.core.codecs import Codecs, ObservationCodec
+from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
@@ -151,7 +151,8 @@ def encode(path: object, values: Array, codec: ObservationCodec, prefix: str) ->
 
 def require_action(row: Row, action: float, lowest: int, count: int) -> None:
     if action % 1 or not 0 <= action - lowest < count:
+        advice = "; to take any numbers as names, set data.columns.action=action"
         raise UserError(
             f"{row.where}, column 'action': it should be a whole number from {lowest} to "
-            f"{lowest + count - 1}, not {action:g}"
+            f"{lowest + count - 1}, not {action:g}{advice * (count == MAX_ACTIONS)}"
         )

@@ -10,6 +10,7 @@ from contract_helpers import differences
 from export_helpers import program_in
 from forgetting_helpers import SETTINGS, logged_rows, write_csv
 from helpers import contents, model_bytes
+from toys import Clinic
 
 import trl_unlearn
 from trl_unlearn import UserError
@@ -220,6 +221,14 @@ def test_columns_map_onto_an_environment(train, file):
     assert agent.module(torch.from_numpy(seen[None])).item() == agent.act(seen)
     with pytest.raises(UserError, match=r"not among the actions 0, 1; data.columns.actions"):
         train(*settings, {"data": IN_CLINIC | {"path": file(renamed(rows)), "columns": CLINIC}})
+
+
+def test_words_in_no_stated_order_do_not_play_in_an_environment(train, file):
+    data = IN_CLINIC | {"path": file(renamed(logged_rows()))}
+    settings = SETTINGS["logged"], {"env.id": None, "steps": 24, "unlearning.snapshot_every": 8}
+    assert trl_unlearn.eval(train(*settings, {"data": data}), env=Clinic, episodes=2)["runs"]
+    with pytest.raises(UserError, match="lists the actions in order"):
+        trl_unlearn.eval(train(*settings, {"data": data | {"columns": CLINIC}}), env=Clinic)
 
 
 def test_a_named_source_and_demonstrations_in_an_environment(train, file):

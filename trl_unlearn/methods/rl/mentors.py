@@ -20,7 +20,7 @@ from trl_unlearn.core.importing import import_attribute
 from trl_unlearn.core.interfaces import Array, Mentor
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
-from trl_unlearn.methods.rl.stored import Acts, stored_policy
+from trl_unlearn.methods.rl.stored import Acts, require_playable, stored_policy
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.opening import only_seed, open_run, read_whole_model
 from trl_unlearn.training.signals import Interrupted, interruptible
@@ -99,6 +99,7 @@ def _trained(run: str, targets: EnvFactory) -> Agent:
     if not method.is_stationary:
         raise UserError(f"{folder.path} is a {config.method} run, whose actions depend on the step")
     model = read_whole_model(only_seed(folder, config))
+    require_playable(model, run)
     policy, codecs = stored_policy(method, model, UserObjects(), torch.device("cpu"))
     require_same_spaces(codecs, run, targets.codecs, "env")
     return Agent(policy, codecs)

@@ -16,7 +16,7 @@ from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import EvalOptions, StoredRun
 from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
 from trl_unlearn.methods.rl.mentors import open_mentor
-from trl_unlearn.methods.rl.stored import Acts, stored_policy
+from trl_unlearn.methods.rl.stored import Acts, require_playable, stored_policy
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.rollout.evaluation import MAX_COPIES, EpisodeEvaluator
 from trl_unlearn.rollout.video import Filmed, frame_of
@@ -43,7 +43,8 @@ def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_ste
     runs, gif = list[State](), options.gif
     for seed in seeds:
         with ExitStack() as cleanup, using_threads(config.threads):
-            policy, codecs = stored_policy(method, seed.model(), user_objects, run.device)
+            require_playable(model := seed.model(), folder.path)
+            policy, codecs = stored_policy(method, model, user_objects, run.device)
             factory = EnvFactory(user_objects.target_maker(config), "env", cleanup, like=codecs)
             require_same_spaces(factory.codecs, "env", codecs, "the model")
             film = _filmed_copy(config, user_objects, cleanup) if gif and not runs else None

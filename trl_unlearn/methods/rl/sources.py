@@ -226,9 +226,7 @@ def _read_run(
     if isinstance(log, NamedLog):
         if like and (like.features, like.actions) == (log.features, log.actions):
             return log
-        schema = learn_schema([log], 1)
-        is_numbered = log.actions or schema.actions == [*range(theirs.actions.count)]
-        if like or not (schema.is_plain and is_numbered):
+        if like or not learn_schema([log], 1).suits_an_environment:
             raise UserError(
                 f"{source.run} learned from named columns, and this run's features or actions are "
                 f"not the same: give its log as {key}.path, with {key}.columns"

@@ -14,6 +14,7 @@ from trl_unlearn.core.interfaces import Array, Policy
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Roster
 from trl_unlearn.core.state import State, as_arrays, load_state
+from trl_unlearn.data.log_schema import COLUMNS, LogSchema
 from trl_unlearn.data.logs import unbroken
 from trl_unlearn.methods.base import StoredRun
 from trl_unlearn.methods.lookup import method_of
@@ -49,6 +50,15 @@ def stored_policy(
         policy = GatedPolicy(policy, [Gate(**as_arrays(model["gate"]))], model["substitutes"])
     codecs = Codecs.from_description(model["spaces"])
     return masked(policy, codecs.observations), codecs
+
+
+def require_playable(model: State, run: object) -> None:
+    """Refuse to put a named log's agent in an environment, unless its columns map onto one."""
+    if COLUMNS in model and not LogSchema(**model[COLUMNS]).suits_an_environment:
+        raise UserError(
+            f"{run} learned from a log's own columns, and can play in an environment only if its "
+            "features are numbers without gaps, and data.columns.actions lists the actions in order"
+        )
 
 
 def steps_of_run(run: str) -> tuple[Log, Codecs]:

@@ -29,7 +29,7 @@ from trl_unlearn.methods.rl.programs import policy_program
 # The card's example has variables of these names.
 TAKEN = {"action", MASK, "numpy", "observation", "onnxruntime", "policy", "session", "torch"}
 # What an export that needs this package reads of `data`, to predict from a file.
-READING_KEYS = {"columns", "user_column"}
+READING_KEYS = {"columns", "day_first", "decimal", "ignore", "user_column"}
 FOLDING = (
     "Categories are listed in lower case (Unicode NFC, Python's `casefold`, single spaces), with "
     "yes and true as 1, and no and false as 0. The empty one is a missing cell."
