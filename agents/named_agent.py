@@ -16,6 +16,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Policy
 from trl_unlearn.core.log_keys import ActionName
 from trl_unlearn.core.masks import NEEDS_A_MASK, NONE_LEGAL, read_mask
+from trl_unlearn.core.table_source import TableFormat
 from trl_unlearn.data.encoding_module import EncoderModule
 from trl_unlearn.data.features import features_from
 from trl_unlearn.data.log_schema import LogSchema, observations
@@ -194,5 +195,6 @@ def _own_columns(given: Mapping[Any, Any], schema: LogSchema) -> dict[str, Any]:
 
 
 def _inputs(schema: LogSchema, given: Any, rows: int) -> Array:
-    cells = features_from(given, schema.column_layout).columns if schema.features else {}
+    keys = TableFormat(**schema.conventions)
+    cells = features_from(given, schema.column_layout, keys).columns if schema.features else {}
     return schema.inputs(cells, rows, warned=set())

@@ -5,9 +5,10 @@ to scale. It is learned again after every deletion and every added batch.
 """
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -21,11 +22,11 @@ from trl_unlearn.core.log_keys import ActionName
 from trl_unlearn.core.personal import ANYONES, CROWD
 from trl_unlearn.core.spaces import GAPS
 from trl_unlearn.core.state import State
-from trl_unlearn.core.table import Table, distinct, fold, is_missing, is_text, spell
+from trl_unlearn.core.table import distinct, fold, is_missing, is_text, spell
 from trl_unlearn.data.encoding import Code, Encoder, learn_columns
 from trl_unlearn.data.features import ColumnLayout
 from trl_unlearn.data.mask_columns import with_masks
-from trl_unlearn.data.named_log import NEXT, NamedLog, as_texts, joined
+from trl_unlearn.data.named_log import NEXT, NOW, NamedLog, as_texts, bare_table, joined
 from trl_unlearn.data.numbers import as_number
 from trl_unlearn.data.steps import encode
 
@@ -41,15 +42,17 @@ MOST_FRACTIONS = 100
 class LogSchema:
     """The code of each feature, the actions in order, and the rows of `history` in an observation.
 
-    It is plain JSON, which a model holds under `COLUMNS`. Features in `literal` are text as it
-    stands. With `has_rare_actions`, fewer than `CROWD` people have some action that only the log
-    lists.
+    It is plain JSON, which a model holds under `COLUMNS`. `literal`, `styles` and `conventions` are
+    the log's, and say how to read later rows. With `has_rare_actions`, fewer than `CROWD` people
+    have some action that only the log lists.
     """
 
     features: dict[str, Code]
     actions: list[ActionName]
     history: int = 1
     literal: Sequence[str] = ()
+    styles: dict[str, list[str]] = field(default_factory=dict)
+    conventions: Mapping[str, Any] = field(default_factory=dict)
     has_fixed_actions: bool = False
     has_rare_actions: bool = False
 
@@ -64,7 +67,8 @@ class LogSchema:
     @property
     def column_layout(self) -> ColumnLayout:
         """How to read the features of rows to act on."""
-        return ColumnLayout(None, kinds=self.encoder.kinds, categories=self.literal)
+        styles = {name: self.styles.get(NOW + name, ()) for name in self.features}
+        return ColumnLayout(None, kinds=self.encoder.kinds, categories=self.literal, styles=styles)
 
     @property
     def layout(self) -> list[Any]:
@@ -99,30 +103,22 @@ class LogSchema:
     ) -> Array:
         """Encode each of the `rows` alone. A gap is NaN, which a shard reads as its own mean.
 
-        With `warned`, a column that is not yet in it is warned of if it has a new kind of cell.
+        With `warned`, new categories and gaps get a warning, unless it is noted there already.
         """
         if not self.features:
             return np.zeros((rows, 1))
-        for name, code in self.features.items():
-            if warned is not None and name not in warned and (new := _novelty(code, cells[name])):
-                warned.add(name)
-                logger.warning("column %r has %s", name, new)
-        inputs = self.encoder.inputs(_table(dict(cells), rows))
+        table = bare_table(dict(cells), rows)
+        for remark in self.encoder.novelties(table) if warned is not None else ():
+            if warned is not None and (kind := remark.partition(", such as")[0]) not in warned:
+                warned.add(kind)
+                logger.warning("%s", re.sub("read as 0$", "read as its mean", remark))
+        inputs = self.encoder.inputs(table)
         numbers = {name: cells[name] for name, text in self.encoder.kinds.items() if not text}
         for at, column in zip(
             np.flatnonzero(self.encoder.is_number), numbers.values(), strict=True
         ):
             inputs[:, at] = column
         return inputs
-
-
-def _novelty(code: Code, column: Array) -> str:
-    if code["kind"] == "number" and not code["marks_missing"] and np.isnan(column).any():
-        return "missing cells, which training had none of: they read as its mean"
-    listed = set(code.get("values", ()))
-    cells = distinct(column)[0] if code["kind"] == "category" else []
-    unknown = [cell for cell in cells if fold(cell) not in listed]
-    return f"categories that the model does not know, such as {unknown[0]!r:.40}" if unknown else ""
 
 
 def learn_schema(logs: Sequence[NamedLog], history: int) -> LogSchema:
@@ -133,28 +129,23 @@ def learn_schema(logs: Sequence[NamedLog], history: int) -> LogSchema:
         column = joined([log.cells()[name] for log in logs])
         reached = (log.steps[NEXT + name] for log in logs if NEXT + name in log.steps)
         columns[name] = as_texts(column) if any(map(is_text, reached)) else column
-    features = learn_columns(_table(columns, len(owners), owners.tolist()), None).columns
-    literal = list(logs[0].literal)
+    features = learn_columns(bare_table(columns, len(owners), owners.tolist()), None).columns
+    reading = history, list(logs[0].literal), logs[0].styles(), logs[0].conventions
     if (fixed := logs[0].actions) is not None:
-        return LogSchema(features, _typed(fixed), history, literal, has_fixed_actions=True)
+        return LogSchema(features, _typed(fixed), *reading, has_fixed_actions=True)
     is_step = np.concatenate([log.links().is_step for log in logs])
     taken = np.concatenate([log.steps["action"] for log in logs])[is_step]
     actions = _actions_among(taken)
     pairs = np.unique(distinct(owners[is_step])[1] * len(actions) + action_indices(actions, taken))
     holders = zip(actions, np.bincount(pairs % max(len(actions), 1)).tolist(), strict=True)
     is_rare = any(count < CROWD and _folded(name) not in ANYONES for name, count in holders)
-    return LogSchema(features, actions, history, literal, has_rare_actions=is_rare)
+    return LogSchema(features, actions, *reading, has_rare_actions=is_rare)
 
 
 def _owners(log: NamedLog) -> Array:
     """Return each row's id. Rows that are no one's count as one person's."""
     owners: Array = np.array([*log.users, ""], object)[log.steps["user"] if log.users else 0]
     return np.broadcast_to(np.asarray(owners, object), len(log))
-
-
-def _table(columns: dict[str, Array], rows: int, users: Sequence[str] = ()) -> Table:
-    blank = np.zeros(rows)
-    return Table(columns, np.arange(rows)[:, None], blank, list(users), blank, True)
 
 
 def _actions_among(taken: Array) -> list[ActionName]:

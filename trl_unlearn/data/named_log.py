@@ -1,9 +1,8 @@
 """A log as its file has it: a row for each decision, with its cells under the file's own names."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,12 +10,15 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.log_keys import LastRow
-from trl_unlearn.core.table import distinct, fold, is_missing, is_text
+from trl_unlearn.core.table import Table, distinct, fold, is_missing, is_text
+from trl_unlearn.core.table_source import TableFormat
 from trl_unlearn.data.features import ColumnLayout, features_from
 
 # In `steps`, these come before a feature's name, and before that of its `next_` column.
 NOW, NEXT = "now:", "next:"
 EPISODE = "episode_name"
+# This comes before the key of a column whose cells are more than plain numbers, as in 12 kg.
+STYLE = "style:"
 
 
 class Links(NamedTuple):
@@ -41,19 +43,37 @@ class NamedLog(Log):
     `reward` (NaN if there is none), `time`, `episode_name`, `terminated`, `truncated`,
     `propensity`, `mask` and `next_mask`. Rows are sorted by user id, episode and time. Features in
     `literal` are always text. `actions` are those that the config or an environment fixes.
-    Without a `last_row`, each row is a whole episode.
+    Without a `last_row`, each row is a whole episode. `conventions` has the config's `decimal` and
+    `day_first`.
     """
 
     features: Sequence[str] = ()
     literal: Sequence[str] = ()
     actions: Sequence[str] | None = None
     last_row: LastRow | None = None
+    conventions: Mapping[str, Any] = field(default_factory=dict)
 
     def cells(self, prefix: str = NOW) -> dict[str, Array]:
         """Return the columns of the features, or with `NEXT` those of their next values."""
         return {
             name: self.steps[prefix + name] for name in self.features if prefix + name in self.steps
         }
+
+    def styles(self) -> dict[str, list[str]]:
+        """List how each column of numbers was written, by its key, to read others alike."""
+        columns = {
+            key: column
+            for key, column in self.steps.items()
+            if key.startswith((NOW, NEXT, "reward", "time")) and not is_text(column)
+        }
+        styles = {key: self.steps[STYLE + key] for key in columns if STYLE + key in self.steps}
+        found = replace(bare_table(columns, len(self)), styles=styles).column_styles()
+        return {key: found[key] for key in sorted(columns) if key in found}
+
+    def beside(self, target: "NamedLog") -> Self:
+        """Return a source's rows with text in the features in which its `target` has text."""
+        texts = [name for name, column in target.cells().items() if is_text(column)]
+        return replace(self, literal=texts)._settled()
 
     def order(self) -> Array:
         """Return the indices that sort the rows. Those without a time keep their order."""
@@ -111,7 +131,11 @@ class NamedLog(Log):
             "user": np.array([places[user] for user in batch.users], np.int64)[batch.steps["user"]],
             JOINS: np.full(len(batch), joins),
         }
-        steps = {name: joined([first[name], second[name]]) for name in first}
+        plain = np.full(len(self), "", object), np.full(len(batch), "", object)  # No style.
+        steps = {
+            name: joined([first.get(name, plain[0]), second.get(name, plain[1])])
+            for name in first | second
+        }
         both = replace(self, users=list(places), steps=steps)
         return both.sorted(both.order())
 
@@ -123,27 +147,46 @@ class NamedLog(Log):
 
     def _settled(self) -> Self:
         """Make numbers of each text column that has no word, or none left."""
-        settled = {
-            prefix + name: as_numbers(column)
-            for prefix in (NOW, NEXT)
-            for name, column in self.cells(prefix).items()
-            if name not in self.literal
-        }
-        return replace(self, steps=self.steps | settled)
+        steps = dict(self.steps)
+        for name in self.features:
+            for key in (NOW + name, NEXT + name):
+                if name in self.literal or key not in steps:
+                    break
+                steps[key], styles = as_numbers(steps[key], name, self.conventions)
+                if styles is not None:
+                    steps[STYLE + key] = styles
+                if is_text(steps[key]):
+                    break
+        kept = {key: own for key, own in steps.items() if not key.startswith(STYLE) or any(own)}
+        return replace(self, steps=kept)
+
+
+def bare_table(columns: dict[str, Array], rows: int, users: Sequence[str] = ()) -> Table:
+    """Wrap columns in a `Table` that has no target and no fingerprints."""
+    blank = np.zeros(rows)
+    return Table(columns, np.arange(rows)[:, None], blank, list(users), blank, True)
 
 
 def _ranks(names: Sequence[str]) -> Array:
     return np.argsort(sorted(range(len(names)), key=names.__getitem__))
 
 
-def as_numbers(column: Array) -> Array:
-    """Return a column as numbers if each cell is one, or a date, a yes, a no or a gap."""
-    if is_text(column):
-        texts, which = distinct(column)
-        with suppress(UserError):
-            table = features_from({"cell": texts}, ColumnLayout(None, kinds={"cell": False}))
-            column = table.columns["cell"][which]
-    return column
+def as_numbers(
+    column: Array, name: str, conventions: Mapping[str, Any]
+) -> tuple[Array, Array | None]:
+    """Return a column of texts as numbers, with any styles, if each is a number, a date or a gap.
+
+    Yes and no are 1 and 0. Any other column is returned as it is.
+    """
+    if not is_text(column):
+        return column, None
+    texts, which = distinct(column)
+    layout = ColumnLayout(None, kinds={name: False})
+    try:
+        table = features_from({name: texts}, layout, TableFormat(**conventions))
+    except UserError:
+        return column, None
+    return table.columns[name][which], table.styles[name][which] if table.styles else None
 
 
 def as_texts(column: Array) -> Array:

@@ -23,7 +23,7 @@ from trl_unlearn.data.features import ColumnLayout, table_from_rows
 from trl_unlearn.data.log_columns import LogColumns
 from trl_unlearn.data.log_owners import LogOwners
 from trl_unlearn.data.mask_columns import mask_columns, read_masks
-from trl_unlearn.data.named_log import EPISODE, NEXT, NOW, NamedLog, as_numbers
+from trl_unlearn.data.named_log import EPISODE, NEXT, NOW, STYLE, NamedLog, as_numbers
 from trl_unlearn.data.numbers import THOUSANDS, as_number
 from trl_unlearn.data.placeholders import Measured, PlaceholderCheck, Places
 from trl_unlearn.data.steps import is_blank, parse_flag
@@ -42,12 +42,14 @@ class Expected:
     """What a file must fit: an environment's `codecs`, or a run's features and their `kinds`.
 
     `kinds` says of each feature, in order, whether it is text. `actions` are any that are fixed.
+    `styles` is the `NamedLog.styles` of the run's log.
     """
 
     codecs: Codecs | None = None
     kinds: Mapping[str, bool] | None = None
     literal: Sequence[str] = ()
     actions: Sequence[str] | None = None
+    styles: Mapping[str, Sequence[str]] | None = None
 
     @classmethod
     def of(cls, codecs: Codecs | None, actions: int | None, like: Log | None) -> "Expected":
@@ -57,7 +59,7 @@ class Expected:
                 name: is_text(column) or bool(is_missing(column).all())
                 for name, column in like.cells().items()
             }
-            return cls(codecs, kinds, like.literal, like.actions)
+            return cls(codecs, kinds, like.literal, like.actions, like.styles())
         lowest, count = (codecs.actions.lowest, codecs.actions.count) if codecs else (0, actions)
         return cls(codecs, actions=[str(lowest + at) for at in range(count)] if count else None)
 
@@ -100,6 +102,7 @@ class NamedReader:
             if (own := mask_columns(path, first, count, prefix))
         }
         self._choices = self._fixed_actions()
+        self._conventions = {"decimal": path.format.decimal, "day_first": path.format.day_first}
 
     def _fixed_actions(self) -> dict[str, str] | None:
         """Map each action that the file may have, folded, to the run's name for it."""
@@ -162,15 +165,18 @@ class NamedReader:
         steps |= {role: marked[:, at] for at, role in enumerate(FLAG_ROLES) if role in roles}
         for name, own in self._masks.items():
             steps[name] = marked[:, start : (start := start + len(own))]
+        kinds = self._expected.kinds or {}
         log = NamedLog(
             [] if owners.has_no_owner else owners.users,
             steps,
             owners.has_users,
             len(self._masks.get("mask", ())),
             self._features,
-            self._literal,
+            # What is text in the run's log stays so, even if this file alone has no word in it.
+            [name for name in self._features if name in self._literal or kinds.get(name)],
             list(self._choices.values()) if self._choices else None,
             self._last_row,
+            self._conventions,
         )
         self._check(log)
         return log
@@ -207,19 +213,35 @@ class NamedReader:
             texts = {} if expected.codecs else expected.kinds or {}
             kinds = {own: texts.get(key.partition(":")[2], False) for key, own in named.items()}
         literal = [own for key, own in self._read.items() if key.partition(":")[2] in self._literal]
-        layout = ColumnLayout(None, kinds=kinds, only=[*named.values()], categories=literal)
-        cells = table_from_rows(self._path, rows, layout).columns
-        steps = {key: cells[own] for key, own in named.items()}
-        for role, own in numeric.items():
-            steps[role] = as_numbers(cells[own])
-            if is_text(steps[role]):
-                is_word = functools.cache(
-                    lambda text: is_text(as_numbers(np.array([text], object)))
-                )
-                row = next((at for at, text in enumerate(cells[own]) if is_word(text)), 0)
-                what = "a number or a date" if role == "time" else "a number"
-                raise self._fault(row, own, f"it should be {what}, not {cells[own][row]!r:.40}")
-        return steps
+        styles = None
+        if (known := expected.styles) is not None:
+            keys = {
+                own: key if key in known else key.replace(NEXT, NOW, 1)
+                for key, own in named.items()
+            }
+            styles = {own: known.get(key, ()) for own, key in keys.items()}
+        only = [*named.values()]
+        layout = ColumnLayout(None, kinds=kinds, only=only, categories=literal, styles=styles)
+        table = table_from_rows(self._path, rows, layout)
+        steps = {key: table.columns[own] for key, own in named.items()}
+        steps |= {
+            STYLE + key: table.styles[own] for key, own in named.items() if own in table.styles
+        }
+        return steps | {role: self._numbers(role, steps[role]) for role in numeric}
+
+    def _numbers(self, role: str, column: Array) -> Array:
+        """Return a column that must be numbers. With yes and no, it is text so far."""
+        name = self._roles[role]
+        if not is_text(numbers := as_numbers(column, name, self._conventions)[0]):
+            return numbers
+
+        @functools.cache
+        def is_word(text: str) -> bool:
+            return is_text(as_numbers(np.array([text], object), name, self._conventions)[0])
+
+        row = next((at for at, text in enumerate(column) if is_word(text)), 0)
+        what = "a number or a date" if role == "time" else "a number"
+        raise self._fault(row, name, f"it should be {what}, not {column[row]!r:.40}")
 
     def _fault(self, row: int, column: str, cause: str) -> UserError:
         return UserError(f"{self._path}, {self._places[row]}, column {column!r}: {cause}")

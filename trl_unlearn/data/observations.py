@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.masks import MASK, NONE_LEGAL
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data import steps
-from trl_unlearn.data.features import table_from_rows
+from trl_unlearn.data.features import chunks_from_rows
 from trl_unlearn.data.log_columns import find_columns
 from trl_unlearn.data.log_owners import LogOwners
 from trl_unlearn.data.log_schema import LogSchema, history_rows, observations
@@ -59,11 +58,17 @@ def read_named_observations(
             own = slice(start, start + ROWS_PER_CHUNK)
             yield observations(path, seen[own], None, plain), None if masks is None else masks[own]
         return
-    warned = set[str]()
-    for chunk, masks in _chunks(path, first, rows, codecs):
-        cells = table_from_rows(path, chunk, schema.column_layout).columns if features else {}
-        inputs = np.tile(schema.inputs(cells, len(chunk), warned), schema.history)
-        yield _with_a_legal_action(chunk, observations(path, inputs, None, plain), masks, codecs)
+    if not features:
+        for chunk, masks in _chunks(path, first, rows, codecs):
+            seen = np.zeros((len(chunk), schema.history))
+            yield _with_a_legal_action(chunk, observations(path, seen, None, plain), masks, codecs)
+        return
+    columns, warned = _masks(path, first, codecs), set[str]()
+    rows, again = itertools.tee(rows)
+    for table in chunks_from_rows(path, rows, schema.column_layout):
+        chunk = list(itertools.islice(again, len(table)))
+        seen = observations(path, schema.inputs(table.columns, len(table), warned), None, plain)
+        yield _with_a_legal_action(chunk, seen, _read_masks(chunk, columns), codecs)
 
 
 def _histories(
@@ -86,12 +91,12 @@ def _histories(
     keys = LogKeys("data", named, list(schema.features), ignore=ignore, history=schema.history)
     columns = find_columns(path, first, keys, (), user_column)
     roles = {role: name for role, name in columns.roles.items() if role in ordering}
-    expected = Expected(kinds=schema.encoder.kinds, literal=schema.literal)
+    expected = Expected(kinds=schema.encoder.kinds, literal=schema.literal, styles=schema.styles)
     reader = NamedReader(path, first, keys, columns._replace(roles=roles), expected)
     owners = LogOwners(path, first, keys.section, user_column, bool, is_quiet=True)
     needed = _masks(path, first, codecs)
     read = reader.read(owners.checked(rows, needs_users=False), owners)
-    log, order = reader.in_order(replace(read, literal=read.features))  # The kinds are the model's.
+    log, order = reader.in_order(read)
     inputs = schema.inputs(log.cells(), len(log), set())
     stacked = history_rows(log.continues(), schema.history)[back := np.argsort(order)]
     masks = log.steps["mask"][back] if needed else None
@@ -118,7 +123,11 @@ def _chunks(
     columns = _masks(path, first, codecs)
     size = max(1, min(ROWS_PER_CHUNK, ROWS_PER_CHUNK * 32 // len(first.cells)))
     while chunk := list(itertools.islice(rows, size)):
-        yield chunk, np.array([read_masks(row, columns) for row in chunk]) if columns else None
+        yield chunk, _read_masks(chunk, columns)
+
+
+def _read_masks(rows: list[Row], columns: list[str]) -> Array | None:
+    return np.array([read_masks(row, columns) for row in rows]) if columns else None
 
 
 def _with_a_legal_action(

@@ -16,7 +16,7 @@ from trl_unlearn.core.state import State, load_state, save_state
 from trl_unlearn.core.table import Table, distinct, is_text
 from trl_unlearn.data.named_log import NamedLog
 
-NAMED_LOG_FIELDS = "features", "literal", "actions", "last_row"
+NAMED_LOG_FIELDS = "features", "literal", "actions", "last_row", "conventions"
 
 
 def save_preferences(path: Path, preferences: Preferences) -> None:

@@ -141,6 +141,27 @@ def test_it_learns_and_answers_in_the_logs_words(fit, file, command, caplog):
         agent.act({"age": 41})
 
 
+def test_later_rows_are_read_as_the_log_was_written(fit, file):
+    def written(rows, doses):
+        return [
+            row
+            | {"week": f"{row['week'] + 10}/01/2024", "age": f"{row['age']} kg"}
+            | {"score": doses[row["week"] % len(doses)], "seen": f"{row['week'] + 10}/02/2024"}
+            for row in rows
+        ]
+
+    run = fit(written(visits(), ["none", "none", "10 mg"]))
+    # Alone, these dates would be ambiguous, and these doses numbers.
+    trl_unlearn.add(run, file(written(visits([ODD], [0, 1]), ["10 mg"]), "batch"), steps=8)
+    log = load_log(RunFolder(run).log)
+    assert (set(log.cells()["score"]), log.steps["time"][-1]) == ({"none", "10 mg"}, 19733)
+    agent, row = trl_unlearn.load(run), {"age": "41 kg", "town": "York", "score": "none"}
+    plain = row | {"age": 41, "seen": "2024-02-11"}
+    assert agent.q_values(row | {"seen": "11/02/2024"}) == agent.q_values(plain)
+    with pytest.raises(UserError, match="has unit lb, and the model's column unit kg"):
+        agent.act(plain | {"age": "90 lb"})
+
+
 def test_a_gap_reads_as_the_mean_in_any_units(fit):
     def values(unit):
         rows = [

@@ -59,6 +59,12 @@ class OpenSource:
             raise UserError(f"no one would be left in {self.key}: train again without it")
         return dataclasses.replace(self, experience=rest)
 
+    def beside(self, target: Log | None) -> "OpenSource":
+        """Return it with any named rows as text, or as numbers, where the target's are."""
+        if isinstance(self.experience, NamedLog) and isinstance(target, NamedLog):
+            return dataclasses.replace(self, experience=self.experience.beside(target))
+        return self
+
     def encoded(self, config: AgentConfig, schema: LogSchema, codecs: Codecs) -> "OpenSource":
         """Return it with any named rows as transitions, under the schema of the run's own log."""
         if not isinstance(self.experience, NamedLog):
@@ -153,7 +159,7 @@ def open_sources(
             if is_new and source.run:
                 require_none_passed_over(source.run, experience.users, user_filter)
         estimator = _estimator(config, key, experience, targets, codecs)
-        opened.append(OpenSource(number, key, experience, estimator))
+        opened.append(OpenSource(number, key, experience, estimator).beside(log))
     if any(fresh.values()):
         _settle_with_the_target(config, log, fresh)
     return opened

@@ -17,7 +17,7 @@ from trl_unlearn.core.table import spell
 from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import check_exclusions, require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
-from trl_unlearn.data.named_log import EPISODE, NEXT, NamedLog
+from trl_unlearn.data.named_log import EPISODE, NEXT, STYLE, NamedLog
 from trl_unlearn.data.placeholders import PlaceholderCheck
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.methods.rl.environments import EnvFactory
@@ -156,7 +156,8 @@ def with_batch(log: Log, batch: Log, config: LoggedConfig, added: AddedSection) 
     settle_ids({str(added.path): batch.users, "the earlier episodes": log.users})
     if not isinstance(log, NamedLog):
         return log.followed_by(batch, config.round_at(added.step))
-    if other := sorted((log.steps.keys() - {JOINS}) ^ batch.steps.keys()):
+    unshared = sorted((log.steps.keys() - {JOINS}) ^ batch.steps.keys())
+    if other := [key for key in unshared if not key.startswith(STYLE)]:
         name = other[0].replace(NEXT, "next_").replace(EPISODE, "episode")
         raise UserError(f"of {added.path} and the run's log, only one has a column for {name!r}")
     both = log.followed_by(batch, config.round_at(added.step))

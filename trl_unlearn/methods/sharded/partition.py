@@ -108,8 +108,8 @@ class Sharding:
             return user not in users
 
         roster = require_people(self.roster.only(stays))
-        sources = [each.only(stays) for each in self.kept_sources]
         log = self.kept_log and self.kept_log.only(stays)
+        sources = [each.only(stays).beside(log) for each in self.kept_sources]
         if log is not None and not len(log):
             raise UserError("no one would be left in the log: delete the run's folder instead")
         return replace(self, roster=roster, kept_log=log, kept_sources=sources)
