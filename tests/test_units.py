@@ -218,6 +218,13 @@ def test_a_heavy_tail_keeps_its_order_and_leaves_room_for_the_rest(zeros):
     assert fitted_units(column * 1e-6 + 1)(points * 1e-6 + 1) == pytest.approx(read, abs=1e-4)
 
 
+def test_a_source_far_from_the_target_does_not_hide_the_targets_cue(train):
+    units = {"offset": [500, 0, 0]}
+    keys = {"env.id": "test_units:Cue", "env.kwargs": units, "transfer.mode": "rwt"}
+    run = train("dqn", keys, {"transfer.source.kwargs": {"offset": [0, 0, 0]}}, "steps=2000")
+    assert accuracy(run, **units) > 0.9
+
+
 def test_a_start_keeps_the_scales_of_its_inputs(train, train_in):
     first = train_in("dqn", {})
     keys = {"transfer.mode": None, "transfer.start": first}

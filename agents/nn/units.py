@@ -18,7 +18,7 @@ UNPAID = 2.0**-100
 # Values end abruptly, as a clock's do, if the last lies within `NEAR_END` spreads of the centre and
 # a twentieth of them within `CROWDED` of the last. They are then clipped just past that end.
 NEAR_END, CROWDED, ABRUPT_LIMIT = 1.9, 0.3, 2.0
-# A start's scale is given up if a number varies by less than this in it.
+# A scale from another task gives way if the target's number varies by less than this in it.
 LEAST_SPREAD = 1 / 32
 
 
@@ -74,13 +74,21 @@ class Units(nn.Module):
         """Return rewards `[members, rows]` as the network learns them, or 0 without a scale."""
         return rewards / self.reward_scale.where(self.reward_scale > UNPAID, torch.inf)
 
-    def fit_inputs(self, member: int, rows: Array, keeps_fitted: bool = False) -> None:
-        """Fit to encoded observations. A number that is constant in them stays as it was."""
+    def fit_inputs(
+        self, member: int, rows: Array, keeps_fitted: bool = False, target: Array | None = None
+    ) -> None:
+        """Fit to encoded observations. A number that is constant in them stays as it was.
+
+        If `rows` mix several tasks, a scale that would hide the `target`'s values gives way.
+        """
         own = self._inputs(member)
         table = torch.stack(list(own.values())).cpu().numpy()
         for entries in self._groups:
-            column, old = rows[:, entries].ravel(), InputScale(*table[:, entries.start].tolist())
-            new = _fitted(column[~np.isnan(column)], bool(old.compression))  # A log has gaps.
+            old = InputScale(*table[:, entries.start].tolist())
+            new = _fitted(rows[:, entries], bool(old.compression))
+            alone = None if target is None else _fitted(target[:, entries], bool(old.compression))
+            if new and alone and not _widened(new, alone):
+                new = alone
             if new and new.factor < 1 / np.finfo(table.dtype).tiny:
                 kept = _widened(old, new) if keeps_fitted else None
                 table[:, entries] = np.array(kept or new)[:, None]
@@ -95,13 +103,13 @@ class Units(nn.Module):
         return inputs | {"reward_scale": self.reward_scale[member]}
 
 
-def _fitted(column: Array, is_compressed: bool) -> InputScale | None:
+def _fitted(cells: Array, is_compressed: bool) -> InputScale | None:
     """Return a column's scale, or None for a constant. One that `is_compressed` stays so.
 
     A network knows nothing about a number past the end of those that it saw. So a timestamp from
     long after training reads about as the latest one in it.
     """
-    if not len(column):
+    if not len(column := cells[~np.isnan(cells)]):  # A log may have gaps.
         return None
     if bulk := bulk_under_a_heavy_tail(column, is_compressed):
         return InputScale(bulk[0], 1 / bulk[1], -(LIMIT**4), LIMIT**4, 1)

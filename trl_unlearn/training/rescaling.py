@@ -29,8 +29,9 @@ def refit(units: Units, data: Sequence[Rows], has_start: bool) -> None:
     for member in range(len(units.reward_scale)):
         if units.has_inputs:
             most = min(max(MOST_CELLS // units.mean.shape[-1], LEAST_ROWS), MOST_ROWS)
-            seen = np.concatenate([rows.some_observations(member, most) for rows in data])
-            units.fit_inputs(member, seen, keeps_fitted=has_start)
+            seen = [rows.some_observations(member, most) for rows in data]
+            target = seen[0] if len(seen) > 1 and len(seen[0]) >= LEAST_ROWS else None
+            units.fit_inputs(member, np.concatenate(seen), has_start, target)
         # The values are the target's, so a source's rewards count only until it has paid one.
         if size := next(filter(None, (reward_size(rows.rewards(member)) for rows in data)), 0):
             units.reward_scale[member] = size
