@@ -14,6 +14,7 @@ from pyarrow import parquet
 from trl_unlearn import UserError
 from trl_unlearn.core.table_source import TableFormat, TableSource
 from trl_unlearn.data import features
+from trl_unlearn.data.cells import Cells
 from trl_unlearn.data.features import ColumnLayout, feature_chunks, features_from, read_features
 from trl_unlearn.data.stored import load_table, save_table
 
@@ -196,3 +197,13 @@ def test_grouped_numbers_are_right_once_the_mark_is_stated(read, digits, places,
     cells = [each.translate(str.maketrans(",.", marks)) for each in plain]
     table = read(cells, decimal="point" if marks[1] == "." else "comma")
     assert table.columns["x"].tolist() == [float(each.replace(",", "")) for each in plain]
+
+
+@given(st.lists(st.text("0123.,-_e ", max_size=7) | st.floats() | st.integers(), max_size=12))
+def test_the_short_way_reads_a_cell_as_the_general_one_does(cells):
+    short, general = Cells("x"), Cells("x")
+    for cell in ["1", "0", "0.5", "1.250", "0,5", "1,250", 2.5, *cells]:
+        short.add(cell, "")
+        general._add_any(cell, "")
+    assert short._form_numbers == general._form_numbers
+    assert short.texts().tolist() == general.texts().tolist()

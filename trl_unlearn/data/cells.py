@@ -25,7 +25,18 @@ from trl_unlearn.data.conventions import (
     shown_by,
 )
 from trl_unlearn.data.dates import iso_days, read_date
-from trl_unlearn.data.numbers import GAP, LARGEST_FEATURE, as_number, form_of, read_amount
+from trl_unlearn.data.numbers import (
+    FRACTIONS,
+    GAP,
+    INTEGER,
+    LARGEST_FEATURE,
+    THOUSANDS,
+    TYPED,
+    ZERO,
+    as_number,
+    form_of,
+    read_amount,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +55,10 @@ LONGEST_VALUE = 64
 # A form's number fits in a byte. Only a column of codes, such as 12ab, has so many units.
 MOST_FORMS = 200
 ISO, FLAG, UNREAD, WORD = Form("date"), Form("flag"), Form("unread"), Form("word")
+# Short names of the usual forms, which are quicker to look up.
+SHAPES = {ISO: "iso", TYPED: "typed", ZERO: "0", INTEGER: "1"} | {
+    form: mark + "000" * form.is_ambiguous for mark, forms in FRACTIONS.items() for form in forms
+}
 NUMBERS = ("typed", "whole", "fraction", "grouped")
 # Beside these units, a plain 12 could be on either scale.
 SCALES = {"unit %", "unit k"}
@@ -89,6 +104,7 @@ class Cells:
         self._settled: str | None = None
         self._name, self._literal = name, literal
         self._known_forms: dict[Form, Form] = {}
+        self._usual: dict[str | None, int] = {}
         self._too_large: FirstCell | None = None
         self.clear()
 
@@ -115,7 +131,33 @@ class Cells:
         return np.insert(column, np.repeat(self._gap_places, self._gap_sizes), gap)
 
     def add(self, cell: Any, where: str) -> None:
-        if self._literal and isinstance(cell, str | int):
+        # Most cells are of a usual form that came before, and take this shorter way.
+        number, shape, usual = math.nan, None, self._usual
+        if type(cell) is float or type(cell) is int:
+            number, shape = cell, "typed" if cell else "0"
+        elif type(cell) is not str or not usual:
+            pass
+        elif "iso" in usual:
+            number, shape = iso_days(cell) or math.nan, "iso"
+        elif cell[-1:] > " " and "_" not in cell:
+            mark = "," if "," in cell else "."
+            try:
+                number = float(cell if mark == "." else cell.replace(",", "."))
+            except ValueError:
+                return self._add_any(cell, where)
+            if mark not in cell:
+                shape = "1" if number else "0"
+            else:
+                shape = mark + "000" if cell[-4:-3] == mark and THOUSANDS.fullmatch(cell) else mark
+        if shape not in usual or not -LARGEST_FEATURE <= number <= LARGEST_FEATURE:
+            return self._add_any(cell, where)
+        self._numbers.append(number)
+        return self._form_numbers.append(usual[shape])
+
+    def _add_any(self, cell: Any, where: str) -> None:
+        if type(cell) is str and cell in self._texts:
+            number, form = self._text(cell)
+        elif self._literal and isinstance(cell, str | int):
             number, form = self._text(str(cell).strip())
         elif cell is True or cell is False:
             number, form = self._text(str(cell).lower())
@@ -126,6 +168,8 @@ class Cells:
         if (first := self.forms.get(form)) is None:
             form = UNREAD if form.unit and len(self.forms) >= MOST_FORMS else form
             first = self.forms.setdefault(form, FirstCell(len(self.forms), where, cell))
+            if form in SHAPES and not self._literal:
+                self._usual[SHAPES[form]] = first.number
         if abs(number) > LARGEST_FEATURE and self._too_large is None:
             self._too_large = FirstCell(first.number, where, cell)
         self._numbers.append(number)

@@ -268,7 +268,7 @@ def _typed(
     known = layout.styles
     trained = None if known is None else {name: known.get(listed[name], ()) for name in forms}
     evidence = file_evidence(forms, trained, keys, separator)
-    columns, styles = {}, {}
+    columns, styles = {}, dict[str, Array]()
     for name, key in listed.items():
         if kinds[name]:
             columns[name] = cells[name].texts()

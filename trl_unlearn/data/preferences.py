@@ -136,7 +136,7 @@ def _read_texts(path: TableSource, ids: _Ids, columns: VoteColumns) -> Preferenc
 def _read_features(
     path: TableSource, ids: _Ids, columns: VoteColumns, precise: bool
 ) -> Preferences:
-    read_arrays(path, ())  # Refuses a file that is no NPZ.
+    read_arrays(path, set())  # Refuses a file that is no NPZ.
     own = columns.standard(names := array_names(path))
     if not set(RANKED) <= set(own):
         raise UserError(

@@ -53,7 +53,7 @@ def _exchanges(row: Row, names: tuple[str, ...], columns: VoteColumns) -> tuple[
 
 
 def _read_features(path: TableSource, columns: VoteColumns) -> dict[str, Array]:
-    read_arrays(path, ())  # Refuses a file that is no NPZ.
+    read_arrays(path, set())  # Refuses a file that is no NPZ.
     own = columns.standard(array_names(path))
     if not (names := _first_found(FEATURE_ARRAYS, own)) or "arr_1" in own:
         raise UserError(f"{path} needs the array features, or chosen and rejected, each [n, d]")

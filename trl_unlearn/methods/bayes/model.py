@@ -100,6 +100,7 @@ class BayesModel:
 
     def _predict_file(self, path: TableSource) -> Iterator[dict[str, list[Any]]]:
         """Yield the columns that `predict` prints, for one chunk of the file's rows at a time."""
+        chunks: Iterator[dict[str, Array]]
         if self._model.frame.has_votes:
             chunks = map(
                 self._reward_columns,
