@@ -60,6 +60,7 @@ class DqnConfig(AgentConfig):
     # Its name in methods/off_policy/algorithms.py.
     algorithm: ClassVar[str] = "dqn"
     prefers_best = True
+    derived_keys = (*AgentConfig.derived_keys, "weight_decay")
     later_keys: ClassVar[dict[str, Any]] = {"standardise": False, "weight_decay": 0.0}
 
     method: Annotated[Literal["dqn"], AnyCase] = "dqn"
@@ -79,6 +80,11 @@ class DqnConfig(AgentConfig):
     @property
     def has_start(self) -> bool:
         return self.transfer.has_start
+
+    @field_validator("weight_decay", mode="before")
+    @classmethod
+    def _null_is_the_methods_own(cls, value: Any) -> Any:
+        return cls.model_fields["weight_decay"].default if value is None else value
 
     @field_validator("dqn", mode="before")
     @classmethod

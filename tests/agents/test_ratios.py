@@ -153,6 +153,7 @@ def test_darc_pays_the_log_of_the_ratio_and_learns_from_the_source_alone(train):
             GAMBLE,
             NO_CORRECTION,
             darc,
+            "standardise=false",  # So that the penalty is in the rewards' own units.
             "env.kwargs.scale=5",
             "transfer.source.kwargs.scale=1",
         )

@@ -186,6 +186,7 @@ def test_a_non_finite_number_stops_the_run_and_spares_the_checkpoint(
     train, tmp_path, fault, message
 ):
     settings = {"env.kwargs": {"at": 70, **fault}, "dqn.loss": "mse", "eval.every": 0}
+    settings["standardise"] = False  # Or a reward of 1e30 would be scaled, and do no harm.
     with pytest.raises(RunError, match=message):
         trl_unlearn.train(TINY, settings, env=Breaks, out=tmp_path / "broken")
     sound = train(TINY, settings, "log.every=1", env=Breaks, callback=stop_at(66))

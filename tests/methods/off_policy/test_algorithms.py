@@ -13,6 +13,7 @@ from toy_algorithm import Actors, Aim, BatchedDrift, Drift, GaussianNoise
 
 import trl_unlearn
 from trl_unlearn import UserError
+from trl_unlearn.agents.nn.features import Features
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.people import source_visit
@@ -47,6 +48,8 @@ FORGETTING = {
     "transfer": ([SHARDS, SOURCE, "unlearning.pretrain=12"], MARKED),
     "logged": ([LOGGED], "7"),
 }
+# The toy has no bias, with which to undo the centring of its inputs.
+UNSCALED = "standardise=false"
 POINT = np.float32([0.8, -0.5])
 
 
@@ -61,7 +64,7 @@ def miss(run):
 
 
 def test_it_learns_online_and_every_command_gives_its_actions(train, tmp_path):
-    run = train(AIM, "steps=500")
+    run = train(AIM, UNSCALED, "steps=500")
     agent, actions = trl_unlearn.load(run), replay(run)["action"]
     assert miss(run) < 0.3 < 0.6 < miss(train(AIM, "steps=1"))
     assert agent.act(POINT) in Aim().action_space
@@ -91,7 +94,9 @@ def test_the_batched_collector_gives_the_same_records_and_state():
         {"observations": describe(Aim.observation_space), "actions": describe(Drift().action_space)}
     )
     slots = [EnvSlot(functools.partial(source_visit, 0, copy), "") for copy in range(4)]
-    noise = GaussianNoise(Actors(codecs, [0, 1], False), codecs.actions, 0.5)
+    noise = GaussianNoise(
+        Actors(codecs, [0, 1], Features(codecs.observations)), codecs.actions, 0.5
+    )
     runners = SyncVectorEnv([EnvRunner(Drift(), codecs, *slot) for slot in slots])
     generators = [[np.random.default_rng(seed) for seed in (0, 1)] for _ in range(2)]
     plain = Collector(runners, generators[0], noise, codecs)
@@ -109,9 +114,11 @@ def test_the_batched_collector_gives_the_same_records_and_state():
 
 
 def test_it_learns_from_a_source_a_start_and_an_earlier_run(train):
-    tuned = train(AIM, SOURCE, {"transfer": {"mode": "finetune", "pretrain": 1004}}, "steps=1")
+    tuned = train(
+        AIM, UNSCALED, SOURCE, {"transfer": {"mode": "finetune", "pretrain": 1004}}, "steps=1"
+    )
     assert miss(tuned) < 0.3
-    earlier = train(AIM, "steps=500")
+    earlier = train(AIM, UNSCALED, "steps=500")
     started = train(AIM, {"transfer.start": earlier}, "steps=1", "seed=3")
     assert miss(started) == miss(earlier)
     pooled = train(AIM, {"transfer": {"mode": "pool", "source.run": earlier}}, "steps=40")

@@ -98,14 +98,14 @@ def test_no_tensor_is_left_on_the_cpu(train, on_meta, case):
         train(*config, SHORT, **user_objects, callback=stop_at(20)), **user_objects
     )
     assert (summary(run)["device"], summary(run)["finished"]) == ("meta", True)
-    assert {aten.index_select, aten._fused_adam_} <= on_meta.on_meta
+    assert {aten.index_select, aten._fused_adamw_} <= on_meta.on_meta
 
 
 def test_no_tensor_of_a_pupil_is_left_on_the_cpu(train, on_meta):
     settings = {"steps": 40, "seeds": [0, 1], "gate.distance": "learned"}
     run = trl_unlearn.resume(train("ask_for_help_track", settings, callback=stop_at(20)))
     assert (summary(run)["device"], summary(run)["finished"]) == ("meta", True)
-    assert aten._fused_adam_ in on_meta.on_meta
+    assert aten._fused_adamw_ in on_meta.on_meta
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -99,7 +99,7 @@ def test_rwt_learns_the_targets_values_where_pooling_learns_a_blend(train):
 
 def test_the_best_evaluated_weights_are_the_model(train):
     reports = []
-    settings = LEARNS | {"lr": 0.1, "eval": {"every": 20, "episodes": 2, "keep_best": True}}
+    settings = LEARNS | {"lr": 0.3, "eval": {"every": 20, "episodes": 2, "keep_best": True}}
     run = train(settings, "log.every=20", callback=reports.append)
     score, step = max((report.metrics["eval/return"], report.step) for report in reports)
     assert step < LEARNS["steps"], "this run should get worse, or it shows nothing"

@@ -49,7 +49,8 @@ def test_the_guards_last_expert_does_not_start_from_the_source(train):
         job_state(train(*settings, {"transfer.pretrain": steps}))["learner"] for steps in (25, 0)
     )
     for name, weights in started["weights"].items():
-        assert weights.equal(plain["weights"][name]) != name.startswith("base.")
+        is_started = name.startswith(("base.", "features.")) and bool(weights.any())
+        assert weights.equal(plain["weights"][name]) != is_started
         assert weights.equal(started["target_network"][name])
 
 
@@ -76,7 +77,7 @@ def test_shards_refuse_a_start_that_people_had_a_part_in(train, tmp_path):
 def test_a_start_that_does_not_fit_is_named(train):
     earlier, rwt = train(TINY), train(TINY_TRANSFER, "transfer.source.id=CartPole-v1")
     for change, cause in (
-        ({"network.hidden": [5]}, r"transfer.start: .* has network.hidden=\[12\], not \[5\]"),
+        ({"network.hidden": [5]}, r"transfer.start: .* has network.hidden=\[12\], and this run"),
         ({"env.id": "Acrobot-v1"}, "need the same observation space"),
         ({"transfer.start": rwt}, "has no start"),
         ({"transfer": {"start": None, "source.id": "CartPole-v1", "pretrain": 13}}, "at step 14"),
