@@ -41,8 +41,7 @@ class TargetNetwork:
 
     def __init__(self, online: MemberQNetwork, double: bool) -> None:
         self._online, self._double = online, double
-        shared = {id(online.features): online.features}  # Both read the same features.
-        self._frozen = copy.deepcopy(online, shared).requires_grad_(False)
+        self._frozen = copy.deepcopy(online).requires_grad_(False)
 
     @torch.no_grad()
     def sync(self) -> None:

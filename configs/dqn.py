@@ -24,13 +24,20 @@ class NetworkSection(Section):
     hidden: Widths = [64, 64]
     """Widths of the ReLU layers. Images pass through a small CNN first."""
     dueling: bool = False
-    """Learn a state value and advantages, as two heads of the last layer."""
+    """Learn a state value and advantages, as two heads. Null does so unless `module` is set."""
     layer_norm: bool = False
     """Normalise each hidden layer, which keeps the values from diverging."""
     module: str | None = None
     """Your own `nn.Module`, as `module:Class`, in place of the built-in layers."""
     kwargs: Kwargs = {}
     """Passed to that class."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_outputs_are_values(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("dueling", False) is None:
+            return values | {"dueling": values.get("module") is None}
+        return values
 
 
 class DqnSection(Section):

@@ -6,7 +6,7 @@ env:
   id: CartPole-v1
 network:
   hidden: [64, 64]
-  dueling: true
+  dueling: null  # true, but for your own network
   layer_norm: true
 dqn:
   n_step: null  # 5, or 3 with a source, or 1 with a density ratio

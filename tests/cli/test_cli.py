@@ -87,7 +87,7 @@ def test_an_environment_in_the_working_folder(command, tmp_path):
         ("dqn transfer.source.id=Acrobot-v1", "need the same observation space"),
         ("rwt_dqn_grid transfer.source.kwargs.slip=2", "slip is a probability"),
         ("dqn network.module=os:getpid", "does not name an nn.Module"),
-        ("dqn network.module=torch.nn:Identity", "turns 2 observations into (2, 4), not (2, 3)"),
+        ("dqn network.module=torch.nn:Identity", "turns 2 observations into (2, 4), not (2, 2)"),
         ("dqn steps=1e12 dqn.buffer_size=1e12", "replay (see dqn.buffer_size) needs"),
     ],
 )
