@@ -16,7 +16,9 @@ from trl_unlearn.core.table_source import TableFormat, TableSource
 from trl_unlearn.data import features
 from trl_unlearn.data.cells import Cells
 from trl_unlearn.data.features import ColumnLayout, feature_chunks, features_from, read_features
+from trl_unlearn.data.steps import Numbers
 from trl_unlearn.data.stored import load_table, save_table
+from trl_unlearn.data.tables import Row
 
 FEB_13, FEB_1, JAN_2 = 19766, 19754, 19724
 
@@ -207,3 +209,18 @@ def test_the_short_way_reads_a_cell_as_the_general_one_does(cells):
         general._add_any(cell, "")
     assert short._form_numbers == general._form_numbers
     assert short.texts().tolist() == general.texts().tolist()
+
+
+def test_numbered_columns_follow_the_key_too():
+    def read(*cells, **keys):
+        numbers = Numbers(["obs_0", "reward"], None, TableFormat(**keys))
+        for cell in cells:
+            numbers.add(Row("line 2", {"obs_0": "1", "reward": cell}))
+        return numbers.table()[:, 1].tolist()
+
+    assert read("950", "12.000", "1.001", "3,5", decimal="comma") == [950, 12000, 1001, 3.5]
+    assert read("950", "12.000", decimal="point") == [950, 12]
+    assert read("3.5", "1,250", decimal="point") == [3.5, 1250]
+    for cells in (["950", "12.000"], ["950", "12.000", "3,5"]):
+        with pytest.raises(UserError, match="decimal=comma"):
+            read(*cells)

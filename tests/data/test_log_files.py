@@ -94,7 +94,7 @@ def test_a_missing_user_column_is_pointed_out(read, caplog):
 
 def test_a_point_beside_decimal_commas_is_not_guessed_at(read):
     assert read(CLEAN.replace("-1", "1.250"))["reward"][-1] == 1.25
-    with pytest.raises(UserError, match=r"line 4, column 'reward': 1\.250 .* may mark thousands"):
+    with pytest.raises(UserError, match=r"line 4, column 'reward': '1\.250' .*data\.decimal="):
         read(CLEAN.replace(",", ";").replace(".", ",").replace("-1", "1.250"))
 
 
@@ -107,7 +107,7 @@ def test_a_return_does_not_span_a_missing_row(read):
     [
         ("0.25", "", "line 2, column 'reward'"),
         ("0.25", "nan", "line 2, column 'reward': it should be a number"),
-        ("0.25", '"1,250"', "may mark thousands or a fraction"),
+        ("0.25", '"1,250"', "data.decimal=point"),
         (",2,", ",1.5,", "line 4, column 'action': it should be a whole number"),
         (",2,", ",-1,", "line 4, column 'action'"),
         ("true,false", "maybe,false", "line 3, column 'terminated'"),

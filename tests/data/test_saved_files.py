@@ -248,13 +248,15 @@ def test_doubtful_ids_are_pointed_out(saved, caplog, read, old, new, warning):
     assert warning in caplog.text
 
 
-def test_points_among_semicolons_may_mark_thousands(saved, caplog):
-    read, header = observations, "obs_1;obs_0"
-    read(saved("a.csv", f"{header}\n1;12.000\n2;0.5\n"))
-    read(saved("a.csv", f"{header}\n1;12.000\n2;980\n".replace(";", ",")))
+@pytest.mark.parametrize("separator", [";", ","])
+@pytest.mark.parametrize(
+    ("read", "header"), [(observations, "obs_1;obs_0"), (table, "town;amount_paid")]
+)
+def test_a_point_beside_a_whole_number_may_mark_thousands(saved, caplog, read, header, separator):
+    read(saved("a.csv", f"{header}\n1;12.000\n2;0.5\n".replace(";", separator)))
     assert not caplog.text
-    read(saved("a.csv", f"{header}\n1;12.000\n2;980\n"))
-    assert "12.000 is read as a fraction" in caplog.text
+    with pytest.raises(UserError, match=r"line 3, .*'12\.000'.*data\.decimal="):
+        read(saved("a.csv", f"{header}\n1.5;980\n2;12.000\n".replace(";", separator)))
 
 
 def test_a_band_is_not_read_as_one_number(saved):

@@ -66,7 +66,7 @@ def file_evidence(
     separator: str,
 ) -> dict[str, FileEvidence]:
     """Gather the evidence for each column. `trained` has their styles, if this is a later file."""
-    stated = {name: _stated(keys, name) for name in columns}
+    stated = {name: stated_for(keys, name) for name in columns}
     shown, changed = set[str](), set[str]()
     for name, forms in columns.items():
         shown |= (own := shown_by(forms))
@@ -81,7 +81,8 @@ def file_evidence(
     }
 
 
-def _stated(keys: TableFormat, column: str) -> set[str]:
+def stated_for(keys: TableFormat, column: str) -> set[str]:
+    """Return the conventions that a config states for a column."""
     values = (
         {column_name(name): value for name, value in each.items()}.get(column)
         if isinstance(each, Mapping)

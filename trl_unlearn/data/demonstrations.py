@@ -69,7 +69,9 @@ def read_demonstrations(
         columns = columns._replace(roles={"action": columns.roles["action"]})
         reader = NamedReader(path, first, keys, columns, Expected.of(codecs, None, None))
         return _from_named_rows(path, reader, rows, owners, codecs)
-    numbers = steps.Numbers([*steps.numbered(path, first, "obs"), "action"], codecs.observations)
+    numbers = steps.Numbers(
+        [*steps.numbered(path, first, "obs"), "action"], codecs.observations, path.format
+    )
     places = array("q")
     for row in rows:
         if (place := owners.place(row, "", ends=False)) is not None:

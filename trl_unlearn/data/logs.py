@@ -120,7 +120,7 @@ def _read_numbered(
     has_episodes = "episode" in first.cells
 
     columns, codec = [*seen, *reached, "action", "reward"], codecs.observations if codecs else None
-    numbers, marks, places = Numbers(columns, codec), array("q"), Places(path)
+    numbers, marks, places = Numbers(columns, codec, path.format), array("q"), Places(path)
     rewards = array("d")  # Float32 would round 99999999.
     episodes: dict[tuple[int, str], int] = {}
     for row in rows:

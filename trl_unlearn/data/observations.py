@@ -30,7 +30,7 @@ def read_observations(path: TableSource, codecs: Codecs) -> Iterator[Chunk]:
     """Yield the observations in the columns `obs_0`..."""
     first, rows = steps.open_rows(path, ["obs_0"], "obs_0", None)
     rows, codec = steps.without_late_columns(path, first, rows, ()), codecs.observations
-    numbers = steps.Numbers(steps.numbered(path, first, "obs"), codec)
+    numbers = steps.Numbers(steps.numbered(path, first, "obs"), codec, path.format)
     for chunk, masks in _chunks(path, first, rows, codecs):
         for row in chunk:
             numbers.add(row)

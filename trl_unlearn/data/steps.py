@@ -14,9 +14,10 @@ from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
-from trl_unlearn.core.table_source import TableSource
+from trl_unlearn.core.table_source import TableFormat, TableSource
+from trl_unlearn.data.decimal_marks import DecimalMarks
 from trl_unlearn.data.minari_sets import is_minari, minari_rows
-from trl_unlearn.data.numbers import LARGEST_FEATURE, DecimalMarks, as_number
+from trl_unlearn.data.numbers import LARGEST_FEATURE, as_number
 from trl_unlearn.data.tables import Row, read_table
 
 FLAGS = {
@@ -34,9 +35,12 @@ class Numbers:
     holds: a dtype that followed the values could change when one person is deleted.
     """
 
-    def __init__(self, columns: list[str], codec: ObservationCodec | None) -> None:
+    def __init__(
+        self, columns: list[str], codec: ObservationCodec | None, keys: TableFormat
+    ) -> None:
         is_wide = codec is None or codec.dtype == np.float64
-        self._columns, self._marks = columns, DecimalMarks()
+        self._columns, self._marks = columns, DecimalMarks(columns, keys)
+        self._nonzero = np.zeros(len(columns), np.int64)
         self._values = array("d" if is_wide else "f")
         largest = LARGEST_IN_FLOAT64 if is_wide else LARGEST_FEATURE
         self._parsers = [
@@ -51,21 +55,22 @@ class Numbers:
 
     def table(self) -> Array:
         """Return all the rows, `[rows, columns]`, unless the decimal mark is still in doubt."""
-        self._marks.require_no_doubt()
-        return self.take()
+        table = self.take()
+        self._marks.require_no_doubt(dict(zip(self._columns, self._nonzero.tolist(), strict=True)))
+        return table
 
     def take(self) -> Array:
         """Return the rows that were added since the last call, and keep none."""
         values, self._values = self._values, array(self._values.typecode)
-        return np.asarray(values).reshape(-1, len(self._columns))
+        table = np.asarray(values).reshape(-1, len(self._columns))
+        self._nonzero += np.count_nonzero(table, axis=0)
+        return table
 
     def _read(self, row: Row) -> list[float]:
         columns = self._columns
         text = "".join([cell for name in columns if type(cell := row.cells.get(name)) is str])
-        if self._marks.unsettled(text):
-            self._marks.separator = row.separator
-            for name in columns:
-                self._marks.note(row.cells.get(name), row.where, name)
+        if "." in text or "," in text:
+            row = self._marks.noted(row, text)
         with suppress(KeyError, OverflowError, TypeError, ValueError):
             values = [float(row.cells[name]) for name in columns]
             if sum(map(abs, values)) <= LARGEST_FEATURE and "_" not in text:
