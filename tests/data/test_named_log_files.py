@@ -64,6 +64,7 @@ def test_each_row_leads_to_the_persons_next(read, caplog):
     }
     np.testing.assert_equal(read(CLEAN, NAMES), expected)
     assert "the features are age, town (text)" in caplog.text
+    assert "The actions are 'raise' (2), 'keep' (2), 'lower' (1)" in caplog.text
     assert "A last row ends its episode (data.last_row=truncated" in caplog.text
 
 
@@ -165,6 +166,7 @@ def test_json_rows_with_other_keys_need_the_features_listed(read):
         ("", "", "data.columns.observation=[age,clear]", "'clear' is the reward"),
         ("", "", "data.columns.actions=[keep,raise]", "line 4, .*'lower' is not among"),
         ("", "", "data.user_column=user_id", "set data.user_column=patient"),
+        (CLEAN, HEADER + "al,1,30,York,,1", "seed=0", "has no step to learn from"),
         ("al,10", "al,1", "seed=0", "line 6, column 'week': .* this time in line 4"),
         ("al,10", "al,", "seed=0", "line 6, column 'week': each row needs a time"),
         ("keep,2", "keep,lots", "seed=0", "line 6, column '[Cc]lear'"),

@@ -4,6 +4,7 @@ import functools
 import logging
 import re
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 # Other marks of a gap, such as - and ?, may be actions.
 NO_ACTION = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
+SHOWN_ACTIONS = 12
 NUMERIC_ROLES = ("reward", "time", "propensity")
 FLAG_ROLES = ("terminated", "truncated")
 
@@ -315,7 +317,7 @@ class NamedReader:
         return replace(log, steps=log.steps | {"reward": blanked})
 
     def describe(self, log: NamedLog, has_steps: bool = True) -> str:
-        """Say which columns are the features, and how the rows make steps."""
+        """Say what the features and the actions are, and how the rows make steps."""
         section, cells = self._keys.section, log.cells()
         features = ", ".join(
             self._read[NOW + name] + " (text)" * is_text(cells[name]) for name in log.features
@@ -323,6 +325,11 @@ class NamedReader:
         parts = [f"{self._path}: the features are {features or 'none':.1000}"]
         if not self._columns.is_listed:
             parts[0] += f" ({section}.columns.observation chooses others)"
+        if taken := Counter(filter(None, log.steps["action"])).most_common(SHOWN_ACTIONS + 1):
+            counted = [f"{name!r:.40} ({count:,})" for name, count in taken[:SHOWN_ACTIONS]]
+            parts.append(
+                f"The actions are {', '.join(counted)}{', ...' * (len(counted) < len(taken))}"
+            )
         if has_steps:
             parts += _how_rows_are_linked(log, section, self._roles)
         return ". ".join(parts)
