@@ -120,8 +120,9 @@ def _read_numbered(
     has_episodes = "episode" in first.cells
 
     columns, codec = [*seen, *reached, "action", "reward"], codecs.observations if codecs else None
-    numbers, marks, places = Numbers(columns, codec, path.format), array("q"), Places(path)
+    numbers, marks, places = Numbers(columns, codec, path.format), array("i"), Places(path)
     rewards = array("d")  # Float32 would round 99999999.
+    ends = array("b")
     episodes: dict[tuple[int, str], int] = {}
     for row in rows:
         terminated = row.read("terminated", parse_flag)
@@ -139,17 +140,13 @@ def _read_numbered(
         if masks:
             flags.extend(read_masks(_staying(row, seen, masks) if has_no_next else row, masks))
         number = episodes.setdefault((place, episode), len(episodes))
-        marks.extend((place, number, terminated, truncated, has_no_next))
+        marks.extend((place, number))
+        ends.extend((terminated, truncated, has_no_next))
     table, users = numbers.table(), owners.users
     known = {*columns, *masks, "episode", "terminated", "truncated"}
     owners.finish([name for name in first.cells if name not in known])
 
-    marked = np.asarray(marks).reshape(-1, 5)
-    # People's steps may alternate in the file. Each episode keeps its own order.
-    order = np.argsort(marked[:, 1], kind="stable")
-    before, after = (table[order, at : at + len(seen)] for at in (0, len(seen)))
-    if codec:
-        before, after = encode(path, before, codec, "obs"), encode(path, after, codec, "next_obs")
+    marked = np.asarray(marks).reshape(-1, 2)
     if check:
         is_in = np.array([owners.has_no_owner or check.user_filter(each) for each in users])
         counted = np.flatnonzero(is_in[marked[:, 0]])
@@ -161,20 +158,30 @@ def _read_numbered(
         }
         check.name_observations(path, measured, where)
         check.settle_rewards(path, np.asarray(rewards)[counted], where, lost_rewards)
-    allowed = np.split(np.asarray(flags).reshape(len(table), len(masks))[order], 2, 1)
+        del counted, cells, where, measured
+    # People's steps may alternate in the file. Each episode keeps its own order.
+    order = np.argsort(marked[:, 1], kind="stable")
+    rows_in_order = order if (np.diff(marked[:, 1]) < 0).any() else slice(None)  # No copy.
+    before, after = (table[rows_in_order, at : at + len(seen)] for at in (0, len(seen)))
+    taken, paid = table[order, -2].astype(np.int64) - lowest, table[order, -1].astype(np.float32)
+    del table  # So that it does not stay beside its copies.
+    if codec:
+        before, after = encode(path, before, codec, "obs"), encode(path, after, codec, "next_obs")
+    allowed = np.split(np.asarray(flags).reshape(len(order), len(masks))[order], 2, 1)
     before, after = with_masks(before, allowed[0], codec), with_masks(after, allowed[1], codec)
-    owner, episode_of, terminal, cut, is_blank_next = marked[order].T
+    owner, episode_of = marked[order].T
+    terminal, cut, is_blank_next = np.asarray(ends).reshape(-1, 3)[order].T
     steps = {
         "observation": before,
-        "action": table[order, -2].astype(np.int64) - lowest,
-        "reward": table[order, -1].astype(np.float32),
+        "action": taken,
+        "reward": paid,
         "next_observation": after,
         "terminated": terminal.astype(bool),
         "truncated": cut.astype(bool),
-        "user": owner.copy(),
+        "user": owner.astype(np.int64),
     }
     if owners.has_no_owner:
-        users, steps["user"] = [], np.full_like(owner, NOBODY)
+        users, steps["user"] = [], np.full(len(owner), NOBODY, np.int64)
     steps["episode"] = unbroken(episode_of, steps)
     is_last = np.append(np.diff(episode_of) != 0, True) | steps["truncated"]
     is_open = _open_ends(path, is_blank_next > terminal, is_last, places.of(order))

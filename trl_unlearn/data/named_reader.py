@@ -111,7 +111,7 @@ class NamedReader:
         key, own = f"{self._keys.section}.columns.actions", self._keys.actions
         names, theirs = [*map(action_text, own or ())], self._expected.actions
         masked = self._masks.get("mask", ()) if self._expected.kinds is None else ()
-        if not (names := names or theirs or [*map(str, range(len(masked)))]):
+        if not (names := names or [*(theirs or ())] or [*map(str, range(len(masked)))]):
             return None
         if len({*map(fold, names)} - {""}) < len(names):
             raise UserError(f"{key} should list each action once, and none that means a gap")

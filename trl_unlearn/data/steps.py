@@ -68,11 +68,15 @@ class Numbers:
 
     def _read(self, row: Row) -> list[float]:
         columns = self._columns
-        text = "".join([cell for name in columns if type(cell := row.cells.get(name)) is str])
-        if "." in text or "," in text:
-            row = self._marks.noted(row, text)
-        with suppress(KeyError, OverflowError, TypeError, ValueError):
-            values = [float(row.cells[name]) for name in columns]
+        cells: list[Any] = [*map(row.cells.get, columns)]
+        try:
+            text = "".join(cells)
+        except TypeError:
+            text = "".join([cell for cell in cells if type(cell) is str])
+        if ("." in text or "," in text) and (noted := self._marks.noted(row, text)) is not row:
+            row, cells = noted, [*map(noted.cells.get, columns)]
+        with suppress(OverflowError, TypeError, ValueError):
+            values = [*map(float, cells)]
             if sum(map(abs, values)) <= LARGEST_FEATURE and "_" not in text:
                 return values
         return list(map(row.read, columns, self._parsers))
