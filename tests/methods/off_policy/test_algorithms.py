@@ -119,7 +119,7 @@ def test_it_learns_from_a_source_a_start_and_an_earlier_run(train):
     )
     assert miss(tuned) < 0.3
     earlier = train(AIM, UNSCALED, "steps=500")
-    started = train(AIM, {"transfer.start": earlier}, "steps=1", "seed=3")
+    started = train(AIM, UNSCALED, {"transfer.start": earlier}, "steps=1", "seed=3")
     assert miss(started) == miss(earlier)
     pooled = train(AIM, {"transfer": {"mode": "pool", "source.run": earlier}}, "steps=40")
     assert miss(pooled) < miss(train(AIM, "steps=40"))
