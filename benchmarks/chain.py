@@ -37,8 +37,10 @@ def trained(seed, name, *overrides, votes=None):
         with tempfile.TemporaryDirectory() as folder:
             paid = {}
             if votes:
-                paid["reward.run"] = trl_unlearn.train("chain_reward", votes, out=Path(folder, "r"))
-            settings = "chain_agent", on_its_road(seed), paid, *overrides
+                paid["reward.run"] = trl_unlearn.train(
+                    "chain_reward", votes, "data.scaling=plain", out=Path(folder, "r")
+                )
+            settings = "chain_agent", on_its_road(seed), paid, "standardise=false", *overrides
             reports = []
             run = trl_unlearn.train(*settings, out=Path(folder, "a"), callback=reports.append)
             played = trl_unlearn.eval(run, episodes=EPISODES, env=lambda **_: road(seed))

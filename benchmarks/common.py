@@ -14,12 +14,23 @@ import numpy as np
 from scipy import stats
 
 import trl_unlearn
-from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.files import write_text
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "runs" / "benchmarks"
+# What the agents' comparisons hold fixed for every method. Their searches are in the tasks' units.
+TUNED_WITH = {
+    "standardise": False,
+    "weight_decay": 0,
+    "planner.relative_bonus": False,
+    "eval.keep_best": False,
+}
+# Double DQN with nothing else, as a baseline and under the gate.
+PLAIN_DQN = (
+    "network.hidden=[128,128] network.dueling=false network.layer_norm=false dqn.double=true "
+    "dqn.loss=huber dqn.n_step=3 dqn.train_every=4 dqn.updates=1 dqn.target_every=250 steps=50000"
+)
 Schema = TypeVar("Schema")
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
@@ -30,6 +41,13 @@ def config_of(schema: type[Schema], *layers) -> Schema:
     config = load_config(*layers)
     assert isinstance(config, schema)
     return config
+
+
+def as_tuned(config, *overrides):
+    """Load a config for the CPU, with whichever keys of `TUNED_WITH` it has."""
+    given = load_config(config, *overrides)
+    fixed = {key: value for key, value in TUNED_WITH.items() if given.value_of(key) is not None}
+    return load_config(config, *overrides, fixed, {"device": "cpu"})
 
 
 def kept(name, measure):
@@ -65,13 +83,13 @@ def timed(
 
 def curves(tag, config, *overrides):
     """Train, and return the evaluated steps and `tag` at each, `[seeds, steps]`."""
-    settings = config_of(ActingConfig, config, *overrides, {"device": "cpu"})
+    settings = as_tuned(config, *overrides)
 
     def measure():
         points = {}
 
         def note(report):
-            if report.step % settings.eval.every == 0:
+            if report.step and report.step % settings.eval.every == 0:
                 for name, value in report.metrics.items():
                     points.setdefault(name, {}).setdefault(report.step, []).append(value)
 
@@ -129,7 +147,7 @@ def last_metrics(run):
 
 def kept_run(measure, config, *overrides):
     """Train into a temporary folder, and cache what `measure` returns for the run."""
-    settings = load_config(config, *overrides, {"device": "cpu"})
+    settings = as_tuned(config, *overrides)
 
     def train_and_measure():
         with tempfile.TemporaryDirectory() as folder:

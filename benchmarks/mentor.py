@@ -12,7 +12,16 @@ import tempfile
 import gymnasium as gym
 import numpy as np
 import torch
-from common import config_of, digest, kept, print_table, run_parts, with_interval
+from common import (
+    PLAIN_DQN,
+    as_tuned,
+    config_of,
+    digest,
+    kept,
+    print_table,
+    run_parts,
+    with_interval,
+)
 from scipy.special import softmax
 
 import trl_unlearn
@@ -20,7 +29,7 @@ from trl_unlearn.agents.mentor.imitation import ImitationSettings, Imitator
 from trl_unlearn.agents.nn.features import Standardised
 from trl_unlearn.agents.nn.networks import build_q_network
 from trl_unlearn.agents.policy import GreedyPolicy
-from trl_unlearn.configs.loading import load_config
+from trl_unlearn.configs.loading import parse_override
 from trl_unlearn.configs.mentored import MentoredConfig
 from trl_unlearn.core.answers import Answers
 from trl_unlearn.core.codecs import Codecs
@@ -31,7 +40,7 @@ from trl_unlearn.ops.asking import Rates
 
 TRACK, STEPS, VOTERS = "ask_for_help_track", 50_000, 5
 TUNING = {"seeds": [100, 101, 102], "steps": 4_000}
-DQN = {
+DQN = dict(map(parse_override, PLAIN_DQN.split())) | {
     "env.id": "trl_unlearn/Track-v0",
     "mentor": {"id": "env", "regret": True},
     "dqn.warmup": 16,
@@ -51,7 +60,7 @@ def cached(measure, *arguments):
 
 def played(config, *overrides):
     """Return each seed's falls, share of the mentor's reward, queries and final query rate."""
-    return cached(mentored, load_config(config, *overrides, {"device": "cpu"}).model_dump())
+    return cached(mentored, as_tuned(config, *overrides, "eval.every=0").model_dump())
 
 
 def mentored(config):

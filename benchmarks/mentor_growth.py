@@ -40,7 +40,7 @@ def paper():
     figure, panels = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
     rows = []
     for at, dims in enumerate(DIMS):
-        settings = {"env.kwargs.dims": dims, "seeds": SEEDS}
+        settings = {"env.kwargs.dims": dims, "seeds": SEEDS, "eval.every": 0}
         runs = [kept_run(totals, "ask_for_help_paper", settings, {"steps": n}) for n in LENGTHS]
         found = {name: np.array([run[name] for run in runs]).T for name in [*TAGS, "the gate's"]}
         bound = (2 * dims + 1) / (2 * dims + 2)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow
-from common import RESULTS, kept_run, print_table, with_interval
+from common import PLAIN_DQN, RESULTS, kept_run, print_table, with_interval
 from pyarrow import parquet
 
 import trl_unlearn
@@ -24,8 +24,8 @@ TUNING_SEED = 100
 TABLE = "network.hidden=[] gamma=1 batch_size=512 dqn.loss=mse dqn.double=true eval.every=0"
 LOGGED = f"{TABLE} steps=2000 dqn.target_every=30 unlearning.slices=4"
 ONLINE = (
-    f"{TABLE} method=sharded steps=1_840_000 dqn.buffer_size=230_000 dqn.n_step=1 "
-    "dqn.train_every=1150 dqn.updates=10 dqn.target_every=3450"
+    f"{PLAIN_DQN} {TABLE} method=sharded steps=1_840_000 dqn.buffer_size=230_000 "
+    "dqn.n_step=1 dqn.train_every=1150 dqn.updates=10 dqn.target_every=3450"
 )
 COUNTS = (
     f"steps={PATIENTS * HORIZON} planner.horizon={HORIZON} eval.every=0 "

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from common import RESULTS, curves, digest, half_width, print_table
+from common import RESULTS, as_tuned, curves, digest, half_width, print_table
 
 import trl_unlearn
 from trl_unlearn.configs.loading import load_config
@@ -84,7 +84,7 @@ def start_for(task, *settings):
     only_the_start = {"transfer.mode": "finetune", "steps": 1, "eval.every": 0, "device": "cpu"}
     first_guess = next(trials(task, "finetune"))
     layers = [task.fixed, first_guess, same, task.pretraining, only_the_start]
-    config = load_config(task.config, *layers).model_dump()
+    config = as_tuned(task.config, *layers).model_dump()
     folder = RESULTS / f"start-{digest(json.dumps(config))}"
     if folder.exists():
         return str(trl_unlearn.resume(folder))

@@ -2,6 +2,7 @@
 steps: 1_000
 lr: 3e-3
 batch_size: 128
+standardise: false  # the settings are tuned to CartPole's own units
 env:
   id: CartPole-v1
 network:
