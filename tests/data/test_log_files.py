@@ -131,7 +131,7 @@ def test_a_log_that_does_not_fit_the_environment_is_refused(train, tmp_path):
 def test_predict_gives_each_rows_action(train, tmp_path, command):
     rows = logged_rows()
     path = write_csv(tmp_path / "log.csv", rows)
-    run = train(SETTINGS["logged"], {"data.path": path, "env.id": None})
+    run = train(SETTINGS["logged"], {"data.path": path, "env.id": None}, "steps=480")
     agent = trl_unlearn.load(run)
     expected = [str(agent.act(np.array([row["obs_0"], row["obs_1"]]))) for row in rows]
     assert command("predict", run, path)[1].split() == ["action", *expected]

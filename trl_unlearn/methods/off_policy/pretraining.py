@@ -54,7 +54,7 @@ class PretrainingPhase:
     ) -> None:
         self._keys, self._build, self._save = keys, build, save
         self._lacking = [] if stored.keys() >= set(keys) else list(dict.fromkeys(keys))
-        self._curves: State = {
+        self._curves: dict[int, list[tuple[int, dict[str, float]]]] = {
             key: [] if self._lacking else stored[key].get("curves", []) for key in keys
         }
         self.step, self.steps = 0 if self._lacking else steps, steps
