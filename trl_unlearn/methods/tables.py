@@ -73,9 +73,11 @@ class TableMethod(Method[SomeConfig]):
         """Return a file's rows, with the columns in the order of training."""
         if file is None:
             raise UserError(f"give a file of rows to score {run.folder.path} on, with --data")
-        columns = read_model(run.seeds()[0].folder, tensors=False)["columns"]
+        folder = run.seeds()[0].folder
+        columns, copy = read_model(folder, tensors=False)["columns"], folder.rows("train")
+        styles = load_table(copy).column_styles() if copy.exists() else {}
         target = column_name(run.config.value_of("data.target"))
-        layout = ColumnLayout(target, kinds=dict.fromkeys([*columns, target], False))
+        layout = ColumnLayout(target, kinds=dict.fromkeys([*columns, target], False), styles=styles)
         return _numeric(read_features(file, layout), file, run.device)
 
     def users(self, run: StoredRun[SomeConfig], asked: frozenset[str]) -> Iterator[UserFile]:
