@@ -19,6 +19,7 @@ from trl_unlearn.core.masks import NEEDS_A_MASK, NONE_LEGAL, read_mask
 from trl_unlearn.core.table_source import TableFormat
 from trl_unlearn.data.encoding_module import EncoderModule
 from trl_unlearn.data.features import features_from
+from trl_unlearn.data.frames import by_column
 from trl_unlearn.data.log_schema import LogSchema, observations
 from trl_unlearn.data.tables import column_name
 
@@ -112,7 +113,7 @@ class NamedModule(nn.Module):
     def forward(self, batch: Any, *, action_mask: Any = None) -> Tensor | list[ActionName]:
         schema, codec, device = self._schema, self.acting.observations, self.acting.starts.device
         steps = (schema.history,) * (schema.history > 1)
-        if hasattr(batch, "keys"):
+        if hasattr(batch := by_column(batch), "keys"):
             columns = {name: _as_array(batch[name]) for name in batch.keys()}  # noqa: SIM118
             own = _own_columns(columns, schema)
             shapes = {each.shape for each in (own or columns).values()}
@@ -169,8 +170,12 @@ class TensorColumns(nn.Module):
 
 
 def _as_records(given: Any) -> list[Mapping[Any, Any]] | None:
-    """Return a dict, a list of dicts, or a pandas row or table, as a list of dicts."""
-    if hasattr(given, "to_dict"):
+    """Return a dict, a list of dicts, a pandas row or a table as a list of dicts."""
+    if (columns := by_column(given)) is not given:
+        given = [
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        ]
+    elif hasattr(given, "to_dict"):
         given = given.to_dict("records") if hasattr(given, "columns") else given.to_dict()
     rows = [given] if isinstance(given, Mapping) else given
     is_records = isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows)

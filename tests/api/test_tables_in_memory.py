@@ -47,6 +47,14 @@ def test_a_logged_run_resumes_grows_and_forgets_without_its_table(train, tmp_pat
     assert trl_unlearn.predict(run, frame) == trl_unlearn.predict(run, tmp_path / "log.csv")
 
 
+def test_each_row_and_column_of_a_table_keeps_its_place_in_a_prediction(train):
+    frame = customers().assign(rank=range(40))
+    model = trl_unlearn.load(run := train(BAYES, data=frame))
+    asked = pyarrow.table({"rank": [3, None, 5], "size": [70, None, 20]})
+    expected = model.predict(asked.to_pylist()).tolist()
+    assert trl_unlearn.predict(run, asked)["mean"] == model.predict(asked).tolist() == expected
+
+
 def test_a_bayesian_run_evaluates_forgets_and_is_audited(train, tmp_path):
     frame, held_out = customers(), customers(50)[40:]
     test_data = datasets.Dataset.from_pandas(held_out)

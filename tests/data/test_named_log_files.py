@@ -175,3 +175,26 @@ def test_json_rows_with_other_keys_need_the_features_listed(read):
 def test_a_mistake_is_named(read, old, new, setting, cause):
     with pytest.raises(UserError, match=cause):
         read(CLEAN.replace(old, new), NAMES, setting)
+
+
+def test_an_action_with_a_mark_for_thousands_is_not_taken_for_a_fraction(read):
+    doses = CLEAN.replace("raise", "1.000").replace("keep", "500").replace("lower", "1.500")
+    with pytest.raises(UserError, match=r"line 2, column 'dose_change': '1.000' has a mark"):
+        read(doses, NAMES)
+    assert read(doses, NAMES, "data.decimal=comma")["actions"] == [500, 1000, 1500]
+    assert read(doses, NAMES, "data.decimal=point")["actions"] == [1, 1.5, 500]
+    assert read(doses.replace(",500", ",0.000"), NAMES)["actions"] == [0, 1, 1.5]
+
+
+@pytest.mark.parametrize("late", ["done", "timeout", "next_age"])
+def test_a_key_that_the_first_json_row_leaves_out_is_not_passed_over(read, late):
+    row = {"user_id": "al", "age": 1, "action": "go", "reward": 1}
+    text = f"{json.dumps(row)}\n{json.dumps(row | {late: 1})}"
+    with pytest.raises(UserError, match=f"line 2, column '{late}': the first row lacks it"):
+        read(text, "data.columns.observation=[age]", name="log.jsonl")
+
+
+def test_every_feature_that_was_not_asked_for_is_named(read, caplog):
+    names = [*(f"a_long_name_{at}" for at in range(80)), "outcome"]
+    read(f"user_id,action,reward,{','.join(names)}\nal,go,1{',1' * len(names)}\n")
+    assert ", ".join(names) in caplog.text

@@ -24,7 +24,7 @@ from trl_unlearn.data.conventions import (
     settle,
     shown_by,
 )
-from trl_unlearn.data.dates import iso_days, read_date
+from trl_unlearn.data.dates import iso_days, iso_text, read_date
 from trl_unlearn.data.numbers import (
     FRACTIONS,
     GAP,
@@ -90,6 +90,18 @@ def _style(form: Form, settled: str | None, is_whole: bool) -> str:
         convention = ""
     parts = "date" * (form.kind == "date"), convention, form.unit and f"unit {form.unit}"
     return STYLE_SEPARATOR.join(filter(None, parts))
+
+
+def _written(number: float, form: Form) -> str:
+    """Return a text that parses as a plain cell did, or "" if its category does so too."""
+    text = fold(number)
+    if form == ISO:
+        return iso_text(number)
+    if form.kind == "fraction" or THOUSANDS.fullmatch(text):
+        # Only three decimals leave a mark in doubt.
+        text = np.format_float_positional(number, min_digits=3 if form.is_ambiguous else 4)
+        return text.replace(".", ",") if form.convention == COMMA else text
+    return ""
 
 
 class Cells:
@@ -228,6 +240,17 @@ class Cells:
         column[rows] = np.array(list(self._texts), object)[np.asarray(self._text_codes)]
         return self._padded(column, "")
 
+    def written(self) -> Array | None:
+        """Return what `texts` loses of numbers and dates, as of 12.000, or None if nothing."""
+        column, numbers = np.full(len(self._numbers), "", object), np.asarray(self._numbers)
+        is_plain = np.isfinite(numbers)
+        is_plain[np.asarray(self._text_rows)] = False
+        for form in self.forms:
+            rows = is_plain & self._having([form])
+            values, which = np.unique(numbers[rows], return_inverse=True)
+            column[rows] = np.array([_written(each, form) for each in values], object)[which]
+        return self._padded(column, "") if any(column) else None
+
     def numbers(
         self, file: FileEvidence, trained: Collection[str] | None, is_checked: bool = False
     ) -> tuple[Array, Array | None]:
@@ -236,7 +259,7 @@ class Cells:
         `trained` has the column's styles in training, if this is a later file. If the caller would
         notice a misread number (`is_checked`), a cell that nothing settles gets its first reading.
         """
-        self._require_one_kind(trained, is_checked)
+        self._require_one_kind(trained, is_checked, file.section)
         column, settled = np.array(self._numbers), None
         if ambiguous := [form for form in self.forms if form.is_ambiguous]:
             # A number's digits without its mark, which is its value if that separates thousands.
@@ -310,11 +333,15 @@ class Cells:
             remedy = f"set {remedy}"
         return UserError(f"{self._cite(form)} {doubt}: {remedy}")
 
-    def _require_one_kind(self, trained: Collection[str] | None, is_checked: bool) -> None:
+    def _require_one_kind(
+        self, trained: Collection[str] | None, is_checked: bool, section: str
+    ) -> None:
         """Refuse cells that are not all numbers in one unit, or all dates in one order."""
         remedy = ", as the model's column is"
-        if trained is None:
+        if trained is None and section == "data":
             remedy = ": mend it, or list the column in data.categories or data.ignore"
+        elif trained is None:
+            remedy = f": mend it, or list the features in {section}.columns.observation"
         if self._too_large:
             raise UserError(
                 f"{self._cite(self._too_large)} is not within ±{LARGEST_FEATURE:g}{remedy}"

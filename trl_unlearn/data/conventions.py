@@ -92,6 +92,11 @@ def stated_for(keys: TableFormat, column: str) -> set[str]:
     return {STATED[each] for each in values if each is not None}
 
 
+def overruled(trained: Collection[str], stated: set[str]) -> set[str]:
+    """Return a column's styles for a source, whose own keys outrank how the log was written."""
+    return {each for each in trained if OPPOSITE.get(each) not in stated} | stated
+
+
 def _pair(convention: str) -> set[str]:
     return {convention, OPPOSITE[convention]}
 

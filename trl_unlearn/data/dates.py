@@ -44,6 +44,10 @@ def iso_days(text: str) -> float | None:
         return None
 
 
+def iso_text(days: float) -> str:
+    return (EPOCH + days * DAY).isoformat()
+
+
 def read_date(text: str, order: str = DAY_FIRST) -> tuple[float, Form] | None:
     """Parse a date with any time and zone, or return None. An ambiguous one is read in `order`."""
     if not (found := DATE.fullmatch(text.lower())):

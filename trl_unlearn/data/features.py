@@ -17,11 +17,12 @@ from trl_unlearn.core.table_source import TableFormat, TableSource
 from trl_unlearn.data.arrays import is_npz, read_arrays
 from trl_unlearn.data.cells import Cells
 from trl_unlearn.data.conventions import file_evidence
+from trl_unlearn.data.frames import by_column
 from trl_unlearn.data.id_columns import with_no_hidden_ids
 from trl_unlearn.data.ids import check_ids
 from trl_unlearn.data.numbers import LARGEST_FEATURE
 from trl_unlearn.data.opening import require_cells, require_width
-from trl_unlearn.data.tables import Row, column_name, read_table
+from trl_unlearn.data.tables import Row, column_name, filled_rows, read_table
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ class ColumnLayout:
     column in `only`, or else not in `ignore`, is read, and its kind is inferred. `is_checked` lets
     an ambiguous 1,125 be a fraction, because the caller would notice a misread number. With
     `seeks_users`, a file that seems to have ids outside the user column is refused. For any file
-    after the training file, `styles` has that one's `Table.column_styles`.
+    after the training file, `styles` has that one's `Table.column_styles`. With `keeps_written`, a
+    text column's styles are its `Cells.written`.
     """
 
     target: str | None
@@ -52,6 +54,7 @@ class ColumnLayout:
     seeks_users: bool = False
     only: Collection[str] | None = None
     styles: Mapping[str, Collection[str]] | None = None
+    keeps_written: bool = False
 
 
 def read_features(path: TableSource, layout: ColumnLayout) -> Table:
@@ -75,7 +78,7 @@ def _rows(path: TableSource, layout: ColumnLayout) -> Iterator[Row]:
         rows = read_table(
             path, lambda names: len(known & set(names)) >= least, ", ".join(layout.kinds or ())
         )
-    rows = _without_empty_rows(rows, warn=layout.target is None)
+    rows = filled_rows(path, rows, is_answered=layout.target is None)
     if layout.seeks_users:
         rows = with_no_hidden_ids(
             path, rows, layout.user_column, "data.user_column", [layout.target]
@@ -86,9 +89,7 @@ def _rows(path: TableSource, layout: ColumnLayout) -> Iterator[Row]:
 def features_from(given: Any, layout: ColumnLayout, keys: TableFormat | None = None) -> Table:
     """Build a table from an `[n, d]` array in column order, a data frame, a dict or records."""
     given = given.detach().cpu().numpy() if hasattr(given, "detach") else given
-    if hasattr(given, "columns") and all(isinstance(name, str) for name in given.columns):
-        given = {name: given[name] for name in given.columns}
-    kinds = layout.kinds or {}
+    given, kinds = by_column(given), layout.kinds or {}
     names: list[Any] = list(kinds)
     try:
         if isinstance(given, Mapping):
@@ -148,18 +149,6 @@ def _npz_rows(path: TableSource) -> Iterator[Row]:
             for cell in cells
         )
         yield Row(f"{path}, row {number} (from 0)", dict(zip(names, decoded, strict=True)))
-
-
-def _without_empty_rows(rows: Iterable[Row], warn: bool) -> Iterator[Row]:
-    gap = None
-    for row in rows:
-        if row.is_empty:
-            gap = gap or row.where
-            continue
-        if gap and warn:
-            logger.warning("%s: empty rows get no line in the result", gap)
-            warn = False
-        yield row
 
 
 def table_from_rows(
@@ -272,9 +261,10 @@ def _typed(
     for name, key in listed.items():
         if kinds[name]:
             columns[name] = cells[name].texts()
+            style = cells[name].written() if layout.keeps_written else None
         else:
             before = None if trained is None else trained[name]
             columns[name], style = cells[name].numbers(evidence[name], before, layout.is_checked)
-            styles |= {} if style is None else {key: style}
+        styles |= {} if style is None else {key: style}
         cells[name].clear()
     return columns, styles

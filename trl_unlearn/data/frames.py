@@ -36,6 +36,18 @@ def records_in_memory(name: object, table: Any, split: str | None) -> Records:
     return _arrow_records(batches.schema, batches, len(table))
 
 
+def by_column(given: Any) -> Any:
+    """Return a table that names its columns as a dict of them, and anything else as it is."""
+    if hasattr(type(given), "column_names"):
+        with reading("the table"):
+            names, rows = records_in_memory("the table", given, None)
+            columns = [*zip(*rows, strict=True)] or [()] * len(names)
+        return dict(zip(names, columns, strict=True))
+    if hasattr(given, "columns") and all(isinstance(name, str) for name in given.columns):
+        return {name: given[name] for name in given.columns}
+    return given
+
+
 def parquet_records(path: Path, file: IO[bytes]) -> Records:
     from pyarrow import parquet
 

@@ -78,7 +78,10 @@ def read_log(
     expected = Expected.of(codecs, actions, like)
     features = None if expected.kinds is None else list(expected.kinds)
     columns = find_columns(path, first, keys, needed, user_column, features)
-    optional = [user_column, *(candidates(keys, role)[0] for role in USUAL)]
+    unfound = (
+        name for role in USUAL if role not in columns.roles for name in candidates(keys, role)
+    )
+    optional = [user_column, *unfound, *(f"next_{name}" for name in columns.features)]
     rows = without_late_columns(path, first, rows, optional)
     reader = NamedReader(path, first, keys, columns, expected)
     log = reader.read(owners.checked(rows, needs_users), owners)

@@ -1,7 +1,9 @@
 """A log as its file has it: a row for each decision, with its cells under the file's own names."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,13 +14,16 @@ from trl_unlearn.core.log import JOINS, Log
 from trl_unlearn.core.log_keys import LastRow
 from trl_unlearn.core.table import Table, distinct, fold, is_missing, is_text
 from trl_unlearn.core.table_source import TableFormat
-from trl_unlearn.data.features import ColumnLayout, features_from
+from trl_unlearn.data.cells import Cells
+from trl_unlearn.data.conventions import COMMA, POINT, file_evidence, overruled, stated_for
 
 # In `steps`, these come before a feature's name, and before that of its `next_` column.
 NOW, NEXT = "now:", "next:"
 EPISODE = "episode_name"
 # This comes before the key of a column whose cells are more than plain numbers, as in 12 kg.
 STYLE = "style:"
+# This comes before the key of a text column that has numbers, which it keeps as they were written.
+WRITTEN = STYLE + "written:"
 
 
 class Links(NamedTuple):
@@ -36,8 +41,9 @@ class Links(NamedTuple):
 class NamedLog(Log):
     """A log's rows before they are encoded as transitions, which is how a run keeps them.
 
-    Nothing here was learned from one person and applied to another, but whether a column is text,
-    and `only` decides that again. So a log without someone equals one that never had them.
+    Whether a column is text depends on everyone's cells, and `only` decides that again. So a log
+    without someone equals one that never had them, and was read by the same decimal marks and order
+    of day and month.
 
     `steps` has `user`, the cells of each feature and, as far as the file has them, `action` (text),
     `reward` (NaN if there is none), `time`, `episode_name`, `terminated`, `truncated`,
@@ -59,13 +65,16 @@ class NamedLog(Log):
             name: self.steps[prefix + name] for name in self.features if prefix + name in self.steps
         }
 
-    def styles(self) -> dict[str, list[str]]:
-        """List how each column of numbers was written, by its key, to read others alike."""
-        columns = {
+    def _numbers(self) -> dict[str, Array]:
+        return {
             key: column
             for key, column in self.steps.items()
             if key.startswith((NOW, NEXT, "reward", "time")) and not is_text(column)
         }
+
+    def styles(self) -> dict[str, list[str]]:
+        """List how each column of numbers was written, by its key, to read others alike."""
+        columns = self._numbers()
         styles = {key: self.steps[STYLE + key] for key in columns if STYLE + key in self.steps}
         found = replace(bare_table(columns, len(self)), styles=styles).column_styles()
         return {key: found[key] for key in sorted(columns) if key in found}
@@ -73,7 +82,7 @@ class NamedLog(Log):
     def beside(self, target: "NamedLog") -> Self:
         """Return a source's rows with text in the features in which its `target` has text."""
         texts = [name for name, column in target.cells().items() if is_text(column)]
-        return replace(self, literal=texts)._settled()
+        return replace(self, literal=texts)._settled(target.styles())
 
     def order(self) -> Array:
         """Return the indices that sort the rows. Those without a time keep their order."""
@@ -145,20 +154,54 @@ class NamedLog(Log):
     def _kept(self, rows: Array, people: Array) -> Self:
         return super()._kept(rows, people)._settled()
 
-    def _settled(self) -> Self:
-        """Make numbers of each text column that has no word, or none left."""
+    def _settled(self, like: Mapping[str, Collection[str]] | None = None) -> Self:
+        """Make numbers of each text column that has no word, or none left.
+
+        A source's are read `like` these styles of its target.
+        """
         steps = dict(self.steps)
         for name in self.features:
             for key in (NOW + name, NEXT + name):
                 if name in self.literal or key not in steps:
                     break
-                steps[key], styles = as_numbers(steps[key], name, self.conventions)
-                if styles is not None:
-                    steps[STYLE + key] = styles
                 if is_text(steps[key]):
-                    break
+                    if not (read := self._as_numbers(key, name, like)):
+                        break
+                    steps[key], steps[STYLE + key] = read
+                    steps.pop(WRITTEN + key, None)
         kept = {key: own for key, own in steps.items() if not key.startswith(STYLE) or any(own)}
-        return replace(self, steps=kept)
+        settled = replace(self, steps=kept)
+        # A column that has become numbers may settle the decimal mark of another.
+        return settled._settled(like) if len(settled._numbers()) > len(self._numbers()) else settled
+
+    def _as_numbers(
+        self, key: str, name: str, like: Mapping[str, Collection[str]] | None
+    ) -> tuple[Array, Array] | None:
+        """Parse a text column as a fresh run would: each batch in the light of the earlier."""
+        cells, blank = self.steps[key], np.full(len(self), "", object)
+        cells = np.where((written := self.steps.get(WRITTEN + key, blank)) == "", cells, written)
+        trained: Collection[str] | None = None
+        if like is not None:
+            stated = stated_for(TableFormat(**self.conventions), name)
+            trained = overruled(like.get(key, like.get(NOW + name, ())), stated)
+        numbers, styles = np.full(len(self), np.nan), blank
+        joins = self.steps.get(JOINS, np.zeros(len(self)))
+        for rows in (joins == each for each in np.unique(joins)):
+            if not (read := as_numbers(cells[rows], name, self.conventions, trained, self._marks)):
+                return None
+            numbers[rows], styles[rows] = read
+            if like is None and not np.isnan(numbers).all():
+                so_far = replace(bare_table({key: numbers}, len(self)), styles={key: styles})
+                trained = so_far.column_styles().get(key, ())
+        return numbers, styles
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        """The decimal marks that the columns of numbers show."""
+        styles, numbers = self.styles(), self._numbers()
+        # A column with plain fractions has no style.
+        listed = (styles.get(key, [POINT]) for key in numbers)
+        return {POINT, COMMA}.intersection(itertools.chain(*listed))
 
 
 def bare_table(columns: dict[str, Array], rows: int, users: Sequence[str] = ()) -> Table:
@@ -172,21 +215,27 @@ def _ranks(names: Sequence[str]) -> Array:
 
 
 def as_numbers(
-    column: Array, name: str, conventions: Mapping[str, Any]
-) -> tuple[Array, Array | None]:
-    """Return a column of texts as numbers, with any styles, if each is a number, a date or a gap.
+    column: Array,
+    name: str,
+    conventions: Mapping[str, Any],
+    trained: Collection[str] | None = None,
+    marks: Collection[str] = (),
+) -> tuple[Array, Array] | None:
+    """Return texts as numbers and their styles, or None unless each is a number, a date or a gap.
 
-    Yes and no are 1 and 0. Any other column is returned as it is.
+    Yes and no are 1 and 0. `trained` has the styles of any earlier file's column, and `marks` the
+    decimal marks of other columns.
     """
-    if not is_text(column):
-        return column, None
-    texts, which = distinct(column)
-    layout = ColumnLayout(None, kinds={name: False})
+    cells, (texts, which) = Cells(name), distinct(column)
+    for text in texts:
+        cells.add(text, "the log")
+    earlier = None if trained is None else {name: trained}
+    file = file_evidence({name: cells.forms}, earlier, TableFormat(**conventions), "")[name]
     try:
-        table = features_from({name: texts}, layout, TableFormat(**conventions))
+        numbers, styles = cells.numbers(file._replace(shown={*file.shown, *marks}), trained)
     except UserError:
-        return column, None
-    return table.columns[name][which], table.styles[name][which] if table.styles else None
+        return None
+    return numbers[which], np.full(len(column), "", object) if styles is None else styles[which]
 
 
 def as_texts(column: Array) -> Array:

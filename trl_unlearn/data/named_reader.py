@@ -20,12 +20,22 @@ from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.people import NOBODY, parse_user
 from trl_unlearn.core.table import fold, is_missing, is_text, spell
 from trl_unlearn.core.table_source import TableSource
+from trl_unlearn.data.conventions import (
+    COMMA,
+    POINT,
+    FileEvidence,
+    Form,
+    overruled,
+    settle,
+    shown_by,
+    stated_for,
+)
 from trl_unlearn.data.features import ColumnLayout, table_from_rows
 from trl_unlearn.data.log_columns import LogColumns
 from trl_unlearn.data.log_owners import LogOwners
 from trl_unlearn.data.mask_columns import mask_columns, read_masks
-from trl_unlearn.data.named_log import EPISODE, NEXT, NOW, STYLE, NamedLog, as_numbers
-from trl_unlearn.data.numbers import THOUSANDS, as_number
+from trl_unlearn.data.named_log import EPISODE, NEXT, NOW, STYLE, WRITTEN, NamedLog, as_numbers
+from trl_unlearn.data.numbers import THOUSANDS, as_number, form_of
 from trl_unlearn.data.placeholders import Measured, PlaceholderCheck, Places
 from trl_unlearn.data.steps import is_blank, parse_flag
 from trl_unlearn.data.tables import Row, column_name
@@ -75,6 +85,10 @@ def action_text(cell: Any) -> str:
         return ""
     is_code = re.match(r"0\d", text) or ("," in text and THOUSANDS.fullmatch(text))
     return text if is_code or (number := as_number(text)) is None else spell(number)
+
+
+def _may_be_thousands(cell: Any) -> bool:
+    return isinstance(cell, str) and "." in cell and THOUSANDS.fullmatch(cell) is not None
 
 
 class NamedReader:
@@ -137,6 +151,7 @@ class NamedReader:
         episodes: dict[str, int] = {}
         masks = [name for own in self._masks.values() for name in own]
         texts: list[str] = []
+        first_rows: list[tuple[str, Any]] = []
 
         def kept() -> Iterator[Row]:
             is_one_step = self._last_row is None
@@ -149,6 +164,7 @@ class NamedReader:
                 if (cell := repr(row.cells.get(roles.get("action", "")))) not in actions:
                     actions[cell] = len(texts)
                     texts.append(self._action(row))
+                    first_rows.append((row.where, row.cells.get(roles.get("action", ""))))
                 episode = str(place) if owners.has_no_owner and not episode else episode
                 marks.extend((place, actions[cell], episodes.setdefault(episode, len(episodes))))
                 flags.extend([*ends, *read_masks(row, masks)])
@@ -157,6 +173,7 @@ class NamedReader:
             owners.finish(self._columns.features if not self._columns.is_listed else ())
 
         steps = self._cells(kept())
+        self._require_clear_actions(first_rows)
         user, action, episode = np.asarray(marks).reshape(-1, 3).T
         steps["user"] = np.full_like(user, NOBODY) if owners.has_no_owner else user.copy()
         if "action" in roles:
@@ -195,6 +212,8 @@ class NamedReader:
 
     def _action(self, row: Row) -> str:
         def parse(cell: Any) -> str:
+            if _may_be_thousands(cell) and COMMA in self._stated(column):
+                cell = cell.replace(".", "")
             if not (text := action_text(cell)) or self._choices is None:
                 return text
             if fold(text) not in self._choices:
@@ -207,6 +226,27 @@ class NamedReader:
         column = self._roles.get("action", "")
         return "" if not column or row.cells.get(column) is None else row.read(column, parse)
 
+    def _require_clear_actions(self, cells: Sequence[tuple[str, Any]]) -> None:
+        """Refuse an action such as 1.000 beside 500, unless the config says what its point is."""
+        column = self._roles.get("action", "")
+        padded = [
+            each for each in cells if _may_be_thousands(each[1]) and each[1].strip()[-1] == "0"
+        ]
+        if not padded or self._stated(column) & {POINT, COMMA}:
+            return
+        numbers = ((cell, as_number(cell)) for _, cell in cells)
+        forms: set[Form] = {form_of(cell, number) for cell, number in numbers if number is not None}
+        file = FileEvidence(
+            set(), shown_by(forms), set(), self._first.separator, self._keys.section
+        )
+        if settle(forms, None, file, is_padded=True) != POINT:
+            where, cell = padded[0]
+            raise UserError(
+                f"{where}, column {column!r}: {cell.strip()!r} has a mark that may be for "
+                f"thousands or a fraction: set {file.setting(COMMA, column)} for thousands, or "
+                f"{file.setting(POINT, column)}"
+            )
+
     def _cells(self, rows: Iterator[Row]) -> dict[str, Array]:
         """Read the features, and the reward, time and propensity, with the reader of any table."""
         numeric = {role: self._roles[role] for role in NUMERIC_ROLES if role in self._roles}
@@ -215,31 +255,40 @@ class NamedReader:
             texts = {} if expected.codecs else expected.kinds or {}
             kinds = {own: texts.get(key.partition(":")[2], False) for key, own in named.items()}
         literal = [own for key, own in self._read.items() if key.partition(":")[2] in self._literal]
-        styles = None
+        styles: dict[str, Collection[str]] | None = None
         if (known := expected.styles) is not None:
             keys = {
                 own: key if key in known else key.replace(NEXT, NOW, 1)
                 for key, own in named.items()
             }
             styles = {own: known.get(key, ()) for own, key in keys.items()}
+            if self._keys.section != "data":
+                styles = {own: overruled(each, self._stated(own)) for own, each in styles.items()}
         only = [*named.values()]
-        layout = ColumnLayout(None, kinds=kinds, only=only, categories=literal, styles=styles)
+        layout = ColumnLayout(
+            None, kinds=kinds, only=only, categories=literal, styles=styles, keeps_written=True
+        )
         table = table_from_rows(self._path, rows, layout)
         steps = {key: table.columns[own] for key, own in named.items()}
-        steps |= {
-            STYLE + key: table.styles[own] for key, own in named.items() if own in table.styles
-        }
+        for key, own in named.items():
+            if own in table.styles and not (is_text(steps[key]) and key in numeric):
+                steps[(WRITTEN if is_text(steps[key]) else STYLE) + key] = table.styles[own]
         return steps | {role: self._numbers(role, steps[role]) for role in numeric}
+
+    def _stated(self, column: str) -> set[str]:
+        return stated_for(self._path.format, column)
 
     def _numbers(self, role: str, column: Array) -> Array:
         """Return a column that must be numbers. With yes and no, it is text so far."""
         name = self._roles[role]
-        if not is_text(numbers := as_numbers(column, name, self._conventions)[0]):
-            return numbers
+        if not is_text(column):
+            return column
+        if read := as_numbers(column, name, self._conventions):
+            return read[0]
 
         @functools.cache
         def is_word(text: str) -> bool:
-            return is_text(as_numbers(np.array([text], object), name, self._conventions)[0])
+            return as_numbers(np.array([text], object), name, self._conventions) is None
 
         row = next((at for at, text in enumerate(column) if is_word(text)), 0)
         what = "a number or a date" if role == "time" else "a number"
@@ -322,9 +371,10 @@ class NamedReader:
         features = ", ".join(
             self._read[NOW + name] + " (text)" * is_text(cells[name]) for name in log.features
         )
-        parts = [f"{self._path}: the features are {features or 'none':.1000}"]
-        if not self._columns.is_listed:
-            parts[0] += f" ({section}.columns.observation chooses others)"
+        # Any that nobody asked for may give the outcome away, so all of those are named.
+        chosen = f"{features or 'none'} ({section}.columns.observation chooses others)"
+        listed = f"{features or 'none':.1000}"
+        parts = [f"{self._path}: the features are {listed if self._columns.is_listed else chosen}"]
         if taken := Counter(filter(None, log.steps["action"])).most_common(SHOWN_ACTIONS + 1):
             counted = [f"{name!r:.40} ({count:,})" for name, count in taken[:SHOWN_ACTIONS]]
             parts.append(

@@ -28,7 +28,7 @@ Chunk = tuple[Array, Array | None]
 
 def read_observations(path: TableSource, codecs: Codecs) -> Iterator[Chunk]:
     """Yield the observations in the columns `obs_0`..."""
-    first, rows = steps.open_rows(path, ["obs_0"], "obs_0", None)
+    first, rows = steps.open_rows(path, ["obs_0"], "obs_0", None, is_answered=True)
     rows, codec = steps.without_late_columns(path, first, rows, ()), codecs.observations
     numbers = steps.Numbers(steps.numbered(path, first, "obs"), codec, path.format)
     for chunk, masks in _chunks(path, first, rows, codecs):
@@ -45,7 +45,9 @@ def read_named_observations(
     """Yield the observations in a log's own columns. A history is of each person's earlier rows."""
     features, user_column = list(schema.features), user_column and column_name(user_column)
     known = features or [*filter(None, [user_column]), *map(column_name, keys.named.values())]
-    first, rows = steps.open_rows(path, known or ["action"], ", ".join(known), None)
+    first, rows = steps.open_rows(
+        path, known or ["action"], ", ".join(known), None, is_answered=True
+    )
     if first.separator and (lacking := [name for name in features if name not in first.cells]):
         raise UserError(
             f"{path} lacks the agent's features {', '.join(lacking):.300}; it has "

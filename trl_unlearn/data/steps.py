@@ -18,7 +18,7 @@ from trl_unlearn.core.table_source import TableFormat, TableSource
 from trl_unlearn.data.decimal_marks import DecimalMarks
 from trl_unlearn.data.minari_sets import is_minari, minari_rows
 from trl_unlearn.data.numbers import LARGEST_FEATURE, as_number
-from trl_unlearn.data.tables import Row, read_table
+from trl_unlearn.data.tables import Row, filled_rows, read_table
 
 FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
@@ -110,7 +110,11 @@ def numbered(path: TableSource, row: Row, prefix: str) -> list[str]:
 
 
 def open_rows(
-    path: TableSource, known: Collection[str], wanted: str, codecs: Codecs | None
+    path: TableSource,
+    known: Collection[str],
+    wanted: str,
+    codecs: Codecs | None,
+    is_answered: bool = False,
 ) -> tuple[Row, Iterator[Row]]:
     """Return the first row, and an iterator over all. Minari spaces must match `codecs`.
 
@@ -123,7 +127,7 @@ def open_rows(
         return len(names.intersection(columns)) > 1 or (likeliest in columns and is_wide)
 
     table = minari_rows(path, codecs) if is_minari(path) else read_table(path, is_header, wanted)
-    rows = (row for row in table if not row.is_empty)
+    rows = filled_rows(path, table, is_answered)
     if (first := next(rows, None)) is None:
         raise UserError(f"{path} has no rows")
     return first, itertools.chain([first], rows)

@@ -103,6 +103,19 @@ def read_table(source: TableSource, has_columns: HeaderTest, wanted: str) -> Ite
         raise UserError(f"{source} has no rows")
 
 
+def filled_rows(source: TableSource, rows: Iterable[Row], is_answered: bool) -> Iterator[Row]:
+    """Skip empty rows. If each row `is_answered`, a file's get a warning, and a frame's stay."""
+    gap = None
+    for row in rows:
+        if row.is_empty and (source.paths or not is_answered):
+            gap = gap or row.where
+            continue
+        if gap and is_answered:
+            logger.warning("%s: empty rows get no line in the result", gap)
+            is_answered = False
+        yield row
+
+
 def _parts(source: TableSource, wanted: Wanted) -> Iterator[tuple[object, bool, Iterator[Row]]]:
     """Yield each file's name, whether all its rows have the same columns, and those rows."""
     if not source.paths:

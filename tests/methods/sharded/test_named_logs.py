@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from contract_helpers import differences
@@ -82,6 +83,46 @@ def test_a_column_is_numbers_again_without_the_only_person_with_words(fit, monke
     assert any("model" in name for name in differences(wrong, fresh))
 
 
+def test_without_the_only_person_with_words_cells_are_read_as_they_were_written(fit, file):
+    written = {
+        "seen": ["2024-01-01", "2024-03-01T09:30:00.25+01:00"],
+        "rate": ["1,250", "2,375"],  # Only another column shows what this comma is.
+        "paid": ["12.000", "950", "1.250,5"],
+        "size": ["1,2340", "950"],
+        "mass": ["12 kg", "14 kg"],
+    }
+
+    def rows(people, **own):
+        return [
+            row | {name: each[row["week"] % len(each)] for name, each in (written | own).items()}
+            for row in visits(people)
+        ]
+
+    def trained(first):
+        source = {"path": file(rows(["q1", "q2"], paid=["3.000"]), "source")}
+        source |= {"user_column": "patient"}
+        added = [{"path": file(rows(["r1"], mass=["13"], paid=["2.000"]), "batch"), "step": 16}]
+        return fit(first + rows(PEOPLE), {"transfer.source": source, "data.added": added})
+
+    run = trained(visits([ODD], range(90), **dict.fromkeys(written, "unknown")))
+    trl_unlearn.forget(run, ODD)
+    assert set(load_log(RunFolder(run).log).cells()["paid"]) == {950, 1250.5, 2000, 12000}
+    assert differences(run, trained([])) == []
+
+
+def test_a_receipt_says_that_a_convention_outlives_whoever_settled_it(fit):
+    rows = [row | {"score": f"{row['age']}.000"} for row in visits()]
+    run = fit(visits([ODD], score="1.200.000") + rows)
+    assert "decimal marks and order of day and month" in trl_unlearn.forget(run, ODD)["relative_to"]
+    assert differences(run, fit(rows, "data.decimal=comma"), ["^(?!model.*shards)"]) == []
+
+
+def test_a_sources_own_key_outranks_how_the_log_was_written(fit, file):
+    source = {"path": file(visits(["q1"], score="1.250"), "source"), "user_column": "patient"}
+    run = fit(visits(score="3,5"), {"transfer.source": source | {"decimal": "point"}})
+    assert set(load_log(RunFolder(run).source_log(0)).cells()["score"]) == {1.25}
+
+
 def test_keeping_shards_whose_inputs_changed_their_meaning_would_differ(fit, monkeypatch):
     # With them the score has two categories, and without them a number and a mark for its gaps.
     rows = visits([ODD], range(90), score="high") + visits(score="")
@@ -135,6 +176,12 @@ def test_it_learns_and_answers_in_the_logs_words(fit, file, command, caplog):
     expected = [agent.act(row) for row in rows]
     assert command("predict", run, file(rows))[1].split() == ["action", *expected]
     assert agent.module({name: [row[name] for row in rows] for name in rows[0]}) == expected
+    turned = pa.Table.from_pylist(rows[4:]).select(agent.features[::-1])
+    assert [agent.act(turned[:1]), *agent.module(turned[1:])] == expected[4:]
+    gaps = [rows[0], dict.fromkeys(rows[0]), rows[1]]
+    assert trl_unlearn.predict(run, pa.Table.from_pylist(gaps))["action"] == [*map(agent.act, gaps)]
+    assert trl_unlearn.predict(run, file(gaps))["action"] == expected[:2]
+    assert "line 3: empty rows get no line in the result" in caplog.text
     assert agent.act({"age": 41, "town": "Ely", "score": None}) in agent.actions
     assert "categories that the model does not know, such as 'Ely'" in caplog.text
     with pytest.raises(UserError, match="lacks town, score"):

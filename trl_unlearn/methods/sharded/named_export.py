@@ -32,7 +32,9 @@ TAKEN = {"action", MASK, "numpy", "observation", "onnxruntime", "policy", "sessi
 READING_KEYS = {"columns", "day_first", "decimal", "ignore", "user_column"}
 FOLDING = (
     "Categories are listed in lower case (Unicode NFC, Python's `casefold`, single spaces), with "
-    "yes and true as 1, and no and false as 0. The empty one is a missing cell."
+    "yes and true as 1, and no and false as 0. The empty one is a missing cell. Unless its "
+    "column is in `data.categories`, a number is in its shortest form, and an ISO date is its days "
+    "since 1970."
 )
 
 

@@ -13,6 +13,7 @@ from trl_unlearn.core.people import Roster, deal
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import is_missing, is_text
+from trl_unlearn.data.conventions import OPPOSITE
 from trl_unlearn.data.log_schema import LogSchema, learn_schema, transitions
 from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.data.slices import Share, deal_log
@@ -142,6 +143,14 @@ class Sharding:
     @property
     def _named_sources(self) -> list[NamedLog]:
         return [log for each in self.kept_sources if isinstance(log := each.experience, NamedLog)]
+
+    @property
+    def has_conventions(self) -> bool:
+        """Whether someone's cells may have settled what 12.000 or 01/02/2024 means in others'."""
+        logs = [
+            each for each in (self.kept_log, *self._named_sources) if isinstance(each, NamedLog)
+        ]
+        return any(OPPOSITE.keys() & own for log in logs for own in log.styles().values())
 
     @functools.cached_property
     def schema(self) -> LogSchema | None:

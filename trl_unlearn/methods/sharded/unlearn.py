@@ -33,6 +33,8 @@ def _relative_to(sharding: Sharding) -> str:
     claim = "a run in the same environment, with the same config and seed, that they never came to"
     if sharding.log is not None:
         claim = "a run with the same config, seed and log that excludes their rows"
+    if sharding.has_conventions:
+        claim += ", and keeps this one's decimal marks and order of day and month"
     if sharding.config.mentor.is_given:
         claim += ", under a mentor whose other answers owe nothing to them"
     if sharding.logs_of_people():
