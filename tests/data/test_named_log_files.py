@@ -198,3 +198,15 @@ def test_every_feature_that_was_not_asked_for_is_named(read, caplog):
     names = [*(f"a_long_name_{at}" for at in range(80)), "outcome"]
     read(f"user_id,action,reward,{','.join(names)}\nal,go,1{',1' * len(names)}\n")
     assert ", ".join(names) in caplog.text
+
+
+def test_a_title_that_is_a_columns_name_is_no_header(read):
+    np.testing.assert_equal(read(f"Dose change,,,,,\n{CLEAN}", NAMES), read(CLEAN, NAMES))
+
+
+@pytest.mark.parametrize("role", ["action", "reward"])
+def test_ids_are_not_learned_from(read, role):
+    with pytest.raises(
+        UserError, match=f"'patient' is the column of ids, and so cannot be the {role}"
+    ):
+        read(CLEAN, NAMES, f"data.columns.{role}=patient")

@@ -17,6 +17,9 @@ MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool
 # The key that holds the text, by a part's type.
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 MEDIA = ("image", "images", "audio", "video", "attachments")
+# The keys of a message's calls, and of a call's arguments, in the usual chat APIs.
+CALLS = re.compile(r"(?i)(tool|function)_?calls?")
+ARGUMENTS = ("arguments", "input", "args", "parameters")
 
 
 def parse_content(value: Any) -> Content:
@@ -41,7 +44,7 @@ def _message(number: int, message: Any) -> Message:
     role, content = fields.get("role"), fields.get("content")
     if unread := next((key for key in MEDIA if fields.get(key)), None):
         raise ValueError(f"message {number} has `{unread}`, and a text model cannot read that")
-    calls = [*_listed(fields.get("tool_calls")), *_listed(fields.get("function_call"))]
+    calls = [call for key in fields if CALLS.fullmatch(str(key)) for call in _listed(fields[key])]
     if content is None and (calls or fields.get("refusal")):
         content = fields.get("refusal") or ""
     if not isinstance(role, str) or not isinstance(content, str | list | tuple):
@@ -84,7 +87,7 @@ def _call(number: int, call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"message {number} has a tool call without a `name`")
-    arguments = function.get("arguments") or function.get("input") or {}
+    arguments: Any = next(filter(None, map(function.get, ARGUMENTS)), {})
     if isinstance(arguments, str):
         # A model may well have written arguments that are not JSON, and lost the vote for it.
         with contextlib.suppress(ValueError, RecursionError):

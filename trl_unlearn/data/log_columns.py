@@ -98,6 +98,10 @@ def find_columns(
         raise UserError(f"{path} needs the columns {how_to_name(keys, lacking)}; {has}")
     if "action" in roles and list(roles.values()).count(roles["action"]) > 1:
         raise UserError(f"{keys.section}.columns names {roles['action']!r} for two things")
+    if wrong := next((role for role in NEVER_FEATURES if roles.get(role, "") == user_column), None):
+        raise UserError(
+            f"{path}: {user_column!r} is the column of ids, and so cannot be the {wrong}"
+        )
 
     features, is_listed = _features(path, first, keys, {*roles.values(), user_column}, expected)
     barred = {roles.get(role): f"the {role}" for role in NEVER_FEATURES}

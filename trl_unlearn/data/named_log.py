@@ -82,7 +82,9 @@ class NamedLog(Log):
     def beside(self, target: "NamedLog") -> Self:
         """Return a source's rows with text in the features in which its `target` has text."""
         texts = [name for name, column in target.cells().items() if is_text(column)]
-        return replace(self, literal=texts)._settled(target.styles())
+        styles, numbers = target.styles(), target._numbers()
+        filled = (key for key, column in numbers.items() if not np.isnan(column).all())
+        return replace(self, literal=texts)._settled({key: styles.get(key, ()) for key in filled})
 
     def order(self) -> Array:
         """Return the indices that sort the rows. Those without a time keep their order."""
@@ -180,17 +182,16 @@ class NamedLog(Log):
         """Parse a text column as a fresh run would: each batch in the light of the earlier."""
         cells, blank = self.steps[key], np.full(len(self), "", object)
         cells = np.where((written := self.steps.get(WRITTEN + key, blank)) == "", cells, written)
-        trained: Collection[str] | None = None
-        if like is not None:
-            stated = stated_for(TableFormat(**self.conventions), name)
-            trained = overruled(like.get(key, like.get(NOW + name, ())), stated)
+        trained = like.get(key, like.get(NOW + name)) if like else None
+        if trained is not None:
+            trained = overruled(trained, stated_for(TableFormat(**self.conventions), name))
         numbers, styles = np.full(len(self), np.nan), blank
         joins = self.steps.get(JOINS, np.zeros(len(self)))
         for rows in (joins == each for each in np.unique(joins)):
             if not (read := as_numbers(cells[rows], name, self.conventions, trained, self._marks)):
                 return None
             numbers[rows], styles[rows] = read
-            if like is None and not np.isnan(numbers).all():
+            if not like and not np.isnan(numbers).all():
                 so_far = replace(bare_table({key: numbers}, len(self)), styles={key: styles})
                 trained = so_far.column_styles().get(key, ())
         return numbers, styles

@@ -155,3 +155,10 @@ def test_every_call_is_rendered_by_the_template_or_else_as_text(tiny_model, temp
     assert "Rain?" in text[:start]
     assert text[start:].startswith(mark)
     assert (text.count(mark), text.count("Oslo"), text.count("Rome")) == (2, 1, 1)
+
+
+@pytest.mark.parametrize("calls", ["tool_calls", "toolCalls", "function_calls", "functionCall"])
+@pytest.mark.parametrize("arguments", ["arguments", "args", "parameters"])
+def test_no_spelling_of_a_call_is_dropped(calls, arguments):
+    message = {"role": "assistant", "content": "", calls: [{"name": "f", arguments: {"a": 1}}]}
+    assert parse_content([message])[0][2:] == ('[{"name": "f", "arguments": {"a": 1}}]',)

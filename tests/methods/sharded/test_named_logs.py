@@ -118,9 +118,11 @@ def test_a_receipt_says_that_a_convention_outlives_whoever_settled_it(fit):
 
 
 def test_a_sources_own_key_outranks_how_the_log_was_written(fit, file):
-    source = {"path": file(visits(["q1"], score="1.250"), "source"), "user_column": "patient"}
-    run = fit(visits(score="3,5"), {"transfer.source": source | {"decimal": "point"}})
-    assert set(load_log(RunFolder(run).source_log(0)).cells()["score"]) == {1.25}
+    source = {"path": file(visits(["q1"], score="1.250", age="12 kg"), "source")}
+    source |= {"user_column": "patient", "decimal": "point"}
+    run = fit(visits(score="3,5", age=""), {"transfer.source": source})
+    cells = load_log(RunFolder(run).source_log(0)).cells()
+    assert (set(cells["score"]), set(cells["age"])) == ({1.25}, {12})
 
 
 def test_keeping_shards_whose_inputs_changed_their_meaning_would_differ(fit, monkeypatch):
