@@ -56,7 +56,9 @@ class Units(nn.Module):
         for entries in self._groups:
             is_scaled[entries] = True
         dtype = torch.float64 if codec.dtype == np.float64 else torch.float32
-        zeros, limit = torch.zeros(len(is_scaled)), torch.where(is_scaled, LIMIT, torch.inf)
+        # The limits are saved among the weights, where an infinity means that training diverged.
+        limit = torch.where(is_scaled, LIMIT, torch.finfo(torch.float32).max)
+        zeros = torch.zeros(len(is_scaled))
         unfitted = zeros, ~is_scaled, -limit, limit, zeros
         for name, values in zip(InputScale._fields, unfitted, strict=True):
             self.register_buffer(name, values.to(dtype).repeat(members, 1, 1))
