@@ -31,7 +31,7 @@ def test_every_bundled_agent_has_some_twenty_evaluations(name, steps):
         ("dqn", ["mentor.id=terminal"], 0, False),
         ("dqn", ["reward.run=runs/reward"], 5_000, False),
         ("rwt_tabular_grid", [], 64, False),
-        ("ask_for_help_track", [], 5_000, False),
+        ("ask_for_help_track", [], 2_500, False),
         ("ask_for_help_track", ["mentor.regret=false"], 0, False),
         ("ask_for_help_track", ["mentor.id=terminal"], 0, False),
     ],
