@@ -189,6 +189,18 @@ def test_every_input_in_every_form(saved, read, name):
 
 
 @every_input
+def test_a_title_that_spells_a_columns_name_is_no_header(saved, read):
+    columns, expected = INPUTS[read]
+    for title in columns:
+        text = title + "," * (len(columns) - 1) + "\n" + separated(columns)
+        assert read(saved("a.csv", text)) == expected
+
+
+def test_one_name_beside_unnamed_row_numbers_is_a_header(saved):
+    assert responses(saved("a.csv", ",response\n0,a\n1,text\n2,b\n")) == ["a", "text", "b"]
+
+
+@every_input
 def test_every_input_from_several_files_and_from_memory(saved, tmp_path, read):
     columns, expected = INPUTS[read]
     head = {name: cells[:1] for name, cells in columns.items()}

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, timezone
 
 from trl_unlearn.data.conventions import DAY_FIRST, MONTH_FIRST, Form
 
@@ -45,7 +45,9 @@ def iso_days(text: str) -> float | None:
 
 
 def iso_text(days: float) -> str:
-    return (EPOCH + days * DAY).isoformat()
+    # In UTC, 9999-12-31 23:59:59.999999 would round into a year that Python does not have.
+    zone = timezone(timedelta(hours=-23 if days > 0 else 23))
+    return (EPOCH.astimezone(zone) + days * DAY).isoformat()
 
 
 def read_date(text: str, order: str = DAY_FIRST) -> tuple[float, Form] | None:

@@ -19,12 +19,16 @@ TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 MEDIA = ("image", "images", "audio", "video", "attachments")
 # The keys of a message's calls, and of a call's arguments, in the usual chat APIs.
 CALLS = re.compile(r"(?i)(tool|function)_?calls?")
-ARGUMENTS = ("arguments", "input", "args", "parameters")
+ARGUMENTS = ("arguments", "input", "args", "parameters", "params")
+# Messages that begin with another key, such as `id`, have a speaker, and a content or a call.
+LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+SPEAKER = re.compile(r"""["']role["']\s*:\s*["'](user|assistant)["']""")
+SAID = re.compile(r"""(?i)["'](content|(tool|function)_?calls?)["']\s*:""")
 
 
 def parse_content(value: Any) -> Content:
     """Parse a string or a list of chat messages, which a CSV cell may hold as JSON."""
-    if isinstance(value, str) and MESSAGES_AS_TEXT.match(value):
+    if isinstance(value, str) and _has_messages(value):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
@@ -36,6 +40,12 @@ def parse_content(value: Any) -> Content:
     if not isinstance(value, list | tuple):
         raise ValueError(f"it should be a text or a list of messages, not {type(value).__name__}")
     return tuple(_message(number, each) for number, each in enumerate(value, 1))
+
+
+def _has_messages(text: str) -> bool:
+    if not LIST_OF_OBJECTS.match(text):
+        return False
+    return bool(MESSAGES_AS_TEXT.match(text) or (SPEAKER.search(text) and SAID.search(text)))
 
 
 def _message(number: int, message: Any) -> Message:
@@ -87,6 +97,10 @@ def _call(number: int, call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"message {number} has a tool call without a `name`")
+    if all(function.get(key) is None for key in ARGUMENTS):
+        others = (key for key, each in function.items() if each and isinstance(each, Mapping))
+        if other := next(others, None):
+            raise ValueError(f"a tool call in message {number} has `{other}`, and no `arguments`")
     arguments: Any = next(filter(None, map(function.get, ARGUMENTS)), {})
     if isinstance(arguments, str):
         # A model may well have written arguments that are not JSON, and lost the vote for it.

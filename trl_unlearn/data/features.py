@@ -42,7 +42,7 @@ class ColumnLayout:
     an ambiguous 1,125 be a fraction, because the caller would notice a misread number. With
     `seeks_users`, a file that seems to have ids outside the user column is refused. For any file
     after the training file, `styles` has that one's `Table.column_styles`. With `keeps_written`, a
-    text column's styles are its `Cells.written`.
+    text column's styles are its `Cells.written`. Each pair of `twins` is text if either one is.
     """
 
     target: str | None
@@ -55,6 +55,7 @@ class ColumnLayout:
     only: Collection[str] | None = None
     styles: Mapping[str, Collection[str]] | None = None
     keeps_written: bool = False
+    twins: Collection[tuple[str, str]] = ()
 
 
 def read_features(path: TableSource, layout: ColumnLayout) -> Table:
@@ -252,6 +253,7 @@ def _typed(
     kinds = layout.kinds or {
         name: name in layout.categories or each.looks_like_text() for name, each in cells.items()
     }
+    kinds = {**kinds, **{name: any(map(kinds.get, pair)) for pair in layout.twins for name in pair}}
     listed = {name: TARGET if name == layout.target else name for name in kinds}
     forms = {name: cells[name].forms for name in kinds if not kinds[name]}
     known = layout.styles

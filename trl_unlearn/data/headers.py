@@ -50,7 +50,7 @@ def find_header(where: object, top: Sequence[Sequence[str]], wanted: Wanted) -> 
     """Return the header among a table's first rows, or else the names that the user gave."""
     given, doubtful = wanted.format.column_names or (), 0
     for index, found in enumerate(top[: LINES_ABOVE_HEADER + 1]):
-        if not any(found) or not wanted.fits(found):
+        if not any(found) or not wanted.fits(found) or _is_title(top, index, wanted):
             continue
         header = Header(found, index, any(cell.strip() for row in top[:index] for cell in row))
         if [*map(column_name, found)] == [*map(column_name, given)]:
@@ -84,6 +84,16 @@ def find_header(where: object, top: Sequence[Sequence[str]], wanted: Wanted) -> 
         )
     advice = f"; if line {doubtful} is the header, remove what is above it" if doubtful else ""
     raise wanted.lacking(where, row, advice or f". If that is no header, set {key}")
+
+
+def _is_title(top: Sequence[Sequence[str]], index: int, wanted: Wanted) -> bool:
+    """Return whether a row is one cell beside blanks, above a header with several names."""
+    if len(top[index]) == 1 or sum(bool(cell.strip()) for cell in top[index]) > 1:
+        return False
+    return any(
+        sum(bool(cell.strip()) and not NUMERIC.fullmatch(cell.strip()) for cell in row) > 1
+        for row in filter(wanted.fits, top[index + 1 : LINES_ABOVE_HEADER + 1])
+    )
 
 
 def _without_values(row: Sequence[str], below: Sequence[Sequence[str]]) -> list[str]:

@@ -22,11 +22,11 @@ from trl_unlearn.core.log_keys import ActionName
 from trl_unlearn.core.personal import ANYONES, CROWD
 from trl_unlearn.core.spaces import GAPS
 from trl_unlearn.core.state import State
-from trl_unlearn.core.table import distinct, fold, is_missing, is_text, spell
+from trl_unlearn.core.table import distinct, fold, is_missing, spell
 from trl_unlearn.data.encoding import Code, Encoder, learn_columns
 from trl_unlearn.data.features import ColumnLayout
 from trl_unlearn.data.mask_columns import with_masks
-from trl_unlearn.data.named_log import NEXT, NOW, NamedLog, as_texts, bare_table, joined
+from trl_unlearn.data.named_log import NEXT, NOW, NamedLog, bare_table, joined
 from trl_unlearn.data.numbers import as_number
 from trl_unlearn.data.steps import encode
 
@@ -124,11 +124,7 @@ class LogSchema:
 def learn_schema(logs: Sequence[NamedLog], history: int) -> LogSchema:
     """Learn a schema from a run's log, which comes first, and from its named sources."""
     owners = np.concatenate([_owners(log) for log in logs])
-    columns = {}
-    for name in logs[0].features:
-        column = joined([log.cells()[name] for log in logs])
-        reached = (log.steps[NEXT + name] for log in logs if NEXT + name in log.steps)
-        columns[name] = as_texts(column) if any(map(is_text, reached)) else column
+    columns = {name: joined([log.cells()[name] for log in logs]) for name in logs[0].features}
     features = learn_columns(bare_table(columns, len(owners), owners.tolist()), None).columns
     reading = history, list(logs[0].literal), logs[0].styles(), logs[0].conventions
     if (fixed := logs[0].actions) is not None:

@@ -157,24 +157,34 @@ class NamedLog(Log):
         return super()._kept(rows, people)._settled()
 
     def _settled(self, like: Mapping[str, Collection[str]] | None = None) -> Self:
-        """Make numbers of each text column that has no word, or none left.
+        """Make numbers of each text feature that has no word left, in its next values either.
 
         A source's are read `like` these styles of its target.
         """
         steps = dict(self.steps)
-        for name in self.features:
-            for key in (NOW + name, NEXT + name):
-                if name in self.literal or key not in steps:
-                    break
-                if is_text(steps[key]):
-                    if not (read := self._as_numbers(key, name, like)):
-                        break
-                    steps[key], steps[STYLE + key] = read
-                    steps.pop(WRITTEN + key, None)
+        for name in (each for each in self.features if each not in self.literal):
+            for key, read in self._feature_as_numbers(name, like).items():
+                steps[key], steps[STYLE + key] = read
+                steps.pop(WRITTEN + key, None)
         kept = {key: own for key, own in steps.items() if not key.startswith(STYLE) or any(own)}
         settled = replace(self, steps=kept)
         # A column that has become numbers may settle the decimal mark of another.
         return settled._settled(like) if len(settled._numbers()) > len(self._numbers()) else settled
+
+    def _feature_as_numbers(
+        self, name: str, like: Mapping[str, Collection[str]] | None
+    ) -> dict[str, tuple[Array, Array]]:
+        """Parse a text feature and any next values of it, by their keys: both, or neither."""
+        keys = [key for key in (NOW + name, NEXT + name) if key in self.steps]
+        keys = [key for key in keys if is_text(self.steps[key])]
+        read = {key: each for key in keys if (each := self._as_numbers(key, name, like))}
+        if len(read) in (0, len(keys)):
+            return read
+        # The one that was read may settle the other's decimal mark.
+        ((key, (numbers, styles)),) = read.items()
+        partly = replace(self, steps=self.steps | {key: numbers, STYLE + key: styles})
+        other = partly._feature_as_numbers(name, like)
+        return other and read | other
 
     def _as_numbers(
         self, key: str, name: str, like: Mapping[str, Collection[str]] | None

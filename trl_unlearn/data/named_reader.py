@@ -67,8 +67,10 @@ class Expected:
     def of(cls, codecs: Codecs | None, actions: int | None, like: Log | None) -> "Expected":
         """Expect the columns of the run's log if it is named, and else any fixed spaces."""
         if isinstance(like, NamedLog):
-            kinds = {  # A column that is all gaps so far may yet be text.
-                name: is_text(column) or bool(is_missing(column).all())
+            reached = like.cells(NEXT)
+            kinds = {  # A feature that is all gaps so far may yet be text.
+                name: is_text(column)
+                or all(is_missing(each).all() for each in (column, reached.get(name, column)))
                 for name, column in like.cells().items()
             }
             return cls(codecs, kinds, like.literal, like.actions, like.styles())
@@ -264,9 +266,14 @@ class NamedReader:
             styles = {own: known.get(key, ()) for own, key in keys.items()}
             if self._keys.section != "data":
                 styles = {own: overruled(each, self._stated(own)) for own, each in styles.items()}
-        only = [*named.values()]
         layout = ColumnLayout(
-            None, kinds=kinds, only=only, categories=literal, styles=styles, keeps_written=True
+            None,
+            kinds=kinds,
+            only=[*named.values()],
+            categories=literal,
+            styles=styles,
+            keeps_written=True,
+            twins=[(named[NOW + f], named[NEXT + f]) for f in self._features if NEXT + f in named],
         )
         table = table_from_rows(self._path, rows, layout)
         steps = {key: table.columns[own] for key, own in named.items()}

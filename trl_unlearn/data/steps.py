@@ -123,7 +123,7 @@ def open_rows(
     likeliest, names = next(iter(known)), set(known)
 
     def is_header(columns: Collection[str]) -> bool:
-        is_wide = sum(map(bool, columns)) > 1 or len(names) == 1  # A title has blanks beside it.
+        is_wide = len(columns) > 1 or len(names) == 1
         return len(names.intersection(columns)) > 1 or (likeliest in columns and is_wide)
 
     table = minari_rows(path, codecs) if is_minari(path) else read_table(path, is_header, wanted)
