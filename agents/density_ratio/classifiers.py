@@ -32,10 +32,18 @@ BLUR_STEPS = 1_000
 LARGEST_LOGIT = 20.0
 # An entry that has not varied yet is looked at again whenever the steps have grown by this factor.
 RESCALE_GROWTH = 1.25
+ACTION_UNITS = "action_centre", "action_spread"
+# A line through fewer rows than this, for each of its weights, would fit their noise.
+ROWS_PER_WEIGHT = 4
 
 
 class Classifiers:
-    """Estimates the ratio online, with `updates` gradient steps for each target step."""
+    """Estimates the ratio online, with `updates` gradient steps for each target step.
+
+    A continuous action often decides most of a move, and would hide how the tasks differ. So a
+    linear fit of its effect is taken off both tasks' moves, which leaves their ratio as it is.
+    Such a task is always standardised.
+    """
 
     def __init__(
         self,
@@ -47,10 +55,11 @@ class Classifiers:
         prior: float,
         standardise: bool = True,
     ) -> None:
-        self._codec, self._actions = codecs.observations, codecs.actions.count
+        self._codec, self._actions = codecs.observations, codecs.actions
         self._updates, self._prior, self._device = updates, prior, device
         self._features = Features(self._codec).to(device)
-        choice, size = self._codec.feature_count + self._actions, self._codec.size
+        width = self._actions.count if self._actions.is_discrete else self._actions.shape[0]
+        choice, size = self._codec.feature_count + width, self._codec.size
         self._networks = {
             name: perceptrons([inputs, *HIDDEN, 1], seeds, name, starting_at_zero=True).to(device)
             for name, inputs in (("by_choice", choice), ("by_outcome", choice + size))
@@ -58,6 +67,7 @@ class Classifiers:
         self._both = nn.ModuleDict(self._networks)
         self._optimiser = MemberAdam(self._both, LR, MAX_NORM)
         self._generators = [generator(seed, "blur") for seed in seeds]
+        standardise = standardise or not self._actions.is_discrete
         self._standardise, self._has_units = standardise, ~self._codec.is_category & standardise
         limit = torch.from_numpy(np.where(self._has_units, LIMIT, np.inf))
         dtype = torch.float64 if self._codec.dtype == np.float64 else torch.float32
@@ -69,10 +79,15 @@ class Classifiers:
             name: torch.tensor(values, dtype=dtype, device=device).repeat(len(seeds), 1, 1)
             for name, values in (first | ({"drift": np.zeros(size)} if standardise else {})).items()
         }
+        if not self._actions.is_discrete:
+            for name, value in zip(ACTION_UNITS, (0.0, np.inf), strict=True):
+                self._units[name] = torch.full((len(seeds), 1, width), value, device=device)
+            self._units["effect"] = self._limit.new_zeros(len(seeds), width, size)
 
     def learn(self, target: Rows, source: Rows, before: int, now: int) -> None:
         if not before or has_grown(before, now, RESCALE_GROWTH):
             for member in range(len(self._generators)):
+                self._set_action_units(member, target, source)
                 self._set_units(member, target, source, is_first=not before)
         due = int(now * self._updates) - int(before * self._updates)
         for done in range(0, due, UPDATES_PER_PASS):
@@ -92,7 +107,8 @@ class Classifiers:
         if self._standardise:
             held = (rows.held(member).without_masks(size) for rows in (target, source))
             both = Steps(*map(np.concatenate, zip(*held, strict=True)))
-            found = _fit_units(both.observation[:, is_due], both.next_observation[:, is_due])
+            ends = both.observation[:, is_due], both.next_observation[:, is_due]
+            found = _fit_units(*ends, self._standard_actions(member, both.action))
         else:
             steps = source.held(member).without_masks(size)
             seen = steps.observation.astype(float)
@@ -102,8 +118,33 @@ class Classifiers:
                 "move": deviations(steps.next_observation - seen)[is_due],
             }
         for name, values in found.items():
-            own = units[name][member, 0]
-            own[torch.from_numpy(is_due)] = torch.from_numpy(values).to(own)
+            own = units[name][member]
+            own[:, torch.from_numpy(is_due)] = torch.from_numpy(values).to(own)
+
+    def _standard_actions(self, member: int, actions: Array) -> Array | None:
+        if self._actions.is_discrete:
+            return None
+        centre, spread = (self._units[name][member].cpu().numpy() for name in ACTION_UNITS)
+        standard: Array = ((actions - centre) / spread).clip(-LIMIT, LIMIT)
+        return standard
+
+    def _set_action_units(self, member: int, target: Rows, source: Rows) -> None:
+        """Scale continuous actions by those taken, since the tasks' bounds may differ."""
+        if self._actions.is_discrete:
+            return
+        centre, spread = (self._units[name][member, 0] for name in ACTION_UNITS)
+        if (is_due := spread.isinf()).any():
+            taken = np.vstack([rows.held(member).action for rows in (target, source)])
+            middle, width = torch.from_numpy(centres_and_spreads(taken)).to(centre)
+            centre[is_due], spread[is_due] = middle[is_due], width.where(width > 0, np.inf)[is_due]
+
+    def _action_inputs(self, action: Tensor) -> Tensor:
+        """Return one-hot or standardised actions. Blurring them would hide what caused a move."""
+        if self._actions.is_discrete:
+            zeros = torch.zeros(*action.shape, self._actions.count, device=action.device)
+            return zeros.scatter_(-1, action[..., None], 1.0)
+        centre, spread = (self._units[name] for name in ACTION_UNITS)
+        return ((action - centre) / spread).clamp(-LIMIT, LIMIT)
 
     def _inputs(self, rows: Batch, blurred_at: int | None = None) -> Tensor:
         """Return the state, the action, and the change of state, squashed where it is large."""
@@ -116,11 +157,14 @@ class Classifiers:
             noise = np.stack([rng.standard_normal(shape, np.float32) for rng in self._generators])
             blur = (BLUR_STEPS / blurred_at) ** 0.25
             state = state + torch.from_numpy(noise).to(self._device) * blur
-        action = state.new_zeros(*rows.action.shape, self._actions)
         move = rows.next_observation[..., :size].to(limit) - seen - units.get("drift", 0)
+        action = self._action_inputs(rows.action)
+        # Entry by entry: a matrix product would round a member's rows by its place among others.
+        for at, effect in enumerate(units["effect"].split(1, 1) if "effect" in units else ()):
+            move = move - action[..., at, None] * effect
         move = (move / units["move"]).clamp(-limit.square(), limit.square()).float()
         squashed = move / (1 + move.abs()).sqrt()
-        return torch.cat([state, action.scatter_(-1, rows.action[..., None], 1.0), squashed], -1)
+        return torch.cat([state, action, squashed], -1)
 
     def _update(self, inputs: Tensor, steps: int) -> None:
         by_choice = self._networks["by_choice"](inputs[..., : -self._codec.size])[..., 0]
@@ -158,12 +202,30 @@ class Classifiers:
         self._generators[member].bit_generator.state = state["generator"]
 
 
-def _fit_units(before: Array, after: Array) -> dict[str, Array]:
-    """Return each entry's centre and spread, and those of its change: `drift` and `move`."""
+def _fit_units(before: Array, after: Array, actions: Array | None) -> dict[str, Array]:
+    """Return each entry's centre and spread, and those of its change: `drift` and `move`.
+
+    The change is what remains after the `effect` of any continuous `actions`.
+    """
     centre, spread = centres_and_spreads(np.vstack([before, after]))
     spread = np.where(spread > 0, spread, np.inf)
-    usual = is_within_limit(before, after, centre, spread)
-    drift, move = centres_and_spreads(after - before.astype(float), usual)
+    usual, moves = is_within_limit(before, after, centre, spread), after - before.astype(float)
+    found = {"centre": centre, "spread": spread}
+    if actions is not None:
+        slopes = [
+            _slopes(actions[own], each[own]) for each, own in zip(moves.T, usual.T, strict=True)
+        ]
+        found["effect"] = np.column_stack(slopes)
+        moves = moves - actions @ found["effect"]
+    drift, move = centres_and_spreads(moves, usual)
     # The floor keeps rounding error from being magnified where every move is the same.
-    move = np.maximum(move, 1e-3 * spread)
-    return {"centre": centre, "spread": spread, "drift": drift, "move": move}
+    return found | {"drift": drift, "move": np.maximum(move, 1e-3 * spread)}
+
+
+def _slopes(actions: Array, moves: Array) -> Array:
+    """Return the least-squares slope of the moves on each entry of the actions, or else zeros."""
+    design = np.column_stack([actions, np.ones(len(actions))])
+    if len(design) < ROWS_PER_WEIGHT * design.shape[1]:
+        return np.zeros(actions.shape[1])
+    slopes: Array = np.linalg.lstsq(design, moves, rcond=1e-6)[0][:-1]
+    return slopes

@@ -18,7 +18,7 @@ from trl_unlearn.ops.schedules import has_grown
 
 # An estimate is made again whenever the steps have grown by this factor.
 REFIT_GROWTH = 1.15
-# For each action. They bound the search for neighbours.
+# For each group of actions. They bound the search for neighbours.
 MOST_TARGET_ROWS, MOST_SOURCE_ROWS = 2_000, 8_000
 LEAST_SOURCE_ROWS = 20
 
@@ -113,52 +113,62 @@ def _outcomes(steps: Steps) -> Array:
 
 
 class Kernel:
-    """The ratio by least-squares importance fitting with a kernel, for each action."""
+    """The ratio by least-squares importance fitting with a kernel.
+
+    Each discrete action has a fit of its own. Continuous ones share a fit, as part of its state.
+    """
 
     def __init__(self, codec: ObservationCodec, prior: float, standardise: bool = True) -> None:
         self._codec, self._prior, self._standardise = codec, prior, standardise
 
     def fit(self, target: Steps, source: Steps) -> State:
-        by_action = _by_action(target, source, self._codec, self._standardise)
+        by_group = _by_group(target, source, self._codec, self._standardise)
         return {
-            str(action): {
+            str(group): {
                 "units": units._asdict(),
                 "ratio": ratios.fit_kernel_ratio(ours, theirs, self._prior)._asdict(),
             }
-            for action, units, ours, theirs in by_action
+            for group, units, ours, theirs in by_group
         }
 
     def ratio(self, fitted: State, steps: Steps) -> Array:
         found = np.ones(len(steps.action))
-        for action, own in fitted.items():
-            rows = steps.action == int(action)
+        for group, own in fitted.items():
+            rows = _groups(steps) == int(group)
             points = ratios.StateUnits(**own["units"])(*_ends(steps.at(rows)))
             found[rows] = ratios.KernelRatio(**own["ratio"])(*points)
         return found
 
 
+def _groups(steps: Steps) -> Array:
+    return steps.action if steps.action.ndim == 1 else np.zeros(len(steps.action), int)
+
+
 def _ends(steps: Steps) -> tuple[Array, Array]:
-    return steps.observation, steps.next_observation
+    """Return the state before and after. A continuous action is a part of it that never moves."""
+    before, after = steps.observation, steps.next_observation
+    if steps.action.ndim == 1:
+        return before, after
+    return np.hstack([before, steps.action]), np.hstack([after, steps.action])
 
 
-def _by_action(
+def _by_group(
     target: Steps, source: Steps, codec: ObservationCodec, standardise: bool = True
 ) -> Iterator[tuple[int, ratios.StateUnits, tuple[Array, Array], tuple[Array, Array]]]:
-    """Yield the states and outcomes in both tasks, for each action that both have taken."""
+    """Yield the states and outcomes in both tasks, for each group of actions that both took."""
 
-    def some(steps: Steps, action: int, most: int) -> tuple[Array, Array]:
-        rows = np.flatnonzero(steps.action == action)
+    def some(steps: Steps, group: int, most: int) -> tuple[Array, Array]:
+        rows = np.flatnonzero(_groups(steps) == group)
         return _ends(steps.at(rows[thinned(len(rows), most)]))
 
-    for action in np.unique(target.action).tolist():
-        theirs = some(source, action, MOST_SOURCE_ROWS)
+    for group in np.unique(_groups(target)).tolist():
+        theirs = some(source, group, MOST_SOURCE_ROWS)
         if len(theirs[0]) >= LEAST_SOURCE_ROWS:
-            ours, has_units = (
-                some(target, action, MOST_TARGET_ROWS),
-                ~codec.is_category & standardise,
-            )
-            units = ratios.StateUnits.fit(*theirs, np.vstack(ours), codec.is_category, has_units)
-            yield action, units, units(*ours), units(*theirs)
+            ours = some(target, group, MOST_TARGET_ROWS)
+            is_category = np.pad(codec.is_category, (0, ours[0].shape[1] - codec.size))
+            has_units = ~is_category & standardise
+            units = ratios.StateUnits.fit(*theirs, np.vstack(ours), is_category, has_units)
+            yield group, units, units(*ours), units(*theirs)
 
 
 def overlap_in(codec: ObservationCodec) -> Callable[[Steps, Steps], float]:
@@ -169,7 +179,7 @@ def overlap_in(codec: ObservationCodec) -> Callable[[Steps, Steps], float]:
         tested = target.at(thinned(len(target.action), MOST_TARGET_ROWS))
         reached = sum(
             int(ratios.within_reach(np.hstack(ours), np.hstack(theirs)).sum())
-            for _, _, ours, theirs in _by_action(tested, source, codec)
+            for _, _, ours, theirs in _by_group(tested, source, codec)
         )
         return reached / len(tested.action)
 

@@ -114,6 +114,57 @@ def test_an_estimate_on_continuous_states(method):
     assert error < 0.5 * np.abs(1 - truth).mean()
 
 
+def pushed(rows, gain, centre, push, scale=1.0, offset=0.0):
+    """Steps whose move is `gain` times the action's first entry, plus noise. The second is idle."""
+    rng = np.random.default_rng(rows)
+    seen, action = rng.normal(size=(rows, 1)), rng.normal(centre, 1, (rows, 1))
+    noise = rng.normal(size=(rows, 1))
+    steps = {
+        "observation": seen,
+        "action": np.hstack([action, np.ones_like(action)]) * scale + offset,
+        "next_observation": seen + 0.1 * ((push + gain) * action + noise),
+        "reward": np.zeros(rows),
+    }
+    steps = {name: column.astype(np.float32) for name, column in steps.items()}
+    steps |= dict.fromkeys(("terminated", "truncated"), np.zeros(rows, bool))
+    log = Log([], steps | {"user": np.zeros(rows, int), "episode": np.arange(rows)})
+    held = SlicedRows(log, [whole(log)], [rng], torch.device("cpu"), gamma=1, n_step=1)
+    return held, action[:, 0], noise[:, 0]
+
+
+def on_continuous_actions(method, gain, push, **units):
+    """Return the estimate and the truth. The two sides' policies differ, which must not count."""
+    box = gym.spaces.Box(-np.inf, np.inf, (2,))
+    codecs = Codecs.from_spaces(gym.spaces.Box(-9, 9, (1,)), box)
+    target, _, _ = pushed(2000, gain, 0.5, push, **units)
+    source, action, noise = pushed(6000, 0, 0, push, **units)
+    ratio = estimators.Refitted(estimators.Kernel(codecs.observations, 1), 1)
+    if method == "classifier":
+        ratio = Classifiers(codecs, [0], torch.device("cpu"), updates=0.15, prior=1)
+    ratio.learn(target, source, 0, 2000)
+    truth = stats.norm.pdf(noise, gain * action) / stats.norm.pdf(noise)
+    return ratio(Batch.of_members([source.held(0)]))[0].numpy(), truth
+
+
+@pytest.mark.parametrize("method", ["kernel", "classifier"])
+def test_an_estimate_on_continuous_actions_in_any_units(method):
+    # The action moves the state twenty times as far as the noise does.
+    found, truth = on_continuous_actions(method, 0.7, 20)
+    spread = np.abs(1 - truth).mean()
+    assert np.abs(found - truth).mean() < 0.5 * spread
+    assert (found == on_continuous_actions(method, 0.7, 20, scale=2.0**-30)[0]).all()
+    shifted, _ = on_continuous_actions(method, 0.7, 20, scale=70, offset=1e4)
+    assert np.abs(shifted - truth).mean() < 0.5 * spread
+    assert np.abs(on_continuous_actions(method, 0, 20)[0] - 1).mean() < 0.5 * spread
+
+
+def test_the_overlap_counts_actions_that_the_source_never_took():
+    overlap = estimators.overlap_in(codecs_of(gym.spaces.Box(-9, 9, (1,))).observations)
+    source = pushed(2000, 0, 0, 0)[0].held(0)
+    assert overlap(pushed(300, 0, 0, 0)[0].held(0), source) > 0.9
+    assert overlap(pushed(300, 0, 8, 0)[0].held(0), source) < 0.2
+
+
 def test_counts_on_paper():
     def steps(*reached):
         zeros = np.zeros(len(reached), int)

@@ -37,6 +37,7 @@ AIM = {
 }
 # Its actions have other bounds than the target's.
 SOURCE = {"transfer": {"mode": "pool", "source.kwargs": {"reach": 1.5}, "ratio": 2}}
+DARC = {"transfer": {"source.kwargs.offset": 1, "mode": "darc", "ratio": 2}}
 SHARDS = {"method": "sharded", "roster": ROSTER, "unlearning": {"shards": 3, "snapshot_every": 35}}
 LOGGED = {
     "method": "logged",
@@ -87,6 +88,16 @@ def test_stops_other_seeds_and_workers_change_no_bit(train):
     assert model_bytes(alone) == model_bytes(resumed) == model_bytes(together)
     assert curves(alone) == curves(resumed)
     assert replay(alone, "source")["action"].shape == (19, 2, 2)
+
+
+@pytest.mark.parametrize("method", ["kernel", "classifier"])
+def test_darc_runs_with_either_ratio_and_keeps_every_bit(train, method):
+    settings = AIM, DARC, {"transfer.density_ratio.method": method, "steps": 70}
+    alone, together = train(*settings), train(*settings, "seeds=[1,0]") / "seed_0"
+    resumed = trl_unlearn.resume(train(*settings, callback=stop_at(30)))
+    assert model_bytes(alone) == model_bytes(resumed) == model_bytes(together)
+    assert model_bytes(alone) != model_bytes(train(*settings, "transfer.darc_penalty=0"))
+    assert 0 < summary(alone)["metrics"]["transfer/overlap/source_0"] <= 1
 
 
 def test_the_batched_collector_gives_the_same_records_and_state():
@@ -169,7 +180,8 @@ def test_a_run_resumes_with_other_bounds_on_observations_but_not_on_actions(trai
         ({"method": "hedge", "mentor.id": "terminal"}, "its gate need discrete actions"),
         ({"method": "kernel"}, "env: the action space is continuous"),
         ({"transfer": {"source.kwargs.offset": 1, "guard": True}}, "an expert for each source"),
-        ({"transfer": {"source.kwargs.offset": 1, "mode": "darc"}}, "discrete actions only"),
+        (DARC | {"transfer.density_ratio.method": "known"}, "known needs discrete actions"),
+        (DARC | {"transfer.density_ratio.method": "counts"}, "counts needs discrete actions"),
     ],
 )
 def test_what_needs_more_of_an_algorithm_says_so(tmp_path, change, cause):

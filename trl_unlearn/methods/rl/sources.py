@@ -257,10 +257,10 @@ def _estimator(
 ) -> estimators.RatioEstimator | None:
     codec, prior = codecs.observations, config.transfer.density_ratio.prior
     match config.transfer.ratio_method:
-        case method if method != "one" and not codecs.actions.is_discrete:
+        case "known" | "counts" as method if not codecs.actions.is_discrete:
             raise UserError(
-                "a density ratio is estimated for discrete actions only: use transfer.mode rwt or "
-                "pool, with transfer.density_ratio.method=one"
+                f"transfer.density_ratio.method={method} needs discrete actions, and these are "
+                "continuous: set it to kernel or classifier"
             )
         case "known":
             return estimators.Known(_dynamics(targets, "env"), _dynamics(experience, key), codec)
