@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -47,6 +48,14 @@ def _from_id(env_id: str, kwargs: dict[str, Any]) -> object:
     # Gymnasium's warnings would bury its errors. The codec checks observations instead.
     with warnings.catch_warnings(action="ignore"):
         return gym.make(env_id, **{"disable_env_checker": True, **kwargs})
+
+
+def _lacks_mujoco(error: Exception) -> bool:
+    """Return whether Gymnasium's MuJoCo tasks failed to import something that they need."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, ImportError | gym.error.DependencyNotInstalled) and any(
+        frame.f_globals.get("__package__") == "gymnasium.envs.mujoco" for frame, _ in frames
+    )
 
 
 def _wrapper_class(path: str, role: str) -> Any:
@@ -137,6 +146,8 @@ def env_maker(
                 ) from error
             name = given if isinstance(given, str) else getattr(given, "__name__", given)
             cause = str(error).partition(" was raised from the environment creator")[0]
+            if _lacks_mujoco(error):
+                cause = "MuJoCo tasks need the extra `mujoco`: pip install 'trl_unlearn[mujoco]'"
             raise UserError(f"cannot make {role} {name!r}: {cause}") from error
 
         if isinstance(env, gym.Env):

@@ -19,6 +19,7 @@ from trl_unlearn.methods.user_objects import UserObjects
 FRAMES = "gymnasium.wrappers:FrameStackObservation"
 STACKED = f"env.wrappers=[{{{FRAMES}: {{stack_size: 3}}}}]"
 GRID = "trl_unlearn/RandomRewardGrid-v0"
+SHIFTED_HOPPER = "env.id=trl_unlearn/ShiftedTask-v0 env.kwargs.task=Hopper-v5"
 OWN = """
 from __future__ import annotations
 
@@ -213,3 +214,15 @@ def test_an_environments_own_mentor_sees_through_wrappers():
         action = plain.get_wrapper_attr("mentor")(seen)
         assert stacked.get_wrapper_attr("mentor")(frames) == action
         seen, frames = plain.step(action)[0], stacked.step(action)[0]
+
+
+@pytest.mark.parametrize("missing", ["mujoco", "imageio"])
+@pytest.mark.parametrize("task", ["env.id=Hopper-v5", SHIFTED_HOPPER])
+def test_a_mujoco_task_names_its_extra(missing, task, monkeypatch, command):
+    for name in [name for name in sys.modules if name.startswith("gymnasium.envs.mujoco")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, missing, None)
+    status, _, error = command("train", "dqn", *task.split())
+    assert status == 2
+    assert "pip install 'trl_unlearn[mujoco]'" in error
+    assert error.count("pip install") == 1
