@@ -1,6 +1,12 @@
 """Records an episode as a GIF."""
 
 import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
-from trl_unlearn.core.errors import RunError
+from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import replacing
 
 logger = logging.getLogger(__name__)
@@ -19,6 +25,10 @@ MAX_SIDE = 480
 MAX_FPS = 50
 USUAL_FPS = 10
 LAST_FRAME_MS = 1000
+NEEDS_OPENGL = (
+    "MuJoCo renders with OpenGL, which needs a display, or else EGL (MUJOCO_GL=egl) or OSMesa "
+    "(MUJOCO_GL=osmesa) installed."
+)
 
 
 def frame_of(env: gym.Env[Any, Any]) -> Image.Image:
@@ -31,6 +41,42 @@ def frame_of(env: gym.Env[Any, Any]) -> Image.Image:
     image = Image.fromarray(pixels[..., :3])
     image.thumbnail((MAX_SIDE, MAX_SIDE))
     return image.quantize(method=Image.Quantize.FASTOCTREE)
+
+
+def require_frames(env: gym.Env[Any, Any]) -> None:
+    """Reset the environment and render one frame, or raise a `UserError` that says why not."""
+    is_mujoco = hasattr(env.unwrapped, "mujoco_renderer")
+    with _choosing_opengl() if is_mujoco else nullcontext():
+        try:
+            env.reset(seed=0)
+            frame_of(env)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            if is_mujoco:
+                cause = f"{NEEDS_OPENGL} It failed with {cause}"
+                # Frees the half-made renderer while its complaints are silenced.
+                traceback.clear_frames(error.__traceback__)
+            raise UserError(f"env cannot be recorded: {cause}") from error
+
+
+@contextmanager
+def _choosing_opengl() -> Iterator[None]:
+    """Have MuJoCo use EGL where there is no display, and silence a renderer that cannot start.
+
+    Gymnasium picks the backend at the first frame, and would take GLFW even without a display.
+    """
+    has_display = any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
+    uses_egl = sys.platform == "linux" and not has_display and "MUJOCO_GL" not in os.environ
+    if uses_egl:
+        os.environ["MUJOCO_GL"] = "egl"
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        sys.unraisablehook = hook
+        if uses_egl:
+            del os.environ["MUJOCO_GL"]
 
 
 class Filmed(gym.Wrapper[Any, Any, Any, Any]):

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import gymnasium as gym
@@ -125,3 +126,28 @@ def test_a_gated_agent_is_recorded_with_its_mentor_after_both_have_moved(tmp_pat
 def test_an_unknown_mode_is_refused():
     with pytest.raises(ValueError, match="render_mode"):
         river_swim(render_mode="human")
+
+
+class OpenGlLamp(Lamp):
+    """Like a MuJoCo task without a display, it renders only if its first frame finds EGL named."""
+
+    mujoco_renderer = None
+
+    def render(self):
+        self.mujoco_renderer = self.mujoco_renderer or os.environ.get("MUJOCO_GL")
+        if self.mujoco_renderer != "egl":
+            raise RuntimeError("no context")
+        return super().render()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
+def test_mujoco_without_a_display_takes_egl_or_says_what_it_needs(lamp, tmp_path, monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
+        monkeypatch.delenv(name, raising=False)
+    trl_unlearn.eval(lamp, episodes=1, env=OpenGlLamp, gif=tmp_path / "a.gif")
+    assert len(frames(tmp_path / "a.gif")) == 5
+    assert "MUJOCO_GL" not in os.environ
+
+    monkeypatch.setenv("MUJOCO_GL", "osmesa")
+    with pytest.raises(UserError, match=r"MUJOCO_GL=egl.*RuntimeError: no context"):
+        trl_unlearn.eval(lamp, episodes=1, env=OpenGlLamp, gif=tmp_path / "b.gif")

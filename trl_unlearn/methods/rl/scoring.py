@@ -19,7 +19,7 @@ from trl_unlearn.methods.rl.mentors import open_mentor
 from trl_unlearn.methods.rl.stored import Acts, require_playable, stored_policy
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.rollout.evaluation import MAX_COPIES, EpisodeEvaluator
-from trl_unlearn.rollout.video import Filmed, frame_of
+from trl_unlearn.rollout.video import Filmed, require_frames
 from trl_unlearn.store.lineage import located
 from trl_unlearn.store.run_configs import read_config
 from trl_unlearn.store.run_folder import RunFolder
@@ -100,11 +100,7 @@ def score_report(result: Mapping[str, Any]) -> Iterator[str]:
 def _filmed_copy(config: ActingConfig, user_objects: UserObjects, cleanup: ExitStack) -> Filmed:
     env = _rendering(config, user_objects)
     cleanup.callback(env.close)
-    try:
-        env.reset(seed=0)
-        frame_of(env)
-    except Exception as error:
-        raise UserError(f"env cannot be recorded: {type(error).__name__}: {error}") from error
+    require_frames(env)
     return Filmed(env)
 
 
