@@ -4,11 +4,45 @@ Each library's function does its imports and set-up, and returns the work to tim
 trains, and returns its number of steps.
 """
 
+import importlib.util
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+
+MODULES = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx", "RLtools": "rltools"}
+
+
+def installed(libraries):
+    """Return the libraries that are installed, and print which are not."""
+    found = []
+    for library in libraries:
+        if library in MODULES and importlib.util.find_spec(MODULES[library]) is None:
+            print(f"{library} is skipped: it is not installed. The `benchmarks` extra has it.\n")
+        else:
+            found.append(library)
+    return found
+
+
+def hold_to_cores(count):
+    """Keep this process to `count` cores, where the system can. Call it before the imports.
+
+    XLA has no setting for its number of threads, and takes one for each core that it may use.
+    """
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(count)
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-count:])
+    else:
+        print("This system cannot pin a process, so SBX may use more cores.", file=sys.stderr)
+
+
+def bare_run(steps, seeds, threads):
+    """Return our settings for a run that trains and logs, and does not evaluate."""
+    never = {"every": 0, "keep_best": False}
+    return {"steps": steps, "seeds": seeds, "threads": threads, "device": "cpu", "eval": never}
 
 
 def settings_of(width):
@@ -24,13 +58,7 @@ def ours(width, seeds, steps, folder, *overrides):
     import trl_unlearn.methods.off_policy.method  # noqa: F401
     from trl_unlearn import train
 
-    settings = {
-        "steps": steps,
-        "seeds": seeds,
-        "threads": torch.get_num_threads(),
-        "device": "cpu",
-        "eval": {"every": 0, "keep_best": False},
-    }
+    settings = bare_run(steps, seeds, torch.get_num_threads())
     if "device=cuda" in overrides:
         torch.ones(8, 8, device="cuda").matrix_power(2).cpu()  # Loading CUDA is start-up.
     layers = *settings_of(width), settings, *overrides
@@ -53,6 +81,29 @@ def flushing_stable_baselines(*given):
 
     assert torch.set_flush_denormal(True)
     return stable_baselines(*given)
+
+
+def sbx(width, seeds, steps, folder):
+    """Set up SBX, and compile it on a few update phases that are then undone.
+
+    It does not clip gradients, and so does a little less.
+    """
+    import jax
+    import peer
+    from sbx import DQN
+
+    from trl_unlearn.configs.loading import load_config
+
+    settings = peer.as_settings(load_config(*settings_of(width)))
+    if "activation_fn" in (layers := settings["policy_kwargs"]):
+        layers["activation_fn"] = lambda hidden: jax.nn.relu(jax.nn.standardize(hidden))
+    model = DQN("MlpPolicy", "CartPole-v1", tensorboard_log=folder, seed=seeds[0], **settings)
+    # A second model would compile afresh, since its functions are other objects.
+    untrained = model.policy.qf_state
+    model.learn(settings["learning_starts"] + 3 * settings["train_freq"])
+    model.policy.qf_state = untrained
+    model.replay_buffer.reset()
+    return lambda: model.learn(steps).num_timesteps
 
 
 def torchrl(width, seeds, steps, folder):
@@ -112,6 +163,7 @@ LIBRARIES = {
     "trl_unlearn": ours,
     "Stable-Baselines3": stable_baselines,
     "Stable-Baselines3, flushing": flushing_stable_baselines,
+    "SBX": sbx,
     "TorchRL": torchrl,
 }
 
@@ -124,6 +176,8 @@ def race(library, width, seeds, steps, threads=1, *overrides):
 
 
 def main(launched, library, threads, width, seeds, steps, overrides):
+    if "device=cuda" not in overrides:
+        hold_to_cores(threads)
     import torch
 
     torch.set_num_threads(threads)

@@ -1,7 +1,8 @@
-"""Steps per second on CartPole with the Zoo's settings: ours, Stable-Baselines3's and TorchRL's.
+"""Steps per second on CartPole with the Zoo's settings: ours, and three other libraries'.
 
-Each run has a new process and logs to TensorBoard. Run it while nothing else runs:
-python benchmarks/speed.py [--threads N] [--steps N] [--flushing] [--general]
+Each run has a new process, held to a core for each thread, and logs to TensorBoard. Imports and
+compiling count as start-up. Run it while nothing else runs:
+python benchmarks/speed.py [--threads N] [--steps N] [--flushing] [--general] [--rivals NAME ...]
 """
 
 import argparse
@@ -11,7 +12,7 @@ import statistics
 import gymnasium as gym
 import torch
 from common import config_of, print_table, timed
-from racers import race
+from racers import installed, race
 
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.codecs import Codecs
@@ -22,6 +23,7 @@ from trl_unlearn.methods.off_policy.dqn import Dqn
 from trl_unlearn.methods.user_objects import UserObjects
 
 REPEATS, BATCH, UPDATES_PER_STEP = 3, 64, 0.5
+RIVALS = ["SBX", "TorchRL"]
 
 
 def matrix_rate():
@@ -62,12 +64,12 @@ def update_seconds(width):
     return [statistics.median(own) for own in zip(*times, strict=True)]
 
 
-def race_the_general_config(peer, steps, threads):
-    """Print the speed of `dqn`, and of a peer with the same layers and updates but no extras."""
-    speeds = {library: [] for library in (peer, "trl_unlearn")}
+def race_the_general_config(peers, steps, threads):
+    """Print the speed of `dqn`, and of peers with the same layers and updates but no extras."""
+    speeds = {library: [] for library in (*peers, "trl_unlearn")}
     for seed, library in itertools.product(range(REPEATS), speeds):
         speeds[library].append(race(library, None, [seed], steps, threads)["speed"])
-    theirs = statistics.median(speeds[peer])
+    theirs = statistics.median(speeds[peers[0]])
     rows = [
         [name, spread(own), f"{statistics.median(own) / theirs:.1f}"]
         for name, own in speeds.items()
@@ -85,9 +87,13 @@ def main():
     parser.add_argument("--steps", type=int, default=50_000)
     parser.add_argument("--flushing", action="store_true", help="race a peer without denormals")
     parser.add_argument("--general", action="store_true", help="race only the config `dqn`")
+    parser.add_argument("--rivals", nargs="*", choices=RIVALS, help="besides Stable-Baselines3")
     given = parser.parse_args()
-    peers = ["Stable-Baselines3, flushing"] if given.flushing else ["Stable-Baselines3", "TorchRL"]
-    race_the_general_config(peers[0], given.steps, given.threads)
+    if given.rivals is None:
+        given.rivals = [] if given.flushing else RIVALS
+    peers = ["Stable-Baselines3" + ", flushing" * given.flushing, *installed(given.rivals)]
+    # TorchRL's racer has only the Zoo's settings.
+    race_the_general_config([p for p in peers if p != "TorchRL"], given.steps, given.threads)
     if given.general:
         return
     entrants = [
