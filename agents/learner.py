@@ -15,7 +15,14 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import legal_actions
 from trl_unlearn.core.records import Batch, Weighted
 from trl_unlearn.core.state import State, copy_into
-from trl_unlearn.ops.bellman import action_value, among_legal, double_q_value, td_target
+from trl_unlearn.ops.bellman import (
+    action_value,
+    among_legal,
+    double_q_value,
+    dueling_backward,
+    on_action,
+    td_target,
+)
 
 # What the target network reads at once, so that many members' layers stay in the cache.
 ROWS_PER_BLOCK = 512
@@ -26,11 +33,13 @@ VALUE_TAGS = ("train/q_value", "train/correction_size")
 class Minibatch(NamedTuple):
     """The rows of one update, `[members, rows]`. A TD target is `r + discount * V(s')`.
 
+    Q(s, a) is linear in a network's outputs, with these `coefficients`, `[members, rows, outputs]`.
     `legal` has the action masks of the rows' states, in a task with masks.
     """
 
     features: Tensor
     action: Tensor
+    coefficients: Tensor
     td_target: Tensor
     weight: Tensor | None = None
     legal: Tensor | None = None
@@ -90,11 +99,14 @@ class TargetNetwork:
         else:
             next_value = among_legal(next_q, next_legal).amax(-1)
             targets = td_target(rewards, batch.discount, next_value).chunk(updates, dim=1)
-        rows, weights = split(features, batch.action), shares(weight)
-        for (inputs, action), target, own_weight, legal in zip(
+        coefficients = on_action(torch.ones_like(rewards), batch.action, next_q.shape[-1])
+        if self._online.experts[0].dueling:
+            coefficients = dueling_backward(coefficients)
+        rows, weights = split(features, batch.action, coefficients), shares(weight)
+        for (inputs, action, own), target, own_weight, legal in zip(
             rows, targets, weights, shares(masks(batch.observation)), strict=True
         ):
-            yield Minibatch(inputs, action, target, own_weight, legal)
+            yield Minibatch(inputs, action, own, target, own_weight, legal)
 
     def member_state(self, member: int) -> State:
         return self._frozen.member_weights(member)

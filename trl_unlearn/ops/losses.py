@@ -22,12 +22,12 @@ def regression(
     prediction: Tensor, target: Tensor, kind: LossKind, weight: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return each row's loss, and the gradient of a member's mean loss at each prediction."""
-    error, share = prediction - target, _constant(1 / prediction.shape[-1])
+    gradient = error = prediction - target
     if kind == "huber":
-        gradient = error.clamp(-1, 1)
+        gradient, share = error.clamp(-1, 1), _constant(1 / prediction.shape[-1])
         losses = error.sub_(gradient, alpha=0.5).mul_(gradient)
     else:
-        gradient, losses = error + error, error * error
+        losses, share = error * error, _constant(2 / prediction.shape[-1])
     if weight is None:
         return losses, gradient.mul_(share)
     return losses.mul_(weight), gradient.mul_(weight * share)
