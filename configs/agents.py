@@ -135,7 +135,6 @@ class AgentConfig(ActingConfig):
 
     gamma: Fraction = 0.99
     """The discount."""
-    exploration: ExplorationSection = ExplorationSection()
     reward: LearnedRewardSection = LearnedRewardSection()
     transfer: SourcesSection = SourcesSection()
     speed: SpeedSection = SpeedSection()

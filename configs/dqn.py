@@ -1,36 +1,25 @@
 """The keys of `method: dqn`, with their defaults and limits."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from trl_unlearn.configs.agents import AgentConfig
+from trl_unlearn.configs.agents import ExplorationSection
 from trl_unlearn.configs.common import (
     AnyCase,
     Count,
-    Kwargs,
     Positive,
-    Real,
     Section,
     Whole,
-    Widths,
 )
-from trl_unlearn.configs.transfer import TransferSection
+from trl_unlearn.configs.off_policy import LayersSection, OffPolicyConfig
 
 
-class NetworkSection(Section):
+class NetworkSection(LayersSection):
     """The Q-network."""
 
-    hidden: Widths = [64, 64]
-    """Widths of the ReLU layers. Images pass through a small CNN first."""
     dueling: bool = False
     """Learn a state value and advantages, as two heads. Null does so unless `module` is set."""
-    layer_norm: bool = False
-    """Normalise each hidden layer, which keeps the values from diverging."""
-    module: str | None = None
-    """Your own `nn.Module`, as `module:Class`, in place of the built-in layers."""
-    kwargs: Kwargs = {}
-    """Passed to that class."""
 
     @model_validator(mode="before")
     @classmethod
@@ -61,37 +50,16 @@ class DqnSection(Section):
     """Each seed's gradient is clipped to this norm."""
 
 
-class DqnConfig(AgentConfig):
+class DqnConfig(OffPolicyConfig):
     """A DQN agent, with or without transfer."""
-
-    # Its name in methods/off_policy/algorithms.py.
-    algorithm: ClassVar[str] = "dqn"
-    prefers_best = True
-    derived_keys = (*AgentConfig.derived_keys, "weight_decay")
-    later_keys: ClassVar[dict[str, Any]] = {"standardise": False, "weight_decay": 0.0}
 
     method: Annotated[Literal["dqn"], AnyCase] = "dqn"
     """The family of methods. RWT-DQN is `dqn` with `transfer.mode: rwt`."""
-    lr: Positive = 1e-3
-    """Adam's learning rate."""
-    weight_decay: Real = 0.0
-    """AdamW's weight decay."""
-    batch_size: Annotated[Count, Field(le=2**20)] = 64
-    """Rows in an update. With sources, this many from the target and from each of them."""
-    standardise: bool = True
-    """Scale the inputs and rewards by those seen so far, so that their units do not matter."""
-    transfer: TransferSection = TransferSection()
+    algorithm: Annotated[Literal["dqn"], AnyCase] = "dqn"
+    """What learns in each shard, `dqn` or `sac`. That method's keys then apply too."""
+    exploration: ExplorationSection = ExplorationSection()
     network: NetworkSection = NetworkSection()
     dqn: DqnSection = DqnSection()
-
-    @property
-    def has_start(self) -> bool:
-        return self.transfer.has_start
-
-    @field_validator("weight_decay", mode="before")
-    @classmethod
-    def _null_is_the_methods_own(cls, value: Any) -> Any:
-        return cls.model_fields["weight_decay"].default if value is None else value
 
     @field_validator("dqn", mode="before")
     @classmethod
@@ -105,17 +73,7 @@ class DqnConfig(AgentConfig):
         return values | {"n_step": 3 if transfer and transfer.used else 5}
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.network.kwargs and self.network.module is None:
-            raise ValueError("network.kwargs needs network.module")
-        if self.transfer.mode == "finetune" and not self.has_start:
-            raise ValueError("transfer.mode finetune needs transfer.pretrain or transfer.start")
-        first_update = (self.dqn.warmup // self.dqn.train_every + 1) * self.dqn.train_every
-        if self.has_start and 0 < self.transfer.pretrain < first_update and not self.transfer.start:
-            raise ValueError(
-                f"transfer.pretrain ends before its first update, at step {first_update:,}: "
-                "raise it, or lower dqn.warmup"
-            )
+    def _a_ratio_needs_single_steps(self) -> Self:
         if self.transfer.ratio_method != "one" and self.dqn.n_step > 1:
             raise ValueError("a density ratio is that of one step: set dqn.n_step=1")
         return self

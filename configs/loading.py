@@ -13,7 +13,7 @@ from typing import Any, cast
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 
 from trl_unlearn.configs import limits
 from trl_unlearn.configs.bayes import BayesConfig
@@ -21,9 +21,11 @@ from trl_unlearn.configs.common import RunConfig, Section
 from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.mentored import HedgeConfig, MentoredConfig
 from trl_unlearn.configs.noisy import NoisyConfig
+from trl_unlearn.configs.off_policy import OffPolicyConfig
 from trl_unlearn.configs.planners import KernelConfig, TabularConfig
 from trl_unlearn.configs.private_keys import drop_private_keys, restore_private_keys
 from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.configs.sac import SacConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError, suggestion
 from trl_unlearn.core.importing import installed_methods, load_method_class
@@ -32,8 +34,10 @@ from trl_unlearn.core.table_source import TableSource, is_in_memory
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = str | Mapping[str, Any] | Sequence[str]
 
+# Each off-policy algorithm is a method, and can also be the `algorithm` of another's shards.
+ALGORITHMS: dict[str, type[OffPolicyConfig]] = {"dqn": DqnConfig, "sac": SacConfig}
 METHODS: dict[str, type[RunConfig]] = {
-    "dqn": DqnConfig,
+    **ALGORITHMS,
     "tabular": TabularConfig,
     "kernel": KernelConfig,
     "mentored": MentoredConfig,
@@ -68,7 +72,7 @@ def load_config(
     path = None if isinstance(source, Mapping) else find_config(source)
     layers = _read(path) if path else cast(Mapping[str, Any], source), *overrides
     given = [pair for layer in layers for pair in _pairs(layer)]
-    schema = _schema(dict(given).get("method", "dqn"))
+    schema = _schema(dict(given))
     began_with = list(schema.later_keys.items()) if stored else []
     for key, value in _assignments(began_with + given, _sections(schema)):
         _assign(values, key, value)
@@ -116,10 +120,13 @@ def schema_keys(section: type[Section], prefix: str = "") -> dict[str, bool]:
     return keys
 
 
-def _schema(method: object) -> type[RunConfig]:
+def _schema(given: Mapping[str, Any]) -> type[RunConfig]:
     """Return the config class of a built-in method, or of one from another package."""
+    algorithm = str(given.get("algorithm") or "dqn").lower()
+    method = given.get("method", algorithm if algorithm in ALGORITHMS else "dqn")
     if (name := str(method).lower()) in METHODS:
-        return METHODS[name]
+        is_sharded = issubclass(METHODS[name], ShardedConfig)
+        return _with_algorithm(METHODS[name], algorithm) if is_sharded else METHODS[name]
     if name not in installed_methods():
         known = ", ".join([*METHODS, *installed_methods()])
         raise UnknownMethodError(
@@ -130,6 +137,23 @@ def _schema(method: object) -> type[RunConfig]:
     if not (isinstance(schema, type) and issubclass(schema, RunConfig)):
         raise UserError(f"method {name} needs a subclass of RunConfig as its `config`")
     return schema
+
+
+@functools.cache
+def _with_algorithm(method: type[ShardedConfig], algorithm: str) -> type[RunConfig]:
+    """Return the config class with the keys of both. Where they differ, the method's win."""
+    if algorithm not in ALGORITHMS:
+        raise UserError(
+            f"algorithm: should be one of {', '.join(ALGORITHMS)}; got {algorithm!r:.80}"
+        )
+    own = ALGORITHMS[algorithm].model_fields
+    # Pydantic would take these from the first base, which has them from the one that both share.
+    fields: dict[str, Any] = {
+        name: (field.annotation, field)
+        for name, field in own.items()
+        if name not in method.__annotations__ | ShardedConfig.__annotations__
+    }
+    return create_model(method.__name__, __base__=(method, ALGORITHMS[algorithm]), **fields)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from trl_unlearn.configs.agents import AgentConfig
+from trl_unlearn.configs.agents import AgentConfig, ExplorationSection
 from trl_unlearn.configs.common import AnyCase, Count, Positive, Real, Section
 from trl_unlearn.configs.transfer import SourcesSection
 
@@ -59,6 +59,7 @@ class PlannerConfig(AgentConfig):
     """Steps in the target environment, for each seed."""
     standardise: bool = True
     """Scale the inputs by a rule that no units and no placeholder can upset."""
+    exploration: ExplorationSection = ExplorationSection()
     transfer: RidgeTransferSection = RidgeTransferSection()
     planner: PlannerSection = PlannerSection()
 

@@ -1,4 +1,4 @@
-"""The keys that `method: sharded` and `method: logged` add to those of `dqn`."""
+"""The keys that `method: sharded` and `method: logged` add to those of their algorithm."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,8 +6,8 @@ from pydantic import Field, model_validator
 
 from trl_unlearn.configs.agents import EnvSection
 from trl_unlearn.configs.common import AnyCase, Count, DataPath, Real, Section, Whole
-from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.logs import LastRowKey, LogTableKeys, Names
+from trl_unlearn.configs.off_policy import OffPolicyConfig
 from trl_unlearn.configs.transfer import LostRewards
 from trl_unlearn.core.log_keys import LogKeys
 
@@ -26,12 +26,12 @@ class ShardsSection(Section):
     """The `steps` that defaults and schedules are based on. `resume --steps` sets it."""
 
 
-class ShardedConfig(DqnConfig):
+class ShardedConfig(OffPolicyConfig):
     """An ensemble of agents, each trained online on its own shard of the users."""
 
     prefers_best = False
 
-    method: Annotated[Literal["sharded"], AnyCase] = "sharded"  # type: ignore[assignment]
+    method: Annotated[Literal["sharded"], AnyCase] = "sharded"
     unlearning: ShardsSection = ShardsSection()
 
     @property

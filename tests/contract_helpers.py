@@ -56,6 +56,7 @@ SMALL = {
     "rwt_dqn_grid": _DQN | _SOURCE,
     "rwt_kernel_grid": _PLANNER | {"kernel.landmarks": 16},
     "rwt_tabular_grid": _PLANNER,
+    "sac": _AGENT | _NETWORK | {"steps": 80, "sac": {"warmup": 8, "train_every": 8, "updates": 2}},
 }
 
 # All that may differ between a run that forgot someone exactly and one that never met them.

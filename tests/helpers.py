@@ -26,6 +26,13 @@ TINY = {
     "checkpoint": {"every": 33},
 }
 TINY_TRANSFER = TINY | {"transfer": {"ratio": 2}}
+TINY_SAC = {key: value for key, value in TINY.items() if key != "dqn"} | {
+    "method": "sac",
+    "algorithm": "sac",
+    "env": {"id": "toy_algorithm:Aim"},
+    "sac": {"warmup": 10, "train_every": 7, "updates": 2, "buffer_size": 50},
+    "transfer": {"ratio": 2},
+}
 
 TINY_PLANNER = {
     key: TINY_TRANSFER[key] for key in TINY_TRANSFER.keys() - {"batch_size", "network", "dqn"}

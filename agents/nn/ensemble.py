@@ -109,7 +109,7 @@ class MemberCopies(nn.Module):
 
     def __init__(self, members: Sequence[nn.Module], input_shape: tuple[int, ...]) -> None:
         super().__init__()
-        self._input_shape = input_shape
+        self._input_shape, self.inputs = input_shape, math.prod(input_shape)
         # In a tuple, so that its own weights, which are never used, stay out of `parameters()`.
         self._template = (members[0].eval(),)
         tensors = [
@@ -125,7 +125,7 @@ class MemberCopies(nn.Module):
         if torch.is_inference_mode_enabled():  # What a module caches, it may later train through.
             with torch.inference_mode(False), torch.no_grad():
                 return self.forward(features)
-        features = features[..., : math.prod(self._input_shape)]  # Without any padding.
+        features = features[..., : self.inputs]  # Without any padding.
         weights = zip(*(stacked.unbind() for stacked in self.stacked), strict=True)
         outputs = [
             torch.func.functional_call(

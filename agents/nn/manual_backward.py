@@ -3,12 +3,24 @@
 For small layers, autograd's bookkeeping and each new tensor cost more than the arithmetic.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from trl_unlearn.agents.nn.ensemble import MemberMlp, MemberNetwork, gradient_of, padded, unpadded
+from trl_unlearn.agents.nn.ensemble import (
+    CACHE_LINE_FLOATS,
+    MemberCopies,
+    MemberMlp,
+    MemberNetwork,
+    aligned,
+    gradient_of,
+    joined,
+    trainable,
+    unpadded,
+)
 
 # From a loss's gradient at the outputs to its `joined` gradient at the weights.
 Backward = Callable[[Tensor], Tensor]
@@ -21,91 +33,159 @@ _norm_backward = torch.ops.aten.native_layer_norm_backward.default
 NORM_EPSILON = 1e-5  # torch's own
 
 
+def _narrowed(width: int, rows: int) -> int:
+    """Return the least padding of `width` at which each member's `[width, rows]` is aligned."""
+    step = max(4, CACHE_LINE_FLOATS // math.gcd(rows, CACHE_LINE_FLOATS))
+    return width + -width % step
+
+
 class Pass:
-    """A forward pass on a fixed number of rows. It views the weights: make their Adam first."""
+    """A forward pass on a fixed number of rows. It views the weights: make their Adam first.
+
+    Write to `inputs`, call `forward`, and read `outputs`. Both are `[members, rows, width]`.
+    """
 
     def __init__(self, network: MemberMlp, rows: int) -> None:
+        first, last = network.linears[0], network.linears[-1]
         self._weights = [layer.weight.detach() for layer in network.linears]
-        self._biases = [layer.bias.detach() for layer in network.linears]
-        self._values = [bias.new_empty(len(bias), rows, bias.shape[-1]) for bias in self._biases]
-        self.outputs = self._values[-1][..., : network.linears[-1].outputs]
-        # The width that each hidden layer normalises, or 0 if it does not.
-        self._normalised = [layer.outputs * network.layer_norm for layer in network.linears[:-1]]
-        self._hidden = list(
-            zip(self._weights, self._biases, self._values, self._normalised, strict=False)
-        )
-        # What each layer read in the last call, and the mean and 1 / deviation of each norm.
-        self._read: list[Tensor] = []
+        biases = [layer.bias.detach() for layer in network.linears]
+        # What each layer reads. Most of the first's and the last's padding is skipped.
+        self._read = [each.new_zeros(len(each), rows, each.shape[1]) for each in self._weights]
+        read, written = _narrowed(first.inputs, 4), _narrowed(last.outputs, rows)
+        self._read[0], self._weights[0] = self._read[0][..., :read], self._weights[0][:, :read]
+        self._weights[-1] = self._weights[-1][..., :written]
+        # Each hidden layer's sums, and the width that it normalises, or 0 if it does not.
+        self._sums = [each.clone() if network.layer_norm else each for each in self._read[1:]]
+        self._widths = [layer.outputs * network.layer_norm for layer in network.linears[:-1]]
+        steps = biases, self._read, self._weights, self._sums, self._widths, self._read[1:]
+        self._hidden = list(zip(*steps, strict=False))
+        # A product with few columns is several times as fast transposed.
+        self._last = biases[-1][..., :written].mT, self._weights[-1].mT, self._read[-1].mT
+        self._written = biases[-1].new_empty(len(biases[-1]), written, rows)
+        self.inputs = self._read[0][..., : first.inputs]
+        self.outputs = self._written.mT[..., : last.outputs]
+        # The mean and 1 / deviation of each norm in the last call.
         self._moments: list[Sequence[Tensor]] = []
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Return the outputs for `padded` inputs, in memory that the next call overwrites."""
-        self._read, self._moments = [inputs], []
-        for weight, bias, value, width in self._hidden:
-            inputs = torch.baddbmm(bias, inputs, weight, out=value)
+    def forward(self) -> Tensor:
+        self._moments = []
+        for bias, inputs, weight, sums, width, outputs in self._hidden:
+            torch.baddbmm(bias, inputs, weight, out=sums)
             if width:
-                inputs, *own = _norm(unpadded(value, width), (width,), None, None, NORM_EPSILON)
-                inputs = padded(inputs)
+                normal, *own = _norm(unpadded(sums, width), (width,), None, None, NORM_EPSILON)
+                torch.clamp_min(normal, 0, out=unpadded(outputs, width))
                 self._moments.append(own)
-            self._read.append(inputs.relu_())
-        torch.baddbmm(self._biases[-1], inputs, self._weights[-1], out=self._values[-1])
+            else:
+                sums.relu_()
+        torch.baddbmm(*self._last, out=self._written)
         return self.outputs
 
 
 class BackwardPass(Pass):
-    """A `Pass` that can also backpropagate through its last call."""
+    """A `Pass` that can backpropagate through the first `learning` rows of its last call.
 
-    def __init__(self, network: MemberMlp, rows: int) -> None:
+    Each method takes a loss's gradient at those rows' outputs. Its result is valid until the next
+    call. `input_gradient` is for the first `actions` inputs.
+    """
+
+    def __init__(self, network: MemberMlp, rows: int, learning: int, actions: int) -> None:
         super().__init__(network, rows)
-        self._grad_values = [torch.zeros_like(value) for value in self._values]
-        self._grad_outputs = self._grad_values[-1][..., : self.outputs.shape[-1]]
-        self._transposed_weights = [weight.mT for weight in self._weights]
-        self._gradients = [
-            (weight.new_empty(weight.shape), bias.new_empty(bias.shape))
-            for weight, bias in zip(self._weights, self._biases, strict=True)
-        ]
-        self._parts = [part.flatten(1) for pair in self._gradients for part in pair]
+        first, last = network.linears[0], network.linears[-1]
+        read = [each[:, :learning] for each in self._read]
+        # The gradient at each layer's sums. The last is transposed, as its outputs are.
+        at_last = self._written.new_zeros(*self._written.shape[:2], aligned(learning))
+        at_sums = [*(each.new_empty(each.shape) for each in read[1:]), at_last[..., :learning].mT]
+        self._grad_outputs = at_sums[-1][..., : last.outputs]
+        down = zip(at_sums[1:], self._weights[1:], at_sums, read[1:], strict=False)
+        self._chain = [(above, weight.mT, *rest) for above, weight, *rest in down][::-1]
 
-    def backward(self, grad_outputs: Tensor) -> Tensor:
+        self._gradient = torch.zeros_like(joined(each.detach() for each in trainable(network)))
+        parts = iter(self._gradient.split([each[0].numel() for each in trainable(network)], 1))
+        self._products, self._places, self._bias_sums = [], [], []
+        for layer, inputs, grad in zip(network.linears, read, at_sums, strict=True):
+            place = next(parts).view(layer.weight.shape)[:, : inputs.shape[-1], : grad.shape[-1]]
+            factors = (grad.mT, inputs) if layer is last else (inputs.mT, grad)
+            self._places.append(place.mT if layer is last else place)
+            self._products.append((*factors, place.new_empty(self._places[-1].shape)))
+            self._bias_sums.append((grad, next(parts)[:, : grad.shape[-1]]))
+
+        weight = first.weight.detach()[:, : _narrowed(actions, learning), : at_sums[0].shape[-1]]
+        self._at_inputs = weight.new_empty(*weight.shape[:2], learning)
+        self._to_inputs, self._at_actions = (weight, at_sums[0].mT), self._at_inputs[:, :actions].mT
+
+    def weight_gradient(self, grad_outputs: Tensor) -> Tensor:
+        """Return the gradient at the weights, `joined`."""
+        self._backpropagate(grad_outputs)
+        products = [torch.bmm(left, right, out=out) for left, right, out in self._products]
+        torch._foreach_copy_(self._places, products)
+        for grad, out in self._bias_sums:
+            torch.sum(grad, 1, out=out)
+        return self._gradient
+
+    def input_gradient(self, grad_outputs: Tensor) -> Tensor:
+        self._backpropagate(grad_outputs)
+        torch.bmm(*self._to_inputs, out=self._at_inputs)
+        return self._at_actions
+
+    def _backpropagate(self, grad_outputs: Tensor) -> None:
         self._grad_outputs.copy_(grad_outputs)
-        gradient = self._grad_values[-1]
-        for depth in reversed(range(len(self._read))):
-            of_weight, of_bias = self._gradients[depth]
-            torch.bmm(self._read[depth].mT, gradient, out=of_weight)
-            torch.sum(gradient, 1, keepdim=True, out=of_bias)
-            if depth:
-                below = self._grad_values[depth - 1]
-                torch.bmm(gradient, self._transposed_weights[depth], out=below)
-                _relu_backward(below, self._read[depth], 0, grad_input=below)
-                gradient = self._through_norm(below, depth - 1) if self._moments else below
-        return torch.cat(self._parts, 1)
+        for done, (above, weight, grad, outputs) in enumerate(self._chain):
+            torch.bmm(above, weight, out=grad)
+            _relu_backward(grad, outputs, 0, grad_input=grad)
+            if self._moments:
+                self._through_norm(grad, -1 - done)
 
-    def _through_norm(self, gradient: Tensor, depth: int) -> Tensor:
-        width, only_inputs = self._normalised[depth], [True, False, False]
-        both = unpadded(gradient, width), unpadded(self._values[depth], width)
-        found = _norm_backward(*both, [width], *self._moments[depth], None, None, only_inputs)
-        return padded(found[0])
+    def _through_norm(self, gradient: Tensor, depth: int) -> None:
+        width, kept = self._widths[depth], [self._sums[depth], *self._moments[depth]]
+        if (learning := gradient.shape[1]) < kept[0].shape[1]:
+            kept = [each[:, :learning].contiguous() for each in kept]
+        (sums, *moments), gradient = kept, unpadded(gradient, width)
+        both, only_inputs = (gradient, unpadded(sums, width)), [True, False, False]
+        gradient.copy_(_norm_backward(*both, [width], *moments, None, None, only_inputs)[0])
+
+
+class AutogradPass:
+    """Does what a `BackwardPass` does for any network, by autograd."""
+
+    def __init__(self, network: MemberCopies, rows: int, learning: int, actions: int) -> None:
+        self._network, self._learning, self._actions = network, learning, actions
+        like = trainable(network)[0]
+        self.inputs = like.new_zeros(len(like), rows, network.inputs)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def forward(self) -> Tensor:
+        self._leaf = self.inputs.clone().requires_grad_(self._actions > 0)
+        outputs: Tensor = self._network(self._leaf)
+        self._root = outputs[:, : self._learning]
+        return outputs.detach()
+
+    @torch.inference_mode(False)
+    def weight_gradient(self, grad_outputs: Tensor) -> Tensor:
+        return gradient_of(self._root, self._network, grad_outputs.clone())
+
+    @torch.inference_mode(False)
+    def input_gradient(self, grad_outputs: Tensor) -> Tensor:
+        (gradient,) = torch.autograd.grad(self._root, self._leaf, grad_outputs.clone())
+        return gradient[:, : self._learning, : self._actions]
+
+
+def make_pass(
+    network: MemberNetwork, rows: int, learning: int | None = None, actions: int = 0
+) -> BackwardPass | AutogradPass:
+    """Return a pass by hand for a perceptron, and by autograd for any other network."""
+    sizes = rows, learning or rows, actions
+    if isinstance(network, MemberMlp):
+        return BackwardPass(network, *sizes)
+    return AutogradPass(network, *sizes)
 
 
 def make_vjp(network: MemberNetwork) -> Vjp:
-    """Return the network's vjp: by hand for a perceptron, and by autograd for any other."""
-    passes: dict[int, BackwardPass] = {}
+    passes = functools.cache(functools.partial(make_pass, network))
 
-    def manual(features: Tensor) -> tuple[Tensor, Backward]:
-        inputs, rows = padded(features), features.shape[1]
-        if (own := passes.get(rows)) is None:
-            assert isinstance(network, MemberMlp)
-            own = passes[rows] = BackwardPass(network, rows)
-        return own.forward(inputs), own.backward
+    def vjp(features: Tensor) -> tuple[Tensor, Backward]:
+        own = passes(features.shape[1])
+        own.inputs.copy_(unpadded(features, own.inputs.shape[-1]))
+        return own.forward(), own.weight_gradient
 
-    def by_autograd(features: Tensor) -> tuple[Tensor, Backward]:
-        with torch.inference_mode(False), torch.enable_grad():
-            outputs = network(features.clone())
-
-        def backward(grad_outputs: Tensor) -> Tensor:
-            with torch.inference_mode(False):
-                return gradient_of(outputs, network, grad_outputs.clone())
-
-        return outputs.detach(), backward
-
-    return manual if isinstance(network, MemberMlp) else by_autograd
+    return vjp

@@ -169,7 +169,7 @@ def _linear_layers(widths: Sequence[int]) -> list[nn.Linear]:
     return [nn.Linear(*sizes) for sizes in itertools.pairwise(widths)]
 
 
-def _for_each_seed(seeds: Sequence[int], purpose: str, build: Callable[[], Built]) -> list[Built]:
+def for_each_seed(seeds: Sequence[int], purpose: str, build: Callable[[], Built]) -> list[Built]:
     built = []
     for seed in seeds:
         with initialising(seed, purpose):
@@ -177,22 +177,35 @@ def _for_each_seed(seeds: Sequence[int], purpose: str, build: Callable[[], Built
     return built
 
 
+def input_shape(codec: ObservationCodec) -> tuple[int, ...]:
+    """Return the shape in which a user's network gets an observation's features."""
+    return codec.leaves[0].feature_shape if len(codec.leaves) == 1 else (codec.feature_count,)
+
+
+def users_module(
+    factory: NetworkFactory, shape: tuple[int, ...], outputs: int
+) -> tuple[nn.Module, tuple[int, ...]]:
+    """Build the user's own network and try it. Also return the shape of 2 observations' outputs."""
+    try:
+        module = factory(shape, outputs).cpu().eval()
+        with torch.no_grad():  # This also gives lazy layers their weights.
+            produced = tuple(module(torch.zeros(2, *shape)).shape)
+    except Exception as error:
+        raise UserError(
+            f"the network, built from (input_shape={shape}, outputs={outputs}), does not "
+            f"run: {type(error).__name__}: {error}"
+        ) from error
+    return module, produced
+
+
 def users_base(
     factory: NetworkFactory, codec: ObservationCodec, outputs: int, seeds: Sequence[int]
 ) -> MemberCopies:
     """Build the user's own network for each seed, and check that it runs and can be trained."""
-    shape = codec.leaves[0].feature_shape if len(codec.leaves) == 1 else (codec.feature_count,)
+    shape = input_shape(codec)
 
     def build() -> nn.Module:
-        try:
-            module = factory(shape, outputs).cpu().eval()
-            with torch.no_grad():  # This also gives lazy layers their weights.
-                produced = tuple(module(torch.zeros(2, *shape)).shape)
-        except Exception as error:
-            raise UserError(
-                f"the network, built from (input_shape={shape}, outputs={outputs}), does not "
-                f"run: {type(error).__name__}: {error}"
-            ) from error
+        module, produced = users_module(factory, shape, outputs)
         if produced != (2, outputs):
             raise UserError(f"the network turns 2 observations into {produced}, not {(2, outputs)}")
         dtypes = {weight.dtype for weight in module.parameters() if weight.requires_grad}
@@ -200,7 +213,7 @@ def users_base(
             raise UserError("the network needs trainable parameters, and all of them in float32")
         return module
 
-    return MemberCopies(_for_each_seed(seeds, "base", build), shape)
+    return MemberCopies(for_each_seed(seeds, "base", build), shape)
 
 
 def perceptrons(
@@ -217,7 +230,7 @@ def perceptrons(
             nn.init.zeros_(parameter)
         return layers
 
-    return MemberMlp(_for_each_seed(seeds, purpose, build), layer_norm)
+    return MemberMlp(for_each_seed(seeds, purpose, build), layer_norm)
 
 
 def build_q_network(
@@ -246,7 +259,7 @@ def build_q_network(
             return users_base(factory, codec, outputs, seeds)
         if any(len(shape) == 3 for shape in shapes):
             build = functools.partial(ImageNetwork, shapes, hidden, outputs, layer_norm)
-            return MemberCopies(_for_each_seed(seeds, "base", build), (codec.feature_count,))
+            return MemberCopies(for_each_seed(seeds, "base", build), (codec.feature_count,))
         widths = [codec.feature_count, *hidden, outputs]
         return perceptrons(widths, seeds, "base", layer_norm=layer_norm)
 

@@ -1,5 +1,7 @@
 """Adam for networks with a member axis."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -12,33 +14,42 @@ from trl_unlearn.ops.losses import clipping_factor
 UPDATES_PER_FLUSH, LEAST_MEAN, LEAST_SQUARE = 64, 1e-28, 1e-36
 
 
+def flatten_weights(network: nn.Module) -> Tensor:
+    """Make the trainable parameters views of one `[members, size]` tensor, and return that."""
+    parameters, start = trainable(network), 0
+    weights = joined(parameter.detach() for parameter in parameters)
+    for parameter in parameters:
+        size = parameter[0].numel()
+        parameter.data = weights[:, start : start + size].view(parameter.shape)
+        start += aligned(size)
+    return weights
+
+
 class MemberAdam:
     """AdamW, with each member's gradient clipped on its own.
 
-    The parameters become views of one `[members, size]` tensor, so that a step is one fused call.
+    The parameters become views of `weights`, `[members, size]`, so that a step is one fused call.
     """
 
     def __init__(
-        self, network: nn.Module, lr: float, max_norm: float, weight_decay: float = 0.0
+        self, network: nn.Module, lr: float, max_norm: float = math.inf, weight_decay: float = 0.0
     ) -> None:
         self._lr, self._max_norm, self._weight_decay = lr, max_norm, weight_decay
-        parameters, start = trainable(network), 0
-        self._weights = joined(parameter.detach() for parameter in parameters)
-        self._mean, self._square = torch.zeros_like(self._weights), torch.zeros_like(self._weights)
-        self._updates, self._one = self._weights.new_zeros(()), self._weights.new_ones(())
+        self.weights = flatten_weights(network)
+        self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self._updates, self._one = self.weights.new_zeros(()), self.weights.new_ones(())
         self._count = 0  # `_updates` again, to be read without waiting for a device.
-        for parameter in parameters:
-            size = parameter[0].numel()
-            parameter.data = self._weights[:, start : start + size].view(parameter.shape)
-            start += aligned(size)
 
     def step(self, gradient: Tensor) -> Tensor:
         """Clip the `joined` gradient in place, take a step, and return its norms before that."""
         norm: Tensor = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
-        gradient.mul_(clipping_factor(norm, self._max_norm))
+        self.unclipped_step(gradient.mul_(clipping_factor(norm, self._max_norm)))
+        return norm
+
+    def unclipped_step(self, gradient: Tensor) -> None:
         # The kernel behind `AdamW(fused=True)`, whose wrapper takes longer than it does.
         torch._fused_adamw_(
-            [self._weights],
+            [self.weights],
             [gradient],
             [self._mean],
             [self._square],
@@ -56,15 +67,14 @@ class MemberAdam:
         if self._count % UPDATES_PER_FLUSH == 0 and gradient.is_cpu:
             self._mean.copy_(self._mean.hardshrink(LEAST_MEAN))
             self._square.copy_(self._square.hardshrink(LEAST_SQUARE))
-        return norm
 
-    def member_state(self, member: int) -> State:
+    def member_state(self, member: int | slice) -> State:
         return {
             "mean": self._mean[member],
             "square": self._square[member],
             "updates": self._updates,
         }
 
-    def load_member_state(self, member: int, state: State) -> None:
+    def load_member_state(self, member: int | slice, state: State) -> None:
         copy_into(self.member_state(member), state)
         self._count = int(state["updates"])

@@ -23,8 +23,8 @@ SHORT_VECTOR = 64
 # Networks compute in float32, so a larger number counts as infinite even in a float64 row.
 LARGEST_ENTRY = float(np.finfo(np.float32).max)
 CONTINUOUS = (
-    "the action space is continuous (a Box), and these agents need discrete actions; "
-    "gymnasium.wrappers.DiscretizeAction can make them so"
+    "the action space is continuous (a Box), and these agents need discrete actions; train "
+    "the config `sac`, or make them discrete with gymnasium.wrappers.DiscretizeAction"
 )
 
 

@@ -14,9 +14,9 @@ from trl_unlearn.agents.nn.networks import NetworkFactory
 from trl_unlearn.configs.agents import ActingConfig, AgentConfig
 from trl_unlearn.configs.bayes import BayesNetworkSection
 from trl_unlearn.configs.common import RunConfig, WrapperSection
-from trl_unlearn.configs.dqn import NetworkSection
 from trl_unlearn.configs.loading import schema_keys
 from trl_unlearn.configs.noisy import NoisyConfig, OwnEncoderSection
+from trl_unlearn.configs.off_policy import LayersSection
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.importing import import_attribute, import_path
 from trl_unlearn.core.table_source import FROM_PYTHON
@@ -103,7 +103,7 @@ class UserObjects:
         return _choose(self.mentor, configured, "mentor")
 
     def network_factory(
-        self, network: NetworkSection | OwnEncoderSection | BayesNetworkSection
+        self, network: LayersSection | OwnEncoderSection | BayesNetworkSection
     ) -> NetworkFactory | None:
         if network.module is None:
             if self.network is not None:

@@ -11,22 +11,29 @@ if TYPE_CHECKING:
     from trl_unlearn.nn.dp_sgd import PrivateGradients
     from trl_unlearn.nn.dqn import DQNLoss, QNetwork
     from trl_unlearn.nn.rwt import RWTLoss, RWTQNetwork
+    from trl_unlearn.nn.sac import Actor, Critic, RWTCritic, RWTSACLoss, SACLoss
     from trl_unlearn.nn.sparse import SparseEstimator
     from trl_unlearn.nn.unlearning import EUBOLoss, ReverseKLLoss
 
 __all__ = [
+    "Actor",
+    "Critic",
     "DQNLoss",
     "EUBOLoss",
     "PrivacyAccountant",
     "PrivateGradients",
     "QNetwork",
+    "RWTCritic",
     "RWTLoss",
     "RWTQNetwork",
+    "RWTSACLoss",
     "ReverseKLLoss",
+    "SACLoss",
     "SparseEstimator",
 ]
 
 _MODULES = {
+    **dict.fromkeys(["Actor", "Critic", "RWTCritic", "RWTSACLoss", "SACLoss"], "sac"),
     "DQNLoss": "dqn",
     "EUBOLoss": "unlearning",
     "PrivacyAccountant": "accountant",

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.nn.checks import require_count
-from trl_unlearn.nn.network_calls import frozen_outputs_of, outputs_of, stop_training
+from trl_unlearn.nn.network_calls import follow, frozen_outputs_of, outputs_of, stop_training
 from trl_unlearn.nn.transitions import (
     Key,
     TransitionBatch,
@@ -158,16 +158,9 @@ class TDLoss(nn.Module):
             q_values = among_legal(q_values, legal.scatter(1, action[:, None], True))
         return self.conservatism * functional.cross_entropy(q_values, action)
 
-    @torch.no_grad()
     def sync_target_network(self, tau: float = 1.0) -> None:
         """Copy the network into the target network, or with `tau` move it only part of the way."""
-        if not 0 < tau <= 1:
-            raise UserError(f"tau must be above 0 and at most 1, not {tau}")
-        online, target = self.network, self.target_network
-        for old, new in zip(target.parameters(), online.parameters(), strict=True):
-            old.copy_(new if tau == 1 else old.lerp(new, tau))
-        for held, buffer in zip(target.buffers(), online.buffers(), strict=True):
-            held.copy_(buffer)
+        follow(self.target_network, self.network, tau)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -68,3 +68,27 @@ def frozen_outputs_of(network: nn.Module, observation: Any) -> Tensor:
     """Return `outputs_of` with no gradient, no dropout, and no change to batch statistics."""
     with training_paused(network):
         return outputs_of(network, observation)
+
+
+@contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """Let a gradient pass through the network to its inputs, without reaching its weights."""
+    learning = [each for each in network.parameters() if each.requires_grad]
+    try:
+        for each in learning:
+            each.requires_grad_(False)
+        yield
+    finally:
+        for each in learning:
+            each.requires_grad_(True)
+
+
+@torch.no_grad()
+def follow(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """Move a target network's weights `tau` of the way to the online ones, and copy its buffers."""
+    if not 0 < tau <= 1:
+        raise UserError(f"tau must be above 0 and at most 1, not {tau}")
+    for old, new in zip(target.parameters(), online.parameters(), strict=True):
+        old.copy_(new if tau == 1 else old.lerp(new, tau))
+    for held, buffer in zip(target.buffers(), online.buffers(), strict=True):
+        held.copy_(buffer)

@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.nn.checks import require_apart
 from trl_unlearn.nn.dqn import TDLoss
 from trl_unlearn.nn.network_calls import cast_for, frozen_outputs_of, outputs_of
 
@@ -25,11 +26,7 @@ class RWTQNetwork(nn.Module):
 
     def __init__(self, base: nn.Module, correction: nn.Module) -> None:
         super().__init__()
-        if any(each.requires_grad for each in {*base.parameters()} & {*correction.parameters()}):
-            raise UserError(
-                "the base and the correction share trainable weights, through which the target "
-                "task's rows would change the base: freeze those weights, or copy them"
-            )
+        require_apart(base, correction)
         self.base, self.correction = base, correction
 
     def forward(self, observation: Any) -> Tensor:

@@ -29,12 +29,14 @@ TAGS = {
     "train/source_return": "The mean return of episodes in the source",
     "train/source_episode_length": "The mean length of episodes in the source",
     "train/exploration": "The chance of a random action",
-    "train/loss": "DQN's loss, a mentored network's cross-entropy, or the mean negated log "
-    "probability under a Bayesian model or a reward model that is not private",
+    "train/loss": "The loss on TD errors, a mentored network's cross-entropy, or the mean negated "
+    "log probability under a Bayesian model or a reward model that is not private",
     "train/base_loss": "The loss of RWT's first stage, which learns from the source",
     "train/correction_loss": "The loss of RWT's second stage, which learns how the target differs",
     "train/correction_size": "The root mean square of RWT's correction on target states",
-    "train/q_value": "The mean value of the sampled actions",
+    "train/q_value": "The mean value of the sampled actions, or of those that SAC's actor draws",
+    "train/temperature": "The weight of the entropy in SAC's objective, in typical rewards",
+    "train/entropy": "The entropy of SAC's actor, with each entry of an action scaled to [-1, 1]",
     "train/gradient_norm": "The gradient's norm before clipping",
     "train/bonus": "A table's or kernel's mean exploration bonus on target steps",
     "train/regret": "Where the task's model is known, the exact regret of all episodes so far. A "

@@ -14,7 +14,6 @@ from toy_algorithm import Actors, Aim, BatchedDrift, Drift, GaussianNoise
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.agents.nn.features import Features
-from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.people import source_visit
 from trl_unlearn.core.spaces import describe
@@ -51,13 +50,14 @@ FORGETTING = {
 }
 # The toy has no bias, with which to undo the centring of its inputs.
 UNSCALED = "standardise=false"
+DQN = ALGORITHMS["dqn"]
 POINT = np.float32([0.8, -0.5])
 
 
 @pytest.fixture(autouse=True)
 def toy(monkeypatch):
-    monkeypatch.setitem(ALGORITHMS, "toy", "toy_algorithm:Toy")
-    monkeypatch.setattr(DqnConfig, "algorithm", "toy")
+    """It takes DQN's place, and so its keys."""
+    monkeypatch.setitem(ALGORITHMS, "dqn", "toy_algorithm:Toy")
 
 
 def miss(run):
@@ -194,26 +194,17 @@ def test_what_needs_more_of_an_algorithm_says_so(tmp_path, change, cause):
     "change", [{"method": "logged"}, {"transfer": {"source.kwargs.offset": 1, "mode": "darc"}}]
 )
 def test_dqn_refuses_continuous_actions_before_any_other_work(tmp_path, monkeypatch, change):
-    monkeypatch.setattr(DqnConfig, "algorithm", "dqn")
+    monkeypatch.setitem(ALGORITHMS, "dqn", DQN)
     monkeypatch.delattr(Aim, "step")
     with pytest.raises(UserError, match=r"^env: the action space is continuous"):
         trl_unlearn.train({"env.id": "toy_algorithm:Aim"}, change, out=tmp_path / "run")
-
-
-def test_a_stored_model_names_its_algorithm(train, monkeypatch):
-    run = train(AIM, "steps=1")
-    monkeypatch.setattr(DqnConfig, "algorithm", "dqn")
-    assert trl_unlearn.load(run).act(POINT).shape == (2, 1)
-    monkeypatch.delitem(ALGORITHMS, "toy")
-    with pytest.raises(UserError, match="there is no algorithm 'toy'"):
-        trl_unlearn.load(run)
 
 
 def test_a_gate_takes_no_substitute_from_a_policy_without_values(train, monkeypatch):
     def only_acting(algorithm, *how, real=Dqn.policy, **options):
         return SimpleNamespace(act=real(algorithm, *how, **options).act)
 
-    monkeypatch.setattr(DqnConfig, "algorithm", "dqn")
+    monkeypatch.setitem(ALGORITHMS, "dqn", DQN)
     gated = [TINY, {"env.id": "trl_unlearn/Track-v0", "mentor.id": "env", "eval.max_steps": 9}]
     usual, plain = train(*gated), train(*gated, "gate.substitute=false")
     monkeypatch.setattr(Dqn, "policy", only_acting)

@@ -7,7 +7,7 @@ import torch
 from bayes_helpers import FIXED_GP, Frozen, gap, table_config
 from forgetting_helpers import KINDS, MARKED, settings_of, traces
 from gymnasium.spaces import Box, Dict, Discrete
-from helpers import LEARNS, TINY, TINY_TRANSFER, job_state, stop_at, summary
+from helpers import LEARNS, TINY, TINY_SAC, TINY_TRANSFER, job_state, stop_at, summary
 from reward_helpers import FEATURE_CASES, SMALL, TEXTS, tiny_text
 from torch.fx.experimental import _config as fx_config
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -40,6 +40,8 @@ CASES = {
     "batched track": ([TINY, "env.id=trl_unlearn/Track-v0", "speed.batched=true"], {}),
     "images": ([TINY], {"env": MIXED}),
     "own network": ([TINY], {"network": Perceptron}),
+    "sac": ([TINY_SAC, "transfer.source.kwargs.offset=0.5", "network.layer_norm=true"], {}),
+    "sac with an encoder": ([TINY_SAC], {"network": Perceptron}),
 }
 BAYES_CASES = {
     "softmax": ("tier", {"batch_size": 16}, "eubo"),
@@ -176,7 +178,8 @@ def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, has_cuda, expected):
 def test_the_gpu_agrees_with_the_cpu_and_resumes_from_it(train, monkeypatch, case):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     config, user_objects = CASES[case]
-    same_data = {"exploration.end": 1, "lr": 1e-4, "transfer.correction.lr": 1e-4}
+    same_data = {"lr": 1e-4, "transfer.correction.lr": 1e-4}
+    same_data |= {} if TINY_SAC in config else {"exploration.end": 1}
     cpu = train(*config, SHORT, same_data, **user_objects)
     gpu = train(*config, SHORT, same_data, "device=auto", **user_objects)
     moved = train(*config, SHORT, same_data, **user_objects, callback=stop_at(20))

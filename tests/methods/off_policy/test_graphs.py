@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from helpers import TINY, TINY_TRANSFER, curves, job_state, model_bytes, replay, stop_at
+from helpers import TINY, TINY_SAC, TINY_TRANSFER, curves, job_state, model_bytes, replay, stop_at
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import trl_unlearn
 from trl_unlearn.agents.learner import TargetNetwork
 from trl_unlearn.core import graphs
-from trl_unlearn.methods.off_policy import dqn
+from trl_unlearn.methods.off_policy import dqn, sac
 from trl_unlearn.methods.rl import collectors
 
 aten = torch.ops.aten
@@ -20,6 +20,7 @@ CASES = {
     "shifted": ["rwt_dqn_cartpole", TINY_TRANSFER, "transfer.mode=pool", "seeds=[1]"],
     "track": [TINY, "env.id=trl_unlearn/Track-v0", "eval.every=0", "seeds=[1]"],
     "own network": [TINY, "network.module=toys:Perceptron", "seeds=[1]"],
+    "sac": [TINY_SAC, "transfer.source.kwargs.offset=0.5", "steps=150", "seeds=[0,1]"],
 }
 
 
@@ -57,7 +58,7 @@ def taping(monkeypatch):
 
     monkeypatch.setattr(graphs, "record", record)
     monkeypatch.setattr(Tape, "replays", 0)
-    for module in (collectors, dqn):
+    for module in (collectors, dqn, sac):
         monkeypatch.setattr(module, "uses_graphs", lambda speed, _: speed.graphs)
 
 
@@ -91,7 +92,8 @@ def test_a_cpu_ignores_the_key(train):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_real_graphs_agree_with_the_cpu(train, case):
-    config = [*CASES[case], {"exploration.end": 1, "lr": 1e-4, "transfer.correction.lr": 1e-4}]
+    config = [*CASES[case], {"lr": 1e-4, "transfer.correction.lr": 1e-4}]
+    config += [] if case == "sac" else ["exploration.end=1"]
     cpu, gpu = train(*config), train(*config, "device=cuda", "speed.graphs=true")
     ours, theirs = (job_state(each / "seed_1")["learner"]["weights"] for each in (gpu, cpu))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=5e-4)

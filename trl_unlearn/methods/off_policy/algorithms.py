@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trl_unlearn.agents.nn.features import Features, Standardised
 from trl_unlearn.agents.nn.units import Units
-from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.off_policy import OffPolicyConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Learner, Policy
@@ -23,7 +23,10 @@ from trl_unlearn.rollout.exploration import Exploration
 from trl_unlearn.training.update_schedule import UpdateSchedule
 
 # By `config.algorithm`, which is also the name of the algorithm's own section of the config.
-ALGORITHMS = {"dqn": "trl_unlearn.methods.off_policy.dqn:Dqn"}
+ALGORITHMS = {
+    "dqn": "trl_unlearn.methods.off_policy.dqn:Dqn",
+    "sac": "trl_unlearn.methods.off_policy.sac:Sac",
+}
 # That of a stored model which names none.
 FIRST_ALGORITHM = "dqn"
 
@@ -98,7 +101,7 @@ def algorithm_of(model: State) -> OffPolicyAlgorithm[Any]:
     return algorithm_named(model.get("algorithm", FIRST_ALGORITHM))
 
 
-def describe_model(config: DqnConfig, codecs: Codecs) -> State:
+def describe_model(config: OffPolicyConfig, codecs: Codecs) -> State:
     """Return all that a model file holds besides weights, and from which networks are built."""
     named = {} if config.algorithm == FIRST_ALGORITHM else {"algorithm": config.algorithm}
     own = algorithm_named(config.algorithm).describe(config, codecs)
@@ -117,6 +120,6 @@ def load_networks(
     return networks
 
 
-def label_of(config: DqnConfig) -> str:
+def label_of(config: OffPolicyConfig) -> str:
     """Return the progress bar's name for the algorithm with its kind of transfer."""
     return LABELS.get(config.transfer.mode, "{}").format(algorithm_named(config.algorithm).title)

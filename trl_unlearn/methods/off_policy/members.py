@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from trl_unlearn.agents.masking import masked
 from trl_unlearn.agents.nn.units import Units
-from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.off_policy import OffPolicyConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Rows
 from trl_unlearn.core.state import State, copy_into
@@ -30,7 +30,7 @@ class Members:
 
     def __init__(
         self,
-        context: Context[DqnConfig],
+        context: Context[OffPolicyConfig],
         description: State,
         names: Sequence[str],
         steps: int,
@@ -74,7 +74,7 @@ class Members:
                 copy_into(views, weights)
 
 
-def warn_if_too_short(config: DqnConfig, schedule: UpdateSchedule, steps: int) -> None:
+def warn_if_too_short(config: OffPolicyConfig, schedule: UpdateSchedule, steps: int) -> None:
     if not schedule.updates_by(steps):
         keys = f"{config.algorithm}.warmup and {config.algorithm}.train_every"
         logger.warning("the run ends before any update: see %s", keys)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from trl_unlearn.configs.agents import AgentConfig
-from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.off_policy import OffPolicyConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Job, Policy
@@ -32,10 +32,10 @@ from trl_unlearn.training.phase import Preparation
 from trl_unlearn.training.runner import Setup
 
 
-class OffPolicyMethod(AgentMethod[DqnConfig]):
-    """`method: dqn`: one agent for each seed, trained by the config's off-policy algorithm."""
+class OffPolicyMethod(AgentMethod[OffPolicyConfig]):
+    """`method: dqn` or `sac`: one agent for each seed, trained by that algorithm."""
 
-    def build(self, context: Context[DqnConfig]) -> Setup:
+    def build(self, context: Context[OffPolicyConfig]) -> Setup:
         config, task = context.config, OnlineTask(context, describe_model)
         members = Members(context, task.description, task.names, config.steps)
         start = SharedStart(context, task.codecs, task.sources) if config.has_start else None
@@ -66,7 +66,7 @@ class OffPolicyMethod(AgentMethod[DqnConfig]):
         codecs = Codecs.from_description(model["spaces"])
         return algorithm_of(model).policy(networks, codecs, training=False)
 
-    def describe(self, config: DqnConfig, model: State) -> ModelDescription:
+    def describe(self, config: OffPolicyConfig, model: State) -> ModelDescription:
         return describe_agent(f"{algorithm_of(model).title} agent", config, model)
 
     def steps(self, run: StoredRun[AgentConfig]) -> Log:

@@ -133,7 +133,10 @@ class Pretraining:
             state = load_state(first.start)
         elif config.value_of("transfer.has_start"):
             raise UserError(f"{first.start} is missing")
-        elif config.method == "dqn" and config.value_of("transfer.mode") != "rwt":
+        elif (
+            config.method == config.value_of("algorithm")
+            and config.value_of("transfer.mode") != "rwt"
+        ):
             state = read_model(only_seed(folder, config))
         else:
             raise UserError(f"{folder.path} is not a single network, and has no start of its own")

@@ -48,7 +48,7 @@ def epsilon_greedy(
     config: AgentConfig, policy: Policy, codecs: Codecs, steps: int, warmup: int, in_source: bool
 ) -> Exploration:
     """Return the exploration that the `exploration` keys plan for a run of `steps` steps."""
-    keys, least = config.exploration, config.transfer.exploration if in_source else 0.0
+    keys, least = config.value_of("exploration"), config.transfer.exploration * in_source
 
     def epsilon(at: Array) -> Array:
         rate = exploration_rate(at, keys.start, keys.end, keys.fraction * steps, warmup)

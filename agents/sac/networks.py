@@ -1,0 +1,185 @@
+"""Every member's actor, twin critics and temperature."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trl_unlearn.agents.nn.ensemble import MemberCopies, MemberMlp, MemberNetwork
+from trl_unlearn.agents.nn.features import Features, Standardised
+from trl_unlearn.agents.nn.networks import (
+    CorrectionShape,
+    ImageNetwork,
+    NetworkFactory,
+    for_each_seed,
+    input_shape,
+    perceptrons,
+    users_module,
+)
+from trl_unlearn.agents.nn.units import Units
+from trl_unlearn.core.codecs import BoxCodec, ObservationCodec
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.seeding import derive_seed
+from trl_unlearn.ops.squashed import to_unit_range
+
+# The outputs that are asked of a user's encoder if there are no hidden layers to go by.
+ENCODED = 64
+
+
+def twins_of(member: int) -> slice:
+    """Return the places of a member's two critics, on the first axis of their weights."""
+    return slice(2 * member, 2 * member + 2)
+
+
+class TwinCritics(nn.Module):
+    """Two estimates of Q for each member, each a base plus any correction.
+
+    They read an action in [-1, 1], followed by the features. Without `corrects_actions`, the
+    correction reads zeros for the action.
+    """
+
+    def __init__(
+        self, base: MemberNetwork, correction: MemberMlp | None, corrects_actions: bool
+    ) -> None:
+        super().__init__()
+        self.base, self.correction, self.corrects_actions = base, correction, corrects_actions
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        """Map `[members, rows, ...]` to `[members, 2, rows]`."""
+
+        def values(network: MemberNetwork, read: Tensor) -> Tensor:
+            inputs = torch.cat([read, features], -1).repeat_interleave(2, 0)
+            return torch.unflatten(network.forward(inputs)[..., 0], 0, (-1, 2))
+
+        if self.correction is None:
+            return values(self.base, action)
+        return values(self.base, action) + values(self.correction, action * self.corrects_actions)
+
+    def member_weights(self, member: int) -> dict[str, Tensor]:
+        stages = {"critic": self.base, "correction": self.correction}
+        return {
+            f"{stage}_{twin}.{name}": view
+            for stage, network in stages.items()
+            if network is not None
+            for twin in (0, 1)
+            for name, view in network.member_weights(2 * member + twin).items()
+        }
+
+
+class ActorCritic(nn.Module):
+    """All of SAC's networks. Inside them, actions are in [-1, 1] and rewards are scaled.
+
+    The actor's outputs are the Gaussian's means, followed by its log standard deviations.
+    `log_temperature` is that of the temperature over its first value.
+    """
+
+    def __init__(
+        self,
+        features: Features | Standardised | Units,
+        actor: MemberNetwork,
+        critics: TwinCritics,
+        actions: BoxCodec,
+        seeds: Sequence[int],
+    ) -> None:
+        super().__init__()
+        self.features, self.actor, self.critics, self.seeds = features, actor, critics, seeds
+        self.units = features if isinstance(features, Units) else None
+        self.log_temperature = nn.ParameterList([torch.zeros(len(seeds), 1)])
+        low, high = torch.tensor(actions.low), torch.tensor(actions.high)
+        self.centre = nn.Buffer(((high + low) / 2).float())
+        self.reach = nn.Buffer(((high - low) / 2).float())
+
+    def best_action(self, features: Tensor) -> Tensor:
+        """Return the squashed mean, in [-1, 1]."""
+        return self.actor.forward(features)[..., : len(self.centre)].tanh()
+
+    def scaled_actions(self, action: Tensor) -> Tensor:
+        return to_unit_range(action, self.centre, self.reach)
+
+    def in_env_units(self, action: Tensor) -> Tensor:
+        return self.centre + self.reach * action
+
+    def scaled_rewards(self, rewards: Tensor) -> Tensor:
+        return self.units.scaled_rewards(rewards) if self.units else rewards
+
+    def in_users_units(self, values: Tensor) -> Tensor:
+        """Undo the scaling of rewards in values `[members, n]`."""
+        return values * self.units.reward_scale if self.units else values
+
+    def member_weights(self, member: int) -> dict[str, Tensor]:
+        scaling = (
+            {} if isinstance(self.features, Features) else self.features.member_weights(member)
+        )
+        return {
+            **{f"features.{name}": view for name, view in scaling.items()},
+            **{f"actor.{name}": view for name, view in self.actor.member_weights(member).items()},
+            **self.critics.member_weights(member),
+            "log_temperature": self.log_temperature[0].detach()[member],
+        }
+
+
+class Encoded(nn.Module):
+    """A user's encoder of the features, and a perceptron on any `actions` and its outputs."""
+
+    def __init__(
+        self,
+        factory: NetworkFactory,
+        shape: tuple[int, ...],
+        actions: int,
+        hidden: Sequence[int],
+        outputs: int,
+        layer_norm: bool,
+    ) -> None:
+        super().__init__()
+        self._shape, self._actions = shape, actions
+        self.encoder, produced = users_module(factory, shape, hidden[0] if hidden else ENCODED)
+        if len(produced) != 2 or produced[0] != 2:
+            raise UserError(f"the network turns 2 observations into {produced}, not (2, features)")
+        if any(weight.dtype != torch.float32 for weight in self.encoder.parameters()):
+            raise UserError("the network needs all its parameters in float32")
+        self.head = ImageNetwork([(actions + produced[1],)], hidden, outputs, layer_norm)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # Detached, so that the gradient at the action does not pass through the encoder.
+        features = inputs[:, self._actions :].detach().unflatten(1, self._shape)
+        outputs: Tensor = self.head(
+            torch.cat([inputs[:, : self._actions], self.encoder(features)], 1)
+        )
+        return outputs
+
+
+def build_actor_critic(
+    observations: ObservationCodec,
+    actions: BoxCodec,
+    seeds: Sequence[int],
+    features: Features | Standardised | Units,
+    *,
+    hidden: Sequence[int],
+    layer_norm: bool = False,
+    correction: CorrectionShape | None = None,
+    factory: NetworkFactory | None = None,
+) -> ActorCritic:
+    """Build a member for each seed, on the CPU, so that a seed starts alike on every device."""
+    size, width = len(actions.low), observations.feature_count
+    shapes = [leaf.feature_shape for leaf in observations.leaves]
+
+    def network(own: Sequence[int], read: int, outputs: int, norm: bool) -> MemberNetwork:
+        build: Callable[[], nn.Module]
+        layers = hidden, outputs, norm
+        if factory is not None:
+            build = functools.partial(Encoded, factory, input_shape(observations), read, *layers)
+        elif any(len(shape) == 3 for shape in shapes):
+            build = functools.partial(ImageNetwork, [(read,), *shapes], *layers)
+        else:
+            return perceptrons([read + width, *hidden, outputs], own, "sac", layer_norm=norm)
+        return MemberCopies(for_each_seed(own, "sac", build), (read + width,))
+
+    twins, small = [derive_seed(seed, f"critic {twin}") for seed in seeds for twin in (0, 1)], None
+    if correction:  # Until the target says otherwise, the source is taken to be right.
+        widths = [size + width, *correction.hidden, 1]
+        small = perceptrons(widths, twins, "correction", starting_at_zero=True)
+    per_action = bool(correction and correction.per_action)
+    critics = TwinCritics(network(twins, size, 1, layer_norm), small, per_action)
+    actor = network(seeds, 0, 2 * size, False)
+    return ActorCritic(features, actor, critics, actions, seeds)

@@ -1,0 +1,68 @@
+"""The keys that every off-policy algorithm has."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from trl_unlearn.configs.agents import AgentConfig
+from trl_unlearn.configs.common import Count, Kwargs, Positive, Real, Section, Widths
+from trl_unlearn.configs.transfer import TransferSection
+
+
+class LayersSection(Section):
+    hidden: Widths = [64, 64]
+    """Widths of the ReLU layers. Images pass through a small CNN first."""
+    layer_norm: bool = False
+    """Normalise each hidden layer of a Q-network, which keeps the values from diverging."""
+    module: str | None = None
+    """Your own `nn.Module`, as `module:Class`: DQN's whole network, or SAC's encoder."""
+    kwargs: Kwargs = {}
+    """Passed to that class."""
+
+
+class OffPolicyConfig(AgentConfig):
+    """The keys of an agent that takes gradient steps on stored transitions.
+
+    An algorithm adds a section under its own name, with at least `warmup` and `train_every`.
+    """
+
+    prefers_best = True
+    derived_keys = (*AgentConfig.derived_keys, "weight_decay")
+    later_keys: ClassVar[dict[str, Any]] = {"standardise": False, "weight_decay": 0.0}
+
+    algorithm: str = "dqn"
+    """What learns in each shard, `dqn` or `sac`. That method's keys then apply too."""
+    lr: Positive = 1e-3
+    """Adam's learning rate."""
+    weight_decay: Real = 0.0
+    """AdamW's weight decay."""
+    batch_size: Annotated[Count, Field(le=2**20)] = 64
+    """Rows in an update. With sources, this many from the target and from each of them."""
+    standardise: bool = True
+    """Scale the inputs and rewards by those seen so far, so that their units do not matter."""
+    transfer: TransferSection = TransferSection()
+    network: LayersSection = LayersSection()
+
+    @property
+    def has_start(self) -> bool:
+        return self.transfer.has_start
+
+    @field_validator("weight_decay", mode="before")
+    @classmethod
+    def _null_is_the_methods_own(cls, value: Any) -> Any:
+        return cls.model_fields["weight_decay"].default if value is None else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.network.kwargs and self.network.module is None:
+            raise ValueError("network.kwargs needs network.module")
+        if self.transfer.mode == "finetune" and not self.has_start:
+            raise ValueError("transfer.mode finetune needs transfer.pretrain or transfer.start")
+        own = getattr(self, self.algorithm)
+        first_update = (own.warmup // own.train_every + 1) * own.train_every
+        if self.has_start and 0 < self.transfer.pretrain < first_update and not self.transfer.start:
+            raise ValueError(
+                f"transfer.pretrain ends before its first update, at step {first_update:,}: "
+                f"raise it, or lower {self.algorithm}.warmup"
+            )
+        return self

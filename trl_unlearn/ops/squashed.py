@@ -1,0 +1,28 @@
+"""SAC's policy: a Gaussian, squashed into (-1, 1) by tanh, and scaled to the actions' bounds."""
+
+import math
+
+import torch
+from torch import Tensor
+
+LEAST_LOG_STD, MOST_LOG_STD = -20.0, 2.0
+# A bound as large as this stands for none, as float32's largest often does.
+NO_BOUND = 1e30
+
+
+def normal_log_density(noise: Tensor) -> Tensor:
+    """Return the standard normal's log density, summed over the last axis."""
+    return -0.5 * (noise.square() + math.log(2 * math.pi)).sum(-1)
+
+
+def log_stretch(log_std: Tensor, unsquashed: Tensor, action: Tensor) -> Tensor:
+    """Return log |d action / d noise|, where `action = tanh(unsquashed)`, summed over its entries.
+
+    log(1 - tanh(u)^2) is 2 log(1 + |tanh u|) - 2 |u|, which stays finite where tanh rounds to 1.
+    """
+    return torch.add(log_std, action.abs().log1p() - unsquashed.abs(), alpha=2).sum(-1)
+
+
+def to_unit_range(action: Tensor, centre: Tensor, reach: Tensor) -> Tensor:
+    """Undo `centre + reach * action`. An entry that has only one value becomes 0."""
+    return ((action - centre) / reach.where(reach > 0, torch.inf)).clamp(-1, 1)
