@@ -34,7 +34,9 @@ class SacConfig(OffPolicyConfig):
     sac: SacSection = SacSection()
 
     @model_validator(mode="after")
-    def _has_one_pair_of_critics(self) -> Self:
+    def _within_its_scope(self) -> Self:
+        if self.value_of("data"):
+            raise ValueError("sac needs an environment: on a log alone, its critics would diverge")
         if self.transfer.is_guarded:
             raise ValueError("transfer.guard weighs several Q-networks, which only dqn has")
         return self

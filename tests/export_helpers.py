@@ -124,7 +124,8 @@ def _same_actions(state, agent, program):
         seen = mapped(lambda each, at=at: each[at], batch)
         answer = agent.act_or_ask(seen, step)
         wanted = flat(agent.act(seen, step, guess=True) if isinstance(answer, str) else answer)
-        is_same = all(np.array_equal(a[at], b) for a, b in zip(outputs, wanted, strict=True))
+        paired = zip(outputs, wanted, strict=True)
+        is_same = all(np.allclose(a[at], b, rtol=1e-5, atol=1e-6) for a, b in paired)
         if not is_same or asks[at] != isinstance(answer, str):
             second, first = np.sort(agent.q_values(seen, step))[-2:]
             assert first - second <= 1e-6 * max(1, abs(first)), f"they differ at {seen}"

@@ -87,7 +87,7 @@ def test_a_bayesian_run_of_format_1_without_rows_still_knows_them(stored, tmp_pa
 
 
 def test_every_method_has_a_stored_run():
-    configs = (TESTS / "stored_runs").glob("format_1_*/**/summary.json")
+    configs = (TESTS / "stored_runs").glob("format_*/**/summary.json")
     assert {summary(path.parent)["method"] for path in configs} == set(METHODS)
 
 
@@ -180,7 +180,21 @@ def test_a_reward_model_of_format_2_keeps_its_noisy_count(stored):
 )
 def test_a_run_without_bounds_is_a_start_a_source_or_a_mentor(stored, train, name, env, key):
     older = stored(name)
-    run = train(TINY, {"env.id": env, key: older, "steps": 20, "eval.every": 0})
+    keys = {"env.id": env, key: older, "steps": 20, "eval.every": 0}
+    if key == "transfer.start":  # Its weights are for unscaled inputs.
+        with pytest.raises(trl_unlearn.UserError, match="has standardise=False"):
+            train(TINY, keys)
+        keys["standardise"] = False
+    run = train(TINY, keys)
     assert summary(run)["finished"]
     spaces = [load_state(each / "model.safetensors")["spaces"] for each in (older, run)]
     assert ["low" in each["observations"] for each in spaces] == [False, True]
+
+
+def test_a_sac_agent_of_format_2_acts_resumes_and_forgets(stored):
+    run = stored("format_2_sac")
+    assert trl_unlearn.load(run).act([0.8, -0.5]).ravel() == pytest.approx(
+        [0.179075, -0.00411], abs=1e-5
+    )
+    assert summary(run)["step"] < summary(trl_unlearn.resume(run))["step"] == 120
+    assert trl_unlearn.forget(run, "0", retrain=True)["guarantee"] == "exact"

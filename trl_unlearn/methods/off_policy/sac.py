@@ -77,8 +77,6 @@ class Sac(OffPolicyAlgorithm[ActorCritic]):
         )
 
     def learner(self, config: SacConfig, networks: ActorCritic, *, offline: bool) -> SacLearner:
-        if offline:
-            raise UserError("sac needs an environment: on a log alone, its critics would diverge")
         sac, correction = config.sac, config.transfer.correction
         settings = SacSettings(
             lr=config.lr,
