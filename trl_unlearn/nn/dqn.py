@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -61,7 +61,7 @@ class QNetwork(nn.Module):
                 f"{tuple(observation.shape)}: flatten them, and make any categories one-hot"
             )
         *inner, last = self.layers
-        hidden = observation.to(next(self.parameters()).dtype)
+        hidden = observation.to(cast(nn.Linear, last).weight.dtype)
         for layer in inner:
             hidden = layer(hidden)
             if self.layer_norm:
