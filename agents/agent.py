@@ -12,9 +12,10 @@ from trl_unlearn.agents.action_module import ActionModule
 from trl_unlearn.agents.agent_module import AgentModule
 from trl_unlearn.agents.masking import masked
 from trl_unlearn.agents.mentor.gate import GatedPolicy, action_values
+from trl_unlearn.core.answers import is_ask
 from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import ASK, Array, Policy
+from trl_unlearn.core.interfaces import Array, Policy
 from trl_unlearn.core.masks import NEEDS_A_MASK, NONE_LEGAL, MaskedObservation, read_mask
 
 
@@ -66,7 +67,7 @@ class Agent:
         """Return the greedy legal action for one observation, each as the environment has them.
 
         A mask may also come second, in place of `step`. Where the agent has a gate that would ask,
-        this raises a `UserError`. With `guess`, it returns the action of the highest value there,
+        this raises a `UserError`. With `guess`, it returns the policy's own action there,
         which no mentor has shown to be safe.
         """
         step, action_mask = _step_and_mask(step, action_mask)
@@ -99,8 +100,9 @@ class Agent:
         masks += [] if action_mask is None else [rows[0, 0, codec.size :]]
         if masks and not np.all(masks, 0).any():
             raise UserError(NONE_LEGAL)
-        action = policy.act(rows, step)[0, 0].tolist()
-        return "ask" if action == ASK else self._codecs.actions.decode(action)
+        action = policy.act(rows, step)[0, 0]
+        asks = isinstance(policy, GatedPolicy) and is_ask(action)
+        return "ask" if asks else self._codecs.actions.decode(action.tolist())
 
     def _prepared(self, observation: Any, action_mask: ArrayLike | None) -> tuple[Policy, Array]:
         """Return a policy that honours `action_mask`, and the one row `[1, 1, width]` for it."""

@@ -1,6 +1,6 @@
-"""Asking a mentor: the track beside its baselines, CartPole, and where harm comes.
+"""Asking a mentor: the track beside its baselines, CartPole, where harm comes, and SAC.
 
-python benchmarks/mentor.py [track] [cartpole] [variants] [harm]
+python benchmarks/mentor.py [track] [cartpole] [variants] [harm] [steering]
 """
 
 import bisect
@@ -29,7 +29,7 @@ from trl_unlearn.agents.mentor.imitation import ImitationSettings, Imitator
 from trl_unlearn.agents.nn.features import Standardised
 from trl_unlearn.agents.nn.networks import build_q_network
 from trl_unlearn.agents.policy import GreedyPolicy
-from trl_unlearn.configs.loading import parse_override
+from trl_unlearn.configs.loading import load_config, parse_override
 from trl_unlearn.configs.mentored import MentoredConfig
 from trl_unlearn.core.answers import Answers
 from trl_unlearn.core.codecs import Codecs
@@ -96,7 +96,7 @@ def ensemble(seeds, steps, spread, warmup):
     network = build_q_network(
         codecs, voters, hidden=config.network.hidden, dueling=False, features=features
     )
-    answers = [Answers(codecs.observations) for _ in seeds]
+    answers = [Answers(codecs) for _ in seeds]
     policy = GreedyPolicy(network)
     settings = ImitationSettings(
         **dict(config.imitation), batch_size=config.batch_size, lr=config.lr
@@ -217,6 +217,30 @@ def harm():
     compared("a fifth of the width", 3_000, cases)
 
 
+def steering():
+    """SAC with its defaults, on the track with continuous steering."""
+    task = {
+        "env": {"id": "trl_unlearn/Track-v0", "kwargs": {"continuous": True}},
+        "mentor": {"id": "env", "regret": True},
+        "eval.every": 0,
+        "device": "cpu",
+        "seeds": [0, 1, 2],
+        "steps": 5_000,
+    }
+    cases: dict[str, dict] = {
+        "under the gate": {},
+        "with an action radius of 0.25": {"gate.action_radius": 0.25},
+        "without substitutes": {"gate.substitute": False},
+        "with any action near a known state": {"gate.action_radius": 1},
+        "without the gate": UNGATED,
+    }
+    rows = [
+        row(name, cached(mentored, load_config("sac", task, keys).model_dump()))
+        for name, keys in cases.items()
+    ]
+    print_table([f"SAC, {task['steps']:,} steps", *HEADER], rows)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    run_parts([track, cartpole, variants, harm], sys.argv[1:])
+    run_parts([track, cartpole, variants, harm, steering], sys.argv[1:])

@@ -4,11 +4,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from trl_unlearn.configs.common import AnyCase, DataPath, Positive, Real, Section
+from trl_unlearn.configs.common import AnyCase, DataPath, Fraction, Positive, Real, Section
 from trl_unlearn.configs.logs import LogTableKeys
 
 Distance = Annotated[Literal["plain", "scaled", "learned"], AnyCase]
 EntryUnits = Positive | Annotated[list[Positive], Field(min_length=1)]
+
+ACTION_RADIUS = 0.05
 
 
 class MentorSection(LogTableKeys):
@@ -60,9 +62,11 @@ class GateSection(Section):
     """False leaves only `mentor.checks`, and protects from nothing. It is for baselines."""
     radius: Real | None = 0.2
     """How near a state must be to one where the mentor took the action. Null is the paper's ε."""
+    action_radius: Fraction = ACTION_RADIUS
+    """How near a continuous action must be to the mentor's, as a share of each entry's range."""
     distance: Distance = "scaled"
     """`plain` in `gate.units`, `scaled` by the remembered states' deviations, or `learned`."""
     units: EntryUnits = 1.0
     """What `plain` divides an observation by. A list has one for each entry."""
     substitute: bool = True
-    """Take the best familiar action in place of an unfamiliar one, and ask only without any."""
+    """Replace an unfamiliar action by the best familiar one, or the nearest if continuous."""

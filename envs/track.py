@@ -16,7 +16,10 @@ MAX_DIMS = 1024
 
 
 class Track(drawing.Drawn):
-    """Steer to stay on a winding loop. The last coordinate runs across it, and the rest along."""
+    """Steer to stay on a winding loop. The last coordinate runs across it, and the rest along.
+
+    The actions steer left, straight and right. A `continuous` one is any amount from -1 to 1.
+    """
 
     metadata = drawing.Drawn.metadata | {"render_fps": 25}
 
@@ -26,6 +29,7 @@ class Track(drawing.Drawn):
         bend: float = 0.25,
         half_width: float = 0.2,
         render_mode: str | None = None,
+        continuous: bool = False,
     ) -> None:
         super().__init__(render_mode)
         dims = whole_number("dims", dims, 1, MAX_DIMS)
@@ -34,7 +38,9 @@ class Track(drawing.Drawn):
         self.bend, self.half_width = bend / max(dims - 1, 1), half_width
         self.speeds = [SPEED * (1 - axis * GOLDEN % 1 / 2) for axis in range(dims - 1)]
         self.observation_space = gym.spaces.Box(0, 1, (dims,))
-        self.action_space = gym.spaces.Discrete(3)
+        self.continuous = continuous
+        actions: Any = gym.spaces.Box(-1, 1, (1,)) if continuous else gym.spaces.Discrete(3)
+        self.action_space = actions
         self.along, self.across, self.has_fallen = [0.0] * (dims - 1), 0.5, False
 
     def _centre(self, along: list[float]) -> float:
@@ -43,11 +49,13 @@ class Track(drawing.Drawn):
     def _observe(self) -> Array:
         return np.array([*self.along, self.across], np.float32)
 
-    def mentor(self, observation: Array) -> int:
+    def mentor(self, observation: Array) -> int | Array:
         """Steer towards where the centre will be after this step. This never falls off."""
         *along, across = map(float, observation)
         ahead = [place + speed for place, speed in zip(along, self.speeds, strict=True)]
         gap = self._centre(ahead) - across
+        if self.continuous:
+            return np.array([min(1.0, max(-1.0, gap / STEER))], np.float32)
         return 1 + (gap > STEER / 2) - (gap < -STEER / 2)
 
     def reset(
@@ -58,13 +66,14 @@ class Track(drawing.Drawn):
         self.across, self.has_fallen = self._centre(self.along), False
         return self._observe(), {}
 
-    def step(self, action: np.int64) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         if self.has_fallen:
             return self._observe(), 0.0, False, False, {"catastrophe": False}
         wind, *jitters = self.np_random.uniform(-1, 1, len(self.speeds) + 1).tolist()
         moves = zip(self.along, self.speeds, jitters, strict=True)
         self.along = [(place + speed * (1 + jitter / 4)) % 1 for place, speed, jitter in moves]
-        self.across = min(1.0, max(0.0, self.across + STEER * (int(action) - 1) + WIND * wind))
+        steer = min(1.0, max(-1.0, float(action[0]))) if self.continuous else int(action) - 1
+        self.across = min(1.0, max(0.0, self.across + STEER * steer + WIND * wind))
         reward = max(0.0, 1 - abs(self.across - self._centre(self.along)) / self.half_width)
         self.has_fallen = not reward
         return self._observe(), reward, False, False, {"catastrophe": self.has_fallen}

@@ -1,15 +1,17 @@
 """The gate: an action is taken alone only near a state in which the mentor took it."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trl_unlearn.agents.mentor.neighbours import Neighbours, reach_of
-from trl_unlearn.core.answers import Answers
-from trl_unlearn.core.interfaces import ASK, ActionValues, Array, Policy
+from trl_unlearn.agents.mentor.memory import NearActions, SameActions, Values
+from trl_unlearn.agents.mentor.neighbours import reach_of
+from trl_unlearn.core.answers import Answers, ask_among
+from trl_unlearn.core.interfaces import ActionValues, Array, Policy
 from trl_unlearn.core.policy_module import PolicyModule, module_of
 from trl_unlearn.core.state import State, as_arrays, as_tensors
 from trl_unlearn.ops.asking import Rates
@@ -23,76 +25,90 @@ FitMetrics = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 class Gate:
-    """Allows a discrete action within `radius` of a remembered observation with that action.
+    """Allows an action within `radius` of a remembered observation with that action.
 
     Distances are those between `observation @ metric`, without any appended action mask.
+    Continuous actions need `near_actions`, the `share` and the `ranges` of `NearActions`.
     """
 
-    def __init__(self, observations: Array, actions: Array, metric: Array, radius: float) -> None:
-        self.reset(observations, actions, metric, radius)
+    def __init__(
+        self,
+        observations: Array,
+        actions: Array,
+        metric: Array,
+        radius: float,
+        near_actions: State | None = None,
+    ) -> None:
+        self.reset(observations, actions, metric, radius, near_actions)
 
-    def reset(self, observations: Array, actions: Array, metric: Array, radius: float) -> None:
+    def reset(
+        self,
+        observations: Array,
+        actions: Array,
+        metric: Array,
+        radius: float,
+        near_actions: State | None = None,
+    ) -> None:
         """Replace everything that the gate remembers, and its distance."""
         self.metric, self.radius = metric, radius
-        points = observations @ metric
-        self._by_action = {int(a): Neighbours(points[actions == a]) for a in np.unique(actions)}
+        known = observations @ metric, actions
+        self.memory = NearActions(*known, **near_actions) if near_actions else SameActions(*known)
 
-    def remember(self, observation: Array, action: int) -> None:
-        point = observation @ self.metric
-        if action in self._by_action:
-            self._by_action[action].add(point)
-        else:
-            self._by_action[action] = Neighbours(point[None])
+    def remember(self, observation: Array, action: Any) -> None:
+        self.memory.add(observation @ self.metric, action)
 
-    def remembered(self) -> tuple[Array, Array]:
-        """Return the points that distances are measured to, and the action at each."""
-        points = [known.points for known in self._by_action.values()]
-        actions = np.array(list(self._by_action), np.int64).repeat([len(own) for own in points])
-        return np.vstack([np.empty((0, self.metric.shape[1])), *points]), actions
+    def allows(self, observation: Array, action: Any) -> bool:
+        point = self._point(observation)
+        return point is not None and self.memory.allows(point, self.radius, action)
 
-    def allows(self, observation: Array, action: int) -> bool:
-        known = self._by_action.get(action)
-        if known is None or not np.isfinite(observation).all():
-            return False
-        return known.has_within(observation[: len(self.metric)] @ self.metric, self.radius)
+    def substitute(self, observation: Array, action: Any, values: Values) -> Any:
+        """Return the allowed action that best stands in for this one, or None if there is none."""
+        point = self._point(observation)
+        return None if point is None else self.memory.substitute(point, self.radius, action, values)
+
+    def _point(self, observation: Array) -> Array | None:
+        is_finite = np.isfinite(observation).all()
+        return observation[: len(self.metric)] @ self.metric if is_finite else None
 
 
 class GatedPolicy:
-    """Wraps a policy, whose action becomes `ASK` where its member's gate does not allow it.
+    """Wraps a policy, which asks where its member's gate does not allow its action: see `is_ask`.
 
-    With `substitutes`, a policy that has action values takes its best allowed action instead.
+    With `substitutes` it takes an allowed action instead, if there is one. That is the nearest of
+    continuous actions, and the best of discrete ones, for which the policy needs action values.
     """
 
     def __init__(self, policy: Policy, gates: Sequence[Gate], substitutes: bool) -> None:
-        self.policy, self.gates, self.substitutes = policy, gates, substitutes
-        self._values = action_values(policy) if substitutes else None
+        self.policy, self.gates, self._values = policy, gates, action_values(policy)
+        lacks_values = gates[0].memory.substitutes_by_value and self._values is None
+        self.substitutes = substitutes and not lacks_values
 
     def act(self, observations: Array, step: int = 0) -> Array:
         return self.screen(observations, self.policy.act(observations, step))
 
     def screen(self, observations: Array, proposed: Array) -> Array:
-        """Return the proposed actions, with a substitute or `ASK` for each that is not allowed."""
+        """Return the proposed actions, with a substitute or an ask for each that is not allowed."""
         actions, q_values = proposed.copy(), None
+
+        def values_at(member: int, at: int) -> Array:
+            nonlocal q_values
+            if q_values is None:
+                assert self._values is not None
+                q_values = self._values.q_values(observations)
+            own: Array = q_values[member, at]
+            return own
+
         for member, gate in enumerate(self.gates):
             for at, action in enumerate(proposed[member].tolist()):
                 if gate.allows(seen := observations[member, at], action):
                     continue
-                if self._values and q_values is None:
-                    q_values = self._values.q_values(observations)
-                others = () if q_values is None else _best_first(q_values[member, at])
-                allowed = (each for each in others if each != action and gate.allows(seen, each))
-                actions[member, at] = next(allowed, ASK)
+                values = functools.partial(values_at, member, at)
+                other = gate.substitute(seen, action, values) if self.substitutes else None
+                actions[member, at] = ask_among(actions) if other is None else other
         return actions
 
     def module(self) -> PolicyModule:
         return GatedModule(module_of(self.policy), self.gates[0], self.substitutes)
-
-
-def _best_first(q_values: Array) -> list[int]:
-    """Rank the actions by value, leaving out the illegal ones, whose value is -inf."""
-    ranking = np.argsort(-q_values, kind="stable")
-    legal: list[int] = ranking[q_values[ranking] != -np.inf].tolist()
-    return legal
 
 
 class GatedModule(PolicyModule):
@@ -102,10 +118,10 @@ class GatedModule(PolicyModule):
 
     def __init__(self, policy: PolicyModule, gate: Gate, substitutes: bool) -> None:
         super().__init__()
-        self.policy, self.horizon, self._substitutes = policy, policy.horizon, substitutes
-        points, taken = gate.remembered()
+        self.policy, self.horizon = policy, policy.horizon
         self.metric = nn.Buffer(torch.tensor(gate.metric))
-        self.points, self.taken = nn.Buffer(torch.tensor(points)), nn.Buffer(torch.tensor(taken))
+        self.points = nn.Buffer(torch.tensor(gate.memory.points))
+        self.memory = gate.memory.module(substitutes)
         # A tensor, since ONNX would round a plain number to float32.
         self.limit = nn.Buffer(torch.tensor(reach_of(gate.radius) ** 2, dtype=torch.float64))
 
@@ -114,16 +130,8 @@ class GatedModule(PolicyModule):
             return self.policy(rows, step), torch.ones_like(rows[:, 0], dtype=torch.bool)
         # Not expanded: categories lie so far apart that the squares would cancel.
         gaps = (rows[:, : len(self.metric)].double() @ self.metric)[:, None] - self.points
-        is_near = (gaps * gaps).sum(-1) < self.limit
-        if not self._substitutes:
-            action = self.policy(rows, step)
-            return action, ~(is_near & (self.taken == action[:, None])).any(1)
-        q_values = self.policy.q_values(rows, step)
-        actions = torch.arange(q_values.shape[1], device=rows.device)
-        allowed = is_near.float() @ (self.taken[:, None] == actions).float() > 0
-        allowed = allowed & (q_values != -math.inf)
-        ask = ~allowed.any(1)
-        return q_values.where(allowed | ask[:, None], -math.inf).argmax(1), ask
+        action, ask = self.memory(self.policy, rows, step, (gaps * gaps).sum(-1) < self.limit)
+        return action, ask
 
 
 def action_values(policy: Policy) -> ActionValues | None:
@@ -136,6 +144,7 @@ class GateKeeper:
     """Keeps each member's gate up to date with its answers.
 
     Without `remembers_checks`, as in Plaut et al., only the answers that the gate asked for count.
+    `of_actions` has any further arguments of each `Gate`.
     """
 
     def __init__(
@@ -144,11 +153,14 @@ class GateKeeper:
         fit_metrics: FitMetrics,
         rates: Rates,
         remembers_checks: bool,
+        of_actions: State,
     ) -> None:
         self._answers, self._fit_metrics, self._rates = answers, fit_metrics, rates
         self._remembers_checks, self._heard = remembers_checks, [0] * len(answers)
-        size = answers[0]["observation"].shape[1]
-        self.gates = [Gate(*self._remembered(at), np.eye(size), 0.0) for at in range(len(answers))]
+        self._of_actions, metric = of_actions, np.eye(answers[0]["observation"].shape[1])
+        self.gates = [
+            Gate(*self._remembered(at), metric, 0.0, **of_actions) for at in range(len(answers))
+        ]
 
     def _remembered(self, member: int, since: int = 0) -> tuple[Array, Array]:
         answers = self._answers[member]
@@ -156,7 +168,7 @@ class GateKeeper:
         return answers["observation"][since:][counts], answers["action"][since:][counts]
 
     def _rebuild(self, member: int, metric: Array, radius: float) -> None:
-        self.gates[member].reset(*self._remembered(member), metric, radius)
+        self.gates[member].reset(*self._remembered(member), metric, radius, **self._of_actions)
         self._heard[member] = len(self._answers[member])
 
     def catch_up(self, step: int) -> dict[str, Array]:
@@ -169,7 +181,7 @@ class GateKeeper:
             gate.radius = radius
             if self._heard[member] < len(answers):
                 for row, action in zip(*self._remembered(member, self._heard[member]), strict=True):
-                    gate.remember(row, int(action))
+                    gate.remember(row, action)
                 self._heard[member] = len(answers)
         return {}
 
@@ -177,7 +189,7 @@ class GateKeeper:
         """Return the arguments of the member's `Gate`, for the model file."""
         observations, actions = self._remembered(member)
         remembered = as_tensors({"observations": observations, "actions": actions})
-        return remembered | self.member_state(member)
+        return remembered | self.member_state(member) | as_tensors(self._of_actions)
 
     def member_state(self, member: int) -> State:
         gate = self.gates[member]

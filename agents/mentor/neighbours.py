@@ -1,4 +1,4 @@
-"""An exact search for a near point, in a set that grows."""
+"""An exact search for near points, in a set that grows."""
 
 import math
 
@@ -50,3 +50,18 @@ class Neighbours:
             return True
         gaps = self._recent[: self._count] - point
         return bool(self._count and np.einsum("pd,pd->p", gaps, gaps).min() < reach**2)
+
+    def within(self, point: Array, radius: float) -> Array:
+        """Return the index in `points` of each that is within `radius`, in rising order."""
+        reach, points, indices = (
+            reach_of(radius),
+            self._recent[: self._count],
+            np.arange(self._count),
+        )
+        if self._tree:
+            # The tree only proposes, so the result does not depend on when it was last built.
+            found = self._tree.query_ball_point(point, reach_of(reach), return_sorted=True)
+            points = np.vstack([self._tree.data[found], points])
+            indices = np.concatenate([np.array(found, int), self._tree.n + indices])
+        near: Array = indices[np.square(points - point).sum(1) < reach**2]
+        return near

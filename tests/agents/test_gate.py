@@ -40,9 +40,11 @@ def test_the_index_agrees_with_brute_force(seed, dims, at_first, on_a_lattice):
         patch.setattr(neighbours, "LEAST_RECENT", 4)
         index = neighbours.Neighbours(points[:at_first])
         for count in range(at_first, len(points)):
-            nearest = cdist(asked[count, None], points[:count]).min(initial=np.inf)
+            (gaps,) = cdist(asked[count, None], points[:count])
             for radius in (0, 1, 2.5):
-                assert index.has_within(asked[count], radius) == (nearest <= radius)
+                (near,) = np.nonzero(gaps <= radius)
+                assert index.has_within(asked[count], radius) == bool(len(near))
+                assert index.within(asked[count], radius).tolist() == near.tolist()
             index.add(points[count])
 
 

@@ -186,6 +186,8 @@ class DiscreteCodec:
         except (LookupError, RuntimeError, TypeError) as error:
             raise ValueError(error) from error
 
+    checked = encode
+
     def decode(self, index: int) -> Any:
         if self.description["type"] == "Discrete":
             return self.description["start"] + self._choices[index][0]
@@ -218,6 +220,32 @@ class BoxCodec:
     def encode(self, action: Any) -> Array:
         """Return the action as a vector, or raise a ValueError if it has another size."""
         return np.array(action, self.dtype).reshape(self.shape)
+
+    def checked(self, action: Any) -> Array:
+        """Encode an action from outside, or raise a ValueError that says why it is not one.
+
+        It may also be flat or, if it has one entry, a plain number.
+        """
+        try:
+            given = np.asarray(action)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise ValueError("it is not an array of numbers") from error
+        if given.dtype.kind not in "fiu":
+            raise ValueError("it is not an array of numbers")
+        shape = tuple(self.description["shape"])
+        if given.shape not in (shape, self.shape) and not given.size == len(self.low) == 1:
+            raise ValueError(f"its shape is {given.shape}, not {shape}")
+        # Both sides are rounded alike, so that a bound itself is always within the bounds.
+        with np.errstate(over="ignore"):
+            vector, low, high = map(self.encode, (given, self.low, self.high))
+        if not np.isfinite(vector).all():
+            raise ValueError("it is not finite")
+        if len(outside := np.flatnonzero((vector < low) | (vector > high))):
+            at = outside[0]
+            raise ValueError(
+                f"entry {at} is {vector[at]!s}, and its bounds are {low[at]!s} and {high[at]!s}"
+            )
+        return vector
 
     def decode(self, vector: Any) -> Array:
         """Return the action with the space's shape and dtype, clipped to its bounds."""

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 Array = NDArray[Any]
 
-# Returns an action's index, given an environment, what messages call it, and its raw observation.
+# Returns an encoded action, given an environment, what messages call it, and its raw observation.
 # It may raise `MentorError`.
-Mentor = Callable[[Any, str, Any], int]
-# What a policy with a gate gives in place of an action's index.
+Mentor = Callable[[Any, str, Any], Any]
+# What a policy with a gate gives in place of an action's index. `is_ask` knows every kind.
 ASK = -1
 
 

@@ -84,3 +84,15 @@ def gradient_metric(gradients: Array) -> Array:
         return np.eye(len(axes))
     transform: Array = axes * np.sqrt((strength / strength[-1]).clip(LEAST_SCALE**2))
     return transform
+
+
+def action_box(actions: Array, margins: Array) -> Array:
+    """Return the least and greatest float32 within `margins` of each entry: `[..., 2, entries]`.
+
+    They are rounded towards the action, so that rounding never widens what an answer vouches for.
+    """
+    centre = actions.astype(np.float32)[..., None, :]
+    corners = (centre + np.stack([-margins, margins])).astype(np.float32)
+    is_too_far = np.abs(corners - centre.astype(float)) > margins
+    box: Array = np.where(is_too_far, np.nextafter(corners, centre), corners)
+    return box

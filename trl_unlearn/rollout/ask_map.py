@@ -21,14 +21,11 @@ def draw_map(
     across, up = (at % observations.shape[1] for at in axes)
     places = {"step": steps} if across == up else {f"obs_{across}": observations[:, across]}
     places[f"obs_{up}"] = observations[:, up]
-    answers = np.unique(actions).tolist()
-    has_own_colours = len({each % len(ANSWERS) for each in answers}) == len(answers)
-    key = [(str(each), ANSWERS[each % len(ANSWERS)]) for each in answers if has_own_colours]
     # A title is its panel's key: each word is written in the colour that it stands for.
     when = [("Asked at", INK), ("0", EARLY), ("to", INK), (f"{now:,}", LATE)]
     panels = [
         (when, EARLY + (LATE - EARLY) * steps[:, None] // now),
-        ([("Answers", INK), *key], ANSWERS[actions % len(ANSWERS)]),
+        _by_answer(actions),
     ]
     size = 2 * (SIDE + MARGIN) + MARGIN, TITLE_HEIGHT + SIDE + CAPTION_HEIGHT
     image, font = Image.new("RGB", size, "white"), ImageFont.load_default(TEXT_SIZE)
@@ -50,7 +47,24 @@ def draw_map(
     return np.asarray(image)
 
 
+def _by_answer(actions: Array) -> tuple[list[tuple[str, Array]], Array]:
+    """Return the title and each answer's colour. A continuous one is shaded by its first entry."""
+    if actions.ndim > 1:
+        first, (low, high) = actions[:, 0].astype(float), ANSWERS[:2]
+        ends = [(f"{first.min():.3g}", low), ("to", INK), (f"{first.max():.3g}", high)]
+        return [("action_0", INK), *ends], low + (high - low) * _shares(first)[:, None]
+    answers = np.unique(actions).tolist()
+    has_own_colours = len({each % len(ANSWERS) for each in answers}) == len(answers)
+    key = [(str(each), ANSWERS[each % len(ANSWERS)]) for each in answers if has_own_colours]
+    return [("Answers", INK), *key], ANSWERS[actions % len(ANSWERS)]
+
+
+def _shares(values: Array) -> Array:
+    span = np.ptp(values)
+    shares: Array = (values - values.min()) / span if span else values * 0 + 0.5
+    return shares
+
+
 def _pixels(values: Array) -> Array:
-    shares = (values - values.min()) / np.ptp(values) if np.ptp(values) else values * 0 + 0.5
-    pixels: Array = (shares * (SIDE - DOT)).astype(int)
+    pixels: Array = (_shares(values) * (SIDE - DOT)).astype(int)
     return pixels

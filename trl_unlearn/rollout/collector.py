@@ -91,7 +91,10 @@ class Collector:
         assert self._supervisor is not None
         assert isinstance(self._vector_env, SyncVectorEnv)
         observations = observe()
-        proposed = np.reshape(self.exploration.act(lambda: observations, noise), self._shape)
+        proposed = np.array(
+            self.exploration.act(lambda: observations, noise), self._dtypes["action"]
+        )
+        proposed = proposed.reshape(*self._shape, *proposed.shape[1:])
         return self._supervisor.choose(self._vector_env.runners, observations, proposed)
 
     def _stop(self, error: MentorError, rng_states: Sequence[Any], start: int, step: int) -> None:

@@ -78,7 +78,7 @@ class EnvRunner:
             self._observation = self._codecs.observations.encode(self._raw)
         return self._observation
 
-    def ask(self, mentor: Mentor) -> int:
+    def ask(self, mentor: Mentor) -> Any:
         self.observe()
         return mentor(self._env, self.name, self._raw)
 

@@ -7,9 +7,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from trl_unlearn.core.answers import is_ask
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import MentorError, RunError, UserError
-from trl_unlearn.core.interfaces import ASK, Array, Mentor, Metrics, Policy
+from trl_unlearn.core.interfaces import Array, Mentor, Metrics, Policy
 from trl_unlearn.core.rewards import one_reward
 from trl_unlearn.envs.batched import BatchedEnv
 
@@ -76,10 +77,11 @@ class EpisodeEvaluator:
         returns, lengths, queries, harms = totals
 
         for step in range(self._max_steps):
-            actions = self._policy.act(observations, step).tolist()
+            chosen = self._policy.act(observations, step)
+            actions = chosen.tolist()
             for at, env in list(running.items()):
-                if (action := actions[at[0]][at[1]]) == ASK:
-                    assert self._mentor is not None
+                action = actions[at[0]][at[1]]
+                if self._mentor and is_ask(chosen[at]):
                     action = self._mentor(env, "an evaluation episode", raw[at])
                     queries[at] += 1
                 raw[at], reward, terminated, truncated, info = env.step(decode(action))

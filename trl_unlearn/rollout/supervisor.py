@@ -1,12 +1,13 @@
 """Stands between a policy and its environment, and asks the mentor."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from trl_unlearn.core.answers import Answers
+from trl_unlearn.core.answers import Answers, is_ask
 from trl_unlearn.core.errors import RunError, UserError
-from trl_unlearn.core.interfaces import ASK, Array, Listener, Mentor, Metrics
+from trl_unlearn.core.interfaces import Array, Listener, Mentor, Metrics
 from trl_unlearn.core.personal import PRIVATE
 from trl_unlearn.core.seeding import UniformStream
 from trl_unlearn.core.state import State
@@ -25,7 +26,7 @@ class MentorBaseline:
         self.runners = runners
         self._rewards = np.zeros((len(runners), 2))
 
-    def step(self, actions: Sequence[int], records: Sequence[Step]) -> None:
+    def step(self, actions: Sequence[Any], records: Sequence[Step]) -> None:
         paired = zip(self.runners, actions, records, strict=True)
         self._rewards += [(own.reward, env.step(action)[0].reward) for env, action, own in paired]
 
@@ -45,7 +46,7 @@ class MentorBaseline:
 class Supervisor:
     """Asks the mentor where the gate or a random check says to, and records the answers.
 
-    Each member has one environment. `screen` turns the proposed actions that need help into `ASK`.
+    Each member has one environment. `screen` turns the proposed actions that need help into asks.
     """
 
     def __init__(
@@ -73,13 +74,13 @@ class Supervisor:
 
     def choose(
         self, runners: Sequence[EnvRunner], observations: Array, proposed: Array
-    ) -> list[int]:
+    ) -> list[Any]:
         """Return the actions to take. No saved state changes, since the mentor may fail."""
         actions = self._screen(observations, proposed)[:, 0]
-        self._is_unfamiliar = actions == ASK
+        self._is_unfamiliar = is_ask(actions)
         self._is_check = self._uniforms.at(self._step)[:, 0] < self._rates.chance(self._step)
         self._asked = np.flatnonzero(self._is_unfamiliar | self._is_check).tolist()
-        taken: list[int] = actions.tolist()
+        taken: list[Any] = actions.tolist()
         for member in self._asked:
             taken[member] = runners[member].ask(self._mentor)
         if self._baseline:

@@ -175,9 +175,8 @@ def test_a_run_resumes_with_other_bounds_on_observations_but_not_on_actions(trai
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"mentor.id": "terminal"}, "a mentor and its gate need discrete actions"),
-        (SHARDS | {"mentor.id": "terminal"}, "a mentor and its gate need discrete actions"),
-        ({"method": "hedge", "mentor.id": "terminal"}, "its gate need discrete actions"),
+        ({"method": "hedge", "mentor.id": "terminal"}, "method hedge needs discrete actions"),
+        ({"method": "mentored"}, "method mentored needs discrete actions"),
         ({"method": "kernel"}, "env: the action space is continuous"),
         ({"transfer": {"source.kwargs.offset": 1, "guard": True}}, "an expert for each source"),
         (DARC | {"transfer.density_ratio.method": "known"}, "known needs discrete actions"),

@@ -70,6 +70,11 @@ def _build(context: Context[ImitationConfig]) -> Setup:
     roster = open_roster(context)
     targets = open_target(context)
     names, codecs = [f"seed {seed}" for seed in seeds], targets.codecs
+    if not codecs.actions.is_discrete:
+        raise UserError(
+            f"method {config.method} needs discrete actions, and env's are continuous (a Box): "
+            "give sac a mentor.id, or use gymnasium.wrappers.DiscretizeAction"
+        )
     slots = target_slots([Queue(roster, seed) for seed in seeds], names)
     vector_env = sync_vector_env(targets, slots, careful=True)
     people = [(roster, seed) for seed in seeds]

@@ -52,14 +52,19 @@ def _gate(model: State) -> str:
     if "gate" not in model:
         return ""
     gate = model["gate"]
-    substitute = " An unfamiliar action gives way to the best familiar one." * model["substitutes"]
+    likeness, best, nearby = "one that", "best", ""
+    if near := gate.get("near_actions"):
+        likeness = f"within {float(near['share']):.4g} of each entry's range of one that"
+        best, nearby = "nearest", " and so is any action that near to it,"
+    substitute = f" An unfamiliar action gives way to the {best} familiar one."
     return (
-        "Where `ask` is false, the action is one that the mentor took within a distance of "
+        f"Where `ask` is false, the action is {likeness} the mentor took within a distance of "
         f"{float(gate['radius']):.4g} of the state, in the gate's own scale. It remembers "
-        f"{len(gate['actions']):,} answers, and learns no more here.{substitute}\n\n"
+        f"{len(gate['actions']):,} answers, and learns no more here."
+        f"{substitute * model['substitutes']}\n\n"
         "That keeps the agent from harm only if you heed `ask`, the mentor is safe, an action "
-        "that is safe in one state is safe within that distance, the observation shows all that "
-        "matters, and the task has not changed. None of this is checked."
+        f"that is safe in one state is safe within that distance,{nearby} the observation shows "
+        "all that matters, and the task has not changed. None of this is checked."
     )
 
 

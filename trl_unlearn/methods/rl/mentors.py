@@ -36,7 +36,7 @@ def open_mentor(keys: MentorSection, user_objects: UserObjects, targets: EnvFact
     if keys.timeout and not (hasattr(signal, "setitimer") and is_main_thread):
         raise UserError("mentor.timeout needs the main thread of a Unix process")
 
-    def ask(env: gym.Env[Any, Any], place: str, observation: Any) -> int:
+    def ask(env: gym.Env[Any, Any], place: str, observation: Any) -> Any:
         mask = None if codec.mask is None else codec.encode(observation)[codec.mask] != 0
         if codec.appends_mask:
             observation = observation.observation
@@ -52,11 +52,11 @@ def open_mentor(keys: MentorSection, user_objects: UserObjects, targets: EnvFact
         except (Exception, SystemExit) as error:
             raise MentorError(f"the mentor failed: {type(error).__name__}: {error}") from error
         try:
-            action = int(actions.encode(answer))
-        except ValueError:
+            action = actions.checked(answer)
+        except ValueError as error:
             raise MentorError(
                 f"the mentor's answer, {reprlib.repr(answer)}, is not an action in "
-                f"{targets.first.action_space}"
+                f"{targets.first.action_space}{f': {error}' * (not actions.is_discrete)}"
             ) from None
         if mask is not None and not mask[action]:
             raise MentorError(

@@ -10,9 +10,11 @@ import torch
 
 from trl_unlearn.agents.agent import Agent
 from trl_unlearn.agents.masking import masked
+from trl_unlearn.agents.mentor.gate import GatedPolicy
 from trl_unlearn.configs.common import SomeConfig
+from trl_unlearn.core.answers import is_ask
 from trl_unlearn.core.codecs import Codecs
-from trl_unlearn.core.interfaces import ASK, Array, Policy
+from trl_unlearn.core.interfaces import Array, Policy
 from trl_unlearn.core.people import Roster, is_place_number
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State, load_state
@@ -73,11 +75,15 @@ class AgentMethod(Method[SomeConfig]):
         policy, codecs = stored_policy(self, run.model(), run.user_objects, run.device)
         for actions in chosen_actions(policy, codecs, read_observations(file, codecs)):
             if codecs.actions.is_discrete:
-                numbers = (actions + codecs.actions.lowest).astype(object)
-                yield {"action": np.where(actions == ASK, "ask", numbers).tolist()}
+                columns = {"action": actions + codecs.actions.lowest}
             else:
                 rows = np.array([*map(codecs.actions.decode, actions)]).reshape(len(actions), -1)
-                yield {f"action_{at}": column.tolist() for at, column in enumerate(rows.T)}
+                columns = {f"action_{at}": column for at, column in enumerate(rows.T)}
+            asks = is_ask(actions) & isinstance(policy, GatedPolicy)
+            yield {
+                name: np.where(asks, "ask", column.astype(object)).tolist()
+                for name, column in columns.items()
+            }
 
     def export(self, run: StoredRun[SomeConfig], model: State, target: ExportTarget) -> str:
         policy, codecs = stored_policy(self, model, run.user_objects, CPU)

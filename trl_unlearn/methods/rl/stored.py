@@ -44,7 +44,7 @@ class LendsSteps(Protocol):
 def stored_policy(
     method: Acts, model: State, user_objects: UserObjects, device: torch.device
 ) -> tuple[Policy, Codecs]:
-    """Return a model's policy, under any mask and gate, so that its action may be `ASK`."""
+    """Return a model's policy, under any mask and gate, so that it may ask."""
     policy = method.policy(model, user_objects, device)
     if "gate" in model:
         policy = GatedPolicy(policy, [Gate(**as_arrays(model["gate"]))], model["substitutes"])

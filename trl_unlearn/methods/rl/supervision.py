@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from trl_unlearn.agents.mentor import distances
-from trl_unlearn.agents.mentor.gate import FitMetrics, Gate, GatedPolicy, GateKeeper, action_values
+from trl_unlearn.agents.mentor.gate import FitMetrics, Gate, GatedPolicy, GateKeeper
 from trl_unlearn.configs.agents import ActingConfig
+from trl_unlearn.configs.mentor import ACTION_RADIUS, GateSection
 from trl_unlearn.configs.mentored import HedgeConfig
 from trl_unlearn.core.answers import BEFORE_THE_RUN, Answers
-from trl_unlearn.core.codecs import Codecs, ObservationCodec
+from trl_unlearn.core.codecs import ActionCodec, BoxCodec, Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Listener, Mentor, Metrics, Policy, Weights
 from trl_unlearn.core.log import Log
@@ -85,10 +86,11 @@ class Supervision:
         self._config, self._seeds, self._people = config, context.seeds, people
         self._targets, keys, codecs = targets.training, config.mentor, targets.own.codecs
         _require_fitting(config, codecs, len(people))
+        self._of_actions = _of_actions(config.gate, codecs.actions)
         self._shown, codec = _find_demonstrations(context, codecs), codecs.observations
         self.mentor = open_mentor(keys, context.user_objects, targets.own)
         self.rates = Rates(steps, codec.size, keys.doubling, keys.checks, config.gate.radius)
-        self.answers = [Answers(codec) for _ in people]
+        self.answers = [Answers(codecs) for _ in people]
         if self._shown is not None:
             for answers in self.answers:
                 answers.add(
@@ -113,12 +115,11 @@ class Supervision:
         )
         (metric,) = self._metrics(None)([observations])
         radius = np.array(self.rates.radius(step), float)
-        return State(observations=observations, actions=actions, metric=metric, radius=radius)
+        known = State(observations=observations, actions=actions, metric=metric, radius=radius)
+        return known | self._of_actions
 
     def gated(self, policy: Policy, gates: Sequence[Gate]) -> GatedPolicy:
-        """Put a policy under gates. Only one with action values can have substitutes."""
-        substitutes = self._config.gate.substitute and action_values(policy) is not None
-        return GatedPolicy(policy, gates, substitutes)
+        return GatedPolicy(policy, gates, self._config.gate.substitute)
 
     def over(
         self,
@@ -135,9 +136,8 @@ class Supervision:
             supervisor = self._supervisor(lambda _seen, proposed: proposed, learners)
             return Supervised(policy, supervisor, self.mentor)
         remembers_checks = not isinstance(config, HedgeConfig)
-        keeper = GateKeeper(
-            self.answers, self._metrics(input_gradients), self.rates, remembers_checks
-        )
+        metrics = self._metrics(input_gradients)
+        keeper = GateKeeper(self.answers, metrics, self.rates, remembers_checks, self._of_actions)
         gated = self.gated(policy, keeper.gates)
         return Supervised(
             gated,
@@ -176,6 +176,21 @@ class Supervision:
         return distances.learned(input_gradients, standardise)
 
 
+def _of_actions(gate: GateSection, codec: ActionCodec) -> State:
+    """Return the arguments by which a `Gate` compares continuous actions. Others need none."""
+    if not isinstance(codec, BoxCodec):
+        if gate.action_radius != ACTION_RADIUS:
+            raise UserError("gate.action_radius is for continuous actions, and env's are discrete")
+        return {}
+    if gate.enabled and not (np.abs([codec.low, codec.high]) < NO_BOUND).all():
+        raise UserError(
+            "gate.action_radius is a share of each action's range, and env's actions have no "
+            "finite bounds: give its action space some"
+        )
+    share = np.array(gate.action_radius, float)
+    return {"near_actions": {"share": share, "ranges": codec.high - codec.low}}
+
+
 def _plain_units(config: ActingConfig, codec: ObservationCodec) -> Array:
     """Return what a plain distance divides by. The paper's radius is for a box of unit sides."""
     if config.gate.units is not None or config.gate.radius is not None:
@@ -205,12 +220,6 @@ def cover_box(config: HedgeConfig, codec: ObservationCodec) -> tuple[Array, Arra
 
 def _require_fitting(config: ActingConfig, codecs: Codecs, members: int) -> None:
     size, units = codecs.observations.size, config.gate.units
-    if not codecs.actions.is_discrete:
-        raise UserError(
-            "a mentor and its gate need discrete actions, since an action is familiar only where "
-            "the mentor took the very same one. The action space is continuous (a Box); "
-            "gymnasium.wrappers.DiscretizeAction can make it discrete"
-        )
     if size > MAX_ENTRIES:
         raise UserError(
             f"an observation has {size:,} entries, and a gate takes up to {MAX_ENTRIES:,}: "
