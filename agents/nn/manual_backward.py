@@ -84,8 +84,8 @@ class Pass:
 class BackwardPass(Pass):
     """A `Pass` that can backpropagate through the first `learning` rows of its last call.
 
-    Each method takes a loss's gradient at those rows' outputs. Its result is valid until the next
-    call. `input_gradient` is for the first `actions` inputs.
+    Write a loss's gradient at those rows' outputs to `grad_outputs`. Then `weight_gradient` returns
+    that at the weights, or `action_gradient` fills `grad_actions`, for the first `actions` inputs.
     """
 
     def __init__(self, network: MemberMlp, rows: int, learning: int, actions: int) -> None:
@@ -95,7 +95,7 @@ class BackwardPass(Pass):
         # The gradient at each layer's sums. The last is transposed, as its outputs are.
         at_last = self._written.new_zeros(*self._written.shape[:2], aligned(learning))
         at_sums = [*(each.new_empty(each.shape) for each in read[1:]), at_last[..., :learning].mT]
-        self._grad_outputs = at_sums[-1][..., : last.outputs]
+        self.grad_outputs = at_sums[-1][..., : last.outputs]
         down = zip(at_sums[1:], self._weights[1:], at_sums, read[1:], strict=False)
         self._chain = [(above, weight.mT, *rest) for above, weight, *rest in down][::-1]
 
@@ -111,24 +111,25 @@ class BackwardPass(Pass):
 
         weight = first.weight.detach()[:, : _narrowed(actions, learning), : at_sums[0].shape[-1]]
         self._at_inputs = weight.new_empty(*weight.shape[:2], learning)
-        self._to_inputs, self._at_actions = (weight, at_sums[0].mT), self._at_inputs[:, :actions].mT
+        self._to_inputs, self.grad_actions = (
+            (weight, at_sums[0].mT),
+            self._at_inputs[:, :actions].mT,
+        )
 
-    def weight_gradient(self, grad_outputs: Tensor) -> Tensor:
-        """Return the gradient at the weights, `joined`."""
-        self._backpropagate(grad_outputs)
+    def weight_gradient(self) -> Tensor:
+        """Return it `joined`, in memory that the next call overwrites."""
+        self._backpropagate()
         products = [torch.bmm(left, right, out=out) for left, right, out in self._products]
         torch._foreach_copy_(self._places, products)
         for grad, out in self._bias_sums:
             torch.sum(grad, 1, out=out)
         return self._gradient
 
-    def input_gradient(self, grad_outputs: Tensor) -> Tensor:
-        self._backpropagate(grad_outputs)
+    def action_gradient(self) -> None:
+        self._backpropagate()
         torch.bmm(*self._to_inputs, out=self._at_inputs)
-        return self._at_actions
 
-    def _backpropagate(self, grad_outputs: Tensor) -> None:
-        self._grad_outputs.copy_(grad_outputs)
+    def _backpropagate(self) -> None:
         for done, (above, weight, grad, outputs) in enumerate(self._chain):
             torch.bmm(above, weight, out=grad)
             _relu_backward(grad, outputs, 0, grad_input=grad)
@@ -151,23 +152,26 @@ class AutogradPass:
         self._network, self._learning, self._actions = network, learning, actions
         like = trainable(network)[0]
         self.inputs = like.new_zeros(len(like), rows, network.inputs)
+        with torch.no_grad():
+            self.outputs: Tensor = network(self.inputs[:, :1]).repeat(1, rows, 1)
+        self.grad_outputs = torch.zeros_like(self.outputs[:, :learning])
+        self.grad_actions = torch.zeros_like(self.inputs[:, :learning, :actions])
 
-    @torch.inference_mode(False)
-    @torch.enable_grad()
     def forward(self) -> Tensor:
-        self._leaf = self.inputs.clone().requires_grad_(self._actions > 0)
-        outputs: Tensor = self._network(self._leaf)
-        self._root = outputs[:, : self._learning]
-        return outputs.detach()
+        with torch.inference_mode(False), torch.enable_grad():
+            self._leaf = self.inputs.clone().requires_grad_(self._actions > 0)
+            outputs = self._network(self._leaf)
+            self._root = outputs[:, : self._learning]
+        return self.outputs.copy_(outputs.detach())
 
     @torch.inference_mode(False)
-    def weight_gradient(self, grad_outputs: Tensor) -> Tensor:
-        return gradient_of(self._root, self._network, grad_outputs.clone())
+    def weight_gradient(self) -> Tensor:
+        return gradient_of(self._root, self._network, self.grad_outputs.clone())
 
-    @torch.inference_mode(False)
-    def input_gradient(self, grad_outputs: Tensor) -> Tensor:
-        (gradient,) = torch.autograd.grad(self._root, self._leaf, grad_outputs.clone())
-        return gradient[:, : self._learning, : self._actions]
+    def action_gradient(self) -> None:
+        with torch.inference_mode(False):
+            (gradient,) = torch.autograd.grad(self._root, self._leaf, self.grad_outputs.clone())
+        self.grad_actions.copy_(gradient[:, : self._learning, : self._actions])
 
 
 def make_pass(
@@ -186,6 +190,11 @@ def make_vjp(network: MemberNetwork) -> Vjp:
     def vjp(features: Tensor) -> tuple[Tensor, Backward]:
         own = passes(features.shape[1])
         own.inputs.copy_(unpadded(features, own.inputs.shape[-1]))
-        return own.forward(), own.weight_gradient
+
+        def backward(grad_outputs: Tensor) -> Tensor:
+            own.grad_outputs.copy_(grad_outputs)
+            return own.weight_gradient()
+
+        return own.forward(), backward
 
     return vjp

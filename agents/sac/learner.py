@@ -3,26 +3,22 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trl_unlearn.agents.nn.ensemble import padded
 from trl_unlearn.agents.nn.optimiser import MemberAdam, flatten_weights
 from trl_unlearn.agents.sac.networks import ActorCritic, TwinCritics, twins_of
 from trl_unlearn.agents.sac.passes import ActorPass, TwinPass
+from trl_unlearn.core.arrays import Backend
 from trl_unlearn.core.graphs import Graphed
 from trl_unlearn.core.records import Batch, Weighted
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State, copy_into
-from trl_unlearn.ops.losses import regression
 from trl_unlearn.ops.squashed import normal_log_density
-
-# The metrics that are shown in the units of the rewards. Losses stay as the optimiser sees them.
-VALUE_TAGS = ("train/q_value", "train/correction_size")
 
 
 class SacSettings(NamedTuple):
@@ -41,18 +37,17 @@ class SacSettings(NamedTuple):
 class Minibatch(NamedTuple):
     """The rows of one update, `[members, 1 or 2, rows, ...]`: the target's, then any sources'.
 
-    The first three have the observation and the next observation on their second axis.
+    The first three have the observation and the next observation on their second axis. `weights`
+    has each row's weight in the mean loss of each of the critics' stages.
     """
 
-    both_features: Tensor
-    noise: Tensor
-    log_normal: Tensor
-    features: Tensor
-    next_features: Tensor
-    action: Tensor
-    reward: Tensor
-    discount: Tensor
-    weight: Tensor
+    features: Any
+    noise: Any
+    log_normal: Any
+    action: Any
+    reward: Any
+    discount: Any
+    weights: Any
 
 
 class Passes(NamedTuple):
@@ -78,17 +73,22 @@ class SacLearner:
             self._stages.append(MemberAdam(critics.correction, settings.correction_lr))
             self._targets.append(flatten_weights(self._target_critics.correction))
         self._generators = [generator(seed, "updates") for seed in networks.seeds]
+        device = networks.centre.device
+        self._backend = Backend(device if graphs or device.type != "cpu" else None)
+        self._log_temperature = self._backend.view(self._temperature.weights[:, None, :1])
+        self._at_temperature = torch.zeros_like(self._temperature.weights)
         self._passes = functools.cache(self._make_passes)
-        self._run = Graphed(self._update, networks.centre.device) if graphs else self._update
+        self._run = Graphed(self._update, device) if graphs else self._update
 
     def _make_passes(self, rows: int) -> Passes:
+        networks, backend = self._networks, self._backend
+
         def stages(critics: TwinCritics) -> list[TwinPass]:
             listed = (critics.base, True), (critics.correction, critics.corrects_actions)
-            size = len(self._networks.centre)
-            return [TwinPass(each, rows, size, reads) for each, reads in listed if each]
+            size = len(networks.centre)
+            return [TwinPass(each, rows, size, reads, backend) for each, reads in listed if each]
 
-        networks = self._networks
-        actor = ActorPass(networks.actor, rows)
+        actor = ActorPass(networks.actor, rows, backend)
         return Passes(actor, stages(networks.critics), stages(self._target_critics))
 
     def update(self, target: Batch, sources: Sequence[Weighted], updates: int) -> dict[str, Tensor]:
@@ -96,100 +96,99 @@ class SacLearner:
         _, rows, size = target.action.shape
         shape = updates, 2, len(parts) * rows // updates, size
         noise = np.stack([rng.standard_normal(shape, np.float32) for rng in self._generators], 1)
-        return self._run(parts, torch.from_numpy(noise).to(target.action.device))
+        with np.errstate(all="ignore"):  # The trainer reports a metric that is not finite.
+            return self._run(parts, torch.from_numpy(noise).to(target.action.device))
 
     @torch.inference_mode()
     def _update(self, parts: Sequence[Weighted], noise: Tensor) -> dict[str, Tensor]:
-        passes = self._passes(noise.shape[3])
-        steps = [self._step(passes, rows, len(parts)) for rows in self._minibatches(parts, noise)]
-        means = {
-            tag: torch.stack([m[tag] for m in steps], 1).flatten(2).mean(2) for tag in steps[0]
-        }
-        values = (tag for tag in means if tag in VALUE_TAGS)
-        means["train/entropy"].neg_()
-        return means | {tag: self._networks.in_users_units(means[tag]) for tag in values}
+        passes, columns = self._passes(noise.shape[3]), self._columns(parts, noise)
+        minibatches = zip(*map(self._backend.view, columns), strict=True)
+        steps = [self._step(passes, Minibatch(*rows)) for rows in minibatches]
+        stacked = (self._backend.stack(each) for each in zip(*steps, strict=True))
+        return self._metrics(columns.weights, *map(torch.as_tensor, stacked))
 
-    def _minibatches(self, parts: Sequence[Weighted], noise: Tensor) -> list[Minibatch]:
-        """Split each part's rows evenly among the updates, which are the first axis of `noise`."""
+    def _columns(self, parts: Sequence[Weighted], noise: Tensor) -> Minibatch:
+        """Split each part's rows evenly among the updates, which become the first axis."""
 
-        def pooled(column: Callable[[Batch], Tensor]) -> Tensor:
-            return by_update([column(rows) for rows, _ in parts])
-
-        def by_update(columns: Sequence[Tensor]) -> Tensor:
+        def pooled(columns: Iterable[Tensor]) -> Tensor:
             split = [each.unflatten(1, (len(noise), 1, -1)) for each in columns]
             return torch.cat(split, 3).transpose(0, 1)
 
-        networks = self._networks
-        now = pooled(lambda rows: networks.features(rows.observation))
-        following = pooled(lambda rows: networks.features(rows.next_observation))
-        columns = (
+        networks, batches = self._networks, [rows for rows, _ in parts]
+        now = pooled(networks.features(rows.observation) for rows in batches)
+        following = pooled(networks.features(rows.next_observation) for rows in batches)
+        weights = pooled(torch.ones_like(rows.reward) if w is None else w for rows, w in parts)
+        if networks.critics.correction is None:
+            weights = weights / weights.shape[-1]
+        else:  # RWT fits the base to the sources' rows, and the correction to the target's.
+            own, weights = weights.shape[-1] // len(parts), weights.repeat(1, 1, 2, 1)
+            weights[:, :, 0, :own] = weights[:, :, 1, own:] = 0
+            weights[:, :, 0] /= own * (len(parts) - 1)
+            weights[:, :, 1] /= own
+        return Minibatch(
             torch.cat([now, following], 2),
             noise,
             normal_log_density(noise),
-            now,
-            following,
-            pooled(lambda rows: networks.scaled_actions(rows.action)),
-            pooled(lambda rows: networks.scaled_rewards(rows.reward)),
-            pooled(lambda rows: rows.discount),
-            by_update([torch.ones_like(rows.reward) if w is None else w for rows, w in parts]),
+            pooled(networks.scaled_actions(rows.action) for rows in batches),
+            pooled(networks.scaled_rewards(rows.reward) for rows in batches),
+            pooled(rows.discount for rows in batches),
+            weights,
         )
-        return [Minibatch(*own) for own in zip(*columns, strict=True)]
 
-    def _step(self, passes: Passes, rows: Minibatch, parts: int) -> dict[str, Tensor]:
-        temperature = self._temperature.weights[:, None, :1].exp() * self._settings.temperature
-        actions, log_densities = passes.actor.sample(
-            rows.both_features, rows.noise, rows.log_normal
-        )
-        action, next_action = actions.chunk(2, 1)
-        log_density, next_log_density = log_densities.chunk(2, 1)
+    def _step(self, passes: Passes, rows: Minibatch) -> tuple[Any, ...]:
+        """Take one gradient step, and return what `_metrics` takes."""
+        xp, settings, (base, *corrections) = self._backend.xp, self._settings, passes.critics
+        temperature = settings.temperature * xp.exp(self._log_temperature)
+        actions, log_densities = passes.actor.sample(rows.features, rows.noise, rows.log_normal)
+        features, next_features = rows.features[:, :1], rows.features[:, 1:]
 
         # The critics regress on the soft TD target.
-        next_q = _sum([stage(next_action, rows.next_features) for stage in passes.target_critics])
-        next_value = next_q.amin(1, keepdim=True).sub_(temperature * next_log_density)
-        td_target = next_value.mul_(rows.discount).add_(rows.reward)
-        gradients, metrics = self._fit_critics(passes.critics, rows, td_target, parts)
+        next_q = _sum([stage(actions[:, 1:], next_features) for stage in passes.target_critics])
+        next_value = xp.minimum(next_q[:, :1], next_q[:, 1:]) - temperature * log_densities[:, 1:]
+        errors = base(rows.action, features) - (rows.reward + rows.discount * next_value)
+        gradients, fits = [base.weight_gradient(2 * rows.weights[:, :1] * errors)], [errors]
+        for stage in corrections:
+            correction = stage(rows.action, features)
+            # It is shrunk on all rows, so that where the target has not been, the base decides.
+            shrinking = settings.shrinkage / errors.shape[-1] * correction
+            fits += [errors + correction, correction * correction]
+            gradients.append(stage.weight_gradient(2 * (rows.weights[:, 1:] * fits[1] + shrinking)))
 
         # The actor climbs the lesser critic, plus the entropy.
-        q_values = _sum([stage(action) for stage in passes.critics])
-        least = q_values.amin(1, keepdim=True)
-        is_least = (q_values == least).float()
-        grad_q = _sum([s.action_gradient(is_least) for s in passes.critics if s.reads_action])
+        q_values = _sum([stage(actions[:, :1]) for stage in passes.critics])
+        least = xp.minimum(q_values[:, :1], q_values[:, 1:])
+        reading = (stage for stage in passes.critics if stage.reads_action)
+        grad_q = _sum([stage.action_gradient(q_values == least) for stage in reading])
         self._actor.unclipped_step(passes.actor.weight_gradient(grad_q, temperature))
 
         # The temperature rises while the entropy is below its target.
-        minus_entropy = log_density.mean(2)
-        excess = -self._settings.target_entropy * action.shape[-1] - minus_entropy
-        self._temperature.unclipped_step(padded(excess))
+        entropy = log_densities[:, 0].sum(-1) / -errors.shape[-1]
+        excess = entropy - settings.target_entropy * actions.shape[-1]
+        self._backend.view(self._at_temperature)[:, 0] = excess
+        self._temperature.unclipped_step(self._at_temperature)
 
         for adam, gradient, target in zip(self._stages, gradients, self._targets, strict=True):
             adam.unclipped_step(gradient)
-            target.lerp_(adam.weights, self._settings.tau)
-        more = {"train/temperature": temperature, "train/entropy": minus_entropy[..., None]}
-        return metrics | more | {"train/q_value": least}
+            target.lerp_(adam.weights, settings.tau)
+        return temperature[:, 0, 0], entropy, least[:, 0], *fits
 
-    def _fit_critics(
-        self, stages: Sequence[TwinPass], rows: Minibatch, td_target: Tensor, parts: int
-    ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """Return each stage's gradient, and the metrics."""
-        base_q = stages[0](rows.action, rows.features)
-        if len(stages) == 1:
-            loss, gradient = regression(base_q, td_target, "mse", rows.weight)
-            return [stages[0].weight_gradient(gradient)], {"train/loss": loss}
+    def _metrics(
+        self, weights: Tensor, temperature: Tensor, entropy: Tensor, least: Tensor, *fits: Tensor
+    ) -> dict[str, Tensor]:
+        """Return the metrics of stacked updates. Losses stay as the optimiser sees them."""
 
-        # RWT fits the base to the sources' rows, and the correction to its error on the target's.
-        in_target = torch.zeros_like(rows.weight)
-        in_target[..., : in_target.shape[-1] // parts] = 1
-        in_sources = (1 - in_target) * rows.weight * (parts / (parts - 1))
-        base_loss, at_base = regression(base_q, td_target, "mse", in_sources)
-        correction = stages[1](rows.action, rows.features)
-        loss, gradient = regression(correction, td_target - base_q, "mse", in_target * parts)
-        # It is shrunk on all rows, so that where the target has not been, the base decides.
-        gradient += correction * (2 * self._settings.shrinkage / correction.shape[-1])
-        size = (correction.square() * in_target * parts).mean(-1, keepdim=True).sqrt()
-        return [stages[0].weight_gradient(at_base), stages[1].weight_gradient(gradient)], {
-            "train/base_loss": base_loss,
-            "train/correction_loss": loss,
-            "train/correction_size": size,
+        def mean(by_twin: Tensor, stage: int) -> Tensor:
+            return (by_twin.mean(2) * weights[:, :, stage]).contiguous().sum(-1).T
+
+        in_users_units, loss = self._networks.in_users_units, mean(fits[0].square(), 0)
+        metrics = {"train/temperature": temperature.T, "train/entropy": entropy.T}
+        metrics["train/q_value"] = in_users_units(least.contiguous().mean(-1).T)
+        if len(fits) == 1:
+            return metrics | {"train/loss": loss}
+        return metrics | {
+            "train/base_loss": loss,
+            "train/correction_loss": mean(fits[1].square(), 1),
+            "train/correction_size": in_users_units(mean(fits[2], 1).sqrt()),
         }
 
     def sync_target_network(self) -> None:
@@ -221,5 +220,5 @@ class SacLearner:
         self._generators[member].bit_generator.state = state["generator"]
 
 
-def _sum(terms: Sequence[Tensor]) -> Tensor:
+def _sum(terms: Sequence[Any]) -> Any:
     return functools.reduce(operator.add, terms)

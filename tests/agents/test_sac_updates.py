@@ -54,9 +54,9 @@ def rows_of(seeds, rows, entries, part):
     return Weighted(Batch(*columns), weight)
 
 
-def trained(seeds, entries, case, rows):
+def trained(seeds, entries, case, rows, as_on_a_device=False):
     networks = build(seeds, entries, case)
-    learner = SacLearner(networks, SETTINGS)
+    learner = SacLearner(networks, SETTINGS, graphs=as_on_a_device)  # A first call is not captured.
     target, source = (rows_of(seeds, rows * UPDATES, entries, part) for part in (0, 1))
     learner.update(target.rows, [source] if "rwt" in case else [], UPDATES)
     return [learner.weights(member) for member in range(len(seeds))]
@@ -132,12 +132,13 @@ def test_it_equals_autograd_and_adam_on_the_plain_loss(case, entries, rows, monk
         optimiser.step()
         loss.sync_target_network(0.3)
 
-    (found,) = trained([4], entries, case, rows)
     expected = {"log_temperature": loss.log_temperature.detach()[None] - np.log(0.4)}
     for name, part in parts.items():
         own = getattr(part, "layers", part).state_dict()
         expected |= {f"{name}.{key}": value for key, value in own.items()}
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    for as_on_a_device in (False, True):
+        (found,) = trained([4], entries, case, rows, as_on_a_device)
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("case", CASES)

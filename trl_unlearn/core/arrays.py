@@ -22,6 +22,10 @@ class Backend:
     def put(self, array: Array) -> Any:
         return array if self.device is None else torch.tensor(array).to(self.device)
 
+    def view(self, tensor: torch.Tensor) -> Any:
+        """Return a tensor that is on the backend's device as its array, in the same memory."""
+        return tensor.numpy() if self.device is None else tensor
+
     def get(self, values: Any) -> Array:
         array: Array = values if self.device is None else values.cpu().numpy()
         return array

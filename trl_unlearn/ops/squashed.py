@@ -1,6 +1,7 @@
 """SAC's policy: a Gaussian, squashed into (-1, 1) by tanh, and scaled to the actions' bounds."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,12 +16,13 @@ def normal_log_density(noise: Tensor) -> Tensor:
     return -0.5 * (noise.square() + math.log(2 * math.pi)).sum(-1)
 
 
-def log_stretch(log_std: Tensor, unsquashed: Tensor, action: Tensor) -> Tensor:
+def log_stretch(log_std: Any, unsquashed: Any, action: Any, xp: Any = torch) -> Any:
     """Return log |d action / d noise|, where `action = tanh(unsquashed)`, summed over its entries.
 
     log(1 - tanh(u)^2) is 2 log(1 + |tanh u|) - 2 |u|, which stays finite where tanh rounds to 1.
+    It takes tensors, or arrays with `xp=numpy`.
     """
-    return torch.add(log_std, action.abs().log1p() - unsquashed.abs(), alpha=2).sum(-1)
+    return (log_std + 2 * (xp.log1p(abs(action)) - abs(unsquashed))).sum(-1)
 
 
 def to_unit_range(action: Tensor, centre: Tensor, reach: Tensor) -> Tensor:
