@@ -62,12 +62,13 @@ class ActorModule(PolicyModule):
 
     def choose(self, features: Tensor, actions: Tensor) -> Tensor:
         candidates = torch.cat([actions.mean(0, keepdim=True), actions[:MOST_CANDIDATES]])
-        values = []
-        for candidate in candidates.unbind():
-            q_values = self.networks.critics(features, candidate.expand_as(actions)).mean(1)
-            values.append(self.networks.in_users_units(q_values).mean(0))
-        best = torch.stack(values).argmax(0)
+        best = torch.stack([self.value(features, each) for each in candidates.unbind()]).argmax(0)
         return candidates.gather(0, best[None, :, None].expand_as(candidates[:1]))[0]
+
+    def value(self, features: Tensor, action: Tensor) -> Tensor:
+        """Return the mean of every member's critics, in the user's units."""
+        q_values = self.networks.critics(features, action.expand(len(features), -1, -1))
+        return self.networks.in_users_units(q_values.mean(1)).mean(0)
 
 
 class EnsemblePolicy:
