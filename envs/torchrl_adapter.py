@@ -118,4 +118,9 @@ def _action_space(spec: Any) -> gym.Space[Any]:
         )
     if isinstance(spec, specs.OneHot):
         return gym.spaces.Discrete(spec.shape[-1])
+    if isinstance(spec, specs.Bounded) and spec.dtype.is_floating_point:
+        dtype = torch.promote_types(spec.dtype, torch.float32)
+        bounds = spec.space.low, spec.space.high
+        low, high = (each.to("cpu", dtype).expand(spec.shape).numpy() for each in bounds)
+        return gym.spaces.Box(low, high, dtype=low.dtype.type)
     return _observation_space(spec)

@@ -1,14 +1,17 @@
 """TorchRL environments as input."""
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
-from helpers import TINY, model_bytes, replay, stop_at
+from helpers import TINY, TINY_SAC, model_bytes, replay, stop_at
 from tensordict import TensorDict
 from torchrl.data import Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase, GymEnv, SerialEnv, StepCounter, TransformedEnv
+from torchrl.envs import EnvBase, GymEnv, GymWrapper, SerialEnv, StepCounter, TransformedEnv
+from toy_algorithm import Aim
 
 import trl_unlearn
+from trl_unlearn.envs.torchrl_adapter import TorchRlAdapter
 
 
 class Drift(EnvBase):
@@ -66,3 +69,16 @@ def test_a_native_environment_resumes_and_keeps_seeds_apart(train):
 def test_refusals(train, make, cause):
     with pytest.raises(trl_unlearn.UserError, match=cause):
         train(TINY, env=make)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_continuous_actions_keep_their_bounds(train, dtype):
+    def make():
+        task = Aim()
+        task.action_space = gym.spaces.Box(np.array([[0.1], [-7]], dtype), 0.3, dtype=dtype)
+        return GymWrapper(task)
+
+    assert TorchRlAdapter(make()).action_space == make().unwrapped.action_space
+    agent, env = trl_unlearn.load(train(TINY_SAC, "steps=30", env=make)), make()
+    steps = env.rollout(3, agent.module.for_env(env))
+    np.testing.assert_allclose(steps["action"][0], agent.act(steps["observation"][0]), rtol=1e-5)
