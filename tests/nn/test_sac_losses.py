@@ -127,6 +127,16 @@ def test_rwts_bases_learn_from_the_source_alone():
     ("mistake", "cause"),
     [
         (lambda: nn.Actor(3, 0, math.inf), "must be finite"),
+        (lambda: nn.Actor(3, [0, 0], [1, 1, 1]), r"shapes \(2,\) and \(3,\)"),
+        (lambda: nn.Critic(3, -1), "action_size must be"),
+        (lambda: nn.Critic(3, 2)(torch.zeros(4, 3), torch.zeros(4, 1)), r"actions .* 2\), not"),
+        (
+            lambda: nn.Critic(3, 2)(torch.zeros(4, 4), torch.zeros(4, 1)),
+            r"observations .* 3\), not",
+        ),
+        (lambda: nn.SACLoss(nn.Actor(3, 0, 1), nn.Critic(3, 1)), "a list of modules"),
+        (lambda: nn.RWTSACLoss(nn.Actor(3, 0, 1), nn.Critic(3, 1)), "a list of modules"),
+        (lambda: nn.SACLoss(torch.nn.Linear(3, 4), critics()), "must be an Actor"),
         (lambda: nn.Actor(3, 1, 0), "low must not be above high"),
         (lambda: nn.Actor(torch.nn.Linear(3, 2), LOW, HIGH)(torch.zeros(3)), "and needs 4"),
         (lambda: nn.SACLoss(nn.Actor(3, LOW, HIGH), critics()[:1] * 2), "different modules"),
@@ -137,3 +147,30 @@ def test_rwts_bases_learn_from_the_source_alone():
 def test_a_mistake_is_named(mistake, cause):
     with pytest.raises(UserError, match=cause):
         mistake()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_action_is_never_rounded_past_its_bounds(dtype):
+    low, high = torch.randn(2, 200, dtype=dtype).sort(0).values
+    actor = nn.Actor(torch.nn.Identity(), low, high).to(dtype)
+    for side, bound in ((-99, low), (99, high)):
+        action = actor(torch.full([400], side, dtype=dtype))
+        assert ((low <= action) & (action <= high)).all()
+        torch.testing.assert_close(action, bound)
+
+
+def test_in_float64_the_bounds_have_all_their_digits():
+    actor = nn.Actor(torch.nn.Identity(), 2.4e9 + 0.1, 2.4e9 + 10.1).double()
+    action = actor(torch.tensor([[math.atanh(0.5), 0]]).double())
+    assert action.item() - 2.4e9 == pytest.approx(7.6)
+    assert actor.scaled(action).item() == pytest.approx(0.5)
+
+
+def test_an_entry_with_one_value_is_neither_sampled_nor_counted():
+    actor = nn.Actor(torch.nn.Identity(), [-1, 5], [1, 5])
+    outputs = torch.randn(9, 4, requires_grad=True)
+    action, log_density = actor.sample(outputs)
+    assert action[:, 1].equal(actor.scaled(actor(outputs))[:, 1])
+    log_density.sum().backward()
+    assert not outputs.grad[:, 1::2].any()
+    assert nn.SACLoss(actor, critics()).target_entropy == -1

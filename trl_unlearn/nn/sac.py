@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.nn.checks import require_apart
+from trl_unlearn.nn.checks import require_apart, require_count
 from trl_unlearn.nn.dqn import QNetwork
 from trl_unlearn.nn.network_calls import cast_for, follow, frozen, outputs_of, stop_training
 from trl_unlearn.nn.transitions import Key, TransitionBatch, read_transitions, write_td_errors
@@ -30,6 +30,7 @@ class Actor(nn.Module):
 
     `network` is the size of an observation, for a perceptron with `hidden` layers. Or it is any
     module from `n` observations to `[n, 2 * entries]`: the means, then the log deviations.
+    An entry whose bounds are equal is 0 for the critics, and has no part in the entropy.
     """
 
     def __init__(
@@ -40,12 +41,19 @@ class Actor(nn.Module):
         hidden: Sequence[int] = (64, 64),
     ) -> None:
         super().__init__()
-        lows, highs = torch.broadcast_tensors(*(torch.as_tensor(b).double() for b in (low, high)))
+        lows, highs = (torch.as_tensor(each, dtype=torch.float64) for each in (low, high))
+        try:
+            lows, highs = torch.broadcast_tensors(lows, highs)
+        except RuntimeError:
+            shapes = tuple(lows.shape), tuple(highs.shape)
+            raise UserError("low and high have the shapes {} and {}".format(*shapes)) from None
         if not ((lows > -NO_BOUND) & (lows <= highs) & (highs < NO_BOUND)).all():
             raise UserError("low and high must be finite, and low must not be above high")
         self.action_shape, self.action_size = lows.shape or (1,), lows.numel()
-        self.centre = nn.Buffer(((highs + lows) / 2).flatten().float())
-        self.reach = nn.Buffer(((highs - lows) / 2).flatten().float())
+        # Not a buffer: in float32 that would be rounded, and `double()` could not undo it.
+        bounds = lows, highs, (highs + lows) / 2, (highs - lows) / 2
+        self._bounds = torch.stack(bounds).reshape(4, -1).cpu()
+        self.is_free = nn.Buffer((lows < highs).flatten().float())
         if not isinstance(network, nn.Module):
             network = QNetwork(network, 2 * self.action_size, hidden)
         self.network = network
@@ -54,7 +62,8 @@ class Actor(nn.Module):
         """Return the likeliest action, or a sampled one, in the environment's units and shape."""
         mean, log_std = self._gaussian(self.network(cast_for(self.network, observation)))
         unsquashed = mean + log_std.exp() * torch.randn_like(mean) if explore else mean
-        action = self.centre + self.reach * unsquashed.tanh()
+        low, high, centre, reach = self._bounds.to(mean.device, _wide(mean, self.is_free))
+        action: Tensor = (centre + reach * unsquashed.tanh()).clamp(low, high)
         return action.reshape(*action.shape[:-1], *self.action_shape)
 
     def sample(self, observation: Any) -> tuple[Tensor, Tensor]:
@@ -63,15 +72,18 @@ class Actor(nn.Module):
         noise = torch.randn_like(mean)
         unsquashed = mean + log_std.exp() * noise
         action = unsquashed.tanh()
-        return action, normal_log_density(noise) - log_stretch(log_std, unsquashed, action)
+        alone, *parts = (each[..., None] for each in (noise, log_std, unsquashed, action))
+        by_entry = normal_log_density(alone) - log_stretch(*parts)
+        return action * self.is_free, (by_entry * self.is_free).sum(-1)
 
     def scaled(self, action: Tensor) -> Tensor:
         """Return `n` actions in the environment's units as `sample` has them."""
         if action.numel() != len(action) * self.action_size:
             shapes = tuple(action.shape[1:]), tuple(self.action_shape)
             raise UserError("each 'action' has shape {}, and the actor's {}".format(*shapes))
-        flat = action.reshape(len(action), -1).to(self.centre.dtype)
-        return to_unit_range(flat, self.centre, self.reach)
+        flat = action.reshape(len(action), -1)
+        *_, centre, reach = self._bounds.to(flat.device, _wide(flat, self.is_free))
+        return to_unit_range(flat, centre, reach).to(self.is_free.dtype)
 
     def _gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         if outputs.shape[-1] != 2 * self.action_size:
@@ -81,6 +93,10 @@ class Actor(nn.Module):
             )
         mean, log_std = outputs.chunk(2, -1)
         return mean, log_std.clamp(LEAST_LOG_STD, MOST_LOG_STD)
+
+
+def _wide(first: Tensor, second: Tensor) -> torch.dtype:
+    return torch.promote_types(first.dtype, second.dtype)
 
 
 class Critic(nn.Module):
@@ -93,11 +109,23 @@ class Critic(nn.Module):
         self, observation_size: int, action_size: int, hidden: Sequence[int] = (64, 64), **more: Any
     ) -> None:
         super().__init__()
+        require_count("observation_size", observation_size)
+        require_count("action_size", action_size)
+        self._sizes = {"observations": observation_size, "actions": action_size}
         self.network = QNetwork(action_size + observation_size, 1, hidden, **more)
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
+        for (name, size), given in zip(self._sizes.items(), (observation, action), strict=True):
+            if given.shape[-1:] != (size,):
+                raise UserError(f"{name} must have shape (..., {size}), not {tuple(given.shape)}")
         values: Tensor = self.network(torch.cat([action, observation.to(action.dtype)], -1))[..., 0]
         return values
+
+
+def _listed(critics: Any) -> list[nn.Module]:
+    if isinstance(critics, nn.Module) and not isinstance(critics, nn.ModuleList):
+        raise UserError("critics must be a list of modules, usually two")
+    return list(critics)
 
 
 class SACLoss(nn.Module):
@@ -132,15 +160,17 @@ class SACLoss(nn.Module):
             raise UserError(f"gamma must be from 0 to 1, not {gamma}")
         if not temperature > 0:
             raise UserError(f"temperature must be above 0, not {temperature}")
-        if not len(critics) or len(set(critics)) < len(critics):
+        if not isinstance(actor, Actor):
+            raise UserError("the actor must be an Actor: pass your network to Actor(network, ...)")
+        if not len(_listed(critics)) or len(set(critics)) < len(critics):
             raise UserError("the critics must be different modules, each with its own weights")
         self.actor, self.critics = actor, nn.ModuleList(critics)
         if any(map(nn.parameter.is_lazy, self.critics.parameters())):
             raise UserError("a critic has lazy layers: run it once, so that it can be copied")
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         stop_training(self.target_critics)
-        self.log_temperature = nn.Parameter(actor.centre.new_tensor(math.log(temperature)))
-        self.gamma, self.target_entropy = gamma, target_entropy * actor.action_size
+        self.log_temperature = nn.Parameter(actor.is_free.new_tensor(math.log(temperature)))
+        self.gamma, self.target_entropy = gamma, target_entropy * int(actor.is_free.sum())
         self._keys = observation_key, terminated_key
 
     def forward(self, batch: TensorDictBase, weight: Tensor | None = None) -> Tensor:
@@ -225,7 +255,7 @@ class RWTSACLoss(SACLoss):
     def __init__(
         self, actor: Actor, critics: Sequence[RWTCritic], *, shrinkage: float = 0.01, **options: Any
     ) -> None:
-        if not all(isinstance(each, RWTCritic) for each in critics):
+        if not all(isinstance(each, RWTCritic) for each in _listed(critics)):
             raise UserError("each critic must be an RWTCritic(base, correction), unwrapped")
         if not shrinkage >= 0:
             raise UserError(f"shrinkage must be at least 0, not {shrinkage}")
