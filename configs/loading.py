@@ -72,7 +72,7 @@ def load_config(
     path = None if isinstance(source, Mapping) else find_config(source)
     layers = _read(path) if path else cast(Mapping[str, Any], source), *overrides
     given = [pair for layer in layers for pair in _pairs(layer)]
-    schema = _schema(dict(given))
+    schema = _schema(given)
     began_with = list(schema.later_keys.items()) if stored else []
     for key, value in _assignments(began_with + given, _sections(schema)):
         _assign(values, key, value)
@@ -86,7 +86,9 @@ def load_config(
                 _assign(values, key, value)
         return schema.model_validate(values) if config.new_run_defaults else config
     except ValidationError as error:
-        raise UserError(_explain(error.errors()[0], schema_keys(schema))) from None
+        first = error.errors()[0]
+        cause = _of_another_algorithm(first, schema) or _explain(first, schema_keys(schema))
+        raise UserError(cause) from None
 
 
 def with_every_key(source: str | os.PathLike[str]) -> dict[str, Any]:
@@ -120,9 +122,12 @@ def schema_keys(section: type[Section], prefix: str = "") -> dict[str, bool]:
     return keys
 
 
-def _schema(given: Mapping[str, Any]) -> type[RunConfig]:
+def _schema(pairs: Sequence[tuple[Any, Any]]) -> type[RunConfig]:
     """Return the config class of a built-in method, or of one from another package."""
-    algorithm = str(given.get("algorithm") or "dqn").lower()
+    given, methods = dict(pairs), (str(value).lower() for key, value in pairs if key == "method")
+    # `method=sharded` over a config whose method is an algorithm puts that one in the shards.
+    *_, overridden = "dqn", *filter(ALGORITHMS.__contains__, methods)
+    algorithm = str(given.get("algorithm") or overridden).lower()
     method = given.get("method", algorithm if algorithm in ALGORITHMS else "dqn")
     if (name := str(method).lower()) in METHODS:
         is_sharded = issubclass(METHODS[name], ShardedConfig)
@@ -284,6 +289,15 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(values, dict):
             raise UserError(f"cannot set {key}: {parent} is a value, and has no keys")
     values[name] = value
+
+
+def _of_another_algorithm(error: Mapping[str, Any], schema: type[RunConfig]) -> str | None:
+    if error["type"] == "extra_forbidden" and issubclass(schema, OffPolicyConfig):
+        key, own = ".".join(map(str, error["loc"])), schema.model_fields["algorithm"].default
+        for name, other in ALGORITHMS.items():
+            if key in schema_keys(other):
+                return f"unknown key {key!r}: it is a key of {name}, and the algorithm is {own}"
+    return None
 
 
 def _explain(error: Mapping[str, Any], known: Mapping[str, bool]) -> str:
