@@ -63,6 +63,11 @@ def read_log(
     are refused, unless `user_column` is None. A step whose reward is in `lost_rewards` is left out,
     but its user is still listed.
     """
+    if codecs and not codecs.actions.is_discrete:
+        raise UserError(
+            f"{path}: a log is read with discrete actions only, and env's are continuous: "
+            "transfer from an environment, or from an earlier run with transfer.source.run"
+        )
     user_column, needed = user_column and column_name(user_column), ("action", "reward")
     first, rows = open_rows(
         path, header_names(keys, user_column), how_to_name(keys, needed), codecs
