@@ -85,7 +85,7 @@ class SacLearner:
 
         def stages(critics: TwinCritics) -> list[TwinPass]:
             listed = (critics.base, True), (critics.correction, critics.corrects_actions)
-            size = len(networks.centre)
+            size = networks.size
             return [TwinPass(each, rows, size, reads, backend) for each, reads in listed if each]
 
         actor = ActorPass(networks.actor, rows, backend)
@@ -93,7 +93,7 @@ class SacLearner:
 
     def update(self, target: Batch, sources: Sequence[Weighted], updates: int) -> dict[str, Tensor]:
         parts = [Weighted(target), *sources] if self._settings.uses_target else list(sources)
-        _, rows, size = target.action.shape
+        rows, size = target.action.shape[1], self._networks.size
         shape = updates, 2, len(parts) * rows // updates, size
         noise = np.stack([rng.standard_normal(shape, np.float32) for rng in self._generators], 1)
         with np.errstate(all="ignore"):  # The trainer reports a metric that is not finite.
@@ -192,8 +192,10 @@ class SacLearner:
         }
 
     def sync_target_network(self) -> None:
-        for adam, target in zip(self._stages, self._targets, strict=True):
-            target.copy_(adam.weights)
+        """Copy all of the critics' weights: a start has replaced even the frozen ones."""
+        follow = self._target_critics.parameters(), self._networks.critics.parameters()
+        for target, online in zip(*follow, strict=True):
+            target.detach().copy_(online.detach())
 
     def weights(self, member: int) -> dict[str, Tensor]:
         return self._networks.member_weights(member)

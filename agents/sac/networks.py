@@ -32,6 +32,11 @@ def twins_of(member: int) -> slice:
     return slice(2 * member, 2 * member + 2)
 
 
+def free_entries(actions: BoxCodec) -> int:
+    """Count the entries of an action that can take more than one value."""
+    return int((actions.high > actions.low).sum())
+
+
 class TwinCritics(nn.Module):
     """Two estimates of Q for each member, each a base plus any correction.
 
@@ -71,7 +76,8 @@ class ActorCritic(nn.Module):
     """All of SAC's networks. Inside them, actions are in [-1, 1] and rewards are scaled.
 
     The actor's outputs are the Gaussian's means, followed by its log standard deviations.
-    `log_temperature` is that of the temperature over its first value.
+    `log_temperature` is that of the temperature over its first value. An action has `size` entries
+    here: those whose bounds are equal are left out, since a critic never sees them vary.
     """
 
     def __init__(
@@ -87,18 +93,24 @@ class ActorCritic(nn.Module):
         self.units = features if isinstance(features, Units) else None
         self.log_temperature = nn.ParameterList([torch.zeros(len(seeds), 1)])
         low, high = torch.tensor(actions.low), torch.tensor(actions.high)
-        self.centre = nn.Buffer(((high + low) / 2).float())
-        self.reach = nn.Buffer(((high - low) / 2).float())
+        dtype, is_free = getattr(torch, actions.dtype.name), high > low
+        self.centre = nn.Buffer(((high + low) / 2).to(dtype))
+        self.reach = nn.Buffer(((high - low) / 2).to(dtype))
+        self.size, self.has_fixed = free_entries(actions), not is_free.all()
+        # The environment's entries that vary, and each entry's place among those.
+        self.free = nn.Buffer(is_free.nonzero()[:, 0].clone())
+        self.places = nn.Buffer((is_free.cumsum(0) - 1).clamp(min=0))
 
     def best_action(self, features: Tensor) -> Tensor:
         """Return the squashed mean, in [-1, 1]."""
-        return self.actor.forward(features)[..., : len(self.centre)].tanh()
+        return self.actor.forward(features)[..., : self.size].tanh()
 
     def scaled_actions(self, action: Tensor) -> Tensor:
-        return to_unit_range(action, self.centre, self.reach)
+        scaled = to_unit_range(action, self.centre, self.reach).float()
+        return scaled[..., self.free] if self.has_fixed else scaled
 
     def in_env_units(self, action: Tensor) -> Tensor:
-        return self.centre + self.reach * action
+        return self.centre + self.reach * (action[..., self.places] if self.has_fixed else action)
 
     def scaled_rewards(self, rewards: Tensor) -> Tensor:
         return self.units.scaled_rewards(rewards) if self.units else rewards
@@ -161,7 +173,7 @@ def build_actor_critic(
     factory: NetworkFactory | None = None,
 ) -> ActorCritic:
     """Build a member for each seed, on the CPU, so that a seed starts alike on every device."""
-    size, width = len(actions.low), observations.feature_count
+    size, width = free_entries(actions), observations.feature_count
     shapes = [leaf.feature_shape for leaf in observations.leaves]
 
     def network(own: Sequence[int], read: int, outputs: int, norm: bool) -> MemberNetwork:

@@ -24,7 +24,9 @@ class ActorPolicy:
 
     def __init__(self, networks: ActorCritic, quick: QuickPerceptron | None = None) -> None:
         self.networks, self._quick = networks, quick
-        self.centre, self.reach = networks.centre.cpu().numpy(), networks.reach.cpu().numpy()
+        self._centre, self._reach, self._places = (
+            each.cpu().numpy() for each in (networks.centre, networks.reach, networks.places)
+        )
 
     def gaussian(self, observations: Array) -> tuple[Array, Array]:
         """Return the means and the log standard deviations, before any squashing."""
@@ -34,11 +36,16 @@ class ActorPolicy:
             with torch.inference_mode():
                 rows = torch.from_numpy(observations).to(self.networks.centre.device)
                 outputs = self.networks.actor(self.networks.features(rows)).cpu().numpy()
-        return outputs[..., : len(self.centre)], outputs[..., len(self.centre) :]
+        return outputs[..., : self.networks.size], outputs[..., self.networks.size :]
+
+    def in_env_units(self, action: Array) -> Array:
+        """Do what the networks' own does, in NumPy."""
+        whole = action[..., self._places] if self.networks.has_fixed else action
+        actions: Array = self._centre + self._reach * whole
+        return actions
 
     def act(self, observations: Array, step: int = 0) -> Array:
-        actions: Array = self.centre + self.reach * np.tanh(self.gaussian(observations)[0])
-        return actions
+        return self.in_env_units(np.tanh(self.gaussian(observations)[0]))
 
     def module(self) -> PolicyModule:
         return ActorModule(self.networks)
@@ -98,7 +105,7 @@ class ActorSampling:
         self._policy, self._uniform = policy, uniform
 
     def draw(self, generators: Sequence[np.random.Generator], steps: Array, copies: int) -> Array:
-        shape = len(steps), copies, len(self._policy.centre) + 1
+        shape = len(steps), copies, self._policy.networks.size + 1
         normal = np.concatenate([rng.standard_normal(shape) for rng in generators], 1)
         even = np.vectorize(math.erf, otypes=[float])(normal / math.sqrt(2))
         is_uniform = (even[..., -1:] + 1) / 2 < self._uniform(steps)[:, None, None]
@@ -113,21 +120,15 @@ class ActorSampling:
 
     def act_batched(self, observations: Any, noise: Any, backend: Backend) -> Any:
         policy, networks, xp = self._policy, self._policy.networks, backend.xp
-        centre: Any
-        reach: Any
         if backend.device is None:
-            (mean, log_std), centre, reach = (
-                policy.gaussian(observations),
-                policy.centre,
-                policy.reach,
-            )
+            mean, log_std = policy.gaussian(observations)
         else:
             mean, log_std = networks.actor(networks.features(observations)).chunk(2, -1)
-            centre, reach = networks.centre, networks.reach
         own = noise.reshape(*mean.shape[:2], -1)
         std = xp.exp(log_std.clip(LEAST_LOG_STD, MOST_LOG_STD))
         action = xp.where(own[..., -1:] > 0, own[..., :-1], xp.tanh(mean + std * own[..., :-1]))
-        return (centre + reach * action).reshape(len(noise), -1)
+        scaling = policy if backend.device is None else networks
+        return scaling.in_env_units(action).reshape(len(noise), -1)
 
     def level(self, step: int) -> float:
         return float(self._uniform(np.array(step)))

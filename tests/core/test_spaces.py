@@ -132,10 +132,14 @@ def test_a_continuous_action_is_a_flat_vector_that_decodes_into_its_space(dtype)
 
 
 @pytest.mark.parametrize(
-    "actions",
-    [spaces.Box(0, 1), spaces.Box(0, 3, dtype=int), spaces.Tuple([spaces.Box(0, 1)])],
+    ("actions", "cause"),
+    [
+        (spaces.Box(0, 1), "is continuous"),
+        (spaces.Box(0, 3, dtype=int), "has a Box of int64"),
+        (spaces.Tuple([spaces.Box(0, 1)]), "has a Box inside"),
+    ],
 )
-def test_a_box_of_actions_cannot_be_counted(actions):
+def test_a_box_of_actions_cannot_be_counted(actions, cause):
     described = {"observations": stored(spaces.Discrete(2)), "actions": stored(actions)}
-    with pytest.raises(UserError, match="the action space is continuous"):
+    with pytest.raises(UserError, match=f"the action space {cause}"):
         _ = Codecs.from_description(described).actions.count

@@ -22,6 +22,8 @@ MAX_FEATURES = 2**22
 SHORT_VECTOR = 64
 # Networks compute in float32, so a larger number counts as infinite even in a float64 row.
 LARGEST_ENTRY = float(np.finfo(np.float32).max)
+# The fewest values that float32 must have between an action's bounds, or else float64 holds it.
+LEAST_LEVELS = 2**12
 CONTINUOUS = (
     "the action space is continuous (a Box), and these agents need discrete actions; train "
     "the config `sac`, or make them discrete with gymnasium.wrappers.DiscretizeAction"
@@ -198,18 +200,35 @@ class DiscreteCodec:
 
 
 class BoxCodec:
-    """Encodes a continuous action as a flat float32 vector, in the environment's own units.
+    """Encodes a continuous action as a flat vector, in the environment's own units.
 
+    That is float32, unless the space is float64 and its bounds are too close together for that.
     It has no `count` or `lowest`. Asking for one raises the error by which a discrete method
     refuses the space, and which names the space's `owner`.
     """
 
-    is_discrete, dtype = False, np.dtype(np.float32)
+    is_discrete = False
 
     def __init__(self, description: Description, owner: str = "") -> None:
         self.description, self._owner = description, owner
         self.low, self.high = box_bounds(description)
         self.shape: tuple[int, ...] = self.low.shape
+        with np.errstate(over="ignore", invalid="ignore"):
+            widths, steps = self.high - self.low, self._steps(np.float32)
+            is_coarse = ((widths > 0) & (widths / LEAST_LEVELS < steps)).any()
+        is_wide = is_coarse and np.dtype(description["dtype"]).itemsize > 4
+        self.dtype: np.dtype[Any] = np.dtype(np.float64 if is_wide else np.float32)
+
+    def _steps(self, dtype: DTypeLike) -> Array:
+        """Return the gap between two numbers of `dtype`, at each entry's larger bound."""
+        steps: Array = np.spacing(np.maximum(abs(self.low), abs(self.high)).astype(dtype))
+        return steps
+
+    def are_within(self, actions: Array) -> Array:
+        """Return whether each of `[n, size]` actions is inside the bounds, but for rounding."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            slack = 2 * np.nan_to_num(self._steps(actions.dtype))
+        return np.asarray(((actions >= self.low - slack) & (actions <= self.high + slack)).all(1))
 
     @property
     def count(self) -> int:
@@ -266,8 +285,16 @@ ActionCodec = DiscreteCodec | BoxCodec
 
 
 def _action_counts(space: Description) -> Iterator[int]:
+    if space["type"] == "Box" and "float" in space["dtype"]:
+        raise UserError(
+            "the action space has a Box inside a Dict or Tuple, which no agent takes; wrap the "
+            "environment so that its actions are one Box of floats, for `sac`, or all discrete"
+        )
     if space["type"] == "Box":
-        raise UserError(CONTINUOUS)
+        raise UserError(
+            f"the action space has a Box of {space['dtype']} values, which no agent takes; make "
+            "it Discrete or MultiDiscrete or, for `sac`, a Box of floats"
+        )
     if "parts" in space:
         for _, part in space["parts"]:
             yield from _action_counts(part)

@@ -1,13 +1,15 @@
 """Learns weights from a source alone, for seeds and shards to start from."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.codecs import BoxCodec, Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Phase, Points
 from trl_unlearn.core.seeding import derive_seed
@@ -21,6 +23,8 @@ from trl_unlearn.ops.schedules import next_multiple
 from trl_unlearn.store.opening import only_seed, open_run, read_model, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.online import OnlineJob
+
+logger = logging.getLogger(__name__)
 
 # What a start's file keeps of the model's description.
 DESCRIBED = ("algorithm", "spaces", "network", "units")
@@ -156,11 +160,28 @@ class Pretraining:
         if state.get("algorithm") != self._model.get("algorithm"):
             theirs, ours = algorithm_of(state).title, algorithm_of(self._model).title
             raise UserError(f"{run} was trained by {theirs}, not {ours}")
-        require_same_spaces(Codecs.from_description(state["spaces"]), run, self._codecs, "this run")
+        codecs = Codecs.from_description(state["spaces"])
+        require_same_spaces(codecs, run, self._codecs, "this run")
         stored = _settings(state)
         if other := [key for key, value in _settings(self._model).items() if stored[key] != value]:
             keys = " ".join(f"{key}={stored[key]}" for key in other)
             raise UserError(f"{run} has {keys}, and this run must have the same")
+        _compare_bounds(run, codecs, self._codecs)
+
+
+def _compare_bounds(run: str, started: Codecs, codecs: Codecs) -> None:
+    """Warn of a start whose actions have other bounds, or refuse it if other entries are fixed."""
+    theirs, ours = started.actions, codecs.actions
+    if not (isinstance(theirs, BoxCodec) and isinstance(ours, BoxCodec)):
+        return
+    if ((theirs.low == theirs.high) != (ours.low == ours.high)).any():
+        raise UserError(f"{run} and this run need equal bounds on the same entries of an action")
+    if not np.array_equal([theirs.low, theirs.high], [ours.low, ours.high]):
+        logger.warning(
+            "%s has other bounds on its actions, so the start acts at the same share of this "
+            "run's range, not at the same values",
+            run,
+        )
 
 
 def _settings(model: State) -> State:

@@ -9,7 +9,7 @@ from torch import Tensor
 from trl_unlearn.agents.nn.networks import CorrectionShape
 from trl_unlearn.agents.nn.quick import quick_perceptron
 from trl_unlearn.agents.sac.learner import SacLearner, SacSettings
-from trl_unlearn.agents.sac.networks import ActorCritic, build_actor_critic
+from trl_unlearn.agents.sac.networks import ActorCritic, build_actor_critic, free_entries
 from trl_unlearn.agents.sac.policy import ActorPolicy, ActorSampling, EnsemblePolicy
 from trl_unlearn.configs.off_policy import LayersSection
 from trl_unlearn.configs.sac import SacConfig
@@ -123,4 +123,6 @@ def _bounded_actions(codecs: Codecs) -> BoxCodec:
             f"sac needs bounds on every action, and entry {at} runs from {actions.low[at]:g} to "
             f"{actions.high[at]:g}: give the action space finite ones"
         )
+    if not free_entries(actions):
+        raise UserError("sac has nothing to choose: no entry of an action has room between bounds")
     return actions

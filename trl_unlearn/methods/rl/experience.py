@@ -1,6 +1,7 @@
 """Builds an agent's collectors, replay buffers and source samplers."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,14 +11,15 @@ import torch
 from trl_unlearn.agents.density_ratio import estimators
 from trl_unlearn.agents.density_ratio.classifiers import Classifiers
 from trl_unlearn.configs.agents import AgentConfig
-from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.codecs import BoxCodec, Codecs
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, DensityRatio, Policy, Rows, Weights
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import Queue, Visit, source_visit
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.data.replay import Replay, bytes_per_record
-from trl_unlearn.data.slices import Shares, SlicedRows, whole
+from trl_unlearn.data.slices import Share, Shares, SlicedRows, whole
 from trl_unlearn.methods.rl.collectors import build_collector, target_slots
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.sources import OpenSource, source_seed
@@ -29,6 +31,8 @@ from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.guard import Guard
 from trl_unlearn.training.source_sampler import Alignment, SourceSampler
 from trl_unlearn.training.update_schedule import DataSources
+
+logger = logging.getLogger(__name__)
 
 
 def source_visits(seed: int, number: int, copy: int) -> Callable[[int], Visit]:
@@ -42,6 +46,23 @@ def source_copies(config: AgentConfig, sources: Sequence[OpenSource]) -> int:
 
 def require_replay_memory(records: int, codecs: Codecs, device: torch.device, key: str) -> None:
     require_memory(records * bytes_per_record(codecs), device, f"replay (see {key})")
+
+
+def check_logged_actions(sources: Sequence[OpenSource], codecs: Codecs) -> None:
+    """Say how many of a source's stored steps have an action that the target cannot take."""
+    for source in sources:
+        if isinstance(log := source.experience, Log) and isinstance(codecs.actions, BoxCodec):
+            beyond = len(log) - int(codecs.actions.are_within(log.steps["action"]).sum())
+            if beyond == len(log):
+                raise UserError(f"every action in {source.key} is beyond the bounds of env's")
+            if beyond:
+                logger.warning(
+                    "%s of the %s steps in %s are left out, since their actions are beyond the "
+                    "bounds of env's",
+                    f"{beyond:,}",
+                    f"{len(log):,}",
+                    source.key,
+                )
 
 
 def epsilon_greedy(
@@ -92,7 +113,7 @@ class ExperienceBuilder:
         experience, number, config = source.experience, source.number, self.config
         seeds, copies = [source_seed(seed, number) for seed in self.seeds], config.transfer.ratio
         if isinstance(experience, Log):
-            shares = shares or [whole(experience)] * len(seeds)
+            shares = self._usable(experience, shares or [whole(experience)] * len(seeds))
             return self._sliced(experience, shares, _generators(seeds, "source log"), False)
         title = f"source {number}" if config.transfer.sources else "the source"
         slots = [
@@ -113,8 +134,9 @@ class ExperienceBuilder:
 
     def sampler(self, source: OpenSource, shares: Shares | None = None) -> SourceSampler:
         has_rows, members = None, len(self.seeds)
-        if shares is not None:
-            has_rows = torch.tensor([[float(each is not None)] for each in shares]).to(self.device)
+        if shares is not None and isinstance(source.experience, Log):
+            usable = self._usable(source.experience, shares)
+            has_rows = torch.tensor([[float(each is not None)] for each in usable]).to(self.device)
         experience, alignment = self.source(source, shares), self._alignment(source)
         return SourceSampler(source.number, source.key, experience, members, alignment, has_rows)
 
@@ -125,6 +147,18 @@ class ExperienceBuilder:
         guard = Guard(learner, len(self.seeds), len(transfer.used)) if transfer.is_guarded else None
         return DataSources(self.names, target, samplers, guard)
 
+    def _usable(self, log: Log, shares: Shares) -> Shares:
+        """Leave out actions beyond the bounds, whose outcomes would pass for those at a bound."""
+        if not isinstance(self.codecs.actions, BoxCodec):
+            return shares
+        is_within = self.codecs.actions.are_within(log.steps["action"])
+
+        def within(share: Share) -> Share | None:
+            kept = is_within[share.rows]
+            return Share(share.rows[kept], share.rounds[kept]) if kept.any() else None
+
+        return [share and within(share) for share in shares]
+
     def _alignment(self, source: OpenSource) -> Alignment | None:
         config, how = self.config, self.config.transfer.density_ratio
         ratio: DensityRatio
@@ -133,6 +167,13 @@ class ExperienceBuilder:
                 source.estimator, len(self.seeds), self.codecs.observations.size
             )
         elif config.transfer.ratio_method == "classifier":
+            log = source.experience
+            logged = [log.steps["action"].dtype] if isinstance(log, Log) else []
+            if np.float64 in (self.codecs.actions.dtype, *logged):
+                raise UserError(
+                    "a density ratio's classifiers read actions in float32, and these bounds are "
+                    "too close together for that: set transfer.density_ratio.method=kernel"
+                )
             own = [source_seed(seed, source.number) for seed in self.seeds]
             standardise = config.value_of("standardise") is not False
             ratio = Classifiers(

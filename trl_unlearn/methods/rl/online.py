@@ -15,6 +15,7 @@ from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.rl.environments import EnvFactory, open_targets
 from trl_unlearn.methods.rl.experience import (
     ExperienceBuilder,
+    check_logged_actions,
     require_replay_memory,
     source_copies,
 )
@@ -50,6 +51,8 @@ class OnlineTask:
         own, self.codecs = self.targets.own, self.targets.own.codecs
         self.description = describe(context.config, self.codecs)
         self.sources = open_sources(context, source_environments(context, own), own, self.codecs)
+        if context.folder is None:
+            check_logged_actions(self.sources, self.codecs)
         self._supervision = None
         if context.config.mentor.is_given:
             people = [(self._roster, seed) for seed in context.seeds]

@@ -15,7 +15,11 @@ from trl_unlearn.methods.base import Context, StoredRun
 from trl_unlearn.methods.lookup import training_context
 from trl_unlearn.methods.off_policy.algorithms import label_of
 from trl_unlearn.methods.off_policy.members import warn_if_too_short
-from trl_unlearn.methods.rl.experience import require_replay_memory, source_copies
+from trl_unlearn.methods.rl.experience import (
+    check_logged_actions,
+    require_replay_memory,
+    source_copies,
+)
 from trl_unlearn.methods.rl.online import try_out, try_under_mentor
 from trl_unlearn.methods.rl.sources import OpenSource, keep_log, save_sources
 from trl_unlearn.methods.sharded.job import ShardedJob, ShardEnsemble
@@ -120,6 +124,7 @@ def _try_out(sharding: Sharding, seed: int) -> None:
     if target and sharding.log is None:
         target.try_a_visit(Queue(sharding.roster, seed)(0))
     try_out(config, target, sharding.sources)
+    check_logged_actions(sharding.sources, sharding.codecs)
     if target:
         try_under_mentor(sharding.context, target)
     warn_if_too_short(config, sharding.schedule, config.shard_steps(config.steps))
