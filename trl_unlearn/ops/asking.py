@@ -87,12 +87,12 @@ def gradient_metric(gradients: Array) -> Array:
 
 
 def action_box(actions: Array, margins: Array) -> Array:
-    """Return the least and greatest float32 within `margins` of each entry: `[..., 2, entries]`.
+    """Return the least and greatest action within `margins` of each entry: `[..., 2, entries]`.
 
     They are rounded towards the action, so that rounding never widens what an answer vouches for.
     """
-    centre = actions.astype(np.float32)[..., None, :]
-    corners = (centre + np.stack([-margins, margins])).astype(np.float32)
+    centre = actions.astype(np.promote_types(actions.dtype, np.float32))[..., None, :]
+    corners = (centre + np.stack([-margins, margins])).astype(centre.dtype)
     is_too_far = np.abs(corners - centre.astype(float)) > margins
     box: Array = np.where(is_too_far, np.nextafter(corners, centre), corners)
     return box

@@ -175,3 +175,10 @@ def test_it_learns_from_simulated_votes_on_a_continuous_task(train):
     rows = {name: column[:, 0].numpy() for name, column in replay(run).items()}
     paid = trl_unlearn.load(model).score(np.hstack([rows["observation"], rows["action"]]))
     np.testing.assert_allclose(rows["reward"], paid, rtol=1e-4, atol=1e-6)
+
+
+def test_a_gate_keeps_answers_that_float32_cannot_tell_apart(train):
+    bounds = {"low": [2.4e9], "high": [2.4e9 + 10]}
+    run = train(DIAL, {"env.kwargs": bounds}, mentor=lambda _: [2.4e9 + 9])
+    assert (replay(run)["action"] - 2.4e9 - 9).abs().max() <= 0.5
+    assert abs(trl_unlearn.load(run).act([0.1])[0] - 2.4e9 - 9) <= 0.5
