@@ -23,8 +23,8 @@ class LogColumnsSection(Section):
 
     observation: Names | None = None
     """The features, in order. Null is `obs_0`... if it has those, and else every other column."""
-    action: Name | None = None
-    """The action that was taken: a word or a number."""
+    action: Name | Annotated[Names, Field(min_length=1)] | None = None
+    """The action that was taken: a word or a number. A list has a continuous action's entries."""
     actions: Annotated[list[Name], Field(min_length=1, max_length=10_000)] | None = None
     """Every action, in the order of any environment's. Null is those that were logged."""
     reward: Name | None = None
@@ -50,4 +50,7 @@ class LogTableKeys(TableKeys):
         """Return the `columns` for the reader, with any `further` fields of `LogKeys`."""
         named = self.columns.model_dump(exclude_none=True)
         observation, actions = named.pop("observation", None), named.pop("actions", None)
-        return LogKeys(section, named, observation, actions, **further)
+        entries = named.pop("action") if isinstance(named.get("action"), list) else ()
+        if len(entries) == 1:
+            named["action"], entries = entries[0], ()
+        return LogKeys(section, named, observation, actions, entries=entries, **further)

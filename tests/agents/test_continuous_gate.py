@@ -286,10 +286,8 @@ def test_demonstrations_are_answers_and_can_be_forgotten(train, tmp_path):
 @pytest.mark.parametrize(
     ("row", "keys", "cause"),
     [
-        ({"obs_0": 0, "obs_1": 0, "action_0": 3, "action_1": 0}, {}, "line 2.*entry 0 is 3.0"),
+        ({"obs_0": 0, "obs_1": 0, "action_0": 3, "action_1": 0}, {}, "line 2.*'action_0': it is 3.0"),
         ({"obs_0": 0, "obs_1": 0, "action": 1}, {}, "1 action columns, and an action has 2"),
-        ({"x": 0, "y": 0, "action": 1}, {}, "needs the columns obs_0, obs_1, ... and action_0"),
-        ({"x": 0, "y": 0, "go": 1}, {"columns.action": "go"}, "are for discrete actions"),
     ],
 )
 def test_demonstrations_that_do_not_fit_are_refused(train, tmp_path, row, keys, cause):

@@ -143,10 +143,17 @@ def test_a_text_in_the_observation_is_left_out_with_a_warning(save, caplog):
     assert "'mission' is text, and is not read" in caplog.text
 
 
-def test_continuous_actions_are_refused(save):
-    save(two_steps(np.zeros((3, 2)), np.zeros((2, 1))), actions=spaces.Box(-1, 1, (1,)))
-    with pytest.raises(UserError, match=f"{NAME}: the action space is continuous"):
+def test_continuous_actions_are_read_for_an_agent_that_has_them(save):
+    box, taken = spaces.Box(-1, 1, (2, 1)), np.float32([[[0.5], [-1]], [[0], [0.25]]])
+    save(two_steps(np.zeros((3, 2)), taken), actions=box)
+    path, codecs = TableSource.of(f"minari:{NAME}"), Codecs.from_spaces(SEEN, box)
+    log = read_log(path, user_column=None, user_filter=bool, codecs=codecs)
+    shown = read_demonstrations(path, codecs, None, False, bool)
+    assert log.steps["action"].tolist() == shown.steps["action"].tolist() == [[0.5, -1], [0, 0.25]]
+    with pytest.raises(UserError, match="this agent needs discrete actions"):
         load()
+    with pytest.raises(UserError, match=r"its actions are .*Box"):
+        read_demonstrations(path, Codecs.from_spaces(SEEN, ACTIONS), None, False, bool)
 
 
 def test_code_that_a_data_set_names_is_never_imported(save, tmp_path, monkeypatch):

@@ -14,7 +14,8 @@ class LogKeys:
     """The config keys of one log. `section` holds them, so that a message can name the one to set.
 
     `named` maps a role, such as `reward`, to the column that was given for it. A source tries the
-    names of its `target` for the roles that it leaves out.
+    names of its `target` for the roles that it leaves out. `entries` has the columns of a
+    continuous action, if it has several.
     """
 
     section: str = "data"
@@ -26,9 +27,15 @@ class LogKeys:
     last_row: LastRow | None = None
     history: int = 1
     target: "LogKeys | None" = None
+    entries: Sequence[str] = ()
+
+    @property
+    def action_names(self) -> Sequence[str]:
+        """The one column or the several that were given for the action, if any were."""
+        return [self.named["action"]] if "action" in self.named else self.entries
 
     @property
     def names_columns(self) -> bool:
         """Whether any key asks for more than a log of `obs_0`... and `next_obs_0`... needs."""
-        listed = self.named or self.actions or self.ignore or self.categories
+        listed = self.named or self.entries or self.actions or self.ignore or self.categories
         return bool(listed or self.last_row) or self.observation is not None

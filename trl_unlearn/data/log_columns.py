@@ -4,10 +4,12 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError, suggestion
 from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.table_source import TableSource
+from trl_unlearn.data.action_columns import action_columns
 from trl_unlearn.data.features import UNNAMED
 from trl_unlearn.data.steps import numbered
 from trl_unlearn.data.tables import Row, column_name
@@ -30,12 +32,14 @@ MASKS = re.compile(rf"(next_)?{MASK}(_\d+)?")
 class LogColumns(NamedTuple):
     """A file's column for each of the `roles` that it has, and its `features` in order.
 
-    `is_listed` is False if the features are just the columns that were left over.
+    `is_listed` is False if the features are just the columns that were left over. A continuous
+    action has no role, but a column for each of its `entries`.
     """
 
     roles: dict[str, str]
     features: list[str]
     is_listed: bool
+    entries: Sequence[str] = ()
 
 
 def candidates(keys: LogKeys, role: str) -> list[str]:
@@ -50,7 +54,8 @@ def header_names(keys: LogKeys, user_column: str | None) -> list[str]:
     roles = [name for role in USUAL for name in candidates(keys, role)]
     return [
         *roles,
-        *map(column_name, keys.observation or ()),
+        *map(column_name, [*keys.entries, *(keys.observation or ())]),
+        "action_0",
         "obs_0",
         *filter(None, [user_column]),
     ]
@@ -70,6 +75,7 @@ def find_columns(
     needed: Collection[str],
     user_column: str | None,
     expected: Sequence[str] | None = None,
+    codecs: Codecs | None = None,
 ) -> LogColumns:
     """Match the keys to a file's columns. `expected` are the features of a log that it joins."""
     has = f"it has {', '.join(filter(None, first.cells)):.600}"
@@ -83,6 +89,9 @@ def find_columns(
         for role, names in found.items()
         if names and (role in keys.named or names[0] not in given)
     }
+    if entries := action_columns(path, first, keys, codecs):
+        roles.pop("action", None)
+        needed = [role for role in needed if role != "action"]
     wanted = {f"columns.{role}": [name] for role, name in keys.named.items()}
     if first.separator:  # A JSON row may leave out a feature, and is checked with all the rows.
         wanted["columns.observation"] = list(keys.observation or ())
@@ -96,15 +105,17 @@ def find_columns(
             )
     if lacking := [role for role in needed if role not in roles]:
         raise UserError(f"{path} needs the columns {how_to_name(keys, lacking)}; {has}")
-    if "action" in roles and list(roles.values()).count(roles["action"]) > 1:
-        raise UserError(f"{keys.section}.columns names {roles['action']!r} for two things")
-    if wrong := next((role for role in NEVER_FEATURES if roles.get(role, "") == user_column), None):
+    taken = [*roles.values(), *entries]
+    if twice := [name for name in [*entries, roles.get("action", "")] if taken.count(name) > 1]:
+        raise UserError(f"{keys.section}.columns names {twice[0]!r} for two things")
+    barred: dict[str | None, str] = dict.fromkeys(entries, "the action")
+    barred |= {roles[role]: f"the {role}" for role in NEVER_FEATURES if role in roles}
+    if user_column in barred:
         raise UserError(
-            f"{path}: {user_column!r} is the column of ids, and so cannot be the {wrong}"
+            f"{path}: {user_column!r} is the column of ids, and so cannot be {barred[user_column]}"
         )
 
-    features, is_listed = _features(path, first, keys, {*roles.values(), user_column}, expected)
-    barred = {roles.get(role): f"the {role}" for role in NEVER_FEATURES}
+    features, is_listed = _features(path, first, keys, {*taken, user_column}, expected)
     barred[user_column] = "the column of ids"
     if wrong := next((name for name in features if name in barred), None):
         raise UserError(f"{path}: {wrong!r} is {barred[wrong]}, and so cannot be a feature")
@@ -115,7 +126,7 @@ def find_columns(
             f"{path} needs the run's features, {', '.join(expected):.300}, or its own names for "
             f"them in that order in {keys.section}.columns.observation; {has}"
         )
-    return LogColumns(roles, features, is_listed)
+    return LogColumns(roles, features, is_listed, entries)
 
 
 def _features(

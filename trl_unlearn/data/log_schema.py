@@ -22,7 +22,7 @@ from trl_unlearn.core.log_keys import ActionName
 from trl_unlearn.core.personal import ANYONES, CROWD
 from trl_unlearn.core.spaces import GAPS
 from trl_unlearn.core.state import State
-from trl_unlearn.core.table import distinct, fold, is_missing, spell
+from trl_unlearn.core.table import distinct, fold, is_missing, is_text, spell
 from trl_unlearn.data.encoding import Code, Encoder, learn_columns
 from trl_unlearn.data.features import ColumnLayout
 from trl_unlearn.data.mask_columns import with_masks
@@ -129,6 +129,8 @@ def learn_schema(logs: Sequence[NamedLog], history: int) -> LogSchema:
     reading = history, list(logs[0].literal), logs[0].styles(), logs[0].conventions
     if (fixed := logs[0].actions) is not None:
         return LogSchema(features, _typed(fixed), *reading, has_fixed_actions=True)
+    if not is_text(logs[0].steps["action"]):  # They are continuous.
+        return LogSchema(features, [], *reading, has_fixed_actions=True)
     is_step = np.concatenate([log.links().is_step for log in logs])
     taken = np.concatenate([log.steps["action"] for log in logs])[is_step]
     actions = _actions_among(taken)
@@ -177,6 +179,9 @@ def _folded(action: ActionName) -> str:
 
 
 def action_indices(actions: Sequence[ActionName], taken: Array) -> Array:
+    """Return each action's place in `actions`. Continuous ones are encoded already."""
+    if not is_text(taken):
+        return taken
     places = {_folded(name): at for at, name in enumerate(actions)}
     texts, which = distinct(taken)
     return np.array([places[fold(text)] for text in texts], np.int64)[which]

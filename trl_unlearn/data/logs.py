@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs, ObservationCodec
+from trl_unlearn.core.codecs import MAX_ACTIONS, BoxCodec, Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
 from trl_unlearn.core.table_source import TableSource
+from trl_unlearn.data.action_columns import action_columns, checked_actions
 from trl_unlearn.data.log_columns import USUAL, candidates, find_columns, header_names, how_to_name
 from trl_unlearn.data.log_owners import LogOwners
 from trl_unlearn.data.mask_columns import (
@@ -37,9 +38,6 @@ from trl_unlearn.data.steps import (
     without_late_columns,
 )
 from trl_unlearn.data.tables import Row, column_name
-
-# A file with these has whole transitions, and is read without a schema.
-NUMBERED = ("obs_0", "action", "reward", "next_obs_0", "terminated")
 
 logger = logging.getLogger(__name__)
 
@@ -73,16 +71,20 @@ def read_log(
         path, header_names(keys, user_column), how_to_name(keys, needed), codecs
     )
     owners = LogOwners(path, first, keys.section, user_column, user_filter)
-    if _is_numbered(first, keys, codecs, like):
-        if lacking := [name for name in NUMBERED if name not in first.cells]:
+    entries = action_columns(path, first, keys, codecs)
+    whole = ["obs_0", *(entries or ["action"]), "reward", "next_obs_0", "terminated"]
+    if _is_numbered(first, whole, keys, codecs, like):
+        if lacking := [name for name in whole if name not in first.cells]:
             raise UserError(f"{path} needs the columns of the run's log, and lacks {lacking[0]}")
         rows = without_late_columns(path, first, rows, ("episode", "truncated", user_column))
         rows = owners.checked(rows, needs_users)
-        return _read_numbered(path, first, rows, owners, codecs, actions, lost_rewards, check)
+        return _read_numbered(
+            path, first, rows, owners, codecs, actions, entries, lost_rewards, check
+        )
 
     expected = Expected.of(codecs, actions, like)
     features = None if expected.kinds is None else list(expected.kinds)
-    columns = find_columns(path, first, keys, needed, user_column, features)
+    columns = find_columns(path, first, keys, needed, user_column, features, codecs)
     unfound = (
         name for role in USUAL if role not in columns.roles for name in candidates(keys, role)
     )
@@ -98,13 +100,16 @@ def read_log(
     return log
 
 
-def _is_numbered(first: Row, keys: LogKeys, codecs: Codecs | None, like: Log | None) -> bool:
+def _is_numbered(
+    first: Row, whole: Sequence[str], keys: LogKeys, codecs: Codecs | None, like: Log | None
+) -> bool:
+    """Return whether a file has the columns of `whole` transitions, and needs no schema."""
     is_source = keys.section != "data"
     if like is not None and not is_source:
         return not isinstance(like, NamedLog)
     if not (is_source and codecs) and (keys.history > 1 or isinstance(like, NamedLog)):
         return False
-    is_whole = first.cells.keys() >= set(NUMBERED) and as_number(first.cells["action"]) is not None
+    is_whole = first.cells.keys() >= set(whole) and as_number(first.cells[whole[1]]) is not None
     return is_whole and not keys.names_columns
 
 
@@ -115,19 +120,25 @@ def _read_numbered(
     owners: LogOwners,
     codecs: Codecs | None,
     actions: int | None,
+    entries: Sequence[str],
     lost_rewards: Sequence[float] | None,
     check: PlaceholderCheck | None,
 ) -> Log:
-    """Read whole transitions, whose observations are in `obs_0`... and `next_obs_0`..."""
+    """Read whole transitions, whose observations are in `obs_0`... and `next_obs_0`...
+
+    A continuous action has its `entries` in those columns.
+    """
     seen, reached = numbered(path, first, "obs"), numbered(path, first, "next_obs")
     if len(seen) != len(reached):
         raise UserError(f"{path} has {len(seen)} obs columns and {len(reached)} next_obs columns")
-    lowest = codecs.actions.lowest if codecs else 0
-    masks, flags = log_mask_columns(path, first, codecs, actions), array("b")
-    count = codecs.actions.count if codecs else actions or len(masks) // 2 or MAX_ACTIONS
+    masks, flags = [] if entries else log_mask_columns(path, first, codecs, actions), array("b")
+    lowest, count = 0, actions or len(masks) // 2 or MAX_ACTIONS
+    if codecs and not entries:
+        lowest, count = codecs.actions.lowest, codecs.actions.count
     has_episodes = "episode" in first.cells
 
-    columns, codec = [*seen, *reached, "action", "reward"], codecs.observations if codecs else None
+    columns = [*seen, *reached, *(entries or ["action"]), "reward"]
+    codec = codecs.observations if codecs else None
     numbers, marks, places = Numbers(columns, codec, path.format), array("i"), Places(path)
     rewards = array("d")  # Float32 would round 99999999.
     ends = array("b")
@@ -144,7 +155,8 @@ def _read_numbered(
         *_, action, reward = numbers.add(_staying(row, seen, masks) if has_no_next else row)
         rewards.append(reward)
         places.add(row)
-        require_action(row, action, lowest, count)
+        if not entries:
+            require_action(row, action, lowest, count)
         if masks:
             flags.extend(read_masks(_staying(row, seen, masks) if has_no_next else row, masks))
         number = episodes.setdefault((place, episode), len(episodes))
@@ -171,7 +183,12 @@ def _read_numbered(
     order = np.argsort(marked[:, 1], kind="stable")
     rows_in_order = order if (np.diff(marked[:, 1]) < 0).any() else slice(None)  # No copy.
     before, after = (table[rows_in_order, at : at + len(seen)] for at in (0, len(seen)))
-    taken, paid = table[order, -2].astype(np.int64) - lowest, table[order, -1].astype(np.float32)
+    if codecs and isinstance(box := codecs.actions, BoxCodec):
+        values = table[:, 2 * len(seen) : -1]
+        taken = checked_actions(values, entries, box, lambda row: f"{path}, {places[row]}")[order]
+    else:
+        taken = table[order, -2].astype(np.int64) - lowest
+    paid = table[order, -1].astype(np.float32)
     del table  # So that it does not stay beside its copies.
     if codec:
         before, after = encode(path, before, codec, "obs"), encode(path, after, codec, "next_obs")

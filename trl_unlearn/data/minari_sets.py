@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from trl_unlearn.core.codecs import Codecs, ObservationCodec
+from trl_unlearn.core.codecs import ActionCodec, Codecs, DiscreteCodec, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
-from trl_unlearn.core.spaces import Leaf
+from trl_unlearn.core.spaces import Leaf, layout
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.opening import require_size, require_width
 from trl_unlearn.data.tables import Row, column_name
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 PREFIX = "minari:"
 # Not read: Minari's episode statistics, and names that would clash with observation columns.
 NOT_COLUMNS = re.compile(
-    r"id|total_steps|rewards_(sum|mean|std|max|min)|(next_)?(obs_\d+|action_mask(_\d+)?)"
+    r"id|total_steps|rewards_(sum|mean|std|max|min)|(next_)?(obs_\d+|action(_mask)?(_\d+)?)"
 )
 # Minari checks a file with assertions, and lets its libraries' errors through.
 DAMAGE = (AssertionError, AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError)
@@ -111,9 +111,7 @@ def _codecs(path: Path, storage: Any) -> Codecs:
             logger.warning("%s: the observation's %r is text, and is not read", path, key)
         observed = spaces.Dict(parts)
     try:
-        codecs = Codecs.from_spaces(observed, storage.action_space)
-        _ = codecs.actions.count  # Refuses continuous actions, which a table of steps cannot hold.
-        return codecs
+        return Codecs.from_spaces(observed, storage.action_space)
     except UserError as error:
         # Drop the message's second half, which is advice on wrapping an environment.
         raise UserError(f"{path}: {str(error).partition(';')[0]}") from error
@@ -131,7 +129,9 @@ def _require_same_parts(path: Path, found: Codecs, wanted: Codecs) -> None:
             f"environment's are {ours!r:.200}"
         )
     given, taken = found.actions.description, wanted.actions.description
-    if given != taken and "Discrete" not in (given["type"], taken["type"]):
+    kinds = {found.actions.is_discrete, wanted.actions.is_discrete}
+    is_numbered = kinds == {True} and "Discrete" in (given["type"], taken["type"])
+    if layout(given) != layout(taken) and not is_numbered:
         raise UserError(
             f"{path}: its actions are {given!r:.200}, and the environment's are {taken!r:.200}"
         )
@@ -140,14 +140,12 @@ def _require_same_parts(path: Path, found: Codecs, wanted: Codecs) -> None:
 def _steps(
     where: str, episode: Mapping[str, Any], metadata: Mapping[str, Any], codecs: Codecs
 ) -> Iterator[Row]:
-    count, actions = len(episode["rewards"]), codecs.actions
+    count = len(episode["rewards"])
     parts = [_part(episode["observations"], leaf) for leaf in codecs.observations.leaves]
     seen = np.concatenate(parts, 1)
     columns = _further_columns(episode["infos"] or {}, metadata, count) | {
         "episode": [int(episode["id"])] * count,
-        "action": [
-            actions.encode(_at(episode["actions"], step)) + actions.lowest for step in range(count)
-        ],
+        **_action_columns(episode["actions"], codecs.actions, count),
         "reward": np.ravel(episode["rewards"]).tolist(),
         "terminated": np.ravel(episode["terminations"]).tolist(),
         "truncated": np.ravel(episode["truncations"]).tolist(),
@@ -160,6 +158,15 @@ def _steps(
     for step, cells in enumerate(zip(*columns.values(), strict=True)):
         values = (*cells, *seen[step : step + 2].ravel().tolist())
         yield Row(f"{where}, step {step}", dict(zip(names, values, strict=True)))
+
+
+def _action_columns(actions: Any, codec: ActionCodec, count: int) -> dict[str, list[Any]]:
+    if isinstance(codec, DiscreteCodec):
+        return {
+            "action": [codec.encode(_at(actions, step)) + codec.lowest for step in range(count)]
+        }
+    entries = np.reshape(actions, (count, *codec.shape)).T
+    return {f"action_{at}": column.tolist() for at, column in enumerate(entries)}
 
 
 def _mask_columns(

@@ -45,12 +45,12 @@ class NamedLog(Log):
     without someone equals one that never had them, and was read by the same decimal marks and order
     of day and month.
 
-    `steps` has `user`, the cells of each feature and, as far as the file has them, `action` (text),
-    `reward` (NaN if there is none), `time`, `episode_name`, `terminated`, `truncated`,
-    `propensity`, `mask` and `next_mask`. Rows are sorted by user id, episode and time. Features in
-    `literal` are always text. `actions` are those that the config or an environment fixes.
-    Without a `last_row`, each row is a whole episode. `conventions` has the config's `decimal` and
-    `day_first`.
+    `steps` has `user`, the cells of each feature and, as far as the file has them, `action` (text,
+    or a continuous one's entries), `reward` (NaN if there is none), `time`, `episode_name`,
+    `terminated`, `truncated`, `propensity`, `mask` and `next_mask`. Rows are sorted by user id,
+    episode and time. Features in `literal` are always text. `actions` are those that the config or
+    an environment fixes. Without a `last_row`, each row is a whole episode. `conventions` has the
+    config's `decimal` and `day_first`.
     """
 
     features: Sequence[str] = ()
@@ -122,8 +122,12 @@ class NamedLog(Log):
         continues: Array = np.append(self.same_episode(), False) & ~ends
         return continues
 
+    def has_action(self) -> Array:
+        is_given: Array = ~is_missing(self.steps["action"]).reshape(len(self), -1).all(1)
+        return is_given
+
     def links(self) -> Links:
-        continues, has_action = self.continues(), ~is_missing(self.steps["action"])
+        continues, has_action = self.continues(), self.has_action()
         is_cut = self._flag("truncated") | (self.last_row == "truncated")
         terminated = self._flag("terminated") | (~continues & ~is_cut)
         # A last row without an action only shows the state in which the step before it ended.

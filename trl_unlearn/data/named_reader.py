@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.codecs import BoxCodec, Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
@@ -20,6 +20,7 @@ from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.people import NOBODY, parse_user
 from trl_unlearn.core.table import fold, is_missing, is_text, spell
 from trl_unlearn.core.table_source import TableSource
+from trl_unlearn.data.action_columns import checked_actions
 from trl_unlearn.data.conventions import (
     COMMA,
     POINT,
@@ -74,6 +75,8 @@ class Expected:
                 for name, column in like.cells().items()
             }
             return cls(codecs, kinds, like.literal, like.actions, like.styles())
+        if codecs and not codecs.actions.is_discrete:
+            return cls(codecs)
         lowest, count = (codecs.actions.lowest, codecs.actions.count) if codecs else (0, actions)
         return cls(codecs, actions=[str(lowest + at) for at in range(count)] if count else None)
 
@@ -105,7 +108,7 @@ class NamedReader:
         # The file's name for each of the run's features, and for any next value of one.
         self._features = list(expected.kinds or columns.features)
         paired = list(zip(self._features, columns.features, strict=True))
-        taken = {*columns.roles.values(), *columns.features}
+        taken = {*columns.roles.values(), *columns.features, *columns.entries}
         self._read = {NOW + name: own for name, own in paired} | {
             NEXT + name: f"next_{own}"
             for name, own in paired
@@ -252,6 +255,8 @@ class NamedReader:
     def _cells(self, rows: Iterator[Row]) -> dict[str, Array]:
         """Read the features, and the reward, time and propensity, with the reader of any table."""
         numeric = {role: self._roles[role] for role in NUMERIC_ROLES if role in self._roles}
+        entries = {f"action_{at}": own for at, own in enumerate(self._columns.entries)}
+        numeric |= entries
         named, expected, kinds = self._read | numeric, self._expected, None
         if expected.kinds is not None or expected.codecs:
             texts = {} if expected.codecs else expected.kinds or {}
@@ -280,14 +285,17 @@ class NamedReader:
         for key, own in named.items():
             if own in table.styles and not (is_text(steps[key]) and key in numeric):
                 steps[(WRITTEN if is_text(steps[key]) else STYLE) + key] = table.styles[own]
-        return steps | {role: self._numbers(role, steps[role]) for role in numeric}
+        steps |= {role: self._numbers(role, own, steps[role]) for role, own in numeric.items()}
+        if expected.codecs and isinstance(codec := expected.codecs.actions, BoxCodec):
+            values = np.column_stack([steps.pop(each) for each in entries])
+            steps["action"] = checked_actions(values, self._columns.entries, codec, self._where)
+        return steps
 
     def _stated(self, column: str) -> set[str]:
         return stated_for(self._path.format, column)
 
-    def _numbers(self, role: str, column: Array) -> Array:
+    def _numbers(self, role: str, name: str, column: Array) -> Array:
         """Return a column that must be numbers. With yes and no, it is text so far."""
-        name = self._roles[role]
         if not is_text(column):
             return column
         if read := as_numbers(column, name, self._conventions):
@@ -301,8 +309,11 @@ class NamedReader:
         what = "a number or a date" if role == "time" else "a number"
         raise self._fault(row, name, f"it should be {what}, not {column[row]!r:.40}")
 
+    def _where(self, row: int) -> str:
+        return f"{self._path}, {self._places[row]}"
+
     def _fault(self, row: int, column: str, cause: str) -> UserError:
-        return UserError(f"{self._path}, {self._places[row]}, column {column!r}: {cause}")
+        return UserError(f"{self._where(row)}, column {column!r}: {cause}")
 
     def _refuse(self, is_wrong: Array, column: str, cause: str) -> None:
         if is_wrong.any():
@@ -313,9 +324,11 @@ class NamedReader:
         if "time" in steps:
             self._refuse(np.isnan(steps["time"]), roles["time"], "each row needs a time")
         if "propensity" in steps and "action" in steps:
-            is_valid = (steps["propensity"] > 0) & (steps["propensity"] <= 1)
-            cause = "a propensity should be above 0, and at most 1"
-            self._refuse(~is_valid & ~is_missing(steps["action"]), roles["propensity"], cause)
+            # That of a continuous action is a density.
+            most, cause = (np.inf, "") if self._columns.entries else (1, ", and at most 1")
+            is_valid = (steps["propensity"] > 0) & (steps["propensity"] <= most)
+            cause = f"a propensity should be above 0{cause}"
+            self._refuse(~is_valid & log.has_action(), roles["propensity"], cause)
         if (codecs := self._expected.codecs) is None:
             return
         size, stacked = codecs.observations.size, len(self._features) * self._keys.history
@@ -361,7 +374,7 @@ class NamedReader:
             places = self._places.of(counted)
             check.name_observations(self._path, numbers, places)
             check.settle_rewards(self._path, rewards[counted], places, lost)
-            if len(blank := np.flatnonzero(np.isnan(rewards) | is_missing(log.steps["action"]))):
+            if len(blank := np.flatnonzero(np.isnan(rewards) | ~log.has_action())):
                 logger.warning(
                     "%s: rows without an action or a reward are only the next observations of "
                     "others: %s, first in %s",
@@ -382,7 +395,9 @@ class NamedReader:
         chosen = f"{features or 'none'} ({section}.columns.observation chooses others)"
         listed = f"{features or 'none':.1000}"
         parts = [f"{self._path}: the features are {listed if self._columns.is_listed else chosen}"]
-        if taken := Counter(filter(None, log.steps["action"])).most_common(SHOWN_ACTIONS + 1):
+        if entries := self._columns.entries:
+            parts.append(f"The action is continuous, in {', '.join(entries):.600}")
+        elif taken := Counter(filter(None, log.steps["action"])).most_common(SHOWN_ACTIONS + 1):
             counted = [f"{name!r:.40} ({count:,})" for name, count in taken[:SHOWN_ACTIONS]]
             parts.append(
                 f"The actions are {', '.join(counted)}{', ...' * (len(counted) < len(taken))}"
