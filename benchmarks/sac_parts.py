@@ -7,6 +7,7 @@ Every learner has 2 x 64 layers and batches of 64.
 
 import sys
 import tempfile
+from typing import Any
 from unittest import mock
 
 import gymnasium as gym
@@ -20,13 +21,13 @@ from trl_unlearn.agents.sac.policy import ActorModule
 SMALL = {"device": "cpu", "network.hidden": [64, 64], "batch_size": 64}
 SEEDS, TUNING_SEEDS = [0, 1, 2, 3, 4], [100, 101, 102]
 
-TRANSFER = {
+TRANSFER: dict[str, Any] = {
     "steps": 2_000,
     "sac.warmup": 200,
     "eval": {"every": 250, "episodes": 5},
     "transfer": {"ratio": 4, "pretrain": 6_000, "source.id": "trl_unlearn/ShiftedTask-v0"},
 }
-SOURCES = {
+SOURCES: dict[str, dict[str, Any]] = {
     "pays for spinning": {"reward": {"weights": [0, 0, 1]}},
     "has half the mass": {"physics": {"m": 0.5}},
 }
@@ -50,7 +51,7 @@ def curves(*layers):
 
         with tempfile.TemporaryDirectory() as folder:
             trl_unlearn.train("sac", *layers, out=folder, callback=note)
-        every = TRANSFER["eval"]["every"]  # type: ignore[index]
+        every = TRANSFER["eval"]["every"]
         return [[own[step] for step in own if step % every == 0] for own in found.values()]
 
     return np.array(kept(f"sac-curves-{digest(repr(layers))}", measure))

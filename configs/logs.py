@@ -50,7 +50,7 @@ class LogTableKeys(TableKeys):
         """Return the `columns` for the reader, with any `further` fields of `LogKeys`."""
         named = self.columns.model_dump(exclude_none=True)
         observation, actions = named.pop("observation", None), named.pop("actions", None)
-        entries = named.pop("action") if isinstance(named.get("action"), list) else ()
+        entries = named.pop("action") if isinstance(named.get("action"), list) else []
         if len(entries) == 1:
-            named["action"], entries = entries[0], ()
-        return LogKeys(section, named, observation, actions, entries=entries, **further)
+            named["action"] = entries.pop()
+        return LogKeys(section, named, observation, actions, entries=tuple(entries), **further)

@@ -123,8 +123,8 @@ class NamedLog(Log):
         return continues
 
     def has_action(self) -> Array:
-        is_given: Array = ~is_missing(self.steps["action"]).reshape(len(self), -1).all(1)
-        return is_given
+        is_blank = is_missing(self.steps["action"])  # A continuous one is whole, or all gaps.
+        return ~(is_blank if is_blank.ndim == 1 else is_blank[:, 0])
 
     def links(self) -> Links:
         continues, has_action = self.continues(), self.has_action()
