@@ -112,12 +112,19 @@ def build(env_id, seed, log_folder=None, **settings):
     return DQN("MlpPolicy", env_id, tensorboard_log=log_folder, seed=seed, device="cpu", **settings)
 
 
-def returns(env_id, seed):
-    """Train with the library's defaults, and score the best evaluated weights and the last."""
+def hurried():
+    """Speed the library up in ways that change only its rounding, and return `policy_kwargs`."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    return {"optimizer_kwargs": {"fused": True}}
+
+
+def returns(env_id, seed):
+    """Train with the library's defaults, and score the best evaluated weights and the last."""
+    quicker = hurried()
     keeper = KeepBest(env_id, STEPS[env_id] // EVALUATIONS, seed)
-    model = build(env_id, seed).learn(STEPS[env_id], callback=keeper)
+    model = build(env_id, seed, policy_kwargs=quicker).learn(STEPS[env_id], callback=keeper)
     return {
         "best": mean_return(greedy(keeper.best), env_id, HELD_OUT_SEEDS),
         "last": mean_return(greedy(model.q_net), env_id, HELD_OUT_SEEDS),

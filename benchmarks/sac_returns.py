@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import peer
-import torch
 from common import kept, print_table, with_interval
 
 import trl_unlearn
@@ -33,7 +32,6 @@ SETTINGS: dict[str, Any] = {
     "learning_rate": 1e-3,
     "batch_size": 128,
     "learning_starts": 1_000,
-    "policy_kwargs": {"net_arch": [128, 128]},
 }
 
 
@@ -59,9 +57,8 @@ def our_returns(env_id):
 def returns_of_sb3(env_id, seed):
     from stable_baselines3 import SAC  # type: ignore[import-not-found, unused-ignore]
 
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    model = SAC("MlpPolicy", env_id, seed=seed, device="cpu", **copy.deepcopy(SETTINGS))
+    network = peer.hurried() | {"net_arch": [128, 128]}
+    model = SAC("MlpPolicy", env_id, seed=seed, device="cpu", policy_kwargs=network, **SETTINGS)
     chosen_on = np.random.default_rng(seed).integers(10**6, size=SELECTION_EPISODES).tolist()
 
     def score(seeds):

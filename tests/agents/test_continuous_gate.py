@@ -286,7 +286,11 @@ def test_demonstrations_are_answers_and_can_be_forgotten(train, tmp_path):
 @pytest.mark.parametrize(
     ("row", "keys", "cause"),
     [
-        ({"obs_0": 0, "obs_1": 0, "action_0": 3, "action_1": 0}, {}, "line 2.*'action_0': it is 3.0"),
+        (
+            {"obs_0": 0, "obs_1": 0, "action_0": 3, "action_1": 0},
+            {},
+            "line 2.*'action_0': it is 3.0",
+        ),
         ({"obs_0": 0, "obs_1": 0, "action": 1}, {}, "1 action columns, and an action has 2"),
     ],
 )
