@@ -268,3 +268,20 @@ def test_only_numbers_are_scaled_and_an_image_as_a_whole():
     assert fitted[:, 4:30].std() == pytest.approx(1, abs=0.01)
     assert len(units.factor[0, 0, 3:28].unique()) == 1
     assert not unfitted[:, 3:30].any()
+
+
+@pytest.mark.parametrize("has_a_source", [False, True])
+def test_an_agent_that_learns_to_hold_still_keeps_its_scale_and_large_amounts_do_not(has_a_source):
+    rng, space = np.random.default_rng(0), gym.spaces.Box(-np.inf, np.inf, (2,))
+    units = Units(Codecs.from_spaces(space, Cue.action_space).observations, 1)
+    rows = swinging = rng.normal(size=(1000, 2)).astype("f")
+    units.fit_inputs(0, rows)
+    for _ in range(20):
+        held, amounts = rng.normal(0, 1e-3, 500), rng.lognormal(0, 4, 500)
+        rows = np.concatenate([rows, np.stack([held, amounts], 1)], dtype="f")
+        if has_a_source:
+            units.fit_inputs(0, np.concatenate([rows, swinging]), target=rows)
+        else:
+            units.fit_inputs(0, rows)
+    assert units.compression.flatten().tolist() == [0, 1]
+    assert units.factor[0, 0, 0] < 4

@@ -20,6 +20,9 @@ UNPAID = 2.0**-100
 NEAR_END, CROWDED, ABRUPT_LIMIT = 1.9, 0.3, 2.0
 # A scale from another task gives way if the target's number varies by less than this in it.
 LEAST_SPREAD = 1 / 32
+# A number that has a scale turns heavy-tailed only as its spread grows by this factor. An agent
+# that learns to hold still only narrows the bulk, and a new scale would undo what it has learned.
+TAIL_GROWTH = 1.25
 
 
 class InputScale(NamedTuple):
@@ -87,8 +90,8 @@ class Units(nn.Module):
         table = torch.stack(list(own.values())).cpu().numpy()
         for entries in self._groups:
             old = InputScale(*table[:, entries.start].tolist())
-            new = _fitted(rows[:, entries], bool(old.compression))
-            alone = None if target is None else _fitted(target[:, entries], bool(old.compression))
+            new = _fitted(rows[:, entries], old)
+            alone = None if target is None else _fitted(target[:, entries], old)
             if new and alone and not _widened(new, alone):
                 new = alone
             if new and new.factor < 1 / np.finfo(table.dtype).tiny:
@@ -105,17 +108,18 @@ class Units(nn.Module):
         return inputs | {"reward_scale": self.reward_scale[member]}
 
 
-def _fitted(cells: Array, is_compressed: bool) -> InputScale | None:
-    """Return a column's scale, or None for a constant. One that `is_compressed` stays so.
+def _fitted(cells: Array, old: InputScale) -> InputScale | None:
+    """Return a column's scale, or None for a constant. One that was compressed stays so.
 
     A network knows nothing about a number past the end of those that it saw. So a timestamp from
     long after training reads about as the latest one in it.
     """
     if not len(column := cells[~np.isnan(cells)]):  # A log may have gaps.
         return None
-    if bulk := bulk_under_a_heavy_tail(column, is_compressed):
-        return InputScale(bulk[0], 1 / bulk[1], -(LIMIT**4), LIMIT**4, 1)
     centre, spread = centre_and_spread(column)
+    may_be_heavy = old.compression or not old.factor or spread * old.factor > TAIL_GROWTH
+    if may_be_heavy and (bulk := bulk_under_a_heavy_tail(column, bool(old.compression))):
+        return InputScale(bulk[0], 1 / bulk[1], -(LIMIT**4), LIMIT**4, 1)
     if not spread:
         return None
     scores = (column.astype(float) - centre) / spread
