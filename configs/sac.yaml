@@ -1,6 +1,5 @@
 # Soft actor-critic, for any env.id with continuous actions and in any units
 method: sac
-algorithm: sac  # so that method=sharded keeps it
 steps: 20_000
 lr: 1e-3
 batch_size: 128

@@ -81,7 +81,8 @@ class Classifiers:
         }
         if not self._actions.is_discrete:
             for name, value in zip(ACTION_UNITS, (0.0, np.inf), strict=True):
-                self._units[name] = torch.full((len(seeds), 1, width), value, device=device)
+                own = np.full((len(seeds), 1, width), value, self._actions.dtype)
+                self._units[name] = torch.from_numpy(own).to(device)
             self._units["effect"] = self._limit.new_zeros(len(seeds), width, size)
 
     def learn(self, target: Rows, source: Rows, before: int, now: int) -> None:
@@ -144,7 +145,7 @@ class Classifiers:
             zeros = torch.zeros(*action.shape, self._actions.count, device=action.device)
             return zeros.scatter_(-1, action[..., None], 1.0)
         centre, spread = (self._units[name] for name in ACTION_UNITS)
-        return ((action - centre) / spread).clamp(-LIMIT, LIMIT)
+        return ((action - centre) / spread).clamp(-LIMIT, LIMIT).float()
 
     def _inputs(self, rows: Batch, blurred_at: int | None = None) -> Tensor:
         """Return the state, the action, and the change of state, squashed where it is large."""

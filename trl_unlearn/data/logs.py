@@ -61,11 +61,6 @@ def read_log(
     are refused, unless `user_column` is None. A step whose reward is in `lost_rewards` is left out,
     but its user is still listed.
     """
-    if codecs and not codecs.actions.is_discrete:
-        raise UserError(
-            f"{path}: a log is read with discrete actions only, and env's are continuous: "
-            "transfer from an environment, or from an earlier run with transfer.source.run"
-        )
     user_column, needed = user_column and column_name(user_column), ("action", "reward")
     first, rows = open_rows(
         path, header_names(keys, user_column), how_to_name(keys, needed), codecs
@@ -139,7 +134,9 @@ def _read_numbered(
 
     columns = [*seen, *reached, *(entries or ["action"]), "reward"]
     codec = codecs.observations if codecs else None
-    numbers, marks, places = Numbers(columns, codec, path.format), array("i"), Places(path)
+    is_wide = codecs and codecs.actions.dtype == np.float64
+    numbers = Numbers(columns, None if is_wide else codec, path.format)
+    marks, places = array("i"), Places(path)
     rewards = array("d")  # Float32 would round 99999999.
     ends = array("b")
     episodes: dict[tuple[int, str], int] = {}

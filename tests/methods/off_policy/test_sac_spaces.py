@@ -14,6 +14,8 @@ import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.data.slices import SlicedRows
+from trl_unlearn.data.stored import load_log
+from trl_unlearn.store.run_folder import RunFolder
 
 DIAL = TINY_SAC | {"env": {"id": "test_sac_spaces:Dial"}, "steps": 60}
 SHARDS = {"method": "sharded", "unlearning": {"shards": 2, "snapshot_every": 30}}
@@ -96,10 +98,14 @@ def test_a_space_that_it_cannot_take_is_named(tmp_path, space, cause):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_log_of_continuous_actions_is_refused_as_a_log(train, tmp_path):
-    (path := tmp_path / "log.csv").write_text("user_id,obs_0,action,reward\nann,0.5,1,1\n")
-    with pytest.raises(UserError, match=r"log\.csv: a log is read with discrete actions only"):
-        train(DIAL, {"transfer.source.path": path})
+def test_a_log_and_its_density_ratio_keep_actions_that_float32_would_round(train, tmp_path):
+    rows = (f"ann,0.5,{2.4e9 + at},1,0.5,1\n" for at in range(10))
+    path = tmp_path / "log.csv"
+    path.write_text("user_id,obs_0,action,reward,next_obs_0,terminated\n" + "".join(rows))
+    keys = {"transfer": {"source.path": path, "density_ratio.method": "classifier"}}
+    run = train(DIAL, keys, {"env.kwargs": {"low": [2.4e9], "high": [2.4e9 + 10]}})
+    kept = load_log(RunFolder(run).source_log(0)).steps["action"]
+    assert (kept.ravel() - 2.4e9).tolist() == list(range(10))
 
 
 def test_the_target_critics_take_a_starts_frozen_weights_too(train):

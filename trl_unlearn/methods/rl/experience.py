@@ -167,13 +167,6 @@ class ExperienceBuilder:
                 source.estimator, len(self.seeds), self.codecs.observations.size
             )
         elif config.transfer.ratio_method == "classifier":
-            log = source.experience
-            logged = [log.steps["action"].dtype] if isinstance(log, Log) else []
-            if np.float64 in (self.codecs.actions.dtype, *logged):
-                raise UserError(
-                    "a density ratio's classifiers read actions in float32, and these bounds are "
-                    "too close together for that: set transfer.density_ratio.method=kernel"
-                )
             own = [source_seed(seed, source.number) for seed in self.seeds]
             standardise = config.value_of("standardise") is not False
             ratio = Classifiers(
