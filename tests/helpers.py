@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -49,6 +50,11 @@ LEARNS = {
     "exploration": {"end": 1},
     "eval": {"every": 0},
 }
+
+
+def slow(*case):
+    """One case of a parametrised test, which `make test` leaves out."""
+    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 def stop_at(step):

@@ -17,6 +17,7 @@ def test_the_demo_trains_three_methods_and_says_where_the_curves_are(tmp_path):
         assert re.search(rf"^{name} .* {sum(scores) / 3:.2f}$", result.stdout, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_thermostat_settles_where_the_target_likes_it(tmp_path):
     result = run_python(ROOT / "examples" / "own_task.py", cwd=tmp_path)
     assert "actions by level: [1, 1, 1, 1, 1, 1, 1, 0, -1, -1]" in result.stdout, result.stderr

@@ -9,7 +9,7 @@ import pytest
 import torch
 from export_helpers import same_answers
 from forgetting_helpers import MARKED, ROSTER, write_csv
-from helpers import curves, events, job_state, model_bytes, replay, stop_at, summary
+from helpers import curves, events, job_state, model_bytes, replay, slow, stop_at, summary
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
@@ -219,7 +219,9 @@ def test_every_command_keeps_the_gate(train, tmp_path):
     assert played["return"] > 0.75 * played["episode_length"]
 
 
-@pytest.mark.parametrize(("form", "substitute"), [("pt2", True), ("onnx", True), ("onnx", False)])
+@pytest.mark.parametrize(
+    ("form", "substitute"), [("pt2", True), slow("onnx", True), slow("onnx", False)]
+)
 def test_an_export_keeps_the_gate(train, form, substitute):
     gate = {"gate": {"radius": 0.1, "action_radius": 0.2, "substitute": substitute}}
     run = train(AIM, gate)

@@ -19,6 +19,7 @@ from helpers import (
     model_bytes,
     run_python,
     same_weights,
+    slow,
     start_python,
     stop_at,
     summary,
@@ -127,7 +128,7 @@ def long_run(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, slow(signal.SIGTERM), slow(signal.SIGKILL)])
 def test_a_signal_to_a_real_process(long_run, tmp_path, number):
     run = tmp_path / "run"
     process = start_python(
@@ -155,6 +156,7 @@ def test_a_signal_to_a_real_process(long_run, tmp_path, number):
     assert_same_run(resume(run), long_run)
 
 
+@pytest.mark.slow
 def test_a_write_that_the_system_cuts_short(long_run, tmp_path):
     run, limit = tmp_path / "run", 100_000
     result = run_python(

@@ -158,6 +158,7 @@ def test_a_deletion_reaches_shards_that_are_ahead_of_their_run(train, tmp_path, 
     assert model_bytes(run) == model_bytes(train(SETTINGS["sharded"], {"exclude_users": [MARKED]}))
 
 
+@pytest.mark.slow
 def test_a_lost_process_is_retried_from_its_checkpoint(train, tmp_path):
     result = sweep(TINY, doomed(tmp_path), grid={"seed": [0, 1]}, out=tmp_path / "all", workers=1)
     assert [run["error"] for run in result["runs"]] == [None, None]

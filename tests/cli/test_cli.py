@@ -18,6 +18,7 @@ SHORTENED = {
     },
     "rwt_kernel_grid": ["steps=40", "planner.every=20"],
     "rwt_tabular_grid": ["steps=40", "planner.every=20"],
+    "sac": ["steps=40", "sac.warmup=10", "sac.updates=1", "eval.episodes=1"],
 }
 
 

@@ -28,7 +28,7 @@ def ridge(own_method):
 def test_each_built_in_config_has_a_complete_method():
     assert lookup.BUILT_IN.keys() == METHODS.keys()
     for schema in METHODS.values():
-        assert lookup.method_of(schema()).build
+        assert lookup.method_of(schema.model_construct()).build
 
 
 def test_the_example_is_short():

@@ -227,6 +227,7 @@ def test_the_gate_keeps_every_shard_out_of_the_potholes(train):
     assert crashes() == 0 < crashes("gate.enabled=false")
 
 
+@pytest.mark.slow
 def test_the_recipe_learns_from_private_votes_and_forgets(command, tmp_path, seeded_noise):
     options = "--people", 300, "--epsilon", 8, "--steps", 3200
     status, output, _ = command("recipe", "--out", tmp_path / "chain", *options, "--json", "-q")

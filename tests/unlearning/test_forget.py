@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from forgetting_helpers import KINDS, MARKED, ROSTER, settings_of, traces
-from helpers import TESTS, TINY, contents, curves, model_bytes, run_python, stop_at, summary
+from helpers import TESTS, TINY, contents, curves, model_bytes, run_python, slow, stop_at, summary
 from toys import Clinic, Perceptron
 
 import trl_unlearn
@@ -260,7 +260,7 @@ def test_an_empty_file_of_ids_is_refused(train, tmp_path):
         trl_unlearn.forget(train(TINY), "ann", users_file=tmp_path / "ids.txt")
 
 
-@pytest.mark.parametrize("kind", ["logged", "noisy"])
+@pytest.mark.parametrize("kind", [slow("logged"), "noisy"])
 def test_a_kill_at_any_change_to_the_disk_leaves_the_old_run_or_the_new(train, settings, tmp_path):
     settings = settings | {"steps": 105, "eval.every": 0}
     run, fresh = train(settings), train(settings, {"exclude_users": [MARKED]})

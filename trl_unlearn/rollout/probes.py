@@ -1,5 +1,6 @@
 """Notices an environment that ignores its seed or has several rewards, and changes no draw."""
 
+import json
 import logging
 import math
 import random
@@ -102,8 +103,7 @@ def _play(env: gym.Env[Any, Any], codecs: Codecs, choose: Chooser) -> Iterator[o
 
 
 def _global_states() -> dict[str, object]:
-    with np.printoptions(threshold=10_000):
-        numpy_state = repr(np.random.get_state(legacy=False))
+    numpy_state = json.dumps(np.random.get_state(legacy=False), default=np.ndarray.tolist)
     torch_state = torch.get_rng_state().numpy().tobytes()
     return {"np.random": numpy_state, "Python": random.getstate(), "torch": torch_state}
 

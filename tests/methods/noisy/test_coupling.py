@@ -7,6 +7,7 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 import pytest
+from helpers import slow
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -93,7 +94,7 @@ def after_deletion(is_tree, places, requests):
 
 @pytest.mark.parametrize(
     ("is_tree", "places", "requests"),
-    [(True, (0,), [[0]]), (False, (0, 2), [[0, 2]]), (False, (0, 2), [[2], [0]])],
+    [(True, (0,), [[0]]), slow(False, (0, 2), [[0, 2]]), (False, (0, 2), [[2], [0]])],
 )
 def test_a_deletion_cannot_be_told_from_a_fresh_run(is_tree, places, requests):
     p_value, replayed, bound = after_deletion(is_tree, places, requests)

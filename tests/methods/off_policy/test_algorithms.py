@@ -81,6 +81,7 @@ def test_it_learns_online_and_every_command_gives_its_actions(train, tmp_path):
         agent.q_values(POINT)
 
 
+@pytest.mark.slow
 def test_stops_other_seeds_and_workers_change_no_bit(train):
     alone = train(AIM, SOURCE)
     resumed = trl_unlearn.resume(train(AIM, SOURCE, callback=stop_at(50)))

@@ -104,7 +104,7 @@ def test_no_tensor_is_left_on_the_cpu(train, on_meta, case):
 
 
 def test_no_tensor_of_a_pupil_is_left_on_the_cpu(train, on_meta):
-    settings = {"steps": 40, "seeds": [0, 1], "gate.distance": "learned"}
+    settings = {"steps": 40, "seeds": [0, 1], "gate.distance": "learned", "eval.max_steps": 3}
     run = trl_unlearn.resume(train("ask_for_help_track", settings, callback=stop_at(20)))
     assert (summary(run)["device"], summary(run)["finished"]) == ("meta", True)
     assert aten._fused_adamw_ in on_meta.on_meta

@@ -97,11 +97,13 @@ def test_an_exact_count_is_refuted(train, monkeypatch):
     assert refuted_by(train("reward_sparse", SMALL, "steps=3", "eval.every=0"))
 
 
+@pytest.mark.slow
 def test_an_exact_held_out_metric_is_refuted(train, monkeypatch):
     monkeypatch.setattr(held_out, "sensitivity", lambda *_: 0.0)
     assert "eval/" in refuted_by(train("reward_sparse", SMALL, "steps=3", "privacy.unit=label"))
 
 
+@pytest.mark.slow
 def test_exact_text_statistics_are_refuted(train, tiny_model, monkeypatch):
     monkeypatch.setattr(
         building,

@@ -210,7 +210,10 @@ def test_the_commands(command, pairs_file):
         ("network.hidden=[4]", "only a linear reward can be sparse"),
         ("batch_size=8", "batch_size=null"),
         ("reward.tune=lora", "needs reward.backbone"),
-        ("method=ppo", "method: should be one of dqn, tabular, kernel, mentored, hedge, sharded"),
+        (
+            "method=ppo",
+            "method: should be one of dqn, sac, tabular, kernel, mentored, hedge, sharded",
+        ),
         ("data.path=gone.npz", "cannot read gone.npz: No such file"),
         ("data.path=pairs.csv", "is not an NPZ"),
         ("data.path=pairs.npz data.user_column=who", "has no column 'who'"),

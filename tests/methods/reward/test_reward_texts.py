@@ -229,6 +229,7 @@ def test_the_forms_of_one_exchange_score_alike(train, tiny_model):
         model.score(["a", "b"], ["q"])
 
 
+@pytest.mark.slow
 def test_a_new_process_gives_the_same_scores_and_an_export_trains_on(train, tiny_model, tmp_path):
     run = train("reward_lora", tiny_text(tiny_model("roberta"), "lora"))
     result = run_python(

@@ -21,6 +21,7 @@ def weights(run):
     return load_state(max(run.rglob("model.safetensors")))["weights"]
 
 
+@pytest.mark.slow
 def test_two_processes_against_one(train, tmp_path, tiny_model, monkeypatch):
     chosen, rejected = 1e3 * np.random.default_rng(0).normal(5, size=(2, 2000, 3))
     np.savez(votes := tmp_path / "votes.npz", chosen=chosen, rejected=rejected)

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 from forgetting_helpers import MARKED, ROSTER, SETTINGS, logged_rows, settings_of, write_csv
-from helpers import LEARNS, contents, model_bytes
+from helpers import LEARNS, contents, model_bytes, slow
 
 import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.agents.nn.optimiser import MemberAdam
 from trl_unlearn.core.people import deal
 from trl_unlearn.core.state import load_state, save_state
+from trl_unlearn.data.slices import SlicedRows
 from trl_unlearn.methods.sharded import shard_trainer
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
 from trl_unlearn.ops.auditing import own_rank, rank_margin
@@ -32,7 +33,7 @@ def equals_retraining(train, settings, users):
     return model_bytes(run) == model_bytes(train(settings, {"exclude_users": users}))
 
 
-@pytest.mark.parametrize("case", range(18))
+@pytest.mark.parametrize("case", [*range(6), *map(slow, range(6, 18))])
 def test_random_rosters_and_requests(train, tmp_path, case):
     rng = np.random.default_rng(case)
     roster = [*rng.choice(CROWD, rng.integers(4, 60)).tolist(), "stays"]
@@ -66,7 +67,12 @@ def test_a_normaliser_that_shards_share_is_caught(train, tmp_path, monkeypatch):
     monkeypatch.setattr(
         shard_trainer, "mean_and_scale", lambda seen, _: own(seen, np.arange(len(seen)))
     )
-    assert not equals_retraining(train, settings_of("logged", tmp_path), [MARKED])
+    settings = settings_of("logged", tmp_path)
+    assert not equals_retraining(train, settings | {"standardise": False}, [MARKED])
+    monkeypatch.setattr(
+        SlicedRows, "some_observations", lambda own, *_: own._columns["observation"]
+    )
+    assert not equals_retraining(train, settings, [MARKED])
 
 
 @pytest.mark.parametrize("kind", KINDS)

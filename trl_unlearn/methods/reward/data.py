@@ -1,5 +1,6 @@
 """Reads a reward run's pairs: from its own copy, the user's files, or the generator."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -127,9 +128,8 @@ def stored_pairs(config: RewardConfig, split: str, folder: RunFolder) -> Prefere
     if split == "train" and (config.privacy.unit == "user" or column != USUAL_COLUMN):
         return replace(pairs, is_named=True)
     path, texts = config.table(_path(config, split)), isinstance(pairs.items, list)
-    return settled_by_file(
-        pairs, column, lambda by: read_preferences(path, texts=texts, user_column=by)
-    )
+    read = functools.partial(read_preferences, path, texts=texts, precise=config.scales_features)
+    return settled_by_file(pairs, column, lambda by: read(user_column=by))
 
 
 def remaining_pairs(
