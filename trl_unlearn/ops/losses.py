@@ -47,4 +47,4 @@ def conservative_gradient(
 
 def clipping_factor(norm: Tensor, max_norm: float) -> Tensor:
     """Return the factor that brings a gradient's norm down to at most `max_norm`."""
-    return torch.div(_constant(max_norm), norm.clamp(min=max_norm))
+    return (norm + _constant(1e-6)).reciprocal_().mul_(_constant(max_norm)).clamp_(max=1.0)
