@@ -2,8 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self, cast
+from collections.abc import Sequence
+from typing import Literal, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -12,7 +12,13 @@ from torch.nn import functional
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.nn.checks import require_count
-from trl_unlearn.nn.network_calls import follow, frozen_outputs_of, outputs_of, stop_training
+from trl_unlearn.nn.network_calls import (
+    LossWithTarget,
+    follow,
+    frozen_outputs_of,
+    outputs_of,
+    stop_training,
+)
 from trl_unlearn.nn.transitions import (
     Key,
     TransitionBatch,
@@ -74,7 +80,7 @@ class QNetwork(nn.Module):
         return value + advantage - advantage.mean(-1, keepdim=True)
 
 
-class TDLoss(nn.Module):
+class TDLoss(LossWithTarget):
     """What `DQNLoss` and `RWTLoss` share: a network, its target network, and the TD target.
 
     The target network is a frozen copy. It is saved and moved with this module, but is not among
@@ -162,14 +168,8 @@ class TDLoss(nn.Module):
         """Copy the network into the target network, or with `tau` move it only part of the way."""
         follow(self.target_network, self.network, tau)
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        stop_training(self.target_network)
-        return self
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        frozen = set(self.target_network.parameters())
-        return (each for each in super().named_parameters(*args, **kwargs) if each[1] not in frozen)
+    def _target(self) -> nn.Module:
+        return self.target_network
 
 
 class DQNLoss(TDLoss):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -92,3 +92,19 @@ def follow(target: nn.Module, online: nn.Module, tau: float) -> None:
         old.copy_(new if tau == 1 else old.lerp(new, tau))
     for held, buffer in zip(target.buffers(), online.buffers(), strict=True):
         held.copy_(buffer)
+
+
+class LossWithTarget(nn.Module):
+    """A loss whose target network stays in evaluation mode, and out of its `parameters()`."""
+
+    def _target(self) -> nn.Module:
+        raise NotImplementedError
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        stop_training(self._target())
+        return self
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        copies = set(self._target().parameters())
+        return (each for each in super().named_parameters(*args, **kwargs) if each[1] not in copies)

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
@@ -13,7 +13,14 @@ from torch import Tensor, nn
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.nn.checks import require_apart, require_count
 from trl_unlearn.nn.dqn import QNetwork
-from trl_unlearn.nn.network_calls import cast_for, follow, frozen, outputs_of, stop_training
+from trl_unlearn.nn.network_calls import (
+    LossWithTarget,
+    cast_for,
+    follow,
+    frozen,
+    outputs_of,
+    stop_training,
+)
 from trl_unlearn.nn.transitions import Key, TransitionBatch, read_transitions, write_td_errors
 from trl_unlearn.ops.squashed import (
     LEAST_LOG_STD,
@@ -128,7 +135,7 @@ def _listed(critics: Any) -> list[nn.Module]:
     return list(critics)
 
 
-class SACLoss(nn.Module):
+class SACLoss(LossWithTarget):
     """SAC's three losses on a batch with TorchRL's keys. Each reaches only its own parameters.
 
     Its `parameters()` are the actor's, the critics' and the temperature, so that one optimiser
@@ -219,14 +226,8 @@ class SACLoss(nn.Module):
         """Move the target critics this share of the way to the critics."""
         follow(self.target_critics, self.critics, tau)
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        stop_training(self.target_critics)
-        return self
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        copies = set(self.target_critics.parameters())
-        return (each for each in super().named_parameters(*args, **kwargs) if each[1] not in copies)
+    def _target(self) -> nn.Module:
+        return self.target_critics
 
 
 class RWTCritic(nn.Module):
