@@ -10,7 +10,7 @@ import numpy as np
 from trl_unlearn.core.answers import is_ask
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import MentorError, RunError, UserError
-from trl_unlearn.core.interfaces import Array, Mentor, Metrics, Policy
+from trl_unlearn.core.interfaces import ASK, Array, Mentor, Metrics, Policy
 from trl_unlearn.core.rewards import one_reward
 from trl_unlearn.envs.batched import BatchedEnv
 
@@ -81,6 +81,7 @@ class EpisodeEvaluator:
             actions = chosen.tolist()
             for at, env in list(running.items()):
                 action = actions[at[0]][at[1]]
+                assert self._mentor or action != ASK  # It would pass for the last action.
                 if self._mentor and is_ask(chosen[at]):
                     action = self._mentor(env, "an evaluation episode", raw[at])
                     queries[at] += 1
