@@ -76,7 +76,7 @@ class SpeedSection(Section):
     """How environments are stepped and updates are launched."""
 
     batched: bool | None = None
-    """Step all copies of CartPole, the grid or the track at once. Null does so if it is faster."""
+    """Step all copies of CartPole, Pendulum, the grid or the track at once. Null: if faster."""
     workers: Annotated[Whole, Field(le=256)] = 0
     """Processes that step the copies of any other environment. With 0, the trainer steps them."""
     graphs: bool = False

@@ -7,12 +7,18 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.classic_control import CartPoleEnv
+from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from trl_unlearn.core.arrays import Backend
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.envs.dynamics import CartPoleDynamics, Dynamics, GridDynamics, TrackDynamics
+from trl_unlearn.envs.dynamics import (
+    CartPoleDynamics,
+    Dynamics,
+    GridDynamics,
+    PendulumDynamics,
+    TrackDynamics,
+)
 from trl_unlearn.envs.grid import RandomRewardGrid
 from trl_unlearn.envs.shifts import PhysicsShift, RewardShift
 from trl_unlearn.envs.track import Track
@@ -20,6 +26,7 @@ from trl_unlearn.envs.track import Track
 # Types are matched exactly, here and for wrappers: a subclass may override `step`.
 DYNAMICS: dict[type, Any] = {
     CartPoleEnv: CartPoleDynamics,
+    PendulumEnv: PendulumDynamics,
     RandomRewardGrid: GridDynamics,
     Track: TrackDynamics,
 }
@@ -93,8 +100,10 @@ class BatchedEnv:
         start, rng = self.begin(0)
         state, total = np.array(start)[:, None], 0.0
         for step, noise in enumerate(self.noise(copy.deepcopy(rng), STEPS_COMPARED), 1):
-            _, reward, *ends, _ = self.env.step(step % 2)
-            state, _, *own_ends = self.step(state, np.array([step % 2]), noise[:, None])
+            shape = self.env.action_space.shape
+            action = np.full(shape, 1.7 / step, np.float32) if shape else step % 2
+            _, reward, *ends, _ = self.env.step(action)
+            state, _, *own_ends = self.step(state, np.array([action]), noise[:, None])
             total += float(reward)
             if state[:, 0].tolist() != self.read(step, total) or own_ends != ends:
                 return False

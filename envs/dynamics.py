@@ -1,4 +1,4 @@
-"""Vectorised dynamics of CartPole, the grid and the track.
+"""Vectorised dynamics of CartPole, Pendulum, the grid and the track.
 
 A state is float64 `[rows, copies]`. Each class keeps the original environment's order of arithmetic
 and of random draws, so the same seed plays the same episode.
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from gymnasium.envs.classic_control import CartPoleEnv
+from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
 
 from trl_unlearn.core.arrays import Backend
 from trl_unlearn.core.interfaces import Array
@@ -73,6 +73,39 @@ class CartPoleDynamics:
         angle, spin = angle + task.tau * spin, spin + task.tau * angular_acceleration
         has_fallen = (abs(place) > task.x_threshold) | (abs(angle) > task.theta_threshold_radians)
         return StepOutcome((place, speed, angle, spin), xp.ones_like(place), has_fallen)
+
+
+class PendulumDynamics:
+    """Gymnasium's Pendulum. A torque stays in float32, as it does there."""
+
+    length, draws = math.inf, 0
+
+    def __init__(self, task: PendulumEnv, backend: Backend) -> None:
+        self._task, self._backend = task, backend
+
+    def read(self) -> list[float]:
+        return [*np.asarray(self._task.state)]
+
+    def noise(self, rng: np.random.Generator, steps: int) -> Array:
+        return np.empty((steps, 0))
+
+    def observe(self, state: Any, time: Any) -> Any:
+        xp = self._backend.xp
+        return self._backend.stack([xp.cos(state[0]), xp.sin(state[0]), state[1]])
+
+    def step(self, state: Any, time: Any, action: Any, noise: Any) -> StepOutcome:
+        task, square, (angle, spin) = self._task, self._square, state
+        torque = action[:, 0].clip(-task.max_torque, task.max_torque)
+        from_upright = (angle + math.pi) % math.tau - math.pi
+        cost = square(from_upright) + 0.1 * square(spin) + 0.001 * square(torque)
+        pull = 3 * task.g / (2 * task.l) * self._backend.xp.sin(angle)
+        spin = spin + (pull + 3.0 / (task.m * task.l**2) * torque) * task.dt
+        spin = spin.clip(-task.max_speed, task.max_speed)
+        return StepOutcome((angle + spin * task.dt, spin), -cost, time < 0)
+
+    def _square(self, values: Any) -> Any:
+        # A NumPy scalar's power goes through `pow`, which now and then rounds unlike a product.
+        return values * values if self._backend.device else np.array([each**2 for each in values])
 
 
 class GridDynamics:

@@ -82,19 +82,21 @@ class Pass:
 
 
 class BackwardPass(Pass):
-    """A `Pass` that can backpropagate through the first `learning` rows of its last call.
+    """A `Pass` that can backpropagate through its last call.
 
-    Write a loss's gradient at those rows' outputs to `grad_outputs`. Then `weight_gradient` returns
-    that at the weights, or `action_gradient` fills `grad_actions`, for the first `actions` inputs.
+    Write a loss's gradient at the outputs to `grad_outputs`. Then `backward` returns that at the
+    weights, from the first `learning` rows. With `actions`, the other rows have a gradient too,
+    which goes to that many of their first inputs, in `grad_actions`.
     """
 
     def __init__(self, network: MemberMlp, rows: int, learning: int, actions: int) -> None:
         super().__init__(network, rows)
         first, last = network.linears[0], network.linears[-1]
-        read = [each[:, :learning] for each in self._read]
+        read = [each[:, : rows if actions else learning] for each in self._read]
         # The gradient at each layer's sums. The last is transposed, as its outputs are.
-        at_last = self._written.new_zeros(*self._written.shape[:2], aligned(learning))
-        at_sums = [*(each.new_empty(each.shape) for each in read[1:]), at_last[..., :learning].mT]
+        at_last = self._written.new_zeros(*self._written.shape[:2], aligned(read[0].shape[1]))
+        at_sums = [each.new_empty(each.shape) for each in read[1:]]
+        at_sums.append(at_last[..., : read[0].shape[1]].mT)
         self.grad_outputs = at_sums[-1][..., : last.outputs]
         down = zip(at_sums[1:], self._weights[1:], at_sums, read[1:], strict=False)
         self._chain = [(above, weight.mT, *rest) for above, weight, *rest in down][::-1]
@@ -102,32 +104,29 @@ class BackwardPass(Pass):
         self._gradient = torch.zeros_like(joined(each.detach() for each in trainable(network)))
         parts = iter(self._gradient.split([each[0].numel() for each in trainable(network)], 1))
         self._products, self._places, self._bias_sums = [], [], []
-        for layer, inputs, grad in zip(network.linears, read, at_sums, strict=True):
+        for layer, *both in zip(network.linears, read, at_sums, strict=True):
+            inputs, grad = (each[:, :learning] for each in both)
             place = next(parts).view(layer.weight.shape)[:, : inputs.shape[-1], : grad.shape[-1]]
             factors = (grad.mT, inputs) if layer is last else (inputs.mT, grad)
             self._places.append(place.mT if layer is last else place)
             self._products.append((*factors, place.new_empty(self._places[-1].shape)))
             self._bias_sums.append((grad, next(parts)[:, : grad.shape[-1]]))
 
-        weight = first.weight.detach()[:, : _narrowed(actions, learning), : at_sums[0].shape[-1]]
-        self._at_inputs = weight.new_empty(*weight.shape[:2], learning)
-        self._to_inputs, self.grad_actions = (
-            (weight, at_sums[0].mT),
-            self._at_inputs[:, :actions].mT,
-        )
+        if actions:
+            grad = at_sums[0][:, learning:]
+            weight = first.weight.detach()[:, : _narrowed(actions, grad.shape[1]), : grad.shape[2]]
+            at_inputs = weight.new_empty(*weight.shape[:2], grad.shape[1])
+            self._products.append((weight, grad.mT, at_inputs))
+            self.grad_actions = at_inputs[:, :actions].mT
 
-    def weight_gradient(self) -> Tensor:
-        """Return it `joined`, in memory that the next call overwrites."""
+    def backward(self) -> Tensor:
+        """Return the gradient `joined`, in memory that the next call overwrites."""
         self._backpropagate()
         products = [torch.bmm(left, right, out=out) for left, right, out in self._products]
-        torch._foreach_copy_(self._places, products)
+        torch._foreach_copy_(self._places, products[: len(self._places)])
         for grad, out in self._bias_sums:
             torch.sum(grad, 1, out=out)
         return self._gradient
-
-    def action_gradient(self) -> None:
-        self._backpropagate()
-        torch.bmm(*self._to_inputs, out=self._at_inputs)
 
     def _backpropagate(self) -> None:
         for done, (above, weight, grad, outputs) in enumerate(self._chain):
@@ -154,24 +153,28 @@ class AutogradPass:
         self.inputs = like.new_zeros(len(like), rows, network.inputs)
         with torch.no_grad():
             self.outputs: Tensor = network(self.inputs[:, :1]).repeat(1, rows, 1)
-        self.grad_outputs = torch.zeros_like(self.outputs[:, :learning])
-        self.grad_actions = torch.zeros_like(self.inputs[:, :learning, :actions])
+        self.grad_outputs = torch.zeros_like(self.outputs[:, : rows if actions else learning])
+        self.grad_actions = torch.zeros_like(self.inputs[:, learning:, :actions])
 
     def forward(self) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad():
-            self._leaf = self.inputs.clone().requires_grad_(self._actions > 0)
-            outputs = self._network(self._leaf)
-            self._root = outputs[:, : self._learning]
-        return self.outputs.copy_(outputs.detach())
+            own, others = self.inputs[:, : self._learning], self.inputs[:, self._learning :]
+            self._leaf = others.clone().requires_grad_(self._actions > 0)
+            self._roots = [self._network(own.clone())]
+            if others.numel():
+                with torch.set_grad_enabled(self._actions > 0):
+                    self._roots.append(self._network(self._leaf))
+        return self.outputs.copy_(torch.cat(self._roots, 1).detach())
 
-    @torch.inference_mode(False)
-    def weight_gradient(self) -> Tensor:
-        return gradient_of(self._root, self._network, self.grad_outputs.clone())
-
-    def action_gradient(self) -> None:
+    def backward(self) -> Tensor:
         with torch.inference_mode(False):
-            (gradient,) = torch.autograd.grad(self._root, self._leaf, self.grad_outputs.clone())
-        self.grad_actions.copy_(gradient[:, : self._learning, : self._actions])
+            own, others = self.grad_outputs.clone().tensor_split([self._learning], 1)
+            gradient = gradient_of(self._roots[0], self._network, own)
+            if not self._actions:
+                return gradient
+            (at_inputs,) = torch.autograd.grad(self._roots[1], self._leaf, others)
+        self.grad_actions.copy_(at_inputs[..., : self._actions])
+        return gradient
 
 
 def make_pass(
@@ -193,7 +196,7 @@ def make_vjp(network: MemberNetwork) -> Vjp:
 
         def backward(grad_outputs: Tensor) -> Tensor:
             own.grad_outputs.copy_(grad_outputs)
-            return own.weight_gradient()
+            return own.backward()
 
         return own.forward(), backward
 

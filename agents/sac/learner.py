@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trl_unlearn.agents.nn.optimiser import MemberAdam, flatten_weights
 from trl_unlearn.agents.sac.networks import ActorCritic, TwinCritics, twins_of
-from trl_unlearn.agents.sac.passes import ActorPass, TwinPass
+from trl_unlearn.agents.sac.passes import ActorPass, TargetPass, TwinPass
 from trl_unlearn.core.arrays import Backend
 from trl_unlearn.core.graphs import Graphed
 from trl_unlearn.core.records import Batch, Weighted
@@ -55,7 +55,7 @@ class Passes(NamedTuple):
 
     actor: ActorPass
     critics: list[TwinPass]
-    target_critics: list[TwinPass]
+    target_critics: list[TargetPass]
 
 
 class SacLearner:
@@ -77,19 +77,22 @@ class SacLearner:
         self._backend = Backend(device if graphs or device.type != "cpu" else None)
         self._log_temperature = self._backend.view(self._temperature.weights[:, None, :1])
         self._at_temperature = torch.zeros_like(self._temperature.weights)
+        self._excess = self._backend.view(self._at_temperature[:, 0])
         self._passes = functools.cache(self._make_passes)
         self._run = Graphed(self._update, device) if graphs else self._update
 
     def _make_passes(self, rows: int) -> Passes:
         networks, backend = self._networks, self._backend
 
-        def stages(critics: TwinCritics) -> list[TwinPass]:
+        def stages(critics: TwinCritics) -> list[tuple[Any, ...]]:
             listed = (critics.base, True), (critics.correction, critics.corrects_actions)
-            size = networks.size
-            return [TwinPass(each, rows, size, reads, backend) for each, reads in listed if each]
+            return [(each, rows, networks.size, reads, backend) for each, reads in listed if each]
 
-        actor = ActorPass(networks.actor, rows, backend)
-        return Passes(actor, stages(networks.critics), stages(self._target_critics))
+        return Passes(
+            ActorPass(networks.actor, rows, backend),
+            [TwinPass(*each) for each in stages(networks.critics)],
+            [TargetPass(*each) for each in stages(self._target_critics)],
+        )
 
     def update(self, target: Batch, sources: Sequence[Weighted], updates: int) -> dict[str, Tensor]:
         parts = [Weighted(target), *sources] if self._settings.uses_target else list(sources)
@@ -141,35 +144,38 @@ class SacLearner:
         temperature = settings.temperature * xp.exp(self._log_temperature)
         actions, log_densities = passes.actor.sample(rows.features, rows.noise, rows.log_normal)
         features, next_features = rows.features[:, :1], rows.features[:, 1:]
+        share = 1 / log_densities.shape[-1]
+        for stage in passes.critics:
+            stage.forward(features, rows.action, actions[:, :1])
 
         # The critics regress on the soft TD target.
-        next_q = _sum([stage(actions[:, 1:], next_features) for stage in passes.target_critics])
+        next_q = _sum([stage(next_features, actions[:, 1:]) for stage in passes.target_critics])
         next_value = xp.minimum(next_q[:, :1], next_q[:, 1:]) - temperature * log_densities[:, 1:]
-        errors = base(rows.action, features) - (rows.reward + rows.discount * next_value)
-        gradients, fits = [base.weight_gradient(2 * rows.weights[:, :1] * errors)], [errors]
+        fits = [base.taken - (rows.reward + rows.discount * next_value)]
+        base.at_taken[...] = 2 * rows.weights[:, :1] * fits[0]
         for stage in corrections:
-            correction = stage(rows.action, features)
             # It is shrunk on all rows, so that where the target has not been, the base decides.
-            shrinking = settings.shrinkage / errors.shape[-1] * correction
-            fits += [errors + correction, correction * correction]
-            gradients.append(stage.weight_gradient(2 * (rows.weights[:, 1:] * fits[1] + shrinking)))
+            shrinking = settings.shrinkage * share * stage.taken
+            fits += [fits[0] + stage.taken, stage.taken * stage.taken]
+            stage.at_taken[...] = 2 * (rows.weights[:, 1:] * fits[1] + shrinking)
 
         # The actor climbs the lesser critic, plus the entropy.
-        q_values = _sum([stage(actions[:, :1]) for stage in passes.critics])
+        q_values = _sum([stage.drawn for stage in passes.critics])
         least = xp.minimum(q_values[:, :1], q_values[:, 1:])
-        reading = (stage for stage in passes.critics if stage.reads_action)
-        grad_q = _sum([stage.action_gradient(q_values == least) for stage in reading])
-        self._actor.unclipped_step(passes.actor.weight_gradient(grad_q, temperature))
-
-        # The temperature rises while the entropy is below its target.
-        entropy = log_densities[:, 0].sum(-1) / -errors.shape[-1]
-        excess = entropy - settings.target_entropy * actions.shape[-1]
-        self._backend.view(self._at_temperature)[:, 0] = excess
-        self._temperature.unclipped_step(self._at_temperature)
-
-        for adam, gradient, target in zip(self._stages, gradients, self._targets, strict=True):
+        at_actions = []
+        for stage, adam, target in zip(passes.critics, self._stages, self._targets, strict=True):
+            stage.at_drawn[...] = q_values == least
+            gradient, at_action = stage.backward()
+            at_actions += [at_action] * stage.reads_action
             adam.unclipped_step(gradient)
             target.lerp_(adam.weights, settings.tau)
+        gradient = passes.actor.backward(_sum(at_actions) * share, temperature * share)
+        self._actor.unclipped_step(gradient)
+
+        # The temperature rises while the entropy is below its target.
+        entropy = log_densities[:, 0].sum(-1) * -share
+        self._excess[...] = entropy - settings.target_entropy * actions.shape[-1]
+        self._temperature.unclipped_step(self._at_temperature)
         return temperature[:, 0, 0], entropy, least[:, 0], *fits
 
     def _metrics(

@@ -20,7 +20,7 @@ class ActorPass:
 
     def __init__(self, actor: MemberNetwork, rows: int, backend: Backend) -> None:
         self._pass = own = make_pass(actor, 2 * rows, learning=rows)
-        self._rows, self._xp, view = rows, backend.xp, backend.view
+        self._xp, view = backend.xp, backend.view
         self._features = view(own.inputs.unflatten(1, (2, rows)))
         self._mean, self._log_std = map(view, own.outputs.unflatten(1, (2, rows)).chunk(2, -1))
         self._at_mean, self._at_log_std = map(view, own.grad_outputs.chunk(2, -1))
@@ -33,49 +33,69 @@ class ActorPass:
         deviation = self._xp.exp(log_std) * noise
         unsquashed = self._mean + deviation
         action = self._xp.tanh(unsquashed)
-        self._sampled = action[:, 0], deviation[:, 0], log_std[:, 0] == self._log_std[:, 0]
+        self._sampled = action[:, 0], deviation[:, 0], (log_std == self._log_std)[:, 0]
         return action, log_normal - log_stretch(log_std, unsquashed, action, self._xp)
 
-    def weight_gradient(self, grad_q: Any, temperature: Any) -> Tensor:
-        """Return the gradient of the mean of `temperature * log density - Q`, given dQ / da."""
+    def backward(self, grad_q: Any, weight: Any) -> Tensor:
+        """Return the gradient of the sum of `weight * log density - Q`, given dQ / da."""
         action, deviation, is_unclipped = self._sampled
         # The log density's derivative is 2a by the unsquashed action, and -1 by the log std.
-        at_mean = 2 * temperature * action - grad_q * (1 - action * action)
-        self._at_mean[...] = at_mean / self._rows
-        self._at_log_std[...] = (at_mean * deviation - temperature) * is_unclipped / self._rows
-        return self._pass.weight_gradient()
+        self._at_mean[...] = at_mean = (2 * weight + grad_q * action) * action - grad_q
+        self._at_log_std[...] = (at_mean * deviation - weight) * is_unclipped
+        return self._pass.backward()
 
 
 class TwinPass:
-    """One stage of both critics, a base or a correction. It may be blind to the action."""
+    """One stage of both critics, a base or a correction. It may be blind to the action.
+
+    It values two actions at each row, the `taken` one and one that the actor has `drawn`, since one
+    long pass is cheaper than two. Write each loss's gradient to `at_taken` and `at_drawn`.
+    """
 
     def __init__(
         self, stage: MemberNetwork, rows: int, actions: int, reads_action: bool, backend: Backend
     ) -> None:
-        self._pass = own = make_pass(stage, rows, actions=actions)
+        self._pass = own = make_pass(stage, 2 * rows, rows, actions)
         self.reads_action = reads_action
-        inputs, outputs, at_outputs, self._at_action = (
+        inputs, outputs, at_outputs = (
+            backend.view(each.unflatten(0, (-1, 2)).unflatten(2, (2, rows)).movedim(2, 0))
+            for each in (own.inputs, own.outputs, own.grad_outputs)
+        )
+        self._actions, self._features = tuple(inputs[..., :actions]), inputs[..., actions:]
+        (self.taken, self.drawn), (self.at_taken, self.at_drawn) = (
+            each[..., 0] for each in (outputs, at_outputs)
+        )
+        self._at_action = tuple(backend.view(own.grad_actions.unflatten(0, (-1, 2)).movedim(1, 0)))
+
+    def forward(self, features: Any, taken: Any, drawn: Any) -> None:
+        self._features[...] = features
+        if self.reads_action:
+            self._actions[0][...], self._actions[1][...] = taken, drawn
+        self._pass.forward()
+
+    def backward(self) -> tuple[Tensor, Any]:
+        """Return the gradient at the weights, and that at the drawn action through both twins."""
+        return self._pass.backward(), self._at_action[0] + self._at_action[1]
+
+
+class TargetPass:
+    """One stage of both target critics."""
+
+    def __init__(
+        self, stage: MemberNetwork, rows: int, actions: int, reads_action: bool, backend: Backend
+    ) -> None:
+        self._pass, self._reads_action = make_pass(stage, rows), reads_action
+        inputs, outputs = (
             backend.view(each.unflatten(0, (-1, 2)))
-            for each in (own.inputs, own.outputs, own.grad_outputs, own.grad_actions)
+            for each in (self._pass.inputs, self._pass.outputs)
         )
         self._action, self._features = inputs[..., :actions], inputs[..., actions:]
-        self._values, self._at_values = outputs[..., 0], at_outputs[..., 0]
+        self._values = outputs[..., 0]
 
-    def __call__(self, action: Any, features: Any = None) -> Any:
-        """Return the values, valid until the next call. Without `features`, it keeps the last."""
-        if features is not None:
-            self._features[...] = features
-        if self.reads_action:
+    def __call__(self, features: Any, action: Any) -> Any:
+        """Return the values, valid until the next call."""
+        self._features[...] = features
+        if self._reads_action:
             self._action[...] = action
         self._pass.forward()
         return self._values
-
-    def weight_gradient(self, grad_values: Any) -> Tensor:
-        self._at_values[...] = grad_values
-        return self._pass.weight_gradient()
-
-    def action_gradient(self, grad_values: Any) -> Any:
-        """Return the gradient at the action, `[members, rows, actions]`, through both twins."""
-        self._at_values[...] = grad_values
-        self._pass.action_gradient()
-        return self._at_action[:, 0] + self._at_action[:, 1]

@@ -6,7 +6,16 @@ import pytest
 import torch
 import yaml
 from gymnasium.envs.classic_control import CartPoleEnv
-from helpers import TINY, TINY_PLANNER, TINY_TRANSFER, curves, model_bytes, replay, stop_at
+from helpers import (
+    TINY,
+    TINY_PLANNER,
+    TINY_SAC,
+    TINY_TRANSFER,
+    curves,
+    model_bytes,
+    replay,
+    stop_at,
+)
 
 import trl_unlearn
 from trl_unlearn.core.arrays import Backend
@@ -22,6 +31,7 @@ TASKS = {
     "cartpole": ("CartPole-v1", {}),
     "cut short": ("CartPole-v1", {"max_episode_steps": 11}),
     "shifted": (SHIFTED, {"reward": SHIFT, "physics": {"length": 0.9, "force_mag": 4}}),
+    "pendulum": ("Pendulum-v1", {"max_episode_steps": 40, "g": 7}),
     "grid": (GRID, {"size": 3, "shift": 0.5}),
     "noisy grid": (GRID, {"slip": 0.4, "reward_noise": 0.2, "horizon": 5}),
     "line": (TRACK, {"dims": 1, "half_width": 0.08}),
@@ -34,12 +44,14 @@ BACKENDS = {
 }
 NOISY_GRID = {"env.kwargs.slip": 0.3, "env.kwargs.reward_noise": 0.1, "env.kwargs.horizon": 5}
 LONG_CHUNKS = {"dqn.train_every": 50, "log.every": 120, "eval.every": 0, "checkpoint.every": 0}
+SHORT_PENDULUM = {"env.id": "Pendulum-v1", "env.kwargs.max_episode_steps": 25}
 EXACT = {
     "cartpole": ["dqn", TINY, "seeds=[0,1]", "env.kwargs.max_episode_steps=14"],
     "long chunks": ["dqn", TINY, LONG_CHUNKS, "roster=[ann,bob,ann]", "seeds=[1]"],
     "one-step episodes": ["rwt_dqn_grid", TINY_TRANSFER, LONG_CHUNKS, "env.kwargs.horizon=1"],
     "rwt": ["rwt_dqn_grid", TINY_TRANSFER, NOISY_GRID, "eval.episodes=13"],
     "evaluation cut off": ["dqn", TINY, "eval.max_steps=9", "eval.keep_best=true"],
+    "pendulum": ["sac", TINY_SAC, "seeds=[0,1]", SHORT_PENDULUM],
     "planner": ["rwt_tabular_grid", TINY_PLANNER],
 }
 
@@ -71,9 +83,9 @@ def test_each_step_is_gymnasiums(task, backend):
         envs[seed].reset(seed=seed)
     noise = np.stack([form.noise(rng, 60)[:, : form.draws] for rng in generators], -1)
     state, events = backend.put(np.array(starts, float).T), 0
-    for actions, own_noise in zip(
-        np.random.default_rng(0).integers(envs[0].action_space.n, size=(60, 6)), noise, strict=True
-    ):
+    (space := envs[0].action_space).seed(0)
+    taken = np.array([[space.sample() for _ in envs] for _ in noise])
+    for actions, own_noise in zip(taken, noise, strict=True):
         reached, *outcome = form.step(state, backend.put(actions), backend.put(own_noise))
         found = form.observe(reached), *outcome, form.catastrophes(state, reached)
         for at, env in list(envs.items()):
@@ -89,6 +101,16 @@ def test_each_step_is_gymnasiums(task, backend):
     assert events >= 4
 
 
+def test_the_pendulum_rounds_as_gymnasiums_over_many_steps():
+    env = gym.make("Pendulum-v1", max_episode_steps=10**6)
+    form, space = batched_form(env, Backend()), env.action_space
+    state = np.array(form.begin(0)[0])[:, None]
+    space.seed(0)
+    for _ in range(4_000):
+        state, reward, *_ = form.step(state, (action := space.sample())[None], None)
+        assert reward[0] == env.step(action)[1]
+
+
 @pytest.mark.parametrize("case", EXACT)
 def test_a_batched_run_has_the_same_bits(train, batches, case):
     in_turn = last_seed(train(*EXACT[case], "speed.batched=false"))
@@ -100,7 +122,7 @@ def test_a_batched_run_has_the_same_bits(train, batches, case):
     torch.testing.assert_close(replay(batched), replay(in_turn), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("case", ["cartpole", "rwt"])
+@pytest.mark.parametrize("case", ["cartpole", "pendulum", "rwt"])
 def test_a_run_may_change_how_it_steps_at_any_checkpoint(train, case):
     run = train(*EXACT[case], "speed.batched=true", callback=stop_at(30))
     for batched, stop in ((False, 70), (True, 90), (True, 999)):
