@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import softmax
 
 from trl_unlearn.agents.action_module import ActionModule
 from trl_unlearn.agents.agent_module import AgentModule
-from trl_unlearn.agents.masking import masked
+from trl_unlearn.agents.masking import logits_of, masked, unmasked
 from trl_unlearn.agents.mentor.gate import GatedPolicy, action_values
 from trl_unlearn.core.answers import is_ask
 from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Array, Policy
+from trl_unlearn.core.interfaces import ActionLogits, Array, Policy
 from trl_unlearn.core.masks import NEEDS_A_MASK, NONE_LEGAL, MaskedObservation, read_mask
 
 
@@ -54,7 +55,15 @@ class Agent:
         if (values := action_values(policy)) is None:
             raise UserError("this agent has no action values")
         q_values: Array = values.q_values(rows, step)[0, 0]
+        if isinstance(actor := unmasked(policy), ActionLogits):
+            critic = actor.critic_values(rows[..., : self._codecs.observations.size].copy())[0, 0]
+            return np.where(np.isneginf(q_values), q_values, critic)
         return q_values
+
+    def probabilities(self, observation: Any, *, action_mask: ArrayLike | None = None) -> Array:
+        """Return a `bc` or `iql` agent's chance of each action. `act` takes the likeliest."""
+        policy, rows = self._prepared(observation, action_mask)
+        return np.asarray(softmax(logits_of(policy).q_values(rows)[0, 0].astype(float)))
 
     def act(
         self,

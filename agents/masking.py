@@ -8,7 +8,7 @@ from torch import Tensor
 from trl_unlearn.agents.mentor.gate import GatedPolicy
 from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import ActionValues, Array, Policy
+from trl_unlearn.core.interfaces import ActionLogits, ActionValues, Array, Policy
 from trl_unlearn.core.masks import legal_actions
 from trl_unlearn.core.policy_module import PolicyModule, module_of
 
@@ -17,14 +17,14 @@ class MaskedPolicy(ActionValues):
     """Gives illegal actions the value -inf. The inner policy sees no appended mask."""
 
     def __init__(self, values: ActionValues, codec: ObservationCodec) -> None:
-        self._values, self._size, self._mask = values, codec.size, codec.mask
+        self.values, self._size, self._mask = values, codec.size, codec.mask
 
     def q_values(self, observations: Array, step: int = 0) -> Array:
-        q_values = self._values.q_values(observations[..., : self._size].copy(), step)
+        q_values = self.values.q_values(observations[..., : self._size].copy(), step)
         return np.where(legal_actions(observations[..., self._mask]), q_values, -np.inf)
 
     def module(self) -> PolicyModule:
-        return MaskedModule(module_of(self._values), self._size, self._mask)
+        return MaskedModule(module_of(self.values), self._size, self._mask)
 
 
 class MaskedModule(PolicyModule):
@@ -48,3 +48,26 @@ def masked(policy: Policy, codec: ObservationCodec) -> Policy:
     if not isinstance(policy, ActionValues):
         raise UserError("an action mask needs a policy with a value for each action")
     return MaskedPolicy(policy, codec)
+
+
+def unmasked(policy: Policy) -> Policy:
+    return unmasked(policy.values) if isinstance(policy, MaskedPolicy) else policy
+
+
+def logits_of(policy: Policy) -> ActionValues:
+    """Return the policy, if its `q_values` are the logits of its chances."""
+    if not (isinstance(policy, ActionValues) and isinstance(unmasked(policy), ActionLogits)):
+        raise UserError("this agent has no probabilities: only bc and iql do, for discrete actions")
+    return policy
+
+
+class SamplingPolicy:
+    """Draws each action from a policy's probabilities."""
+
+    def __init__(self, policy: Policy, rng: np.random.Generator) -> None:
+        self._logits, self._rng = logits_of(policy), rng
+
+    def act(self, observations: Array, step: int = 0) -> Array:
+        logits = self._logits.q_values(observations, step)
+        actions: Array = (logits + self._rng.gumbel(size=logits.shape)).argmax(-1)
+        return actions

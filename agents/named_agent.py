@@ -47,7 +47,17 @@ class NamedAgent(Agent):
         self, observation: Any, step: int = 0, *, action_mask: ArrayLike | None = None
     ) -> Any:
         """Return each action's value, in a dict by its name. An illegal one has -inf."""
-        values = super().q_values(observation, step, action_mask=action_mask)
+        return self._by_name(
+            observation, super().q_values(observation, step, action_mask=action_mask)
+        )
+
+    def probabilities(self, observation: Any, *, action_mask: ArrayLike | None = None) -> Any:
+        """Return a `bc` or `iql` agent's chance of each action, in a dict by its name."""
+        return self._by_name(
+            observation, super().probabilities(observation, action_mask=action_mask)
+        )
+
+    def _by_name(self, observation: Any, values: Array) -> Any:
         if not self._is_named(observation):
             return values
         return dict(zip(self.actions, values.tolist(), strict=True))
@@ -60,7 +70,10 @@ class NamedAgent(Agent):
         action_mask: ArrayLike | None = None,
         guess: bool = False,
     ) -> Any:
-        """Return the best legal action as the log writes it. A mask follows `actions`."""
+        """Return the best legal action as the log writes it. A mask follows `actions`.
+
+        A continuous action is a number or, if it has several columns, a dict by their names.
+        """
         return self.act_or_ask(observation, step, action_mask=action_mask)
 
     def act_or_ask(
@@ -70,6 +83,9 @@ class NamedAgent(Agent):
         action = super().act_or_ask(observation, step, action_mask=action_mask)
         if not self._is_named(observation):
             return action
+        if entries := self._schema.entries:
+            amounts = dict(zip(entries, np.ravel(action).tolist(), strict=True))
+            return amounts if len(entries) > 1 else amounts[entries[0]]
         return self.actions[int(self._codecs.actions.encode(action))]
 
     def _is_named(self, observation: Any) -> bool:
@@ -130,6 +146,9 @@ class NamedModule(nn.Module):
         places = self.acting(
             torch.from_numpy(inputs).to(device), None, None if masks is None else masks.to(device)
         )
+        if schema.entries:
+            amounts: Tensor = places.squeeze(1)
+            return amounts
         if isinstance(schema.actions[0], str):
             return [schema.actions[at] for at in places.tolist()]
         return torch.from_numpy(np.array(schema.actions)).to(device)[places]
@@ -158,15 +177,17 @@ class TensorColumns(nn.Module):
         self.acting, self.encoder = acting, EncoderModule(schema.encoder)
         self._features, self._size = list(schema.features), acting.observations.size
         self.is_number = nn.Buffer(torch.from_numpy(schema.encoder.is_number))
-        are_words = isinstance(schema.actions[0], str)
+        self._is_continuous = bool(schema.entries)
+        are_words = any(isinstance(each, str) for each in schema.actions)
         answers = np.arange(len(schema.actions)) if are_words else np.array(schema.actions)
-        self.answers = nn.Buffer(torch.from_numpy(answers))
+        self.answers = nn.Buffer(torch.from_numpy(answers) if len(answers) else torch.zeros(1))
 
     def forward(self, observation: dict[str, Tensor], action_mask: Tensor | None = None) -> Tensor:
         cells = torch.stack([observation[name].double().reshape(-1) for name in self._features], 1)
         raw = cells.index_select(1, self.encoder.column)
         inputs = torch.where(self.is_number, raw, self.encoder(cells))
-        return self.answers[self.acting(inputs.reshape(-1, self._size), None, action_mask)]
+        action: Tensor = self.acting(inputs.reshape(-1, self._size), None, action_mask)
+        return action.squeeze(1) if self._is_continuous else self.answers[action]
 
 
 def _as_records(given: Any) -> list[Mapping[Any, Any]] | None:

@@ -84,9 +84,9 @@ class Sepsis:
     def env(self, **kwargs):
         return {"id": "trl_unlearn/TabularMdp-v0", "kwargs": {"path": str(self.path), **kwargs}}
 
-    def clinicians_log(self, seed):
+    def clinicians_log(self, seed, patients=PATIENTS):
         """Write this seed's log of patients under the clinicians' policy, and return its path."""
-        path = RESULTS / f"sepsis-{PATIENTS}-{seed}.parquet"
+        path = RESULTS / f"sepsis-{patients}-{seed}.parquet"
         if path.exists():
             return str(path)
         rng, steps = np.random.default_rng(seed), []
@@ -97,8 +97,8 @@ class Sepsis:
             ladder = (sums + np.arange(len(sums))[:, None]).ravel()
             return np.searchsorted(ladder, rows + rng.random(len(rows)), "right") % sums.shape[1]
 
-        patient = np.arange(PATIENTS)
-        state = draw(self.start[None], np.zeros(PATIENTS, int))
+        patient = np.arange(patients)
+        state = draw(self.start[None], np.zeros(patients, int))
         while len(patient):
             action = draw(self.clinicians, state)
             reached = draw(self.moves.reshape(-1, len(self.start)), state * 25 + action)

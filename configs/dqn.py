@@ -56,7 +56,7 @@ class DqnConfig(OffPolicyConfig):
     method: Annotated[Literal["dqn"], AnyCase] = "dqn"
     """The family of methods. RWT-DQN is `dqn` with `transfer.mode: rwt`."""
     algorithm: Annotated[Literal["dqn"], AnyCase] = "dqn"
-    """What learns in each shard, `dqn` or `sac`. That method's keys then apply too."""
+    """What learns in each shard: `dqn`, `sac` or, from a log, `iql` or `bc`. Its keys apply."""
     exploration: ExplorationSection = ExplorationSection()
     network: NetworkSection = NetworkSection()
     dqn: DqnSection = DqnSection()

@@ -8,6 +8,7 @@ gamma: 0.95  # a log cannot correct the errors that a long horizon piles up
 conservatism: 0.1
 network:
   hidden: [64, 64]
+  layer_norm: true  # without it, values diverge on the log of a good policy
 dqn:
   double: true
   loss: mse

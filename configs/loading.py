@@ -22,6 +22,7 @@ from trl_unlearn.configs.dqn import DqnConfig
 from trl_unlearn.configs.mentored import HedgeConfig, MentoredConfig
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.off_policy import OffPolicyConfig
+from trl_unlearn.configs.offline import BcConfig, IqlConfig
 from trl_unlearn.configs.planners import KernelConfig, TabularConfig
 from trl_unlearn.configs.private_keys import drop_private_keys, restore_private_keys
 from trl_unlearn.configs.reward import RewardConfig
@@ -34,10 +35,16 @@ from trl_unlearn.core.table_source import TableSource, is_in_memory
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = str | Mapping[str, Any] | Sequence[str]
 
-# Each off-policy algorithm is a method, and can also be the `algorithm` of another's shards.
-ALGORITHMS: dict[str, type[OffPolicyConfig]] = {"dqn": DqnConfig, "sac": SacConfig}
+# What can be the `algorithm` of a method's shards. One that acts is also a method of its own.
+ALGORITHMS: dict[str, type[OffPolicyConfig]] = {
+    "dqn": DqnConfig,
+    "sac": SacConfig,
+    "bc": BcConfig,
+    "iql": IqlConfig,
+}
 METHODS: dict[str, type[RunConfig]] = {
-    **ALGORITHMS,
+    "dqn": DqnConfig,
+    "sac": SacConfig,
     "tabular": TabularConfig,
     "kernel": KernelConfig,
     "mentored": MentoredConfig,
@@ -128,7 +135,10 @@ def _schema(pairs: Sequence[tuple[Any, Any]]) -> type[RunConfig]:
     # `method=sharded` over a config whose method is an algorithm puts that one in the shards.
     *_, overridden = "dqn", *filter(ALGORITHMS.__contains__, methods)
     algorithm = str(given.get("algorithm") or overridden).lower()
-    method = given.get("method", algorithm if algorithm in ALGORITHMS else "dqn")
+    usual = algorithm if algorithm in METHODS else "logged"
+    method = given.get("method", usual if algorithm in ALGORITHMS else "dqn")
+    if str(method).lower() in ALGORITHMS.keys() - METHODS.keys():
+        raise UserError(f"{method} is no method: train `exact_logged` with algorithm={method}")
     if (name := str(method).lower()) in METHODS:
         is_sharded = issubclass(METHODS[name], ShardedConfig)
         return _with_algorithm(METHODS[name], algorithm) if is_sharded else METHODS[name]
@@ -164,7 +174,7 @@ def _with_algorithm(method: type[ShardedConfig], algorithm: str) -> type[RunConf
 @functools.cache
 def _sections(schema: type[RunConfig]) -> frozenset[str]:
     """Return the keys that hold more keys, in this method or any built-in one."""
-    schemas = map(schema_keys, {schema, *METHODS.values()})
+    schemas = map(schema_keys, {schema, *METHODS.values(), *ALGORITHMS.values()})
     return frozenset(key for keys in schemas for key, holds in keys.items() if holds)
 
 

@@ -23,7 +23,7 @@ class LayersSection(Section):
 class OffPolicyConfig(AgentConfig):
     """The keys of an agent that takes gradient steps on stored transitions.
 
-    An algorithm adds a section under its own name, with at least `warmup` and `train_every`.
+    An algorithm adds a section under its own name. If it acts, that has `warmup` and `train_every`.
     """
 
     prefers_best = True
@@ -31,7 +31,7 @@ class OffPolicyConfig(AgentConfig):
     later_keys: ClassVar[dict[str, Any]] = {"standardise": False, "weight_decay": 0.0}
 
     algorithm: str = "dqn"
-    """What learns in each shard, `dqn` or `sac`. That method's keys then apply too."""
+    """What learns in each shard: `dqn`, `sac` or, from a log, `iql` or `bc`. Its keys apply."""
     lr: Positive = 1e-3
     """Adam's learning rate."""
     weight_decay: Real = 0.0
@@ -58,8 +58,9 @@ class OffPolicyConfig(AgentConfig):
             raise ValueError("network.kwargs needs network.module")
         if self.transfer.mode == "finetune" and not self.has_start:
             raise ValueError("transfer.mode finetune needs transfer.pretrain or transfer.start")
-        own = getattr(self, self.algorithm)
-        first_update = (own.warmup // own.train_every + 1) * own.train_every
+        if (every := self.value_of(f"{self.algorithm}.train_every")) is None:
+            return self
+        first_update = (self.value_of(f"{self.algorithm}.warmup") // every + 1) * every
         if self.has_start and 0 < self.transfer.pretrain < first_update and not self.transfer.start:
             raise ValueError(
                 f"transfer.pretrain ends before its first update, at step {first_update:,}: "

@@ -30,13 +30,13 @@ class SacConfig(OffPolicyConfig):
 
     method: Annotated[Literal["sac"], AnyCase] = "sac"
     algorithm: Annotated[Literal["sac"], AnyCase] = "sac"
-    """What learns in each shard, `dqn` or `sac`. That method's keys then apply too."""
+    """What learns in each shard: `dqn`, `sac` or, from a log, `iql` or `bc`. Its keys apply."""
     sac: SacSection = SacSection()
 
     @model_validator(mode="after")
     def _within_its_scope(self) -> Self:
         if self.value_of("data"):
-            raise ValueError("sac needs an environment: on a log alone, its critics would diverge")
+            raise ValueError("sac needs an environment: for a log alone, train `exact_logged`")
         if self.transfer.is_guarded:
             raise ValueError("transfer.guard weighs several Q-networks, which only dqn has")
         return self

@@ -101,6 +101,10 @@ class AddedSection(Section):
 class LoggedDataSection(LogTableKeys):
     path: DataPath | None = None
     """The logged episodes. Null logs random play in `env.id`, or else in CartPole-v1."""
+    test_path: DataPath | None = None
+    """Other people's episodes, from which the agent's return is estimated as it trains."""
+    test_share: Annotated[Real, Field(le=0.9)] = 0.0
+    """The share of the people who are held out for that, chosen by a hash of their ids."""
     added: Annotated[list[AddedSection], Field(max_length=10_000)] = []
     """Later batches, each a `path` and the `step` at which it joins. `add` writes these."""
     user_column: str | None = "user_id"
@@ -117,6 +121,8 @@ class LoggedDataSection(LogTableKeys):
     """Rewards that mark a lost one, whose steps are left out. Null stops at one like -9999."""
     actions: Annotated[Count, Field(le=10_000)] | None = None
     """How many actions there are, without `env.id`. Null is one more than the largest logged."""
+    continuous: bool = False
+    """The action is an amount, even if it is always whole or takes at most 100 values."""
     standardise: bool = True
     """False leaves the observations unscaled, whatever `standardise` says."""
     generated_episodes: Annotated[Count, Field(le=10**7)] = 2_000
@@ -125,7 +131,7 @@ class LoggedDataSection(LogTableKeys):
     @property
     def keys(self) -> LogKeys:
         own = self.model_dump(include={"ignore", "categories", "last_row", "history"})
-        return self.log_keys("data", **own)
+        return self.log_keys("data", is_continuous=self.continuous or None, **own)
 
 
 class LoggedConfig(ShardedConfig):
@@ -151,6 +157,16 @@ class LoggedConfig(ShardedConfig):
     def shard_steps(self, steps: int) -> int:
         """Return all of `steps`: no environment is stepped, so there is nothing to share."""
         return steps
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.data.test_path or self.data.test_share)
+
+    @property
+    def arrivals(self) -> list[int]:
+        """The steps after which a slice or an added batch joins."""
+        rounds = [*range(self.slices), *(self.round_at(each.step) for each in self.data.added)]
+        return [each * self.snapshot_every for each in rounds]
 
     def round_at(self, step: int) -> int:
         """Return the number of snapshot periods that have begun by `step`."""
@@ -179,6 +195,10 @@ class LoggedConfig(ShardedConfig):
             raise ValueError("data.lost_rewards is for the file in data.path")
         if self.data.path is None and (self.data.keys.names_columns or self.data.history > 1):
             raise ValueError("data.columns and the like describe a file: set data.path")
+        if self.data.test_path and (self.data.test_share or self.data.path is None):
+            raise ValueError("data.test_path needs data.path, and takes no data.test_share")
+        if self.data.continuous and (self.data.actions or self.data.columns.actions):
+            raise ValueError("data.continuous is for actions that are not counted or listed")
         if self.data.actions and self.env.id:
             raise ValueError("data.actions is for a run without env.id, which has its own")
         for key, source in self.transfer.used.items():

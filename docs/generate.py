@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 import trl_unlearn
 from trl_unlearn.configs.common import RunConfig, Section
-from trl_unlearn.configs.loading import METHODS, load_config
+from trl_unlearn.configs.loading import ALGORITHMS, METHODS, load_config
 
 PAGE = Path(__file__).with_name("configuration.md")
 MARK = "<!-- `make docs` writes the rest of this page from the code. -->\n"
@@ -44,10 +44,12 @@ def schemas() -> list[type[RunConfig]]:
     """Each method's schema, after those that it builds on."""
     lineages = (reversed(schema.__mro__) for schema in METHODS.values())
     found = (each for lineage in lineages for each in lineage if issubclass(each, RunConfig))
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys([*found, *ALGORITHMS.values()]))
 
 
 def title(schema: type[RunConfig]) -> str:
+    if schema not in METHODS.values() and schema in ALGORITHMS.values():
+        return f"`algorithm: {schema.model_fields['algorithm'].default}`"
     heirs = [name for name, each in METHODS.items() if issubclass(each, schema)]
     if own := [name for name in heirs if METHODS[name] is schema]:
         return f"`method: {own[0]}`"
@@ -58,7 +60,7 @@ def title(schema: type[RunConfig]) -> str:
 
 def keys_of(schema: type[RunConfig]) -> str:
     """A section with the keys that `schema` adds to its parent's, or changes."""
-    parent = schema.__base__
+    parent = next(each for each in schema.__mro__[1:] if each in (*schemas(), Section))
     inherited, lead = set(), ""
     if parent and issubclass(parent, RunConfig):
         inherited = set(key_rows(parent, parent.derived_keys))
@@ -97,6 +99,8 @@ def describe(kind: dict[str, Any]) -> str:
     """A JSON schema in a few words. Whether null is allowed is left to the key's meaning."""
     if "anyOf" in kind:
         return ", or ".join(describe(each) for each in kind["anyOf"] if each != {"type": "null"})
+    if "const" in kind:
+        return choices([kind["const"]])
     if "enum" in kind:
         return choices(kind["enum"])
     if kind["type"] == "array":

@@ -46,6 +46,10 @@ SMALL = {
     "dqn": _DQN,
     "dqn_cartpole": _DQN,
     "exact_dqn_logged": _DQN | _SHARDS | {"unlearning.slices": 2, "data.generated_episodes": 8},
+    "exact_logged": _AGENT
+    | _NETWORK
+    | _SHARDS
+    | {"steps": 80, "unlearning.slices": 2, "data.generated_episodes": 8},
     "exact_hills": _NOISY | {"encoder": {"codes": 4, "episodes": 10}},
     "exact_riverswim": _NOISY,
     "exact_rwt_dqn_grid": _DQN | _SOURCE | _SHARDS | {"unlearning.pretrain": 24},

@@ -1,30 +1,18 @@
 """Every member's actor, twin critics and temperature."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from trl_unlearn.agents.nn.ensemble import MemberCopies, MemberMlp, MemberNetwork
+from trl_unlearn.agents.nn.encoded import Architecture
+from trl_unlearn.agents.nn.ensemble import MemberMlp, MemberNetwork
 from trl_unlearn.agents.nn.features import Features, Standardised
-from trl_unlearn.agents.nn.networks import (
-    CorrectionShape,
-    ImageNetwork,
-    NetworkFactory,
-    for_each_seed,
-    input_shape,
-    perceptrons,
-    users_module,
-)
+from trl_unlearn.agents.nn.networks import CorrectionShape, NetworkFactory, perceptrons
 from trl_unlearn.agents.nn.units import Units
 from trl_unlearn.core.codecs import BoxCodec, ObservationCodec
-from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.ops.squashed import to_unit_range
-
-# The outputs that are asked of a user's encoder if there are no hidden layers to go by.
-ENCODED = 64
 
 
 def twins_of(member: int) -> slice:
@@ -131,36 +119,6 @@ class ActorCritic(nn.Module):
         }
 
 
-class Encoded(nn.Module):
-    """A user's encoder of the features, and a perceptron on any `actions` and its outputs."""
-
-    def __init__(
-        self,
-        factory: NetworkFactory,
-        shape: tuple[int, ...],
-        actions: int,
-        hidden: Sequence[int],
-        outputs: int,
-        layer_norm: bool,
-    ) -> None:
-        super().__init__()
-        self._shape, self._actions = shape, actions
-        self.encoder, produced = users_module(factory, shape, hidden[0] if hidden else ENCODED)
-        if len(produced) != 2 or produced[0] != 2:
-            raise UserError(f"the network turns 2 observations into {produced}, not (2, features)")
-        if any(weight.dtype != torch.float32 for weight in self.encoder.parameters()):
-            raise UserError("the network needs all its parameters in float32")
-        self.head = ImageNetwork([(actions + produced[1],)], hidden, outputs, layer_norm)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        # Detached, so that the gradient at the action does not pass through the encoder.
-        features = inputs[:, self._actions :].detach().unflatten(1, self._shape)
-        outputs: Tensor = self.head(
-            torch.cat([inputs[:, : self._actions], self.encoder(features)], 1)
-        )
-        return outputs
-
-
 def build_actor_critic(
     observations: ObservationCodec,
     actions: BoxCodec,
@@ -174,24 +132,12 @@ def build_actor_critic(
 ) -> ActorCritic:
     """Build a member for each seed, on the CPU, so that a seed starts alike on every device."""
     size, width = free_entries(actions), observations.feature_count
-    shapes = [leaf.feature_shape for leaf in observations.leaves]
-
-    def network(own: Sequence[int], read: int, outputs: int, norm: bool) -> MemberNetwork:
-        build: Callable[[], nn.Module]
-        layers = hidden, outputs, norm
-        if factory is not None:
-            build = functools.partial(Encoded, factory, input_shape(observations), read, *layers)
-        elif any(len(shape) == 3 for shape in shapes):
-            build = functools.partial(ImageNetwork, [(read,), *shapes], *layers)
-        else:
-            return perceptrons([read + width, *hidden, outputs], own, "sac", layer_norm=norm)
-        return MemberCopies(for_each_seed(own, "sac", build), (read + width,))
-
+    layers = Architecture(observations, hidden, factory)
     twins, small = [derive_seed(seed, f"critic {twin}") for seed in seeds for twin in (0, 1)], None
     if correction:  # Until the target says otherwise, the source is taken to be right.
         widths = [size + width, *correction.hidden, 1]
         small = perceptrons(widths, twins, "correction", starting_at_zero=True)
     per_action = bool(correction and correction.per_action)
-    critics = TwinCritics(network(twins, size, 1, layer_norm), small, per_action)
-    actor = network(seeds, 0, 2 * size, False)
+    critics = TwinCritics(layers.build(twins, "sac", size, 1, layer_norm), small, per_action)
+    actor = layers.build(seeds, "sac", 0, 2 * size, False)
     return ActorCritic(features, actor, critics, actions, seeds)

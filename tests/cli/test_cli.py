@@ -10,6 +10,7 @@ SHORT = ["steps=40", "dqn.warmup=10", "dqn.updates=1", "dqn.train_every=4", "eva
 SHORTENED = {
     "exact_dqn_logged": [*SHORT, "data.generated_episodes=30"],
     "exact_hills": ["steps=40", "encoder.episodes=20"],
+    "exact_logged": ["steps=40", "eval.episodes=1", "data.generated_episodes=30"],
     "exact_riverswim": ["steps=40"],
     "exact_rwt_dqn_grid": [*SHORT, "unlearning.pretrain=20"],
     **{

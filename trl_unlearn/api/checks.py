@@ -48,24 +48,32 @@ def check_evaluation(
     config = check_run(run, device)
     if config is None or config.method not in METHODS:  # Another package has its own rules.
         return
-    folder = RunFolder(run.expanduser())
-    if config.value_of("env") is None:
-        if gif is not None:
-            raise no_gif(config)
-        if data is not None:
-            check_table(data)
-    else:
-        if data is not None:
-            raise UserError("an agent is scored in its environment, not on a file")
+    folder, is_agent = RunFolder(run.expanduser()), config.value_of("env") is not None
+    check_agent_options(config, is_agent, gif is not None, False, data is not None, gif)
+    if data is not None:
+        check_table(data)
+    elif is_agent:
         read_config(folder, {"eval.episodes": episodes})
-        if gif is not None:
-            check_gif(gif)
     for own in map(folder.of_seed, config.seeds) if config.seeds else [folder]:
         own.require_model()
 
 
-def no_gif(config: RunConfig) -> UserError:
-    return UserError(f"a {config.method} run plays no episodes here that could make a GIF")
+def check_agent_options(
+    config: RunConfig,
+    is_agent: bool,
+    plays: bool,
+    samples: bool,
+    has_file: bool,
+    gif: str | os.PathLike[str] | None,
+) -> None:
+    """Refuse options of `eval` that are for an agent, or that are for playing beside a file."""
+    if not is_agent and (plays or samples):
+        purpose = "that could make a GIF" if gif else "and takes no environment or --sample"
+        raise UserError(f"a {config.method} run plays no episodes here {purpose}")
+    if plays and has_file:
+        raise UserError("an estimate from --data plays no episodes: it takes no environment or GIF")
+    if gif is not None:
+        check_gif(Path(gif))
 
 
 def check_gif(gif: Path) -> None:

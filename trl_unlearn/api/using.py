@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.api.checks import check_gif, no_gif
+from trl_unlearn.api.checks import check_agent_options
 from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.loading import Overrides
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.methods.base import EvalOptions, StoredRun
@@ -27,7 +28,7 @@ def load(run: str | os.PathLike[str], *, network: Any = None, device: str = "cpu
 
 def evaluate(
     run: str | os.PathLike[str],
-    *,
+    *overrides: Overrides,
     episodes: int = 100,
     seed: int = 0,
     device: str = "cpu",
@@ -37,26 +38,31 @@ def evaluate(
     data: Any = None,
     column_names: Sequence[str] | None = None,
     gif: str | os.PathLike[str] | None = None,
+    sample: bool = False,
 ) -> dict[str, Any]:
     """Score a run's model. An agent plays greedily, on episodes that it has not seen.
 
     `seed` chooses the episodes. The result has the mean `return`, and under `runs` each training
     seed's own figures. An agent with a mentor plays under its gate, and asks.
     Nothing is written but `gif`, a file that shows the first seed's first episode.
+    `env`, or `overrides` of the keys under `env`, give it another environment. With `sample`, a
+    `bc` or `iql` agent draws its actions from its probabilities.
+
+    With `data`, an agent's return is estimated from those logged episodes: the result has
+    `estimate`, `low` and `high`, which are None with a `reason` where the log cannot support them,
+    and the file's own `logged_return`. A run with no environment uses any people that it held out.
 
     A reward or Bayesian model is scored on the rows in `data`, or else on the run's held-out ones.
     `data` and `column_names` are as `file` and `column_names` of `predict`.
     """
     folder, config = open_run(run, {"device": device})
     method = method_of(config)
-    if gif is not None:
-        if not method.plays_episodes:
-            raise no_gif(config)
-        check_gif(Path(gif))
+    plays = bool(overrides or gif is not None or env is not None)
+    check_agent_options(config, method.plays_episodes, plays, sample, data is not None, gif)
     table = None if data is None else _table(config, data, "data", column_names).with_split("test")
     gif_path = None if gif is None else Path(gif).expanduser()
     stored = StoredRun(folder, config, UserObjects(env=env, network=network, mentor=mentor))
-    return method.evaluate(stored, EvalOptions(episodes, seed, table, gif_path))
+    return method.evaluate(stored, EvalOptions(episodes, seed, table, gif_path, sample, overrides))
 
 
 def predict(

@@ -42,6 +42,8 @@ def run(path: Path, in_json: bool) -> None:
         print("Each seed's model has its best evaluated weights.")
     if summary.get("model_step", summary["step"]) != summary["step"]:
         print(f"The model has the best evaluated weights, from step {summary['model_step']:,}.")
+    if "diverged" in summary:
+        print(f"WARNING: {summary['diverged']}. Do not use this agent.")
     for split, counts in summary.get("data", {}).items():
         listed = ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in counts.items())
         print(f"{split.capitalize()} data: {listed}.")

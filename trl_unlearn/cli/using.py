@@ -18,20 +18,30 @@ ColumnNames = Annotated[
 
 def evaluate(
     run: Run,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[env.KEY=VALUE]...", help="Changes to the agent's environment."),
+    ] = None,
+    env: Annotated[
+        str | None, typer.Option(metavar="ID", help="An environment for the agent to play in.")
+    ] = None,
     episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 100,
     seed: Annotated[int, typer.Option(help="Seeds the episodes.")] = 0,
     data: Annotated[
         list[str] | None,
-        typer.Option(metavar="FILE", help="Rows to score a reward or Bayesian model on."),
+        typer.Option(metavar="FILE", help="Logged episodes, votes or rows to score the model on."),
     ] = None,
     column_names: ColumnNames = None,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="A bc or iql agent draws its actions at random.")
+    ] = False,
     gif: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Record the first episode as a GIF.")
     ] = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Score a run's saved model on new episodes, or on held-out rows."""
+    """Score a run's saved model on new episodes, on logged ones, or on held-out rows."""
     checks.check_evaluation(run, device, episodes, data, gif)
     from trl_unlearn.api import using
 
@@ -40,6 +50,9 @@ def evaluate(
             os.environ.setdefault(driver, "dummy")
     result = using.evaluate(
         run,
+        *([] if env is None else [{"env.id": env}]),
+        *(overrides or ()),
+        sample=sample,
         episodes=episodes,
         seed=seed,
         device=device,

@@ -26,17 +26,20 @@ ASK = -1
 class Metrics:
     """One member's values to log, by TensorBoard tag. Images are `[height, width, 3]` bytes.
 
-    A series is a whole curve, from step 1, in which NaN is a gap.
+    A series is a whole curve, from step 1, in which NaN is a gap. The summary drops any earlier
+    value of a tag that is `withdrawn`.
     """
 
     scalars: dict[str, float] = field(default_factory=dict)
     images: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
     series: dict[str, list[float]] = field(default_factory=dict)
+    withdrawn: set[str] = field(default_factory=set)
 
     def update(self, other: "Metrics") -> None:
         self.scalars |= other.scalars
         self.images |= other.images
         self.series |= other.series
+        self.withdrawn |= other.withdrawn
 
 
 # Measures a policy as it stands, and returns each member's metrics.
@@ -78,6 +81,14 @@ class ActionValues(Policy, Protocol):
     def act(self, observations: Array, step: int = 0) -> Array:
         actions: Array = self.q_values(observations, step).argmax(-1)
         return actions
+
+
+@runtime_checkable
+class ActionLogits(ActionValues, Protocol):
+    """A policy whose `q_values` are the logits of its chances. It acts on the likeliest."""
+
+    def critic_values(self, observations: Array) -> Array:
+        """Return what any critic expects each action to earn, `[members, n, actions]`."""
 
 
 class Weights(Stateful, Protocol):

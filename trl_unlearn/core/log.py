@@ -10,6 +10,10 @@ from trl_unlearn.core.people import UserFilter
 
 # The column, present once a batch is added, of the training round in which each row joins.
 JOINS = "joins"
+# The round of the rows in a test file.
+NEVER_JOINS = 2**40
+# The column that marks an episode's first step. `episode` also changes at a gap within one.
+IS_FIRST = "is_first"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,11 @@ class Log:
             "episode": batch.steps["episode"] + self.steps["episode"][-1] + 1,
             JOINS: np.full(len(batch), joins),
         }
+        if "propensity" in first.keys() ^ second.keys():
+            for own in (first, second):
+                own.setdefault("propensity", np.full(len(own["user"]), np.nan))
+        second["action"] = second["action"].reshape(len(batch), *first["action"].shape[1:])
+        second["action"] = second["action"].astype(first["action"].dtype)
         steps = {name: np.concatenate([first[name], second[name]]) for name in first}
         return Log(list(places), steps, self.is_named, self.mask_size)
 
@@ -53,6 +62,10 @@ class Log:
     def take(self, rows: Array) -> Self:
         """Keep the rows in a boolean mask, leaving no trace of the other rows or their users."""
         return self._kept(rows, np.unique(self.steps["user"][rows]))
+
+    def part(self, rows: Array) -> Self:
+        """Do as `take`, but leave the cells as the whole log reads them."""
+        return Log._kept(self, rows, np.unique(self.steps["user"][rows]))
 
     def _kept(self, rows: Array, people: Array) -> Self:
         steps = {name: column[rows] for name, column in self.steps.items()}

@@ -15,7 +15,8 @@ class LogKeys:
 
     `named` maps a role, such as `reward`, to the column that was given for it. A source tries the
     names of its `target` for the roles that it leaves out. `entries` has the columns of a
-    continuous action, if it has several.
+    continuous action, if it has several. With `is_continuous`, one column holds such an action.
+    With False, the actions must be discrete.
     """
 
     section: str = "data"
@@ -28,6 +29,7 @@ class LogKeys:
     history: int = 1
     target: "LogKeys | None" = None
     entries: Sequence[str] = ()
+    is_continuous: bool | None = None
 
     @property
     def action_names(self) -> Sequence[str]:

@@ -14,6 +14,7 @@ from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data import steps
+from trl_unlearn.data.action_columns import action_columns
 from trl_unlearn.data.log_columns import find_columns, header_names, how_to_name
 from trl_unlearn.data.log_owners import LogOwners
 from trl_unlearn.data.log_schema import action_indices
@@ -64,7 +65,8 @@ def read_demonstrations(
     rows = owners.checked(rows, needs_users, seeks_users)
     is_numbered = "obs_0" in first.cells and as_number(first.cells.get("action")) is not None
     if keys.names_columns or not (is_numbered and codecs.actions.is_discrete):
-        columns = find_columns(path, first, keys, ["action"], user_column, codecs=codecs)
+        entries = action_columns(path, first, keys, codecs)
+        columns = find_columns(path, first, keys, ["action"], user_column, entries=entries)
         roles = {} if columns.entries else {"action": columns.roles["action"]}
         expected = Expected.of(codecs, None, None)
         reader = NamedReader(path, first, keys, columns._replace(roles=roles), expected)

@@ -4,12 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError, suggestion
 from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.action_columns import action_columns
 from trl_unlearn.data.features import UNNAMED
 from trl_unlearn.data.steps import numbered
 from trl_unlearn.data.tables import Row, column_name
@@ -75,9 +73,12 @@ def find_columns(
     needed: Collection[str],
     user_column: str | None,
     expected: Sequence[str] | None = None,
-    codecs: Codecs | None = None,
+    entries: Sequence[str] = (),
 ) -> LogColumns:
-    """Match the keys to a file's columns. `expected` are the features of a log that it joins."""
+    """Match the keys to a file's columns. `expected` are the features of a log that it joins.
+
+    `entries` are the columns of a continuous action.
+    """
     has = f"it has {', '.join(filter(None, first.cells)):.600}"
     found = {
         role: [each for each in candidates(keys, role) if each in first.cells] for role in USUAL
@@ -89,7 +90,7 @@ def find_columns(
         for role, names in found.items()
         if names and (role in keys.named or names[0] not in given)
     }
-    if entries := action_columns(path, first, keys, codecs):
+    if entries:
         roles.pop("action", None)
         needed = [role for role in needed if role != "action"]
     wanted = {f"columns.{role}": [name] for role, name in keys.named.items()}

@@ -8,7 +8,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,12 +17,13 @@ import numpy as np
 from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.log import JOINS, Log, are_equal
+from trl_unlearn.core.log import IS_FIRST, JOINS, Log, are_equal
 from trl_unlearn.core.log_keys import ActionName
 from trl_unlearn.core.personal import ANYONES, CROWD
 from trl_unlearn.core.spaces import GAPS
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import distinct, fold, is_missing, is_text, spell
+from trl_unlearn.data.action_columns import MOST_LEVELS, seem_continuous, unbounded
 from trl_unlearn.data.encoding import Code, Encoder, learn_columns
 from trl_unlearn.data.features import ColumnLayout
 from trl_unlearn.data.mask_columns import with_masks
@@ -34,8 +35,6 @@ logger = logging.getLogger(__name__)
 
 # The key under which a model holds its schema.
 COLUMNS = "columns"
-# More fractional values than this are taken for a continuous action.
-MOST_FRACTIONS = 100
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class LogSchema:
 
     It is plain JSON, which a model holds under `COLUMNS`. `literal`, `styles` and `conventions` are
     the log's, and say how to read later rows. With `has_rare_actions`, fewer than `CROWD` people
-    have some action that only the log lists.
+    have some action that only the log lists. A continuous action has named `entries` instead.
     """
 
     features: dict[str, Code]
@@ -55,10 +54,11 @@ class LogSchema:
     conventions: Mapping[str, Any] = field(default_factory=dict)
     has_fixed_actions: bool = False
     has_rare_actions: bool = False
+    entries: Sequence[str] = ()
 
     @property
     def state(self) -> State:
-        return asdict(self)
+        return {key: each for key, each in asdict(self).items() if each or key != "entries"}
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -91,9 +91,10 @@ class LogSchema:
     def codecs(self, mask_size: int = 0) -> Codecs:
         """Return the spaces of a run that has no environment to take them from."""
         shape = [max(self.encoder.width, 1) * self.history]
+        choices = {"type": "Discrete", "n": len(self.actions), "start": 0}
         description = {
             "observations": {"type": "Box", "shape": shape, "bytes": False, "scale": 1, GAPS: True},
-            "actions": {"type": "Discrete", "n": len(self.actions), "start": 0},
+            "actions": unbounded(len(self.entries)) if self.entries else choices,
         }
         codecs = Codecs.from_description(description).with_dtype(np.float64)
         return codecs.with_mask({"size": mask_size} if mask_size else None)
@@ -130,9 +131,11 @@ def learn_schema(logs: Sequence[NamedLog], history: int) -> LogSchema:
     if (fixed := logs[0].actions) is not None:
         return LogSchema(features, _typed(fixed), *reading, has_fixed_actions=True)
     if not is_text(logs[0].steps["action"]):  # They are continuous.
-        return LogSchema(features, [], *reading, has_fixed_actions=True)
+        return LogSchema(features, [], *reading, True, entries=list(logs[0].entries))
     is_step = np.concatenate([log.links().is_step for log in logs])
     taken = np.concatenate([log.steps["action"] for log in logs])[is_step]
+    if are_quantities(taken):
+        return LogSchema(features, [], *reading, True, entries=["action"])
     actions = _actions_among(taken)
     pairs = np.unique(distinct(owners[is_step])[1] * len(actions) + action_indices(actions, taken))
     holders = zip(actions, np.bincount(pairs % max(len(actions), 1)).tolist(), strict=True)
@@ -146,6 +149,12 @@ def _owners(log: NamedLog) -> Array:
     return np.broadcast_to(np.asarray(owners, object), len(log))
 
 
+def are_quantities(taken: Array) -> bool:
+    """Return whether actions that were read as text are a continuous one's values."""
+    numbers = _typed([*filter(None, distinct(taken)[0])])
+    return bool(numbers) and isinstance(numbers[0], float) and seem_continuous(np.array(numbers))
+
+
 def _actions_among(taken: Array) -> list[ActionName]:
     """List the actions in rising order, each in the spelling that it has most often."""
     texts, which = distinct(taken)
@@ -153,11 +162,12 @@ def _actions_among(taken: Array) -> list[ActionName]:
     rarest_first = sorted(texts, key=lambda text: (counts[text], text))
     spelt = {fold(text): text for text in rarest_first}
     actions = _typed([spelt[folded] for folded in sorted(spelt)])
-    is_continuous = len(actions) > MOST_FRACTIONS and isinstance(actions[0], float)
-    if is_continuous or len(actions) > MAX_ACTIONS:
+    # Such as 1,250, whose comma only the reader of a column of numbers can settle.
+    has_marks = any("," in text for text in texts) and None not in map(as_number, texts)
+    if len(actions) > (MOST_LEVELS if has_marks else MAX_ACTIONS):
         raise UserError(
-            f"the log has {len(actions):,} different actions, and this agent chooses among a few: "
-            "round a continuous action to some levels"
+            f"the log has {len(actions):,} different actions, too many to choose among: if they "
+            "are amounts, set data.continuous=true"
         )
     return actions if not actions or isinstance(actions[0], str) else sorted(actions)
 
@@ -179,11 +189,13 @@ def _folded(action: ActionName) -> str:
 
 
 def action_indices(actions: Sequence[ActionName], taken: Array) -> Array:
-    """Return each action's place in `actions`. Continuous ones are encoded already."""
+    """Return each action's place in `actions`. Without any, they are continuous."""
     if not is_text(taken):
         return taken
-    places = {_folded(name): at for at, name in enumerate(actions)}
     texts, which = distinct(taken)
+    if not actions:
+        return np.array(texts, np.float32)[which, None]
+    places = {_folded(name): at for at, name in enumerate(actions)}
     return np.array([places[fold(text)] for text in texts], np.int64)[which]
 
 
@@ -234,7 +246,10 @@ def transitions(source: object, log: NamedLog, schema: LogSchema, codecs: Codecs
         "terminated": terminated[steps],
         "truncated": (~continues & ~terminated)[steps],
         "user": log.steps["user"][steps],
+        IS_FIRST: np.diff((~np.roll(continues, 1)).cumsum()[steps], prepend=-1) != 0,
     }
+    if "propensity" in log.steps:
+        columns["propensity"] = log.steps["propensity"][steps]
     # An n-step return stops at any row that is no step, or is not where the last one led.
     is_linked = (np.diff(steps) == 1) & continues[steps[:-1]] & are_equal(after[:-1], before[1:])
     if JOINS in log.steps:  # A step joins training with the last of the rows that it reads.
@@ -244,6 +259,19 @@ def transitions(source: object, log: NamedLog, schema: LogSchema, codecs: Codecs
     columns["episode"] = np.concatenate([[0], (~is_linked).cumsum()])
     codec = codecs.observations
     return Log(log.users, columns, log.is_named, codec.width - codec.size)
+
+
+def unseen_transitions(source: object, log: NamedLog, schema: LogSchema, codecs: Codecs) -> Log:
+    """Encode rows that the schema was not learned from. New actions are numbered after its own."""
+    if schema.actions:
+        known = {*map(_folded, schema.actions), ""}
+        new = {fold(text): text for text in sorted(distinct(log.steps["action"])[0])}
+        schema = replace(
+            schema, actions=[*schema.actions, *(new[at] for at in sorted(new.keys() - known))]
+        )
+    elif is_text(taken := log.steps["action"]) and None in map(as_number, {*taken} - {""}):
+        raise UserError(f"{source} has a word among its actions, and the agent's are continuous")
+    return transitions(source, log, schema, codecs)
 
 
 def in_spaces(source: object, log: Log, codecs: Codecs, history: int = 1) -> Log:

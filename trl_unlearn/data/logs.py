@@ -1,20 +1,22 @@
 """Reads a table of logged steps, or a Minari data set."""
 
 import logging
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from trl_unlearn.core.codecs import MAX_ACTIONS, BoxCodec, Codecs, ObservationCodec
+from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.log import Log
+from trl_unlearn.core.log import IS_FIRST, Log
 from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.action_columns import action_columns, checked_actions
+from trl_unlearn.data.action_columns import action_columns, checked_actions, seem_continuous
 from trl_unlearn.data.log_columns import USUAL, candidates, find_columns, header_names, how_to_name
 from trl_unlearn.data.log_owners import LogOwners
 from trl_unlearn.data.mask_columns import (
@@ -41,6 +43,8 @@ from trl_unlearn.data.tables import Row, column_name
 
 logger = logging.getLogger(__name__)
 
+OPTIONAL = "episode", "truncated", "propensity"
+
 
 def read_log(
     path: TableSource,
@@ -51,35 +55,37 @@ def read_log(
     codecs: Codecs | None,
     actions: int | None = None,
     keys: LogKeys = LogKeys(),  # noqa: B008
-    like: Log | None = None,
+    like: Log | Expected | None = None,
     lost_rewards: Sequence[float] | None = None,
     check: PlaceholderCheck | None = None,
 ) -> Log:
     """Read the rows of the users who pass the filter, as transitions or as a `NamedLog`.
 
-    An added batch, or a source, is read `like` the run's log. Ids that seem to be in another column
-    are refused, unless `user_column` is None. A step whose reward is in `lost_rewards` is left out,
-    but its user is still listed.
+    An added batch, or a source, is read `like` the run's log, or as a model's columns are expected.
+    Ids that seem to be in another column are refused, unless `user_column` is None. A step whose
+    reward is in `lost_rewards` is left out, but its user is still listed.
     """
     user_column, needed = user_column and column_name(user_column), ("action", "reward")
     first, rows = open_rows(
         path, header_names(keys, user_column), how_to_name(keys, needed), codecs
     )
     owners = LogOwners(path, first, keys.section, user_column, user_filter)
+    if actions or isinstance(like, NamedLog):
+        keys = replace(keys, is_continuous=isinstance(like, NamedLog) and bool(like.entries))
     entries = action_columns(path, first, keys, codecs)
     whole = ["obs_0", *(entries or ["action"]), "reward", "next_obs_0", "terminated"]
     if _is_numbered(first, whole, keys, codecs, like):
         if lacking := [name for name in whole if name not in first.cells]:
             raise UserError(f"{path} needs the columns of the run's log, and lacks {lacking[0]}")
-        rows = without_late_columns(path, first, rows, ("episode", "truncated", user_column))
+        rows = without_late_columns(path, first, rows, (*OPTIONAL, user_column))
         rows = owners.checked(rows, needs_users)
         return _read_numbered(
             path, first, rows, owners, codecs, actions, entries, lost_rewards, check
         )
 
-    expected = Expected.of(codecs, actions, like)
+    expected = like if isinstance(like, Expected) else Expected.of(codecs, actions, like)
     features = None if expected.kinds is None else list(expected.kinds)
-    columns = find_columns(path, first, keys, needed, user_column, features, codecs)
+    columns = find_columns(path, first, keys, needed, user_column, features, entries)
     unfound = (
         name for role in USUAL if role not in columns.roles for name in candidates(keys, role)
     )
@@ -96,12 +102,16 @@ def read_log(
 
 
 def _is_numbered(
-    first: Row, whole: Sequence[str], keys: LogKeys, codecs: Codecs | None, like: Log | None
+    first: Row,
+    whole: Sequence[str],
+    keys: LogKeys,
+    codecs: Codecs | None,
+    like: Log | Expected | None,
 ) -> bool:
     """Return whether a file has the columns of `whole` transitions, and needs no schema."""
     is_source = keys.section != "data"
     if like is not None and not is_source:
-        return not isinstance(like, NamedLog)
+        return not isinstance(like, NamedLog | Expected)
     if not (is_source and codecs) and (keys.history > 1 or isinstance(like, NamedLog)):
         return False
     is_whole = first.cells.keys() >= set(whole) and as_number(first.cells[whole[1]]) is not None
@@ -138,7 +148,9 @@ def _read_numbered(
     numbers = Numbers(columns, None if is_wide else codec, path.format)
     marks, places = array("i"), Places(path)
     rewards = array("d")  # Float32 would round 99999999.
-    ends = array("b")
+    ends, propensities = array("b"), array("d")
+    # Only all of the column can show whether an action that is no code is a mistake.
+    may_be_continuous, mistake = not (codecs or actions or masks), None
     episodes: dict[tuple[int, str], int] = {}
     for row in rows:
         terminated = row.read("terminated", parse_flag)
@@ -152,15 +164,24 @@ def _read_numbered(
         *_, action, reward = numbers.add(_staying(row, seen, masks) if has_no_next else row)
         rewards.append(reward)
         places.add(row)
-        if not entries:
-            require_action(row, action, lowest, count)
+        if "propensity" in first.cells:
+            propensities.append(row.read("propensity", _parse_propensity))
+        if not entries and not mistake:
+            try:
+                require_action(row, action, lowest, count)
+            except UserError as error:
+                if not may_be_continuous:
+                    raise
+                mistake = error
         if masks:
             flags.extend(read_masks(_staying(row, seen, masks) if has_no_next else row, masks))
         number = episodes.setdefault((place, episode), len(episodes))
         marks.extend((place, number))
         ends.extend((terminated, truncated, has_no_next))
     table, users = numbers.table(), owners.users
-    known = {*columns, *masks, "episode", "terminated", "truncated"}
+    if mistake and not seem_continuous(table[:, -2]):
+        raise UserError(f"{mistake}, or as amounts, data.continuous=true") from None
+    known = {*columns, *masks, "terminated", *OPTIONAL}
     owners.finish([name for name in first.cells if name not in known])
 
     marked = np.asarray(marks).reshape(-1, 2)
@@ -180,9 +201,12 @@ def _read_numbered(
     order = np.argsort(marked[:, 1], kind="stable")
     rows_in_order = order if (np.diff(marked[:, 1]) < 0).any() else slice(None)  # No copy.
     before, after = (table[rows_in_order, at : at + len(seen)] for at in (0, len(seen)))
-    if codecs and isinstance(box := codecs.actions, BoxCodec):
+    if entries:
         values = table[:, 2 * len(seen) : -1]
-        taken = checked_actions(values, entries, box, lambda row: f"{path}, {places[row]}")[order]
+        taken = checked_actions(values, entries, codecs, lambda at: f"{path}, {places[at]}")[order]
+        del values
+    elif mistake:  # See `with_settled_actions`.
+        taken = table[order, -2].astype(np.float32)
     else:
         taken = table[order, -2].astype(np.int64) - lowest
     paid = table[order, -1].astype(np.float32)
@@ -205,12 +229,29 @@ def _read_numbered(
     if owners.has_no_owner:
         users, steps["user"] = [], np.full(len(owner), NOBODY, np.int64)
     steps["episode"] = unbroken(episode_of, steps)
+    begins = np.append(True, (np.diff(episode_of) != 0) | (terminal | cut)[:-1].astype(bool))
+    if not first.cells.keys() & {"episode", "truncated"}:  # Only a break shows a time limit.
+        begins = np.diff(steps["episode"], prepend=-1) != 0
+    steps[IS_FIRST] = begins
+    if propensities:
+        steps["propensity"] = np.asarray(propensities)[order]
+        if not (entries or mistake) and (is_wrong := steps["propensity"] > 1).any():
+            line = places.of(order)(int(is_wrong.argmax()))
+            raise UserError(f"{path}, {line}, column 'propensity': it should be at most 1")
     is_last = np.append(np.diff(episode_of) != 0, True) | steps["truncated"]
     is_open = _open_ends(path, is_blank_next > terminal, is_last, places.of(order))
     if (is_lost := np.isin(rewards, lost_rewards or [])[order] | is_open).all():
         raise UserError(f"{path} has no steps but those whose reward is lost, or that lead nowhere")
     steps = _without_steps(steps, is_lost) if is_lost.any() else steps
     return Log(users, steps, owners.has_users, before.shape[1] - len(seen))
+
+
+def _parse_propensity(cell: Any) -> float:
+    if is_blank(cell):
+        return math.nan
+    if (value := as_number(cell)) is None or not 0 < value < math.inf:
+        raise ValueError(f"a propensity should be a number above 0, not {cell!r:.40}")
+    return value
 
 
 def _staying(row: Row, seen: list[str], masks: list[str]) -> Row:
@@ -249,6 +290,7 @@ def _without_steps(steps: dict[str, Array], is_dropped: Array) -> dict[str, Arra
     """Drop some steps, and end the segment at each, so that no n-step return spans the gap."""
     segments = (steps["episode"] + is_dropped.cumsum())[~is_dropped]
     kept = {name: column[~is_dropped] for name, column in steps.items()}
+    kept[IS_FIRST] = np.diff(steps[IS_FIRST].cumsum()[~is_dropped], prepend=0) != 0
     return kept | {"episode": np.unique(segments, return_inverse=True)[1]}
 
 

@@ -50,7 +50,7 @@ class NamedLog(Log):
     `terminated`, `truncated`, `propensity`, `mask` and `next_mask`. Rows are sorted by user id,
     episode and time. Features in `literal` are always text. `actions` are those that the config or
     an environment fixes. Without a `last_row`, each row is a whole episode. `conventions` has the
-    config's `decimal` and `day_first`.
+    config's `decimal` and `day_first`. `entries` names those of a continuous action.
     """
 
     features: Sequence[str] = ()
@@ -58,6 +58,7 @@ class NamedLog(Log):
     actions: Sequence[str] | None = None
     last_row: LastRow | None = None
     conventions: Mapping[str, Any] = field(default_factory=dict)
+    entries: Sequence[str] = ()
 
     def cells(self, prefix: str = NOW) -> dict[str, Array]:
         """Return the columns of the features, or with `NEXT` those of their next values."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_unlearn.core.codecs import BoxCodec, Codecs
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
@@ -34,6 +34,7 @@ from trl_unlearn.data.conventions import (
 from trl_unlearn.data.features import ColumnLayout, table_from_rows
 from trl_unlearn.data.log_columns import LogColumns
 from trl_unlearn.data.log_owners import LogOwners
+from trl_unlearn.data.log_schema import are_quantities
 from trl_unlearn.data.mask_columns import mask_columns, read_masks
 from trl_unlearn.data.named_log import EPISODE, NEXT, NOW, STYLE, WRITTEN, NamedLog, as_numbers
 from trl_unlearn.data.numbers import THOUSANDS, as_number, form_of
@@ -201,6 +202,7 @@ class NamedReader:
             list(self._choices.values()) if self._choices else None,
             self._last_row,
             self._conventions,
+            list(self._columns.entries),
         )
         self._check(log)
         return log
@@ -286,9 +288,9 @@ class NamedReader:
             if own in table.styles and not (is_text(steps[key]) and key in numeric):
                 steps[(WRITTEN if is_text(steps[key]) else STYLE) + key] = table.styles[own]
         steps |= {role: self._numbers(role, own, steps[role]) for role, own in numeric.items()}
-        if expected.codecs and isinstance(codec := expected.codecs.actions, BoxCodec):
+        if columns := self._columns.entries:
             values = np.column_stack([steps.pop(each) for each in entries])
-            steps["action"] = checked_actions(values, self._columns.entries, codec, self._where)
+            steps["action"] = checked_actions(values, columns, expected.codecs, self._where)
         return steps
 
     def _stated(self, column: str) -> set[str]:
@@ -397,6 +399,8 @@ class NamedReader:
         parts = [f"{self._path}: the features are {listed if self._columns.is_listed else chosen}"]
         if entries := self._columns.entries:
             parts.append(f"The action is continuous, in {', '.join(entries):.600}")
+        elif log.actions is None and are_quantities(log.steps["action"]):
+            parts.append(f"The action is continuous, in {self._roles['action']}")
         elif taken := Counter(filter(None, log.steps["action"])).most_common(SHOWN_ACTIONS + 1):
             counted = [f"{name!r:.40} ({count:,})" for name, count in taken[:SHOWN_ACTIONS]]
             parts.append(

@@ -54,6 +54,7 @@ def save_log(path: Path, log: Log) -> None:
     if isinstance(log, NamedLog):
         state["rows"] = {name: _column_state(log.steps[name]) for name in sorted(log.steps)}
         state["layout"] = {name: getattr(log, name) for name in NAMED_LOG_FIELDS}
+        state["layout"] |= {"entries": list(log.entries)} if log.entries else {}
     else:
         state["steps"] = {name: torch.from_numpy(column) for name, column in log.steps.items()}
     save_state(path, state | ({"mask_size": log.mask_size} if log.mask_size else {}))

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, runtime_checkab
 import torch
 
 from trl_unlearn.configs.common import RunConfig, SomeConfig
+from trl_unlearn.configs.loading import Overrides
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Forgotten, UserFilter, all_but
 from trl_unlearn.core.personal import PersonalPart
@@ -99,12 +100,17 @@ class StoredRun(Generic[SomeConfig]):
 
 
 class EvalOptions(NamedTuple):
-    """The arguments of `eval`. Only a method that `plays_episodes` gets a `gif`."""
+    """The arguments of `eval`. Only a method that `plays_episodes` gets the last three.
+
+    `env_keys` are overrides of the config's section `env`.
+    """
 
     episodes: int = 100
     seed: int = 0
     data: TableSource | None = None
     gif: Path | None = None
+    samples: bool = False
+    env_keys: Sequence[Overrides] = ()
 
 
 class UserFile(NamedTuple):

@@ -48,6 +48,8 @@ class Checkpointer:
     def log(self, step: int, metrics: Metrics) -> None:
         self.metrics |= {tag: series[-1] for tag, series in metrics.series.items()}
         self.metrics |= metrics.scalars
+        for tag in metrics.withdrawn:
+            self.metrics.pop(tag, None)
         public = {tag: each for tag, each in metrics.images.items() if not tag.startswith(PRIVATE)}
         self.events.write(step, replace(metrics, images=public))
         for tag in sorted(metrics.images.keys() - public):

@@ -152,6 +152,7 @@ def summarise_seeds(folder: RunFolder, settings: RunConfig) -> None:
             "seeds": settings.seeds,
             **{key: first[key] for key in ("method", "steps", "device", "versions")},
             **{key: first[key] for key in ("privacy", "data", "unlearning") if key in first},
+            **{key: each[key] for each in summaries for key in each.keys() & {"diverged"}},
             **_privacy_of_seeds(summaries),
             "step": min(each["step"] for each in summaries),
             "finished": all(each["finished"] for each in summaries),

@@ -14,6 +14,17 @@ TAGS = {
     "through the middle of any axes past two",
     "eval/value": "Where the task's model is known, a noisy learner's exact expected return",
     "eval/value_share": "A noisy learner's exact expected return over the optimal one",
+    "eval/estimated_return": "A logged agent's return, estimated from held-out people. A point is "
+    "missing where their episodes cannot support one",
+    "eval/estimated_return_low": "The lower end of that estimate's 95% interval over people",
+    "eval/estimated_return_high": "The upper end of that estimate's 95% interval over people",
+    "eval/logged_return": "The held-out episodes' own mean return: a level to beat",
+    "eval/fitted_q": "The agent's return by fitted Q evaluation",
+    "eval/importance_sampling": "The agent's return by weighted importance sampling",
+    "eval/doubly_robust": "The agent's return by the doubly robust estimate",
+    "eval/overlap": "The share of the agent's steps that the held-out log has something like",
+    "eval/effective_people": "The held-out people that importance weights leave in effect",
+    "eval/agreement": "The share of the held-out actions that the agent would take too",
     "eval/accuracy": "The share of held-out pairs ranked as the vote was, or of held-out rows put "
     "in their class. With noise for each `user`, it is the mean of each person's share",
     "eval/accuracy_noise": "The standard deviation of the noise that keeps `eval/accuracy` private",
@@ -31,6 +42,8 @@ TAGS = {
     "train/exploration": "The chance of a random action",
     "train/loss": "The loss on TD errors, a mentored network's cross-entropy, or the mean negated "
     "log probability under a Bayesian model or a reward model that is not private",
+    "train/imitation_loss": "A clone's cross-entropy or, for continuous actions, its mean squared "
+    "error in standard deviations",
     "train/base_loss": "The loss of RWT's first stage, which learns from the source",
     "train/correction_loss": "The loss of RWT's second stage, which learns how the target differs",
     "train/correction_size": "The root mean square of RWT's correction on target states",

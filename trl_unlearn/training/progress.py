@@ -15,6 +15,7 @@ SHOWN = {
     "pretrain/loss": "loss",
     "train/return": "return",
     "eval/return": "eval",
+    "eval/estimated_return": "estimate",
     "eval/accuracy": "accuracy",
     "eval/rmse": "rmse",
     "train/elbo": "elbo",

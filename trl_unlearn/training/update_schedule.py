@@ -18,6 +18,8 @@ from trl_unlearn.training.source_sampler import SourceSampler
 
 # A plan reads every row, so plans come further apart as the rows grow.
 REPLAN_GROWTH = 1.05
+# The `target_every` of an algorithm that keeps its own targets up to date.
+NEVER = 2**62
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class UpdateSchedule:
 
     After `warmup` environment steps it takes `updates` gradient steps every `train_every`, and
     syncs its target network every `target_every`. Rows are sampled in passes, to bound memory.
+    If rows arrive only after the steps in `arrivals`, the units are fitted only then.
     """
 
     warmup: int
@@ -57,6 +60,12 @@ class UpdateSchedule:
     batch_size: int
     buffer_size: int
     n_step: int
+    arrivals: Sequence[int] | None = None
+
+    def needs_refit(self, before: int, now: int) -> bool:
+        if self.arrivals is None:
+            return is_refit_due(before, now)
+        return any(before <= step < now for step in self.arrivals)
 
     def updates_by(self, step: int) -> int:
         return update_phases_by(step, self.train_every, self.warmup) * self.updates
@@ -87,7 +96,7 @@ class GradientSteps:
         if step <= schedule.warmup:
             return
         data_sources, last_phase = self.data_sources, before if before > schedule.warmup else 0
-        if self.units and is_refit_due(last_phase, step):
+        if self.units and schedule.needs_refit(last_phase, step):
             sources = [sampler.rows for sampler in data_sources.samplers]
             refit(self.units, [data_sources.target, *sources], self.has_start)
         data_sources.review(last_phase, step, averages)

@@ -19,14 +19,15 @@ from trl_unlearn.store.events import read_curve
 RunPath = str | os.PathLike[str]
 Row = dict[str, Any]
 
+ESTIMATED = "eval/estimated_return"
 # The default is the first that every run has.
 DEFAULT_METRICS = (
-    *("eval/return", "eval/accuracy", "eval/rmse"),
+    *("eval/return", ESTIMATED, "eval/accuracy", "eval/rmse"),
     *("train/return", "train/accuracy", "train/rmse"),
     "mentor/query_rate",  # A task without resets has no return.
     "train/elbo",
 )
-TASK_KEYS = ("env.", "data.path", "data.test_path", "data.target", "data.generate")
+TASK_KEYS = ("env.", "data.path", "data.test_", "data.target", "data.generate")
 MAX_POINTS = 200
 ENOUGH_SEEDS = 10
 
@@ -88,7 +89,13 @@ def _started(experiments: Sequence[Experiment], notes: list[str]) -> list[Experi
 
 
 def _tags(experiment: Experiment) -> set[str]:
-    return {tag for seed in experiment.seeds for tag in seed.summary["metrics"]}
+    tags = {tag for seed in experiment.seeds for tag in seed.summary["metrics"]}
+    # A run that was measured on held-out people keeps its row, even if they gave no estimate.
+    return tags | ({ESTIMATED} if "eval/logged_return" in tags else set())
+
+
+def _is_agent(experiment: Experiment) -> bool:
+    return "env.id" in experiment.settings
 
 
 def _is_finished(experiment: Experiment) -> bool:
@@ -103,12 +110,15 @@ def _default_metric(experiments: Sequence[Experiment], notes: list[str]) -> str:
         if _is_finished(each) or any(tag.startswith("eval/") for tag in _tags(each))
     ]
     shared = set.intersection(*map(_tags, deciding or experiments))
-    is_one_method = len({each.settings["method"] for each in experiments}) == 1
-    usual = (*DEFAULT_METRICS, *["train/loss"] * is_one_method)  # Each method has its own loss.
+    # Each method has its own loss, and an agent's says nothing of how well it acts.
+    has_agents = any(map(_is_agent, experiments))
+    share_a_loss = len({each.settings["method"] for each in experiments}) == 1 and not has_agents
+    usual = (*DEFAULT_METRICS, *["train/loss"] * share_a_loss)
     if (metric := next((tag for tag in usual if tag in shared), None)) is None:
         choice = f"all have {', '.join(sorted(shared))}" if shared else "they have no tag in common"
+        advice = "train agents with env.id or data.test_share, or " * has_agents
         raise UserError(
-            f"these runs share no return, accuracy or RMSE: choose a --metric; {choice}"
+            f"these runs share no return, accuracy or RMSE: {advice}choose a --metric; {choice}"
         )
     if metric.startswith("train/"):
         notes.append(f"Not every run was evaluated, so this is {metric}, a figure from training.")
@@ -177,6 +187,15 @@ def _cautions(experiments: Sequence[Experiment], rows: Sequence[Row], metric: st
     keys = differing_keys([each for each, _ in shown])
     if tasks := [key for key in keys if key.startswith(TASK_KEYS)]:
         notes.append(f"The rows differ in {tasks[0]}, so their figures may be on other scales.")
+    notes += [
+        f"{each.name} is not to be trusted: {found}."
+        for each in experiments
+        if (found := next(filter(None, (own.summary.get("diverged") for own in each.seeds)), None))
+    ]
+    if metric.endswith("loss") and any(map(_is_agent, experiments)):
+        notes.append("A lower loss does not make a better agent: this is no ranking.")
+    if metric == ESTIMATED:
+        notes.append("These are estimates from a log: `eval` gives their intervals over people.")
     if metric == "eval/best_return":
         notes.append("This is the best of many evaluations, so it is optimistic.")
     elif best := [each.name for each, _ in shown if each.settings.get("eval.keep_best")]:

@@ -11,13 +11,12 @@ from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.people import Roster
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.exporting.cards import ModelDescription
-from trl_unlearn.methods.base import Context, EvalOptions, Revision, StoredRun
+from trl_unlearn.methods.base import Context, Revision, StoredRun
 from trl_unlearn.methods.noisy.building import build_noisy
 from trl_unlearn.methods.noisy.encoder import build_codes
 from trl_unlearn.methods.noisy.unlearn import NoisyRevision
 from trl_unlearn.methods.rl.card import IF_REPEATABLE
 from trl_unlearn.methods.rl.method import AgentMethod
-from trl_unlearn.methods.rl.scoring import score_agent
 from trl_unlearn.methods.rl.users import check_roster
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.noisy_counts.codes import TablePolicy
@@ -42,8 +41,8 @@ class NoisyMethod(AgentMethod[NoisyConfig]):
         copy_into(weights, model["encoder"])
         return TablePolicy(codes, model["q"].numpy().copy())
 
-    def evaluate(self, run: StoredRun[NoisyConfig], options: EvalOptions) -> State:
-        return score_agent(self, run, options, run.config.planner.horizon)
+    def longest_episode(self, config: NoisyConfig) -> int:
+        return config.planner.horizon
 
     def describe(self, config: NoisyConfig, model: State) -> ModelDescription:
         return replace(

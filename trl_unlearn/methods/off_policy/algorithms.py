@@ -26,6 +26,8 @@ from trl_unlearn.training.update_schedule import UpdateSchedule
 ALGORITHMS = {
     "dqn": "trl_unlearn.methods.off_policy.dqn:Dqn",
     "sac": "trl_unlearn.methods.off_policy.sac:Sac",
+    "bc": "trl_unlearn.methods.off_policy.offline:Bc",
+    "iql": "trl_unlearn.methods.off_policy.offline:Iql",
 }
 # That of a stored model which names none.
 FIRST_ALGORITHM = "dqn"
@@ -83,8 +85,8 @@ class OffPolicyAlgorithm(Protocol[Networks]):
 
     def exploration(
         self, config: Any, policy: Any, codecs: Codecs, steps: int, *, in_source: bool
-    ) -> Exploration:
-        """Return how the training `policy` explores, over a member's `steps` planned steps."""
+    ) -> Exploration | None:
+        """Return how the training `policy` explores over a member's `steps`, if it ever acts."""
 
     def td_errors(self, networks: Networks, rows: Batch) -> Tensor:
         """Return each member's TD errors, `[members, rows]`, for the audit's membership test."""

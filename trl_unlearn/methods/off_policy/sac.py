@@ -24,12 +24,10 @@ from trl_unlearn.methods.rl.networks import build_features
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.squashed import NO_BOUND
 from trl_unlearn.rollout.exploration import Exploration
-from trl_unlearn.training.update_schedule import UpdateSchedule
+from trl_unlearn.training.update_schedule import NEVER, UpdateSchedule
 
 # The most features that one member's rows have in one pass of updates.
 FLOATS_PER_PASS = 2**18
-# The target critics follow at each update, so the schedule never syncs them.
-NEVER = 2**62
 
 
 class Sac(OffPolicyAlgorithm[ActorCritic]):

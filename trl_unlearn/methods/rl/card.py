@@ -36,6 +36,8 @@ def _scales(model: State) -> Iterator[str]:
         yield "the mean and spread of each entry of the observations"
     if units:
         yield "the usual size of a reward"
+    if any("actions.low" in own for own in model.get("shards", {}).values()):
+        yield "the mean, spread and range of each entry of the actions"
 
 
 def _sources(config: RunConfig) -> Iterator[str]:

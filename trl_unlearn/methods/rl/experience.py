@@ -93,14 +93,15 @@ class ExperienceBuilder:
     device: torch.device
     seeds: Sequence[int]
     names: Sequence[str]
-    exploration: Exploration
-    source_exploration: Exploration
+    exploration: Exploration | None
+    source_exploration: Exploration | None
     capacity: int
     n_step: int = 1
 
     def target(
         self, env_factory: EnvFactory, queues: Sequence[Queue], supervisor: Supervisor | None
     ) -> OnlineExperience:
+        assert self.exploration is not None
         slots = target_slots(queues, self.names)
         acting = _generators(self.seeds, "target", "acting")
         collector = build_collector(
@@ -115,6 +116,7 @@ class ExperienceBuilder:
         if isinstance(experience, Log):
             shares = self._usable(experience, shares or [whole(experience)] * len(seeds))
             return self._sliced(experience, shares, _generators(seeds, "source log"), False)
+        assert self.source_exploration is not None
         title = f"source {number}" if config.transfer.sources else "the source"
         slots = [
             EnvSlot(source_visits(seed, number, copy), f"{title} of {name}")

@@ -1,8 +1,9 @@
 """The part of the `Method` protocol that is the same for every agent."""
 
+import functools
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,6 +25,7 @@ from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.writing import CPU, ExportTarget
 from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, Outputs, StoredRun, UserFile
 from trl_unlearn.methods.rl.card import describe_agent, gate_parts
+from trl_unlearn.methods.rl.estimating import estimate_agent, estimate_report, read_episodes
 from trl_unlearn.methods.rl.programs import policy_program
 from trl_unlearn.methods.rl.scoring import score_agent, score_report
 from trl_unlearn.methods.rl.stored import stored_policy
@@ -66,10 +68,20 @@ class AgentMethod(Method[SomeConfig]):
         return Agent(*stored_policy(self, run.model(), run.user_objects, run.device))
 
     def evaluate(self, run: StoredRun[SomeConfig], options: EvalOptions) -> State:
-        return score_agent(self, run, options, run.config.value_of("eval.max_steps"))
+        if (file := options.data) is None:
+            return score_agent(self, run, options, self.longest_episode(run.config))
+        read = functools.partial(read_episodes, file, run.config, kept=run.user_filter)
+        return estimate_agent(self, run, read, options.samples, self.learned_from(run))
+
+    def longest_episode(self, config: SomeConfig) -> int:
+        return int(config.value_of("eval.max_steps"))
+
+    def learned_from(self, run: StoredRun[SomeConfig]) -> Collection[str]:
+        """Return the ids in any log that the run was trained on, as far as it still knows them."""
+        return ()
 
     def evaluation_report(self, result: Mapping[str, Any]) -> Iterator[str]:
-        return score_report(result)
+        return estimate_report(result) if "estimate" in result else score_report(result)
 
     def predict(self, run: StoredRun[SomeConfig], file: TableSource) -> Iterator[Outputs]:
         policy, codecs = stored_policy(self, run.model(), run.user_objects, run.device)

@@ -1,17 +1,19 @@
 """`eval` for an agent: greedy episodes that neither trained nor selected it, and any GIF."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from trl_unlearn.configs.agents import ActingConfig
+from trl_unlearn.agents.masking import SamplingPolicy
+from trl_unlearn.configs.agents import ActingConfig, EnvSection
 from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.loading import Overrides, load_config
 from trl_unlearn.configs.mentor import MentorSection
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.seeding import derive_seed
+from trl_unlearn.core.seeding import derive_seed, generator
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import EvalOptions, StoredRun
 from trl_unlearn.methods.rl.environments import EnvFactory, require_same_spaces
@@ -29,14 +31,14 @@ MODE = "rgb_array"
 
 
 def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_steps: int) -> State:
-    if options.data is not None:
-        raise UserError("an agent is scored in its environment, not on a file")
     folder, user_objects, seeds = run.folder, run.user_objects, run.seeds()
     checked: Any = read_config(folder, {"eval.episodes": options.episodes})
     config, episodes = located(checked, seeds[0].folder), checked.eval.episodes
+    config = config.model_copy(update={"env": other_env(config.env, options.env_keys)})
     if config.env.id is None and user_objects.env is None:
         raise UserError(
-            f"{folder.path} has no env.id to play in: train with one, or pass `env=` in Python"
+            f"{folder.path} has no env.id to play in: name one with --env (`env=` in Python), or "
+            "give logged episodes with --data"
         )
     keys = _mentor_keys(folder, config, user_objects)
     resets = [[derive_seed(options.seed, "held out", episode) for episode in range(episodes)]]
@@ -45,6 +47,8 @@ def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_ste
         with ExitStack() as cleanup, using_threads(config.threads):
             require_playable(model := seed.model(), folder.path)
             policy, codecs = stored_policy(method, model, user_objects, run.device)
+            if options.samples:
+                policy = SamplingPolicy(policy, generator(options.seed, "sampled actions"))
             factory = EnvFactory(user_objects.target_maker(config), "env", cleanup, like=codecs)
             require_same_spaces(factory.codecs, "env", codecs, "the model")
             film = _filmed_copy(config, user_objects, cleanup) if gif and not runs else None
@@ -63,6 +67,21 @@ def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_ste
     mean_return = float(np.mean([each["return"] for each in runs]))
     result = {"episodes": episodes, "return": mean_return, "runs": runs}
     return result | {"gif": str(gif)} if gif else result
+
+
+def other_env(own: EnvSection, overrides: Sequence[Overrides]) -> EnvSection:
+    """Apply overrides to the run's `env`. Another id drops the run's arguments and wrappers."""
+    if not overrides:
+        return own
+    named: Any = load_config({"env.id": ""}, *overrides)
+    if named != load_config({"env": named.env.model_dump()}):
+        raise UserError("eval takes only the keys under env, such as env.id or env.kwargs.g=5")
+    if named.env.id not in ("", own.id):
+        return EnvSection.model_validate(named.env.model_dump())
+    if own.id is None:
+        raise UserError("the run has no environment: name one with --env")
+    changed: Any = load_config({"env": own.model_dump()}, *overrides)
+    return EnvSection.model_validate(changed.env.model_dump())
 
 
 def _mentor_keys(

@@ -1,5 +1,6 @@
 """Reads a stored agent's policy, and the steps that it learned from with each person's id."""
 
+import logging
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
@@ -21,6 +22,8 @@ from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.rl.users import first_visitors
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.opening import only_seed, open_run, read_model
+
+logger = logging.getLogger(__name__)
 
 
 @runtime_checkable
@@ -45,6 +48,8 @@ def stored_policy(
     method: Acts, model: State, user_objects: UserObjects, device: torch.device
 ) -> tuple[Policy, Codecs]:
     """Return a model's policy, under any mask and gate, so that it may ask."""
+    if "diverged" in model:
+        logger.warning("this agent is not to be trusted: %s", model["diverged"])
     policy = method.policy(model, user_objects, device)
     if "gate" in model:
         policy = GatedPolicy(policy, [Gate(**as_arrays(model["gate"]))], model["substitutes"])

@@ -68,7 +68,8 @@ def _episodes(log: Log) -> Iterator[tuple[str, bytes]]:
     """Yield each episode's owner, and a digest of its steps."""
     if isinstance(log, NamedLog):
         is_first = ~np.roll(log.continues(), 1)
-        cells = [*log.cells().values(), log.steps["action"], log.steps["reward"]]
+        cells = [*log.cells().values(), *log.steps["action"].reshape(len(log), -1).T]
+        cells.append(log.steps["reward"])
         columns = [fingerprints([*map(as_texts, cells)])]
     else:
         is_first = np.diff(log.steps["episode"], prepend=-1) != 0

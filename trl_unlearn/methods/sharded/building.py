@@ -11,6 +11,7 @@ import torch
 from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.interfaces import Phase
 from trl_unlearn.core.people import Queue
+from trl_unlearn.estimation.estimator import require_estimable
 from trl_unlearn.methods.base import Context, StoredRun
 from trl_unlearn.methods.lookup import training_context
 from trl_unlearn.methods.off_policy.algorithms import label_of
@@ -34,6 +35,10 @@ from trl_unlearn.training.trainer import Schedule
 
 logger = logging.getLogger(__name__)
 
+UNMEASURED = (
+    "nothing measures this agent as it trains: set data.test_share=0.2 to estimate its return on "
+    "held-out people, or run `eval --data` on other people's episodes afterwards"
+)
 ON_THE_CPU = (
     "Training on the CPU, where `audit` can verify a deletion bit for bit. With device=cuda, "
     "deletions remove the person all the same, but cannot be verified that way."
@@ -83,7 +88,8 @@ def sharded_setup(
 def _schedule(sharding: Sharding) -> Schedule:
     """Log, evaluate and save at snapshots only, where a deletion can work it all out again."""
     config, every = sharding.config, sharding.config.snapshot_every
-    eval_every = math.ceil(config.eval.every / every) * every if sharding.targets else 0
+    is_measured = sharding.targets or config.value_of("holds_out")
+    eval_every = math.ceil(config.eval.every / every) * every if is_measured else 0
     return Schedule(config.steps, every, eval_every, every, math.inf)
 
 
@@ -128,6 +134,12 @@ def _try_out(sharding: Sharding, seed: int) -> None:
     if target:
         try_under_mentor(sharding.context, target)
     warn_if_too_short(config, sharding.schedule, config.shard_steps(config.steps))
+    if config.value_of("holds_out"):
+        require_estimable(sharding.codecs)
+        if not sharding.held_out:
+            logger.warning("no one is held out, so the agent's return is not estimated")
+    elif not target:
+        logger.warning(UNMEASURED)
     for source in sharding.sampled:
         if source.people:
             _warn_of_uneven_shares(sharding, seed, source)

@@ -10,10 +10,11 @@ from trl_unlearn.configs.sharded import AddedSection, LoggedConfig
 from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.format_1.ids import settled_by_file
-from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.log import JOINS, NEVER_JOINS, Log
 from trl_unlearn.core.people import Queue, Roster, UserFilter
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.table import spell
+from trl_unlearn.data.action_columns import unbounded, with_settled_actions
 from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import check_exclusions, require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
@@ -45,11 +46,12 @@ def find_log(
         raise UserError(f"{folder.log} is missing")
     data, met = config.data, set[str]()
     batches = [added for added in data.added if added.path is not None]
+    has_more = bool(batches or data.test_path)
 
     def notes(user: str) -> bool:
         met.add(user)
         # The first batch may be left with no one, as long as a later one is not.
-        return bool(batches) or user_filter(user)
+        return has_more or user_filter(user)
 
     check = None if folder else PlaceholderCheck("data.lost_rewards={}", user_filter)
     log = _first_batch(config, notes, spaces, check)
@@ -57,17 +59,19 @@ def find_log(
     if config.device == "mps" and spaces is None and not is_named:  # It has no float64.
         rows = {name: log.steps[name].astype(np.float32) for name in OBSERVED}
         log = replace(log, steps=log.steps | rows)
+    codecs = spaces.codecs if spaces else None
+    if has_more and not (spaces or is_named):
+        codecs = spaces_of(log, data.actions or MAX_ACTIONS)
+    if data.test_path is not None:
+        log = _with_test_file(config, log, codecs, check and replace(check, earlier=log))
     for added in batches:
-        codecs = spaces.codecs if spaces else None
-        if not (spaces or is_named):
-            codecs = spaces_of(log, data.actions or MAX_ACTIONS)
         batch = read_batch(config, added, log, codecs, check and replace(check, earlier=log))
         log = with_batch(log, batch, config, added)
     source = data.path or "the generated log"
     met.update(log.users)
     check_exclusions(source, met, user_filter, bool(log.is_named), data.user_column)
     require_none_passed_over(source, met, user_filter)
-    if batches and not len(log := log.only(user_filter)):
+    if has_more and not len(log := log.only(user_filter)):
         raise UserError("exclude_users leaves no one in the log")
     return log
 
@@ -154,17 +158,52 @@ def with_batch(log: Log, batch: Log, config: LoggedConfig, added: AddedSection) 
     if log.is_named is False:
         raise _cannot_grow(added)
     settle_ids({str(added.path): batch.users, "the earlier episodes": log.users})
+    return _joined(log, batch, added.path, config.round_at(added.step))
+
+
+def _with_test_file(
+    config: LoggedConfig, log: Log, codecs: Codecs | None, check: PlaceholderCheck | None
+) -> Log:
+    """Merge in the rows of `data.test_path`, so that a deletion reaches them too."""
+    data = config.data
+    test = read_log(
+        config.table(data.test_path).with_split("test"),
+        user_column=data.user_column,
+        needs_users=bool(log.is_named),
+        user_filter=lambda _user: True,
+        codecs=codecs,
+        keys=data.keys,
+        like=log,
+        lost_rewards=data.lost_rewards,
+        check=check,
+    )
+    if test.is_named and not log.is_named:
+        raise UserError(f"{data.test_path} has a column of ids, and {data.path} has none")
+    if not test.is_named:  # Its episodes' numbers would be those of the training file's.
+        test = replace(test, users=[f"test-{each}" for each in test.users])
+    settle_ids({str(data.test_path): test.users, str(data.path): log.users})
+    if both := len(set(test.users).intersection(log.users)):
+        raise UserError(
+            f"{both:,} of the people in {data.test_path} are in {data.path} too, and so are not "
+            "held out: split the log by person, or set data.test_share and no data.test_path"
+        )
+    return _joined(log, test, data.test_path, NEVER_JOINS)
+
+
+def _joined(log: Log, batch: Log, path: object, joins: int) -> Log:
     if not isinstance(log, NamedLog):
-        return log.followed_by(batch, config.round_at(added.step))
+        return log.followed_by(batch, joins)
     unshared = sorted((log.steps.keys() - {JOINS}) ^ batch.steps.keys())
     if other := [key for key in unshared if not key.startswith(STYLE)]:
         name = other[0].replace(NEXT, "next_").replace(EPISODE, "episode")
-        raise UserError(f"of {added.path} and the run's log, only one has a column for {name!r}")
-    both = log.followed_by(batch, config.round_at(added.step))
+        raise UserError(f"of {path} and the run's log, only one has a column for {name!r}")
+    if log.steps["action"].shape[1:] != batch.steps["action"].shape[1:]:
+        raise UserError(f"{path} needs the {len(log.entries)} action columns of the run's log")
+    both = log.followed_by(batch, joins)
     if (tie := both.first_tie()) is not None:
         user, time = both.users[both.steps["user"][tie]], spell(both.steps["time"][tie])
         raise UserError(
-            f"{added.path} has a row of {user!r:.60} at a time for which the run already has one "
+            f"{path} has a row of {user!r:.60} at a time for which the run already has one "
             f"({time}, with a date as days since 1970): leave out the rows that it has"
         )
     return both
@@ -203,13 +242,13 @@ def _random_play(env_factory: EnvFactory, episodes: int, max_steps: int) -> Log:
 def spaces_of(log: Log | None, actions: int | None) -> Codecs:
     """Infer a log's spaces. They get no bounds, which would be some person's own values."""
     assert log is not None
-    rows = log.steps["observation"]
+    rows, taken = log.steps["observation"], with_settled_actions(log).steps["action"]
     width = rows.shape[1] - log.mask_size
-    count = log.mask_size or actions or int(log.steps["action"].max()) + 1
-    codecs = Codecs.from_description(
-        {
-            "observations": {"type": "Box", "shape": [width], "bytes": False, "scale": 1},
-            "actions": {"type": "Discrete", "n": count, "start": 0},
-        }
-    )
+    observations = {"type": "Box", "shape": [width], "bytes": False, "scale": 1}
+    if taken.ndim > 1:
+        space = unbounded(taken.shape[1])
+    else:
+        count = log.mask_size or actions or int(taken.max()) + 1
+        space = {"type": "Discrete", "n": count, "start": 0}
+    codecs = Codecs.from_description({"observations": observations, "actions": space})
     return codecs.with_dtype(rows.dtype).with_mask({"size": count} if log.mask_size else None)

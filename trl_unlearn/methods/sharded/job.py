@@ -5,6 +5,7 @@ keeps the snapshots which the person had no part in, and what it writes is what 
 that person writes.
 """
 
+import logging
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -16,6 +17,8 @@ from trl_unlearn.core.state import State, as_tensors, copy_into
 from trl_unlearn.data.log_schema import COLUMNS
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of
 from trl_unlearn.methods.rl.evaluators import make_evaluators
+from trl_unlearn.methods.sharded.divergence import divergence
+from trl_unlearn.methods.sharded.held_out import estimated_metrics
 from trl_unlearn.methods.sharded.partition import Sharding
 from trl_unlearn.methods.sharded.shard_trainer import (
     Shard,
@@ -25,6 +28,8 @@ from trl_unlearn.methods.sharded.shard_trainer import (
 )
 from trl_unlearn.store.snapshots import Snapshots, snapshot_name, stops
 from trl_unlearn.training.phase import complete
+
+logger = logging.getLogger(__name__)
 
 # These are summed over the shards, and the rest are averaged.
 COUNTS = ("mentor/queries", "mentor/regret", "safety/catastrophes")
@@ -56,7 +61,7 @@ class ShardEnsemble:
         if supervision and config.gate.enabled:
             self._pooled = supervision.pooled_gate([], 0)
             policy = self._gated = supervision.gated(policy, [Gate(**self._pooled)])
-        self._evaluators = []
+        self._sharding, self._policy, self._evaluators = sharding, policy, []
         if sharding.targets:
             mentor = supervision.mentor if supervision else None
             self._evaluators = make_evaluators(config, [seed], sharding.targets.own, policy, mentor)
@@ -77,10 +82,12 @@ class ShardEnsemble:
             self._pooled = self._supervision.pooled_gate(answers, supervisors[0]["progress"][0])
             self._gated.gates[0].reset(**self._pooled)
 
-    def evaluate(self) -> Metrics:
+    def evaluate(self, is_trained: bool) -> Metrics:
         metrics = Metrics()
         for evaluator in self._evaluators:
             metrics.update(*evaluator())
+        if is_trained and self._sharding.estimator:
+            metrics.update(estimated_metrics(self._sharding.estimator, self._policy))
         return metrics
 
     def model(self) -> State:
@@ -157,26 +164,41 @@ class ShardedJob:
             self._ensembles[member].start_from(start)
         return self._ensembles[member]
 
+    def _readings(self, member: int) -> list[Mapping[str, float]]:
+        """Return each shard's metrics since the snapshot before this step's."""
+        names = (snapshot_name(number, self.step) for number in self._ensembles[member].numbers)
+        return [self._stores[member].load(name, tensors=False)["readings"] for name in names]
+
     def take_metrics(self) -> list[Metrics]:
-        metrics = []
-        for ensemble, store in zip(self._ensembles, self._stores, strict=True):
-            names = (snapshot_name(number, self.step) for number in ensemble.numbers)
-            by_shard = [store.load(name, tensors=False)["readings"] for name in names]
-            metrics.append(Metrics(_over_shards(by_shard)))
-        return metrics
+        return [Metrics(_over_shards(self._readings(at))) for at in range(len(self._ensembles))]
+
+    def _diverged(self, member: int) -> State:
+        """Return what the model and the summary say of diverged values, which is mostly nothing."""
+        log, config = self._sharding.log, self._sharding.config
+        # With other kinds of transfer, the values are of a source's rewards too.
+        if not (log and self.step and config.transfer.mode in ("none", "rwt")):
+            return {}
+        values = [own["train/q_value"] for own in self._readings(member) if "train/q_value" in own]
+        return {"diverged": found} if (found := divergence(values, log, config.gamma)) else {}
 
     def evaluate(self) -> list[Metrics]:
         try:
-            return [self._ensemble(member).evaluate() for member in range(len(self._ensembles))]
+            ensembles = map(self._ensemble, range(len(self._ensembles)))
+            return [each.evaluate(self.step > 0) for each in ensembles]
         except RunError as error:
             raise RunError(f"at step {self.step}, {error}") from error
 
     def facts(self, member: int) -> State:
-        log = self._sharding.log
-        return {"data": {"train": {"steps": len(log), "users": len(log.users)}}} if log else {}
+        logs = {"train": self._sharding.log, "test": self._sharding.held_out}
+        sizes = {
+            key: {"steps": len(log), "users": len(log.users)} for key, log in logs.items() if log
+        }
+        if (diverged := self._diverged(member)) and self.step == self._sharding.config.steps:
+            logger.warning("this agent is not to be trusted: %s", diverged["diverged"])
+        return ({"data": sizes} if sizes else {}) | diverged
 
     def model(self, member: int) -> State:
-        return self._ensemble(member).model() | {"step": self.step}
+        return self._ensemble(member).model() | {"step": self.step} | self._diverged(member)
 
     def member_state(self, member: int) -> State:
         """Return nothing, since the snapshots have it all."""

@@ -1,7 +1,7 @@
 """The methods that deal people among shards: `sharded` acts, and `logged` learns from a log."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -14,13 +14,14 @@ from trl_unlearn.agents.named_agent import NamedAgent
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.codecs import Codecs
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Policy
-from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.log import JOINS, NEVER_JOINS, Log
 from trl_unlearn.core.people import NOBODY, Forgotten, Roster, all_but
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.log_schema import COLUMNS, LogSchema
+from trl_unlearn.data.log_schema import COLUMNS, LogSchema, unseen_transitions
 from trl_unlearn.data.named_log import EPISODE, NamedLog
 from trl_unlearn.data.observations import read_named_observations
 from trl_unlearn.data.stored import load_log
@@ -31,6 +32,7 @@ from trl_unlearn.methods.base import (
     Addition,
     AuditOptions,
     Context,
+    EvalOptions,
     Finding,
     Outputs,
     Revised,
@@ -40,6 +42,7 @@ from trl_unlearn.methods.base import (
 )
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of, load_networks
 from trl_unlearn.methods.rl.card import IF_REPEATABLE, describe_agent
+from trl_unlearn.methods.rl.estimating import estimate_agent
 from trl_unlearn.methods.rl.method import AgentMethod, chosen_actions
 from trl_unlearn.methods.rl.stored import joined_steps, stored_policy
 from trl_unlearn.methods.rl.users import check_roster, logged_users, users_of_log
@@ -47,11 +50,12 @@ from trl_unlearn.methods.sharded import audit
 from trl_unlearn.methods.sharded.batches import add_batch, without_emptied_batches
 from trl_unlearn.methods.sharded.building import build_sharded, train_shards
 from trl_unlearn.methods.sharded.dataset import find_log, stored_log
+from trl_unlearn.methods.sharded.held_out import split_log
 from trl_unlearn.methods.sharded.history import ShardHistory
 from trl_unlearn.methods.sharded.named_export import describe_named, export_named, rare_values
 from trl_unlearn.methods.sharded.unlearn import ShardedRevision
 from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.store.opening import read_model
+from trl_unlearn.store.opening import read_model, require_file
 from trl_unlearn.store.snapshots import stops
 from trl_unlearn.training.runner import Setup
 
@@ -128,12 +132,42 @@ class LoggedMethod(ShardedMethod):
         policy, codecs = stored_policy(self, model := run.model(), run.user_objects, run.device)
         schema, data = LogSchema(**model[COLUMNS]), run.config.data
         chunks = read_named_observations(file, schema, codecs, data.keys, data.user_column)
+        if schema.entries:
+            chosen = chosen_actions(policy, codecs, chunks)
+            return (dict(zip(schema.entries, each.T.tolist(), strict=True)) for each in chosen)
         return (
             {"action": [schema.actions[at] for at in actions.tolist()]}
             for actions in chosen_actions(policy, codecs, chunks)
         )
 
+    def evaluate(self, run: StoredRun[LoggedConfig], options: EvalOptions) -> State:
+        config, is_given = run.config, options.data or options.env_keys or run.user_objects.env
+        if is_given or options.gif or config.env.id or not config.holds_out:
+            return super().evaluate(run, options)
+
+        def held_out(model: State) -> Log:
+            if (log := split_log(stored_log(config, run.seeds()[0].folder), config)[1]) is None:
+                raise UserError("no one is held out: give other people's episodes with --data")
+            if not isinstance(log, NamedLog):
+                return log
+            codecs = Codecs.from_description(model["spaces"])
+            return unseen_transitions("the held-out log", log, LogSchema(**model[COLUMNS]), codecs)
+
+        require_file(run.seeds()[0].folder.log)
+        return estimate_agent(self, run, held_out, options.samples)
+
+    def learned_from(self, run: StoredRun[LoggedConfig]) -> Collection[str]:
+        if not (folder := run.seeds()[0].folder).log.exists():
+            return ()
+        log = stored_log(run.config, folder)
+        return split_log(log, run.config)[0].users if log.is_named else ()
+
     def export(self, run: StoredRun[LoggedConfig], model: State, target: ExportTarget) -> str:
+        if "diverged" in model:
+            raise UserError(
+                f"{run.folder.path} is not exported, since {model['diverged']}. Train "
+                "`exact_logged` instead, or lower gamma or lr"
+            )
         if COLUMNS not in model:
             return super().export(run, model, target)
         return export_named(run, model, *stored_policy(self, model, run.user_objects, CPU), target)
@@ -148,7 +182,7 @@ class LoggedMethod(ShardedMethod):
         return replace(about, sources=[own, *about.sources[1:]], forgets=BY_SHARD)
 
     def steps(self, run: StoredRun[LoggedConfig]) -> Log:
-        log = stored_log(run.config, run.folder)
+        log = split_log(stored_log(run.config, run.folder), run.config)[0]
         steps = {name: column for name, column in log.steps.items() if name != JOINS}
         if log.is_named is False:  # Its episodes' numbers would name the new run's people.
             if isinstance(log, NamedLog):
@@ -167,7 +201,10 @@ class LoggedMethod(ShardedMethod):
                 yield users_of_log("data.path", log, log.is_named)
             else:
                 yield users_of_log("data.path", log.take(log.steps[JOINS] == 0), log.is_named)
-                yield users_of_log("data.added", log.take(log.steps[JOINS] > 0), True)
+                if (is_test := log.steps[JOINS] == NEVER_JOINS).any():
+                    yield users_of_log("data.test_path", log.take(is_test), log.is_named)
+                if (is_added := (log.steps[JOINS] > 0) & ~is_test).any():
+                    yield users_of_log("data.added", log.take(is_added), True)
         yield from logged_users(run)
 
     def visitors(self, run: StoredRun[LoggedConfig], asked: frozenset[str]) -> Counter[str]:

@@ -63,9 +63,11 @@ def export_named(
         for name, each in schema.features.items()
     ]
     listed = {"columns": columns, "actions": schema.actions, "history": schema.history}
+    listed |= {"action_columns": schema.entries} if schema.entries else {}
     (target.folder / "columns.json").write_text(json.dumps(listed, indent=2) + "\n")
     parts += [usage.names("Columns", list(schema.features))] * bool(kinds)
-    return "\n\n".join([*parts, usage.names("Actions", [*map(str, schema.actions)])])
+    title = "The action's entries" if schema.entries else "Actions"
+    return "\n\n".join([*parts, usage.names(title, [*map(str, schema.entries or schema.actions)])])
 
 
 def _program(policy: Policy, codecs: Codecs, schema: LogSchema) -> Program:
@@ -79,10 +81,11 @@ def _program(policy: Policy, codecs: Codecs, schema: LogSchema) -> Program:
         inputs.append(Port(MASK, torch.bool, (size,), "True for each legal action"))
         masks, call = [torch.ones(EXAMPLE_ROWS, size, dtype=torch.bool)], f"{call}, {MASK}"
     meaning, call = "The action, as the log has it", f"{call})"
-    if isinstance(schema.actions[0], str):
+    if any(isinstance(each, str) for each in schema.actions):
         meaning = "The action's place, from 0, among the actions below and in `columns.json`"
         call += f"\nwords = [{schema.actions!r}[at] for at in action]"
-    output = Port("action", module.answers.dtype, (), meaning)
+    dtype = module.answers.dtype
+    output = Port("action", dtype, (len(schema.entries),) * (len(schema.entries) > 1), meaning)
     return Program("policy", module, (*example, *masks), inputs, [output], call)
 
 
@@ -112,7 +115,7 @@ def describe_named(about: ModelDescription, model: State) -> ModelDescription:
         limits.append(
             f"It reads the last {schema.history} rows. If there are fewer, repeat the first."
         )
-    summaries = [*about.summaries, "the names of the actions"]
+    summaries = [*about.summaries, *["the names of the actions"] * bool(schema.actions)]
     summaries += [f"the categories of the columns {', '.join(map(code, listed))}"] * bool(listed)
     return replace(about, limits=limits, summaries=summaries)
 

@@ -14,9 +14,10 @@ from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import is_missing, is_text
 from trl_unlearn.data.conventions import OPPOSITE
-from trl_unlearn.data.log_schema import LogSchema, learn_schema, transitions
+from trl_unlearn.data.log_schema import LogSchema, learn_schema, transitions, unseen_transitions
 from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.data.slices import Share, deal_log
+from trl_unlearn.estimation.estimator import ReturnEstimator
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.algorithms import algorithm_named, describe_model
 from trl_unlearn.methods.off_policy.pretraining import SharedStart
@@ -30,6 +31,7 @@ from trl_unlearn.methods.rl.sources import (
 )
 from trl_unlearn.methods.rl.supervision import Supervision
 from trl_unlearn.methods.sharded.dataset import find_log, spaces_of
+from trl_unlearn.methods.sharded.held_out import split_log
 from trl_unlearn.training.update_schedule import UpdateSchedule
 
 
@@ -87,6 +89,10 @@ class Sharding:
         if isinstance(config, LoggedConfig):
             log = find_log(config, context.user_filter, first, context.folder)
         opened = cls(context, roster, targets, env_codecs, log, [], None)
+        if log and config.algorithm == "dqn" and not opened.codecs.actions.is_discrete:
+            raise UserError(
+                "the log's actions are continuous: train `exact_logged`, which takes those"
+            )
         if not config.transfer.used and not config.transfer.has_start:
             return opened
         if config.transfer.used and not env_codecs:
@@ -153,17 +159,35 @@ class Sharding:
         return any(OPPOSITE.keys() & own for log in logs for own in log.styles().values())
 
     @functools.cached_property
+    def _split(self) -> tuple[Log | None, Log | None]:
+        """The kept log's rows for training, and any that are held out."""
+        return split_log(self.kept_log, self.config) if self.kept_log else (None, None)
+
+    @functools.cached_property
     def schema(self) -> LogSchema | None:
-        if not isinstance(self.kept_log, NamedLog):
+        if not isinstance(training := self._split[0], NamedLog):
             return None
-        logs = [self.kept_log, *self._named_sources]
+        logs = [training, *self._named_sources]
         return learn_schema(logs, self.config.value_of("data.history"))
 
     @functools.cached_property
     def log(self) -> Log | None:
-        if self.schema and isinstance(self.kept_log, NamedLog):
-            return transitions("the log", self.kept_log, self.schema, self.codecs)
-        return self.kept_log
+        if self.schema and isinstance(training := self._split[0], NamedLog):
+            return transitions("the log", training, self.schema, self.codecs)
+        return self._split[0]
+
+    @functools.cached_property
+    def held_out(self) -> Log | None:
+        """The steps of the people whom no shard learns from, if they have any."""
+        if not isinstance(log := self._split[1], NamedLog):
+            return log
+        assert self.schema is not None
+        has_steps = log.links().is_step.any()
+        return unseen_transitions("the log", log, self.schema, self.codecs) if has_steps else None
+
+    @functools.cached_property
+    def estimator(self) -> ReturnEstimator | None:
+        return ReturnEstimator(self.held_out, self.codecs) if self.held_out else None
 
     @functools.cached_property
     def sources(self) -> Sequence[OpenSource]:
@@ -187,7 +211,7 @@ class Sharding:
         if self.schema and self.kept_log:
             codecs = self.schema.codecs(self.kept_log.mask_size)
             return codecs.with_dtype("float32") if self.config.device == "mps" else codecs
-        return spaces_of(self.kept_log, self.config.value_of("data.actions"))
+        return spaces_of(self._split[0], self.config.value_of("data.actions"))
 
     @property
     def description(self) -> State:

@@ -71,7 +71,7 @@ class ShardedRevision:
         return is_plain and all(each == here for own in used for each in own)
 
     def knows(self, users: frozenset[str]) -> set[str]:
-        logs = self.sharding.logs_of_people().values()
+        logs = [*self.sharding.logs_of_people().values(), *filter(None, [self.sharding.kept_log])]
         logged = {user for log in logs for user in users.intersection(log.users)}
         return logged if self.sharding.log is not None else logged | self._on_the_roster(users)
 
