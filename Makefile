@@ -27,8 +27,9 @@ docs: $(VENV)/.has-base
 	$(BIN)/python docs/generate.py
 
 BENCHMARKS := speed growth returns transfer transfer_shifts transfer_slip transfer_tasks \
-	transfer_rows mentor mentor_growth sparse shards noisy chain sac_speed sac_returns sac_parts
-BENCHMARKS_ON_DATA := preferences sepsis bayes bayes_speed
+	transfer_rows mentor mentor_growth sparse shards noisy chain sac_speed sac_returns sac_parts \
+	offline large_log
+BENCHMARKS_ON_DATA := preferences sepsis estimates bayes bayes_speed
 
 benchmarks: $(VENV)/.has-benchmarks
 	set -ex; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; done

@@ -8,13 +8,14 @@ It saves the policy as TorchScript, and prints the CPU seconds that `fit` took.
 import sys
 import time
 
-import d3rlpy  # type: ignore[import-not-found, unused-ignore]
 import numpy as np
 import torch
 from pyarrow import parquet
 
 
 def main(path, seed, updates, out):
+    import d3rlpy  # type: ignore[import-not-found, unused-ignore]
+
     torch.set_num_threads(1)
     d3rlpy.seed(int(seed))
     table = parquet.read_table(path)

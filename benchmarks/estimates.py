@@ -27,7 +27,7 @@ from trl_unlearn.estimation.estimator import ReturnEstimator
 SEPSIS, PATIENTS = "ICU-Sepsis", 50_000
 TASKS = [SEPSIS, "CartPole-v1", "MountainCar-v0", "LunarLander-v3", "Pendulum-v1"]
 # The estimator's constants were chosen on the logs of seed 100.
-SEEDS, TRUE_SEEDS = [0, 1, 2], range(2 * 10**6, 2 * 10**6 + 100)
+SEEDS, TRUE_SEEDS = [0, 1], range(2 * 10**6, 2 * 10**6 + 100)
 # What each agent learns from: the chance of a random action, people, updates and the algorithm.
 AGENTS = [
     (1.0, 20, 100, "bc"),

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow
 import torch
 from common import RESULTS, kept
-from gymnasium.envs.box2d.lunar_lander import heuristic
 from pyarrow import parquet
 
 import trl_unlearn
@@ -33,6 +32,12 @@ def rock(env, seen):
     return 2 if speed > 0 or is_far_enough or (speed == 0 and place < -0.49) else 0
 
 
+def land(env, seen):
+    from gymnasium.envs.box2d.lunar_lander import heuristic  # It needs Box2D.
+
+    return heuristic(env, seen)
+
+
 def swing_up(env, seen):
     angle, spin = math.atan2(seen[1], seen[0]), seen[2]
     lacking = 15 * (1 - seen[0]) - spin**2 / 2  # The energy that it needs to stand upright.
@@ -50,7 +55,7 @@ def hopper():
 EXPERTS = {
     "CartPole-v1": balance,
     "MountainCar-v0": rock,
-    "LunarLander-v3": heuristic,
+    "LunarLander-v3": land,
     "Pendulum-v1": swing_up,
     "Hopper-v5": lambda _env, seen: hopper().act(seen),
 }

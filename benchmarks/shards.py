@@ -1,8 +1,8 @@
 """What sharding costs in return, and what a deletion costs in updates, time, disk and memory.
 
-python benchmarks/shards.py [grid] [costs] [log]
+python benchmarks/shards.py [grid] [costs]
 
-Run `costs` and `log` while nothing else runs.
+Run `costs` while nothing else runs.
 """
 
 import shutil
@@ -15,7 +15,6 @@ import numpy as np
 from common import (
     kept_run,
     last_metrics,
-    measured_command,
     print_table,
     run_parts,
     timed,
@@ -115,36 +114,5 @@ def forget_or_nearest(run, person):
         return forget_or_nearest(run, person - 1)
 
 
-def log(people=10_000, steps=100, width=8):
-    rng, rows = np.random.default_rng(0), people * steps
-    seen = rng.normal(size=(people, steps + 1, width))
-    before, after = (part.reshape(rows, width) for part in (seen[:, :-1], seen[:, 1:]))
-    user, action = np.arange(rows) // steps, rng.integers(4, size=rows)
-    columns = {
-        "user_id": user,
-        "episode": user,
-        **{f"obs_{at}": before[:, at] for at in range(width)},
-        "action": action,
-        "reward": before[np.arange(rows), action],
-        **{f"next_obs_{at}": after[:, at] for at in range(width)},
-        "terminated": np.arange(rows) % steps == steps - 1,
-        "truncated": np.zeros(rows),
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        path, run = Path(folder, "log.csv"), Path(folder, "run")
-        table = np.column_stack(list(columns.values()))
-        np.savetxt(path, table, "%.7g", ",", header=",".join(columns), comments="")
-        commands = (
-            ["train", "exact_dqn_logged", f"data.path={path}", "device=cpu", "--out", run],
-            ["forget", run, "--user", 1234],
-        )
-        for command in commands:
-            result, seconds, peak = measured_command(*command)
-            print(f"{command[0]}: {seconds:.0f} s, {peak:.0f} MB", result.get("cost", ""))
-        print(
-            f"The file has {path.stat().st_size / 1e6:.0f} MB and the run {megabytes(run):.0f} MB."
-        )
-
-
 if __name__ == "__main__":
-    run_parts([grid, costs, log], sys.argv[1:])
+    run_parts([grid, costs], sys.argv[1:])

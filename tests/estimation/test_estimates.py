@@ -21,7 +21,7 @@ def brief(monkeypatch):
 
 
 class Rule(ActionLogits):
-    """Acts by a function of the first feature. If it samples, it takes action 1 with that chance."""
+    """Acts by a function of the first feature. If it samples, that is action 1's chance."""
 
     def __init__(self, rule):
         self.rule = rule
@@ -103,7 +103,7 @@ def test_the_logs_own_policy_with_its_randomness_gets_the_logs_own_return():
 
 
 def test_intervals_are_over_people_and_cover():
-    """Each person's 20 episodes share their luck, so an interval over episodes would seldom cover."""
+    """Each person's 20 episodes share their luck, so one over episodes would seldom cover."""
     owners, hits = np.repeat(np.arange(60), 20), []
     for seed in range(12):
         rng = np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""The maths of IQL's policy and of off-policy estimates, against slower ways to the same numbers."""
+"""The maths of IQL's policy and of off-policy estimates, against slower ways to them."""
 
 import numpy as np
 import pytest

@@ -229,20 +229,30 @@ def transitions(source: object, log: NamedLog, schema: LogSchema, codecs: Codecs
         )
     following = np.arange(len(log)) + continues
     now = schema.inputs(log.cells(), len(log))
-    reached = _reached(log, schema, following, terminated) if log.cells(NEXT) else now[following]
     stacked = history_rows(continues, schema.history)[steps]
     before = now[stacked].reshape(len(steps), -1)
-    after = np.hstack([before[:, now.shape[1] :], reached[steps]])
+    if log.cells(NEXT):
+        after = _reached(log, schema, following, terminated)[steps]
+    else:
+        after = now[following[steps]]
+    # A large log has room for few copies of its features.
+    width = now.shape[1]
+    del now
+    after = np.hstack([before[:, width:], after]) if schema.history > 1 else after
+    # An n-step return stops at any row that is no step, or is not where the last one led.
+    is_linked = (np.diff(steps) == 1) & continues[steps[:-1]] & are_equal(after[:-1], before[1:])
     masks = next_masks = None
     if "mask" in log.steps:
         masks = log.steps["mask"][steps]
         last = ~continues[:, None]  # No row says what was legal after these.
         next_masks = log.steps.get("next_mask", log.steps["mask"][following] | last)[steps]
+    before = observations(source, before, masks, codecs)
+    after = observations(source, after, next_masks, codecs)
     columns = {
-        "observation": observations(source, before, masks, codecs),
+        "observation": before,
         "action": action_indices(schema.actions, log.steps["action"][steps]),
         "reward": log.steps["reward"][steps].astype(np.float32),
-        "next_observation": observations(source, after, next_masks, codecs),
+        "next_observation": after,
         "terminated": terminated[steps],
         "truncated": (~continues & ~terminated)[steps],
         "user": log.steps["user"][steps],
@@ -250,8 +260,6 @@ def transitions(source: object, log: NamedLog, schema: LogSchema, codecs: Codecs
     }
     if "propensity" in log.steps:
         columns["propensity"] = log.steps["propensity"][steps]
-    # An n-step return stops at any row that is no step, or is not where the last one led.
-    is_linked = (np.diff(steps) == 1) & continues[steps[:-1]] & are_equal(after[:-1], before[1:])
     if JOINS in log.steps:  # A step joins training with the last of the rows that it reads.
         joins = log.steps[JOINS]
         columns[JOINS] = np.maximum(joins[stacked].max(1), joins[following[steps]])

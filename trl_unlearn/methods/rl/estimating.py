@@ -11,7 +11,6 @@ from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.log_keys import LogKeys
-from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.id_columns import USUAL_COLUMN
@@ -38,7 +37,7 @@ CONFOUNDING = (
 )
 
 
-def read_episodes(file: TableSource, config: RunConfig, model: State, kept: UserFilter) -> Log:
+def read_episodes(file: TableSource, config: RunConfig, model: State) -> Log:
     """Read a file as the run's own log was read, in the spaces of its model."""
     codecs, data = Codecs.from_description(model["spaces"]), config.value_of("data")
     keys = data.keys if data else LogKeys()
@@ -51,12 +50,12 @@ def read_episodes(file: TableSource, config: RunConfig, model: State, kept: User
     log = read_log(
         file,
         user_column=data.user_column if data else USUAL_COLUMN,
-        user_filter=kept,
+        user_filter=bool,
         codecs=None if schema else codecs,
         keys=keys,
         like=like,
         lost_rewards=data.lost_rewards if data else None,
-        check=PlaceholderCheck("data.lost_rewards={}", kept),
+        check=PlaceholderCheck("data.lost_rewards={}", bool),
     )
     if not (schema and isinstance(log, NamedLog)):
         return in_spaces(file, log, codecs, keys.history)

@@ -70,7 +70,7 @@ class AgentMethod(Method[SomeConfig]):
     def evaluate(self, run: StoredRun[SomeConfig], options: EvalOptions) -> State:
         if (file := options.data) is None:
             return score_agent(self, run, options, self.longest_episode(run.config))
-        read = functools.partial(read_episodes, file, run.config, kept=run.user_filter)
+        read = functools.partial(read_episodes, file, run.config)
         return estimate_agent(self, run, read, options.samples, self.learned_from(run))
 
     def longest_episode(self, config: SomeConfig) -> int:

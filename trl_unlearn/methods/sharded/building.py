@@ -11,6 +11,7 @@ import torch
 from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.interfaces import Phase
 from trl_unlearn.core.people import Queue
+from trl_unlearn.core.personal import CROWD
 from trl_unlearn.estimation.estimator import require_estimable
 from trl_unlearn.methods.base import Context, StoredRun
 from trl_unlearn.methods.lookup import training_context
@@ -135,9 +136,9 @@ def _try_out(sharding: Sharding, seed: int) -> None:
         try_under_mentor(sharding.context, target)
     warn_if_too_short(config, sharding.schedule, config.shard_steps(config.steps))
     if config.value_of("holds_out"):
-        require_estimable(sharding.codecs)
-        if not sharding.held_out:
-            logger.warning("no one is held out, so the agent's return is not estimated")
+        require_estimable(sharding.codecs, sharding.held_out)
+        if not sharding.held_out or len(sharding.held_out.users) < CROWD:
+            logger.warning("under %d people are held out, so no return is estimated", CROWD)
     elif not target:
         logger.warning(UNMEASURED)
     for source in sharding.sampled:

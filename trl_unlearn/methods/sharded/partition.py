@@ -10,6 +10,7 @@ from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Roster, deal
+from trl_unlearn.core.personal import CROWD
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import is_missing, is_text
@@ -187,7 +188,9 @@ class Sharding:
 
     @functools.cached_property
     def estimator(self) -> ReturnEstimator | None:
-        return ReturnEstimator(self.held_out, self.codecs) if self.held_out else None
+        """The held-out log's, unless the curves would give away what a few people earned."""
+        log = self.held_out
+        return ReturnEstimator(log, self.codecs) if log and len(log.users) >= CROWD else None
 
     @functools.cached_property
     def sources(self) -> Sequence[OpenSource]:
