@@ -131,6 +131,7 @@ class LoggedDataSection(LogTableKeys):
     @property
     def keys(self) -> LogKeys:
         own = self.model_dump(include={"ignore", "categories", "last_row", "history"})
+        own["estimated"] = "some" if self.test_share else "none"
         return self.log_keys("data", is_continuous=self.continuous or None, **own)
 
 

@@ -188,3 +188,32 @@ def test_what_is_past_a_limit_is_refused_at_once():
         estimated(log, always(0))
     with pytest.raises(UserError, match="up to 2,048 features"):
         estimated(log, always(0), spaces.Discrete(3000))
+
+
+def counting(reward, shows_the_count):
+    """Coin flips, whose rewards depend on how many came up before."""
+    rng = np.random.default_rng(0)
+    actions = (rng.random((400, 10)) < 0.4).astype(int)
+    counts = np.pad(actions.cumsum(1), ((0, 0), (1, 0)))
+    rewards = reward(actions, counts[:, :-1]) + rng.normal(0, 0.3, actions.shape)
+    return estimated(log_of(counts * shows_the_count, actions, rewards), always(1))
+
+
+def test_a_count_that_the_agent_drives_past_the_logs_gets_no_false_interval():
+    found = counting(lambda action, count: action + 0.3 * count, True)
+    assert found["estimate"] == pytest.approx(23.5, abs=1)
+    assert found["low"] is None or covers(found, 23.5, 15)
+
+
+def test_fatigue_that_no_feature_shows_widens_the_interval():
+    assert covers(counting(lambda action, count: action * (2 - 0.4 * count), False), 2, 25)
+    assert covers(counting(lambda action, count: action * 2, False), 20, 1.5)
+
+
+def test_a_policy_that_never_departs_gets_the_logs_return_and_equal_returns_no_interval():
+    ends = np.random.default_rng(0).random((200, 60)) < 0.3
+    log = log_of(np.zeros((200, 61)), np.zeros((200, 60), int), np.ones((200, 60)), ends)
+    found = estimated(log, always(0))
+    assert found["estimate"] == pytest.approx(found["logged_return"], rel=0.01)
+    log.steps["reward"][:] = 0
+    assert estimated(log, always(0))["reason"] == "every logged episode has the same return"

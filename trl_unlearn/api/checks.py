@@ -62,13 +62,13 @@ def check_agent_options(
     config: RunConfig,
     is_agent: bool,
     plays: bool,
-    samples: bool,
+    has_others: bool,
     has_file: bool,
     gif: str | os.PathLike[str] | None,
 ) -> None:
     """Refuse options of `eval` that are for an agent, or that are for playing beside a file."""
-    if not is_agent and (plays or samples):
-        purpose = "that could make a GIF" if gif else "and takes no environment or --sample"
+    if not is_agent and (plays or has_others):
+        purpose = "that could make a GIF" if gif else "and takes no environment, keys or --sample"
         raise UserError(f"a {config.method} run plays no episodes here {purpose}")
     if plays and has_file:
         raise UserError("an estimate from --data plays no episodes: it takes no environment or GIF")

@@ -48,17 +48,20 @@ def evaluate(
     `env`, or `overrides` of the keys under `env`, give it another environment. With `sample`, a
     `bc` or `iql` agent draws its actions from its probabilities.
 
-    With `data`, an agent's return is estimated from those logged episodes: the result has
-    `estimate`, `low` and `high`, which are None with a `reason` where the log cannot support them,
-    and the file's own `logged_return`. A run with no environment uses any people that it held out.
+    With `data`, an agent's return is estimated from those logged episodes, and `overrides` may say
+    how to read them. The result has the file's own `logged_return`, and `estimate`, `low` and
+    `high`, which are None with a `reason` where the log cannot support them. A run with no
+    environment uses any people that it held out.
 
     A reward or Bayesian model is scored on the rows in `data`, or else on the run's held-out ones.
     `data` and `column_names` are as `file` and `column_names` of `predict`.
     """
     folder, config = open_run(run, {"device": device})
     method = method_of(config)
-    plays = bool(overrides or gif is not None or env is not None)
-    check_agent_options(config, method.plays_episodes, plays, sample, data is not None, gif)
+    plays = gif is not None or env is not None
+    check_agent_options(
+        config, method.plays_episodes, plays, bool(sample or overrides), data is not None, gif
+    )
     table = None if data is None else _table(config, data, "data", column_names).with_split("test")
     gif_path = None if gif is None else Path(gif).expanduser()
     stored = StoredRun(folder, config, UserObjects(env=env, network=network, mentor=mentor))

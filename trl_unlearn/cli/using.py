@@ -20,7 +20,7 @@ def evaluate(
     run: Run,
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[env.KEY=VALUE]...", help="Changes to the agent's environment."),
+        typer.Argument(metavar="[KEY=VALUE]...", help="Keys under env, or with --data under data."),
     ] = None,
     env: Annotated[
         str | None, typer.Option(metavar="ID", help="An environment for the agent to play in.")

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from trl_unlearn.core.codecs import MAX_ACTIONS
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.people import UserFilter
 
@@ -44,9 +45,7 @@ class Log:
             "episode": batch.steps["episode"] + self.steps["episode"][-1] + 1,
             JOINS: np.full(len(batch), joins),
         }
-        if "propensity" in first.keys() ^ second.keys():
-            for own in (first, second):
-                own.setdefault("propensity", np.full(len(own["user"]), np.nan))
+        with_propensities(first, second)
         second["action"] = second["action"].reshape(len(batch), *first["action"].shape[1:])
         second["action"] = second["action"].astype(first["action"].dtype)
         steps = {name: np.concatenate([first[name], second[name]]) for name in first}
@@ -73,9 +72,27 @@ class Log:
         steps["user"] = np.searchsorted(people, steps["user"])
         if "episode" in steps:
             steps["episode"] = np.unique(steps["episode"], return_inverse=True)[1]
+        # One column of floats only seemed continuous, and perhaps no longer does.
+        if (
+            (taken := steps["action"]).ndim == 1
+            and taken.dtype.kind == "f"
+            and are_codes(taken).all()
+        ):
+            steps["action"] = taken.astype(np.int64)
         if JOINS in steps and not steps[JOINS].any():
             del steps[JOINS]
         return replace(self, users=users, steps=steps)
+
+
+def with_propensities(*both: dict[str, Array]) -> None:
+    """Give a gap for each row to any table that lacks the propensities which another has."""
+    for steps in both if any("propensity" in each for each in both) else ():
+        steps.setdefault("propensity", np.full(len(steps["user"]), np.nan))
+
+
+def are_codes(actions: Array) -> Array:
+    """Return whether each number could be the index of a discrete action."""
+    return np.asarray((actions % 1 == 0) & (actions >= 0) & (actions < MAX_ACTIONS))
 
 
 def are_equal(first: Array, second: Array) -> Array:

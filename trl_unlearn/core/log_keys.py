@@ -16,7 +16,7 @@ class LogKeys:
     `named` maps a role, such as `reward`, to the column that was given for it. A source tries the
     names of its `target` for the roles that it leaves out. `entries` has the columns of a
     continuous action, if it has several. With `is_continuous`, one column holds such an action.
-    With False, the actions must be discrete.
+    With False, the actions must be discrete. `estimated` says of whose rows a return is estimated.
     """
 
     section: str = "data"
@@ -30,6 +30,7 @@ class LogKeys:
     target: "LogKeys | None" = None
     entries: Sequence[str] = ()
     is_continuous: bool | None = None
+    estimated: Literal["none", "some", "all"] = "none"
 
     @property
     def action_names(self) -> Sequence[str]:

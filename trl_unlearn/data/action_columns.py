@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trl_unlearn.core.codecs import MAX_ACTIONS, BoxCodec, Codecs
+from trl_unlearn.core.codecs import BoxCodec, Codecs
 from trl_unlearn.core.errors import UserError, suggestion
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import Log
@@ -69,13 +69,11 @@ def seem_continuous(values: Array) -> bool:
     return bool((values % 1).any()) and len(np.unique(values)) > MOST_LEVELS
 
 
-def with_settled_actions(log: Log) -> Log:
-    """Return transitions whose actions, if they only seemed continuous, are as they seem now."""
+def with_action_vectors(log: Log) -> Log:
+    """Return transitions in which one column that seemed continuous is an action of one entry."""
     if (action := log.steps["action"]).ndim > 1 or action.dtype.kind != "f":
         return log
-    are_codes = not (action % 1).any() and 0 <= action.min() <= action.max() < MAX_ACTIONS
-    settled = action.astype(np.int64) if are_codes else action[:, None]
-    return replace(log, steps=log.steps | {"action": settled})
+    return replace(log, steps=log.steps | {"action": action[:, None]})
 
 
 def checked_actions(

@@ -8,7 +8,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +23,7 @@ from trl_unlearn.core.personal import ANYONES, CROWD
 from trl_unlearn.core.spaces import GAPS
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import distinct, fold, is_missing, is_text, spell
-from trl_unlearn.data.action_columns import MOST_LEVELS, seem_continuous, unbounded
+from trl_unlearn.data.action_columns import seem_continuous, unbounded
 from trl_unlearn.data.encoding import Code, Encoder, learn_columns
 from trl_unlearn.data.features import ColumnLayout
 from trl_unlearn.data.mask_columns import with_masks
@@ -75,7 +75,7 @@ class LogSchema:
         """All that gives a network's inputs and outputs their meaning."""
         codes = self.features.values()
         inputs = [(each["kind"], each.get("values"), each.get("marks_missing")) for each in codes]
-        return [inputs, [*map(_folded, self.actions)]]
+        return [inputs, [*map(folded_action, self.actions)]]
 
     @property
     def is_plain(self) -> bool:
@@ -139,7 +139,7 @@ def learn_schema(logs: Sequence[NamedLog], history: int) -> LogSchema:
     actions = _actions_among(taken)
     pairs = np.unique(distinct(owners[is_step])[1] * len(actions) + action_indices(actions, taken))
     holders = zip(actions, np.bincount(pairs % max(len(actions), 1)).tolist(), strict=True)
-    is_rare = any(count < CROWD and _folded(name) not in ANYONES for name, count in holders)
+    is_rare = any(count < CROWD and folded_action(name) not in ANYONES for name, count in holders)
     return LogSchema(features, actions, *reading, has_rare_actions=is_rare)
 
 
@@ -162,9 +162,7 @@ def _actions_among(taken: Array) -> list[ActionName]:
     rarest_first = sorted(texts, key=lambda text: (counts[text], text))
     spelt = {fold(text): text for text in rarest_first}
     actions = _typed([spelt[folded] for folded in sorted(spelt)])
-    # Such as 1,250, whose comma only the reader of a column of numbers can settle.
-    has_marks = any("," in text for text in texts) and None not in map(as_number, texts)
-    if len(actions) > (MOST_LEVELS if has_marks else MAX_ACTIONS):
+    if len(actions) > MAX_ACTIONS:
         raise UserError(
             f"the log has {len(actions):,} different actions, too many to choose among: if they "
             "are amounts, set data.continuous=true"
@@ -184,7 +182,7 @@ def _typed(names: Sequence[str]) -> list[ActionName]:
     return [*numbers] if any(each % 1 for each in numbers) else [*map(int, numbers)]
 
 
-def _folded(action: ActionName) -> str:
+def folded_action(action: ActionName) -> str:
     return fold(action if isinstance(action, str) else float(action))
 
 
@@ -195,7 +193,7 @@ def action_indices(actions: Sequence[ActionName], taken: Array) -> Array:
     texts, which = distinct(taken)
     if not actions:
         return np.array(texts, np.float32)[which, None]
-    places = {_folded(name): at for at, name in enumerate(actions)}
+    places = {folded_action(name): at for at, name in enumerate(actions)}
     return np.array([places[fold(text)] for text in texts], np.int64)[which]
 
 
@@ -219,9 +217,16 @@ def observations(source: object, inputs: Array, masks: Array | None, codecs: Cod
     return with_masks(encode(source, inputs, codec, "feature"), masks, codec)
 
 
-def transitions(source: object, log: NamedLog, schema: LogSchema, codecs: Codecs) -> Log:
-    """Encode a log's steps. Each depends on the schema, and on its own person's rows alone."""
+def transitions(
+    source: object, log: NamedLog, schema: LogSchema, codecs: Codecs, takes_last_rows: bool = False
+) -> Log:
+    """Encode a log's steps. Each depends on the schema, and on its own person's rows alone.
+
+    With `takes_last_rows`, a row after which the log was cut off is a step that stays where it is.
+    """
     continues, terminated, is_step = log.links()
+    if takes_last_rows:
+        is_step = log.has_action() & ~np.isnan(log.steps["reward"])
     if not len(steps := np.flatnonzero(is_step)):
         raise UserError(
             f"{source} has no step to learn from: one needs an action, a reward, and a later row "
@@ -232,7 +237,7 @@ def transitions(source: object, log: NamedLog, schema: LogSchema, codecs: Codecs
     stacked = history_rows(continues, schema.history)[steps]
     before = now[stacked].reshape(len(steps), -1)
     if log.cells(NEXT):
-        after = _reached(log, schema, following, terminated)[steps]
+        after = _reached(log, schema, following, terminated | takes_last_rows)[steps]
     else:
         after = now[following[steps]]
     # A large log has room for few copies of its features.
@@ -267,19 +272,6 @@ def transitions(source: object, log: NamedLog, schema: LogSchema, codecs: Codecs
     columns["episode"] = np.concatenate([[0], (~is_linked).cumsum()])
     codec = codecs.observations
     return Log(log.users, columns, log.is_named, codec.width - codec.size)
-
-
-def unseen_transitions(source: object, log: NamedLog, schema: LogSchema, codecs: Codecs) -> Log:
-    """Encode rows that the schema was not learned from. New actions are numbered after its own."""
-    if schema.actions:
-        known = {*map(_folded, schema.actions), ""}
-        new = {fold(text): text for text in sorted(distinct(log.steps["action"])[0])}
-        schema = replace(
-            schema, actions=[*schema.actions, *(new[at] for at in sorted(new.keys() - known))]
-        )
-    elif is_text(taken := log.steps["action"]) and None in map(as_number, {*taken} - {""}):
-        raise UserError(f"{source} has a word among its actions, and the agent's are continuous")
-    return transitions(source, log, schema, codecs)
 
 
 def in_spaces(source: object, log: Log, codecs: Codecs, history: int = 1) -> Log:

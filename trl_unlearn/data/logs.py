@@ -44,6 +44,8 @@ from trl_unlearn.data.tables import Row, column_name
 logger = logging.getLogger(__name__)
 
 OPTIONAL = "episode", "truncated", "propensity"
+# An observation that was written twice may differ by this much.
+ROUNDING = 1e-3
 
 
 def read_log(
@@ -80,7 +82,7 @@ def read_log(
         rows = without_late_columns(path, first, rows, (*OPTIONAL, user_column))
         rows = owners.checked(rows, needs_users)
         return _read_numbered(
-            path, first, rows, owners, codecs, actions, entries, lost_rewards, check
+            path, first, rows, owners, codecs, actions, entries, lost_rewards, check, keys
         )
 
     expected = like if isinstance(like, Expected) else Expected.of(codecs, actions, like)
@@ -93,6 +95,8 @@ def read_log(
     rows = without_late_columns(path, first, rows, optional)
     reader = NamedReader(path, first, keys, columns, expected)
     log = reader.read(owners.checked(rows, needs_users), owners)
+    if check and like is None:
+        reader.require_plain_actions(log)
     if codecs:
         warn_of_other_masks(path, bool(log.mask_size), codecs.observations)
     log, _ = reader.in_order(reader.without_lost_rewards(log, lost_rewards, check))
@@ -128,6 +132,7 @@ def _read_numbered(
     entries: Sequence[str],
     lost_rewards: Sequence[float] | None,
     check: PlaceholderCheck | None,
+    keys: LogKeys,
 ) -> Log:
     """Read whole transitions, whose observations are in `obs_0`... and `next_obs_0`...
 
@@ -205,7 +210,7 @@ def _read_numbered(
         values = table[:, 2 * len(seen) : -1]
         taken = checked_actions(values, entries, codecs, lambda at: f"{path}, {places[at]}")[order]
         del values
-    elif mistake:  # See `with_settled_actions`.
+    elif mistake:  # It stays one column, which a deletion may show to be codes after all.
         taken = table[order, -2].astype(np.float32)
     else:
         taken = table[order, -2].astype(np.int64) - lowest
@@ -230,8 +235,10 @@ def _read_numbered(
         users, steps["user"] = [], np.full(len(owner), NOBODY, np.int64)
     steps["episode"] = unbroken(episode_of, steps)
     begins = np.append(True, (np.diff(episode_of) != 0) | (terminal | cut)[:-1].astype(bool))
-    if not first.cells.keys() & {"episode", "truncated"}:  # Only a break shows a time limit.
-        begins = np.diff(steps["episode"], prepend=-1) != 0
+    if not first.cells.keys() & {"episode", "truncated"}:
+        begins |= _jumps(
+            path, steps, begins, places.of(order) if keys.estimated != "none" else None
+        )
     steps[IS_FIRST] = begins
     if propensities:
         steps["propensity"] = np.asarray(propensities)[order]
@@ -239,11 +246,31 @@ def _read_numbered(
             line = places.of(order)(int(is_wrong.argmax()))
             raise UserError(f"{path}, {line}, column 'propensity': it should be at most 1")
     is_last = np.append(np.diff(episode_of) != 0, True) | steps["truncated"]
-    is_open = _open_ends(path, is_blank_next > terminal, is_last, places.of(order))
+    is_open = (is_blank_next > terminal) & ~(is_last & (keys.estimated == "all"))
+    is_open = _open_ends(path, is_open, is_last, places.of(order))
     if (is_lost := np.isin(rewards, lost_rewards or [])[order] | is_open).all():
         raise UserError(f"{path} has no steps but those whose reward is lost, or that lead nowhere")
     steps = _without_steps(steps, is_lost) if is_lost.any() else steps
     return Log(users, steps, owners.has_users, before.shape[1] - len(seen))
+
+
+def _jumps(
+    path: TableSource, steps: dict[str, Array], begins: Array, places: Place | None
+) -> Array:
+    """Mark the rows that start far from where the last ended, as after an unmarked time limit."""
+    rows = np.flatnonzero((np.diff(steps["episode"], prepend=0) != 0) & ~begins)
+    now, reached = steps["observation"][rows], steps["next_observation"][rows - 1]
+    jumps = np.zeros(len(begins), bool)
+    jumps[rows] = ~np.isclose(now, reached, ROUNDING, ROUNDING).all(1)
+    if places and jumps.any():
+        logger.warning(
+            "%s: rows that do not start where the last one ended count as new episodes: %s, first "
+            "in %s. If they are not, the returns are wrong: add a column `episode`",
+            path,
+            f"{jumps.sum():,}",
+            places(int(jumps.argmax())),
+        )
+    return jumps
 
 
 def _parse_propensity(cell: Any) -> float:

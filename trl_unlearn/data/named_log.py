@@ -10,7 +10,7 @@ import numpy as np
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.log import JOINS, Log, with_propensities
 from trl_unlearn.core.log_keys import LastRow
 from trl_unlearn.core.table import Table, distinct, fold, is_missing, is_text
 from trl_unlearn.core.table_source import TableFormat
@@ -147,6 +147,7 @@ class NamedLog(Log):
             "user": np.array([places[user] for user in batch.users], np.int64)[batch.steps["user"]],
             JOINS: np.full(len(batch), joins),
         }
+        with_propensities(first, second)
         plain = np.full(len(self), "", object), np.full(len(batch), "", object)  # No style.
         steps = {
             name: joined([first.get(name, plain[0]), second.get(name, plain[1])])

@@ -18,9 +18,9 @@ from trl_unlearn.core.log import Log
 from trl_unlearn.core.log_keys import LastRow, LogKeys
 from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.people import NOBODY, parse_user
-from trl_unlearn.core.table import fold, is_missing, is_text, spell
+from trl_unlearn.core.table import distinct, fold, is_missing, is_text, spell
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.action_columns import checked_actions
+from trl_unlearn.data.action_columns import MOST_LEVELS, checked_actions
 from trl_unlearn.data.conventions import (
     COMMA,
     POINT,
@@ -345,6 +345,22 @@ class NamedReader:
             cause = "it is missing, and an environment's observation has no gaps"
             self._refuse(np.isnan(column), self._read[NOW + name], cause)
 
+    def require_plain_actions(self, log: NamedLog) -> None:
+        """Refuse amounts that a stray word, or a mark as in 1,250, would make so many choices."""
+        if log.actions or not is_text(taken := log.steps["action"]):
+            return
+        texts = [*filter(None, distinct(taken)[0])]
+        words = [each for each in texts if as_number(each) is None]
+        if len(texts) - len(words) <= MOST_LEVELS:
+            return
+        if words and are_quantities(np.array(sorted({*texts} - {*words}), object)):
+            self._refuse(taken == words[0], self._roles["action"], f"{words[0]!r:.40} is no amount")
+        if not words and any("," in each for each in texts):
+            raise UserError(
+                f"{self._path} has {len(texts):,} different actions: if they are amounts, set "
+                "data.continuous=true, or else list them in data.columns.actions"
+            )
+
     def in_order(self, log: NamedLog) -> tuple[NamedLog, Array]:
         """Sort the rows that were read, and return each one's place in the file. No two may tie."""
         log = log.sorted(order := log.order())
@@ -379,10 +395,12 @@ class NamedReader:
             if len(blank := np.flatnonzero(np.isnan(rewards) | ~log.has_action())):
                 logger.warning(
                     "%s: rows without an action or a reward are only the next observations of "
-                    "others: %s, first in %s",
+                    "others: %s, first in %s%s",
                     self._path,
                     f"{len(blank):,}",
                     self._places[blank[0]],
+                    ". Their rewards are not learned from: move each to the action that earned it"
+                    * bool(np.nan_to_num(rewards[blank]).any()),
                 )
         blanked = np.where(np.isin(rewards, lost or []), np.nan, rewards)
         return replace(log, steps=log.steps | {"reward": blanked})

@@ -20,11 +20,13 @@ class Decisions(NamedTuple):
     """A policy's `action` at each decision, and its `likelihood` of each row's logged one.
 
     For a continuous action that is a density, and so `agreement` has the chance instead.
+    `consistency` is the mean agreement that it has with its own actions.
     """
 
     action: Array
     likelihood: Array
     agreement: Array
+    consistency: float = 1.0
 
 
 def greedy_decisions(
@@ -52,11 +54,12 @@ def sampled_decisions(episodes: Episodes, policy: ActionValues) -> Decisions:
     """Draw an action at each decision from the policy's logits."""
     seen, rng = episodes.observations, generator(0, "decisions")
     logged = episodes.steps["action"][episodes.decided_after]
-    action, chance = np.zeros(len(seen), np.int64), np.zeros(len(seen))
+    action, chance, squares = np.zeros(len(seen), np.int64), np.zeros(len(seen)), 0.0
     for start in range(0, len(seen), ROWS_PER_PASS):
         some = slice(start, start + ROWS_PER_PASS)
         firsts, kind = distinct_rows(seen[some])
         chances = softmax(policy.q_values(seen[some][firsts][None])[0].astype(float), -1)[kind]
         action[some] = (chances.cumsum(1)[:, :-1] <= rng.random((len(kind), 1))).sum(1)
         chance[some] = (chances * (np.arange(chances.shape[1]) == logged[some, None])).sum(1)
-    return Decisions(action, chance[: len(episodes)], chance[: len(episodes)])
+        squares += np.square(chances).sum()
+    return Decisions(action, chance[: len(episodes)], chance[: len(episodes)], squares / len(seen))

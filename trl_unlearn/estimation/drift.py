@@ -20,6 +20,8 @@ from trl_unlearn.estimation.space import LogSpace
 # A feature remembers its past if its correlation with its next value is above this.
 LEAST_MEMORY = 0.7
 ROWS_READ = 20_000
+# A state has no support past the logged range of a feature, and this share of it.
+BEYOND = 0.02
 # Episodes are played for about this many steps in all.
 STEPS, LEAST_EPISODES, MOST_EPISODES = 50_000, 100, 2_000
 
@@ -32,17 +34,27 @@ class Replayed(NamedTuple):
 
 
 def remembering(episodes: Episodes, codec: ObservationCodec) -> Array:
-    """Mark the entries of a row that are amounts, and that change gradually."""
+    """Mark the entries of a row that are amounts or counts, and that change gradually."""
     rows = np.flatnonzero(~episodes.steps["terminated"])
     rows = rows[some_of(len(rows), ROWS_READ)]
     found = np.zeros(codec.width, bool)
-    for at in range(codec.size if len(rows) > 2 else 0):
+    for at in np.flatnonzero(~codec.is_category) if len(rows) > 2 else ():
         now, then = (episodes.steps[name][rows, at] for name in ("observation", "next_observation"))
         is_known = ~np.isnan(now + then)
         now, then = now[is_known].astype(float), then[is_known].astype(float)
-        if (now % 1).any() and now.std() * then.std() > 0 and (now != then).any():
+        if len(np.unique(now)) > 2 and now.std() * then.std() > 0 and (now != then).any():
             found[at] = np.corrcoef(now, then)[0, 1] > LEAST_MEMORY
     return found
+
+
+def _reward_slopes(episodes: Episodes, carried: Array) -> Array:
+    """Return the rewards' least-squares slope in each carried entry."""
+    rows, slopes = some_of(len(episodes), ROWS_READ), np.zeros(len(carried))
+    seen = episodes.steps["observation"][rows][:, carried].astype(float)
+    spread = np.nanstd(seen, 0) + np.finfo(float).tiny
+    scores = np.nan_to_num((seen - np.nanmean(seen, 0)) / spread)
+    slopes[carried] = np.linalg.lstsq(scores, episodes.reward[rows], rcond=0.05)[0] / spread
+    return slopes
 
 
 def replay(
@@ -58,15 +70,22 @@ def replay(
     starts = episodes.first[np.arange(count) * len(episodes.first) // count]
     seen, live, returns = steps["observation"][starts], np.arange(count), np.zeros(count)
     taken, blind, is_lost = 0, 0, np.zeros(count, bool)
+    slopes, known = _reward_slopes(episodes, carried), episodes.observations[:, carried]
+    low, high = np.nanmin(known, 0).astype(float), np.nanmax(known, 0).astype(float)
+    low, high = low - BEYOND * (high - low), high + BEYOND * (high - low)
     for time, goes_on in enumerate(episodes.horizon):
         rows, distance = space.draw_rows(seen, act(seen, time), time, rng)
-        returns[live] += np.where(np.isfinite(distance), episodes.reward[rows], 0)
-        is_lost[live] |= space.is_far(distance)
+        offset = np.nan_to_num(seen - steps["observation"][rows].astype(float)) * carried
+        returns[live] += np.where(np.isfinite(distance), episodes.reward[rows] + offset @ slopes, 0)
+        is_beyond = ((seen[:, carried] < low) | (seen[:, carried] > high)).any(1)
+        is_lost[live] |= space.is_far(distance) | is_beyond
         taken, blind = taken + len(live), blind + int(is_lost[live].sum())
-        offset = np.nan_to_num(seen - steps["observation"][rows]) * carried
         following = episodes.next_decision[rows]
         stays = (following >= 0) & np.isfinite(distance) & (rng.random(len(live)) < goes_on)
-        seen, live = (episodes.observations[following] + offset)[stays], live[stays]
+        seen, live = (
+            (episodes.observations[following] + offset)[stays].astype(seen.dtype),
+            live[stays],
+        )
         if not len(live):
             break
     return Replayed(returns, blind / taken)

@@ -15,10 +15,11 @@ from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import deal
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State
-from trl_unlearn.estimation.decisions import greedy_decisions, sampled_decisions
+from trl_unlearn.estimation.decisions import Decisions, greedy_decisions, sampled_decisions
 from trl_unlearn.estimation.drift import remembering, replay
 from trl_unlearn.estimation.episodes import Episodes
 from trl_unlearn.estimation.fitted_q import FittedQ
+from trl_unlearn.estimation.history import history_bias
 from trl_unlearn.estimation.space import LogSpace
 from trl_unlearn.ops.importance import (
     Estimate,
@@ -112,17 +113,22 @@ class ReturnEstimator:
             matches = space.coarse_matches(departs, action)
             return FittedQ(episodes, space.coarse, departs, matches, steps)
 
-        fitted, overlap, steps = self._fitted_q(departs, action, acting, coarse)
+        fitted, overlap, steps = self._fitted_q(decisions, departs, acting, coarse)
 
         weights = running_weights(decisions.likelihood / space.propensities, episodes.time)
         people = effective_count(episodes.by_person(weights[episodes.last]))
         if reason := _against_weights(weights[episodes.last], people):
             weighted = robust = Figures(reason=reason)
         else:
-            sampled = weighted_sum(episodes.reward, weights, episodes.time)
+            both = (
+                weighted_sum(episodes.reward, weights, episodes.time),
+                self._doubly_robust(coarse(steps), weights),
+            )
+            # A kernel smooths the rewards in one, and only the TD errors in the other.
+            bias = abs(both[0].value - both[1].value) * (space.actions.ndim > 1)
             weighted, robust = (
-                Figures.around(each.value, self._margin(episodes.by_person(each.influence), people))
-                for each in (sampled, self._doubly_robust(coarse(steps), weights))
+                self._figures(each.value, episodes.by_person(each.influence), people, bias)
+                for each in both
             )
         found = {"fitted_q": fitted, "importance_sampling": weighted, "doubly_robust": robust}
         return {
@@ -136,16 +142,18 @@ class ReturnEstimator:
             "estimators": {name: each._asdict() for name, each in found.items()},
         }
 
-    def _margin(self, influence: Array, people: float) -> float:
-        """Return half an interval's width. People who all fared alike may hide 3 who would not."""
-        return max(margin(influence, people), 3 / people * float(np.ptp(self._episodes.returns)))
+    def _figures(self, value: float, influence: Array, people: float, bias: float) -> Figures:
+        """Put an interval around a value. People who all fared alike may hide 3 who would not."""
+        if not (span := float(np.ptp(self._episodes.returns))):
+            return Figures(value, reason="every logged episode has the same return")
+        return Figures.around(value, max(margin(influence, people), 3 / people * span) + bias)
 
     def _fitted_q(
-        self, departs: Array, action: Array, policy: Policy, coarse: Callable[[int], FittedQ]
+        self, decisions: Decisions, departs: Array, policy: Policy, coarse: Callable[[int], FittedQ]
     ) -> tuple[Figures, float, int]:
         """Return its figures, the share of the policy's steps with support, and the most steps."""
         episodes, space = self._episodes, self._space
-        matches = space.fine_matches(departs, action)
+        matches = space.fine_matches(departs, action := decisions.action[departs])
         (value, influence), visits = FittedQ(episodes, space.fine, departs, matches).evaluate()
         blind = departs[space.lacks_support(departs, action, matches)]
         # Where no row at all has its action, the rest of the episode is unknown too.
@@ -156,6 +164,7 @@ class ReturnEstimator:
         bias, length = 0.0, float(visits.rows.sum())
         if not (drifts := self._carried.any() and length > SHORT) or visits.steps <= LONG:
             bias = abs(coarse(visits.steps).value() - value)
+            bias += history_bias(episodes, decisions, space.surprise)
         if drifts:
 
             def act(seen: Array, time: int) -> Array:
@@ -181,7 +190,7 @@ class ReturnEstimator:
             figures = Figures(value, reason=_unlike(overlap))
         else:  # A step without support may lead anywhere.
             bias += lacking * float(np.ptp(episodes.returns))
-            figures = Figures.around(value, self._margin(influence, people) + bias)
+            figures = self._figures(value, influence, people, bias)
         return figures, overlap, visits.steps
 
     def _doubly_robust(self, forecast: FittedQ, weights: Array) -> Estimate:

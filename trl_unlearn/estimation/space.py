@@ -89,6 +89,13 @@ class LogSpace:
     def logged_matches(self) -> Matches:
         return self.coarse_matches(np.arange(len(self._episodes)), self.actions)
 
+    @cached_property
+    def surprise(self) -> Array:
+        """Each row's reward, less that of other people's rows which match it."""
+        matches, reward = self.logged_matches, self._episodes.reward
+        expected = (matches.weights @ self.coarse.mean_by_cell(reward))[matches.kind]
+        return np.where(np.isfinite(matches.distance[matches.kind]), reward - expected, 0)
+
     def lacks_support(self, decisions: Array, actions: Array, matches: Matches) -> Array:
         """Return whether the log has nothing like each of these actions at its decision."""
         distance = matches.distance[matches.kind]

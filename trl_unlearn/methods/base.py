@@ -102,7 +102,7 @@ class StoredRun(Generic[SomeConfig]):
 class EvalOptions(NamedTuple):
     """The arguments of `eval`. Only a method that `plays_episodes` gets the last three.
 
-    `env_keys` are overrides of the config's section `env`.
+    `overrides` are of the keys under `env` or, with `data`, of those that say how to read it.
     """
 
     episodes: int = 100
@@ -110,7 +110,7 @@ class EvalOptions(NamedTuple):
     data: TableSource | None = None
     gif: Path | None = None
     samples: bool = False
-    env_keys: Sequence[Overrides] = ()
+    overrides: Sequence[Overrides] = ()
 
 
 class UserFile(NamedTuple):

@@ -13,7 +13,7 @@ RIDGE = 0.02
 def distinct_rows(rows: Array) -> tuple[Array, Array]:
     """Return the first row of each kind, and each row's kind. Rows are told by a 64-bit hash."""
     keys = np.zeros(len(rows), np.uint64)
-    for column in rows.reshape(len(rows), -1).T:
+    for column in np.atleast_2d(rows.T):
         keys = (keys ^ (column.astype(float) + 0.0).view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
         keys ^= keys >> np.uint64(29)
     return np.unique(keys, return_index=True, return_inverse=True)[1:]

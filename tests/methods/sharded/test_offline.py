@@ -1,7 +1,9 @@
 """`exact_logged`: learning, deletion, held-out people, estimates from files, and divergence."""
 
 import json
+import warnings
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from helpers import contents, curves, model_bytes, slow, summary
 
 import trl_unlearn
 from trl_unlearn import UserError
+from trl_unlearn.core.people import deal
 from trl_unlearn.estimation import behaviour
 from trl_unlearn.methods.sharded import unlearn
 
@@ -240,3 +243,62 @@ def test_a_run_whose_values_diverge_says_so_and_is_not_exported(fit, command, ca
 def test_keys_that_would_do_nothing_are_refused(keys, message, train):
     with pytest.raises(UserError, match=message):
         train("exact_logged", keys)
+
+
+def test_the_logs_own_return_has_every_reward_however_the_file_marks_episodes(fit, file, caplog):
+    rows, whole = rows_of("words"), rows_of("numbered")
+    named, numbered, total = fit(rows), fit(whole), sum(row["reward"] for row in rows) / 30
+
+    def logged(run, changed, *keys):
+        return trl_unlearn.eval(run, *keys, data=file(changed, "other"))["logged_return"]
+
+    found = [
+        logged(named, [row | {"truncated": row["time"] == 4} for row in rows]),
+        logged(named, [row | {"action": ""} if row["time"] % 2 == 0 else row for row in rows]),
+        logged(
+            named, [row | {"paid": row["reward"] * 2} for row in rows], "data.columns.reward=paid"
+        )
+        / 2,
+        logged(numbered, [row | {"next_obs_0": round(row["next_obs_0"], 3)} for row in whole]),
+        logged(
+            numbered,
+            [r | {"next_obs_0": "", "terminated": 0} if r["terminated"] else r for r in whole],
+        ),
+    ]
+    assert found == pytest.approx([total] * 5)
+    assert "count as new episodes" not in caplog.text
+    logged(numbered, whole[:2] + whole[3:])
+    assert "count as new episodes: 1" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "theirs"), [("words", {"note": "abc"}), ("numbered", None)])
+def test_what_only_a_held_out_person_wrote_changes_no_model(kind, theirs, fit):
+    person = next(f"x{at}" for at in range(99) if deal(0, "held out", f"x{at}", 10**6) < 300_000)
+    odd = rows_of("a numbered amount", [person], 120)
+    odd = [row | theirs for row in rows_of(kind, [person])] if theirs else odd
+    rows = [row | dict.fromkeys(theirs or (), "") for row in rows_of(kind)]
+    runs = [fit(rows + more, "data.test_share=0.3") for more in (odd, [])]
+    assert model_bytes(runs[0]) == model_bytes(runs[1])
+    assert trl_unlearn.forget(runs[0], person)["cost"]["updates"] == 0
+    assert differences(*runs) == []
+
+
+def test_a_word_among_amounts_is_refused_by_its_line(fit):
+    rows = rows_of("an amount")
+    with pytest.raises(UserError, match="line 2, column 'action': 'skipped' is no amount"):
+        fit([rows[0] | {"action": "skipped"}, *rows[1:]])
+
+
+def test_a_minari_data_set_of_amounts_needs_no_environment(train, tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    env = minari.DataCollector(gym.make("Pendulum-v1", max_episode_steps=6))
+    for seed in range(4):
+        env.reset(seed=seed)
+        for _ in range(6):
+            env.step(env.action_space.sample())
+    with warnings.catch_warnings(action="ignore"):
+        env.create_dataset("swing-v0")
+    run = train("exact_logged", SHORT, "data.path=minari:swing-v0")
+    assert abs(trl_unlearn.load(run).act([1, 0, 0])) <= 2
+    assert trl_unlearn.eval(run, env="Pendulum-v1", episodes=1)["return"] < 0

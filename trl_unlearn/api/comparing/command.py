@@ -60,7 +60,11 @@ def compare(
     metric = _default_metric(experiments, notes) if metric is None else _known(metric, experiments)
     rows = [_row(each, metric, step, notes) for each in experiments]
     if not any(row["seeds"] for row in rows):
-        raise UserError(f"no run has a finite {metric}" + (f" by step {step:,}" if step else ""))
+        advice = ": `eval RUN` says why, and a larger data.test_share may help" * (
+            metric == ESTIMATED
+        )
+        until = f" by step {step:,}" if step else ""
+        raise UserError(f"no run has a finite {metric}{until}{advice}")
     result = {
         "metric": metric,
         "confidence": CONFIDENCE,

@@ -1,24 +1,25 @@
 """`eval --data` for an agent: its return, estimated from logged episodes."""
 
 import statistics
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from trl_unlearn.agents.masking import logits_of
 from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.loading import Overrides, load_config
+from trl_unlearn.configs.sharded import LoggedDataSection
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.id_columns import USUAL_COLUMN
-from trl_unlearn.data.log_schema import COLUMNS, LogSchema, in_spaces, unseen_transitions
+from trl_unlearn.data.log_schema import COLUMNS, LogSchema, learn_schema
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.data.named_reader import Expected
 from trl_unlearn.data.placeholders import PlaceholderCheck
+from trl_unlearn.data.unseen_logs import unseen_transitions
 from trl_unlearn.estimation.estimator import ReturnEstimator, require_estimable
 from trl_unlearn.methods.base import StoredRun
 from trl_unlearn.methods.rl.stored import Acts, stored_policy
@@ -32,36 +33,53 @@ TITLES = {
 HEADLINE = "estimate", "low", "high"
 DIAGNOSTICS = "overlap", "effective_people", "agreement"
 CONFOUNDING = (
-    "This assumes that the features hold all that the log's actions were chosen by. If something "
-    "else moved both actions and rewards, it can be wrong by any amount."
+    "This assumes that the features hold all that the log's actions were chosen by, and all of a "
+    "person's past that matters. If they do not, it can be wrong by any amount."
 )
 
 
-def read_episodes(file: TableSource, config: RunConfig, model: State) -> Log:
-    """Read a file as the run's own log was read, in the spaces of its model."""
-    codecs, data = Codecs.from_description(model["spaces"]), config.value_of("data")
-    keys = data.keys if data else LogKeys()
-    schema = LogSchema(**model[COLUMNS]) if COLUMNS in model else None
-    like = None
+def reading_keys(config: RunConfig, overrides: Sequence[Overrides]) -> LoggedDataSection:
+    """Return the keys by which the run read its own log, if it had one, with any overrides."""
+    data = config.value_of("data")
+    own = data.model_dump(exclude={"path", "added", "test_path", "test_share"}) if data else {}
+    plain: Any = load_config({"method": "logged", "data": own | {"path": "FILE"}})
+    changed: Any = load_config(plain.model_dump(), *overrides) if overrides else plain
+    unread = ("path", "test_path", "test_share", "history")
+    is_reading = all(getattr(plain.data, key) == getattr(changed.data, key) for key in unread)
+    if not is_reading or changed.model_copy(update={"data": plain.data}) != plain:
+        raise UserError(
+            "an estimate from --data plays no episodes, and takes only the keys that say how to "
+            "read the file, such as data.columns.reward"
+        )
+    section: LoggedDataSection = changed.data
+    return section
+
+
+def read_episodes(file: TableSource, data: LoggedDataSection, model: State) -> Log:
+    """Read a file's steps in the spaces of a model."""
+    codecs, keys = Codecs.from_description(model["spaces"]), replace(data.keys, estimated="all")
+    names = file.format.column_names or data.column_names
+    file = replace(file, format=replace(data.table(file).format, column_names=names))
+    schema, like = LogSchema(**model[COLUMNS]) if COLUMNS in model else None, None
     if schema:
         fixed = [*map(str, schema.actions)] if schema.has_fixed_actions else None
         like = Expected(None, schema.encoder.kinds, schema.literal, fixed, schema.styles)
         keys = replace(keys, is_continuous=bool(schema.entries))
     log = read_log(
         file,
-        user_column=data.user_column if data else USUAL_COLUMN,
+        user_column=data.user_column,
         user_filter=bool,
         codecs=None if schema else codecs,
         keys=keys,
         like=like,
-        lost_rewards=data.lost_rewards if data else None,
+        lost_rewards=data.lost_rewards,
         check=PlaceholderCheck("data.lost_rewards={}", bool),
     )
-    if not (schema and isinstance(log, NamedLog)):
-        return in_spaces(file, log, codecs, keys.history)
-    if len(log.entries) != len(schema.entries):
+    if not isinstance(log, NamedLog):
+        return log
+    if schema and len(log.entries) != len(schema.entries):
         raise UserError(f"{file} needs the {len(schema.entries)} action columns of the run's log")
-    return unseen_transitions(file, log, schema, codecs)
+    return unseen_transitions(file, log, schema or learn_schema([log], keys.history), codecs)
 
 
 def estimate_agent(

@@ -25,7 +25,12 @@ from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.writing import CPU, ExportTarget
 from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, Outputs, StoredRun, UserFile
 from trl_unlearn.methods.rl.card import describe_agent, gate_parts
-from trl_unlearn.methods.rl.estimating import estimate_agent, estimate_report, read_episodes
+from trl_unlearn.methods.rl.estimating import (
+    estimate_agent,
+    estimate_report,
+    read_episodes,
+    reading_keys,
+)
 from trl_unlearn.methods.rl.programs import policy_program
 from trl_unlearn.methods.rl.scoring import score_agent, score_report
 from trl_unlearn.methods.rl.stored import stored_policy
@@ -70,7 +75,7 @@ class AgentMethod(Method[SomeConfig]):
     def evaluate(self, run: StoredRun[SomeConfig], options: EvalOptions) -> State:
         if (file := options.data) is None:
             return score_agent(self, run, options, self.longest_episode(run.config))
-        read = functools.partial(read_episodes, file, run.config)
+        read = functools.partial(read_episodes, file, reading_keys(run.config, options.overrides))
         return estimate_agent(self, run, read, options.samples, self.learned_from(run))
 
     def longest_episode(self, config: SomeConfig) -> int:

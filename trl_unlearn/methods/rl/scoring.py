@@ -34,7 +34,7 @@ def score_agent(method: Acts, run: StoredRun[Any], options: EvalOptions, max_ste
     folder, user_objects, seeds = run.folder, run.user_objects, run.seeds()
     checked: Any = read_config(folder, {"eval.episodes": options.episodes})
     config, episodes = located(checked, seeds[0].folder), checked.eval.episodes
-    config = config.model_copy(update={"env": other_env(config.env, options.env_keys)})
+    config = config.model_copy(update={"env": other_env(config.env, options.overrides)})
     if config.env.id is None and user_objects.env is None:
         raise UserError(
             f"{folder.path} has no env.id to play in: name one with --env (`env=` in Python), or "

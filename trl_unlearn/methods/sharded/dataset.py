@@ -14,7 +14,7 @@ from trl_unlearn.core.log import JOINS, NEVER_JOINS, Log
 from trl_unlearn.core.people import Queue, Roster, UserFilter
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.table import spell
-from trl_unlearn.data.action_columns import unbounded, with_settled_actions
+from trl_unlearn.data.action_columns import unbounded, with_action_vectors
 from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import check_exclusions, require_none_passed_over, settle_ids
 from trl_unlearn.data.logs import read_log
@@ -172,7 +172,7 @@ def _with_test_file(
         needs_users=bool(log.is_named),
         user_filter=lambda _user: True,
         codecs=codecs,
-        keys=data.keys,
+        keys=replace(data.keys, estimated="all"),
         like=log,
         lost_rewards=data.lost_rewards,
         check=check,
@@ -194,6 +194,7 @@ def _joined(log: Log, batch: Log, path: object, joins: int) -> Log:
     if not isinstance(log, NamedLog):
         return log.followed_by(batch, joins)
     unshared = sorted((log.steps.keys() - {JOINS}) ^ batch.steps.keys())
+    unshared = [key for key in unshared if key != "propensity"]
     if other := [key for key in unshared if not key.startswith(STYLE)]:
         name = other[0].replace(NEXT, "next_").replace(EPISODE, "episode")
         raise UserError(f"of {path} and the run's log, only one has a column for {name!r}")
@@ -242,7 +243,7 @@ def _random_play(env_factory: EnvFactory, episodes: int, max_steps: int) -> Log:
 def spaces_of(log: Log | None, actions: int | None) -> Codecs:
     """Infer a log's spaces. They get no bounds, which would be some person's own values."""
     assert log is not None
-    rows, taken = log.steps["observation"], with_settled_actions(log).steps["action"]
+    rows, taken = log.steps["observation"], with_action_vectors(log).steps["action"]
     width = rows.shape[1] - log.mask_size
     observations = {"type": "Box", "shape": [width], "bytes": False, "scale": 1}
     if taken.ndim > 1:

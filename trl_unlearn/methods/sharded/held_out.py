@@ -1,13 +1,15 @@
 """Chooses the people of a log whom no shard learns from, and estimates the return on them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Metrics, Policy
-from trl_unlearn.core.log import JOINS, NEVER_JOINS, Log
+from trl_unlearn.core.log import JOINS, NEVER_JOINS, Log, are_codes
 from trl_unlearn.core.people import deal
-from trl_unlearn.data.action_columns import with_settled_actions
+from trl_unlearn.data.action_columns import with_action_vectors
 from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.estimation.estimator import ReturnEstimator
 
@@ -38,15 +40,26 @@ def held_out_rows(log: Log, share: float) -> Array:
 
 
 def split_log(log: Log, config: RunConfig) -> tuple[Log, Log | None]:
-    """Return the rows to train on, and any that are held out. Their actions are of one kind."""
-    log = log if isinstance(log, NamedLog) else with_settled_actions(log)
-    if not config.value_of("holds_out"):
-        return log, None
-    if (is_out := held_out_rows(log, config.value_of("data.test_share"))).all():
+    """Return the rows to train on, read as if they were all, and any that are held out."""
+    is_out = (
+        held_out_rows(log, config.value_of("data.test_share"))
+        if config.value_of("holds_out")
+        else None
+    )
+    if is_out is None or not is_out.any():
+        return with_action_vectors(log), None
+    if is_out.all():
         raise UserError(
             "everyone who is left in the log is held out, so no one is left to train on"
         )
-    return log.part(~is_out), log.part(is_out) if is_out.any() else None
+    training, held_out = with_action_vectors(log.take(~is_out)), log.part(is_out)
+    if isinstance(log, NamedLog):
+        return training, held_out
+    known, taken = training.steps["action"], held_out.steps["action"]
+    if known.ndim == 1:  # An amount among codes is an action that the agent never takes.
+        taken = np.where(are_codes(taken), taken, known.max() + 1)
+    taken = taken.astype(known.dtype).reshape(len(taken), *known.shape[1:])
+    return training, replace(held_out, steps=held_out.steps | {"action": taken})
 
 
 def estimated_metrics(estimator: ReturnEstimator, policy: Policy) -> Metrics:

@@ -189,7 +189,7 @@ class ShardedJob:
             raise RunError(f"at step {self.step}, {error}") from error
 
     def facts(self, member: int) -> State:
-        logs = {"train": self._sharding.log, "test": self._sharding.held_out}
+        logs = {"train": self._sharding.log, "test": self._sharding.held_out_rows}
         sizes = {
             key: {"steps": len(log), "users": len(log.users)} for key, log in logs.items() if log
         }

@@ -21,10 +21,11 @@ from trl_unlearn.core.people import NOBODY, Forgotten, Roster, all_but
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.log_schema import COLUMNS, LogSchema, unseen_transitions
+from trl_unlearn.data.log_schema import COLUMNS, LogSchema
 from trl_unlearn.data.named_log import EPISODE, NamedLog
 from trl_unlearn.data.observations import read_named_observations
 from trl_unlearn.data.stored import load_log
+from trl_unlearn.data.unseen_logs import unseen_transitions
 from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.facts import data_source
 from trl_unlearn.exporting.writing import CPU, ExportTarget
@@ -141,7 +142,7 @@ class LoggedMethod(ShardedMethod):
         )
 
     def evaluate(self, run: StoredRun[LoggedConfig], options: EvalOptions) -> State:
-        config, is_given = run.config, options.data or options.env_keys or run.user_objects.env
+        config, is_given = run.config, options.data or options.overrides or run.user_objects.env
         if is_given or options.gif or config.env.id or not config.holds_out:
             return super().evaluate(run, options)
 

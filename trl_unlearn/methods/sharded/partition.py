@@ -1,9 +1,12 @@
 """Opens a sharded run's environments and data, and deals its people among the shards."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.codecs import Codecs
@@ -15,9 +18,10 @@ from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import is_missing, is_text
 from trl_unlearn.data.conventions import OPPOSITE
-from trl_unlearn.data.log_schema import LogSchema, learn_schema, transitions, unseen_transitions
+from trl_unlearn.data.log_schema import LogSchema, learn_schema, transitions
 from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.data.slices import Share, deal_log
+from trl_unlearn.data.unseen_logs import unseen_transitions
 from trl_unlearn.estimation.estimator import ReturnEstimator
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.algorithms import algorithm_named, describe_model
@@ -34,6 +38,8 @@ from trl_unlearn.methods.rl.supervision import Supervision
 from trl_unlearn.methods.sharded.dataset import find_log, spaces_of
 from trl_unlearn.methods.sharded.held_out import split_log
 from trl_unlearn.training.update_schedule import UpdateSchedule
+
+logger = logging.getLogger(__name__)
 
 
 def shard_seed(seed: int, number: int) -> int:
@@ -177,20 +183,28 @@ class Sharding:
             return transitions("the log", training, self.schema, self.codecs)
         return self._split[0]
 
+    @property
+    def held_out_rows(self) -> Log | None:
+        return self._split[1]
+
     @functools.cached_property
     def held_out(self) -> Log | None:
         """The steps of the people whom no shard learns from, if they have any."""
         if not isinstance(log := self._split[1], NamedLog):
             return log
         assert self.schema is not None
-        has_steps = log.links().is_step.any()
+        has_steps = (log.has_action() & ~np.isnan(log.steps["reward"])).any()
         return unseen_transitions("the log", log, self.schema, self.codecs) if has_steps else None
 
     @functools.cached_property
     def estimator(self) -> ReturnEstimator | None:
         """The held-out log's, unless the curves would give away what a few people earned."""
-        log = self.held_out
-        return ReturnEstimator(log, self.codecs) if log and len(log.users) >= CROWD else None
+        try:
+            log = self.held_out
+            return ReturnEstimator(log, self.codecs) if log and len(log.users) >= CROWD else None
+        except UserError as error:  # A new run has been checked, and a deletion must go on.
+            logger.warning("no return is estimated: %s", error)
+            return None
 
     @functools.cached_property
     def sources(self) -> Sequence[OpenSource]:
