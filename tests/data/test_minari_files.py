@@ -11,6 +11,7 @@ from forgetting_helpers import SETTINGS, logged_rows, write_csv
 from gymnasium import spaces
 from toys import Clinic
 
+import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.log_keys import LogKeys
@@ -143,15 +144,17 @@ def test_a_text_in_the_observation_is_left_out_with_a_warning(save, caplog):
     assert "'mission' is text, and is not read" in caplog.text
 
 
-def test_continuous_actions_are_read_for_an_agent_that_has_them(save):
+def test_continuous_actions_are_read_for_an_agent_that_has_them(save, train):
     box, taken = spaces.Box(-1, 1, (2, 1)), np.float32([[[0.5], [-1]], [[0], [0.25]]])
     save(two_steps(np.zeros((3, 2)), taken), actions=box)
     path, codecs = TableSource.of(f"minari:{NAME}"), Codecs.from_spaces(SEEN, box)
     log = read_log(path, user_column=None, user_filter=bool, codecs=codecs)
     shown = read_demonstrations(path, codecs, None, False, bool)
     assert log.steps["action"].tolist() == shown.steps["action"].tolist() == [[0.5, -1], [0, 0.25]]
-    with pytest.raises(UserError, match="this agent needs discrete actions"):
-        load()
+    assert load()["action"] == [[0.5, -1], [0, 0.25]]
+    keys = {"steps": 2, "unlearning": {"shards": 1, "slices": 1}, "data.user_column": None}
+    action = trl_unlearn.load(train("exact_logged", keys, data=f"minari:{NAME}")).act([0, 0])
+    assert ((action >= [0, -1]) & (action <= [0.5, 0.25])).all()
     with pytest.raises(UserError, match=r"its actions are .*Box"):
         read_demonstrations(path, Codecs.from_spaces(SEEN, ACTIONS), None, False, bool)
 

@@ -198,3 +198,13 @@ def test_a_sac_agent_of_format_2_acts_resumes_and_forgets(stored):
     )
     assert summary(run)["step"] < summary(trl_unlearn.resume(run))["step"] == 120
     assert trl_unlearn.forget(run, "0", retrain=True)["guarantee"] == "exact"
+
+
+def test_an_iql_agent_of_format_2_acts_is_estimated_forgets_and_goes_on(stored):
+    run = stored("format_2_iql")
+    assert trl_unlearn.load(run).act({"level": 0.5}) == pytest.approx(
+        {"action_0": 0.4686, "action_1": -487.5316}, rel=1e-3
+    )
+    assert trl_unlearn.eval(run)["logged_return"] == summary(run)["metrics"]["eval/logged_return"]
+    assert trl_unlearn.forget(run, "p3")["guarantee"] == "exact"
+    assert summary(trl_unlearn.resume(run, steps=16))["step"] == 16

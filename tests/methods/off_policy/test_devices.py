@@ -103,6 +103,31 @@ def test_no_tensor_is_left_on_the_cpu(train, on_meta, case):
     assert {aten.index_select, aten._fused_adamw_} <= on_meta.on_meta
 
 
+def offline_on(env_id):
+    keys = {"steps": 4, "env.id": env_id, "env.kwargs.max_episode_steps": 4, "eval.episodes": 1}
+    return keys | {
+        "data.generated_episodes": 6,
+        "unlearning": {"shards": 2, "slices": 1, "snapshot_every": 2},
+    }
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_no_tensor_of_iql_is_left_on_the_cpu(train, on_meta, env_id):
+    assert summary(train("exact_logged", offline_on(env_id)))["device"] == "meta"
+    assert aten._fused_adamw_ in on_meta.on_meta
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_iql_learns_on_cuda_what_it_does_on_the_cpu(train, env_id):
+    runs = (
+        train("exact_logged", offline_on(env_id), device)
+        for device in ("device=cuda", "device=cpu")
+    )
+    on_cuda, on_cpu = (summary(run)["metrics"]["train/imitation_loss"] for run in runs)
+    assert on_cuda == pytest.approx(on_cpu, rel=1e-3)
+
+
 def test_no_tensor_of_a_pupil_is_left_on_the_cpu(train, on_meta):
     settings = {"steps": 40, "seeds": [0, 1], "gate.distance": "learned", "eval.max_steps": 3}
     run = trl_unlearn.resume(train("ask_for_help_track", settings, callback=stop_at(20)))

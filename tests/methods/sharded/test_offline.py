@@ -1,9 +1,7 @@
 """`exact_logged`: learning, deletion, held-out people, estimates from files, and divergence."""
 
 import json
-import warnings
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -287,18 +285,3 @@ def test_a_word_among_amounts_is_refused_by_its_line(fit):
     rows = rows_of("an amount")
     with pytest.raises(UserError, match="line 2, column 'action': 'skipped' is no amount"):
         fit([rows[0] | {"action": "skipped"}, *rows[1:]])
-
-
-def test_a_minari_data_set_of_amounts_needs_no_environment(train, tmp_path, monkeypatch):
-    minari = pytest.importorskip("minari")
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    env = minari.DataCollector(gym.make("Pendulum-v1", max_episode_steps=6))
-    for seed in range(4):
-        env.reset(seed=seed)
-        for _ in range(6):
-            env.step(env.action_space.sample())
-    with warnings.catch_warnings(action="ignore"):
-        env.create_dataset("swing-v0")
-    run = train("exact_logged", SHORT, "data.path=minari:swing-v0")
-    assert abs(trl_unlearn.load(run).act([1, 0, 0])) <= 2
-    assert trl_unlearn.eval(run, env="Pendulum-v1", episodes=1)["return"] < 0
