@@ -9,7 +9,5 @@ gamma: 0.99
 weight_decay: 0.05
 network:
   hidden: [64, 64]
-eval:
-  every: 800
 unlearning:
   shards: 8

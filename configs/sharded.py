@@ -51,6 +51,11 @@ class ShardedConfig(OffPolicyConfig):
         return self.unlearning.snapshot_every or -(-self.planned_steps // DEFAULT_SNAPSHOTS)
 
     @property
+    def eval_every(self) -> int:
+        """`eval.every`, rounded up to a snapshot."""
+        return -(-self.eval.every // self.snapshot_every) * self.snapshot_every
+
+    @property
     def has_start(self) -> bool:
         return super().has_start or (self.transfer.mode != "none" and self.unlearning.pretrain > 0)
 

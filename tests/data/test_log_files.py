@@ -42,6 +42,7 @@ def test_a_clean_file(read):
     assert read(CLEAN) == {
         "users": ["007", "7"],
         "user": [0, 0, 1],
+        "is_first": [True, False, True],
         "episode": [0, 0, 1],
         "observation": [[0.5], [1.5], [3]],
         "action": [1, 0, 2],

@@ -55,6 +55,7 @@ def test_each_row_leads_to_the_persons_next(read, caplog):
         "actions": ["keep", "lower", "raise"],
         "user": [0, 0, 0, 1, 1],
         "episode": [0, 0, 0, 1, 1],
+        "is_first": [True, False, False, True, False],
         "observation": al + bo,
         "action": [1, 2, 0, 2, 0],
         "reward": [1, 0, 2, 0, 1],

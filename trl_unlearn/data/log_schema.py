@@ -191,7 +191,7 @@ def action_indices(actions: Sequence[ActionName], taken: Array) -> Array:
     if not is_text(taken):
         return taken
     texts, which = distinct(taken)
-    if not actions:
+    if texts and not actions:
         return np.array(texts, np.float32)[which, None]
     places = {folded_action(name): at for at, name in enumerate(actions)}
     return np.array([places[fold(text)] for text in texts], np.int64)[which]

@@ -90,7 +90,7 @@ def _schedule(sharding: Sharding) -> Schedule:
     """Log, evaluate and save at snapshots only, where a deletion can work it all out again."""
     config, every = sharding.config, sharding.config.snapshot_every
     is_measured = sharding.targets or config.value_of("holds_out")
-    eval_every = math.ceil(config.eval.every / every) * every if is_measured else 0
+    eval_every = config.eval_every if is_measured else 0
     return Schedule(config.steps, every, eval_every, every, math.inf)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Metrics, Policy
 from trl_unlearn.core.log import JOINS, NEVER_JOINS, Log, are_codes
@@ -14,6 +15,8 @@ from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.estimation.estimator import ReturnEstimator
 
 PILES = 10**6
+# An estimate may take as long as all the training, and a deletion makes each one again.
+ESTIMATES = 4
 # The tag of each figure of an estimate, and of each estimator's own value.
 FIGURES = {
     "estimate": "eval/estimated_return",
@@ -60,6 +63,13 @@ def split_log(log: Log, config: RunConfig) -> tuple[Log, Log | None]:
         taken = np.where(are_codes(taken), taken, known.max() + 1)
     taken = taken.astype(known.dtype).reshape(len(taken), *known.shape[1:])
     return training, replace(held_out, steps=held_out.steps | {"action": taken})
+
+
+def is_estimate_due(config: ShardedConfig, step: int) -> bool:
+    """Return whether the evaluation at this step is the last, or the first of a new quarter."""
+    period = -(-config.planned_steps // ESTIMATES)
+    has_crossed = step // period > max(step - config.eval_every, 0) // period
+    return has_crossed or step == config.steps
 
 
 def estimated_metrics(estimator: ReturnEstimator, policy: Policy) -> Metrics:

@@ -18,7 +18,7 @@ from trl_unlearn.data.log_schema import COLUMNS
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of
 from trl_unlearn.methods.rl.evaluators import make_evaluators
 from trl_unlearn.methods.sharded.divergence import divergence
-from trl_unlearn.methods.sharded.held_out import estimated_metrics
+from trl_unlearn.methods.sharded.held_out import estimated_metrics, is_estimate_due
 from trl_unlearn.methods.sharded.partition import Sharding
 from trl_unlearn.methods.sharded.shard_trainer import (
     Shard,
@@ -82,11 +82,11 @@ class ShardEnsemble:
             self._pooled = self._supervision.pooled_gate(answers, supervisors[0]["progress"][0])
             self._gated.gates[0].reset(**self._pooled)
 
-    def evaluate(self, is_trained: bool) -> Metrics:
+    def evaluate(self, estimates: bool) -> Metrics:
         metrics = Metrics()
         for evaluator in self._evaluators:
             metrics.update(*evaluator())
-        if is_trained and self._sharding.estimator:
+        if estimates and self._sharding.estimator:
             metrics.update(estimated_metrics(self._sharding.estimator, self._policy))
         return metrics
 
@@ -184,7 +184,7 @@ class ShardedJob:
     def evaluate(self) -> list[Metrics]:
         try:
             ensembles = map(self._ensemble, range(len(self._ensembles)))
-            return [each.evaluate(self.step > 0) for each in ensembles]
+            return [each.evaluate(is_estimate_due(self._sharding.config, self.step)) for each in ensembles]
         except RunError as error:
             raise RunError(f"at step {self.step}, {error}") from error
 
