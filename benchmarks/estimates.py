@@ -26,8 +26,8 @@ from trl_unlearn.estimation.estimator import ReturnEstimator
 
 SEPSIS, PATIENTS = "ICU-Sepsis", 50_000
 TASKS = [SEPSIS, "CartPole-v1", "MountainCar-v0", "LunarLander-v3", "Pendulum-v1"]
-# The estimator's constants were chosen on the logs of seed 100.
-SEEDS, TRUE_SEEDS = [0, 1], range(2 * 10**6, 2 * 10**6 + 100)
+# The estimator's constants were chosen on the logs of seeds 100, 0 and 1.
+SEEDS, TRUE_SEEDS = [2, 3], range(2 * 10**6, 2 * 10**6 + 100)
 # What each agent learns from: the chance of a random action, people, updates and the algorithm.
 AGENTS = [
     (1.0, 20, 100, "bc"),
@@ -144,7 +144,9 @@ def row_of(task, by_seed):
         ", ".join(map(rank_correlation, by_seed)),
         f"{np.mean([abs(each['estimate'] - each['true']) for each in numbers]) / span:.0%}",
         f"{sum(each['low'] <= each['true'] <= each['high'] for each in ranges)} of {len(ranges)}",
-        f"{np.median([each['high'] - each['low'] for each in ranges]) / span:.0%}",
+        f"{np.median([each['high'] - each['low'] for each in ranges]) / span:.0%}"
+        if ranges
+        else "-",
     ]
 
 

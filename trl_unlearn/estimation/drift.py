@@ -22,6 +22,8 @@ LEAST_MEMORY = 0.7
 ROWS_READ = 20_000
 # A state has no support past the logged range of a feature, and this share of it.
 BEYOND = 0.02
+# The share of the rows that must lie as near to an end, for that to be a wall.
+CROWDED = 0.025
 # Episodes are played for about this many steps in all.
 STEPS, LEAST_EPISODES, MOST_EPISODES = 50_000, 100, 2_000
 
@@ -57,6 +59,17 @@ def _reward_slopes(episodes: Episodes, carried: Array) -> Array:
     return slopes
 
 
+def _limits(values: Array) -> tuple[Array, Array]:
+    """Return each column's walls, and the limits of its support, both `[2, columns]`.
+
+    An end of the range at which rows crowd, as at a top speed, is a wall. Others are infinite.
+    """
+    ends = np.array([np.nanmin(values, 0), np.nanmax(values, 0)])
+    margin, outwards = BEYOND * (ends[1] - ends[0]), np.array([[-1], [1]])
+    is_wall = np.array([(abs(values - end) <= margin).mean(0) > CROWDED for end in ends])
+    return np.where(is_wall, ends, outwards * np.inf), ends + outwards * margin
+
+
 def replay(
     episodes: Episodes,
     space: LogSpace,
@@ -70,9 +83,8 @@ def replay(
     starts = episodes.first[np.arange(count) * len(episodes.first) // count]
     seen, live, returns = steps["observation"][starts], np.arange(count), np.zeros(count)
     taken, blind, is_lost = 0, 0, np.zeros(count, bool)
-    slopes, known = _reward_slopes(episodes, carried), episodes.observations[:, carried]
-    low, high = np.nanmin(known, 0).astype(float), np.nanmax(known, 0).astype(float)
-    low, high = low - BEYOND * (high - low), high + BEYOND * (high - low)
+    slopes = _reward_slopes(episodes, carried)
+    walls, (low, high) = _limits(episodes.observations[:, carried].astype(float))
     for time, goes_on in enumerate(episodes.horizon):
         rows, distance = space.draw_rows(seen, act(seen, time), time, rng)
         offset = np.nan_to_num(seen - steps["observation"][rows].astype(float)) * carried
@@ -86,6 +98,7 @@ def replay(
             (episodes.observations[following] + offset)[stays].astype(seen.dtype),
             live[stays],
         )
+        seen[:, carried] = seen[:, carried].clip(*walls)
         if not len(live):
             break
     return Replayed(returns, blind / taken)

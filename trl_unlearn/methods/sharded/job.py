@@ -184,7 +184,10 @@ class ShardedJob:
     def evaluate(self) -> list[Metrics]:
         try:
             ensembles = map(self._ensemble, range(len(self._ensembles)))
-            return [each.evaluate(is_estimate_due(self._sharding.config, self.step)) for each in ensembles]
+            return [
+                each.evaluate(is_estimate_due(self._sharding.config, self.step))
+                for each in ensembles
+            ]
         except RunError as error:
             raise RunError(f"at step {self.step}, {error}") from error
 
