@@ -47,6 +47,8 @@ logger = logging.getLogger(__name__)
 # Other marks of a gap, such as - and ?, may be actions.
 NO_ACTION = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 SHOWN_ACTIONS = 12
+# How an amount begins if it has a decimal or a thousands mark, after any sign or currency.
+MARKED = re.compile(r"\W*\d+[.,'\s]\d")
 NUMERIC_ROLES = ("reward", "time", "propensity")
 FLAG_ROLES = ("terminated", "truncated")
 
@@ -350,12 +352,12 @@ class NamedReader:
         if log.actions or not is_text(taken := log.steps["action"]):
             return
         texts = [*filter(None, distinct(taken)[0])]
-        words = [each for each in texts if as_number(each) is None]
-        if len(texts) - len(words) <= MOST_LEVELS:
+        if len(texts) <= MOST_LEVELS or are_quantities(taken):
             return
+        words = [each for each in texts if as_number(each) is None and not MARKED.match(each)]
         if words and are_quantities(np.array(sorted({*texts} - {*words}), object)):
             self._refuse(taken == words[0], self._roles["action"], f"{words[0]!r:.40} is no amount")
-        if not words and any("," in each for each in texts):
+        if sum(bool(MARKED.match(each)) for each in texts) > len(texts) / 2:
             raise UserError(
                 f"{self._path} has {len(texts):,} different actions: if they are amounts, set "
                 "data.continuous=true, or else list them in data.columns.actions"

@@ -281,6 +281,14 @@ def test_what_only_a_held_out_person_wrote_changes_no_model(kind, theirs, fit):
     assert differences(*runs) == []
 
 
+@pytest.mark.parametrize("form", ["{:,.2f}", "{:.2f} mg"])
+def test_amounts_with_marks_are_never_taken_for_choices(form, fit):
+    rows = [row | {"action": form.format(9 * row["action"])} for row in rows_of("an amount")]
+    with pytest.raises(UserError, match=r"150 different actions.*data\.continuous=true"):
+        fit(rows)
+    assert 900 < trl_unlearn.load(fit(rows, "data.continuous=true")).act({"level": 0}) < 1350
+
+
 def test_a_word_among_amounts_is_refused_by_its_line(fit):
     rows = rows_of("an amount")
     with pytest.raises(UserError, match="line 2, column 'action': 'skipped' is no amount"):
