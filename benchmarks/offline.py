@@ -23,7 +23,11 @@ from trl_unlearn.configs.loading import load_config
 
 # The config was chosen on logs of seed 100, and on none of Hopper or of random MountainCar.
 SEEDS = [0, 1, 2]
-OURS = {"exact_logged": {}, "cloning": {"algorithm": "bc", "unlearning.shards": 1}}
+OURS = {
+    "exact_logged": {},
+    "cloning": {"algorithm": "bc", "unlearning.shards": 1},
+    "sharded cloning": {"algorithm": "bc"},
+}
 
 
 def scored(task, act, seconds):
