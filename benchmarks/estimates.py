@@ -9,6 +9,7 @@ episodes. No policy has learned from the logs on which it is estimated.
 import functools
 import sys
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import logs
@@ -114,6 +115,7 @@ def sepsis_policies(task):
 
 
 def estimates(task, seed, data):
+    spaces: tuple[gym.Space[Any], gym.Space[Any]]
     if task == SEPSIS:
         sepsis = Sepsis(data)
         spaces = gym.spaces.Discrete(len(sepsis.start)), gym.spaces.Discrete(25)

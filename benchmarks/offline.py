@@ -23,7 +23,7 @@ from trl_unlearn.configs.loading import load_config
 
 # The config was chosen on logs of seed 100, and on none of Hopper or of random MountainCar.
 SEEDS = [0, 1, 2]
-OURS = {
+OURS: dict[str, dict[str, object]] = {
     "exact_logged": {},
     "cloning": {"algorithm": "bc", "unlearning.shards": 1},
     "sharded cloning": {"algorithm": "bc"},
@@ -70,11 +70,8 @@ def main():
         return found["score"], found["seconds"]
 
     # Each is [seeds, logs, sides].
-    scores, seconds = np.moveaxis(
-        [[[result(name, *log, seed) for name in sides] for log in logs.LOGS] for seed in SEEDS],
-        -1,
-        0,
-    )
+    found = [[[result(name, *log, seed) for name in sides] for log in logs.LOGS] for seed in SEEDS]
+    scores, seconds = np.moveaxis(np.array(found), -1, 0)
     rows = [
         [
             *log,

@@ -1,5 +1,6 @@
 """The keys that `method: sharded` and `method: logged` add to those of their algorithm."""
 
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -10,6 +11,7 @@ from trl_unlearn.configs.logs import LastRowKey, LogTableKeys, Names
 from trl_unlearn.configs.off_policy import OffPolicyConfig
 from trl_unlearn.configs.transfer import LostRewards
 from trl_unlearn.core.log_keys import LogKeys
+from trl_unlearn.core.people import is_held_out
 
 DEFAULT_SNAPSHOTS = 16
 MAX_SNAPSHOT_FILES = 100_000
@@ -136,7 +138,7 @@ class LoggedDataSection(LogTableKeys):
     @property
     def keys(self) -> LogKeys:
         own = self.model_dump(include={"ignore", "categories", "last_row", "history"})
-        own["estimated"] = "some" if self.test_share else "none"
+        own["is_estimated"] = partial(is_held_out, self.test_share) if self.test_share else None
         return self.log_keys("data", is_continuous=self.continuous or None, **own)
 
 

@@ -82,9 +82,11 @@ class OfflineLearner:
             loss, taken = residual.square().mean(-1), parabola_terms(residual)
             usual = parabola_terms(torch.zeros_like(residual))
         else:
-            log_chances = among_legal(outputs, rows.legal).log_softmax(-1)
+            taken = on_action(torch.ones_like(outputs[..., 0]), rows.action, outputs.shape[-1])
+            # An action that was taken was possible, whatever its mask says.
+            legal = None if rows.legal is None else rows.legal | (taken > 0)
+            log_chances = among_legal(outputs, legal).log_softmax(-1)
             loss, usual = -action_value(log_chances, rows.action), log_chances.exp()
-            taken = on_action(torch.ones_like(loss), rows.action, usual.shape[-1])
             gradient = usual - taken
         self._optimisers["actor"].unclipped_step(backward(gradient / loss.shape[1]))
         critic = self._fit_critic(rows, taken, usual) if self._networks.critic else {}

@@ -79,6 +79,8 @@ class Log:
             and are_codes(taken).all()
         ):
             steps["action"] = taken.astype(np.int64)
+        if "propensity" in steps and np.isnan(steps["propensity"]).all():
+            del steps["propensity"]
         if JOINS in steps and not steps[JOINS].any():
             del steps[JOINS]
         return replace(self, users=users, steps=steps)

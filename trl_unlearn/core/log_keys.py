@@ -1,6 +1,6 @@
 """What a user has said of a log's columns, in the form that its readers take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,7 +16,7 @@ class LogKeys:
     `named` maps a role, such as `reward`, to the column that was given for it. A source tries the
     names of its `target` for the roles that it leaves out. `entries` has the columns of a
     continuous action, if it has several. With `is_continuous`, one column holds such an action.
-    With False, the actions must be discrete. `estimated` says of whose rows a return is estimated.
+    With False, the actions must be discrete. A return `is_estimated` from these users' rows.
     """
 
     section: str = "data"
@@ -30,7 +30,7 @@ class LogKeys:
     target: "LogKeys | None" = None
     entries: Sequence[str] = ()
     is_continuous: bool | None = None
-    estimated: Literal["none", "some", "all"] = "none"
+    is_estimated: Callable[[str], bool] | None = None
 
     @property
     def action_names(self) -> Sequence[str]:

@@ -186,6 +186,11 @@ def is_place_number(user: str) -> bool:
     return re.fullmatch(r"0|[1-9][0-9]{0,17}", user) is not None
 
 
+def is_held_out(share: float, user: str) -> bool:
+    """Choose a share of all people. It takes no seed, so all runs are measured on the same ones."""
+    return deal(0, "held out", user, 10**6) < share * 10**6
+
+
 def deal(seed: int, purpose: str, user: str, piles: int) -> int:
     """Assign a user to one of `piles` groups by a hash, independently of every other user."""
     return derive_seed(seed, purpose, user) % piles

@@ -7,7 +7,7 @@ to scale. It is learned again after every deletion and every added batch.
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,7 +23,7 @@ from trl_unlearn.core.personal import ANYONES, CROWD
 from trl_unlearn.core.spaces import GAPS
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import distinct, fold, is_missing, is_text, spell
-from trl_unlearn.data.action_columns import seem_continuous, unbounded
+from trl_unlearn.data.action_columns import MOST_LEVELS, seem_continuous, unbounded
 from trl_unlearn.data.encoding import Code, Encoder, learn_columns
 from trl_unlearn.data.features import ColumnLayout
 from trl_unlearn.data.mask_columns import with_masks
@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 # The key under which a model holds its schema.
 COLUMNS = "columns"
+# How an amount begins if it has a decimal or a thousands mark, after any sign or currency.
+MARKED = re.compile(r"\W*\d+[.,'\s]\d")
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,25 @@ def are_quantities(taken: Array) -> bool:
     return bool(numbers) and isinstance(numbers[0], float) and seem_continuous(np.array(numbers))
 
 
+def require_plain_actions(
+    source: object, log: NamedLog, fault: Callable[[int, str], UserError] | None = None
+) -> None:
+    """Refuse amounts that a stray word, or a mark as in 1,250, would make so many choices."""
+    if log.actions or not is_text(taken := log.steps["action"]):
+        return
+    if len(texts := [*filter(None, distinct(taken)[0])]) <= MOST_LEVELS or are_quantities(taken):
+        return
+    words = [each for each in texts if as_number(each) is None and not MARKED.match(each)]
+    if words and are_quantities(np.array(sorted({*texts} - {*words}), object)):
+        row, cause = int((taken == words[0]).argmax()), f"{words[0]!r:.40} is no amount"
+        raise fault(row, cause) if fault else UserError(f"in {source}, the action {cause}")
+    if sum(bool(MARKED.match(each)) for each in texts) > len(texts) / 2:
+        raise UserError(
+            f"{source} has {len(texts):,} different actions: if they are amounts, set "
+            "data.continuous=true, or else list them in data.columns.actions"
+        )
+
+
 def _actions_among(taken: Array) -> list[ActionName]:
     """List the actions in rising order, each in the spelling that it has most often."""
     texts, which = distinct(taken)
@@ -226,7 +247,7 @@ def transitions(
     """
     continues, terminated, is_step = log.links()
     if takes_last_rows:
-        is_step = log.has_action() & ~np.isnan(log.steps["reward"])
+        is_step = log.has_action()
     if not len(steps := np.flatnonzero(is_step)):
         raise UserError(
             f"{source} has no step to learn from: one needs an action, a reward, and a later row "

@@ -236,17 +236,17 @@ def _read_numbered(
     steps["episode"] = unbroken(episode_of, steps)
     begins = np.append(True, (np.diff(episode_of) != 0) | (terminal | cut)[:-1].astype(bool))
     if not first.cells.keys() & {"episode", "truncated"}:
-        begins |= _jumps(
-            path, steps, begins, places.of(order) if keys.estimated != "none" else None
-        )
+        begins |= _jumps(path, steps, begins, places.of(order) if keys.is_estimated else None)
     steps[IS_FIRST] = begins
-    if propensities:
+    if not np.isnan(propensities).all():
         steps["propensity"] = np.asarray(propensities)[order]
         if not (entries or mistake) and (is_wrong := steps["propensity"] > 1).any():
             line = places.of(order)(int(is_wrong.argmax()))
             raise UserError(f"{path}, {line}, column 'propensity': it should be at most 1")
     is_last = np.append(np.diff(episode_of) != 0, True) | steps["truncated"]
-    is_open = (is_blank_next > terminal) & ~(is_last & (keys.estimated == "all"))
+    is_open = is_blank_next > terminal
+    if keys.is_estimated:  # An estimate needs their last rewards, and no next observation.
+        is_open &= ~(is_last & np.array([*map(keys.is_estimated, users)])[owner])
     is_open = _open_ends(path, is_open, is_last, places.of(order))
     if (is_lost := np.isin(rewards, lost_rewards or [])[order] | is_open).all():
         raise UserError(f"{path} has no steps but those whose reward is lost, or that lead nowhere")

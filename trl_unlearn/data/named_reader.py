@@ -18,9 +18,9 @@ from trl_unlearn.core.log import Log
 from trl_unlearn.core.log_keys import LastRow, LogKeys
 from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.people import NOBODY, parse_user
-from trl_unlearn.core.table import distinct, fold, is_missing, is_text, spell
+from trl_unlearn.core.table import fold, is_missing, is_text, spell
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.action_columns import MOST_LEVELS, checked_actions
+from trl_unlearn.data.action_columns import checked_actions
 from trl_unlearn.data.conventions import (
     COMMA,
     POINT,
@@ -34,7 +34,7 @@ from trl_unlearn.data.conventions import (
 from trl_unlearn.data.features import ColumnLayout, table_from_rows
 from trl_unlearn.data.log_columns import LogColumns
 from trl_unlearn.data.log_owners import LogOwners
-from trl_unlearn.data.log_schema import are_quantities
+from trl_unlearn.data.log_schema import are_quantities, require_plain_actions
 from trl_unlearn.data.mask_columns import mask_columns, read_masks
 from trl_unlearn.data.named_log import EPISODE, NEXT, NOW, STYLE, WRITTEN, NamedLog, as_numbers
 from trl_unlearn.data.numbers import THOUSANDS, as_number, form_of
@@ -47,8 +47,6 @@ logger = logging.getLogger(__name__)
 # Other marks of a gap, such as - and ?, may be actions.
 NO_ACTION = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 SHOWN_ACTIONS = 12
-# How an amount begins if it has a decimal or a thousands mark, after any sign or currency.
-MARKED = re.compile(r"\W*\d+[.,'\s]\d")
 NUMERIC_ROLES = ("reward", "time", "propensity")
 FLAG_ROLES = ("terminated", "truncated")
 
@@ -348,20 +346,9 @@ class NamedReader:
             self._refuse(np.isnan(column), self._read[NOW + name], cause)
 
     def require_plain_actions(self, log: NamedLog) -> None:
-        """Refuse amounts that a stray word, or a mark as in 1,250, would make so many choices."""
-        if log.actions or not is_text(taken := log.steps["action"]):
-            return
-        texts = [*filter(None, distinct(taken)[0])]
-        if len(texts) <= MOST_LEVELS or are_quantities(taken):
-            return
-        words = [each for each in texts if as_number(each) is None and not MARKED.match(each)]
-        if words and are_quantities(np.array(sorted({*texts} - {*words}), object)):
-            self._refuse(taken == words[0], self._roles["action"], f"{words[0]!r:.40} is no amount")
-        if sum(bool(MARKED.match(each)) for each in texts) > len(texts) / 2:
-            raise UserError(
-                f"{self._path} has {len(texts):,} different actions: if they are amounts, set "
-                "data.continuous=true, or else list them in data.columns.actions"
-            )
+        require_plain_actions(
+            self._path, log, lambda row, cause: self._fault(row, self._roles["action"], cause)
+        )
 
     def in_order(self, log: NamedLog) -> tuple[NamedLog, Array]:
         """Sort the rows that were read, and return each one's place in the file. No two may tie."""

@@ -41,10 +41,12 @@ def _numbers_where_trained(log: NamedLog, schema: LogSchema) -> dict[str, Array]
 
 
 def _credited(log: NamedLog) -> Array:
-    """Move the reward of a row without an action to its episode's last step, or else its next."""
-    reward, episode = log.steps["reward"], (~np.roll(log.continues(), 1)).cumsum()
-    has_action, is_paid = log.has_action(), ~np.isnan(reward)
-    steps, loose = np.flatnonzero(has_action & is_paid), np.flatnonzero(~has_action & is_paid)
+    """Move the reward of a row without an action to its episode's last action, or else its next.
+
+    A blank reward adds nothing.
+    """
+    reward, episode = np.nan_to_num(log.steps["reward"]), (~np.roll(log.continues(), 1)).cumsum()
+    steps, loose = np.flatnonzero(log.has_action()), np.flatnonzero(~log.has_action())
     if not len(steps):
         return reward
     after = np.searchsorted(steps, loose)

@@ -75,12 +75,15 @@ class BehaviourModel:
             return -(scores.square() / 2 + log_std + math.log(2 * math.pi) / 2).sum(-1)
         seen = torch.from_numpy(self._episodes.steps["observation"])
         legal = None if self._mask is None else legal_actions(seen[:, self._mask][rows])
+        if legal is not None:  # An action that was taken was possible, whatever its mask says.
+            legal = legal.scatter(-1, self._actions[rows][..., None], True)
         return action_value(among_legal(outputs[..., 2:], legal).log_softmax(-1), actions)
 
     def _losses(self, rows: Array) -> Tensor:
         outputs = self._network.forward(self._inputs(rows))
         errors = (outputs[..., :2] - self._outcomes[rows]).square().mean(-1) / 4
-        return (errors - self._log_chances(outputs, rows, self._actions[rows])).mean(1)
+        losses: Tensor = errors - self._log_chances(outputs, rows, self._actions[rows])
+        return losses.mean(1)
 
     @torch.inference_mode(False)
     def _fit(self, halves: list[Array]) -> None:

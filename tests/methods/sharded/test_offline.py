@@ -12,7 +12,7 @@ from helpers import contents, curves, model_bytes, slow, summary
 
 import trl_unlearn
 from trl_unlearn import UserError
-from trl_unlearn.core.people import deal
+from trl_unlearn.core.people import is_held_out
 from trl_unlearn.estimation import behaviour
 from trl_unlearn.methods.sharded import unlearn
 
@@ -263,7 +263,9 @@ def test_the_logs_own_return_has_every_reward_however_the_file_marks_episodes(fi
             [r | {"next_obs_0": "", "terminated": 0} if r["terminated"] else r for r in whole],
         ),
     ]
-    assert found == pytest.approx([total] * 5)
+    late = [[r | {"reward": ""}, r | {"action": "", "time": r["time"] + 0.5}] for r in rows]
+    found.append(logged(named, [each for pair in late for each in pair]))
+    assert found == pytest.approx([total] * 6)
     assert "count as new episodes" not in caplog.text
     logged(numbered, whole[:2] + whole[3:])
     assert "count as new episodes: 1" in caplog.text
@@ -271,7 +273,7 @@ def test_the_logs_own_return_has_every_reward_however_the_file_marks_episodes(fi
 
 @pytest.mark.parametrize(("kind", "theirs"), [("words", {"note": "abc"}), ("numbered", None)])
 def test_what_only_a_held_out_person_wrote_changes_no_model(kind, theirs, fit):
-    person = next(f"x{at}" for at in range(99) if deal(0, "held out", f"x{at}", 10**6) < 300_000)
+    person = next(f"x{at}" for at in range(99) if is_held_out(0.3, f"x{at}"))
     odd = rows_of("a numbered amount", [person], 120)
     odd = [row | theirs for row in rows_of(kind, [person])] if theirs else odd
     rows = [row | dict.fromkeys(theirs or (), "") for row in rows_of(kind)]
@@ -289,7 +291,34 @@ def test_amounts_with_marks_are_never_taken_for_choices(form, fit):
     assert 900 < trl_unlearn.load(fit(rows, "data.continuous=true")).act({"level": 0}) < 1350
 
 
-def test_a_word_among_amounts_is_refused_by_its_line(fit):
+def test_a_word_among_amounts_is_refused_by_its_line(fit, file):
     rows = rows_of("an amount")
     with pytest.raises(UserError, match="line 2, column 'action': 'skipped' is no amount"):
         fit([rows[0] | {"action": "skipped"}, *rows[1:]])
+    with pytest.raises(UserError, match="the action 'skipped' is no amount"):
+        trl_unlearn.add(fit(rows), file([rows[0] | {"user_id": ODD, "action": "skipped"}], "more"))
+
+
+def test_an_action_that_its_own_mask_forbids_is_learned_from(fit):
+    rows = [row | {"action_mask_0": 1, "action_mask_1": 0} for row in rows_of("words")]
+    run = fit(rows, "data.columns.actions=[keep,raise]", "data.test_share=0.5")
+    assert trl_unlearn.load(run).probabilities({"level": 0}, action_mask=[0, 1])["keep"] == 0
+    assert np.isfinite([*summary(run)["metrics"].values()]).all()
+
+
+def test_held_out_people_keep_the_reward_of_a_last_row_that_leads_nowhere(fit):
+    cut = {"next_obs_0": "", "terminated": False}
+    rows = [row | {"reward": 1} | (cut if row["terminated"] else {}) for row in rows_of("numbered")]
+    assert summary(fit(rows, "data.test_share=0.5"))["metrics"]["eval/logged_return"] == 5
+
+
+def test_random_play_can_be_held_out(train):
+    keys = "data.generated_episodes=20", "data.test_share=0.5", "eval.episodes=1"
+    assert summary(train("exact_logged", SHORT, *keys))["metrics"]["eval/logged_return"] > 8
+
+
+def test_a_test_file_of_one_person_leaves_neither_its_name_nor_its_columns(fit, file):
+    theirs = [row | {"propensity": 0.5} for row in rows_of("words", [ODD])]
+    run = fit(rows_of("words"), {"data.test_path": file(theirs, ODD)})
+    trl_unlearn.forget(run, ODD)
+    assert differences(run, fit(rows_of("words"))) == []

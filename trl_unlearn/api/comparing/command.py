@@ -60,7 +60,7 @@ def compare(
     metric = _default_metric(experiments, notes) if metric is None else _known(metric, experiments)
     rows = [_row(each, metric, step, notes) for each in experiments]
     if not any(row["seeds"] for row in rows):
-        advice = ": `eval RUN` says why, and a larger data.test_share may help" * (
+        advice = ": too few are held out, or the agents are too unlike their log" * (
             metric == ESTIMATED
         )
         until = f" by step {step:,}" if step else ""

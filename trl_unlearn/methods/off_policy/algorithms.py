@@ -50,9 +50,13 @@ Networks = TypeVar("Networks", bound=MemberNetworks)
 
 
 class OffPolicyAlgorithm(Protocol[Networks]):
-    """Makes the parts of one algorithm. It keeps no state. `title` is its name in messages."""
+    """Makes the parts of one algorithm. It keeps no state. `title` is its name in messages.
+
+    Raise `rounding` when its update comes to round differently within one version of the package.
+    """
 
     title: str
+    rounding: int = 0
 
     def describe(self, config: Any, codecs: Codecs) -> State:
         """Return the JSON values that `networks` needs, or refuse the spaces or `transfer.mode`.

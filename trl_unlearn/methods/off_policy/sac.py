@@ -33,7 +33,7 @@ FLOATS_PER_PASS = 2**18
 class Sac(OffPolicyAlgorithm[ActorCritic]):
     """A squashed Gaussian actor and twin critics, over bounded continuous actions."""
 
-    title = "SAC"
+    title, rounding = "SAC", 1
 
     def describe(self, config: SacConfig, codecs: Codecs) -> State:
         _bounded_actions(codecs)

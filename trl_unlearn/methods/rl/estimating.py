@@ -16,6 +16,7 @@ from trl_unlearn.core.state import State
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.log_schema import COLUMNS, LogSchema, learn_schema
 from trl_unlearn.data.logs import read_log
+from trl_unlearn.data.mask_columns import warn_of_other_masks
 from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.data.named_reader import Expected
 from trl_unlearn.data.placeholders import PlaceholderCheck
@@ -57,7 +58,7 @@ def reading_keys(config: RunConfig, overrides: Sequence[Overrides]) -> LoggedDat
 
 def read_episodes(file: TableSource, data: LoggedDataSection, model: State) -> Log:
     """Read a file's steps in the spaces of a model."""
-    codecs, keys = Codecs.from_description(model["spaces"]), replace(data.keys, estimated="all")
+    codecs, keys = Codecs.from_description(model["spaces"]), replace(data.keys, is_estimated=bool)
     names = file.format.column_names or data.column_names
     file = replace(file, format=replace(data.table(file).format, column_names=names))
     schema, like = LogSchema(**model[COLUMNS]) if COLUMNS in model else None, None
@@ -77,6 +78,8 @@ def read_episodes(file: TableSource, data: LoggedDataSection, model: State) -> L
     )
     if not isinstance(log, NamedLog):
         return log
+    if schema:
+        warn_of_other_masks(file, bool(log.mask_size), codecs.observations)
     if schema and len(log.entries) != len(schema.entries):
         raise UserError(f"{file} needs the {len(schema.entries)} action columns of the run's log")
     return unseen_transitions(file, log, schema or learn_schema([log], keys.history), codecs)

@@ -10,7 +10,7 @@ import numpy as np
 
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.log import JOINS, Log
+from trl_unlearn.core.log import JOINS, NEVER_JOINS, Log
 from trl_unlearn.core.table import fingerprints
 from trl_unlearn.data.named_log import NamedLog, as_texts
 from trl_unlearn.data.placeholders import PlaceholderCheck
@@ -80,10 +80,11 @@ def _episodes(log: Log) -> Iterator[tuple[str, bytes]]:
 
 
 def without_emptied_batches(config: LoggedConfig, log: Log) -> LoggedConfig:
-    """Drop the path of each added file that has no rows in `log`, as it may be a person's name."""
+    """Drop the path of a later or test file with no rows in `log`, as it may be a person's name."""
     rounds = set(np.unique(log.steps.get(JOINS, [])).tolist())
     added = [
         each if config.round_at(each.step) in rounds else each.model_copy(update={"path": None})
         for each in config.data.added
     ]
-    return config.model_copy(update={"data": config.data.model_copy(update={"added": added})})
+    changes = {"added": added, **({} if NEVER_JOINS in rounds else {"test_path": None})}
+    return config.model_copy(update={"data": config.data.model_copy(update=changes)})

@@ -10,13 +10,14 @@ from trl_unlearn.configs.sharded import AddedSection, LoggedConfig
 from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.format_1.ids import settled_by_file
-from trl_unlearn.core.log import JOINS, NEVER_JOINS, Log
+from trl_unlearn.core.log import IS_FIRST, JOINS, NEVER_JOINS, Log
 from trl_unlearn.core.people import Queue, Roster, UserFilter
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.table import spell
 from trl_unlearn.data.action_columns import unbounded, with_action_vectors
 from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import check_exclusions, require_none_passed_over, settle_ids
+from trl_unlearn.data.log_schema import require_plain_actions
 from trl_unlearn.data.logs import read_log
 from trl_unlearn.data.named_log import EPISODE, NEXT, STYLE, NamedLog
 from trl_unlearn.data.placeholders import PlaceholderCheck
@@ -158,7 +159,10 @@ def with_batch(log: Log, batch: Log, config: LoggedConfig, added: AddedSection) 
     if log.is_named is False:
         raise _cannot_grow(added)
     settle_ids({str(added.path): batch.users, "the earlier episodes": log.users})
-    return _joined(log, batch, added.path, config.round_at(added.step))
+    both = _joined(log, batch, added.path, config.round_at(added.step))
+    if isinstance(both, NamedLog):
+        require_plain_actions(f"the log with {added.path}", both)
+    return both
 
 
 def _with_test_file(
@@ -172,7 +176,7 @@ def _with_test_file(
         needs_users=bool(log.is_named),
         user_filter=lambda _user: True,
         codecs=codecs,
-        keys=replace(data.keys, estimated="all"),
+        keys=replace(data.keys, is_estimated=bool),
         like=log,
         lost_rewards=data.lost_rewards,
         check=check,
@@ -236,6 +240,7 @@ def _random_play(env_factory: EnvFactory, episodes: int, max_steps: int) -> Log:
             raise RunError("an episode does not end within eval.max_steps")
     steps = dict(zip(Step._fields, map(np.array, zip(*played, strict=True)), strict=True))
     steps["reward"] = steps["reward"].astype(np.float32)
+    steps[IS_FIRST] = np.diff(steps["episode"], prepend=-1) != 0
     mask_size = codecs.observations.width - codecs.observations.size
     return Log([str(user) for user in range(episodes)], steps, mask_size=mask_size)
 

@@ -9,12 +9,11 @@ from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Metrics, Policy
 from trl_unlearn.core.log import JOINS, NEVER_JOINS, Log, are_codes
-from trl_unlearn.core.people import deal
+from trl_unlearn.core.people import is_held_out
 from trl_unlearn.data.action_columns import with_action_vectors
 from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.estimation.estimator import ReturnEstimator
 
-PILES = 10**6
 # An estimate may take as long as all the training, and a deletion makes each one again.
 ESTIMATES = 4
 # The tag of each figure of an estimate, and of each estimator's own value.
@@ -29,13 +28,8 @@ FIGURES = {
 
 
 def held_out_rows(log: Log, share: float) -> Array:
-    """Mark the rows of everyone in a test file, and of a `share` of the people.
-
-    The hash takes no seed, so that all runs on one log are measured on the same people.
-    """
-    is_out = np.zeros(len(log.users), bool)
-    if share:
-        is_out[:] = [deal(0, "held out", user, PILES) < share * PILES for user in log.users]
+    """Mark the rows of everyone in a test file, and of a `share` of the people."""
+    is_out = np.array([bool(share) and is_held_out(share, user) for user in log.users])
     if JOINS in log.steps:
         is_out[log.steps["user"][log.steps[JOINS] == NEVER_JOINS]] = True
     marked: Array = is_out[log.steps["user"]]

@@ -213,6 +213,6 @@ class LoggedMethod(ShardedMethod):
 
     def config_without(self, run: StoredRun[LoggedConfig], forgotten: Forgotten) -> LoggedConfig:
         log = run.seeds()[0].folder.log
-        if not (run.config.data.added and log.exists()):
+        if not ((run.config.data.added or run.config.data.test_path) and log.exists()):
             return run.config
         return without_emptied_batches(run.config, load_log(log).only(all_but((), forgotten)))

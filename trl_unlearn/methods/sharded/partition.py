@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
@@ -96,10 +94,7 @@ class Sharding:
         if isinstance(config, LoggedConfig):
             log = find_log(config, context.user_filter, first, context.folder)
         opened = cls(context, roster, targets, env_codecs, log, [], None)
-        if log and config.algorithm == "dqn" and not opened.codecs.actions.is_discrete:
-            raise UserError(
-                "the log's actions are continuous: train `exact_logged`, which takes those"
-            )
+        opened.require_fitting_actions()
         if not config.transfer.used and not config.transfer.has_start:
             return opened
         if config.transfer.used and not env_codecs:
@@ -131,8 +126,17 @@ class Sharding:
     def grown(self, log: Log, config: ShardedConfig) -> "Sharding":
         """Return it with a longer config and log. Only named rows may change its spaces."""
         grown = replace(self, context=replace(self.context, config=config), kept_log=log)
+        grown.require_fitting_actions()
         grown.require_fitting_schema()
         return grown
+
+    def require_fitting_actions(self) -> None:
+        if self.kept_log and not self.codecs.actions.is_discrete:
+            try:
+                describe_model(self.config, self.codecs)
+            except UserError as error:
+                advice = "the log's actions are continuous: train `exact_logged`, which takes those"
+                raise UserError(advice) from error
 
     def require_fitting_schema(self) -> None:
         """Refuse what needs inputs that no deletion can change, or that have no gaps."""
@@ -193,7 +197,7 @@ class Sharding:
         if not isinstance(log := self._split[1], NamedLog):
             return log
         assert self.schema is not None
-        has_steps = (log.has_action() & ~np.isnan(log.steps["reward"])).any()
+        has_steps = log.has_action().any()
         return unseen_transitions("the log", log, self.schema, self.codecs) if has_steps else None
 
     @functools.cached_property

@@ -14,6 +14,7 @@ from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.data.replay import Replay, records_since, rejoin
 from trl_unlearn.data.slices import Shares, SlicedRows, mean_and_scale
+from trl_unlearn.methods.off_policy.algorithms import algorithm_named
 from trl_unlearn.methods.off_policy.members import Members
 from trl_unlearn.methods.off_policy.pretraining import Pretraining, PretrainingPhase
 from trl_unlearn.methods.rl.users import episodes_begun
@@ -164,7 +165,8 @@ def start_of(sharding: Sharding, store: Snapshots) -> State | None:
 
 def arithmetic(config: ShardedConfig, device: torch.device) -> State:
     """Describe all that decides how this process rounds, which each snapshot records."""
-    return {
+    rounding = algorithm_named(config.algorithm).rounding
+    return ({"rounding": rounding} if rounding else {}) | {
         "device": device.type,
         "processor": torch.cpu.get_capabilities().get("cpu_name"),
         "threads": torch.get_num_threads(),
