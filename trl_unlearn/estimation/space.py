@@ -6,6 +6,7 @@ import numpy as np
 
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.data.replay import some_of
 from trl_unlearn.estimation.behaviour import ROWS_PER_PASS, BehaviourModel
 from trl_unlearn.estimation.episodes import Episodes
 from trl_unlearn.estimation.matching import Matcher, Matches
@@ -14,9 +15,12 @@ from trl_unlearn.ops.interpolation import distinct_rows
 # With more features than the first, rows are matched in the second's number of directions.
 MOST_COORDINATES, DIRECTIONS = 12, 8
 NEIGHBOURS, COARSE_NEIGHBOURS = 16, 32
-# A decision has support if its matches lie within this many standard deviations, and the log takes
-# its action there with this share of an even chance.
-REACH, LEAST_CHANCE = 1.0, 0.02
+# A decision has support if its matches lie within reach, and the log takes its action there with
+# this share of an even chance.
+LEAST_CHANCE = 0.02
+# The reach is this many times the distance that nine in ten logged rows have to other people's,
+# within these numbers of standard deviations.
+REACH, LEAST_REACH, MOST_REACH, ROWS_FOR_THE_REACH = 1.5, 1.0, 3.0, 2_000
 # A state that recurs this often has its actions counted, and the network is worth so many rows.
 LEAST_VISITS, PRIOR_VISITS = 30, 5
 
@@ -73,9 +77,15 @@ class LogSpace:
         points = self._locate(observations, np.full(len(actions), time))
         return self.fine.draw_rows(*self._place(points, actions), rng)
 
-    @staticmethod
-    def is_far(distance: Array) -> Array:
-        return distance > REACH
+    @cached_property
+    def reach(self) -> float:
+        rows = some_of(len(self._episodes), ROWS_FOR_THE_REACH)
+        own = self.coarse_matches(rows, self.actions[rows])
+        usual = np.quantile(own.distance[own.kind].clip(max=MOST_REACH), 0.9)
+        return float(np.clip(REACH * usual, LEAST_REACH, MOST_REACH))
+
+    def is_far(self, distance: Array) -> Array:
+        return distance > self.reach
 
     def fine_matches(self, decisions: Array, actions: Array) -> Matches:
         return self.fine.match(*self._place(self._coordinates[decisions], actions))

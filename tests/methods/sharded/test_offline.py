@@ -8,7 +8,7 @@ import torch
 from contract_helpers import differences
 from export_helpers import program_in
 from forgetting_helpers import write_csv
-from helpers import contents, curves, model_bytes, slow, summary
+from helpers import ROOT, contents, curves, model_bytes, slow, summary
 
 import trl_unlearn
 from trl_unlearn import UserError
@@ -17,6 +17,7 @@ from trl_unlearn.estimation import behaviour
 from trl_unlearn.methods.sharded import unlearn
 
 PEOPLE, ODD = [f"p{at}" for at in range(30)], "zoe-7f3a"
+WEEKS = ROOT.parent / "shared" / "data" / "ctn0094" / "weeks.csv.gz"
 SHORT = {
     "steps": 8,
     "batch_size": 8,
@@ -322,3 +323,14 @@ def test_a_test_file_of_one_person_leaves_neither_its_name_nor_its_columns(fit, 
     run = fit(rows_of("words"), {"data.test_path": file(theirs, ODD)})
     trl_unlearn.forget(run, ODD)
     assert differences(run, fit(rows_of("words"))) == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not WEEKS.exists(), reason="needs the CTN-0094 data beside the checkout")
+def test_imitating_a_real_log_is_estimated_to_earn_what_it_did(train, monkeypatch):
+    monkeypatch.undo()
+    columns = {"action": "dose_change", "reward": "clear_next_week", "time": "week"}
+    keys = {"algorithm": "bc", "data": {"user_column": "patient", "columns": columns}}
+    found = trl_unlearn.eval(train("exact_logged", keys, data=WEEKS), data=WEEKS, sample=True)
+    assert found["logged_return"] == pytest.approx(6.60, abs=0.005)
+    assert 4.5 < found["low"] < 6.60 < found["high"] < 9
