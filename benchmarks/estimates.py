@@ -3,7 +3,7 @@
 python benchmarks/estimates.py DATA [TASK...]
 
 DATA has icu_sepsis/dynamics.npz, where true returns are exact. Elsewhere they are means of 100
-episodes. No policy has learned from the logs on which it is estimated.
+episodes. No policy has learned from the logs on which it is estimated. LunarLander-v3 runs if named.
 """
 
 import functools
@@ -26,7 +26,7 @@ from trl_unlearn.data.logs import read_log
 from trl_unlearn.estimation.estimator import ReturnEstimator
 
 SEPSIS, PATIENTS = "ICU-Sepsis", 50_000
-TASKS = [SEPSIS, "CartPole-v1", "MountainCar-v0", "LunarLander-v3", "Pendulum-v1"]
+TASKS = [SEPSIS, "CartPole-v1", "MountainCar-v0", "Pendulum-v1"]
 # The estimator's constants were chosen on the logs of seeds 100, 0 and 1.
 SEEDS, TRUE_SEEDS = [2, 3], range(2 * 10**6, 2 * 10**6 + 100)
 # What each agent learns from: the chance of a random action, people, updates and the algorithm.
