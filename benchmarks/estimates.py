@@ -3,7 +3,8 @@
 python benchmarks/estimates.py DATA [TASK...]
 
 DATA has icu_sepsis/dynamics.npz, where true returns are exact. Elsewhere they are means of 100
-episodes. No policy has learned from the logs on which it is estimated. LunarLander-v3 runs if named.
+episodes. No policy has learned from the logs on which it is estimated.
+LunarLander-v3 runs only if it is named.
 """
 
 import functools

@@ -5,10 +5,9 @@ steps: 4_000  # updates of each shard
 lr: 1e-3
 batch_size: 128
 gamma: 0.95  # a log cannot correct the errors that a long horizon piles up
-conservatism: 0.1
+conservatism: 0.5  # at 0.1, values diverge on the log of a good policy
 network:
   hidden: [64, 64]
-  layer_norm: true  # without it, values diverge on the log of a good policy
 dqn:
   double: true
   loss: mse

@@ -152,7 +152,7 @@ class LoggedConfig(ShardedConfig):
     method: Annotated[Literal["logged"], AnyCase] = "logged"  # type: ignore[assignment]
     weight_decay: Real = 0.5
     """AdamW's weight decay, without which a shard learns the noise in its few rows."""
-    conservatism: Real = 0.1
+    conservatism: Real = 0.5
     """The weight of a penalty on the values of actions that the log does not take."""
     env: OptionalEnvSection = OptionalEnvSection()
     data: LoggedDataSection = LoggedDataSection()

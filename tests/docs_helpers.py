@@ -71,7 +71,7 @@ def weeks():
     return [
         {"patient": person, "week": week, "age": 30 + at, "town": ["Leeds", "York"][at % 2]}
         | {"dose_change": ["lower", "keep", "raise"][week], "clear_next_week": week % 2}
-        for at, person in enumerate([*PEOPLE, "2"])
+        for at, person in enumerate([*PEOPLE, *map(str, range(20, 34)), "2"])
         for week in range(3)
     ]
 

@@ -151,7 +151,7 @@ class GaussianNoise:
 
 
 class Toy:
-    title = "Toy"
+    title, rounding = "Toy", 0
 
     def describe(self, config, codecs):
         return {"network": {}}

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from trl_unlearn.configs.common import RunConfig
-from trl_unlearn.configs.loading import ALGORITHMS
+from trl_unlearn.configs.loading import ALGORITHMS, METHODS
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.importing import load_method_class
 from trl_unlearn.core.people import Forgotten, all_but
@@ -24,7 +24,7 @@ from trl_unlearn.training.runner import Runner
 
 # Each is imported on first use, since some need libraries that take seconds to load.
 BUILT_IN = {
-    **dict.fromkeys(ALGORITHMS, "off_policy.method:OffPolicyMethod"),
+    **dict.fromkeys(filter(METHODS.__contains__, ALGORITHMS), "off_policy.method:OffPolicyMethod"),
     "tabular": "planner.method:PlannerMethod",
     "kernel": "planner.method:PlannerMethod",
     "mentored": "mentored.method:ImitationMethod",

@@ -210,7 +210,10 @@ def test_shards_that_go_to_either_side_do_not_meet_in_the_middle(train, monkeypa
         ({"env.id": "CartPole-v1"}, "continuous actions .* train `dqn`"),
         (SOURCE | {"transfer.guard": True}, "which only dqn has"),
         ({"dqn.warmup": 5}, "unknown key 'dqn"),
-        ({"method": "sharded", "algorithm": "ppo"}, "should be one of dqn, sac; got 'ppo'"),
+        (
+            {"method": "sharded", "algorithm": "ppo"},
+            "should be one of dqn, sac, bc, iql; got 'ppo'",
+        ),
         ({"method": "logged"}, "sac needs an environment"),
     ],
 )

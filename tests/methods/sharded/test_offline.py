@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -334,3 +335,20 @@ def test_imitating_a_real_log_is_estimated_to_earn_what_it_did(train, monkeypatc
     found = trl_unlearn.eval(train("exact_logged", keys, data=WEEKS), data=WEEKS, sample=True)
     assert found["logged_return"] == pytest.approx(6.60, abs=0.005)
     assert 4.5 < found["low"] < 6.60 < found["high"] < 9
+
+
+@pytest.mark.slow
+def test_conservative_dqn_diverges_on_a_good_policys_log_only_with_too_small_a_penalty(train, file):
+    env, rng, rows = gym.make("CartPole-v1"), np.random.default_rng(0), []
+    for person in range(200):
+        (seen, _), ends = env.reset(seed=person), [False]
+        while not any(ends):
+            best = int(seen @ [0.05, 0.15, 1.5, 0.5] > 0)
+            action = int(rng.integers(2)) if rng.random() < 0.3 else best
+            reached, reward, *ends, _ = env.step(action)
+            row = {"user_id": person, "action": action, "reward": reward, "terminated": ends[0]}
+            pairs = ("obs", seen), ("next_obs", reached)
+            rows.append(row | {f"{name}_{at}": x[at] for name, x in pairs for at in range(4)})
+            seen = reached
+    assert "diverged" not in summary(train("exact_dqn_logged", data=(path := file(rows))))
+    assert "diverged" in summary(train("exact_dqn_logged", "conservatism=0.1", data=path))
