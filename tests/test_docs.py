@@ -60,7 +60,7 @@ def shell_lines(code):
 def shrunk(tiny_model, source, *overrides):
     """In place of `load_config`. A run's own config is small already."""
     written = load_config(source, *overrides)
-    if isinstance(source, Path) and source.name == "config.yaml":
+    if isinstance(source, str | Path) and Path(source).name == "config.yaml":
         return written
     name = source if isinstance(source, str) and source in SMALL else written.method
     small = SMALL.get(name) or next(SMALL[n] for n in SMALL if load_config(n).method == name)
