@@ -17,8 +17,6 @@ class OfflineConfig(OffPolicyConfig):
             raise ValueError(f"{self.algorithm} learns from a log: train `exact_logged`")
         if self.transfer.used or self.has_start:
             raise ValueError(f"{self.algorithm} takes no source: train `exact_dqn_logged` for that")
-        if self.value_of("conservatism") != type(self).model_fields["conservatism"].default:
-            raise ValueError(f"conservatism is a key of dqn, and the algorithm is {self.algorithm}")
         return self
 
 

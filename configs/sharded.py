@@ -153,7 +153,7 @@ class LoggedConfig(ShardedConfig):
     weight_decay: Real = 0.5
     """AdamW's weight decay, without which a shard learns the noise in its few rows."""
     conservatism: Real = 0.5
-    """The weight of a penalty on the values of actions that the log does not take."""
+    """For `dqn` alone, the weight of a penalty on the values of actions that were not logged."""
     env: OptionalEnvSection = OptionalEnvSection()
     data: LoggedDataSection = LoggedDataSection()
     unlearning: SlicesSection = SlicesSection()

@@ -236,7 +236,7 @@ def test_a_run_whose_values_diverge_says_so_and_is_not_exported(fit, command, ca
         ({"method": "sharded"}, "learns from a log"),
         ({"method": "iql"}, "no method: train `exact_logged`"),
         ({"transfer.source.id": "CartPole-v1"}, "takes no source"),
-        ({"conservatism": 1}, "a key of dqn"),
+        ({"dqn.double": True}, "a key of dqn"),
         ({"algorithm": "bc", "iql.beta": 1}, "a key of iql"),
     ],
 )
