@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trl_unlearn.agents.nn.ensemble import MemberCopies, MemberMlp, MemberNetwork
 from trl_unlearn.agents.nn.features import Features, Standardised
 from trl_unlearn.agents.nn.manual_backward import Backward, Vjp, make_vjp
-from trl_unlearn.agents.nn.units import Units
+from trl_unlearn.agents.nn.units import ScaledNetworks, Units
 from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.modules import initialising
@@ -63,7 +63,7 @@ class Expert(nn.Module):
         return q_values if correction is None else q_values + correction.forward(features)
 
 
-class MemberQNetwork(nn.Module):
+class MemberQNetwork(ScaledNetworks):
     """Every member's Q-network, as a weighted sum of experts.
 
     `forward` takes what `features` returns, so that an update phase expands its rows once, and
@@ -76,9 +76,8 @@ class MemberQNetwork(nn.Module):
     def __init__(
         self, features: Features | Standardised | Units, experts: Sequence[Expert], members: int
     ) -> None:
-        super().__init__()
-        self.features, self.experts, self.registered = features, experts, nn.ModuleList(experts)
-        self.units = features if isinstance(features, Units) else None
+        super().__init__(features)
+        self.experts, self.registered = experts, nn.ModuleList(experts)
         has_source = torch.tensor([float(each.correction is not None) for each in experts])
         self.register_buffer("trust", (has_source / has_source.sum()).repeat(members, 1))
 
@@ -91,15 +90,6 @@ class MemberQNetwork(nn.Module):
 
     def q_values(self, rows: Tensor) -> Tensor:
         return self.in_users_units(self.forward(self.features.forward(rows)))
-
-    def scaled_rewards(self, rewards: Tensor) -> Tensor:
-        return self.units.scaled_rewards(rewards) if self.units else rewards
-
-    def in_users_units(self, values: Tensor) -> Tensor:
-        """Undo the scaling of rewards in values `[members, ...]`."""
-        if not self.units:
-            return values
-        return values * self.units.reward_scale.view(-1, *[1] * (values.ndim - 1))
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
         scaling = None if isinstance(self.features, Features) else self.features

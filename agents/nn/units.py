@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trl_unlearn.agents.nn.features import Features
+from trl_unlearn.agents.nn.features import Features, Standardised
 from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.ops.rows import LIMIT
@@ -106,6 +106,24 @@ class Units(nn.Module):
     def member_weights(self, member: int) -> dict[str, Tensor]:
         inputs = self._inputs(member) if self.has_inputs else {}
         return inputs | {"reward_scale": self.reward_scale[member]}
+
+
+class ScaledNetworks(nn.Module):
+    """An algorithm's networks. They read `features`, whose `units` also scale any rewards."""
+
+    def __init__(self, features: Features | Standardised | Units) -> None:
+        super().__init__()
+        self.features = features
+        self.units = features if isinstance(features, Units) else None
+
+    def scaled_rewards(self, rewards: Tensor) -> Tensor:
+        return self.units.scaled_rewards(rewards) if self.units else rewards
+
+    def in_users_units(self, values: Tensor) -> Tensor:
+        """Undo the scaling of rewards in values `[members, ...]`."""
+        if not self.units:
+            return values
+        return values * self.units.reward_scale.view(-1, *[1] * (values.ndim - 1))
 
 
 def _fitted(cells: Array, old: InputScale) -> InputScale | None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from trl_unlearn.agents.nn.encoded import Architecture
 from trl_unlearn.agents.nn.ensemble import MemberNetwork, trainable
 from trl_unlearn.agents.nn.features import Features, Standardised
-from trl_unlearn.agents.nn.units import Units
+from trl_unlearn.agents.nn.units import ScaledNetworks, Units
 from trl_unlearn.core.codecs import ActionCodec
 
 # A value is the sum of many rewards, which a new network's outputs would take long to reach.
@@ -57,7 +57,7 @@ class Critic(nn.Module):
         return VALUE_GAIN * outputs[..., 0], outputs[..., 1:]
 
 
-class OfflineNetworks(nn.Module):
+class OfflineNetworks(ScaledNetworks):
     """An actor that clones the log and, with IQL's `beta`, a critic.
 
     For discrete actions, the actor gives logits. For continuous ones it gives the mean and then the
@@ -73,9 +73,8 @@ class OfflineNetworks(nn.Module):
         beta: float | None,
         layer_norm: bool,
     ) -> None:
-        super().__init__()
-        self.features, self.members = features, len(seeds)
-        self.units = features if isinstance(features, Units) else None
+        super().__init__(features)
+        self.members = len(seeds)
         self.action_units = self.critic = None
         if actions.is_discrete:
             outputs = advantages = actions.count
@@ -95,15 +94,6 @@ class OfflineNetworks(nn.Module):
     @property
     def trained(self) -> dict[str, MemberNetwork]:
         return {"actor": self.actor} | ({"critic": self.critic.network} if self.critic else {})
-
-    def scaled_rewards(self, rewards: Tensor) -> Tensor:
-        return self.units.scaled_rewards(rewards) if self.units else rewards
-
-    def in_users_units(self, values: Tensor) -> Tensor:
-        """Undo the scaling of rewards in values `[members, ...]`."""
-        if not self.units:
-            return values
-        return values * self.units.reward_scale.view(-1, *[1] * (values.ndim - 1))
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
         parts = {name: each.member_weights(member) for name, each in self.trained.items()}

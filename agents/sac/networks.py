@@ -9,7 +9,7 @@ from trl_unlearn.agents.nn.encoded import Architecture
 from trl_unlearn.agents.nn.ensemble import MemberMlp, MemberNetwork
 from trl_unlearn.agents.nn.features import Features, Standardised
 from trl_unlearn.agents.nn.networks import CorrectionShape, NetworkFactory, perceptrons
-from trl_unlearn.agents.nn.units import Units
+from trl_unlearn.agents.nn.units import ScaledNetworks, Units
 from trl_unlearn.core.codecs import BoxCodec, ObservationCodec
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.ops.squashed import to_unit_range
@@ -60,7 +60,7 @@ class TwinCritics(nn.Module):
         }
 
 
-class ActorCritic(nn.Module):
+class ActorCritic(ScaledNetworks):
     """All of SAC's networks. Inside them, actions are in [-1, 1] and rewards are scaled.
 
     The actor's outputs are the Gaussian's means, followed by its log standard deviations.
@@ -76,9 +76,8 @@ class ActorCritic(nn.Module):
         actions: BoxCodec,
         seeds: Sequence[int],
     ) -> None:
-        super().__init__()
-        self.features, self.actor, self.critics, self.seeds = features, actor, critics, seeds
-        self.units = features if isinstance(features, Units) else None
+        super().__init__(features)
+        self.actor, self.critics, self.seeds = actor, critics, seeds
         self.log_temperature = nn.ParameterList([torch.zeros(len(seeds), 1)])
         low, high = torch.tensor(actions.low), torch.tensor(actions.high)
         dtype, is_free = getattr(torch, actions.dtype.name), high > low
@@ -99,13 +98,6 @@ class ActorCritic(nn.Module):
 
     def in_env_units(self, action: Tensor) -> Tensor:
         return self.centre + self.reach * (action[..., self.places] if self.has_fixed else action)
-
-    def scaled_rewards(self, rewards: Tensor) -> Tensor:
-        return self.units.scaled_rewards(rewards) if self.units else rewards
-
-    def in_users_units(self, values: Tensor) -> Tensor:
-        """Undo the scaling of rewards in values `[members, n]`."""
-        return values * self.units.reward_scale if self.units else values
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
         scaling = (
