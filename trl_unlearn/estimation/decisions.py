@@ -8,10 +8,10 @@ from scipy.special import softmax
 
 from trl_unlearn.core.interfaces import ActionValues, Array, Policy
 from trl_unlearn.core.seeding import generator
+from trl_unlearn.estimation.behaviour import ROWS_PER_PASS
 from trl_unlearn.estimation.episodes import Episodes
 from trl_unlearn.ops.interpolation import distinct_rows
 
-ROWS_PER_PASS = 4096
 # A continuous action agrees with one within this many standard deviations.
 NEAR_ACTION = 0.25
 

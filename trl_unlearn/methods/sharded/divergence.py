@@ -11,10 +11,14 @@ from trl_unlearn.ops.offline import possible_values
 SLACK = 0.1
 
 
-def divergence(mean_values: Sequence[float], log: Log, gamma: float) -> str | None:
-    """Say how the shards' mean values are impossible, or return None if they are not."""
+def value_range(log: Log, gamma: float) -> tuple[float, float]:
+    """Return the least and the greatest value that the log's rewards allow."""
     rewards, longest = log.steps["reward"], int(np.bincount(log.steps["episode"]).max())
-    low, high = possible_values(float(rewards.min()), float(rewards.max()), gamma, longest)
+    return possible_values(float(rewards.min()), float(rewards.max()), gamma, longest)
+
+
+def divergence(mean_values: Sequence[float], low: float, high: float) -> str | None:
+    """Say how the shards' mean values are impossible, or return None if they are not."""
     slack = SLACK * (high - low)
     wild = [each for each in mean_values if not low - slack <= each <= high + slack]
     if not (wild and slack):  # Without any reward, values have no scale.

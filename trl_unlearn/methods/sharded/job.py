@@ -5,6 +5,7 @@ keeps the snapshots which the person had no part in, and what it writes is what 
 that person writes.
 """
 
+import functools
 import logging
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from trl_unlearn.core.state import State, as_tensors, copy_into
 from trl_unlearn.data.log_schema import COLUMNS
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of
 from trl_unlearn.methods.rl.evaluators import make_evaluators
-from trl_unlearn.methods.sharded.divergence import divergence
+from trl_unlearn.methods.sharded.divergence import divergence, value_range
 from trl_unlearn.methods.sharded.held_out import estimated_metrics, is_estimate_due
 from trl_unlearn.methods.sharded.partition import Sharding
 from trl_unlearn.methods.sharded.shard_trainer import (
@@ -172,14 +173,19 @@ class ShardedJob:
     def take_metrics(self) -> list[Metrics]:
         return [Metrics(_over_shards(self._readings(at))) for at in range(len(self._ensembles))]
 
-    def _diverged(self, member: int) -> State:
-        """Return what the model and the summary say of diverged values, which is mostly nothing."""
+    @functools.cached_property
+    def _value_range(self) -> tuple[float, float] | None:
         log, config = self._sharding.log, self._sharding.config
         # With other kinds of transfer, the values are of a source's rewards too.
-        if not (log and self.step and config.transfer.mode in ("none", "rwt")):
+        is_bounded = config.transfer.mode in ("none", "rwt")
+        return value_range(log, config.gamma) if log and is_bounded else None
+
+    def _diverged(self, member: int) -> State:
+        """Return what the model and the summary say of diverged values, which is mostly nothing."""
+        if not (self.step and self._value_range):
             return {}
         values = [own["train/q_value"] for own in self._readings(member) if "train/q_value" in own]
-        return {"diverged": found} if (found := divergence(values, log, config.gamma)) else {}
+        return {"diverged": found} if (found := divergence(values, *self._value_range)) else {}
 
     def evaluate(self) -> list[Metrics]:
         try:
