@@ -6,7 +6,9 @@ from pydantic import Field, field_validator, model_validator
 
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.common import Count, Kwargs, Positive, Real, Section, Widths
-from trl_unlearn.configs.transfer import TransferSection
+from trl_unlearn.configs.transfer import BY_MODE, TransferSection
+
+LEAST_PRETRAINING = 2_000
 
 
 class LayersSection(Section):
@@ -27,8 +29,10 @@ class OffPolicyConfig(AgentConfig):
     """
 
     prefers_best = True
-    derived_keys = (*AgentConfig.derived_keys, "weight_decay")
+    derived_keys = (*AgentConfig.derived_keys, "weight_decay", *(f"transfer.{k}" for k in BY_MODE))
     later_keys: ClassVar[dict[str, Any]] = {"standardise": False, "weight_decay": 0.0}
+    # The most steps that a source is pretrained on by default.
+    usual_pretraining: ClassVar[int] = 100_000
 
     algorithm: str = "dqn"
     """What learns in each shard: `dqn`, `sac` or, from a log, `iql` or `bc`. Its keys apply."""
@@ -46,6 +50,24 @@ class OffPolicyConfig(AgentConfig):
     @property
     def has_start(self) -> bool:
         return self.transfer.has_start
+
+    @classmethod
+    def _usual_under_align(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Return the defaults of the keys under `transfer` that follow from other keys."""
+        try:
+            steps = int(values.get("steps", cls.model_fields["steps"].default))
+        except (TypeError, ValueError, OverflowError):  # The key's own check says what is wrong.
+            return {}
+        length = min(max(10 * steps, LEAST_PRETRAINING), cls.usual_pretraining)
+        return {"pretrain": length, "adapt": length}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _transfer_follows_its_mode(cls, values: Any) -> Any:
+        if not isinstance(keys := values.get("transfer"), dict):
+            return values
+        usual = cls._usual_under_align(values)
+        return values | {"transfer": TransferSection.with_usual(keys, usual)}
 
     @field_validator("weight_decay", mode="before")
     @classmethod

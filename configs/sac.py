@@ -1,6 +1,6 @@
 """The keys of `method: sac`, with their defaults and limits."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -27,6 +27,8 @@ class SacSection(Section):
 
 class SacConfig(OffPolicyConfig):
     """A soft actor-critic agent, with or without transfer."""
+
+    usual_pretraining: ClassVar[int] = 20_000
 
     method: Annotated[Literal["sac"], AnyCase] = "sac"
     algorithm: Annotated[Literal["sac"], AnyCase] = "sac"

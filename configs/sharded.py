@@ -70,8 +70,16 @@ class ShardedConfig(OffPolicyConfig):
         """Return one shard's share of `steps`, which is equal whatever users the shards have."""
         return -(-steps // self.unlearning.shards)
 
+    @classmethod
+    def _usual_under_align(cls, values: dict[str, Any]) -> dict[str, Any]:
+        keys = values.get("unlearning")
+        has_own = isinstance(keys, dict) and keys.get("pretrain")
+        return {} if has_own else super()._usual_under_align(values) | {"adapt": 0}
+
     @model_validator(mode="after")
     def _can_forget(self) -> Self:
+        if self.transfer.adapt:
+            raise ValueError("shards take no transfer.adapt: raise their updates instead")
         if self.mentor.demonstrations is not None:
             raise ValueError(
                 "mentor.demonstrations would reach every shard: give them as transfer.source.path"

@@ -21,6 +21,8 @@ from trl_unlearn.configs.common import (
 from trl_unlearn.configs.logs import LastRowKey, LogTableKeys
 
 MAX_SOURCES = 32
+# The keys whose defaults depend on the mode.
+BY_MODE = ("ratio", "exploration", "pretrain", "adapt")
 
 LostRewards = Annotated[list[Annotated[float, Field(allow_inf_nan=False)]], Field(max_length=100)]
 
@@ -140,8 +142,12 @@ class SourcesSection(Section):
         values = {key: value for key, value in values.items() if (key, value) != ("mode", None)}
         source, naming = values.get("source"), ("id", "kwargs", "wrappers", "path", "run")
         if (isinstance(source, dict) and any(map(source.get, naming))) or values.get("sources"):
-            return {"mode": "rwt"} | values
+            return {"mode": cls._usual_mode(values)} | values
         return {"mode": "finetune"} | values if values.get("start") else values
+
+    @classmethod
+    def _usual_mode(cls, _values: dict[str, Any]) -> str:
+        return "rwt"
 
     @model_validator(mode="after")
     def _needs_a_source(self) -> Self:
@@ -171,18 +177,55 @@ class CorrectionSection(Section):
     """The weight of a penalty on the correction's mean square."""
 
 
-class TransferSection(SourcesSection):
-    """`transfer`, with DQN's further modes, correction and pretraining."""
+Mode = Annotated[Literal["align", "rwt", "pool", "darc", "finetune", "none"], AnyCase]
 
-    mode: Annotated[Literal["rwt", "pool", "darc", "finetune", "none"], AnyCase] = "none"  # type: ignore[assignment]
-    """`rwt`, `pool`, `darc`, `finetune` or `none`. Null or left out, a source makes it `rwt`."""
+
+class TransferSection(SourcesSection):
+    """`transfer`, with a network's further modes, correction and pretraining."""
+
+    mode: Mode = "none"  # type: ignore[assignment]
+    """`align`, `rwt`, `pool`, `darc`, `finetune` or `none`. Null or left out, a source makes it
+    `align`, or `rwt` if `guard` or a density ratio is set."""
+    ratio: Annotated[Count, Field(le=1024)] = 8
+    """Copies of each source environment, stepped once for each step of training. Null is 8, or 2
+    under `align`."""
+    exploration: Fraction = 0.2
+    """The least chance of a random action in a source. Null is 0.2, or 0.05 under `align`."""
     correction: CorrectionSection = CorrectionSection()
+    curved_features: Annotated[Whole, Field(le=512)] = 96
+    """Under `align`, the random sines that the gap may use beside its linear features."""
     pretrain: Whole = 0
-    """Steps on the first source alone, trained once. Every seed and shard starts from there."""
+    """Steps on the first source alone, trained once. Every seed and shard starts from there. Null
+    is 0 or, under `align` from an environment, ten times `steps`: from 2,000 to 100,000, or to
+    20,000 for SAC."""
+    adapt: Whole = 0
+    """Further steps of training, with their updates and source steps. Each doubling of the target's
+    steps gets an equal share. Null is 0 or, under `align` without shards, as for `pretrain`."""
     start: str | None = None
-    """A pretrained run, or a plain DQN run, to take the starting weights from instead."""
+    """A pretrained run, or one without a correction, to take the starting weights from instead."""
     darc_penalty: Real = 1.0
     """DARC adds the log of the ratio, times this, to a source's reward."""
+
+    @classmethod
+    def _usual_mode(cls, values: dict[str, Any]) -> str:
+        """Return `align`, unless a key asks for a part that only RWT has."""
+        ratio = values.get("density_ratio")
+        method = ratio.get("method", "one") if isinstance(ratio, dict) else "one"
+        return "rwt" if values.get("guard") or str(method).lower() != "one" else "align"
+
+    @classmethod
+    def with_usual(cls, values: dict[str, Any], under_align: dict[str, Any]) -> dict[str, Any]:
+        """Fill in the keys that are null or left out, and whose defaults depend on the mode."""
+        given = {
+            key: each for key, each in values.items() if each is not None or key not in BY_MODE
+        }
+        if str(cls._use_a_given_source(given).get("mode")).lower() != "align":  # type: ignore[operator]
+            return given
+        listed = given.get("sources")
+        first = listed[0] if isinstance(listed, list) and listed else given.get("source")
+        is_logged = isinstance(first, dict) and (first.get("path") is not None or first.get("run"))
+        usual = {"ratio": 2, "exploration": 0.05} | under_align
+        return usual | ({"pretrain": 0} if is_logged or given.get("start") else {}) | given
 
     @property
     def ratio_method(self) -> str:

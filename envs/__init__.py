@@ -6,11 +6,12 @@ from trl_unlearn.envs.grid import RandomRewardGrid
 from trl_unlearn.envs.learned_reward import LearnedReward
 from trl_unlearn.envs.masks import IgnoreActionMask
 from trl_unlearn.envs.permanent import PermanentFailure, balance_pole
-from trl_unlearn.envs.shifts import PhysicsShift, RewardShift
+from trl_unlearn.envs.shifts import MujocoShift, PhysicsShift, RewardShift
 
 __all__ = [
     "IgnoreActionMask",
     "LearnedReward",
+    "MujocoShift",
     "PermanentFailure",
     "PhysicsShift",
     "RandomRewardGrid",

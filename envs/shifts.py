@@ -42,6 +42,10 @@ class RewardShift(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         self._state_shift = _dot(self.weights, self.observation_space, observation)
         return observation, info
 
+    def stand_at(self, flat: Array) -> None:
+        """Take the next action to be chosen in this flat observation."""
+        self._state_shift = 0.0 if self.weights is None else float(self.weights @ flat)
+
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         shift = self.offset + self._state_shift + _dot(self.bonus, self.action_space, action)
@@ -86,6 +90,21 @@ class PhysicsShift(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
         if isinstance(task, CartPoleEnv):
             task.total_mass = constants.get("total_mass", task.masspole + task.masscart)
             task.polemass_length = constants.get("polemass_length", task.masspole * task.length)
+
+
+class MujocoShift(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
+    """Multiplies a MuJoCo task's gravity, the friction of all its surfaces, and its motors' gear."""
+
+    def __init__(
+        self, env: gym.Env[Any, Any], gravity: float = 1.0, friction: float = 1.0, gear: float = 1.0
+    ) -> None:
+        RecordConstructorArgs.__init__(self, gravity=gravity, friction=friction, gear=gear)
+        gym.Wrapper.__init__(self, env)
+        if not hasattr(model := getattr(env.unwrapped, "model", None), "geom_friction"):
+            raise ValueError(f"{type(env.unwrapped).__name__} is not a MuJoCo task")
+        model.opt.gravity *= gravity
+        model.geom_friction *= friction
+        model.actuator_gear *= gear
 
 
 def shifted_task(

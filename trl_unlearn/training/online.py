@@ -45,6 +45,7 @@ class OnlineJob(Job):
             "target_replay": data_sources.target,
             "target": self._target.collector if self._target else None,
             "guard": data_sources.guard,
+            "aligning": data_sources.aligning,
             "regret": regret,
         }
         self.parts = {name: part for name, part in parts.items() if part is not None}
@@ -52,18 +53,21 @@ class OnlineJob(Job):
             self.parts |= sampler.parts()
 
     def advance(self, limit: int) -> None:
-        every = self._update_phase.every
-        end = min(limit, next_multiple(self.step, every), self.step + MAX_CHUNK)
+        every, clock = self._update_phase.every, self._update_phase.data_sources.clock
+        tick = clock.ticks(self.step)
+        end = min(limit, clock.step_at(next_multiple(tick, every)), self.step + MAX_CHUNK)
         if self._target is not None:
             transitions = self._target.collect(self.step, end, self._averages)
             end = self.step + transitions.shape[1]  # Sooner, if a mentor has failed.
             if self._regret:
                 self._regret.add(transitions)
-        for source in self._sources:
-            source.collect(self.step, end, self._averages)
+        while tick < clock.ticks(end):
+            before, tick = tick, min(clock.ticks(end), next_multiple(tick, every), tick + MAX_CHUNK)
+            for source in self._sources:
+                source.collect(before, tick, self._averages)
+            if tick % every == 0:
+                self._update_phase.learn(tick, self._averages)
         self.step = end
-        if end % every == 0:
-            self._update_phase.learn(end, self._averages)
 
     def take_metrics(self) -> list[Metrics]:
         metrics = self._averages.take()
@@ -78,7 +82,8 @@ class OnlineJob(Job):
         return metrics
 
     def evaluate(self) -> list[Metrics]:
-        return self._selection.evaluate(self.step, self._update_phase.is_trained(self.step))
+        tick = self._update_phase.data_sources.clock.ticks(self.step)
+        return self._selection.evaluate(self.step, self._update_phase.is_trained(tick))
 
     def model(self, member: int) -> State:
         return self._selection.model(self.step, member)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trl_unlearn.alignment.aligner import Aligner
 from trl_unlearn.core.interfaces import Array, DensityRatio, Rows, Stateful
 from trl_unlearn.core.records import Batch, Steps, Weighted
 from trl_unlearn.ops.ratios import effective_share
@@ -29,7 +30,7 @@ def source_name(number: int) -> str:
 
 
 @dataclass(frozen=True)
-class Alignment:
+class Reweighting:
     """A density ratio that weighs each row or, with a `penalty`, adds its log to the reward."""
 
     ratio: DensityRatio
@@ -42,6 +43,7 @@ class SourceSampler:
     """Gives a learner one source's weighted rows, and warns if they overlap the target's poorly.
 
     `key` names it in messages. `has_rows` is 1 or 0 for each member, where some have none.
+    The rows of a source with an `aligner` are drawn by `Aligning` instead.
     """
 
     def __init__(
@@ -50,12 +52,14 @@ class SourceSampler:
         key: str,
         experience: OnlineExperience | Rows,
         members: int,
-        alignment: Alignment | None,
+        reweighting: Reweighting | None,
         has_rows: Tensor | None,
+        aligner: Aligner | None = None,
     ) -> None:
+        self.aligner = aligner
         self.experience, self.rows = experience, rows_of(experience)
-        self._number, self._key, self._members = number, key, members
-        self._alignment, self._has_rows, self._has_warned = alignment, has_rows, False
+        self._number, self.key, self._members = number, key, members
+        self._reweighting, self._has_rows, self._has_warned = reweighting, has_rows, False
         self._now, self._last_unlike = 0, 0.0
 
     def parts(self) -> dict[str, Stateful]:
@@ -63,21 +67,21 @@ class SourceSampler:
         parts: dict[str, Stateful] = {f"{name}_replay": self.rows}
         if isinstance(self.experience, OnlineExperience):
             parts[name] = self.experience.collector
-        return parts | ({f"{name}_ratio": self._alignment.ratio} if self._alignment else {})
+        return parts | ({f"{name}_ratio": self._reweighting.ratio} if self._reweighting else {})
 
-    def align(self, target: Rows, before: int, now: int, averages: Averages) -> None:
+    def review(self, target: Rows, before: int, now: int, averages: Averages) -> None:
         """Bring the ratio up to date with the steps from `before` to `now`."""
-        if self._alignment is None:
+        if self._reweighting is None:
             return
         self._now = now
-        self._alignment.ratio.learn(target, self.rows, before, now)
+        self._reweighting.ratio.learn(target, self.rows, before, now)
         if has_grown(before, now, OVERLAP_GROWTH):
-            self._measure_overlap(self._alignment, target, averages)
+            self._measure_overlap(self._reweighting, target, averages)
 
-    def _measure_overlap(self, alignment: Alignment, target: Rows, averages: Averages) -> None:
+    def _measure_overlap(self, reweighting: Reweighting, target: Rows, averages: Averages) -> None:
         unlike = 0.0
         for member in range(self._members):
-            share = alignment.overlap(target.held(member), self.rows.held(member))
+            share = reweighting.overlap(target.held(member), self.rows.held(member))
             averages.add(member, self._tag("overlap"), share)
             unlike += (1 - share) / self._members
         # Twice running, since a source that is still being explored soon catches up.
@@ -88,13 +92,13 @@ class SourceSampler:
     def sample(self, rows: int, averages: Averages, reward_scale: Tensor | float = 1.0) -> Weighted:
         """Draw rows. A penalty is in units of `reward_scale`, since a log ratio has none."""
         batch, weight = self.rows.sample(rows), None
-        if (alignment := self._alignment) is not None:
-            weight = alignment.ratio(batch).clamp(0, alignment.clip)
+        if (reweighting := self._reweighting) is not None:
+            weight = reweighting.ratio(batch).clamp(0, reweighting.clip)
             self._measure(weight.cpu().numpy(), averages)
-            if alignment.penalty is not None:
+            if reweighting.penalty is not None:
                 # One member at a time: the last few entries of a pass are rounded another way.
-                logs = torch.stack([own.clamp(min=1 / alignment.clip).log() for own in weight])
-                bonus = alignment.penalty * logs * reward_scale
+                logs = torch.stack([own.clamp(min=1 / reweighting.clip).log() for own in weight])
+                bonus = reweighting.penalty * logs * reward_scale
                 batch, weight = batch._replace(reward=batch.reward + bonus), None
         if self._has_rows is not None:
             weight = self._has_rows.expand_as(batch.reward) * (1 if weight is None else weight)
@@ -104,11 +108,11 @@ class SourceSampler:
         """Return every member's rows, of which each has as many, with their weights."""
         held = [self.rows.held(member) for member in range(self._members)]
         weights = np.ones((len(held), len(held[0].action)))
-        if (alignment := self._alignment) is not None:
+        if (reweighting := self._reweighting) is not None:
             for start in range(0, weights.shape[1], ROWS_PER_PASS):
                 some = slice(start, start + ROWS_PER_PASS)
                 batch = Batch.of_members([steps.at(some) for steps in held])
-                weights[:, some] = alignment.ratio(batch).clamp(0, alignment.clip).numpy()
+                weights[:, some] = reweighting.ratio(batch).clamp(0, reweighting.clip).numpy()
             self._measure(weights, averages)
         return list(zip(held, weights, strict=True))
 
@@ -129,6 +133,6 @@ class SourceSampler:
                 "%s overlaps the target poorly: %s. No ratio makes up for steps that a source "
                 "never takes: make it explore more or be more random, or leave the difference to "
                 "the correction with transfer.mode=rwt transfer.density_ratio.method=one",
-                self._key,
+                self.key,
                 finding,
             )

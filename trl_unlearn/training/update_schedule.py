@@ -1,7 +1,7 @@
 """When an agent learns, and from which rows: by gradient steps, or by planning afresh."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,8 +9,11 @@ import torch
 from trl_unlearn.agents.nn.units import Units
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.interfaces import Learner, Planner, Rows
+from trl_unlearn.core.records import Batch, Weighted
 from trl_unlearn.ops.schedules import has_grown, next_multiple, update_phases_by
 from trl_unlearn.rollout.averages import Averages
+from trl_unlearn.training.aligning import Aligning
+from trl_unlearn.training.clock import Clock
 from trl_unlearn.training.experience import OnlineExperience, rows_of
 from trl_unlearn.training.guard import Guard
 from trl_unlearn.training.rescaling import is_refit_due, refit
@@ -30,6 +33,8 @@ class DataSources:
     experience: OnlineExperience | Rows
     samplers: Sequence[SourceSampler] = ()
     guard: Guard | None = None
+    aligning: Aligning | None = None
+    clock: Clock = field(default_factory=Clock)
 
     @property
     def target(self) -> Rows:
@@ -38,9 +43,18 @@ class DataSources:
     def review(self, before: int, now: int, averages: Averages) -> None:
         """Update the density ratios and the guard from steps that are not yet learned from."""
         for sampler in self.samplers:
-            sampler.align(self.target, before, now, averages)
+            sampler.review(self.target, before, now, averages)
         if self.guard:
             self.guard.reweigh(self.target, before, now, averages)
+
+    def sample(
+        self, rows: int, averages: Averages, reward_scale: torch.Tensor | float
+    ) -> tuple[Batch, list[Weighted]]:
+        """Draw the target's rows and each source's. Aligned rows stand in for the target's."""
+        if self.aligning:
+            return self.aligning.mixed(self.target.sample(rows)), []
+        sources = [sampler.sample(rows, averages, reward_scale) for sampler in self.samplers]
+        return self.target.sample(rows), sources
 
 
 @dataclass(frozen=True)
@@ -96,10 +110,16 @@ class GradientSteps:
         if step <= schedule.warmup:
             return
         data_sources, last_phase = self.data_sources, before if before > schedule.warmup else 0
-        if self.units and schedule.needs_refit(last_phase, step):
-            sources = [sampler.rows for sampler in data_sources.samplers]
-            refit(self.units, [data_sources.target, *sources], self.has_start)
-        data_sources.review(last_phase, step, averages)
+        seen, now = map(data_sources.clock.step_at, (last_phase, step))
+        aligning, target = data_sources.aligning, data_sources.target
+        restarted = aligning.review(target, seen, now, averages) if aligning else []
+        if self.units:
+            is_due = schedule.needs_refit(last_phase, step)
+            data = [target, *(sampler.rows for sampler in data_sources.samplers)]
+            for member in range(len(data_sources.names)) if is_due else restarted:
+                refit(self.units, member, data, self.has_start)
+        if now > seen:
+            data_sources.review(seen, now, averages)
         # Weights change only here, so a sync that fell due since the last can wait.
         if next_multiple(before, schedule.target_every) <= step:
             self.learner.sync_target_network()
@@ -109,10 +129,7 @@ class GradientSteps:
     def _update(self, updates: int, step: int, averages: Averages) -> None:
         data_sources, rows = self.data_sources, updates * self.schedule.batch_size
         reward_scale = self.units.reward_scale if self.units else 1.0
-        sources = [
-            sampler.sample(rows, averages, reward_scale) for sampler in data_sources.samplers
-        ]
-        measured = self.learner.update(data_sources.target.sample(rows), sources, updates)
+        measured = self.learner.update(*data_sources.sample(rows, averages, reward_scale), updates)
         # One transfer from the device for the whole pass.
         totals = torch.stack(list(measured.values())).cpu().numpy().sum(-1, dtype=float)
         for tag, by_member in zip(measured, totals.tolist(), strict=True):

@@ -32,7 +32,13 @@ ALGORITHMS = {
 # That of a stored model which names none.
 FIRST_ALGORITHM = "dqn"
 
-LABELS = {"rwt": "RWT-{}", "pool": "pooled {}", "darc": "DARC", "finetune": "fine-tuned {}"}
+LABELS = {
+    "align": "aligned {}",
+    "rwt": "RWT-{}",
+    "pool": "pooled {}",
+    "darc": "DARC",
+    "finetune": "fine-tuned {}",
+}
 
 
 class MemberNetworks(Protocol):

@@ -13,6 +13,7 @@ from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of
 from trl_unlearn.methods.rl.experience import ExperienceBuilder
 from trl_unlearn.training.best_model import ModelSelection
+from trl_unlearn.training.clock import Clock
 from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.online import OnlineJob
 from trl_unlearn.training.source_sampler import SourceSampler
@@ -50,9 +51,11 @@ class Members:
         self.policy = masked(greedy, codecs.observations)
         in_target = algorithm.exploration(config, self.policy, codecs, steps, in_source=False)
         in_source = algorithm.exploration(config, self.policy, codecs, steps, in_source=True)
-        capacity = capacity or min(schedule.buffer_size, steps)
+        capacity = capacity or min(schedule.buffer_size, steps + config.transfer.adapt)
+        self._context, self._offline = context, offline
         self.builder = ExperienceBuilder(
-            config, codecs, device, seeds, names, in_target, in_source, capacity, schedule.n_step
+            *(config, codecs, device, seeds, names, in_target, in_source),
+            *(capacity, schedule.n_step, self.restart if config.has_start else None),
         )
 
     def updates(self, data: DataSources) -> GradientSteps:
@@ -67,6 +70,14 @@ class Members:
         selection = ModelSelection(self.learner, self._description, len(data.names))
         return OnlineJob(self.updates(data), selection, step=step)
 
+    def restart(self, member: int) -> None:
+        """Give a member the weights that it would have had without a start."""
+        context, algorithm = self._context, self.algorithm
+        made = self._description, [context.seeds[member]], context.user_objects, context.device
+        fresh = algorithm.learner(context.config, algorithm.networks(*made), offline=self._offline)
+        kept = self.learner.member_state(member)["optimisers"]  # All share their count of steps.
+        self.learner.load_member_state(member, fresh.member_state(0) | {"optimisers": kept})
+
     def start_from(self, starts: Sequence[State]) -> None:
         """Overwrite each member's weights with its pretrained ones."""
         for member, weights in enumerate(starts):
@@ -75,6 +86,6 @@ class Members:
 
 
 def warn_if_too_short(config: OffPolicyConfig, schedule: UpdateSchedule, steps: int) -> None:
-    if not schedule.updates_by(steps):
+    if not schedule.updates_by(Clock(steps, config.transfer.adapt).ticks(steps)):
         keys = f"{config.algorithm}.warmup and {config.algorithm}.train_every"
         logger.warning("the run ends before any update: see %s", keys)

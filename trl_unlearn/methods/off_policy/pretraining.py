@@ -117,7 +117,7 @@ class Pretraining:
     """Trains the run's algorithm on a source, with the run's settings and without transfer."""
 
     def __init__(self, context: Context[Any], codecs: Codecs) -> None:
-        alone = context.config.transfer.model_copy(update={"mode": "none"})
+        alone = context.config.transfer.model_copy(update={"mode": "none", "adapt": 0})
         config = context.config.model_copy(update={"transfer": alone})
         self._context, self._codecs = replace(context, config=config), codecs
         self._model = describe_model(config, codecs)

@@ -1,15 +1,17 @@
 """Builds an agent's collectors, replay buffers and source samplers."""
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
 from trl_unlearn.agents.density_ratio import estimators
 from trl_unlearn.agents.density_ratio.classifiers import Classifiers
+from trl_unlearn.alignment.aligner import Aligner
+from trl_unlearn.alignment.simulator import Simulator
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.core.codecs import BoxCodec, Codecs
 from trl_unlearn.core.errors import UserError
@@ -20,23 +22,30 @@ from trl_unlearn.core.people import Queue, Visit, source_visit
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.data.replay import Replay, bytes_per_record
 from trl_unlearn.data.slices import Share, Shares, SlicedRows, whole
+from trl_unlearn.envs.settable import setter_of
 from trl_unlearn.methods.rl.collectors import build_collector, target_slots
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.sources import OpenSource, source_seed
 from trl_unlearn.ops.schedules import exploration_rate
-from trl_unlearn.rollout.env_runner import EnvSlot
+from trl_unlearn.rollout.batched_collector import BatchedCollector
+from trl_unlearn.rollout.collector import Collector
+from trl_unlearn.rollout.env_runner import EnvSlot, Step
 from trl_unlearn.rollout.exploration import EpsilonGreedy, Exploration, MaskedEpsilonGreedy
+from trl_unlearn.rollout.steering import SteeredRunner
 from trl_unlearn.rollout.supervisor import Supervisor
+from trl_unlearn.rollout.vector import SyncVectorEnv
+from trl_unlearn.training.aligning import AlignedSource, Aligning
+from trl_unlearn.training.clock import Clock
 from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.guard import Guard
-from trl_unlearn.training.source_sampler import Alignment, SourceSampler
+from trl_unlearn.training.source_sampler import Reweighting, SourceSampler
 from trl_unlearn.training.update_schedule import DataSources
 
 logger = logging.getLogger(__name__)
 
 
 def source_visits(seed: int, number: int, copy: int) -> Callable[[int], Visit]:
-    return functools.partial(source_visit, source_seed(seed, number), copy)
+    return partial(source_visit, source_seed(seed, number), copy)
 
 
 def source_copies(config: AgentConfig, sources: Sequence[OpenSource]) -> int:
@@ -85,7 +94,7 @@ class ExperienceBuilder:
     """Builds the collectors, replay buffers and samplers of members: a run's seeds, or its shards.
 
     Each member has a seed, and a name for messages. Replay holds the last `capacity` steps of each
-    copy of an environment.
+    copy of an environment. `restart` gives a member untrained weights, in place of its start.
     """
 
     config: AgentConfig
@@ -97,6 +106,7 @@ class ExperienceBuilder:
     source_exploration: Exploration | None
     capacity: int
     n_step: int = 1
+    restart: Callable[[int], None] | None = None
 
     def target(
         self, env_factory: EnvFactory, queues: Sequence[Queue], supervisor: Supervisor | None
@@ -107,15 +117,26 @@ class ExperienceBuilder:
         collector = build_collector(
             self.config.speed, self.device, env_factory, slots, acting, self.exploration, supervisor
         )
-        return OnlineExperience(collector, self._replay(self.seeds, "target", 1), "train/{}")
+        replay = self._replay(self.seeds, "target", 1, self.n_step)
+        return OnlineExperience(collector, replay, "train/{}")
 
-    def source(self, source: OpenSource, shares: Shares | None = None) -> OnlineExperience | Rows:
-        """Return a source's experience. Of a log, each member gets its share, or else all."""
+    def source(
+        self,
+        source: OpenSource,
+        shares: Shares | None = None,
+        steer: Callable[[int, Step], Array] | None = None,
+        n_step: int | None = None,
+    ) -> OnlineExperience | Rows:
+        """Return a source's experience. Of a log, each member gets its share, or else all.
+
+        `steer` says where a member's episode goes on from, in a simulator that can be set.
+        """
+        n_step = n_step or self.n_step
         experience, number, config = source.experience, source.number, self.config
         seeds, copies = [source_seed(seed, number) for seed in self.seeds], config.transfer.ratio
         if isinstance(experience, Log):
             shares = self._usable(experience, shares or [whole(experience)] * len(seeds))
-            return self._sliced(experience, shares, _generators(seeds, "source log"), False)
+            return self._sliced(experience, shares, _generators(seeds, "source log"), n_step)
         assert self.source_exploration is not None
         title = f"source {number}" if config.transfer.sources else "the source"
         slots = [
@@ -124,30 +145,58 @@ class ExperienceBuilder:
             for copy in range(copies)
         ]
         acting = _generators(seeds, "source", "acting")
-        collector = build_collector(
-            config.speed, self.device, experience, slots, acting, self.source_exploration, None
-        )
+        collector: Collector | BatchedCollector
+        if steer and setter_of(experience.first):
+            runners = [
+                SteeredRunner(experience.make(), self.codecs, slot, partial(steer, at // copies))
+                for at, slot in enumerate(slots)
+            ]
+            collector = Collector(
+                SyncVectorEnv(runners), acting, self.source_exploration, self.codecs
+            )
+        else:
+            collector = build_collector(
+                config.speed, self.device, experience, slots, acting, self.source_exploration, None
+            )
         tag = "train/source_{}" + (f"/source_{number}" if number else "")
-        return OnlineExperience(collector, self._replay(seeds, "source", copies), tag)
+        return OnlineExperience(collector, self._replay(seeds, "source", copies, n_step), tag)
 
     def logged_target(self, log: Log, shares: Shares) -> SlicedRows:
         holds_out = self.config.transfer.is_guarded
-        return self._sliced(log, shares, _generators(self.seeds, "log"), holds_out)
+        return self._sliced(log, shares, _generators(self.seeds, "log"), self.n_step, holds_out)
 
     def sampler(self, source: OpenSource, shares: Shares | None = None) -> SourceSampler:
         has_rows, members = None, len(self.seeds)
+        if self.config.transfer.mode == "align":
+            return self._aligned(source, shares)
         if shares is not None and isinstance(source.experience, Log):
             usable = self._usable(source.experience, shares)
             has_rows = torch.tensor([[float(each is not None)] for each in usable]).to(self.device)
-        experience, alignment = self.source(source, shares), self._alignment(source)
-        return SourceSampler(source.number, source.key, experience, members, alignment, has_rows)
+        experience, reweighting = self.source(source, shares), self._reweighting(source)
+        return SourceSampler(source.number, source.key, experience, members, reweighting, has_rows)
 
     def data_sources(
         self, learner: Weights, target: OnlineExperience | Rows, samplers: Sequence[SourceSampler]
     ) -> DataSources:
         transfer = self.config.transfer
         guard = Guard(learner, len(self.seeds), len(transfer.used)) if transfer.is_guarded else None
-        return DataSources(self.names, target, samplers, guard)
+        aligned = [AlignedSource(s.key, s.rows, s.aligner) for s in samplers if s.aligner]
+        aligning = Aligning(aligned, self.names, self.restart) if aligned else None
+        clock = Clock(self.config.steps, self.config.value_of("transfer.adapt") or 0)
+        return DataSources(self.names, target, samplers, guard, aligning, clock)
+
+    def _aligned(self, source: OpenSource, shares: Shares | None) -> SourceSampler:
+        config, simulator = self.config, None
+        if isinstance(source.experience, EnvFactory):
+            simulator = Simulator(source.experience.make(), self.codecs, source.key, config.gamma)
+        seeds = [source_seed(seed, source.number) for seed in self.seeds]
+        waves = config.value_of("transfer.curved_features")
+        aligner = Aligner(self.codecs, simulator, seeds, config.gamma, waves)
+        # A deletion from shards checks that the source repeats its episodes from their actions.
+        steer = None if config.value_of("unlearning.shards") else aligner.steer
+        # A moved step does not lead to the next row, so no longer return can be made of them.
+        experience = self.source(source, shares, steer, n_step=1)
+        return SourceSampler(source.number, source.key, experience, len(seeds), None, None, aligner)
 
     def _usable(self, log: Log, shares: Shares) -> Shares:
         """Leave out actions beyond the bounds, whose outcomes would pass for those at a bound."""
@@ -161,7 +210,7 @@ class ExperienceBuilder:
 
         return [share and within(share) for share in shares]
 
-    def _alignment(self, source: OpenSource) -> Alignment | None:
+    def _reweighting(self, source: OpenSource) -> Reweighting | None:
         config, how = self.config, self.config.transfer.density_ratio
         ratio: DensityRatio
         if source.estimator is not None:
@@ -183,9 +232,11 @@ class ExperienceBuilder:
             return None
         is_darc = config.value_of("transfer.mode") == "darc"
         penalty = config.value_of("transfer.darc_penalty") if is_darc else None
-        return Alignment(ratio, estimators.overlap_in(self.codecs.observations), how.clip, penalty)
+        return Reweighting(
+            ratio, estimators.overlap_in(self.codecs.observations), how.clip, penalty
+        )
 
-    def _replay(self, seeds: Sequence[int], role: str, copies: int) -> Replay:
+    def _replay(self, seeds: Sequence[int], role: str, copies: int, n_step: int) -> Replay:
         return Replay(
             self.codecs,
             _generators(seeds, role, "replay"),
@@ -193,13 +244,18 @@ class ExperienceBuilder:
             capacity=self.capacity,
             copies=copies,
             gamma=self.config.gamma,
-            n_step=self.n_step,
+            n_step=n_step,
         )
 
     def _sliced(
-        self, log: Log, shares: Shares, generators: list[np.random.Generator], holds_out: bool
+        self,
+        log: Log,
+        shares: Shares,
+        generators: list[np.random.Generator],
+        n_step: int,
+        holds_out: bool = False,
     ) -> SlicedRows:
-        gamma, n_step = self.config.gamma, self.n_step
+        gamma = self.config.gamma
         return SlicedRows(
             log, shares, generators, self.device, gamma=gamma, n_step=n_step, holds_out=holds_out
         )

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from trl_unlearn.alignment.scales import TOO_WIDE, can_align
 from trl_unlearn.configs.agents import ActingConfig, AgentConfig
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.core.codecs import Codecs
@@ -67,7 +68,7 @@ class OnlineTask:
         """
         context, config, own = self._context, builder.config, self.targets.own
         supervised = self._supervision.over(policy) if self._supervision else Supervised(policy)
-        sampled = sampled_sources(config, self.sources)
+        sampled = sampled_sources(config, self.sources, self.codecs)
         envs = len(context.seeds) * (1 + source_copies(config, sampled))
         require_replay_memory(envs * builder.capacity, self.codecs, builder.device, size_key)
         queues = [Queue(self._roster, seed) for seed in context.seeds]
@@ -131,6 +132,8 @@ def try_out(config: AgentConfig, targets: EnvFactory | None, sources: Sequence[O
     for source in sources:
         if isinstance(source.experience, EnvFactory):
             source.experience.try_a_visit(source_visit(config.seed, 0, 0))
+    if config.transfer.mode == "align" and targets and not can_align(targets.codecs):
+        logger.warning("%s, so a source gives this agent its start and nothing more", TOO_WIDE)
     for note in config.transfer.unused():
         logger.warning(note)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_unlearn.agents.density_ratio import estimators
+from trl_unlearn.alignment.scales import can_align
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.sharded import LoggedConfig
 from trl_unlearn.configs.transfer import SourceSection
@@ -79,9 +80,12 @@ def source_seed(seed: int, number: int) -> int:
     return derive_seed(seed, "source number", number) if number else seed
 
 
-def sampled_sources(config: AgentConfig, sources: Sequence[OpenSource]) -> Sequence[OpenSource]:
+def sampled_sources(
+    config: AgentConfig, sources: Sequence[OpenSource], codecs: Codecs
+) -> Sequence[OpenSource]:
     """Return the sources that are still learned from after any pretraining."""
-    return [] if config.value_of("transfer.mode") == "finetune" else sources
+    mode = config.value_of("transfer.mode")
+    return [] if mode == "finetune" or (mode == "align" and not can_align(codecs)) else sources
 
 
 def source_environments(context: Context[Any], targets: EnvFactory | None) -> dict[str, EnvFactory]:

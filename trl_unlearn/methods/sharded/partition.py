@@ -244,7 +244,7 @@ class Sharding:
 
     @property
     def sampled(self) -> Sequence[OpenSource]:
-        return sampled_sources(self.config, self.sources)
+        return sampled_sources(self.config, self.sources, self.codecs)
 
     @functools.cached_property
     def schedule(self) -> UpdateSchedule:

@@ -1,0 +1,121 @@
+"""Fits the gap to real steps. Held-out ones choose its features, what it moves, and how far."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trl_unlearn.alignment.gap import Gap, reward_features
+from trl_unlearn.alignment.source_model import LARGEST_GAP, Comparison, SourceModel
+from trl_unlearn.core.interfaces import Array
+from trl_unlearn.ops.robust import HUBER, held_out_predictions, huber_fit, shrinkage
+
+# A gap under this share of a usual step is none.
+NEGLIGIBLE = 0.005
+# The share of the held-out error that a fit must remove, by whether the simulator was asked. A
+# learned model has errors of its own, which a fit would take for a gap and add to the source.
+LEAST_GAIN = {True: 0.15, False: 0.5}
+# With a learned model, a gap must also be this many times that model's own error.
+OVER_OWN_ERROR = 2.0
+LEAST_ROWS = 32
+# More features must leave at most this share of the error that fewer do.
+WORTH_MORE = 0.85
+
+
+class Output(NamedTuple):
+    """The fit for one entry, or for the reward, on the first few of its `features`.
+
+    The `coefficients` are empty if it is not moved. They are yet to be scaled by `reach`.
+    `before` and `after` are the held-out errors, and `floor` is the source's on its own steps.
+    """
+
+    features: Array
+    targets: Array
+    coefficients: Array
+    reach: float
+    before: float
+    after: float
+    floor: float
+
+
+class Fit(NamedTuple):
+    """Each entry's fit, and last the reward's."""
+
+    outputs: list[Output]
+    follows: bool
+
+    def gap(self, coefficients: list[Array] | None = None) -> Gap:
+        """Return the gap with each output's own coefficients, or with these in their place."""
+        chosen = coefficients or [each.reach * each.coefficients for each in self.outputs]
+        *inputs, reward = (
+            np.pad(own, (0, each.features.shape[1] - len(own)))
+            for own, each in zip(chosen, self.outputs, strict=True)
+        )
+        gap = Gap(np.column_stack(inputs), reward, self.follows)
+        return gap._replace(follows=self.follows and bool(gap.inputs.any()))
+
+    def metrics(self, source: SourceModel) -> dict[str, float]:
+        """Return each output's held-out gap before and after the move, in the user's units."""
+        names = [*(f"input_{at}" for at in range(len(self.outputs) - 1)), "reward"]
+        shown = [*source.scales.is_movable, True]
+        return {
+            f"gap_{when}/{name}": float(getattr(output, when) * unit)
+            for name, output, unit, is_shown in zip(
+                names, self.outputs, source.scales.units, shown, strict=True
+            )
+            for when in ("before", "after") * bool(is_shown)
+        }
+
+
+def familiar_rows(source: SourceModel, real: Comparison) -> Array:
+    """Mark the rows for which the source's answer can be trusted, or all if those are too few."""
+    is_familiar: Array = np.square(real.features).sum(1) <= source.reach
+    return is_familiar | source.asks | (is_familiar.sum() < LEAST_ROWS)
+
+
+def error_of(residuals: Array, targets: Array) -> float:
+    """Return the mean absolute residual, in which no one row counts for more than a usual gap."""
+    return float(np.minimum(np.abs(residuals), HUBER * np.abs(targets).mean()).mean())
+
+
+def _fit_output(
+    features: Array, targets: Array, levels: list[int], split: int, own: Array, asks: bool
+) -> Output:
+    before, floor = error_of(targets, targets), error_of(own, targets)
+    best = unmoved = Output(features, targets, np.zeros(0), 0.0, before, before, floor)
+    if np.abs(targets).mean() < NEGLIGIBLE or (not asks and before < OVER_OWN_ERROR * floor):
+        return unmoved
+    for count in levels:
+        predictions = held_out_predictions(features[:, :count], targets, split)
+        reach = shrinkage(predictions, targets)
+        after = error_of(targets - reach * predictions, targets)
+        if after < WORTH_MORE * best.after:
+            best = best._replace(coefficients=np.zeros(count), reach=reach, after=after)
+    if best.after > (1 - LEAST_GAIN[asks]) * before:
+        return unmoved
+    return best._replace(coefficients=huber_fit(features[:, : len(best.coefficients)], targets))
+
+
+def fit_gap(source: SourceModel, real: Comparison, is_second: Array) -> Fit:
+    """Fit each output. The rows that `is_second` marks are held out from the rest, and in turn."""
+    real, split = real.at(np.argsort(is_second, kind="stable")), int((~is_second).sum())
+    features, levels, own = np.asfortranarray(real.features), source.levels, source.own_errors.T
+    outputs = [
+        _fit_output(features, gaps, levels * int(is_movable), split, errors, source.asks)
+        for gaps, errors, is_movable in zip(
+            real.gaps.T, own, source.scales.is_movable, strict=False
+        )
+    ]
+    plain, followed = (np.abs(real.reward - each).mean() for each in (real.answered, real.followed))
+    follows = not source.asks or bool(followed < WORTH_MORE * plain)
+    paid = real.followed if follows else real.answered
+    # What follows a state may be a learned model's guess, even where the simulator was asked.
+    is_sure = source.asks and not follows
+    reward = _fit_output(
+        np.asfortranarray(reward_features(features, paid)),
+        (real.reward - paid).clip(-LARGEST_GAP, LARGEST_GAP),
+        [1, *(1 + count for count in levels)],
+        split,
+        own[-1],
+        is_sure,
+    )
+    return Fit([*outputs, reward], follows)
