@@ -70,6 +70,11 @@ class RandomRewardGrid(drawing.Drawn):
         self.cell, self._time = int(self.np_random.integers(len(self.rewards))), 0
         return self._observation(), {}
 
+    def set_observation(self, observation: Array) -> None:
+        """Go to the cell and time that an observation shows, for alignment."""
+        self.cell = int((self.coordinates == observation[:-1]).all(1).argmax())
+        self._time = int(observation[-1])
+
     def step(self, action: np.int64) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         noise, slipped = self.noise(self.np_random)
         reward, move = float(self.rewards[self.cell, action]) + noise, int(action)

@@ -26,6 +26,7 @@ class Output(NamedTuple):
 
     The `coefficients` are empty if it is not moved. They are yet to be scaled by `reach`.
     `before` and `after` are the held-out errors, and `floor` is the source's on its own steps.
+    `left` is the mean absolute held-out residual.
     """
 
     features: Array
@@ -35,6 +36,7 @@ class Output(NamedTuple):
     before: float
     after: float
     floor: float
+    left: float
 
 
 class Fit(NamedTuple):
@@ -81,15 +83,17 @@ def _fit_output(
     features: Array, targets: Array, levels: list[int], split: int, own: Array, asks: bool
 ) -> Output:
     before, floor = error_of(targets, targets), error_of(own, targets)
-    best = unmoved = Output(features, targets, np.zeros(0), 0.0, before, before, floor)
-    if np.abs(targets).mean() < NEGLIGIBLE or (not asks and before < OVER_OWN_ERROR * floor):
+    size = float(np.abs(targets).mean())
+    best = unmoved = Output(features, targets, np.zeros(0), 0.0, before, before, floor, size)
+    if size < NEGLIGIBLE or (not asks and before < OVER_OWN_ERROR * floor):
         return unmoved
     for count in levels:
         predictions = held_out_predictions(features[:, :count], targets, split)
         reach = shrinkage(predictions, targets)
-        after = error_of(targets - reach * predictions, targets)
-        if after < WORTH_MORE * best.after:
-            best = best._replace(coefficients=np.zeros(count), reach=reach, after=after)
+        residuals = targets - reach * predictions
+        if (after := error_of(residuals, targets)) < WORTH_MORE * best.after:
+            left = float(np.abs(residuals).mean())
+            best = Output(features, targets, np.zeros(count), reach, before, after, floor, left)
     if best.after > (1 - LEAST_GAIN[asks]) * before:
         return unmoved
     return best._replace(coefficients=huber_fit(features[:, : len(best.coefficients)], targets))

@@ -24,6 +24,7 @@ MOST_ROWS, CHECKED_ROWS = 2**15, 256
 ROWS_PER_UPDATE, MOST_UPDATES = 4, 2_000
 # A feature is dropped if the earlier ones leave less than this of it.
 LEAST_NOVELTY = 0.05
+MOST_PRODUCTS = 200
 # An answer within this share of a usual step repeats it.
 TOLERANCE = 0.01
 # A learned model is trusted at states like this share of the source's own.
@@ -92,7 +93,7 @@ class SourceModel:
         plain = _plain_inputs(steps, source, is_exact)
         projection = generator(seed, "waves").standard_normal((plain.shape[1], waves))
         projection /= np.sqrt(plain.shape[1])
-        whitener = whitening(_with_waves(plain, projection), LEAST_NOVELTY)
+        whitener = whitening(_with_curves(plain, steps.scales, projection), LEAST_NOVELTY)
         model = cls(steps, simulator, asks, is_exact, projection, whitener, *np.empty((2, 0)))
         model._check_hooks(checked)
         own = model.compare(checked, seed)
@@ -100,11 +101,19 @@ class SourceModel:
         reach = np.quantile(np.square(model.features(source)).sum(1), FAMILIAR)
         return replace(model, own_errors=errors, reach=np.array(reach))
 
+    def _count(self, inputs: int) -> int:
+        return int(self.whitener[:, :inputs].any(0).sum())
+
+    @property
+    def plain_count(self) -> int:
+        return self._count(len(self.waves))
+
     @cached_property
     def levels(self) -> list[int]:
-        """How many features there are with the constant, the action, all plain ones, and all."""
-        ends = 1, 1 + len(self.scales.actions.mean), len(self.waves), len(self.whitener)
-        return sorted({int(self.whitener[:, :end].any(0).sum()) for end in ends})
+        """How many features there are up to the constant, the action, and each later kind."""
+        plain, everything = len(self.waves), len(self.whitener)
+        ends = 1, 1 + len(self.scales.actions.mean), plain, everything - self.waves.shape[1]
+        return sorted(set(map(self._count, (*ends, everything))))
 
     @cached_property
     def _to_features(self) -> Array:
@@ -113,7 +122,7 @@ class SourceModel:
     def features(self, answered: Steps) -> Array:
         """Return the features of steps that have the source's own outcomes."""
         plain = _plain_inputs(self.steps, answered, self.is_exact)
-        return np.asarray(_with_waves(plain, self.waves) @ self._to_features)
+        return np.asarray(_with_curves(plain, self.scales, self.waves) @ self._to_features)
 
     def rewards(self, steps: Steps) -> Array:
         """Return what the source would pay for these steps, had they gone as they say."""
@@ -199,11 +208,18 @@ def _plain_inputs(model: StepModel, steps: Steps, with_changes: bool) -> Array:
     return np.concatenate(parts, 1)
 
 
-def _with_waves(plain: Array, projection: Array) -> Array:
-    """Append sines of random projections, every other one a quarter turn ahead."""
+def _with_curves(plain: Array, scales: Scales, projection: Array) -> Array:
+    """Append each product of an action and a state, and sines of random projections."""
+    if not projection.size:
+        return plain
+    actions, states = len(scales.actions.mean), len(scales.states.mean)
+    taken, seen = plain[:, 1 : 1 + actions], plain[:, 1 + actions : 1 + actions + states]
     angles = plain @ projection
     angles[:, ::2] += np.pi / 2
-    return np.concatenate([plain, np.sin(angles)], 1)
+    if actions * states > MOST_PRODUCTS:
+        return np.concatenate([plain, np.sin(angles)], 1)
+    products = (taken[:, :, None] * seen[:, None]).reshape(len(plain), -1)
+    return np.concatenate([plain, products, np.sin(angles)], 1)
 
 
 def _try_asking(

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trl_unlearn.alignment.fitting import Fit, Output
+from trl_unlearn.alignment.fitting import NEGLIGIBLE, Fit, Output, error_of
 from trl_unlearn.alignment.source_model import Comparison, SourceModel
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.ops.robust import held_out_predictions
 
 # A source with a misfit of m is worth this many real steps over m squared, up to a limit.
 STEPS_AT_FULL_MISFIT, MOST_WORTH = 50.0, 20_000.0
@@ -14,6 +15,10 @@ STEPS_AT_FULL_MISFIT, MOST_WORTH = 50.0, 20_000.0
 USELESS = 0.6
 # Noise is in both the real step and the answer, and so shows about this much more in a gap.
 NOISE_ALLOWANCE = 1.5
+# What no model predicts cannot be checked either, so noise excuses only this share of a step.
+MOST_EXCUSED = 0.7
+# In the source's usual change or reward. The real one counts as at least this.
+LEAST_SIZE = 0.1
 # Rewards count as constant if they vary by less than this share of their size.
 LEAST_VARIATION = 0.1
 # A start misleads if the rewards that it learned agree less than this with the real ones.
@@ -45,8 +50,10 @@ def _varies(values: Array) -> bool:
     return _variation(values) > LEAST_VARIATION * np.abs(values).mean()
 
 
-def _excess(output: Output, size: float, has_noise: bool) -> float:
-    return max(output.after - NOISE_ALLOWANCE * output.floor * has_noise, 0) / max(size, 0.1)
+def _misfit(left: float, noise: float, size: float) -> float:
+    """Return the share of `size` that is `left`, less what noise in both tasks accounts for."""
+    size = max(size, LEAST_SIZE)
+    return max(left - min(NOISE_ALLOWANCE * noise, MOST_EXCUSED * size), 0) / size
 
 
 def agreement(real: Array, answered: Array) -> float:
@@ -59,16 +66,30 @@ def agreement(real: Array, answered: Array) -> float:
 
 
 def judge(source: SourceModel, real: Comparison, fit: Fit) -> Verdict:
+    """Judge a source by the entry, or the reward, that it gets most wrong."""
     *inputs, reward = fit.outputs
-    sizes = np.abs(real.changes).mean(0)
-    of_inputs = np.mean([_excess(*each, True) for each in zip(inputs, sizes, strict=True)])
-    # Noise in a source's rewards excuses only as much as the real ones vary.
+    plain, half = real.features[:, : source.plain_count], len(real.reward) // 2
+
+    def unexplained(values: Array) -> Array:
+        """Bound the noise in real steps, since a source's own excuses no more than that."""
+        return np.abs(values - held_out_predictions(plain, values, half))
+
+    def of_input(own: Output, changes: Array, errors: Array) -> float:
+        if source.asks:
+            left, noise = own.left, min(errors.mean(), unexplained(changes).mean())
+        else:  # A learned model's rare large errors would hide the rest.
+            left, noise = own.after, min(own.floor, error_of(unexplained(changes), own.targets))
+        return _misfit(left, noise, np.abs(changes).mean())
+
+    entries = zip(inputs, real.changes.T, source.own_errors.T, strict=False)
+    misfits = [of_input(*each) for each in entries if each[0].left > NEGLIGIBLE]
+    noise = min(source.own_errors[:, -1].mean(), unexplained(real.reward).mean())
     size = max(_variation(real.reward), LEAST_VARIATION * np.abs(real.reward).mean())
-    of_reward = _excess(reward, size, _varies(real.reward))
+    misfits.append(_misfit(reward.left, noise, size))
     agrees = agreement(real.reward, real.followed if fit.follows else real.answered)
     # If the source's own rewards cannot be predicted, only a contrary one is evidence.
     is_predictable = source.own_errors[:, -1].mean() < 1 - USELESS
     return Verdict(
-        max(float(of_inputs), of_reward),
+        float(max(misfits)),
         agrees < (LEAST_AGREEMENT if is_predictable else -LEAST_AGREEMENT),
     )
