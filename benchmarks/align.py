@@ -15,6 +15,7 @@ import numpy as np
 from common import (
     RESULTS,
     ROOT,
+    config_of,
     digest,
     half_width,
     kept,
@@ -24,6 +25,7 @@ from common import (
 )
 
 import trl_unlearn
+from trl_unlearn.configs.agents import ActingConfig
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.events import read_curve
@@ -103,7 +105,9 @@ def trained(config, *overrides):
     def measure():
         with tempfile.TemporaryDirectory() as folder:
             run = trl_unlearn.train(settings.model_dump(), out=folder)
-            curves = [read_curve(run / f"seed_{seed}", "eval/return") for seed in settings.seeds]
+            curves = [
+                read_curve(run / f"seed_{seed}", "eval/return") for seed in settings.seeds or ()
+            ]
             saved = [each["return"] for each in trl_unlearn.eval(run, episodes=EPISODES)["runs"]]
         return {"steps": [*curves[0]], "curves": [[*c.values()] for c in curves], "saved": saved}
 
@@ -132,7 +136,10 @@ def results_of(task, modes):
 
 
 def random_return(config, *overrides):
-    env, returns = UserObjects().target_maker(load_config(config, *overrides))(), np.zeros(EPISODES)
+    env, returns = (
+        UserObjects().target_maker(config_of(ActingConfig, config, *overrides))(),
+        np.zeros(EPISODES),
+    )
     env.action_space.seed(0)
     for episode in range(EPISODES):
         env.reset(seed=episode)
@@ -178,7 +185,7 @@ def recovery():
     """Count the real steps to 90% of the way from the simulator's policy to the target's best."""
     task, rows = TASKS["Pendulum"], []
     ample = trained(
-        task.config, task.settings, "transfer.mode=none steps=32000 eval.every=3200".split()
+        task.config, task.settings, ["transfer.mode=none", "steps=32000", "eval.every=3200"]
     )
     best = ample["curves"].max(1)
     for name, mode in MODES.items():

@@ -156,11 +156,13 @@ class RunConfig(Section):
     `step_unit` says what `steps` counts. With `stops_early`, a run may converge before its last.
     `derived_keys` are those whose value follows from other keys, if they are null or left out.
     `later_keys` are those that a stored run may lack, each with the value that such a run had in
-    effect, so that it goes on as it began.
+    effect, so that it goes on as it began. If a model `may_outlast_a_deletion`, an exact one can
+    leave it as it is, and the runs that took only that model then stay up to date.
     """
 
     step_unit: ClassVar[str] = "updates"
     stops_early: ClassVar[bool] = False
+    may_outlast_a_deletion: ClassVar[bool] = False
     derived_keys: ClassVar[tuple[str, ...]] = ()
     later_keys: ClassVar[dict[str, Any]] = {}
 

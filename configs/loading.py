@@ -16,9 +16,11 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError, create_model
 
 from trl_unlearn.configs import limits
+from trl_unlearn.configs.aligned import AlignedConfig
 from trl_unlearn.configs.bayes import BayesConfig
 from trl_unlearn.configs.common import RunConfig, Section
 from trl_unlearn.configs.dqn import DqnConfig
+from trl_unlearn.configs.from_log import FromLogConfig
 from trl_unlearn.configs.mentored import HedgeConfig, MentoredConfig
 from trl_unlearn.configs.noisy import NoisyConfig
 from trl_unlearn.configs.off_policy import OffPolicyConfig
@@ -51,6 +53,7 @@ METHODS: dict[str, type[RunConfig]] = {
     "hedge": HedgeConfig,
     "sharded": ShardedConfig,
     "logged": LoggedConfig,
+    "aligned": AlignedConfig,
     "noisy": NoisyConfig,
     "reward": RewardConfig,
     "bayes": BayesConfig,
@@ -167,6 +170,7 @@ def _with_algorithm(method: type[ShardedConfig], algorithm: str) -> type[RunConf
         name: (field.annotation, field)
         for name, field in own.items()
         if name not in method.__annotations__ | ShardedConfig.__annotations__
+        if name not in FromLogConfig.__annotations__ or not issubclass(method, FromLogConfig)
     }
     return create_model(method.__name__, __base__=(method, ALGORITHMS[algorithm]), **fields)
 

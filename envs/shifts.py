@@ -93,14 +93,15 @@ class PhysicsShift(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
 
 
 class MujocoShift(gym.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
-    """Multiplies a MuJoCo task's gravity, the friction of all its surfaces, and its motors' gear."""
+    """Multiplies a MuJoCo task's gravity, its surfaces' friction, and its motors' gear."""
 
     def __init__(
         self, env: gym.Env[Any, Any], gravity: float = 1.0, friction: float = 1.0, gear: float = 1.0
     ) -> None:
         RecordConstructorArgs.__init__(self, gravity=gravity, friction=friction, gear=gear)
         gym.Wrapper.__init__(self, env)
-        if not hasattr(model := getattr(env.unwrapped, "model", None), "geom_friction"):
+        model: Any = getattr(env.unwrapped, "model", None)
+        if not hasattr(model, "geom_friction"):
             raise ValueError(f"{type(env.unwrapped).__name__} is not a MuJoCo task")
         model.opt.gravity *= gravity
         model.geom_friction *= friction

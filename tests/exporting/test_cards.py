@@ -130,7 +130,7 @@ def test_a_private_models_export_has_no_exact_count(train, tmp_path, seeded_nois
     text = card(exported)
     assert re.search(r"about [\d,]+ users", text)
     assert not re.search(r"\b(4,?567|1,?234)\b", text + (exported / "privacy.json").read_text())
-    assert "whether one person's votes were used" in text
+    assert "whether one person's data was used" in text
     assert "People are not protected" not in text
 
     exported = export(stored("reward_sparse", tmp_path))

@@ -10,7 +10,7 @@ from trl_unlearn.alignment.gap import Gap, Mover
 from trl_unlearn.alignment.scales import Encoding
 from trl_unlearn.alignment.simulator import Simulator
 from trl_unlearn.alignment.source_model import SourceModel
-from trl_unlearn.alignment.verdict import MOST_WORTH, Verdict, judge
+from trl_unlearn.alignment.verdict import MOST_WORTH, Verdict, misfit_of, misleads
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.records import Steps
@@ -67,8 +67,10 @@ class Aligner:
         real = real.at(np.isin(blocks, some_of(blocks[-1] + 1, MOST_BLOCKS)))
         compared = model.compare(real, seed)
         compared = compared.at(familiar_rows(model, compared))
-        fit = fit_gap(model, compared, np.arange(len(compared.reward)) // BLOCK % 2 == 1)
-        verdict = judge(model, compared, fit)
+        is_second = np.arange(len(compared.reward)) // BLOCK % 2 == 1
+        by_fold = compared.at(np.argsort(is_second, kind="stable"))
+        fit = fit_gap(model, by_fold, int((~is_second).sum()))
+        verdict = Verdict(misfit_of(model, compared, fit), misleads(model, compared, fit))
         own.mover, own.worth = Mover(model, fit.gap(), self._bounds, self._gamma), verdict.worth
         return verdict, fit.metrics(model) | {"transfer/misfit": verdict.misfit}
 

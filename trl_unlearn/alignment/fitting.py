@@ -71,7 +71,7 @@ class Fit(NamedTuple):
 def familiar_rows(source: SourceModel, real: Comparison) -> Array:
     """Mark the rows for which the source's answer can be trusted, or all if those are too few."""
     is_familiar: Array = np.square(real.features).sum(1) <= source.reach
-    return is_familiar | source.asks | (is_familiar.sum() < LEAST_ROWS)
+    return is_familiar | (source.asks or bool(is_familiar.sum() < LEAST_ROWS))
 
 
 def error_of(residuals: Array, targets: Array) -> float:
@@ -99,9 +99,8 @@ def _fit_output(
     return best._replace(coefficients=huber_fit(features[:, : len(best.coefficients)], targets))
 
 
-def fit_gap(source: SourceModel, real: Comparison, is_second: Array) -> Fit:
-    """Fit each output. The rows that `is_second` marks are held out from the rest, and in turn."""
-    real, split = real.at(np.argsort(is_second, kind="stable")), int((~is_second).sum())
+def fit_gap(source: SourceModel, real: Comparison, split: int) -> Fit:
+    """Fit each output. The rows before `split` are held out from the rest, and the reverse."""
     features, levels, own = np.asfortranarray(real.features), source.levels, source.own_errors.T
     outputs = [
         _fit_output(features, gaps, levels * int(is_movable), split, errors, source.asks)

@@ -25,7 +25,8 @@ class Gap(NamedTuple):
     follows: bool
 
     def equals(self, other: "Gap") -> bool:
-        return all(map(np.array_equal, self, other))
+        same = map(np.array_equal, (self.inputs, self.reward), (other.inputs, other.reward))
+        return all(same) and self.follows == other.follows
 
     def state(self) -> State:
         return as_tensors({"inputs": self.inputs, "reward": self.reward}) | {
@@ -55,6 +56,11 @@ class Mover:
     @cached_property
     def moves_inputs(self) -> bool:
         return bool(self.gap.inputs.any())
+
+    @property
+    def makes_episodes(self) -> bool:
+        """Whether each moved step begins where the last one ended, in a steered simulator."""
+        return self.source.asks or not self.moves_inputs
 
     @cached_property
     def _in_units(self) -> Array:
@@ -95,5 +101,5 @@ class Mover:
         if (expected := self.source.ends(steps.next_observation)) is None:
             return moved
         ended = steps.discount == 0
-        ends = np.where(expected == ended, self.source.ends(reached), ended)
+        ends = np.where(expected == ended, np.asarray(self.source.ends(reached)), ended)
         return moved._replace(discount=(self.gamma * ~ends).astype(steps.discount.dtype))

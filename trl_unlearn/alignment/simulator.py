@@ -32,7 +32,7 @@ class Simulator:
             return None
 
         def call(*columns: Array) -> Array:
-            answers = np.asarray(hook(*columns), kind)
+            answers: Array = np.asarray(hook(*columns), kind)
             if answers.shape != (len(columns[0]),) or not np.isfinite(answers).all():
                 raise UserError(
                     f"{self.key}: {name} gets many steps at once, one in each row, and should "

@@ -53,7 +53,7 @@ def _minimise(
     for update, rows in enumerate(torch.from_numpy(batches)):
         adam.param_groups[0]["lr"] = LR * cosine(update, len(batches))
         adam.zero_grad()
-        loss(rows).backward()  # type: ignore[no-untyped-call]
+        loss(rows).backward()
         adam.step()
     for each in weights:
         each.requires_grad_(False).grad = None

@@ -47,7 +47,7 @@ def _variation(values: Array) -> float:
 
 
 def _varies(values: Array) -> bool:
-    return _variation(values) > LEAST_VARIATION * np.abs(values).mean()
+    return _variation(values) > LEAST_VARIATION * float(np.abs(values).mean())
 
 
 def _misfit(left: float, noise: float, size: float) -> float:
@@ -65,14 +65,14 @@ def agreement(real: Array, answered: Array) -> float:
     return float(pair[0] @ pair[1] / sizes.prod()) if sizes.all() else 1.0
 
 
-def judge(source: SourceModel, real: Comparison, fit: Fit) -> Verdict:
-    """Judge a source by the entry, or the reward, that it gets most wrong."""
+def misfit_of(source: SourceModel, real: Comparison, fit: Fit) -> float:
+    """Return the misfit of the entry, or the reward, that the aligned source gets most wrong."""
     *inputs, reward = fit.outputs
     plain, half = real.features[:, : source.plain_count], len(real.reward) // 2
 
     def unexplained(values: Array) -> Array:
         """Bound the noise in real steps, since a source's own excuses no more than that."""
-        return np.abs(values - held_out_predictions(plain, values, half))
+        return np.asarray(abs(values - held_out_predictions(plain, values, half)))
 
     def of_input(own: Output, changes: Array, errors: Array) -> float:
         if source.asks:
@@ -85,11 +85,11 @@ def judge(source: SourceModel, real: Comparison, fit: Fit) -> Verdict:
     misfits = [of_input(*each) for each in entries if each[0].left > NEGLIGIBLE]
     noise = min(source.own_errors[:, -1].mean(), unexplained(real.reward).mean())
     size = max(_variation(real.reward), LEAST_VARIATION * np.abs(real.reward).mean())
-    misfits.append(_misfit(reward.left, noise, size))
+    return float(max([*misfits, _misfit(reward.left, noise, size)]))
+
+
+def misleads(source: SourceModel, real: Comparison, fit: Fit) -> bool:
     agrees = agreement(real.reward, real.followed if fit.follows else real.answered)
     # If the source's own rewards cannot be predicted, only a contrary one is evidence.
     is_predictable = source.own_errors[:, -1].mean() < 1 - USELESS
-    return Verdict(
-        float(max(misfits)),
-        agrees < (LEAST_AGREEMENT if is_predictable else -LEAST_AGREEMENT),
-    )
+    return agrees < (LEAST_AGREEMENT if is_predictable else -LEAST_AGREEMENT)

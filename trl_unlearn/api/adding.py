@@ -34,6 +34,7 @@ def add(
 
     `file` is whatever `data.path` or `data=` of `train` takes.
     By default `steps` is half its first length. If it stops on the way, `resume` continues it.
+    An `aligned` run takes no `steps`: it is trained again if its rounded gap changes.
     An episode that the run already has, from the same person, needs `allow_repeats`.
     `lost_rewards` lists rewards of this batch that mark a lost one, as `data.lost_rewards` does.
     """
@@ -45,7 +46,7 @@ def add(
         if not isinstance(method := method_of(config), Grows):
             raise UserError(
                 f"{folder.path} is a {config.method} run, and only a logged one, such as "
-                "exact_dqn_logged, takes more episodes"
+                "exact_logged or exact_aligned, takes more episodes"
             )
         folder.require_finished()
         user_objects.require_named_in(config)

@@ -35,6 +35,7 @@ def audit(
 
     A reward run gets an empirical lower bound on its epsilon. A sharded run is compared with
     retraining, and gets a membership test before and after some of its people are forgotten.
+    An aligned run is compared with retraining or, if it is private, attacked as a reward run is.
     A Bayesian run is compared with retraining too, and `data` is its training file as it was.
     If the model is that of the last deletion, the finding is added to its `receipt`.
     """
@@ -65,7 +66,7 @@ def audit_deletion(folder: RunFolder, user_objects: UserObjects) -> dict[str, An
 def require_auditable(folder: RunFolder, config: RunConfig) -> Auditable:
     if not isinstance(method := method_of(config), Auditable):
         raise UserError(
-            f"{folder.path} is not a reward model, a sharded agent or a Bayesian model, and has no "
-            "claim to audit that one run could show"
+            f"{folder.path} is not a reward model, a sharded or aligned agent or a Bayesian model, "
+            "and has no claim to audit that one run could show"
         )
     return method

@@ -47,6 +47,8 @@ def run(path: Path, in_json: bool) -> None:
     for split, counts in summary.get("data", {}).items():
         listed = ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in counts.items())
         print(f"{split.capitalize()} data: {listed}.")
+    if (share := summary.get("unlearning", {}).get("retrain_share")) is not None:
+        print(f"Forgetting one person would train it again for about {share:.2%} of the people.")
     if task := summary.get("unlearning", {}).get("task"):
         print(f"The task is {task}.")
     if "privacy" in summary:

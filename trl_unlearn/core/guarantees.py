@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from trl_unlearn.core.state import State
 
 SECRETS = {
-    "user": "whether one person's votes were used",
+    "user": "whether one person's data was used",
     "pair": "whether one particular vote was used",
     "label": "which of its two responses one particular vote chose",
 }
@@ -109,7 +109,7 @@ def in_plain_words(guarantee: Guarantee) -> str:
     text = f"In plain words: suppose that someone has this model and must guess {secret}. "
     if (right := math.ceil(100 * chance)) < 100:
         text += (
-            f"Even if they know all the other votes, they are right at most {right} times in 100, "
+            f"Even if they know all the other data, they are right at most {right} times in 100, "
             "where tossing a coin is right 50 times."
         )
     else:

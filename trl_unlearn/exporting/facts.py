@@ -60,7 +60,7 @@ def describe_metrics(model: State, summary: State, tags: Mapping[str, str]) -> s
     metrics = summary.get("metrics", {})
     names = [name for name in metrics if name.startswith(("eval/", *ALSO_SHOWN))]
     if model["step"] != summary.get("step"):
-        names = [name for name in names if name == "eval/best_return"]
+        names = [name for name in names if name.startswith("eval/best_")]
     stated = model.get("privacy") or {}
     if stated.get("count_is_public"):
         return "None is shown, since ε did not pay for any."

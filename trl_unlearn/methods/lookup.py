@@ -31,6 +31,7 @@ BUILT_IN = {
     "hedge": "mentored.method:HedgeMethod",
     "sharded": "sharded.method:ShardedMethod",
     "logged": "sharded.method:LoggedMethod",
+    "aligned": "aligned.method:AlignedMethod",
     "noisy": "noisy.method:NoisyMethod",
     "reward": "reward.method:RewardMethod",
     "bayes": "bayes.method:BayesMethod",

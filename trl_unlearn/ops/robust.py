@@ -66,7 +66,7 @@ def whitening(columns: Array, least: float) -> Array:
     than `least` of it. So any first few of the results span the first few columns.
     """
     gram = columns.T @ columns / len(columns)
-    basis = np.zeros_like(gram)
+    basis: Array = np.zeros_like(gram)
     for at, unit in enumerate(np.eye(len(gram))):
         rest = unit - basis @ (basis.T @ gram[:, at])
         if (size := rest @ gram @ rest) > least**2:

@@ -26,7 +26,7 @@ from trl_unlearn.core.format_1 import lineage as format_1
 from trl_unlearn.core.format_1.privacy import public_model
 from trl_unlearn.core.guarantees import Guarantee, guarantee_of
 from trl_unlearn.core.state import State, load_state
-from trl_unlearn.core.stored import damaged, read_json, write_json
+from trl_unlearn.core.stored import damaged, file_hash, read_json, write_json
 from trl_unlearn.store import origins
 from trl_unlearn.store.opening import only_seed, open_run, parent_run, seed_folders
 from trl_unlearn.store.origins import BACKBONE
@@ -58,7 +58,8 @@ class Link(BaseModel):
     """A child's record of a parent. `given` is the config's `key`, which may name one `seed`.
 
     `revision` identifies whom the parent had forgotten by then, and is None if nothing learned from
-    people was taken. `privacy` is a backbone's, as in its `Origin`.
+    people was taken. `privacy` is a backbone's, as in its `Origin`. `model` is a digest of the
+    parent's model, if that is all that was taken, and a deletion may leave it as it is.
     """
 
     key: str = Field(pattern=r"^\w+(\.\w+)+$")
@@ -68,6 +69,7 @@ class Link(BaseModel):
     token: str = Field(pattern=r"^[0-9a-f]+$")
     revision: str | None
     privacy: list[Guarantee | None] = []
+    model: str | None = None
 
     def inside(self, parent: RunFolder) -> RunFolder:
         return parent if self.seed is None else parent.of_seed(self.seed)
@@ -131,13 +133,27 @@ def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
+def lasting_model(key: str, named: RunFolder) -> str | None:
+    """Return a digest of the model that a run takes under `key`, if it may outlast a deletion."""
+    _, config = open_run(named.path)
+    model = seed_folders(named, config)[0].model
+    is_all_taken = config.may_outlast_a_deletion and key in ("transfer.start", "mentor.run")
+    return _digest(file_hash(model)) if is_all_taken and model.exists() else None
+
+
+def _is_as_taken(link: Link, parent: RunFolder) -> bool:
+    if revision_of(parent) == link.revision:
+        return True
+    return bool(link.model) and link.model == lasting_model(link.key, link.inside(parent))
+
+
 def outdated_by(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Link]:
     """Return the links to parents that have since forgotten someone, or are out of date."""
     return [
         link
         for link, parent in find_parents(folder, known)
         if parent and link.revision
-        if revision_of(parent) != link.revision or outdated_by(parent, known)
+        if not _is_as_taken(link, parent) or outdated_by(parent, known)
     ]
 
 
@@ -222,6 +238,7 @@ def trace_runs(config: RunConfig) -> list[Parent]:
                 seed=None if root == named else settings.seed,
                 token=secrets.token_hex(16),
                 revision=revision_of(root) if _passes_on_user_data(key, named, settings) else None,
+                model=lasting_model(key, named),
             )
             parents.append(Parent(link, root))
     return parents

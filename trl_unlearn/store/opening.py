@@ -133,6 +133,12 @@ def _privacy_of_seeds(summaries: list[State]) -> State:
     return {"privacy": stated[0] | {"all_seeds": {"seeds": len(stated)} | sums}}
 
 
+def _retraining_of_seeds(summaries: list[State]) -> State:
+    """State the mean over the seeds of the share of people who would cause retraining."""
+    shares = [each.get("unlearning", {}).get("retrain_share") for each in summaries]
+    return {} if None in shares else {"unlearning": {"retrain_share": statistics.fmean(shares)}}
+
+
 def _spreads(members: Sequence[Mapping[str, float]]) -> dict[str, dict[str, float]]:
     """Return the spread over seeds of each tag that is finite in all of them, given two or more."""
     columns = {tag: [own.get(tag, math.nan) for own in members] for tag in members[0]}
@@ -154,6 +160,7 @@ def summarise_seeds(folder: RunFolder, settings: RunConfig) -> None:
             **{key: first[key] for key in ("privacy", "data", "unlearning") if key in first},
             **{key: each[key] for each in summaries for key in each.keys() & {"diverged"}},
             **_privacy_of_seeds(summaries),
+            **_retraining_of_seeds(summaries),
             "step": min(each["step"] for each in summaries),
             "finished": all(each["finished"] for each in summaries),
             "metrics": mean_metrics([each["metrics"] for each in summaries]),

@@ -8,6 +8,9 @@ TAGS = {
     "eval/episode_length": "The mean length of those greedy episodes",
     "eval/best_return": "With `eval.keep_best`, the return of the saved weights. It was "
     "selected, so it is optimistic: the `eval` command is not",
+    "eval/simulated_return": "An aligned agent's mean greedy return in its aligned simulator, if "
+    "that can be steered",
+    "eval/best_simulated_return": "With `eval.keep_best`, that return for the saved weights",
     "eval/optimality": "Where the task's model is known, the greedy policy's exact value: 0 is "
     "random and 1 optimal",
     "eval/value_and_policy": "On the grid, a picture of learned and optimal values and moves, "
@@ -70,6 +73,14 @@ TAGS = {
     "in effect: 1 at best",
     "transfer/mean_ratio": "The mean of a source's density ratio, which should be 1",
     "transfer/overlap": "The share of the target's steps that are like a source's: 1 at best",
+    "transfer/misfit": "The share of a real step that the aligned source still gets wrong, in its "
+    "worst input or the reward",
+    "transfer/share": "The share of a batch that comes from an aligned source",
+    "gap_before": "The usual distance of a real step's input, or reward, from the source's, in its "
+    "own units",
+    "gap_after": "That distance on held-out real steps once the source is aligned, before any "
+    "rounding",
+    "gap_moved": "The root mean square by which an aligned run moves an input",
     "mentor/queries": "The questions to the mentor so far",
     "mentor/query_rate": "The share of steps with a question, over the last tenth of those so far",
     "mentor/regret": "With `mentor.regret`, the mentor's own total reward less the agent's",
@@ -80,6 +91,8 @@ TAGS = {
     "privacy/epsilon": "The privacy that has been spent so far",
     "privacy/epsilon_of_all_seeds": "Under `mean`, the sum of the seeds' epsilons, which is what "
     "their mean has spent",
+    "forget/retrain_share": "The share of an aligned run's people whose deletion would train it "
+    "again, to first order",
     "forget/elbo": "The evidence lower bound at each step of the last deletion's repair",
     "audit/predictions": "With two inputs, a picture of the full, unlearned and retrained models",
     "time/steps_per_second": "Over all seeds, since this process began to train, with evaluations "
@@ -92,6 +105,8 @@ def describe(tag: str, tags: Mapping[str, str] = TAGS) -> str:
     """Return a tag's description in Markdown, or "" for a tag that is not in `tags`."""
     if tag in tags:
         return f"{tags[tag]}."
+    if (family := tag.partition("/")[0]) in tags:
+        return f"{tags[family]}."
     match = re.fullmatch(r"(.+)/(?:source_(\d+)|target_only)", tag)
     if not match or match[1] not in tags:
         return ""

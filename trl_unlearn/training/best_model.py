@@ -13,7 +13,7 @@ class ModelSelection:
     """Keeps the latest weights or, with `keep_best`, those with the best evaluation return so far.
 
     A tie goes to the later weights, which have seen more data. `extras` gives what else a member's
-    model file holds, such as its gate.
+    model file holds, such as its gate. `measure` names the return that decides, under `eval/`.
     """
 
     def __init__(
@@ -24,7 +24,9 @@ class ModelSelection:
         evaluators: Sequence[Evaluator] = (),
         keep_best: bool = False,
         extras: Callable[[int], State] = lambda _member: {},
+        measure: str = "return",
     ) -> None:
+        self._measure = measure
         self._members, self._evaluators, self._extras = members, evaluators, extras
         self._learner, self._description, self._keep_best = learner, description, keep_best
         self._best: dict[int, State] = {}
@@ -44,14 +46,15 @@ class ModelSelection:
 
     def _keep_if_best(self, step: int, evaluations: Sequence[Metrics]) -> None:
         for member, metrics in enumerate(evaluations):
-            score = metrics.scalars["eval/return"]
+            if (score := metrics.scalars.get(f"eval/{self._measure}")) is None:
+                continue
             if step == 0 and metrics.scalars.get("eval/query_rate"):
                 continue  # That is the mentor's return, since an untrained agent always asks.
             if not self._best.get(member) or score >= self._best[member]["return"]:
                 views = self._learner.weights(member)
                 weights = {name: view.clone() for name, view in views.items()}
                 self._best[member] = {"return": score, "step": step, "weights": weights}
-            metrics.scalars["eval/best_return"] = self._best[member]["return"]
+            metrics.scalars[f"eval/best_{self._measure}"] = self._best[member]["return"]
 
     def model(self, step: int, member: int) -> State:
         chosen = self._best.get(member) or {"step": step, "weights": self._learner.weights(member)}

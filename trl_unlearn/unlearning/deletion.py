@@ -53,7 +53,9 @@ class Deletion:
             for seed in run.seeds():
                 require_as_checkpointed(seed.folder, seed.config)
             return
-        if isinstance(method, Unlearns) and not self._is_renewed:
+        # A private model is fitted with secret noise, and Retraining accounts for another fit.
+        is_private = config.value_of("privacy.epsilon") is not None
+        if isinstance(method, Unlearns) and not self._is_renewed and not is_private:
             self._method = Unlearning(run, method, request, cleanup)
         else:
             self._method = Retraining(run, request)

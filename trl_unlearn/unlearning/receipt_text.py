@@ -183,6 +183,11 @@ def _for_the_operator(receipt: Receipt) -> Iterator[str]:
 
 def _cost(receipt: Receipt) -> str:
     cost = receipt["cost"]
+    if "seeds_retrained" in cost and not cost["seeds_retrained"]:
+        return (
+            "The rounded gap is the same without them, so the agent is too, and nothing was "
+            "trained. Its exports, and the runs built from it, need no change for this deletion."
+        )
     if "updates" in cost:
         return (
             f"It took {cost['updates']:,} updates; retraining takes {cost['updates_to_retrain']:,}."

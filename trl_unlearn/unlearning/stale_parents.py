@@ -120,6 +120,8 @@ def _covers(theirs: Forgotten, users: Collection[str], hashes: Collection[str] =
 
 def _renewed(link: lineage.Link, run: RunFolder) -> lineage.Link:
     update: dict[str, object] = {"revision": lineage.revision_of(run)}
+    if link.model:
+        update["model"] = lineage.lasting_model(link.key, link.inside(run))
     if link.key == BACKBONE:
         own, config = open_run(link.inside(run).path)
         update["privacy"] = lineage.privacy_of(own, config, read_model(own, tensors=False))

@@ -22,8 +22,8 @@ from trl_unlearn.data.demonstrations import read_demonstrations
 from trl_unlearn.data.observations import read_observations
 from trl_unlearn.data.stored import load_log
 from trl_unlearn.envs.making import env_maker
+from trl_unlearn.methods.rl.dataset import find_log, spaces_of
 from trl_unlearn.methods.rl.environments import EnvFactory, fit_for
-from trl_unlearn.methods.sharded.dataset import find_log, spaces_of
 from trl_unlearn.store.run_folder import RunFolder
 
 # Float32 rounds this, and each of the 60 seconds after it, to the same number.

@@ -20,6 +20,7 @@ from trl_unlearn.core.records import Batch
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.rollout.exploration import Exploration
+from trl_unlearn.training.devices import library_versions
 from trl_unlearn.training.update_schedule import UpdateSchedule
 
 # By `config.algorithm`, which is also the name of the algorithm's own section of the config.
@@ -132,6 +133,25 @@ def load_networks(
     return networks
 
 
+def policy_in(model: State, user_objects: UserObjects, device: torch.device) -> Policy:
+    """Return the policy of a model that has one set of weights."""
+    networks = load_networks(model, [model["weights"]], user_objects, device)
+    codecs = Codecs.from_description(model["spaces"])
+    return algorithm_of(model).policy(networks, codecs, training=False)
+
+
 def label_of(config: OffPolicyConfig) -> str:
     """Return the progress bar's name for the algorithm with its kind of transfer."""
     return LABELS.get(config.transfer.mode, "{}").format(algorithm_named(config.algorithm).title)
+
+
+def arithmetic(config: OffPolicyConfig, device: torch.device) -> State:
+    """Describe all that decides how this process rounds, which a run that forgets records."""
+    rounding = algorithm_named(config.algorithm).rounding
+    return ({"rounding": rounding} if rounding else {}) | {
+        "device": device.type,
+        "processor": torch.cpu.get_capabilities().get("cpu_name"),
+        "threads": torch.get_num_threads(),
+        "batched": bool(config.speed.batched),
+        "versions": library_versions(),
+    }

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from trl_unlearn.agents.masking import masked
 from trl_unlearn.agents.nn.units import Units
@@ -31,7 +32,7 @@ class Members:
 
     def __init__(
         self,
-        context: Context[OffPolicyConfig],
+        context: Context[Any],
         description: State,
         names: Sequence[str],
         steps: int,

@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.configs.off_policy import OffPolicyConfig
-from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.interfaces import Job, Policy
+from trl_unlearn.core.interfaces import Job
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.state import State
 from trl_unlearn.exporting.cards import ModelDescription
@@ -17,7 +14,7 @@ from trl_unlearn.methods.off_policy.algorithms import (
     algorithm_of,
     describe_model,
     label_of,
-    load_networks,
+    policy_in,
 )
 from trl_unlearn.methods.off_policy.members import Members, warn_if_too_short
 from trl_unlearn.methods.off_policy.pretraining import SharedStart
@@ -25,7 +22,6 @@ from trl_unlearn.methods.rl.card import describe_agent
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.online import OnlineTask, online_setup
 from trl_unlearn.methods.rl.stored import steps_in_replay
-from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.online import OnlineJob
 from trl_unlearn.training.phase import Preparation
@@ -34,6 +30,8 @@ from trl_unlearn.training.runner import Setup
 
 class OffPolicyMethod(AgentMethod[OffPolicyConfig]):
     """`method: dqn` or `sac`: one agent for each seed, trained by that algorithm."""
+
+    policy = staticmethod(policy_in)
 
     def build(self, context: Context[OffPolicyConfig]) -> Setup:
         config, task = context.config, OnlineTask(context, describe_model)
@@ -60,11 +58,6 @@ class OffPolicyMethod(AgentMethod[OffPolicyConfig]):
 
         preparation = Preparation(start.phase, take_start) if start else None
         return online_setup(config, begin, label_of(config))._replace(preparation=preparation)
-
-    def policy(self, model: State, user_objects: UserObjects, device: torch.device) -> Policy:
-        networks = load_networks(model, [model["weights"]], user_objects, device)
-        codecs = Codecs.from_description(model["spaces"])
-        return algorithm_of(model).policy(networks, codecs, training=False)
 
     def describe(self, config: OffPolicyConfig, model: State) -> ModelDescription:
         return describe_agent(f"{algorithm_of(model).title} agent", config, model)

@@ -138,7 +138,7 @@ class Pretraining:
         elif config.value_of("transfer.has_start"):
             raise UserError(f"{first.start} is missing")
         elif (
-            config.method == config.value_of("algorithm")
+            config.method in (config.value_of("algorithm"), "aligned")
             and config.value_of("transfer.mode") != "rwt"
         ):
             state = read_model(only_seed(folder, config))

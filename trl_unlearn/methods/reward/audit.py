@@ -1,19 +1,14 @@
 """Tests a reward run's privacy claim: its mechanism with canaries, and then its public files."""
 
 import dataclasses
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any
-
-import numpy as np
 
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1 import privacy as format_1
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State
-from trl_unlearn.core.text import printable, table_lines
 from trl_unlearn.methods.base import AuditOptions, Finding, StoredRun
+from trl_unlearn.methods.privacy_audit import enough_trials, privacy_finding
 from trl_unlearn.methods.reward.building import tuning
 from trl_unlearn.methods.reward.file_audit import audit_files
 from trl_unlearn.methods.reward.plans import stored_plan
@@ -36,7 +31,9 @@ def audit_rewards(run: StoredRun[RewardConfig], options: AuditOptions) -> tuple[
     """
     options.require_no_data()
     config, plan = run.config, _plan(run.seeds()[0].folder)
-    trials = options.trials or _enough_trials(plan)
+    trials = options.trials or enough_trials(
+        plan, DEFAULT_TRIALS["sparse" if plan.sparsity else "dense"]
+    )
     present = generator(config.seed, "canaries").random(trials) < 0.5
 
     def lower_bound(tested: Plan) -> float:
@@ -67,7 +64,7 @@ def audit_rewards(run: StoredRun[RewardConfig], options: AuditOptions) -> tuple[
         "refuted": files_fail
         or (plan.budget is not None and max(found, scaling or 0) > plan.budget),
     }
-    return result, _finding(result)
+    return result, privacy_finding(result)
 
 
 def _plan(folder: RunFolder) -> Plan:
@@ -78,49 +75,3 @@ def _plan(folder: RunFolder) -> Plan:
     if (plan := stored_plan(folder)) is None:
         raise UserError(f"{folder.checkpoint} is missing, and only it has this model's noise")
     return plan
-
-
-def _enough_trials(plan: Plan) -> int:
-    """Return enough trials to refute the budget: n flawless ones show about log(n / 14)."""
-    wanted = 40 * math.exp(min(plan.budget or 0, 20))
-    return int(np.clip(wanted, *DEFAULT_TRIALS["sparse" if plan.sparsity else "dense"]))
-
-
-def _finding(result: Mapping[str, Any]) -> Finding:
-    if result["epsilon"] is None:
-        return Finding(
-            None, "Inconclusive. The model is not private, so it has no privacy claim to test."
-        )
-    claim = f"the stated privacy loss (epsilon {result['epsilon']:.4g})"
-    if result["refuted"]:
-        return Finding(False, f"FAILED. An attack learned more than {claim} allows.")
-    if result["lower_bound_without_noise"] <= result["epsilon"]:
-        return Finding(None, f"Inconclusive. There were too few trials to test {claim}.")
-    return Finding(True, f"Passed. An attack learned no more than {claim} allows.")
-
-
-def audit_report(result: Mapping[str, Any]) -> Iterator[str]:
-    claim = result["epsilon"]
-    yield f"Epsilon, from {result['trials']:,} canaries at {result['confidence']:.0%} confidence:"
-    yield from table_lines(
-        {
-            "  claimed": "none" if claim is None else f"{claim:.4g}",
-            "  lower bound": f"{result['lower_bound']:.3g}",
-            "  lower bound with the noise removed": f"{result['lower_bound_without_noise']:.3g}",
-        }
-    )
-    if (scaling := result.get("scaling_lower_bound")) is not None:
-        yield f"The histograms that scale the features: lower bound {scaling:.3g}."
-    if files := result.get("files"):
-        source = f", from {files['telling']}" * (files["lower_bound"] > files["epsilon"])
-        yield (
-            f"The files of {files['trials']:,} small runs at epsilon {files['epsilon']:.4g}, "
-            f"with and without one {result['unit']}: lower bound {files['lower_bound']:.3g}"
-            + printable(f"{source}.")
-        )
-    if result["refuted"]:
-        yield "The claim is REFUTED: do not release this model."
-    elif claim is not None and result["lower_bound_without_noise"] <= claim:
-        yield "This test could not have refuted the claim: raise --trials."
-    elif claim is not None:
-        yield "The claim stands."

@@ -5,13 +5,7 @@ attacker knows all the other votes, and reads every number outside private/.
 """
 
 import json
-import logging
-import re
-import shutil
 import string
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,49 +16,24 @@ from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State, flattened, load_state
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.methods.base import AuditOptions, StoredRun
+from trl_unlearn.methods.privacy_audit import attack_files, public_numbers
 from trl_unlearn.methods.reward.model import evaluate_rewards
-from trl_unlearn.ops.auditing import best_distinguisher, epsilon_lower_bound
 from trl_unlearn.privacy.plan import Plan
-from trl_unlearn.store.events import read_curve
 from trl_unlearn.store.opening import open_run
 
-# A number without noise tells as much at any epsilon, and few trials can refute a small one.
-TRIALS, EPSILON = 40, 0.25
 PEOPLE, VOTES_EACH, TARGET_VOTES, WIDTH = 6, 3, 7, 4
-NAMED_NUMBER = re.compile(r"([A-Za-z_/]+)[^\w-]+(-?\d[\d,]*\.?\d*(?:e[-+]?\d+)?)\b")
 
 
 def audit_files(config: RewardConfig, plan: Plan, commands: AuditOptions) -> State:
     """Return a lower bound on the epsilon of the public files, and the number that gave it."""
-    assert plan.budget is not None
-    epsilon, present = min(plan.budget, EPSILON), np.arange(TRIALS) % 2 == 0
-    with TemporaryDirectory() as name, _without_warnings():
-        folder = Path(name)
-        settings = _small_settings(config, plan, folder) | {"privacy.epsilon": epsilon}
-        seen = [
-            _trial(config, settings, plan, each, folder / "trial", commands) for each in present
-        ]
-    names = sorted(set().union(*seen))
-    numbers = np.array([[each.get(name, -1.0) for name in names] for each in seen])
-    best, guesses = best_distinguisher(numbers, present)
-    return {
-        "epsilon": epsilon,
-        "trials": TRIALS,
-        "lower_bound": epsilon_lower_bound(guesses, present, plan.delta),
-        "telling": names[best],
-    }
+    with TemporaryDirectory() as name:
+        small = _small_settings(config, plan, Path(name))
 
+        def trial(epsilon: float, is_present: bool, folder: Path) -> dict[str, float]:
+            settings = small | {"privacy.epsilon": epsilon}
+            return _trial(config, settings, plan, is_present, folder, commands)
 
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """Silence our warnings, or every trial would say that it has too few people."""
-    logger = logging.getLogger("trl_unlearn")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+        return attack_files(plan, trial)
 
 
 def _small_settings(config: RewardConfig, plan: Plan, folder: Path) -> State:
@@ -133,18 +102,11 @@ def _trial(
     run, used = open_run(commands.train(config.model_dump(), settings, files, out=out / "run"))
     commands.export(run.path, out=out / "export")
     metrics = run.read_summary()["metrics"]
-    seen = {
-        f"{tag} at step {step}": value
-        for tag in metrics
-        for step, value in read_curve(run.path, tag).items()
-    }
+    seen = public_numbers(run, out)
     model = load_state(run.model)
     for name, value in (flattened(model["weights"]) | model.get("scaling", {})).items():
         numbers = value.nan_to_num(0, 0, 0).flatten().tolist()
         seen |= {f"{name}[{at}]": each for at, each in enumerate(numbers)}
-    for path in out.rglob("*"):
-        if path.is_file() and run.private not in path.parents:
-            seen |= _numbers_in(path, path.relative_to(out).as_posix())
 
     # With the model and the others' votes, the attacker knows what an exact metric would be.
     assert isinstance(used, RewardConfig)
@@ -153,21 +115,4 @@ def _trial(
     for name in expected.keys() & {tag.removeprefix("eval/") for tag in metrics}:
         differs = abs(metrics[f"eval/{name}"] - expected[name]) > 1e-5
         seen[f"eval/{name}, against its value on the others' votes"] = float(differs)
-    shutil.rmtree(folder)
     return seen
-
-
-def _numbers_in(path: Path, name: str) -> dict[str, float]:
-    """Return a file's size and the numbers in its text, each named by the word before it."""
-    text = ""
-    if path.suffix in (".json", ".yaml", ".md"):
-        text = path.read_text(encoding="utf-8")
-    elif path.suffix == ".safetensors":
-        with path.open("rb") as file:  # Its header is JSON, after that one's length.
-            text = file.read(int.from_bytes(file.read(8), "little")).decode().replace("\\", "")
-    met: Counter[str] = Counter()
-    numbers = {f"the size of {name.partition('.tfevents')[0]}": float(path.stat().st_size)}
-    for word, number in NAMED_NUMBER.findall(text):
-        met[word] += 1
-        numbers[f"{word} ({met[word]}) in {name}"] = float(number.replace(",", ""))
-    return numbers

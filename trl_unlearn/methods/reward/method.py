@@ -16,7 +16,8 @@ from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.facts import UNSEEN, data_source, token_limit
 from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, Outputs, StoredRun
 from trl_unlearn.methods.lookup import load_run
-from trl_unlearn.methods.reward.audit import audit_report, audit_rewards
+from trl_unlearn.methods.privacy_audit import audit_report
+from trl_unlearn.methods.reward.audit import audit_rewards
 from trl_unlearn.methods.reward.building import build_rewards
 from trl_unlearn.methods.reward.data import remaining_pairs, vote_columns, voters
 from trl_unlearn.methods.reward.export import export_rewards, write_classifier

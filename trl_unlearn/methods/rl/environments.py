@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.configs.from_log import FromLogConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import MentorError, UserError
 from trl_unlearn.core.interfaces import Mentor
@@ -231,13 +231,13 @@ def open_target(context: Context[Any]) -> EnvFactory:
     """Open the agent's own task, with any action masks, without giving anyone an extra episode."""
     config, trials = context.config, [ANONYMOUS]
     roster = Roster(config.roster, context.user_filter)
-    if not roster.is_empty and not isinstance(config, LoggedConfig):
+    if not roster.is_empty and not isinstance(config, FromLogConfig):
         visit = Queue(roster, context.seeds[0])(0)
         trains_elsewhere = config.value_of("speed.workers") or config.value_of("reward.run")
         trials = [ANONYMOUS, visit] if trains_elsewhere else [visit]
     maker, stored = context.user_objects.target_maker(config), stored_codecs(context)
     opened = EnvFactory(maker, "env", context.cleanup, like=stored)
-    if context.folder is None and not config.eval.every and not isinstance(config, LoggedConfig):
+    if context.folder is None and not config.eval.every and not isinstance(config, FromLogConfig):
         require_one_goal(opened.first, opened.role)
     return opened if stored else with_any_mask(fit_for(context.device, opened), trials)
 

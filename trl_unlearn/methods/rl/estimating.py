@@ -7,8 +7,8 @@ from typing import Any
 
 from trl_unlearn.agents.masking import logits_of
 from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.from_log import LoggedDataSection
 from trl_unlearn.configs.loading import Overrides, load_config
-from trl_unlearn.configs.sharded import LoggedDataSection
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log

@@ -167,7 +167,7 @@ class ExperienceBuilder:
 
     def sampler(self, source: OpenSource, shares: Shares | None = None) -> SourceSampler:
         has_rows, members = None, len(self.seeds)
-        if self.config.transfer.mode == "align":
+        if self.config.value_of("transfer.mode") == "align":
             return self._aligned(source, shares)
         if shares is not None and isinstance(source.experience, Log):
             usable = self._usable(source.experience, shares)

@@ -132,7 +132,7 @@ def try_out(config: AgentConfig, targets: EnvFactory | None, sources: Sequence[O
     for source in sources:
         if isinstance(source.experience, EnvFactory):
             source.experience.try_a_visit(source_visit(config.seed, 0, 0))
-    if config.transfer.mode == "align" and targets and not can_align(targets.codecs):
+    if config.value_of("transfer.mode") == "align" and targets and not can_align(targets.codecs):
         logger.warning("%s, so a source gives this agent its start and nothing more", TOO_WIDE)
     for note in config.transfer.unused():
         logger.warning(note)

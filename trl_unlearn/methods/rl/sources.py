@@ -8,7 +8,7 @@ from typing import Any
 from trl_unlearn.agents.density_ratio import estimators
 from trl_unlearn.alignment.scales import can_align
 from trl_unlearn.configs.agents import AgentConfig
-from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.configs.from_log import FromLogConfig
 from trl_unlearn.configs.transfer import SourceSection
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
@@ -173,7 +173,7 @@ def _settle_with_the_target(
     config: AgentConfig, log: Log | None, sources: dict[str, list[str]]
 ) -> None:
     people = {"roster": [*filter(None, config.roster or ())]}
-    if isinstance(config, LoggedConfig) and log is not None:
+    if isinstance(config, FromLogConfig) and log is not None:
         if log.is_named is False and config.data.user_column is not None:
             raise UserError(
                 f"{config.data.path} has no ids and a source has, so a deletion would miss a "
@@ -207,7 +207,7 @@ def _read_file(
     check: PlaceholderCheck | None,
 ) -> Log:
     """Read a source's file, as transitions if there are `codecs`."""
-    target = config.data.keys if isinstance(config, LoggedConfig) else None
+    target = config.data.keys if isinstance(config, FromLogConfig) else None
     history = target.history if target else 1
     log = read_log(
         path := source.table(source.path, key),

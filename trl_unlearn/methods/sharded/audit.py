@@ -18,6 +18,7 @@ from trl_unlearn.core.state import State
 from trl_unlearn.data.replay import single_steps
 from trl_unlearn.methods.base import AuditOptions, Finding, StoredRun
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of, load_networks
+from trl_unlearn.methods.rl.retraining_audit import largest_difference, retraining_result, verdict
 from trl_unlearn.methods.sharded.building import build_ensembles
 from trl_unlearn.methods.sharded.job import ShardedJob, ShardEnsemble
 from trl_unlearn.methods.sharded.partition import Sharding, shard_of
@@ -46,9 +47,7 @@ def audit_sharded(run: StoredRun[ShardedConfig], options: AuditOptions) -> tuple
             revision = ShardedRevision(*seed.contexts(cleanup))
             result = _audit_seed(revision, own, options.trials or TESTED_PEOPLE)
             runs.append({"seed": revision.seed} | result)
-    equal = all(each["equals_retraining"] for each in runs)
-    refuted = any(each["refuted"] for each in runs)
-    return {"equals_retraining": equal, "refuted": refuted, "runs": runs}, _finding(equal, refuted)
+    return retraining_result(runs)
 
 
 def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> dict[str, Any]:
@@ -61,12 +60,12 @@ def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> di
             return job.model(0)
 
     saved = read_model(folder)
-    gap = _largest_difference(saved["shards"], train(revision.sharding)["shards"])
+    gap = largest_difference(saved["shards"], train(revision.sharding)["shards"])
     result: State = {"equals_retraining": gap == 0, "largest_difference": gap, "membership": None}
     # Where rounding may differ, a gap proves nothing. The model must still be its snapshots'.
     result["refuted"] = gap != 0 and (
         revision.is_repeatable
-        or _largest_difference(saved["shards"], _model_of(revision)["shards"]) != 0
+        or largest_difference(saved["shards"], _model_of(revision)["shards"]) != 0
     )
     if len(saved["shards"]) > 1 and (people := _some_people(revision, trials)):
         rest, kept, _ = revision.rewind(frozenset(people))
@@ -80,18 +79,6 @@ def _model_of(revision: ShardedRevision) -> State:
     ensemble = ShardEnsemble(revision.sharding, revision.seed)
     ensemble.load(revision.store, revision.step)
     return ensemble.model()
-
-
-def _largest_difference(saved: State, retrained: State) -> float | None:
-    """Return the largest gap between weights, or None if shapes differ or it is not finite."""
-    first, second = (
-        {(shard, name): value.cpu() for shard, own in side.items() for name, value in own.items()}
-        for side in (saved, retrained)
-    )
-    if first.keys() != second.keys() or any(first[key].shape != second[key].shape for key in first):
-        return None
-    gaps = [float((first[key].double() - second[key].double()).abs().max()) for key in first]
-    return max(gaps) if np.isfinite(gaps).all() else None
 
 
 def _some_people(revision: ShardedRevision, trials: int) -> dict[str, Steps]:
@@ -136,29 +123,9 @@ def _errors(model: State, networks: Any, steps: Steps) -> Array:
     return algorithm_of(model).td_errors(networks, rows).square().mean(1).numpy()
 
 
-def _finding(equal: bool, refuted: bool) -> Finding:
-    done = "The model was trained again from nothing, without these people"
-    if equal:
-        return Finding(True, f"Passed. {done}, and the two are equal bit for bit.")
-    if refuted:
-        return Finding(False, f"FAILED. {done}, and the two differ.")
-    return Finding(
-        None, f"Inconclusive. {done}. The two differ, as rounding alone could make them."
-    )
-
-
 def report(result: Mapping[str, Any]) -> Iterator[str]:
     for each in result["runs"]:
-        gap = each["largest_difference"]
-        verdict = "DIFFERS from retraining" + (f", by up to {gap:.3g}" if gap else "")
-        if each["equals_retraining"]:
-            verdict = "equals retraining, bit for bit"
-        elif not each["refuted"]:
-            verdict = (
-                "cannot be verified here: it differs from retraining, as another device, machine, "
-                "version or number of threads would make it"
-            )
-        yield f"seed {each['seed']}: the model {verdict}."
+        yield verdict(each)
         if test := each["membership"]:
             yield (
                 f"  Membership test on {test['people']:,} people (chance is 0.50 ± "

@@ -24,6 +24,7 @@ from trl_unlearn.estimation.estimator import ReturnEstimator
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.algorithms import algorithm_named, describe_model
 from trl_unlearn.methods.off_policy.pretraining import SharedStart
+from trl_unlearn.methods.rl.dataset import find_log, spaces_of
 from trl_unlearn.methods.rl.environments import Targets, open_targets
 from trl_unlearn.methods.rl.online import require_people
 from trl_unlearn.methods.rl.sources import (
@@ -33,7 +34,6 @@ from trl_unlearn.methods.rl.sources import (
     source_environments,
 )
 from trl_unlearn.methods.rl.supervision import Supervision
-from trl_unlearn.methods.sharded.dataset import find_log, spaces_of
 from trl_unlearn.methods.sharded.held_out import split_log
 from trl_unlearn.training.update_schedule import UpdateSchedule
 

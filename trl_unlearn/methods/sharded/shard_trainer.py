@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from trl_unlearn.agents.nn.features import Standardised
-from trl_unlearn.configs.sharded import ShardedConfig
 from trl_unlearn.core.format_1.snapshots import arithmetic_of
 from trl_unlearn.core.interfaces import Phase
 from trl_unlearn.core.people import Queue
@@ -14,14 +13,13 @@ from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.data.replay import Replay, records_since, rejoin
 from trl_unlearn.data.slices import Shares, SlicedRows, mean_and_scale
-from trl_unlearn.methods.off_policy.algorithms import algorithm_named
+from trl_unlearn.methods.off_policy.algorithms import arithmetic
 from trl_unlearn.methods.off_policy.members import Members
 from trl_unlearn.methods.off_policy.pretraining import Pretraining, PretrainingPhase
 from trl_unlearn.methods.rl.users import episodes_begun
 from trl_unlearn.methods.sharded.partition import Sharding
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.snapshots import PRETRAINED, Snapshots, snapshot_name
-from trl_unlearn.training.devices import library_versions
 from trl_unlearn.training.experience import OnlineExperience
 from trl_unlearn.training.online import OnlineJob
 
@@ -161,15 +159,3 @@ def start_of(sharding: Sharding, store: Snapshots) -> State | None:
     if PRETRAINED not in store:
         return None
     return {name: each for name, each in store.load(PRETRAINED).items() if name != "curves"}
-
-
-def arithmetic(config: ShardedConfig, device: torch.device) -> State:
-    """Describe all that decides how this process rounds, which each snapshot records."""
-    rounding = algorithm_named(config.algorithm).rounding
-    return ({"rounding": rounding} if rounding else {}) | {
-        "device": device.type,
-        "processor": torch.cpu.get_capabilities().get("cpu_name"),
-        "threads": torch.get_num_threads(),
-        "batched": bool(config.speed.batched),
-        "versions": library_versions(),
-    }

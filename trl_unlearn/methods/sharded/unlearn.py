@@ -15,12 +15,12 @@ from trl_unlearn.core.people import Queue, Visit, is_place_number
 from trl_unlearn.core.state import State
 from trl_unlearn.data.slices import first_other_round
 from trl_unlearn.methods.base import Context, Revised
+from trl_unlearn.methods.off_policy.algorithms import arithmetic
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.experience import source_visits
 from trl_unlearn.methods.sharded.building import sharded_setup
 from trl_unlearn.methods.sharded.history import ShardHistory
 from trl_unlearn.methods.sharded.partition import Sharding, shard_of, shard_seed
-from trl_unlearn.methods.sharded.shard_trainer import arithmetic
 from trl_unlearn.rollout import determinism
 from trl_unlearn.store.receipts import NOT_REPLAYED, all_equal_bits
 from trl_unlearn.store.snapshots import PRETRAINED, snapshot_name, stops

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trl_unlearn.configs.sharded import AddedSection, LoggedConfig
+from trl_unlearn.configs.from_log import AddedSection, FromLogConfig
 from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.format_1.ids import settled_by_file
@@ -32,7 +32,7 @@ OBSERVED = "observation", "next_observation"
 
 
 def find_log(
-    config: LoggedConfig,
+    config: FromLogConfig,
     user_filter: UserFilter,
     spaces: EnvFactory | None,
     folder: RunFolder | None,
@@ -77,7 +77,7 @@ def find_log(
     return log
 
 
-def stored_log(config: LoggedConfig, folder: RunFolder) -> Log:
+def stored_log(config: FromLogConfig, folder: RunFolder) -> Log:
     """Load the run's copy. If it does not say whether its ids are real, the config or file may."""
     log, data = load_log(folder.log), config.data
     if log.is_named is not None:
@@ -94,7 +94,7 @@ def stored_log(config: LoggedConfig, folder: RunFolder) -> Log:
 
 
 def _first_batch(
-    config: LoggedConfig,
+    config: FromLogConfig,
     user_filter: UserFilter,
     spaces: EnvFactory | None,
     check: PlaceholderCheck | None,
@@ -121,7 +121,7 @@ def _first_batch(
 
 
 def read_batch(
-    config: LoggedConfig,
+    config: FromLogConfig,
     added: AddedSection,
     like: Log,
     codecs: Codecs | None,
@@ -155,7 +155,7 @@ def read_batch(
     return batch
 
 
-def with_batch(log: Log, batch: Log, config: LoggedConfig, added: AddedSection) -> Log:
+def with_batch(log: Log, batch: Log, config: FromLogConfig, added: AddedSection) -> Log:
     if log.is_named is False:
         raise _cannot_grow(added)
     settle_ids({str(added.path): batch.users, "the earlier episodes": log.users})
@@ -166,7 +166,7 @@ def with_batch(log: Log, batch: Log, config: LoggedConfig, added: AddedSection) 
 
 
 def _with_test_file(
-    config: LoggedConfig, log: Log, codecs: Codecs | None, check: PlaceholderCheck | None
+    config: FromLogConfig, log: Log, codecs: Codecs | None, check: PlaceholderCheck | None
 ) -> Log:
     """Merge in the rows of `data.test_path`, so that a deletion reaches them too."""
     data = config.data

@@ -1,48 +1,39 @@
-"""Adds a batch of episodes to a logged run, and forgets the name of one that is emptied."""
+"""Joins a batch of episodes to a run's log, and forgets the name of one that is emptied."""
 
 import hashlib
 import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
-from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.configs.from_log import FromLogConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import JOINS, NEVER_JOINS, Log
+from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.table import fingerprints
 from trl_unlearn.data.named_log import NamedLog, as_texts
 from trl_unlearn.data.placeholders import PlaceholderCheck
-from trl_unlearn.methods.base import Addition, Revised, StoredRun
-from trl_unlearn.methods.sharded.dataset import read_batch, with_batch
-from trl_unlearn.methods.sharded.unlearn import ShardedRevision
-from trl_unlearn.store.run_configs import read_config
+from trl_unlearn.methods.base import Addition
+from trl_unlearn.methods.rl.dataset import read_batch, with_batch
 
 logger = logging.getLogger(__name__)
 
 COMPARED = "observation", "action", "reward", "next_observation"
 
 
-def add_batch(
-    run: StoredRun[LoggedConfig], addition: Addition, cleanup: ExitStack
-) -> tuple[LoggedConfig, list[Revised]]:
-    """Return the longer config, and each seed's run so far with the batch in its log."""
-    config = run.config
-    start = config.round_at(config.steps) * config.snapshot_every
-    entry = {"path": addition.path, "step": start, "lost_rewards": addition.lost_rewards}
-    batches = [*config.data.model_dump()["added"], entry]
-    total = start + (addition.steps or -(-config.planned_steps // 2))
-    longer = read_config(run.folder, config.lengthening(total), {"data.added": batches})
-    assert isinstance(longer, LoggedConfig)
-
-    revisions = list(map(ShardedRevision, run.contexts(cleanup, addition.device)))
-    sharding, added = revisions[0].sharding, longer.data.added[-1]
-    earlier = sharding.kept_log
-    assert earlier is not None
-    user_filter = sharding.roster.user_filter
+def with_addition(
+    longer: FromLogConfig,
+    earlier: Log,
+    addition: Addition,
+    codecs: Codecs | None,
+    user_filter: UserFilter,
+) -> Log:
+    """Return the run's log with the batch that the `longer` config lists last."""
+    added = longer.data.added[-1]
     check = PlaceholderCheck("--lost-rewards={0} (lost_rewards={0})", user_filter, earlier)
-    codecs = sharding.env_codecs if sharding.schema else sharding.codecs
     batch = read_batch(longer, added, earlier, codecs, check, user_filter, earlier.users)
     if not len(rest := batch.only(user_filter)):
         raise UserError(f"{added.path} has only rows of forgotten or excluded people")
@@ -51,7 +42,13 @@ def add_batch(
         _require_new(rest, earlier, str(added.path))
     if left_out := len(batch.users) - len(rest.users):
         logger.warning("people who are forgotten or excluded stay out: %d", left_out)
-    return longer, [each.grown(log, longer) for each in revisions]
+    return log
+
+
+def listing(config: FromLogConfig, addition: Addition, step: int) -> dict[str, Any]:
+    """Return the override that lists a batch which joins at `step`."""
+    entry = {"path": addition.path, "step": step, "lost_rewards": addition.lost_rewards}
+    return {"data.added": [*config.data.model_dump()["added"], entry]}
 
 
 def _require_new(batch: Log, log: Log, path: str) -> None:
@@ -79,7 +76,7 @@ def _episodes(log: Log) -> Iterator[tuple[str, bytes]]:
         yield log.users[log.steps["user"][start]], hashlib.blake2b(b"".join(held)).digest()
 
 
-def without_emptied_batches(config: LoggedConfig, log: Log) -> LoggedConfig:
+def without_emptied_batches(config: FromLogConfig, log: Log) -> FromLogConfig:
     """Drop the path of a later or test file with no rows in `log`, as it may be a person's name."""
     rounds = set(np.unique(log.steps.get(JOINS, [])).tolist())
     added = [

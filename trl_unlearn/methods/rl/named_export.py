@@ -9,7 +9,7 @@ import torch
 
 from trl_unlearn.agents.action_module import ActionModule
 from trl_unlearn.agents.named_agent import TensorColumns
-from trl_unlearn.configs.sharded import LoggedConfig
+from trl_unlearn.configs.from_log import FromLogConfig
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.masks import MASK
@@ -39,7 +39,11 @@ FOLDING = (
 
 
 def export_named(
-    run: StoredRun[LoggedConfig], model: State, policy: Policy, codecs: Codecs, target: ExportTarget
+    run: StoredRun[FromLogConfig],
+    model: State,
+    policy: Policy,
+    codecs: Codecs,
+    target: ExportTarget,
 ) -> str:
     """Write the model and its `columns.json`, and return the card's text on their use."""
     schema = LogSchema(**model[COLUMNS])

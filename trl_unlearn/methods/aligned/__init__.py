@@ -1,0 +1,1 @@
+"""`method: aligned`: an agent that people reach only through a fitted gap."""
