@@ -95,7 +95,7 @@ class SlicesSection(ShardsSection):
     """A shard's people join in this many groups, one at each of the first snapshots."""
 
 
-class LoggedConfig(ShardedConfig, FromLogConfig):
+class LoggedConfig(FromLogConfig, ShardedConfig):
     """A sharded ensemble, trained offline on a log."""
 
     step_unit = "updates"

@@ -45,6 +45,10 @@ SMALL = {
     "chain_reward": _REWARD,
     "dqn": _DQN,
     "dqn_cartpole": _DQN,
+    "exact_aligned": _AGENT
+    | _NETWORK
+    | {"steps": 80, "sac": {"warmup": 8, "train_every": 8, "updates": 2}, "eval.episodes": 1}
+    | {"transfer.survey": 256, "data.generated_episodes": 3, "unlearning.rounding_error": 0},
     "exact_dqn_logged": _DQN | _SHARDS | {"unlearning.slices": 2, "data.generated_episodes": 8},
     "exact_logged": _AGENT
     | _NETWORK

@@ -21,7 +21,7 @@ from trl_unlearn.store.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("brief_tuning", "noise_by_step")
 
-OWN_METHODS = ("sharded", "logged", "noisy", "bayes")
+OWN_METHODS = ("sharded", "logged", "aligned", "noisy", "bayes")
 
 
 @pytest.fixture

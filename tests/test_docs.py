@@ -28,6 +28,7 @@ NOT_CODE = {"", "csv", "json", "text"}
 LARGEST = {
     "steps": 400,
     "transfer.pretrain": 24,
+    "transfer.adapt": 24,
     "data.generate.pairs": 60,
     "data.generate.users": 12,
     "--steps": 160,

@@ -242,9 +242,13 @@ def _try_asking(
         again = simulator.answers(source, seed + 1)
         gaps = np.abs(again.next_observation.astype(float) - answer.next_observation)[:, :size]
         return True, bool((gaps <= TOLERANCE * model.scales.units[:-1]).all())
-    by_chance = np.abs(np.roll(reached, len(reached) // 2, 0) - reached)[:, :size]
-    if simulator.has_hook and ((errors - 0.9 * by_chance) / model.scales.units[:-1]).mean() > 0:
+    if not simulator.has_hook:
+        return False, False
+    # A noisy simulator need only come nearer than it does when it is put in the wrong places.
+    wrong = source._replace(observation=np.roll(source.observation, len(reached) // 2, 0))
+    by_chance = np.abs(simulator.answers(wrong, seed).next_observation - reached)[:, :size]
+    if ((errors - 0.9 * by_chance) / model.scales.units[:-1]).mean() > 0:
         raise UserError(
             f"{simulator.key}: after {HOOK}, a step does not go as it did from that observation"
         )
-    return simulator.has_hook, False
+    return True, False

@@ -1,0 +1,140 @@
+"""The gap's fit, and what a moved step is."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from align_helpers import KnownPuck, Puck, SettablePuck, fitted, mover, play, source_model
+
+from trl_unlearn.alignment.fitting import fit_gap
+from trl_unlearn.alignment.source_model import SourceModel
+from trl_unlearn.alignment.verdict import USELESS, misfit_of, misleads
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.envs import PhysicsShift, RewardShift
+
+
+@functools.cache
+def model_of(kind):
+    return source_model(kind(), 600 if kind is KnownPuck else 2400)
+
+
+def true_steps(steps, **physics):
+    """What a target does from the same observations, with the same actions."""
+    return source_model(KnownPuck(**physics), 64).simulator.answers(steps, 0)
+
+
+@pytest.mark.parametrize(("kind", "slack"), [(KnownPuck, 0.03), (SettablePuck, 0.25), (Puck, 0.25)])
+def test_a_moved_step_has_the_targets_outcome_reward_and_ending(kind, slack):
+    model, physics = model_of(kind), {"wind": 0.15, "motor": 0.06}
+    assert model.asks == (kind is not Puck)
+    steps = play(Puck(), 1000, 2)
+    moved, wanted = mover(model, Puck(**physics))(steps), true_steps(steps, **physics)
+    for name in ("next_observation", "reward", "discount"):
+        ours, raw, true = (getattr(each, name) for each in (moved, steps, wanted))
+        allowed = 2 * slack if name == "discount" else slack
+        assert abs(ours - true).mean() < allowed * abs(raw - true).mean(), name
+
+
+@pytest.mark.parametrize("kind", [KnownPuck, Puck])
+def test_a_source_that_is_right_is_left_as_it_is(kind):
+    steps = play(Puck(), 50, 2)
+    assert mover(model_of(kind), Puck())(steps) is steps
+
+
+def test_noise_is_neither_taken_for_a_gap_nor_removed():
+    model, steps = source_model(KnownPuck(noise=0.05)), play(Puck(noise=0.05), 50, 2)
+    assert (model.asks, model.is_exact) == (True, False)
+    assert mover(model, Puck(noise=0.05))(steps) is steps
+    shift = mover(model, Puck(noise=0.05, wind=0.1), 2000)(steps).next_observation
+    assert shift - steps.next_observation == pytest.approx(0.1, abs=0.01)
+
+
+def test_rare_large_gaps_that_nothing_predicts_move_nothing():
+    class Knocked(Puck):
+        def step(self, action):
+            self.wind = 0.5 * (self.np_random.random() < 0.1)
+            return super().step(action)
+
+    compared, fit = fitted(model_of(KnownPuck), Knocked())
+    assert abs(np.linalg.lstsq(compared.features, compared.gaps)[0]).max() > 0.2
+    assert not fit.gap().inputs.any()
+
+
+def test_the_gap_does_not_depend_on_units():
+    units = {"unit": 1000.0, "pay": 1e-3}
+    plain = fitted(model_of(KnownPuck), Puck(wind=0.1))[1].gap()
+    scaled = fitted(source_model(KnownPuck(**units)), Puck(wind=0.1, **units))[1].gap()
+    assert plain.inputs.any()
+    assert scaled.inputs == pytest.approx(plain.inputs, abs=1e-3)
+
+
+def test_a_placeholder_hardly_moves_the_fit():
+    model, real = model_of(KnownPuck), play(Puck(wind=0.1), 400, 1)
+    clean = fitted(model, Puck(wind=0.1))[1].gap()
+    real.observation[::80], real.next_observation[7::80] = -9999, -9999
+    found = fit_gap(model, model.compare(real, 0), 200).gap()
+    assert np.linalg.norm(found.inputs - clean.inputs) < 0.15 * np.linalg.norm(clean.inputs)
+
+
+def test_a_negated_reward_is_turned_round_and_its_start_misleads():
+    model, steps = source_model(KnownPuck(pay=-1.0)), play(Puck(pay=-1.0), 50, 2)
+    compared, fit = fitted(model, Puck())
+    assert mover(model, Puck())(steps).reward == pytest.approx(-steps.reward, abs=0.01)
+    assert misleads(model, compared, fit)
+    assert misfit_of(model, compared, fit) < 0.05
+    assert not misleads(model_of(KnownPuck), *fitted(model_of(KnownPuck), Puck(wind=0.1, pay=5)))
+
+
+def test_a_source_is_useless_if_its_noise_hides_what_the_target_does():
+    model = source_model(KnownPuck(motor=0.0, noise=0.3))
+    assert misfit_of(model, *fitted(model, Puck())) > USELESS
+
+
+@pytest.mark.parametrize(
+    "name", ["Pendulum-v1", "Acrobot-v1", "CartPole-v1", "MountainCar-v0", "Hopper-v5"]
+)
+def test_gymnasiums_tasks_are_asked(name):
+    if name == "Hopper-v5":
+        pytest.importorskip("mujoco")
+    env = gym.make(name)
+    model = source_model(RewardShift(env, weights=[1] * env.observation_space.shape[0]), 100)
+    assert (model.asks, model.is_exact) == (True, True)
+    assert np.median(model.own_errors) < 1e-3
+
+
+def test_a_task_behind_a_wrapper_that_changes_its_observation_is_not_asked():
+    env = gym.make("Pendulum-v1")
+    doubled = gym.wrappers.TransformObservation(env, lambda seen: 2 * seen, env.observation_space)
+    stacked = gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 2)
+    assert not any(source_model(each, 100).asks for each in (doubled, stacked))
+
+
+def test_a_heavier_pendulum_is_aligned():
+    heavy = PhysicsShift(gym.make("Pendulum-v1"), g=14, m=1.6)
+    _, fit = fitted(source_model(gym.make("Pendulum-v1"), 400), heavy)
+    assert fit.outputs[2].after < 0.05 * fit.outputs[2].before
+    assert not fit.gap().reward.any()
+
+
+@pytest.mark.parametrize(
+    ("hook", "wrong", "cause"),
+    [
+        ("set_observation", lambda _seen: None, "does not go as it did"),
+        ("set_observation", lambda seen: seen[5], "set_observation fails"),
+        ("reward_of", lambda seen, *_: 1 + seen[:, 0], "does not give its own rewards"),
+        ("reward_of", lambda *_: 0.0, "one finite value for each"),
+        ("is_terminal", lambda seen: seen[:, 0] > 0, "holds where its episodes go on"),
+    ],
+)
+def test_a_wrong_hook_is_named(hook, wrong, cause):
+    env = KnownPuck()
+    setattr(env, hook, wrong)
+    with pytest.raises(UserError, match=cause):
+        source_model(env, 200)
+
+
+def test_a_source_model_is_the_same_once_stored():
+    model, steps = model_of(Puck), play(Puck(wind=0.1), 20)
+    again = SourceModel.from_state(model.steps.encoding, model.simulator, model.state())
+    assert all(map(np.array_equal, model.compare(steps, 0), again.compare(steps, 0)))
