@@ -144,7 +144,7 @@ def retraining(name, people=PEOPLE, tried=None):
 
 
 def timings(name, people=PEOPLE):
-    """Return the CPU seconds of training, of the gap's fit in a deletion, and of 100 whole requests."""
+    """Return the CPU seconds of training, of a deletion's fit, and of 100 whole requests."""
 
     def measure():
         with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:

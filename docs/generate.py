@@ -80,7 +80,7 @@ def key_rows(
         if isinstance(default, Section):
             yield from key_rows(type(default), derived, default, f"{key}.")
         elif key == "method":
-            meaning = "What is trained. RWT-DQN is `dqn` with `transfer.mode: rwt`."
+            meaning = "What is trained. `transfer.mode` says how `dqn` and `sac` use a source."
             yield "`method`", f"`{load_config({}).method}`", choices(METHODS), meaning
         elif not field.description:
             raise ValueError(f"{key} of {schema.__name__} needs a docstring")

@@ -2,6 +2,7 @@
 
 import csv
 
+import gymnasium as gym
 import numpy as np
 from reward_helpers import write_rows
 
@@ -60,6 +61,22 @@ def episodes(people):
     ]
 
 
+def swings(people):
+    """Random play on a pendulum under more gravity."""
+    env, rows = gym.make("Pendulum-v1", g=14), []
+    env.action_space.seed(len(people))
+    for number, person in enumerate(people):
+        seen, _ = env.reset(seed=number)
+        for _ in range(8):
+            reached, reward, *_ = env.step(action := env.action_space.sample())
+            row = {"user_id": person, "episode": number, "action": action[0], "reward": reward}
+            row |= {f"obs_{at}": each for at, each in enumerate(seen)}
+            row |= {f"next_obs_{at}": each for at, each in enumerate(reached)}
+            rows.append(row | {"terminated": False})
+            seen = reached
+    return rows
+
+
 def votes():
     return [
         {"user_id": person, "prompt": "Well?", "chosen": f"Yes, {at}.", "rejected": "No."}
@@ -93,9 +110,11 @@ FILES = {
     "icu_sepsis/dynamics.npz": write_dynamics,
     "ids.txt": lambda path: path.write_text("bob\ncy\n"),
     "more_episodes.csv": _table(episodes(["ann", "dee", "eve"])),
+    "more_swings.csv": _table(swings(["dee", "eve"])),
     "my_tasks.py": lambda path: path.write_text(MY_TASKS),
     "new.csv": _table(customers()[:3]),
     "replies.csv": _table([{"prompt": "Well?", "response": "Yes."}]),
+    "swings.csv": _table(swings(PEOPLE)),
     "votes.jsonl": lambda path: write_rows(path, votes()),
     "weeks.csv": _table(weeks()),
 }

@@ -22,7 +22,10 @@ SHARDS = {
     "unlearning.shards": 3,
     "unlearning.snapshot_every": 35,
 }
-SOURCE = {"transfer": {"source.id": "toys:Clinic", "ratio": 2}, "unlearning.pretrain": 12}
+SOURCE = {
+    "transfer": {"mode": "rwt", "source.id": "toys:Clinic", "ratio": 2},
+    "unlearning.pretrain": 12,
+}
 SETTINGS = {
     "sharded": SHARDS | {"method": "sharded", "roster": ROSTER},
     "transfer": SHARDS | SOURCE | {"method": "sharded", "roster": ROSTER},

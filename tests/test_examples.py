@@ -8,13 +8,14 @@ from helpers import ROOT, curves, run_python
 from trl_unlearn.envs import RandomRewardGrid
 
 
-def test_the_demo_trains_three_methods_and_says_where_the_curves_are(tmp_path):
-    result = run_python(ROOT / "examples" / "demo.py", "steps=80", cwd=tmp_path)
+def test_the_demo_trains_forgets_and_says_where_the_curves_are(tmp_path):
+    source = (ROOT / "examples" / "demo.py").read_text().replace("= 2_000, 50", "= 100, 20")
+    (tmp_path / "demo.py").write_text(source)
+    result = run_python(tmp_path / "demo.py", "steps=2", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     folder = tmp_path / re.search(r"tensorboard --logdir (\S+)", result.stdout)[1]
-    for name in ("rwt", "target_only", "pooled"):
-        scores = [curves(seed)["eval/optimality"][-1][1] for seed in (folder / name).glob("seed_*")]
-        assert re.search(rf"^{name} .* {sum(scores) / 3:.2f}$", result.stdout, re.MULTILINE)
+    assert curves(folder / "aligned")["gap_after/input_2"][-1][1] < 0.01
+    assert "The deletion is exact" in result.stdout
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def test_a_choice_may_be_in_any_case():
 
 def test_naming_a_source_turns_transfer_on():
     assert load_config("dqn").transfer.mode == "none"
-    assert load_config("dqn", "transfer.source.id=CartPole-v1").transfer.mode == "rwt"
+    assert load_config("dqn", "transfer.source.id=CartPole-v1").transfer.mode == "align"
 
 
 lookalikes = st.sampled_from(["1e-3", "007", "no", "null", "???", "${a}", "2020-01-01", "1_0"])

@@ -49,7 +49,7 @@ def test_a_printed_config_is_its_name_under_any_overrides(command, tmp_path, nam
 def test_a_runs_config_keeps_what_was_derived(tmp_path):
     (stored := tmp_path / "config.yaml").write_text(to_yaml(load_config("dqn", SOURCE)))
     config = load_config(stored)
-    assert (config.transfer.mode, config.dqn.n_step) == ("rwt", 3)
+    assert (config.transfer.mode, config.dqn.n_step) == ("align", 3)
 
 
 @pytest.mark.parametrize("hint", [f"{RATIO}kernel", f"{RATIO}classifier", "transfer.mode=darc"])

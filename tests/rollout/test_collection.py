@@ -48,6 +48,7 @@ def test_each_record_carries_its_user_and_the_source_has_none(train):
         TINY_TRANSFER,
         KEEP_ALL,
         "eval.every=0",
+        "transfer.mode=rwt",
         env=lambda: Noting("target"),
         source=lambda: Noting("source"),
     )

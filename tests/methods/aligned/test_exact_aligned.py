@@ -116,9 +116,8 @@ def test_a_run_built_from_it_is_out_of_date_only_if_the_agent_changes(on, train,
     parent = on(keys)
     child = train(TINY, {"env.id": "align_helpers:Puck", key: parent, "steps": 20})
     receipt = trl_unlearn.forget(parent, "p3")
-    assert (
-        bool(receipt["out_of_date"]) == bool(outdated_by(RunFolder(child))) == (keys is UNROUNDED)
-    )
+    assert bool(receipt["out_of_date"]) == (keys is UNROUNDED)
+    assert bool(outdated_by(RunFolder(child))) == (keys is UNROUNDED)
     assert bool(trl_unlearn.forget(parent, "p3", rebuild=True)["rebuilt"]) == (keys is UNROUNDED)
     assert not outdated_by(RunFolder(child))
 

@@ -66,7 +66,9 @@ def test_a_deletion_is_a_second_fit_that_is_agreed_to_and_counted(on, tmp_path):
         trl_unlearn.add(run, tmp_path / "log.csv")
     assert trl_unlearn.forget(run, "p3", retrain=True)["privacy"]["total_epsilon"] == 2
     assert model_bytes(run) != before
-    assert "each **user**, with **ε = 1**" in (trl_unlearn.export(run) / "README.md").read_text()
+    card = (trl_unlearn.export(run) / "README.md").read_text()
+    assert "Differentially private for each **user**" in card
+    assert "the total: **ε = 2**" in card
 
 
 def test_a_log_without_ids_is_refused(train, tmp_path):

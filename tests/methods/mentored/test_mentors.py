@@ -25,7 +25,7 @@ HEAVEN = {"method": "mentored", "env.id": "trl_unlearn/HeavenOrHell-v0", "steps"
 CASES = {
     "network": [*IMITATOR, "gate.distance=learned", "mentor.checks=9"],
     "reference": ["ask_for_help_paper", "steps=120", "log.every=10", "env.kwargs.bend=0.25"],
-    "rwt": [TINY_TRANSFER, GATED, "transfer.source.kwargs.bend=0.1", "eval.every=0"],
+    "rwt": [TINY_TRANSFER, GATED, "transfer={mode: rwt, source.kwargs.bend: 0.1}", "eval.every=0"],
 }
 UNEVALUATED = "eval.every=0"  # So that each call of the mentor is one of training's.
 steer = Track().mentor

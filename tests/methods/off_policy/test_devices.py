@@ -40,7 +40,10 @@ CASES = {
     "batched track": ([TINY, "env.id=trl_unlearn/Track-v0", "speed.batched=true"], {}),
     "images": ([TINY], {"env": MIXED}),
     "own network": ([TINY], {"network": Perceptron}),
-    "sac": ([TINY_SAC, "transfer.source.kwargs.offset=0.5", "network.layer_norm=true"], {}),
+    "sac": (
+        [TINY_SAC, "transfer={mode: rwt, source.kwargs.offset: 0.5}", "network.layer_norm=true"],
+        {},
+    ),
     "sac with an encoder": ([TINY_SAC], {"network": Perceptron}),
 }
 BAYES_CASES = {

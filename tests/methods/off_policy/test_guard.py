@@ -39,7 +39,7 @@ def test_no_other_mix_errs_less(seed, experts):
 
 @pytest.mark.parametrize("learner", LEARNERS)
 def test_a_negated_source_does_harm_only_without_the_guard(train, learner):
-    settings = [*LEARNERS[learner], {"transfer.source": NEGATED}]
+    settings = [*LEARNERS[learner], {"transfer": {"mode": "rwt", "source": NEGATED}}]
     guarded, unguarded = train(*settings), train(*settings, "transfer.guard=false")
     assert trl_unlearn.load(guarded).q_values(0) == pytest.approx([1, 0], abs=0.1)
     assert summary(guarded)["metrics"]["transfer/weight/source_0"] < 0.05

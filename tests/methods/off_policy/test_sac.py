@@ -28,7 +28,7 @@ LEARNS = {
     "sac.warmup": 100,
     "eval.every": 0,
 }
-SOURCE = {"transfer.source.kwargs.offset": 0.5}
+SOURCE = {"transfer": {"mode": "rwt", "source.kwargs.offset": 0.5}}
 SHARDS = {"method": "sharded", "roster": ROSTER, "unlearning": {"shards": 3, "snapshot_every": 35}}
 VARIANTS = {
     "plain": {},
@@ -37,7 +37,10 @@ VARIANTS = {
     "rwt": SOURCE,
     "pool": SOURCE | {"transfer.mode": "pool"},
     "finetune": SOURCE | {"transfer.mode": "finetune", "transfer.pretrain": 30},
-    "two sources": {"transfer.sources": [{"kwargs": {"offset": each}} for each in (0.2, -0.3)]},
+    "two sources": {
+        "transfer.mode": "rwt",
+        "transfer.sources": [{"kwargs": {"offset": each}} for each in (0.2, -0.3)],
+    },
     "shards": SHARDS,
     "shards from a start": SHARDS | SOURCE | {"unlearning.pretrain": 30},
 }

@@ -11,7 +11,10 @@ from trl_unlearn import UserError
 from trl_unlearn.methods.off_policy.pretraining import Pretraining
 
 FORK = {"env.id": "ToyFork-v0", "gamma": 1, "transfer.source.kwargs.pay": [0, 2]}
-PRETRAINED = {"env.id": "toys:Clinic", "transfer": {"source.id": "toys:Clinic", "pretrain": 25}}
+PRETRAINED = {
+    "env.id": "toys:Clinic",
+    "transfer": {"mode": "rwt", "source.id": "toys:Clinic", "pretrain": 25},
+}
 
 
 @pytest.fixture
@@ -75,7 +78,7 @@ def test_shards_refuse_a_start_that_people_had_a_part_in(train, tmp_path):
 
 
 def test_a_start_that_does_not_fit_is_named(train):
-    earlier, rwt = train(TINY), train(TINY_TRANSFER, "transfer.source.id=CartPole-v1")
+    earlier, rwt = train(TINY), train(TINY_TRANSFER, "transfer={mode: rwt, source.id: CartPole-v1}")
     for change, cause in (
         ({"network.hidden": [5]}, r"transfer.start: .* has network.hidden=\[12\], and this run"),
         ({"env.id": "Acrobot-v1"}, "need the same observation space"),

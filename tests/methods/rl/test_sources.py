@@ -42,7 +42,7 @@ def fork_rows(pay):
 @pytest.mark.parametrize(
     "learner",
     [
-        LEARNS | {"transfer.correction.lr": 1e-9},
+        LEARNS | {"transfer": {"mode": "rwt", "correction.lr": 1e-9}},
         {"method": "tabular", "steps": 64, "planner.ridge": 1e-6, "transfer.correction.ridge": 1e9},
     ],
 )

@@ -10,7 +10,10 @@ from trl_unlearn.exporting.cards import ModelDescription
 from trl_unlearn.exporting.facts import UNSEEN
 
 GATE = "the states in which the mentor or a demonstration chose an action, which its gate remembers"
-RWT = "It adds a correction to what it learned in a source task (RWT)."
+NOTES = {
+    "rwt": "It adds a correction to what it learned in a source task (RWT).",
+    "align": "It learned from a source task whose steps were moved towards the real ones.",
+}
 IF_REPEATABLE = ". That needs an environment that plays an episode the same way again"
 
 
@@ -25,7 +28,7 @@ def describe_agent(title: str, config: RunConfig, model: State) -> ModelDescript
         list(_sources(config)),
         ["An observation has the shape under Use, and its categories the ranges there.", *limits],
         summaries=list(_scales(model)),
-        note=RWT if config.value_of("transfer.mode") == "rwt" else "",
+        note=NOTES.get(config.value_of("transfer.mode"), ""),
         sections={"The mentor's gate": _gate(model)},
     )
 
