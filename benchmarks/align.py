@@ -131,7 +131,7 @@ def results_of(task, modes):
     found = {
         name: better(variants(task.config, MODES[name], task.settings, start)) for name in modes
     }
-    played = trl_unlearn.eval(task.start(), {"env": task.target}, episodes=5 * EPISODES)
+    played = trl_unlearn.eval(task.start(), {"env": task.target}, episodes=EPISODES)
     return found, np.array(played["runs"][0]["returns"])
 
 

@@ -1,6 +1,7 @@
 """What forgetting a person, and privacy for each, cost an agent from a log and a simulator.
 
-python benchmarks/align_deletion.py [returns] [costs] [in_a_row] [privacy] [shards] [plot]
+python benchmarks/align_deletion.py [returns] [costs] [in_a_row] [privacy] [shards]
+    [learned_model] [plot]
 
 Each person plays 50 random steps in the target, from where the last one stopped. The agent gets
 that log and the stock simulator, and never sees the target.
@@ -39,7 +40,7 @@ from trl_unlearn.methods.aligned.task import AlignedTask
 from trl_unlearn.methods.lookup import training_context
 from trl_unlearn.methods.user_objects import UserObjects
 
-NAMES, PEOPLE, ROWS_EACH = ("Pendulum", "LunarLander", "Acrobot"), 2_000, 50
+NAMES, PEOPLE, ROWS_EACH = ("Pendulum", "Acrobot"), 2_000, 50
 SEEDS, OFFSETS, EPISODES = [0, 1, 2], 100, 30
 
 
@@ -100,6 +101,11 @@ def returns():
         shown = with_interval(best, 0), with_interval(found, 0)
         rows.append([name, *shown, with_interval(loss(name, found, best), 3)])
     print_table(["task", "unrounded", "rounded", "score lost"], rows)
+
+
+def learned_model():
+    found = with_interval(agent_returns("LunarLander"), 0)
+    print(f"LunarLander, whose state cannot be set: {found}\n")
 
 
 def opened(name, people, cleanup):
@@ -225,7 +231,7 @@ def plot():
     """Draw the cost against the number of people, and against the return."""
     figure, (by_people, by_return) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
     counts = [125, 500, PEOPLE]
-    for name, colour in zip(NAMES, ("C0", "C1", "C2"), strict=True):
+    for name, colour in zip(NAMES, ("C0", "C1"), strict=True):
         fit, best = timings(name)["fit"] / timings(name)["training"], unrounded(name)
         spent = [retraining(name, n, min(n, 500))[0].mean() + fit for n in counts]
         by_people.loglog(counts, spent, "o-", color=colour, label=name)
@@ -246,4 +252,4 @@ def plot():
 
 
 if __name__ == "__main__":
-    run_parts([returns, costs, in_a_row, privacy, shards, plot], sys.argv[1:])
+    run_parts([returns, costs, in_a_row, privacy, shards, learned_model, plot], sys.argv[1:])

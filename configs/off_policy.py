@@ -56,10 +56,11 @@ class OffPolicyConfig(AgentConfig):
         """Return the defaults of the keys under `transfer` that follow from other keys."""
         try:
             steps = int(values.get("steps", cls.model_fields["steps"].default))
-        except (TypeError, ValueError, OverflowError):  # The key's own check says what is wrong.
-            return {}
+            warmup = max(int(values.get(name, {}).get("warmup", 0)) for name in ("dqn", "sac"))
+        except (AttributeError, TypeError, ValueError, OverflowError):
+            return {}  # The key's own check says what is wrong.
         length = min(max(10 * steps, LEAST_PRETRAINING), cls.usual_pretraining)
-        return {"pretrain": length, "adapt": length}
+        return {"pretrain": max(length, 2 * warmup), "adapt": length}
 
     @model_validator(mode="before")
     @classmethod

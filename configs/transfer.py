@@ -197,7 +197,7 @@ class TransferSection(SourcesSection):
     pretrain: Whole = 0
     """Steps on the first source alone, trained once. Every seed and shard starts from there. Null
     is 0 or, under `align` from an environment, ten times `steps`: from 2,000 to 100,000, or to
-    20,000 for SAC."""
+    20,000 for SAC, and at least twice the warm-up."""
     adapt: Whole = 0
     """Further steps of training, with their updates and source steps. Each doubling of the target's
     steps gets an equal share. Null is 0 or, under `align` without shards, as for `pretrain`."""

@@ -1,6 +1,7 @@
 """Puts a simulator into the state that an observation shows, where that can be done."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -60,9 +61,14 @@ def _layers(env: gym.Env[Any, Any]) -> Iterator[gym.Env[Any, Any]]:
         env = env.env
 
 
-def own_method(env: gym.Env[Any, Any], name: str) -> Any:
-    """Return the method of this name that an environment or one of its wrappers has, or None."""
-    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+def own_method(env: gym.Env[Any, Any], name: str, arguments: int) -> Any:
+    """Return the method of an environment or a wrapper that takes that many arguments, or None."""
+    try:
+        method = env.get_wrapper_attr(name)
+        inspect.signature(method).bind(*range(arguments))
+    except (AttributeError, TypeError, ValueError):
+        return None
+    return method
 
 
 def setter_of(env: gym.Env[Any, Any]) -> Setter | None:
@@ -74,7 +80,7 @@ def setter_of(env: gym.Env[Any, Any]) -> Setter | None:
     if mujoco := sys.modules.get("gymnasium.envs.mujoco.mujoco_env"):
         known[mujoco.MujocoEnv] = _set_joints
     guesses = (functools.partial(f, task) for kind, f in known.items() if isinstance(task, kind))
-    if (put := own_method(env, HOOK) or next(guesses, None)) is None:
+    if (put := own_method(env, HOOK, 1) or next(guesses, None)) is None:
         return None
     shifts = [each for each in _layers(env) if isinstance(each, RewardShift)]
 

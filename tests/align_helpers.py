@@ -52,7 +52,7 @@ class KnownPuck(SettablePuck):
     def reward_of(self, observations, _actions, reached):
         return self.pay * (abs(observations[:, 0]) - abs(reached[:, 0])) / self.unit
 
-    def is_terminal(self, observations):
+    def ends_at(self, observations):
         return abs(observations[:, 0]) > self.unit
 
 

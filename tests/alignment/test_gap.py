@@ -9,7 +9,7 @@ from align_helpers import KnownPuck, Puck, SettablePuck, fitted, mover, play, so
 
 from trl_unlearn.alignment.fitting import fit_gap
 from trl_unlearn.alignment.source_model import SourceModel
-from trl_unlearn.alignment.verdict import USELESS, misfit_of, misleads
+from trl_unlearn.alignment.verdict import USELESS, misfit_of, misfit_of_endings, misleads
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.envs import PhysicsShift, RewardShift
 
@@ -86,6 +86,63 @@ def test_a_negated_reward_is_turned_round_and_its_start_misleads():
     assert not misleads(model_of(KnownPuck), *fitted(model_of(KnownPuck), Puck(wind=0.1, pay=5)))
 
 
+@pytest.mark.parametrize("offset", [0, 5])
+@pytest.mark.parametrize("pay", [1, -1])
+def test_an_offset_does_not_change_whether_a_start_misleads(pay, offset):
+    model = source_model(RewardShift(SettablePuck(pay=pay), offset=offset), 200)
+    assert misleads(model, *fitted(model, RewardShift(Puck(), offset=-offset))) == (pay < 0)
+
+
+class NoisyPay(KnownPuck):
+    reward_of = None
+
+    def step(self, action):
+        seen, reward, *rest = super().step(action)
+        return seen, reward + 0.5 * self.np_random.normal(), *rest
+
+
+@pytest.mark.parametrize("kind", [KnownPuck, NoisyPay])
+def test_noise_in_rewards_neither_spoils_a_right_source_nor_drops_it(kind):
+    model = source_model(kind())
+    for rows in (80, 150, 400):
+        compared, fit = fitted(model, NoisyPay(), rows)
+        assert not fit.gap().reward.any()
+        assert not misleads(model, compared, fit)
+        assert misfit_of(model, compared, fit) < USELESS
+
+
+@pytest.mark.parametrize("kind", [KnownPuck, Puck])
+def test_a_source_that_ends_elsewhere_is_useless(kind):
+    class Short(Puck):
+        def step(self, action):
+            seen, reward, _, cut, info = super().step(action)
+            return seen, reward, abs(seen[0]) > 0.4, cut, info
+
+    assert misfit_of_endings(fitted(model_of(kind), Short())[0]) > USELESS
+    assert not misfit_of_endings(fitted(model_of(kind), Puck(wind=0.1))[0])
+
+
+def test_whole_numbers_with_many_values_are_moved():
+    class Ticks(KnownPuck):
+        def shown(self):
+            return super().shown().round()
+
+    assert fitted(source_model(Ticks(unit=1e4)), Ticks(unit=1e4, wind=0.1))[1].gap().inputs.any()
+
+
+def test_a_learned_model_moves_nothing_where_the_source_has_never_been():
+    model, far = model_of(Puck), play(Puck(), 400, 1)
+    far.observation[:, 0] += 50
+    far.next_observation[:, 0] += 50.1
+    assert not fit_gap(model, model.compare(far, 0), 200).gap().inputs.any()
+
+
+def test_an_attribute_that_only_shares_a_hooks_name_is_no_hook():
+    env = Puck()
+    env.ends_at, env.set_observation = 1.0, lambda: None
+    assert not source_model(env, 64).simulator.has_hooks
+
+
 def test_a_source_is_useless_if_its_noise_hides_what_the_target_does():
     model = source_model(KnownPuck(motor=0.0, noise=0.3))
     assert misfit_of(model, *fitted(model, Puck())) > USELESS
@@ -124,7 +181,7 @@ def test_a_heavier_pendulum_is_aligned():
         ("set_observation", lambda seen: seen[5], "set_observation fails"),
         ("reward_of", lambda seen, *_: 1 + seen[:, 0], "does not give its own rewards"),
         ("reward_of", lambda *_: 0.0, "one finite value for each"),
-        ("is_terminal", lambda seen: seen[:, 0] > 0, "holds where its episodes go on"),
+        ("ends_at", lambda seen: seen[:, 0] > 0, "holds where its episodes go on"),
     ],
 )
 def test_a_wrong_hook_is_named(hook, wrong, cause):

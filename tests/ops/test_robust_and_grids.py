@@ -45,18 +45,17 @@ def test_whitening_keeps_the_order_and_drops_what_adds_nothing():
 
 
 @given(st.floats(-50, 50), st.floats(0.01, 0.5))
-def test_a_move_crosses_the_grid_as_often_as_its_share_of_a_step(value, share):
-    offsets = np.arange(1000) / 1000
-    before, after = (
-        rounded(np.full(1000, each), 2, offsets) for each in (value, value + 2 * share)
-    )
-    assert (before != after).mean() == pytest.approx(share, abs=0.003)
-    assert abs(before - value).max() <= (1 if abs(value) > 2 else 2) + 1e-9
+def test_a_move_crosses_the_grid_at_most_as_often_as_its_share_of_a_step(value, share):
+    offsets, moved = np.arange(1000) / 1000, value + 2 * share
+    before, after = (rounded(np.full(1000, each), 2, offsets) for each in (value, moved))
+    assert (before != after).mean() < share + 0.003
+    assert abs(value) < 2 or (before != after).mean() > share - 0.003
+    assert abs(before - value).max() <= (1 if abs(value) > 2.5 else 2.5) + 1e-9
 
 
-def test_zero_stays_zero_and_the_error_is_as_stated():
+def test_what_is_near_zero_is_always_zero_and_the_error_is_as_stated():
     offsets = np.random.default_rng(0).random(10_000)
-    assert not rounded(np.zeros(10_000), 3, offsets).any()
+    assert not rounded(np.linspace(-0.7, 0.7, 10_000), 3, offsets).any()
     errors = rounded(np.full(10_000, 9.1), 3, offsets) - 9.1
     assert np.linalg.norm(errors) == pytest.approx(rounding_error(3, 10_000), rel=0.02)
 

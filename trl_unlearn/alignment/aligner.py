@@ -10,7 +10,13 @@ from trl_unlearn.alignment.gap import Gap, Mover
 from trl_unlearn.alignment.scales import Encoding
 from trl_unlearn.alignment.simulator import Simulator
 from trl_unlearn.alignment.source_model import SourceModel
-from trl_unlearn.alignment.verdict import MOST_WORTH, Verdict, misfit_of, misleads
+from trl_unlearn.alignment.verdict import (
+    MOST_WORTH,
+    Verdict,
+    misfit_of,
+    misfit_of_endings,
+    misleads,
+)
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.records import Steps
@@ -49,6 +55,10 @@ class Aligner:
         self._gamma, self._waves, self._bounds = gamma, waves, codecs.observations.bounds
         self._members = [_Member() for _ in seeds]
 
+    def try_hooks(self, source: Steps) -> None:
+        """Refuse a hook that these steps of the source show to be wrong."""
+        SourceModel.fit(self._encoding, self._simulator, source, 0, 0)
+
     def worth(self, member: int) -> float:
         return self._members[member].worth
 
@@ -66,11 +76,13 @@ class Aligner:
         blocks = np.arange(len(real.reward)) // BLOCK
         real = real.at(np.isin(blocks, some_of(blocks[-1] + 1, MOST_BLOCKS)))
         compared = model.compare(real, seed)
+        of_endings = misfit_of_endings(compared)
         compared = compared.at(familiar_rows(model, compared))
         is_second = np.arange(len(compared.reward)) // BLOCK % 2 == 1
         by_fold = compared.at(np.argsort(is_second, kind="stable"))
         fit = fit_gap(model, by_fold, int((~is_second).sum()))
-        verdict = Verdict(misfit_of(model, compared, fit), misleads(model, compared, fit))
+        misfit = max(misfit_of(model, compared, fit), of_endings)
+        verdict = Verdict(misfit, misleads(model, compared, fit))
         own.mover, own.worth = Mover(model, fit.gap(), self._bounds, self._gamma), verdict.worth
         return verdict, fit.metrics(model) | {"transfer/misfit": verdict.misfit}
 

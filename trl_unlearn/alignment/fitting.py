@@ -19,6 +19,7 @@ OVER_OWN_ERROR = 2.0
 LEAST_ROWS = 32
 # More features must leave at most this share of the error that fewer do.
 WORTH_MORE = 0.85
+NEARLY_EXACT = 0.1
 
 
 class Output(NamedTuple):
@@ -70,8 +71,8 @@ class Fit(NamedTuple):
 
 def familiar_rows(source: SourceModel, real: Comparison) -> Array:
     """Mark the rows for which the source's answer can be trusted, or all if those are too few."""
-    is_familiar: Array = np.square(real.features).sum(1) <= source.reach
-    return is_familiar | (source.asks or bool(is_familiar.sum() < LEAST_ROWS))
+    is_familiar = source.is_familiar(real.features)
+    return is_familiar if is_familiar.sum() >= LEAST_ROWS else np.ones_like(is_familiar)
 
 
 def error_of(residuals: Array, targets: Array) -> float:
@@ -85,7 +86,11 @@ def _fit_output(
     before, floor = error_of(targets, targets), error_of(own, targets)
     size = float(np.abs(targets).mean())
     best = unmoved = Output(features, targets, np.zeros(0), 0.0, before, before, floor, size)
-    if size < NEGLIGIBLE or (not asks and before < OVER_OWN_ERROR * floor):
+    if (
+        size < NEGLIGIBLE
+        or not 0 < split < len(targets)
+        or (not asks and before < OVER_OWN_ERROR * floor)
+    ):
         return unmoved
     for count in levels:
         predictions = held_out_predictions(features[:, :count], targets, split)
@@ -99,9 +104,20 @@ def _fit_output(
     return best._replace(coefficients=huber_fit(features[:, : len(best.coefficients)], targets))
 
 
+def _unshrunk(reward: Output) -> Output:
+    """Undo the penalty's pull on a nearly exact fit, which would swamp a much smaller reward."""
+    if not reward.coefficients.size or reward.after > NEARLY_EXACT * reward.before:
+        return reward
+    features = reward.features[:, : len(reward.coefficients)]
+    rest = huber_fit(features, reward.targets - features @ reward.coefficients)
+    return reward._replace(coefficients=reward.coefficients + rest, reach=1.0)
+
+
 def fit_gap(source: SourceModel, real: Comparison, split: int) -> Fit:
     """Fit each output. The rows before `split` are held out from the rest, and the reverse."""
     features, levels, own = np.asfortranarray(real.features), source.levels, source.own_errors.T
+    # Far from the source's own steps, a learned model's error would pass for a gap.
+    levels = levels if source.is_familiar(features).mean() > 0.25 else []
     outputs = [
         _fit_output(features, gaps, levels * int(is_movable), split, errors, source.asks)
         for gaps, errors, is_movable in zip(
@@ -111,14 +127,16 @@ def fit_gap(source: SourceModel, real: Comparison, split: int) -> Fit:
     plain, followed = (np.abs(real.reward - each).mean() for each in (real.answered, real.followed))
     follows = not source.asks or bool(followed < WORTH_MORE * plain)
     paid = real.followed if follows else real.answered
-    # What follows a state may be a learned model's guess, even where the simulator was asked.
-    is_sure = source.asks and not follows
+    # What follows a state may be a learned model's guess, and an answer may have noise.
+    is_sure = source.repeats_rewards and not follows
+    left = real.reward - paid
+    largest = LARGEST_GAP * max(1, np.median(np.abs(left)))  # Rewards may be in other units.
     reward = _fit_output(
-        np.asfortranarray(reward_features(features, paid)),
-        (real.reward - paid).clip(-LARGEST_GAP, LARGEST_GAP),
-        [1, *(1 + count for count in levels)],
+        np.asfortranarray(reward_features(source, features, paid)),
+        left.clip(-largest, largest),
+        [1 + count for count in levels],
         split,
         own[-1],
         is_sure,
     )
-    return Fit([*outputs, reward], follows)
+    return Fit([*outputs, _unshrunk(reward)], follows)

@@ -39,9 +39,14 @@ class Gap(NamedTuple):
         return cls(**arrays, follows=state["follows"])
 
 
-def reward_features(features: Array, rewards: Array) -> Array:
-    """Put the source's own reward first, so that one coefficient can scale or negate it."""
-    return np.column_stack([rewards, features])
+def reward_features(source: SourceModel, features: Array, rewards: Array) -> Array:
+    """Put the source's own reward first, so that one coefficient can scale or negate it.
+
+    It is centred, so that an offset is the constant's alone.
+    """
+    return np.column_stack(
+        [rewards - source.scales.mean_reward / source.scales.units[-1], features]
+    )
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ class Mover:
             if self.gap.follows:
                 rewards += source.rewards(moved) - source.rewards(steps)
         unit = source.scales.units[-1]
-        rewards += unit * (reward_features(features, rewards / unit) @ self.gap.reward)
+        rewards += unit * (reward_features(source, features, rewards / unit) @ self.gap.reward)
         return moved._replace(reward=rewards.astype(steps.reward.dtype))
 
     def _with_ending(self, steps: Steps, reached: Array) -> Steps:

@@ -21,6 +21,9 @@ STEP_SIZE = 0.7
 DECAY, DECAYED = 0.5, 0.2
 # The steps, and the votes on whether rewards follow and on what is moved.
 RELEASES = len(WIDTHS) + 2
+# A reward in other units may be too far for the descent. Half way there is worse than the source's
+# own, so its fit may leave only this share of a row's gap.
+REWARD_LEFT = 0.2
 # A vote must pass by this many standard deviations of its noise.
 SURE = 2.0
 
@@ -78,22 +81,24 @@ class PrivateFit:
 
 def private_gap(source: SourceModel, real: Comparison, owners: Array, releases: Releases) -> Gap:
     """Fit the gap, and keep each output that a vote finds the fit to improve."""
-    is_kept = (np.square(real.features).sum(1) <= source.reach) | source.asks
+    is_kept = source.is_familiar(real.features)
     real, counts = real.at(is_kept), np.bincount(owners[is_kept])
     fit, movable = PrivateFit(releases, counts[counts > 0]), source.scales.is_movable
 
     plain, followed = (np.abs(real.reward - each) for each in (real.answered, real.followed))
     follows = bool(fit.vote((followed < WORTH_MORE * plain)[:, None])[0]) or not source.asks
     paid = real.followed if follows else real.answered
-    designs = [real.features] * int(movable.sum()) + [reward_features(real.features, paid)]
+    designs = [real.features] * int(movable.sum()) + [reward_features(source, real.features, paid)]
     left = (real.reward - paid).clip(-LARGEST_GAP, LARGEST_GAP)
     targets = np.column_stack([real.gaps[:, movable], left])
     coefficients = fit.descend(designs, targets)
 
-    is_sure = np.array([source.asks] * int(movable.sum()) + [not follows])
+    is_sure = np.array(
+        [source.asks] * int(movable.sum()) + [source.repeats_rewards and not follows]
+    )
     own_error = np.median(source.own_errors, 0)[[*movable, True]]
     least = np.maximum(OVER_OWN_ERROR * own_error * ~is_sure, NEGLIGIBLE)
-    kept = 1 - np.where(is_sure, LEAST_GAIN[True], LEAST_GAIN[False])
+    kept = np.append(np.full(movable.sum(), 1 - LEAST_GAIN[source.asks]), REWARD_LEFT)
     predictions = np.column_stack([*map(np.matmul, designs, coefficients)])
     is_moved = fit.vote((abs(targets) > least) & (abs(targets - predictions) < kept * abs(targets)))
 

@@ -12,6 +12,10 @@ from trl_unlearn.core.seeding import generator
 from trl_unlearn.ops.grids import ladder_step, rounded, rounding_error
 from trl_unlearn.ops.robust import influences
 
+# A policy hangs on small differences in reward, so that is rounded this much more finely. A
+# constant reward counts as varying by this share of the source's usual one.
+REWARD_CARE, LEAST_SPREAD = 0.25, 0.1
+
 
 class Sensitive(NamedTuple):
     """One output's coefficients, and how far they would move without each person."""
@@ -36,25 +40,30 @@ class Rounded(NamedTuple):
     is_decisive: Array
 
 
-def _grid_step(outputs: list[Sensitive], share: float, error: float) -> float:
-    """Return the step at which a `share` of the people cross a line, if its `error` allows."""
-    coefficients = np.concatenate([each.coefficients for each in outputs])
+def _grid_step(outputs: list[Sensitive], share: float, allowed: float) -> float:
+    """Return the step at which a `share` of the people cross a line, if its error is `allowed`."""
     pull = sum(np.abs(each.moves).sum(1).mean() for each in outputs)
-    coarsest = error * np.linalg.norm(coefficients) / rounding_error(1, len(coefficients))
+    coarsest = allowed / rounding_error(1, sum(len(each.coefficients) for each in outputs))
     # With no residuals at all, the grid must still be coarser than the arithmetic's own rounding.
     return float(min(max(pull / share, coarsest / 256), coarsest))
 
 
-def _steps(outputs: list[Sensitive], share: float, error: float, phase: float) -> list[float]:
+def _steps(outputs: list[Sensitive], share: float, allowed: float, phase: float) -> list[float]:
     """Return one step for outputs in like units. It is infinite for those that it would drown."""
     sizes = [float(np.linalg.norm(each.coefficients)) for each in outputs]
     kept = sorted(np.flatnonzero(sizes).tolist(), key=sizes.__getitem__)
     while kept:
-        step = ladder_step(_grid_step([outputs[at] for at in kept], share, error), phase)
+        step = ladder_step(_grid_step([outputs[at] for at in kept], share, allowed), phase)
         if sizes[kept[0]] >= rounding_error(step, len(outputs[kept[0]].coefficients)):
             return [step if at in kept else math.inf for at in range(len(outputs))]
         del kept[0]
     return [math.inf] * len(outputs)
+
+
+def _reward_size(reward: Output) -> float:
+    """Return what a reward's rounding is measured against: the gap's size is mostly any offset."""
+    real = reward.targets + reward.features[:, 0]  # Less a constant.
+    return REWARD_CARE * (spread if (spread := float(real.std())) > 1e-6 else LEAST_SPREAD)
 
 
 def round_gap(fit: Fit, outputs: list[Sensitive], share: float, error: float, seed: int) -> Rounded:
@@ -68,7 +77,9 @@ def round_gap(fit: Fit, outputs: list[Sensitive], share: float, error: float, se
     if any(each.coefficients.any() for each in inputs) and reward.coefficients.any():
         share /= 2
     phase = generator(seed, "ladder").random()
-    steps = _steps(inputs, share, error, phase) + _steps([reward], share, error, phase)
+    size = float(np.linalg.norm(np.concatenate([each.coefficients for each in inputs])))
+    steps = _steps(inputs, share, error * size, phase)
+    steps += _steps([reward], share, error * _reward_size(fit.outputs[-1]), phase)
     chosen, is_decisive = [], np.zeros(len(reward.moves), bool)
     for at, ((own, moves), step) in enumerate(zip(outputs, steps, strict=True)):
         offsets = generator(seed, "grid", at).random(len(own))

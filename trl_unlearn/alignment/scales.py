@@ -10,6 +10,8 @@ from trl_unlearn.core.records import Steps
 
 # In standard deviations. A placeholder, or a state that the source never nears, reads as this.
 REACH = 6.0
+# Whole numbers with more values than this are a measurement, such as an encoder's ticks.
+MOST_LEVELS = 32
 # A fit's time grows with the cube of these. The features count a category's and an action's values.
 MOST_ENTRIES, MOST_FEATURES = 128, 640
 TOO_WIDE = (
@@ -73,11 +75,16 @@ class Encoding:
         return np.subtract(after, before, dtype=float)
 
 
+def _is_measured(column: Array) -> bool:
+    is_counted = column.dtype != np.uint8 and len(np.unique(column)) > MOST_LEVELS
+    return is_counted or bool((column % 1).any())
+
+
 class Scales(NamedTuple):
     """What is usual in a source's steps.
 
     `units` has the mean size of a step's change in each entry, and last that of a reward. An entry
-    `is_movable` unless it is a category, a mask, or only ever a whole number, as a flag is.
+    `is_movable` unless it is a category, a mask, or one of a few whole numbers, as a flag is.
     """
 
     states: Standard
@@ -85,6 +92,8 @@ class Scales(NamedTuple):
     changes: Standard
     units: Array
     is_movable: Array
+    mean_reward: Array
+    ever_ends: Array
 
     @classmethod
     def of(cls, encoding: Encoding, source: Steps) -> "Scales":
@@ -96,5 +105,7 @@ class Scales(NamedTuple):
             Standard.of(encoding.actions(source.action)),
             Standard.of(changes * encoding.is_number),
             np.where(sizes > 0, sizes, np.where(spreads > 0, spreads, 1)),
-            encoding.is_number & (np.nan_to_num(seen) % 1 != 0).any(0),
+            encoding.is_number & [*map(_is_measured, np.nan_to_num(seen).T)],
+            np.array(source.reward.mean(dtype=float)),
+            np.array((source.discount == 0).any()),
         )

@@ -14,7 +14,7 @@ from trl_unlearn.core.rewards import one_reward
 from trl_unlearn.envs.settable import HOOK, own_method, setter_of
 
 # The user's own functions, as methods of the source or of a wrapper. Each takes rows of arrays.
-REWARD_HOOK, ENDING_HOOK = "reward_of", "is_terminal"
+REWARD_HOOK, ENDING_HOOK = "reward_of", "ends_at"
 
 
 class Simulator:
@@ -22,13 +22,13 @@ class Simulator:
 
     def __init__(self, env: gym.Env[Any, Any], codecs: Codecs, key: str, gamma: float) -> None:
         self._env, self._codecs, self.key, self._gamma = env, codecs, key, gamma
-        self._set, self.has_hook = setter_of(env), own_method(env, HOOK) is not None
+        self._set, self.has_own_setter = setter_of(env), own_method(env, HOOK, 1) is not None
         self.may_be_set = self._set is not None
-        self.reward_of = self._checked(REWARD_HOOK, float)
-        self.is_terminal = self._checked(ENDING_HOOK, bool)
+        self.reward_of = self._checked(REWARD_HOOK, 3, float)
+        self.ends_at = self._checked(ENDING_HOOK, 1, bool)
 
-    def _checked(self, name: str, kind: type) -> Callable[..., Array] | None:
-        if (hook := own_method(self._env, name)) is None:
+    def _checked(self, name: str, arguments: int, kind: type) -> Callable[..., Array] | None:
+        if (hook := own_method(self._env, name, arguments)) is None:
             return None
 
         def call(*columns: Array) -> Array:
@@ -41,6 +41,10 @@ class Simulator:
             return answers
 
         return call
+
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self.has_own_setter or self.reward_of or self.ends_at)
 
     def answers(self, asked: Steps, seed: int) -> Steps:
         """Take each row's action from its observation. The result depends on no earlier call."""

@@ -37,7 +37,8 @@ class Comparison(NamedTuple):
     """Real steps beside the source's answers, in units of its usual change or reward.
 
     `gaps` is the real next observation less the answer. `answered` is the source's reward for its
-    own outcome, and `followed` what it would pay for the real one.
+    own outcome, and `followed` what it would pay for the real one. `ends` marks a real ending,
+    and `ends_otherwise` a step that the source would surely not have ended, or gone on from, so.
     """
 
     features: Array
@@ -46,6 +47,8 @@ class Comparison(NamedTuple):
     reward: Array
     answered: Array
     followed: Array
+    ends: Array
+    ends_otherwise: Array
 
     def at(self, rows: Array) -> "Comparison":
         return Comparison(*(column[rows] for column in self))
@@ -87,7 +90,7 @@ class SourceModel:
             steps.fit_changes(source, updates, seed)
         if not (simulator and simulator.reward_of):
             steps.fit_rewards(source, updates, seed)
-        if not (simulator and simulator.is_terminal) and steps.scales.is_movable.any():
+        if not (simulator and simulator.ends_at) and (steps.scales.is_movable.any() or not asks):
             steps.fit_endings(source, updates // 2, seed)
 
         plain = _plain_inputs(steps, source, is_exact)
@@ -100,6 +103,14 @@ class SourceModel:
         errors = np.abs(np.column_stack([own.gaps, own.reward - own.followed]))
         reach = np.quantile(np.square(model.features(source)).sum(1), FAMILIAR)
         return replace(model, own_errors=errors, reach=np.array(reach))
+
+    @property
+    def repeats_rewards(self) -> bool:
+        return self.asks and bool(np.median(self.own_errors[:, -1]) < TOLERANCE)
+
+    def is_familiar(self, features: Array) -> Array:
+        """Mark the rows for which the source's answer can be trusted."""
+        return np.asarray((np.square(features).sum(1) <= self.reach) | self.asks)
 
     def _count(self, inputs: int) -> int:
         return int(self.whitener[:, :inputs].any(0).sum())
@@ -132,8 +143,8 @@ class SourceModel:
 
     def ends(self, observations: Array) -> Array | None:
         """Return whether the source would end an episode at each, if that can be told."""
-        if self.simulator and self.simulator.is_terminal:
-            return self.simulator.is_terminal(observations)
+        if self.simulator and self.simulator.ends_at:
+            return self.simulator.ends_at(observations)
         return self.steps.ends(observations) if "ending" in self.steps.networks else None
 
     def compare(self, real: Steps, seed: int) -> Comparison:
@@ -154,7 +165,16 @@ class SourceModel:
             self.features(answer),
             *(each.clip(-LARGEST_GAP, LARGEST_GAP) for each in (moved, gaps)),
             *rewards,
+            real.discount == 0,
+            self._ends_otherwise(real, answer),
         )
+
+    def _ends_otherwise(self, real: Steps, answer: Steps) -> Array:
+        ended, expected = real.discount == 0, self.ends(real.next_observation)
+        if expected is None and not self.asks:
+            return np.asarray(ended & ~self.scales.ever_ends)
+        differs = ((answer.discount == 0) != ended) | (not self.asks)
+        return np.asarray(differs if expected is None else differs & (expected != ended))
 
     def _check_hooks(self, source: Steps) -> None:
         """Refuse a user's function that does not give the source's own rewards, or endings."""
@@ -164,9 +184,9 @@ class SourceModel:
             errors = np.abs(self.rewards(source) - source.reward)
             if np.median(errors) > 0.5 * self.scales.units[-1]:
                 raise UserError(f"{simulator.key}: {REWARD_HOOK} does not give its own rewards")
-        if simulator.is_terminal:
+        if simulator.ends_at:
             goes_on = source.next_observation[source.discount > 0]
-            if len(goes_on) and simulator.is_terminal(goes_on).mean() > 0.1:
+            if len(goes_on) and simulator.ends_at(goes_on).mean() > 0.1:
                 raise UserError(f"{simulator.key}: {ENDING_HOOK} holds where its episodes go on")
 
     def state(self) -> State:
@@ -230,8 +250,8 @@ def _try_asking(
         return False, False
     try:
         answer = simulator.answers(source, seed)
-    except (ValueError, IndexError, AssertionError) as error:
-        if simulator.has_hook:
+    except Exception as error:
+        if simulator.has_own_setter:
             raise UserError(f"{simulator.key}: {HOOK} fails: {error}") from error
         return False, False  # Its observation is not the one that we took it for.
     reached, size = source.next_observation.astype(float), model.encoding.size
@@ -242,7 +262,7 @@ def _try_asking(
         again = simulator.answers(source, seed + 1)
         gaps = np.abs(again.next_observation.astype(float) - answer.next_observation)[:, :size]
         return True, bool((gaps <= TOLERANCE * model.scales.units[:-1]).all())
-    if not simulator.has_hook:
+    if not simulator.has_own_setter:
         return False, False
     # A noisy simulator need only come nearer than it does when it is put in the wrong places.
     wrong = source._replace(observation=np.roll(source.observation, len(reached) // 2, 0))

@@ -19,10 +19,15 @@ NOISE_ALLOWANCE = 1.5
 MOST_EXCUSED = 0.7
 # In the source's usual change or reward. The real one counts as at least this.
 LEAST_SIZE = 0.1
-# Rewards count as constant if they vary by less than this share of their size.
+# Rewards count as varying by at least this share of their size.
 LEAST_VARIATION = 0.1
 # A start misleads if the rewards that it learned agree less than this with the real ones.
 LEAST_AGREEMENT = 0.25
+# Unless the real reward may still rise by this much with the source's, as it does under noise. What
+# is left over may then be noise or a true difference, and counts as a middling misfit.
+LEAST_SLOPE, UNEXPLAINED = 0.5, 0.3
+# A classifier of endings errs near their edge, and the first few prove little.
+ENDINGS_EXCUSED, FEW_ENDINGS = 0.2, 5
 
 
 class Verdict(NamedTuple):
@@ -46,29 +51,31 @@ def _variation(values: Array) -> float:
     return float(np.abs(values - np.median(values)).mean())
 
 
-def _varies(values: Array) -> bool:
-    return _variation(values) > LEAST_VARIATION * float(np.abs(values).mean())
-
-
-def _misfit(left: float, noise: float, size: float) -> float:
+def _misfit(left: float, noise: float, size: float, most: float = MOST_EXCUSED) -> float:
     """Return the share of `size` that is `left`, less what noise in both tasks accounts for."""
     size = max(size, LEAST_SIZE)
-    return max(left - min(NOISE_ALLOWANCE * noise, MOST_EXCUSED * size), 0) / size
+    return max(left - min(NOISE_ALLOWANCE * noise, most * size), 0) / size
 
 
-def agreement(real: Array, answered: Array) -> float:
-    """Return the correlation of two rewards or, if one hardly varies, the cosine between them."""
+def agreement(real: Array, answered: Array) -> tuple[float, float]:
+    """Return two rewards' correlation, and the highest likely slope of the first on the second.
+
+    If either is constant, both are taken about 0.
+    """
     pair = np.array([each.clip(*np.quantile(each, [0.02, 0.98])) for each in (real, answered)])
-    if _varies(pair[0]) and _varies(pair[1]):
+    if (pair.std(1) > 1e-6 * np.abs(pair).mean(1)).all():
         pair -= pair.mean(1, keepdims=True)
-    sizes = np.linalg.norm(pair, axis=1)
-    return float(pair[0] @ pair[1] / sizes.prod()) if sizes.all() else 1.0
+    if not (sizes := np.linalg.norm(pair, axis=1)).all():
+        return 1.0, 1.0
+    correlation = float(pair[0] @ pair[1] / sizes.prod())
+    doubt = 2 * np.sqrt(max(1 - correlation**2, 0) / len(real))
+    return correlation, float((correlation + doubt) * sizes[0] / sizes[1])
 
 
 def misfit_of(source: SourceModel, real: Comparison, fit: Fit) -> float:
     """Return the misfit of the entry, or the reward, that the aligned source gets most wrong."""
     *inputs, reward = fit.outputs
-    plain, half = real.features[:, : source.plain_count], len(real.reward) // 2
+    plain, half = real.features[:, : source.plain_count], max(len(real.reward) // 2, 1)
 
     def unexplained(values: Array) -> Array:
         """Bound the noise in real steps, since a source's own excuses no more than that."""
@@ -85,11 +92,26 @@ def misfit_of(source: SourceModel, real: Comparison, fit: Fit) -> float:
     misfits = [of_input(*each) for each in entries if each[0].left > NEGLIGIBLE]
     noise = min(source.own_errors[:, -1].mean(), unexplained(real.reward).mean())
     size = max(_variation(real.reward), LEAST_VARIATION * np.abs(real.reward).mean())
-    return float(max([*misfits, _misfit(reward.left, noise, size)]))
+    # An answer has noise of its own, where a learned model gives the mean.
+    of_reward = _misfit(reward.left, noise, size, MOST_EXCUSED * (2**0.5 if source.asks else 1))
+    if not reward.coefficients.size and _agreement(real, fit)[1] > LEAST_SLOPE:
+        of_reward = min(of_reward, UNEXPLAINED)
+    return float(max([*misfits, of_reward]))
+
+
+def misfit_of_endings(real: Comparison) -> float:
+    """Return the share of endings that only one of the tasks has. The first few may be chance."""
+    others, endings = real.ends_otherwise.sum(), (real.ends | real.ends_otherwise).sum()
+    return max(float(others / (endings + FEW_ENDINGS)) - ENDINGS_EXCUSED, 0)
+
+
+def _agreement(real: Comparison, fit: Fit) -> tuple[float, float]:
+    return agreement(real.reward, real.followed if fit.follows else real.answered)
 
 
 def misleads(source: SourceModel, real: Comparison, fit: Fit) -> bool:
-    agrees = agreement(real.reward, real.followed if fit.follows else real.answered)
+    correlation, slope = _agreement(real, fit)
     # If the source's own rewards cannot be predicted, only a contrary one is evidence.
     is_predictable = source.own_errors[:, -1].mean() < 1 - USELESS
-    return agrees < (LEAST_AGREEMENT if is_predictable else -LEAST_AGREEMENT)
+    least = LEAST_AGREEMENT if is_predictable else -LEAST_AGREEMENT
+    return correlation < least and slope < LEAST_SLOPE

@@ -213,7 +213,7 @@ def _lengthen(
     old = read_config(folder)
     if (longer := old.lengthening(steps)) is None or old.steps is None:
         raise UserError(
-            f"a {old.method} run cannot be made longer, in case its schedules depend on steps"
+            f"method {old.method} cannot be made longer, in case its schedules depend on steps"
         )
     if steps < old.steps:
         raise UserError(f"steps can only be raised, from {old.steps:,}")

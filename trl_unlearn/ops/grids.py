@@ -6,14 +6,18 @@ import numpy as np
 
 from trl_unlearn.core.interfaces import Array
 
+# In steps. No line of a grid is nearer to 0, so a coefficient that does nothing never crosses one.
+DEAD_ZONE = 0.25
+
 
 def rounded(values: Array, step: float, offsets: Array) -> Array:
-    """Return the middle of each value's cell, or 0 for the cell that 0 is in.
+    """Return the middle of each value's cell, in a grid that mirrors about 0. Its own cell gives 0.
 
-    With uniform `offsets` in [0, 1), a move of d changes a result with a chance of d over `step`.
+    With uniform `offsets` in [0, 1), a move of d changes a result with a chance of d / step or
+    less.
     """
-    cells = np.floor(values / step + offsets)
-    return np.where(cells == 0, 0.0, (cells + 0.5 - offsets) * step)
+    cells = np.floor(np.abs(values) / step - DEAD_ZONE + offsets)
+    return np.where(cells < 1, 0.0, np.sign(values) * (cells + 0.5 + DEAD_ZONE - offsets) * step)
 
 
 def rounding_error(step: float, count: int) -> float:

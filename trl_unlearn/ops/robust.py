@@ -14,7 +14,7 @@ REWEIGHTINGS = 3
 def huber_weights(residuals: Array) -> Array:
     """Return the weights under which squared error has the gradient of Huber's loss."""
     sizes = np.abs(residuals)
-    bend = HUBER * sizes.mean() + 1e-12
+    bend = HUBER * sizes.sum() / max(len(sizes), 1) + 1e-12
     weights: Array = bend / np.maximum(sizes, bend)
     return weights
 

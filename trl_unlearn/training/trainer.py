@@ -82,7 +82,7 @@ class Trainer:
             before = job.step
             if not self.owes_report:
                 due = (next_multiple(job.step, each) for each in periods if each)
-                job.advance(min(schedule.steps, *due))
+                job.advance(min(schedule.steps, until, *due))
                 if job.step == before:
                     yield False
                     continue

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from align_helpers import aligned, people_rows
+from align_helpers import Puck, aligned, people_rows, play
 from contract_helpers import differences, stored_values
 from forgetting_helpers import write_csv
 from helpers import TINY, contents, model_bytes, stop_at, summary
@@ -94,6 +94,47 @@ def test_a_stopped_run_forgets_and_goes_on(on):
     trl_unlearn.forget(run, "p3")
     assert summary(run)["step"] == 24
     assert not differences(trl_unlearn.resume(run), on(UNROUNDED, absent=["p3"]))
+
+
+def test_a_run_that_was_killed_between_two_updates_forgets_and_goes_on(on, tmp_path):
+    def kill(report):
+        assert report.step < 48
+
+    with pytest.raises(AssertionError):
+        on(UNROUNDED, callback=kill)
+    run = tmp_path / "run0"
+    assert summary(run)["step"] == 33
+    trl_unlearn.forget(run, "p3")
+    assert not differences(trl_unlearn.resume(run), on(UNROUNDED, absent=["p3"]))
+
+
+def test_a_batch_that_spoils_the_fit_is_refused(on, tmp_path):
+    before = contents(run := on())
+    noisy = write_csv(tmp_path / "more.csv", people_rows(200, first=60, noise=0.3))
+    with pytest.raises(UserError, match="still gets"):
+        trl_unlearn.add(run, noisy)
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 20), (1000, 0), (-1, 3), (0.01, 0)])
+def test_a_reward_in_other_units_survives_rounding_under_every_offset(
+    train, tmp_path, scale, offset
+):
+    rows = [row | {"reward": scale * row["reward"] + offset} for row in people_rows(30)]
+    run, steps = train(aligned(tmp_path / "log.csv", rows), "steps=1"), play(Puck(), 100)
+    with ExitStack() as cleanup:
+        task = AlignedTask.open(*StoredRun(*open_run(run)).contexts(cleanup))
+        whole = calibrate(task, 0)
+        for seed in range(30):
+            moved = rounded_calibration(task, seed, whole.source).mover(task)(steps)
+            true = abs(steps.observation[:, 0]) - abs(moved.next_observation[:, 0])
+            assert np.polyfit(true, moved.reward, 1)[0] == pytest.approx(scale, rel=0.25)
+
+
+def test_a_log_without_rewards_is_refused(train, tmp_path):
+    rows = [row | {"reward": 0} for row in people_rows(30)]
+    with pytest.raises(UserError, match="every reward in the log is 0"):
+        train(aligned(tmp_path / "log.csv", rows))
 
 
 @pytest.mark.parametrize("keys", [COARSE, UNROUNDED])

@@ -1,7 +1,7 @@
 """`transfer.mode=align`, which is what naming a source does."""
 
 import pytest
-from align_helpers import people_rows
+from align_helpers import KnownPuck, people_rows
 from forgetting_helpers import write_csv
 from helpers import LEARNS, TINY, TINY_SAC, curves, job_state, model_bytes, stop_at, summary
 from hypothesis import given
@@ -33,6 +33,7 @@ def test_naming_a_source_aligns_it_from_a_start():
     assert transfer("dqn", source, "method=sharded") == ("align", 100_000, 0)
     for asks_for_rwt in ("mode=rwt", "guard=true", "density_ratio.method=kernel"):
         assert transfer("dqn", source, f"transfer.{asks_for_rwt}") == ("rwt", 0, 0)
+    assert transfer("sac", source, "sac.warmup=25000") == ("align", 50_000, 20_000)
     assert transfer("dqn") == ("none", 0, 0)
 
 
@@ -110,6 +111,16 @@ def test_shards_of_a_log_are_aligned_and_forget_exactly(train, tmp_path):
     assert summary(run)["metrics"]["gap_after/input_1"] < 0.02
     assert trl_unlearn.forget(run, "p3")["guarantee"] == "exact"
     assert model_bytes(run) == model_bytes(fresh)
+
+
+def test_a_wrong_hook_is_named_before_any_pretraining(train, tmp_path):
+    class Wrong(KnownPuck):
+        def reward_of(self, observations, *_):
+            return 1 + observations[:, 0]
+
+    with pytest.raises(trl_unlearn.UserError, match="does not give its own rewards"):
+        train(TINY, WINDY, source=Wrong)
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_observation_too_wide_to_align_still_gets_a_start(train, caplog):

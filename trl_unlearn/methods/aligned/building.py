@@ -1,30 +1,22 @@
 """Builds the job that an aligned config describes."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import replace
 
-from trl_unlearn.alignment.private import SURE
-from trl_unlearn.alignment.verdict import USELESS, misfit_of
 from trl_unlearn.configs.aligned import AlignedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Job
-from trl_unlearn.methods.aligned.calibration import Calibration, calibrate, fit_people, gap_file
+from trl_unlearn.methods.aligned.calibration import Calibration, calibrate, gap_file
+from trl_unlearn.methods.aligned.checks import check_actions, require_a_fit
 from trl_unlearn.methods.aligned.job import AlignedJob
 from trl_unlearn.methods.aligned.task import AlignedTask
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.off_policy.algorithms import algorithm_named, label_of
 from trl_unlearn.methods.off_policy.members import warn_if_too_short
-from trl_unlearn.methods.rl.experience import check_logged_actions
 from trl_unlearn.methods.rl.online import online_setup, try_out
 from trl_unlearn.methods.rl.sources import keep_log
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.runner import Setup
 
-logger = logging.getLogger(__name__)
-
-# Past this misfit, a run says that its simulator is still far from the log.
-POOR = 0.2
 BEFOREHAND = "Forgetting one person will train the agent again for about {:.2%} of the people."
 
 
@@ -34,7 +26,7 @@ def build_aligned(context: Context[AlignedConfig]) -> Setup:
     if context.folder is None:
         _try_out(task)
         fresh = [calibrate(task, seed) for seed in context.seeds]
-        _require_a_fit(task, fresh[0])
+        require_a_fit(task, fresh[0])
         if config.privacy.epsilon is None:
             shares = [each.metrics["forget/retrain_share"] for each in fresh]
             notice = BEFOREHAND.format(sum(shares) / len(shares))
@@ -64,9 +56,7 @@ def save_inputs(task: AlignedTask, calibration: Calibration, folder: RunFolder) 
 def _try_out(task: AlignedTask) -> None:
     config, codecs = task.config, task.codecs
     try_out(config, task.real, [task.opened_source])
-    check_logged_actions(
-        [replace(task.opened_source, key="the log", experience=task.steps)], codecs
-    )
+    check_actions(task)
     warn_if_too_short(
         config, algorithm_named(config.algorithm).schedule(config, codecs), config.steps
     )
@@ -75,33 +65,3 @@ def _try_out(task: AlignedTask) -> None:
             f"{config.data.path} has no ids, so privacy could not be for each person: name their "
             "column in data.user_column"
         )
-
-
-def _require_a_fit(task: AlignedTask, calibration: Calibration) -> None:
-    """Refuse a simulator that cannot be aligned, and say if the agent will owe the log nothing."""
-    role, gap, plan = task.source.role, calibration.gap, calibration.plan
-    is_moved = gap.inputs.any() or gap.reward.any()
-    if plan:
-        votes = int(calibration.source.scales.is_movable.sum()) + 1
-        needed = round(2 * SURE * plan.noise * votes**0.5)
-        if not is_moved or plan.units < needed:
-            logger.warning(
-                "at privacy.epsilon=%g, %s gap stands out from the noise. A private count finds "
-                "about %d people, and it takes about %d",
-                *(plan.budget, "little of the" if is_moved else "no", plan.units, needed),
-            )
-        return
-    assert calibration.compared is not None
-    fit, _, real = fit_people(calibration.source, calibration.compared)
-    misfit = misfit_of(calibration.source, real, fit)
-    found = f"once aligned, {role} still gets {misfit:.0%} of a logged step wrong, in one input or "
-    found += "the reward"
-    if misfit > USELESS:
-        raise UserError(
-            f"{found}. Check that the log has its inputs in the same order and units, or raise "
-            "transfer.curved_features. To learn from the log alone, train `exact_logged`"
-        )
-    if misfit > POOR:
-        logger.warning("%s: see gap_after in TensorBoard, and transfer.curved_features", found)
-    if not is_moved:
-        logger.warning("no fit brings %s nearer to the log, so it is trained in as it is", role)

@@ -56,7 +56,8 @@ class Calibration:
         if self.plan is None:
             return {"unlearning": {"retrain_share": self.metrics["forget/retrain_share"]}}
         own = {"neighbours": NEIGHBOURS, "not_covered": NOT_COVERED}
-        return {"privacy": self.plan.statement(self.plan.steps) | own}
+        counted = {"train": {"estimated_people": self.plan.units}}
+        return {"privacy": self.plan.statement(self.plan.steps) | own, "data": counted}
 
     def save(self, folder: RunFolder) -> None:
         state = {"source": self.source.state(), "gap": self.gap.state(), "metrics": self.metrics}

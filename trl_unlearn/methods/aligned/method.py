@@ -65,7 +65,7 @@ class AlignedMethod(FromLogMethod):
         revisions = list(map(AlignedRevision, run.contexts(cleanup, batch.device)))
         task = revisions[0].task
         log = with_addition(longer, task.kept_log, batch, task.codecs, run.user_filter)
-        return longer, [each.on(replace(each.task, kept_log=log)) for each in revisions]
+        return longer, [each.grown(log) for each in revisions]
 
     def audit(self, run: StoredRun[AlignedConfig], options: AuditOptions) -> tuple[State, Finding]:
         options.require_no_data()

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.core.errors import RunError
+from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.log import Log
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.methods.aligned.building import save_inputs
 from trl_unlearn.methods.aligned.calibration import (
@@ -18,6 +19,7 @@ from trl_unlearn.methods.aligned.calibration import (
     gap_file,
     rounded_calibration,
 )
+from trl_unlearn.methods.aligned.checks import check_actions, require_a_fit
 from trl_unlearn.methods.aligned.job import AlignedJob, RecordedJob, Trained
 from trl_unlearn.methods.aligned.task import AlignedTask
 from trl_unlearn.methods.base import Context, Revised
@@ -58,16 +60,27 @@ class AlignedRevision:
         return set(users.intersection(self.task.kept_log.users))
 
     def without(self, users: frozenset[str]) -> Revised:
-        return self.on(self.task.without(users))
+        return self._on(self.task.without(users), is_optional=False)
 
-    def on(self, task: AlignedTask) -> Revised:
-        """Return the run that this task's log gives."""
+    def grown(self, log: Log) -> Revised:
+        check_actions(task := replace(self.task, kept_log=log))
+        return self._on(task, is_optional=True)
+
+    def _on(self, task: AlignedTask, is_optional: bool) -> Revised:
+        """Return the run that this task's log gives. A poor fit stops only what `is_optional`."""
         if gap_file(self._folder).exists() or self._folder.checkpoint.exists():
             old = Calibration.load(self.task, self._folder)
             new = rounded_calibration(task, self.seed, old.source, old.compared)
             holds = self._folder.checkpoint.exists() and new.gap.equals(old.gap)
         else:
             new, holds = calibrate(task, self.seed), False
+        try:
+            if is_optional or not holds:
+                require_a_fit(task, new)
+        except UserError as error:
+            if is_optional:
+                raise
+            logger.warning("without these people: %s", error)
         if not holds and self.step:
             logger.warning("the rounded gap has changed, so the agent is trained again")
         trained = Trained.read(self._folder) if holds else self.train(task, new)

@@ -12,6 +12,7 @@ from trl_unlearn.agents.density_ratio import estimators
 from trl_unlearn.agents.density_ratio.classifiers import Classifiers
 from trl_unlearn.alignment.aligner import Aligner
 from trl_unlearn.alignment.simulator import Simulator
+from trl_unlearn.alignment.survey import random_play
 from trl_unlearn.configs.agents import AgentConfig
 from trl_unlearn.core.codecs import BoxCodec, Codecs
 from trl_unlearn.core.errors import UserError
@@ -192,6 +193,10 @@ class ExperienceBuilder:
         seeds = [source_seed(seed, source.number) for seed in self.seeds]
         waves = config.value_of("transfer.curved_features")
         aligner = Aligner(self.codecs, simulator, seeds, config.gamma, waves)
+        if simulator and simulator.has_hooks and isinstance(source.experience, EnvFactory):
+            with source.experience.first_use("in random play"):  # Before any pretraining.
+                played = random_play(source.experience.make(), self.codecs, 64, config.gamma, 0)
+            aligner.try_hooks(played)
         # A deletion from shards checks that the source repeats its episodes from their actions.
         steer = None if config.value_of("unlearning.shards") else aligner.steer
         # A moved step does not lead to the next row, so no longer return can be made of them.

@@ -1,0 +1,65 @@
+"""Checks that a log and a simulator belong together, before an agent is trained on them."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from trl_unlearn.alignment.private import SURE
+from trl_unlearn.alignment.verdict import USELESS, misfit_of
+from trl_unlearn.core.errors import UserError
+from trl_unlearn.methods.aligned.calibration import Calibration, fit_people
+from trl_unlearn.methods.aligned.task import AlignedTask
+from trl_unlearn.methods.rl.experience import check_logged_actions
+from trl_unlearn.privacy.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+# Past this misfit, a run says that its simulator is still far from the log.
+POOR = 0.2
+# A private gap of more than this many usual steps looks like a mistake in the log.
+SUSPECT = 1.5
+ADVICE = "Check that the log has the simulator's inputs, in the same order and units"
+
+
+def check_actions(task: AlignedTask) -> None:
+    logged = replace(task.opened_source, key="the log", experience=task.steps)
+    check_logged_actions([logged], task.codecs)
+
+
+def require_a_fit(task: AlignedTask, calibration: Calibration) -> None:
+    """Refuse a simulator that cannot be aligned, and say if the agent will owe the log nothing."""
+    if calibration.plan:
+        return _warn_of_a_private_fit(calibration, calibration.plan)
+    assert calibration.compared is not None
+    role, gap = task.source.role, calibration.gap
+    fit, _, real = fit_people(calibration.source, calibration.compared)
+    if not real.reward.any() and np.median(np.abs(real.answered)) > POOR:
+        raise UserError(f"every reward in the log is 0, and {role} pays: give the log its rewards")
+    misfit = misfit_of(calibration.source, real, fit)
+    found = (
+        f"once aligned, {role} still gets {misfit:.0%} of a logged step wrong, in one input or the "
+        f"reward. {ADVICE}, or raise transfer.curved_features"
+    )
+    if misfit > USELESS:
+        raise UserError(f"{found}. To learn from the log alone, train `exact_logged`")
+    if misfit > POOR:
+        logger.warning(found)
+    if not (gap.inputs.any() or gap.reward.any()):
+        logger.warning("no fit brings %s nearer to the log, so it is trained in as it is", role)
+
+
+def _warn_of_a_private_fit(calibration: Calibration, plan: Plan) -> None:
+    """Say what the released gap and count show, which costs no more privacy."""
+    gap, votes = calibration.gap, int(calibration.source.scales.is_movable.sum()) + 1
+    needed = round(2 * SURE * plan.noise * votes**0.5)
+    is_moved = gap.inputs.any() or gap.reward.any()
+    if plan.units < needed:
+        logger.warning(
+            "at privacy.epsilon=%g, %s gap stands out from the noise. A private count finds "
+            "about %d people, and it takes about %d",
+            *(plan.budget, "little of the" if is_moved else "no", plan.units, needed),
+        )
+    elif not is_moved or np.linalg.norm(gap.inputs, axis=0).max() > SUSPECT:
+        found = "a gap larger than a step" if is_moved else "no gap"
+        logger.warning("a private fit found %s, and cannot check its misfit. %s", found, ADVICE)
