@@ -33,7 +33,8 @@ class RoundingSection(Section):
     retrain_share: Annotated[Positive, Field(le=1)] = 0.002
     """The gap's grid is coarse enough that about this share of people would cause retraining."""
     rounding_error: Fraction = 0.2
-    """But rounding may change the gap by only this share of its size. With 0 it is not rounded."""
+    """But rounding may change the gap by only this share of its size, and the reward by a
+    quarter of this share of its spread. With 0 it is not rounded."""
 
 
 class GapPrivacySection(Section):

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
@@ -63,10 +64,11 @@ def _layers(env: gym.Env[Any, Any]) -> Iterator[gym.Env[Any, Any]]:
 
 def own_method(env: gym.Env[Any, Any], name: str, arguments: int) -> Any:
     """Return the method of an environment or a wrapper that takes that many arguments, or None."""
+    method = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
     try:
-        method = env.get_wrapper_attr(name)
-        inspect.signature(method).bind(*range(arguments))
-    except (AttributeError, TypeError, ValueError):
+        with suppress(ValueError):  # A compiled method may not show its signature.
+            inspect.signature(method).bind(*range(arguments))  # type: ignore[arg-type]
+    except TypeError:
         return None
     return method
 

@@ -94,8 +94,6 @@ def test_an_offset_does_not_change_whether_a_start_misleads(pay, offset):
 
 
 class NoisyPay(KnownPuck):
-    reward_of = None
-
     def step(self, action):
         seen, reward, *rest = super().step(action)
         return seen, reward + 0.5 * self.np_random.normal(), *rest
@@ -118,8 +116,42 @@ def test_a_source_that_ends_elsewhere_is_useless(kind):
             seen, reward, _, cut, info = super().step(action)
             return seen, reward, abs(seen[0]) > 0.4, cut, info
 
-    assert misfit_of_endings(fitted(model_of(kind), Short())[0]) > USELESS
-    assert not misfit_of_endings(fitted(model_of(kind), Puck(wind=0.1))[0])
+    assert misfit_of_endings(model_of(kind), fitted(model_of(kind), Short())[0]) > USELESS
+    assert not misfit_of_endings(model_of(kind), fitted(model_of(kind), Puck(wind=0.1))[0])
+
+
+def test_endings_by_chance_in_both_tasks_are_no_misfit():
+    class Leaving(KnownPuck):
+        def step(self, action):
+            seen, reward, ended, *rest = super().step(action)
+            return seen, reward, ended or self.np_random.random() < 0.1, *rest
+
+    model = source_model(Leaving())
+    assert not misfit_of_endings(model, fitted(model, Leaving(), 1000)[0])
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(10, 0), (-1, 0), (0.1, 0), (1, 10)])
+def test_a_reward_in_other_units_follows_the_moved_state(scale, offset):
+    steps, target = play(Puck(), 200, 2), RewardShift(Puck(wind=0.1), scale, offset)
+    wanted = scale * true_steps(steps, wind=0.1).reward + offset
+    moved = mover(model_of(KnownPuck), target)(steps).reward
+    assert abs(moved - wanted).mean() < 0.05 * wanted.std()
+
+
+@pytest.mark.parametrize("pay", [-1, 0.1, 10])
+def test_a_rare_reward_is_scaled_in_full(pay):
+    class Rare(KnownPuck):
+        def reward_of(self, _observations, _actions, reached):
+            return self.pay * (abs(reached[:, 0]) < 0.015)
+
+        def step(self, action):
+            seen, _, *rest = super().step(action)
+            return seen, float(self.reward_of(None, None, seen[None])[0]), *rest
+
+    steps = play(Rare(), 1000, 2)
+    assert 0 < steps.reward.mean() < 0.03
+    moved = mover(source_model(Rare(), 2000), Rare(pay=pay), 2000)(steps)
+    assert moved.reward == pytest.approx(pay * steps.reward, abs=0.02)
 
 
 def test_whole_numbers_with_many_values_are_moved():

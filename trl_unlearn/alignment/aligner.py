@@ -76,7 +76,7 @@ class Aligner:
         blocks = np.arange(len(real.reward)) // BLOCK
         real = real.at(np.isin(blocks, some_of(blocks[-1] + 1, MOST_BLOCKS)))
         compared = model.compare(real, seed)
-        of_endings = misfit_of_endings(compared)
+        of_endings = misfit_of_endings(model, compared)
         compared = compared.at(familiar_rows(model, compared))
         is_second = np.arange(len(compared.reward)) // BLOCK % 2 == 1
         by_fold = compared.at(np.argsort(is_second, kind="stable"))

@@ -16,16 +16,18 @@ NEGLIGIBLE = 0.005
 LEAST_GAIN = {True: 0.15, False: 0.5}
 # With a learned model, a gap must also be this many times that model's own error.
 OVER_OWN_ERROR = 2.0
-LEAST_ROWS = 32
+# A learned model moves nothing unless this many real rows, or this share, are like the source's.
+LEAST_ROWS, LEAST_FAMILIAR = 32, 0.25
 # More features must leave at most this share of the error that fewer do.
 WORTH_MORE = 0.85
+# A fit that leaves under this share of the error needs no penalty.
 NEARLY_EXACT = 0.1
 
 
 class Output(NamedTuple):
     """The fit for one entry, or for the reward, on the first few of its `features`.
 
-    The `coefficients` are empty if it is not moved. They are yet to be scaled by `reach`.
+    The `coefficients` are empty if it is not moved. They are yet to be scaled by `shrinkage`.
     `before` and `after` are the held-out errors, and `floor` is the source's on its own steps.
     `left` is the mean absolute held-out residual.
     """
@@ -33,7 +35,7 @@ class Output(NamedTuple):
     features: Array
     targets: Array
     coefficients: Array
-    reach: float
+    shrinkage: float
     before: float
     after: float
     floor: float
@@ -48,7 +50,7 @@ class Fit(NamedTuple):
 
     def gap(self, coefficients: list[Array] | None = None) -> Gap:
         """Return the gap with each output's own coefficients, or with these in their place."""
-        chosen = coefficients or [each.reach * each.coefficients for each in self.outputs]
+        chosen = coefficients or [each.shrinkage * each.coefficients for each in self.outputs]
         *inputs, reward = (
             np.pad(own, (0, each.features.shape[1] - len(own)))
             for own, each in zip(chosen, self.outputs, strict=True)
@@ -94,14 +96,22 @@ def _fit_output(
         return unmoved
     for count in levels:
         predictions = held_out_predictions(features[:, :count], targets, split)
-        reach = shrinkage(predictions, targets)
-        residuals = targets - reach * predictions
+        factor = shrinkage(predictions, targets)
+        residuals = targets - factor * predictions
         if (after := error_of(residuals, targets)) < WORTH_MORE * best.after:
             left = float(np.abs(residuals).mean())
-            best = Output(features, targets, np.zeros(count), reach, before, after, floor, left)
+            best = Output(features, targets, np.zeros(count), factor, before, after, floor, left)
     if best.after > (1 - LEAST_GAIN[asks]) * before:
         return unmoved
     return best._replace(coefficients=huber_fit(features[:, : len(best.coefficients)], targets))
+
+
+def _unexplained(real: Array, paid: Array) -> float:
+    """Return the mean error of `paid` as the real reward, at any scale and offset."""
+    ours, theirs = real - real.mean(), paid - paid.mean()
+    lined = ours - theirs * (ours @ theirs) / (theirs @ theirs + 1e-30)
+    as_it_is = float(np.abs(real - paid).mean())
+    return as_it_is if as_it_is < NEGLIGIBLE else min(as_it_is, float(np.abs(lined).mean()))
 
 
 def _unshrunk(reward: Output) -> Output:
@@ -109,28 +119,32 @@ def _unshrunk(reward: Output) -> Output:
     if not reward.coefficients.size or reward.after > NEARLY_EXACT * reward.before:
         return reward
     features = reward.features[:, : len(reward.coefficients)]
-    rest = huber_fit(features, reward.targets - features @ reward.coefficients)
-    return reward._replace(coefficients=reward.coefficients + rest, reach=1.0)
+    targets, coefficients = reward.targets, reward.coefficients
+    coefficients = coefficients + huber_fit(features, targets - features @ coefficients)
+    residuals = targets - features @ coefficients
+    errors = error_of(residuals, targets), reward.floor, float(np.abs(residuals).mean())
+    return Output(reward.features, targets, coefficients, 1.0, reward.before, *errors)
 
 
 def fit_gap(source: SourceModel, real: Comparison, split: int) -> Fit:
     """Fit each output. The rows before `split` are held out from the rest, and the reverse."""
     features, levels, own = np.asfortranarray(real.features), source.levels, source.own_errors.T
     # Far from the source's own steps, a learned model's error would pass for a gap.
-    levels = levels if source.is_familiar(features).mean() > 0.25 else []
+    levels = levels if source.is_familiar(features).mean() > LEAST_FAMILIAR else []
     outputs = [
         _fit_output(features, gaps, levels * int(is_movable), split, errors, source.asks)
         for gaps, errors, is_movable in zip(
             real.gaps.T, own, source.scales.is_movable, strict=False
         )
     ]
-    plain, followed = (np.abs(real.reward - each).mean() for each in (real.answered, real.followed))
+    plain, followed = (_unexplained(real.reward, each) for each in (real.answered, real.followed))
     follows = not source.asks or bool(followed < WORTH_MORE * plain)
     paid = real.followed if follows else real.answered
     # What follows a state may be a learned model's guess, and an answer may have noise.
     is_sure = source.repeats_rewards and not follows
     left = real.reward - paid
-    largest = LARGEST_GAP * max(1, np.median(np.abs(left)))  # Rewards may be in other units.
+    # Rewards may be in other units, and rare.
+    largest = LARGEST_GAP * max(1, np.median(np.append(abs(left[abs(left) > NEGLIGIBLE]), 0)))
     reward = _fit_output(
         np.asfortranarray(reward_features(source, features, paid)),
         left.clip(-largest, largest),

@@ -7,7 +7,7 @@ import torch
 
 from trl_unlearn.alignment.fitting import LEAST_GAIN, NEGLIGIBLE, OVER_OWN_ERROR, WORTH_MORE
 from trl_unlearn.alignment.gap import Gap, reward_features
-from trl_unlearn.alignment.source_model import LARGEST_GAP, Comparison, SourceModel
+from trl_unlearn.alignment.source_model import Comparison, SourceModel
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.privacy.mechanisms import clipped_sum
 from trl_unlearn.privacy.plan import Plan
@@ -24,6 +24,8 @@ RELEASES = len(WIDTHS) + 2
 # A reward in other units may be too far for the descent. Half way there is worse than the source's
 # own, so its fit may leave only this share of a row's gap.
 REWARD_LEFT = 0.2
+# A reward that is off by this many usual ones is another reward.
+FAR = 1.0
 # A vote must pass by this many standard deviations of its noise.
 SURE = 2.0
 
@@ -79,30 +81,37 @@ class PrivateFit:
         return coefficients
 
 
-def private_gap(source: SourceModel, real: Comparison, owners: Array, releases: Releases) -> Gap:
-    """Fit the gap, and keep each output that a vote finds the fit to improve."""
+def private_gap(
+    source: SourceModel, real: Comparison, owners: Array, releases: Releases
+) -> tuple[Gap, bool]:
+    """Fit the gap, and keep each output that a vote finds the fit to improve.
+
+    Also returns whether the real reward is far from the source's, and the fit has not reached it.
+    """
     is_kept = source.is_familiar(real.features)
     real, counts = real.at(is_kept), np.bincount(owners[is_kept])
     fit, movable = PrivateFit(releases, counts[counts > 0]), source.scales.is_movable
 
     plain, followed = (np.abs(real.reward - each) for each in (real.answered, real.followed))
-    follows = bool(fit.vote((followed < WORTH_MORE * plain)[:, None])[0]) or not source.asks
+    stays = fit.vote((plain <= WORTH_MORE * followed)[:, None])[0]
+    follows = not (stays and source.asks)
     paid = real.followed if follows else real.answered
     designs = [real.features] * int(movable.sum()) + [reward_features(source, real.features, paid)]
-    left = (real.reward - paid).clip(-LARGEST_GAP, LARGEST_GAP)
-    targets = np.column_stack([real.gaps[:, movable], left])
+    targets = np.column_stack([real.gaps[:, movable], real.reward - paid])
     coefficients = fit.descend(designs, targets)
 
-    is_sure = np.array(
-        [source.asks] * int(movable.sum()) + [source.repeats_rewards and not follows]
-    )
+    is_sure = [source.asks] * int(movable.sum()) + [source.repeats_rewards and not follows]
     own_error = np.median(source.own_errors, 0)[[*movable, True]]
-    least = np.maximum(OVER_OWN_ERROR * own_error * ~is_sure, NEGLIGIBLE)
+    least = np.maximum(OVER_OWN_ERROR * own_error * ~np.array(is_sure), NEGLIGIBLE)
     kept = np.append(np.full(movable.sum(), 1 - LEAST_GAIN[source.asks]), REWARD_LEFT)
-    predictions = np.column_stack([*map(np.matmul, designs, coefficients)])
-    is_moved = fit.vote((abs(targets) > least) & (abs(targets - predictions) < kept * abs(targets)))
+    sizes, left = (
+        abs(targets),
+        abs(targets - np.column_stack([*map(np.matmul, designs, coefficients)])),
+    )
+    motions = (sizes > least) & (left < kept * sizes), sizes[:, -1] > max(FAR, least[-1])
+    *is_moved, is_far = fit.vote(np.column_stack(motions))
 
     *chosen, reward = map(np.where, is_moved, coefficients, np.zeros(len(is_moved)))
     inputs = np.zeros((real.features.shape[1], len(movable)))
     inputs[:, movable] = np.reshape(chosen, (-1, len(inputs))).T
-    return Gap(inputs, reward, follows and bool(inputs.any()))
+    return Gap(inputs, reward, follows and bool(inputs.any())), bool(is_far and not is_moved[-1])

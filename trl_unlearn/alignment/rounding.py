@@ -30,7 +30,7 @@ class Sensitive(NamedTuple):
             return cls(output.coefficients, np.zeros((people, 0)))
         residuals = output.targets - features @ output.coefficients
         moves = influences(features, residuals, owners, people)
-        return cls(output.reach * output.coefficients, output.reach * moves)
+        return cls(output.shrinkage * output.coefficients, output.shrinkage * moves)
 
 
 class Rounded(NamedTuple):
@@ -61,8 +61,11 @@ def _steps(outputs: list[Sensitive], share: float, allowed: float, phase: float)
 
 
 def _reward_size(reward: Output) -> float:
-    """Return what a reward's rounding is measured against: the gap's size is mostly any offset."""
-    real = reward.targets + reward.features[:, 0]  # Less a constant.
+    """Return what a reward's rounding is measured against: the real reward's spread.
+
+    The size of the reward's gap would not do, since an offset can make it as large as it likes.
+    """
+    real = reward.targets + reward.features[:, 0]  # The real reward, less the source's mean.
     return REWARD_CARE * (spread if (spread := float(real.std())) > 1e-6 else LEAST_SPREAD)
 
 

@@ -1,5 +1,6 @@
 """Asks a copy of the source what it would have done in the target's place."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,11 @@ from trl_unlearn.core.records import Steps
 from trl_unlearn.core.rewards import one_reward
 from trl_unlearn.envs.settable import HOOK, own_method, setter_of
 
+logger = logging.getLogger(__name__)
+
 # The user's own functions, as methods of the source or of a wrapper. Each takes rows of arrays.
 REWARD_HOOK, ENDING_HOOK = "reward_of", "ends_at"
+ARGUMENTS = {HOOK: 1, REWARD_HOOK: 3, ENDING_HOOK: 1}
 
 
 class Simulator:
@@ -23,12 +27,18 @@ class Simulator:
     def __init__(self, env: gym.Env[Any, Any], codecs: Codecs, key: str, gamma: float) -> None:
         self._env, self._codecs, self.key, self._gamma = env, codecs, key, gamma
         self._set, self.has_own_setter = setter_of(env), own_method(env, HOOK, 1) is not None
+        for name, arguments in ARGUMENTS.items():
+            is_named = env.has_wrapper_attr(name) and callable(env.get_wrapper_attr(name))
+            if is_named and not own_method(env, name, arguments):
+                logger.warning(
+                    "%s: %s is not used: a hook takes %d argument(s)", key, name, arguments
+                )
         self.may_be_set = self._set is not None
-        self.reward_of = self._checked(REWARD_HOOK, 3, float)
-        self.ends_at = self._checked(ENDING_HOOK, 1, bool)
+        self.reward_of = self._checked(REWARD_HOOK, float)
+        self.ends_at = self._checked(ENDING_HOOK, bool)
 
-    def _checked(self, name: str, arguments: int, kind: type) -> Callable[..., Array] | None:
-        if (hook := own_method(self._env, name, arguments)) is None:
+    def _checked(self, name: str, kind: type) -> Callable[..., Array] | None:
+        if (hook := own_method(self._env, name, ARGUMENTS[name])) is None:
             return None
 
         def call(*columns: Array) -> Array:

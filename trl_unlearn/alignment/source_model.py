@@ -38,7 +38,7 @@ class Comparison(NamedTuple):
 
     `gaps` is the real next observation less the answer. `answered` is the source's reward for its
     own outcome, and `followed` what it would pay for the real one. `ends` marks a real ending,
-    and `ends_otherwise` a step that the source would surely not have ended, or gone on from, so.
+    and `ends_otherwise` a step at which just one of the two tasks ends its episode.
     """
 
     features: Array
@@ -53,6 +53,10 @@ class Comparison(NamedTuple):
     def at(self, rows: Array) -> "Comparison":
         return Comparison(*(column[rows] for column in self))
 
+    def other_endings(self, prior: float) -> float:
+        """Return the share of endings that just one task has, with `prior` more that both have."""
+        return float(self.ends_otherwise.sum() / ((self.ends | self.ends_otherwise).sum() + prior))
+
 
 @dataclass(frozen=True)
 class SourceModel:
@@ -61,7 +65,8 @@ class SourceModel:
     If it `asks`, the `simulator` answers, and otherwise `steps` does. One that `is_exact` repeats
     its own steps, so what it does to the state is a feature too. `waves` projects the inputs onto
     curved features. `own_errors` are a sample of the answers' errors on the source's own rows,
-    and `reach` is the squared norm that few of those rows' features pass.
+    and `familiar_norm` is the squared norm that few of those rows' features pass.
+    `chance_endings` is the share of its own endings that its answers get wrong.
     """
 
     steps: StepModel
@@ -71,7 +76,8 @@ class SourceModel:
     waves: Array
     whitener: Array
     own_errors: Array
-    reach: Array
+    familiar_norm: Array
+    chance_endings: Array
 
     @property
     def scales(self) -> Scales:
@@ -97,12 +103,14 @@ class SourceModel:
         projection = generator(seed, "waves").standard_normal((plain.shape[1], waves))
         projection /= np.sqrt(plain.shape[1])
         whitener = whitening(_with_curves(plain, steps.scales, projection), LEAST_NOVELTY)
-        model = cls(steps, simulator, asks, is_exact, projection, whitener, *np.empty((2, 0)))
+        model = cls(steps, simulator, asks, is_exact, projection, whitener, *np.empty((3, 0)))
         model._check_hooks(checked)
         own = model.compare(checked, seed)
         errors = np.abs(np.column_stack([own.gaps, own.reward - own.followed]))
-        reach = np.quantile(np.square(model.features(source)).sum(1), FAMILIAR)
-        return replace(model, own_errors=errors, reach=np.array(reach))
+        familiar_norm = np.quantile(np.square(model.features(source)).sum(1), FAMILIAR)
+        found = {"familiar_norm": familiar_norm, "chance_endings": own.other_endings(1e-9)}
+        arrays: State = {name: np.array(each) for name, each in found.items()}
+        return replace(model, own_errors=errors, **arrays)
 
     @property
     def repeats_rewards(self) -> bool:
@@ -110,7 +118,7 @@ class SourceModel:
 
     def is_familiar(self, features: Array) -> Array:
         """Mark the rows for which the source's answer can be trusted."""
-        return np.asarray((np.square(features).sum(1) <= self.reach) | self.asks)
+        return np.asarray((np.square(features).sum(1) <= self.familiar_norm) | self.asks)
 
     def _count(self, inputs: int) -> int:
         return int(self.whitener[:, :inputs].any(0).sum())
@@ -181,8 +189,9 @@ class SourceModel:
         if (simulator := self.simulator) is None:
             return
         if simulator.reward_of:
-            errors = np.abs(self.rewards(source) - source.reward)
-            if np.median(errors) > 0.5 * self.scales.units[-1]:
+            # Rewards may have noise, so it need only do about as well as their mean does.
+            error = np.square(self.rewards(source) - source.reward).mean() ** 0.5
+            if error > 1.1 * source.reward.std() + TOLERANCE * self.scales.units[-1]:
                 raise UserError(f"{simulator.key}: {REWARD_HOOK} does not give its own rewards")
         if simulator.ends_at:
             goes_on = source.next_observation[source.discount > 0]
@@ -194,7 +203,7 @@ class SourceModel:
             name: each._asdict() if isinstance(each, Standard) else each
             for name, each in self.scales._asdict().items()
         }
-        names = "waves", "whitener", "own_errors", "reach"
+        names = "waves", "whitener", "own_errors", "familiar_norm", "chance_endings"
         arrays = {name: getattr(self, name) for name in names}
         facts = {"asks": self.asks, "is_exact": self.is_exact, "networks": self.steps.networks}
         return facts | {"arrays": as_tensors(arrays | {"scales": scales})}

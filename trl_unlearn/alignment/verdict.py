@@ -19,13 +19,15 @@ NOISE_ALLOWANCE = 1.5
 MOST_EXCUSED = 0.7
 # In the source's usual change or reward. The real one counts as at least this.
 LEAST_SIZE = 0.1
-# Rewards count as varying by at least this share of their size.
-LEAST_VARIATION = 0.1
+# A constant reward counts as varying by this share of its size.
+CONSTANT_REWARD = 0.1
 # A start misleads if the rewards that it learned agree less than this with the real ones.
 LEAST_AGREEMENT = 0.25
-# Unless the real reward may still rise by this much with the source's, as it does under noise. What
-# is left over may then be noise or a true difference, and counts as a middling misfit.
-LEAST_SLOPE, UNEXPLAINED = 0.5, 0.3
+# Noise lowers that agreement, but not the real reward's slope on the source's. Above this slope
+# a start is kept.
+LEAST_SLOPE = 0.5
+# The misfit of such a reward, whose errors may be noise or a true difference.
+UNEXPLAINED = 0.3
 # A classifier of endings errs near their edge, and the first few prove little.
 ENDINGS_EXCUSED, FEW_ENDINGS = 0.2, 5
 
@@ -91,7 +93,7 @@ def misfit_of(source: SourceModel, real: Comparison, fit: Fit) -> float:
     entries = zip(inputs, real.changes.T, source.own_errors.T, strict=False)
     misfits = [of_input(*each) for each in entries if each[0].left > NEGLIGIBLE]
     noise = min(source.own_errors[:, -1].mean(), unexplained(real.reward).mean())
-    size = max(_variation(real.reward), LEAST_VARIATION * np.abs(real.reward).mean())
+    size = _variation(real.reward) or CONSTANT_REWARD * np.abs(real.reward).mean()
     # An answer has noise of its own, where a learned model gives the mean.
     of_reward = _misfit(reward.left, noise, size, MOST_EXCUSED * (2**0.5 if source.asks else 1))
     if not reward.coefficients.size and _agreement(real, fit)[1] > LEAST_SLOPE:
@@ -99,10 +101,9 @@ def misfit_of(source: SourceModel, real: Comparison, fit: Fit) -> float:
     return float(max([*misfits, of_reward]))
 
 
-def misfit_of_endings(real: Comparison) -> float:
-    """Return the share of endings that only one of the tasks has. The first few may be chance."""
-    others, endings = real.ends_otherwise.sum(), (real.ends | real.ends_otherwise).sum()
-    return max(float(others / (endings + FEW_ENDINGS)) - ENDINGS_EXCUSED, 0)
+def misfit_of_endings(source: SourceModel, real: Comparison) -> float:
+    """Return the share of endings that only one of the tasks has, beyond what chance explains."""
+    return max(real.other_endings(FEW_ENDINGS) - float(source.chance_endings) - ENDINGS_EXCUSED, 0)
 
 
 def _agreement(real: Comparison, fit: Fit) -> tuple[float, float]:

@@ -11,7 +11,7 @@ DEAD_ZONE = 0.25
 
 
 def rounded(values: Array, step: float, offsets: Array) -> Array:
-    """Return the middle of each value's cell, in a grid that mirrors about 0. Its own cell gives 0.
+    """Return the middle of each value's cell, or 0 near 0. The grid is symmetric about 0.
 
     With uniform `offsets` in [0, 1), a move of d changes a result with a chance of d / step or
     less.

@@ -74,7 +74,7 @@ TAGS = {
     "transfer/mean_ratio": "The mean of a source's density ratio, which should be 1",
     "transfer/overlap": "The share of the target's steps that are like a source's: 1 at best",
     "transfer/misfit": "The share of a real step that the aligned source still gets wrong, in its "
-    "worst input or the reward",
+    "worst input, its reward or its endings",
     "transfer/share": "The share of a batch that comes from an aligned source",
     "gap_before": "The usual distance of a real step's input, or reward, from the source's, in its "
     "own units",

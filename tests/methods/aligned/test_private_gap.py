@@ -12,7 +12,6 @@ from trl_unlearn import UserError
 from trl_unlearn.alignment import private
 from trl_unlearn.configs.aligned import GapPrivacySection
 from trl_unlearn.core.errors import NeedsConsentError
-from trl_unlearn.core.state import load_state
 from trl_unlearn.methods.aligned import calibration
 from trl_unlearn.methods.aligned.private_audit import canary_scores
 from trl_unlearn.ops.auditing import epsilon_lower_bound
@@ -45,12 +44,10 @@ def test_it_finds_the_gap_within_its_budget_and_shows_nothing_else_of_people(on,
     assert "unlearning" not in found
 
 
-def test_a_reward_too_far_to_reach_is_left_as_the_simulators(train, tmp_path):
-    rows = [row | {"reward": row["reward"] + 3} for row in people_rows(400)]
-    run = train(aligned(tmp_path / "log.csv", rows), "privacy.epsilon=3", "steps=1")
-    gap = load_state(run / "private" / "inputs" / "gap.safetensors")["gap"]
-    assert gap["inputs"].any()
-    assert not gap["reward"].any()
+def test_a_reward_too_far_to_reach_is_refused(train, tmp_path):
+    rows = [row | {"reward": -10 * row["reward"]} for row in people_rows(400)]
+    with pytest.raises(UserError, match="too far from the simulator's for a private fit"):
+        train(aligned(tmp_path / "log.csv", rows), "privacy.epsilon=3")
 
 
 def test_too_few_people_move_nothing_and_are_told_so(on, caplog):

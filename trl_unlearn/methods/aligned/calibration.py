@@ -38,7 +38,8 @@ def gap_file(folder: RunFolder) -> Path:
 class Calibration:
     """One seed's gap. The agent depends on `source`, which owes nothing to people, and on `gap`.
 
-    `compared` saves a deletion from asking the simulator again. A private gap has a `plan` instead.
+    `compared` saves a deletion from asking the simulator again. A private gap has a `plan` instead,
+    and a new one says whether it `misses_reward`.
     """
 
     source: SourceModel
@@ -46,6 +47,7 @@ class Calibration:
     metrics: dict[str, float]
     compared: Compared | None = None
     plan: Plan | None = None
+    misses_reward: bool = False
 
     def mover(self, task: AlignedTask) -> Mover:
         return Mover(self.source, self.gap, task.codecs.observations.bounds, task.config.gamma)
@@ -88,9 +90,9 @@ def calibrate(task: AlignedTask, seed: int) -> Calibration:
     plan = make_plan(config.privacy, len(np.unique(task.log.steps["user"])), secret)
     most_rows = rows_for_each(plan.units, seed)
     compared = compare_people(source, task.log, config.gamma, seed, most_rows)
-    gap = private_gap(source, compared.rows, compared.owners, Releases(plan, secret))
+    gap, misses = private_gap(source, compared.rows, compared.owners, Releases(plan, secret))
     spent = {"privacy/epsilon": plan.spent(plan.steps)}
-    return Calibration(source, gap, _sizes(source, gap) | spent, plan=plan)
+    return Calibration(source, gap, _sizes(source, gap) | spent, None, plan, misses)
 
 
 def survey(task: AlignedTask, seed: int) -> SourceModel:

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from trl_unlearn.alignment.private import SURE
-from trl_unlearn.alignment.verdict import USELESS, misfit_of
+from trl_unlearn.alignment.verdict import USELESS, misfit_of, misfit_of_endings
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.envs.settable import HOOK
 from trl_unlearn.methods.aligned.calibration import Calibration, fit_people
 from trl_unlearn.methods.aligned.task import AlignedTask
 from trl_unlearn.methods.rl.experience import check_logged_actions
@@ -30,28 +31,35 @@ def check_actions(task: AlignedTask) -> None:
 def require_a_fit(task: AlignedTask, calibration: Calibration) -> None:
     """Refuse a simulator that cannot be aligned, and say if the agent will owe the log nothing."""
     if calibration.plan:
-        return _warn_of_a_private_fit(calibration, calibration.plan)
+        return _check_a_private_fit(calibration, calibration.plan)
     assert calibration.compared is not None
-    role, gap = task.source.role, calibration.gap
+    role, gap, source = task.source.role, calibration.gap, calibration.source
     fit, _, real = fit_people(calibration.source, calibration.compared)
     if not real.reward.any() and np.median(np.abs(real.answered)) > POOR:
         raise UserError(f"every reward in the log is 0, and {role} pays: give the log its rewards")
     misfit = misfit_of(calibration.source, real, fit)
+    remedy = "raise transfer.curved_features" if source.asks else f"give it a method {HOOK}"
     found = (
         f"once aligned, {role} still gets {misfit:.0%} of a logged step wrong, in one input or the "
-        f"reward. {ADVICE}, or raise transfer.curved_features"
+        f"reward. {ADVICE}, or {remedy}"
     )
     if misfit > USELESS:
         raise UserError(f"{found}. To learn from the log alone, train `exact_logged`")
     if misfit > POOR:
         logger.warning(found)
+    if misfit_of_endings(source, calibration.compared.rows) > USELESS:
+        logger.warning(
+            "the log's episodes end elsewhere than those of %s, whose endings the agent learns. If "
+            "they are only cut off there, set data.last_row=truncated",
+            role,
+        )
     if not (gap.inputs.any() or gap.reward.any()):
         logger.warning("no fit brings %s nearer to the log, so it is trained in as it is", role)
 
 
-def _warn_of_a_private_fit(calibration: Calibration, plan: Plan) -> None:
+def _check_a_private_fit(calibration: Calibration, plan: Plan) -> None:
     """Say what the released gap and count show, which costs no more privacy."""
-    gap, votes = calibration.gap, int(calibration.source.scales.is_movable.sum()) + 1
+    gap, votes = calibration.gap, int(calibration.source.scales.is_movable.sum()) + 2
     needed = round(2 * SURE * plan.noise * votes**0.5)
     is_moved = gap.inputs.any() or gap.reward.any()
     if plan.units < needed:
@@ -59,6 +67,11 @@ def _warn_of_a_private_fit(calibration: Calibration, plan: Plan) -> None:
             "at privacy.epsilon=%g, %s gap stands out from the noise. A private count finds "
             "about %d people, and it takes about %d",
             *(plan.budget, "little of the" if is_moved else "no", plan.units, needed),
+        )
+    elif calibration.misses_reward:
+        raise UserError(
+            "the log's rewards are too far from the simulator's for a private fit: put them in its "
+            "units, or wrap it in trl_unlearn.envs:RewardShift"
         )
     elif not is_moved or np.linalg.norm(gap.inputs, axis=0).max() > SUSPECT:
         found = "a gap larger than a step" if is_moved else "no gap"

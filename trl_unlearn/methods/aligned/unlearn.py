@@ -60,14 +60,14 @@ class AlignedRevision:
         return set(users.intersection(self.task.kept_log.users))
 
     def without(self, users: frozenset[str]) -> Revised:
-        return self._on(self.task.without(users), is_optional=False)
+        return self._on(self.task.without(users), refuses=False)
 
     def grown(self, log: Log) -> Revised:
         check_actions(task := replace(self.task, kept_log=log))
-        return self._on(task, is_optional=True)
+        return self._on(task, refuses=True)
 
-    def _on(self, task: AlignedTask, is_optional: bool) -> Revised:
-        """Return the run that this task's log gives. A poor fit stops only what `is_optional`."""
+    def _on(self, task: AlignedTask, refuses: bool) -> Revised:
+        """Return the run that this task's log gives. Unless it `refuses` one, a poor fit warns."""
         if gap_file(self._folder).exists() or self._folder.checkpoint.exists():
             old = Calibration.load(self.task, self._folder)
             new = rounded_calibration(task, self.seed, old.source, old.compared)
@@ -75,10 +75,10 @@ class AlignedRevision:
         else:
             new, holds = calibrate(task, self.seed), False
         try:
-            if is_optional or not holds:
+            if refuses or not holds:
                 require_a_fit(task, new)
         except UserError as error:
-            if is_optional:
+            if refuses:
                 raise
             logger.warning("without these people: %s", error)
         if not holds and self.step:

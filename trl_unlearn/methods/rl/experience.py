@@ -44,6 +44,9 @@ from trl_unlearn.training.update_schedule import DataSources
 
 logger = logging.getLogger(__name__)
 
+# The steps of random play on which a simulator's hooks are tried.
+TRIAL_STEPS = 64
+
 
 def source_visits(seed: int, number: int, copy: int) -> Callable[[int], Visit]:
     return partial(source_visit, source_seed(seed, number), copy)
@@ -195,7 +198,9 @@ class ExperienceBuilder:
         aligner = Aligner(self.codecs, simulator, seeds, config.gamma, waves)
         if simulator and simulator.has_hooks and isinstance(source.experience, EnvFactory):
             with source.experience.first_use("in random play"):  # Before any pretraining.
-                played = random_play(source.experience.make(), self.codecs, 64, config.gamma, 0)
+                played = random_play(
+                    source.experience.make(), self.codecs, TRIAL_STEPS, config.gamma, 0
+                )
             aligner.try_hooks(played)
         # A deletion from shards checks that the source repeats its episodes from their actions.
         steer = None if config.value_of("unlearning.shards") else aligner.steer
