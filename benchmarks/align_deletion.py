@@ -48,7 +48,7 @@ def log_of(name, people):
     """Return the CSV file of this many people's random play in a target."""
     if (path := RESULTS / f"people-{name}-{people}.csv").exists():
         return path
-    task, lines = TASKS[name], []
+    task, lines = TASKS[name], list[list]()
     env = UserObjects().target_maker(config_of(ActingConfig, task.config, task.settings))()
     env.action_space.seed(0)
     seen, episode = env.reset(seed=0)[0], 0
@@ -158,7 +158,11 @@ def timings(name, people=PEOPLE):
             run = trl_unlearn.train(
                 "exact_aligned", settings(name, people), out=Path(folder, "run")
             )
-            found = {"training": time.process_time() - started, "requests": [], "retrained": []}
+            found: dict = {
+                "training": time.process_time() - started,
+                "requests": [],
+                "retrained": [],
+            }
             task = opened(name, people, cleanup)
             known = rounded_calibration(task, 0, survey(task, 0))
             started = time.process_time()

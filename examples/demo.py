@@ -39,9 +39,9 @@ folder.mkdir(parents=True)
 print(f"{PEOPLE:,} people swing a pendulum that is heavier than the simulator's.")
 write_log(folder / "log.csv")
 
-started, inputs = time.perf_counter(), {"data": folder / "log.csv", "source": SIMULATOR}
+started, inputs = time.perf_counter(), {"data.path": folder / "log.csv"}
 run = trl_unlearn.train(
-    "exact_aligned", sys.argv[1:], **inputs, out=folder / "aligned", progress=True
+    "exact_aligned", inputs, sys.argv[1:], source=SIMULATOR, out=folder / "aligned", progress=True
 )
 training = time.perf_counter() - started
 small = "steps=10000", "network.hidden=[64,64]", *sys.argv[1:]

@@ -208,3 +208,19 @@ def test_an_iql_agent_of_format_2_acts_is_estimated_forgets_and_goes_on(stored):
     assert trl_unlearn.eval(run)["logged_return"] == summary(run)["metrics"]["eval/logged_return"]
     assert trl_unlearn.forget(run, "p3")["guarantee"] == "exact"
     assert summary(trl_unlearn.resume(run, steps=16))["step"] == 16
+
+
+@pytest.mark.parametrize(
+    ("name", "q_values", "person"),
+    [
+        ("format_2_align", [0.036019, -0.007775, -0.009163], "0"),
+        ("format_2_aligned", [0.093044, 0.004798, -0.11854], "p2"),
+        ("format_2_aligned_private", [0.078333, 0.00369, -0.107313], "p2"),
+    ],
+)
+def test_an_aligned_agent_of_format_2_acts_resumes_and_forgets(stored, name, q_values, person):
+    run = stored(name)
+    assert trl_unlearn.load(run).q_values([0.2, -0.1]) == pytest.approx(q_values, abs=1e-5)
+    assert not summary(run)["finished"]
+    assert summary(trl_unlearn.resume(run))["finished"]
+    assert trl_unlearn.forget(run, person, retrain=True)["guarantee"] == "exact"

@@ -163,18 +163,19 @@ class SourceModel:
         else:
             followed, reached = self.rewards(real), self.steps.next_observations(real)
             answer = real._replace(reward=followed, next_observation=reached)
-        sizes = (
-            changes(real) / units[:-1],
-            (changes(real) - changes(answer)) / units[:-1],
-            *(each / units[-1] for each in (real.reward, answer.reward, followed)),
+        moved, gaps = (
+            np.nan_to_num(each / units[:-1]).clip(-LARGEST_GAP, LARGEST_GAP)
+            for each in (changes(real), changes(real) - changes(answer))
         )
-        moved, gaps, *rewards = map(np.nan_to_num, sizes)
         return Comparison(
-            self.features(answer),
-            *(each.clip(-LARGEST_GAP, LARGEST_GAP) for each in (moved, gaps)),
-            *rewards,
-            real.discount == 0,
-            self._ends_otherwise(real, answer),
+            features=self.features(answer),
+            changes=moved,
+            gaps=gaps,
+            reward=real.reward / units[-1],
+            answered=answer.reward / units[-1],
+            followed=followed / units[-1],
+            ends=real.discount == 0,
+            ends_otherwise=self._ends_otherwise(real, answer),
         )
 
     def _ends_otherwise(self, real: Steps, answer: Steps) -> Array:
