@@ -321,7 +321,7 @@ def test_an_npz_as_people_save_it(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv.gz", gzip.compress(b"not even read\n" * 1000), "holds more than"),
+        ("a.csv.gz", gzip.compress(b"not even read\n" * 1000, mtime=0), "holds more than"),
         ("a.parquet", as_parquet({"user_id": ["ann"] * 6000}), "holds more than"),
         ("a.csv", "user_id\n" + "x" * 1001, "a line of more than 1,000 characters"),
         ("a.jsonl", "{" + " " * 1000, "a line of more than 1,000 characters"),
