@@ -98,13 +98,15 @@ HOPPERS = {
 WIND = Task("dqn", "LunarLander-v3", {"kwargs": {"enable_wind": True}}, 5_000, 100_000)
 
 
-def trained(config, *overrides):
+def trained(config, *overrides, until=np.inf):
     """Return each seed's evaluation curve, and its saved model's return on new episodes."""
     settings = load_config(config, *overrides)
 
     def measure():
         with tempfile.TemporaryDirectory() as folder:
-            run = trl_unlearn.train(settings.model_dump(), out=folder)
+            run = trl_unlearn.train(
+                settings.model_dump(), out=folder, callback=lambda r: r.step < until
+            )
             curves = [
                 read_curve(run / f"seed_{seed}", "eval/return") for seed in settings.seeds or ()
             ]
@@ -192,6 +194,9 @@ def recovery():
         runs = variants(task.config, mode, task.settings, {"transfer.start": str(task.start())})
         if mode is None:  # Each seed has its own evaluation episodes, and so its own bar.
             bar = (0.1 * runs[0]["curves"][:, 0] + 0.9 * best)[:, None]
+            # The same runs, evaluated more often where 40 steps are a large part of the answer.
+            finely = {"transfer.start": str(task.start()), "eval.every": 4}
+            runs = [trained(task.config, task.settings, finely, until=128)]
         reached = [np.where(r["curves"] >= bar, r["steps"], np.inf).min(1) for r in runs]
         soonest = min(reached, key=np.median)
         rows.append(
