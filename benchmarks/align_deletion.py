@@ -247,6 +247,8 @@ def plot():
         for (label, (cost, found)), marker in zip(points.items(), "os^", strict=True):
             score = 1 - loss(name, found, best).mean()
             by_return.semilogx(cost, score, marker, color=colour, label=f"{name}, {label}")
+    by_people.set_xticks(counts, [f"{n:,}" for n in counts])
+    by_people.set_xticks([], minor=True)
     by_people.axhline(0.01, color="gray", linestyle=":")
     by_people.set(xlabel="people", ylabel="mean cost, as a share of retraining")
     by_return.set(xlabel="mean cost, as a share of retraining", ylabel="score (0 is random)")

@@ -146,7 +146,7 @@ def test_random_play_falls_only_without_the_right_gate(train, monkeypatch, varia
     "learner",
     [
         [TINY, "gate.substitute=false"],
-        [TINY_TRANSFER, "transfer.source.kwargs.bend=0.1"],
+        [TINY_TRANSFER, "transfer={mode: rwt, source.kwargs.bend: 0.1}"],
         [TINY_PLANNER, "method=kernel", "planner.horizon=3"],
     ],
 )

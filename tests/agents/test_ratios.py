@@ -26,7 +26,8 @@ from trl_unlearn.ops.ridge import tally
 
 STATES, ACTIONS, GAMMA = 4, 2, 0.9
 # The source is lucky, so it says to gamble. The correction is held at 0, and cannot say otherwise.
-GAMBLE = {"env.id": "ToyGamble-v0", "gamma": 1, "transfer.source.kwargs.chance": 0.8, "steps": 400}
+GAMBLE = {"env.id": "ToyGamble-v0", "gamma": 1, "steps": 400}
+GAMBLE |= {"transfer.mode": "rwt", "transfer.source.kwargs.chance": 0.8}
 NO_CORRECTION = {"transfer.correction.lr": 1e-9, "dqn.loss": "mse", "lr": 3e-3, "batch_size": 128}
 
 

@@ -163,7 +163,12 @@ def test_no_batched_form_skips_a_wrapper(own, train, speed):
 
 
 def test_stacked_frames_resume_and_step_in_workers(own, train):
-    settings = TINY_TRANSFER, "env.id=own_parts:plain", STACKED, "transfer.source.kwargs.limit=7"
+    settings = (
+        TINY_TRANSFER,
+        "env.id=own_parts:plain",
+        STACKED,
+        "transfer={mode: rwt, source.kwargs.limit: 7}",
+    )
     stopped = train(*settings, "speed.workers=1", callback=stop_at(40))
     assert model_bytes(trl_unlearn.resume(stopped)) == model_bytes(train(*settings))
     assert trl_unlearn.load(stopped).act(np.zeros((3, 4), np.float32)) in (0, 1)

@@ -16,7 +16,8 @@ def test_no_row_spans_a_reset_or_shares_the_environments_array(train, terminates
     def counter():
         return Counter(terminates=terminates)
 
-    run = train(TINY_TRANSFER, KEEP_ALL, "seeds=[0,1]", env=counter, source=counter) / "seed_1"
+    keys = TINY_TRANSFER, KEEP_ALL, "seeds=[0,1]", "transfer.mode=rwt"
+    run = train(*keys, env=counter, source=counter) / "seed_1"
     for role in ("target", "source"):
         rows = replay(run, role)
         assert rows["observation"][:, -1, 0].tolist() == [0, 1, 2, 3, 4] * 24

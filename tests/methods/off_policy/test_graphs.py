@@ -20,7 +20,12 @@ CASES = {
     "shifted": ["rwt_dqn_cartpole", TINY_TRANSFER, "transfer.mode=pool", "seeds=[1]"],
     "track": [TINY, "env.id=trl_unlearn/Track-v0", "eval.every=0", "seeds=[1]"],
     "own network": [TINY, "network.module=toys:Perceptron", "seeds=[1]"],
-    "sac": [TINY_SAC, "transfer.source.kwargs.offset=0.5", "steps=150", "seeds=[0,1]"],
+    "sac": [
+        TINY_SAC,
+        "transfer={mode: rwt, source.kwargs.offset: 0.5}",
+        "steps=150",
+        "seeds=[0,1]",
+    ],
 }
 
 

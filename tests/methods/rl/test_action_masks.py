@@ -167,6 +167,7 @@ def test_no_illegal_action_is_taken_on_taxi(train, settings):
 def test_taxi_keeps_its_density_ratios_and_its_exact_score(train, ratio):
     transfer = {"mode": "rwt", "ratio": 1, "density_ratio.method": ratio, "guard": True}
     env = {"env.id": "Taxi-v4", "transfer.source.id": "Taxi-v4", "eval.max_steps": 5}
+    env["transfer.mode"] = "rwt"
     run = train("dqn", TINY, env, {"transfer": transfer, "steps": 40, "dqn.n_step": 1})
     assert illegal_on_taxi(run) == 0
     # A legal policy never pays the fine of 10 that random play does.
