@@ -246,7 +246,7 @@ def test_a_pupil_learns_on_the_gpu_and_loads_on_the_cpu(train):
 @pytest.mark.gpu
 def test_rwt_learns_on_the_gpu_and_loads_on_either_device(train):
     settings = {"device": "cuda", "gamma": 1, "steps": 600, "transfer.correction.shrinkage": 0}
-    run = train(LEARNS, settings, env=Fork((1, 0)), source=Fork((0, 3)))
+    run = train(LEARNS, settings, "transfer.mode=rwt", env=Fork((1, 0)), source=Fork((0, 3)))
     for device in ("cpu", "cuda"):
         assert trl_unlearn.load(run, device=device).q_values(0) == pytest.approx([1, 0], abs=0.1)
 
