@@ -1,5 +1,6 @@
 """Trains a job in its seeds' folders, with a progress bar, the user's callback and Ctrl-C."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from trl_unlearn.configs.common import RunConfig
-from trl_unlearn.core.errors import MentorError
+from trl_unlearn.core.errors import MentorError, RunError
 from trl_unlearn.core.interfaces import Job, Phase
 from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.report import Callback, Report
@@ -176,3 +177,11 @@ class Runner:
         if self.setup.schedule.is_private:
             checkpointer.events.stop_clock()
         return checkpointer
+
+
+def train_through(runner: Runner, folders: Sequence[RunFolder], step: int, progress: bool) -> None:
+    """Train to `step` with no checkpoint on the way, since a stopped rewrite is discarded."""
+    schedule = replace(runner.setup.schedule, checkpoint_every=0, checkpoint_seconds=math.inf)
+    runner = replace(runner, setup=runner.setup._replace(schedule=schedule))
+    if not runner.train(folders, None, progress, until=step):
+        raise RunError("it was interrupted")

@@ -16,9 +16,10 @@ from trl_unlearn.store.lineage import pays_rewards
 from trl_unlearn.store.opening import open_run, require_as_checkpointed, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import select_device
+from trl_unlearn.training.runner import train_through
 from trl_unlearn.unlearning.filing import DeletionOutcome, RequestDetails, file_receipt
 from trl_unlearn.unlearning.request import DeletionRequest
-from trl_unlearn.unlearning.rewriting import rewriting_without, train_through
+from trl_unlearn.unlearning.rewriting import rewriting_without
 from trl_unlearn.unlearning.stale_parents import StaleParents
 from trl_unlearn.unlearning.subjects import people_in
 

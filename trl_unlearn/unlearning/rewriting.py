@@ -1,6 +1,5 @@
 """Rewrites a stored run in one transaction, for the commands that change its training data."""
 
-import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,7 +22,7 @@ from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.sweep_folder import swept_keys
 from trl_unlearn.store.transaction import Transaction, require_no_links
 from trl_unlearn.training.devices import select_device
-from trl_unlearn.training.runner import Runner
+from trl_unlearn.training.runner import Runner, train_through
 
 
 @contextmanager
@@ -96,14 +95,6 @@ def rewriting(
         if not transaction.is_committed:
             transaction.discard()
     transaction.finish()
-
-
-def train_through(runner: Runner, folders: Sequence[RunFolder], step: int, progress: bool) -> None:
-    """Train to `step` with no checkpoint on the way, since a stopped rewrite is discarded."""
-    schedule = replace(runner.setup.schedule, checkpoint_every=0, checkpoint_seconds=math.inf)
-    runner = replace(runner, setup=runner.setup._replace(schedule=schedule))
-    if not runner.train(folders, None, progress, until=step):
-        raise RunError("it was interrupted")
 
 
 def write_revised(

@@ -1,7 +1,6 @@
 """Fits an aligned run's gap again on another log, and trains the agent only if it has changed."""
 
 import logging
-import math
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.methods.aligned.building import save_inputs
@@ -26,7 +25,7 @@ from trl_unlearn.methods.base import Context, Revised
 from trl_unlearn.methods.off_policy.algorithms import algorithm_named, arithmetic
 from trl_unlearn.methods.rl.online import online_setup
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.runner import Runner, starting
+from trl_unlearn.training.runner import Runner, starting, train_through
 
 logger = logging.getLogger(__name__)
 
@@ -102,14 +101,11 @@ class AlignedRevision:
         """Train the agent from nothing, as far as the run has come, in a folder that is removed."""
         config = task.config
         setup = online_setup(config, starting(AlignedJob(task, [calibration])), "")
-        schedule = replace(setup.schedule, checkpoint_every=0, checkpoint_seconds=math.inf)
-        setup = setup._replace(schedule=schedule)
         runner = Runner([config], setup, task.context.device, lambda _model: (), {})
         # Named and placed so that a later deletion reaches what a killed one leaves.
         self._folder.make_private()
         with tempfile.TemporaryDirectory(".partial", ".training", self._folder.private) as name:
             scratch = RunFolder(Path(name))
             shutil.copyfile(self._folder.config, scratch.config)
-            if not runner.train([scratch], None, False, until=self.step):
-                raise RunError("it was interrupted")
+            train_through(runner, [scratch], self.step, progress=False)
             return Trained.read(scratch)

@@ -1,12 +1,15 @@
 """Compares an agent with one that is trained again from nothing, and words the result."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State, flattened
-from trl_unlearn.methods.base import Finding
+from trl_unlearn.methods.base import Context, Finding, StoredRun
+from trl_unlearn.store.run_folder import RunFolder
 
 
 def largest_difference(saved: State, retrained: State) -> float | None:
@@ -19,8 +22,19 @@ def largest_difference(saved: State, retrained: State) -> float | None:
     return max(gaps) if np.isfinite(gaps).all() else None
 
 
-def retraining_result(runs: list[State]) -> tuple[State, Finding]:
-    """Return an audit's figures and verdict, from each seed's."""
+def audit_each_seed(
+    run: StoredRun[Any], audit_seed: Callable[[Context[Any], RunFolder], State]
+) -> tuple[State, Finding]:
+    """Audit each finished seed under its lock, and return all the figures and the verdict."""
+    runs = []
+    for seed in run.seeds():
+        own = seed.folder
+        if not own.read_summary().get("finished") or not own.checkpoint.exists():
+            raise UserError(f"{own.path} is unfinished, or has no private/ folder")
+        with ExitStack() as cleanup:
+            cleanup.enter_context(own.locked())
+            (context,) = seed.contexts(cleanup)
+            runs.append({"seed": seed.config.seed} | audit_seed(context, own))
     equal = all(each["equals_retraining"] for each in runs)
     refuted = any(each["refuted"] for each in runs)
     return {"equals_retraining": equal, "refuted": refuted, "runs": runs}, _finding(equal, refuted)

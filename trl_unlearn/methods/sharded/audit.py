@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 import torch
 
 from trl_unlearn.configs.sharded import ShardedConfig
-from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.records import Batch, Steps
 from trl_unlearn.core.seeding import generator
@@ -18,7 +16,7 @@ from trl_unlearn.core.state import State
 from trl_unlearn.data.replay import single_steps
 from trl_unlearn.methods.base import AuditOptions, Finding, StoredRun
 from trl_unlearn.methods.off_policy.algorithms import algorithm_of, load_networks
-from trl_unlearn.methods.rl.retraining_audit import largest_difference, retraining_result, verdict
+from trl_unlearn.methods.rl.retraining_audit import audit_each_seed, largest_difference, verdict
 from trl_unlearn.methods.sharded.building import build_ensembles
 from trl_unlearn.methods.sharded.job import ShardedJob, ShardEnsemble
 from trl_unlearn.methods.sharded.partition import Sharding, shard_of
@@ -37,17 +35,10 @@ def audit_sharded(run: StoredRun[ShardedConfig], options: AuditOptions) -> tuple
     """Train each seed again from nothing, and return the figures and the verdict."""
     options.require_no_data()
     run.user_objects.require_named_in(run.config)
-    runs = []
-    for seed in run.seeds():
-        own = seed.folder
-        if not own.read_summary().get("finished") or not own.checkpoint.exists():
-            raise UserError(f"{own.path} is unfinished, or has no private/ folder")
-        with ExitStack() as cleanup:
-            cleanup.enter_context(own.locked())
-            revision = ShardedRevision(*seed.contexts(cleanup))
-            result = _audit_seed(revision, own, options.trials or TESTED_PEOPLE)
-            runs.append({"seed": revision.seed} | result)
-    return retraining_result(runs)
+    trials = options.trials or TESTED_PEOPLE
+    return audit_each_seed(
+        run, lambda context, own: _audit_seed(ShardedRevision(context), own, trials)
+    )
 
 
 def _audit_seed(revision: ShardedRevision, folder: RunFolder, trials: int) -> dict[str, Any]:
