@@ -192,7 +192,8 @@ def test_a_private_embedding_hides_its_size_and_can_forget(train, stopped, tiny_
 
 def test_a_phase_has_a_bar_of_its_own(train, capsys):
     train(CLINIC, PRETRAINED, progress=True)
-    first, second = capsys.readouterr().err.splitlines()[-2:]
+    # A slow machine also prints lines of progress, which have a percentage.
+    first, second = [line for line in capsys.readouterr().err.splitlines() if "%" not in line][-2:]
     assert first.startswith("pretraining")
     assert "90/90" in first
     assert "120/120" in second
