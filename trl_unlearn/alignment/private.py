@@ -24,7 +24,7 @@ RELEASES = len(WIDTHS) + 2
 # A reward in other units may be too far for the descent. Half way there is worse than the source's
 # own, so its fit may leave only this share of a row's gap.
 REWARD_LEFT = 0.2
-# A reward that is off by this many usual ones is another reward.
+# A reward, or an input, that is off by this many usual rewards or changes is another task's.
 FAR = 1.0
 # A vote must pass by this many standard deviations of its noise.
 SURE = 2.0
@@ -86,7 +86,7 @@ def private_gap(
 ) -> tuple[Gap, bool]:
     """Fit the gap, and keep each output that a vote finds the fit to improve.
 
-    Also returns whether the real reward is far from the source's, and the fit has not reached it.
+    Also returns whether most rows are far from the source's in an output that the fit has missed.
     """
     is_kept = source.is_familiar(real.features)
     real, counts = real.at(is_kept), np.bincount(owners[is_kept])
@@ -108,10 +108,13 @@ def private_gap(
         abs(targets),
         abs(targets - np.column_stack([*map(np.matmul, designs, coefficients)])),
     )
-    motions = (sizes > least) & (left < kept * sizes), sizes[:, -1] > max(FAR, least[-1])
-    *is_moved, is_far = fit.vote(np.column_stack(motions))
+    is_better, far = (sizes > least) & (left < kept * sizes), np.maximum(FAR, least)
+    # A better input may still be far off. A better reward has to be nearly right.
+    is_missed = (sizes > far) & (left > far)
+    is_missed[:, -1] = (sizes[:, -1] > far[-1]) & ~is_better[:, -1]
+    *is_moved, misses = fit.vote(np.column_stack([is_better, is_missed.any(1)]))
 
     *chosen, reward = map(np.where, is_moved, coefficients, np.zeros(len(is_moved)))
     inputs = np.zeros((real.features.shape[1], len(movable)))
     inputs[:, movable] = np.reshape(chosen, (-1, len(inputs))).T
-    return Gap(inputs, reward, follows and bool(inputs.any())), bool(is_far and not is_moved[-1])
+    return Gap(inputs, reward, follows and bool(inputs.any())), bool(misses)

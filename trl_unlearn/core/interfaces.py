@@ -27,17 +27,19 @@ class Metrics:
     """One member's values to log, by TensorBoard tag. Images are `[height, width, 3]` bytes.
 
     A series is a whole curve, from step 1, in which NaN is a gap. The summary drops any earlier
-    value of a tag that is `withdrawn`.
+    value of a tag that is `withdrawn`. An evaluation's `returns`, by episode, are not logged.
     """
 
     scalars: dict[str, float] = field(default_factory=dict)
     images: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
     series: dict[str, list[float]] = field(default_factory=dict)
     withdrawn: set[str] = field(default_factory=set)
+    returns: list[float] = field(default_factory=list)
 
     def update(self, other: "Metrics") -> None:
         self.scalars |= other.scalars
         self.images |= other.images
+        self.returns += other.returns
         self.series |= other.series
         self.withdrawn |= other.withdrawn
 

@@ -47,8 +47,11 @@ class EpisodeEvaluator:
     def __call__(self) -> list[Metrics]:
         played = self.play()
         return [
-            Metrics({f"eval/{name}": float(each[member].mean()) for name, each in played.items()})
-            for member in range(len(self._reset_seeds))
+            Metrics(
+                {f"eval/{name}": float(each[member].mean()) for name, each in played.items()},
+                returns=returns.tolist(),
+            )
+            for member, returns in enumerate(played["return"])
         ]
 
     def play(self) -> dict[str, Array]:

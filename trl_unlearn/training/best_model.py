@@ -3,10 +3,19 @@
 import copy
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.interfaces import Evaluator, Metrics, Weights
 from trl_unlearn.core.spaces import layout
 from trl_unlearn.core.state import State
+
+
+def standard_error_of_lead(returns: Sequence[float], others: Sequence[float]) -> float:
+    """Return the standard error of one policy's mean lead over another, in the same episodes."""
+    if len(others) < 2 or len(returns) != len(others):
+        return 0.0
+    return float(np.subtract(returns, others).std(ddof=1) / np.sqrt(len(others)))
 
 
 class ModelSelection:
@@ -14,6 +23,7 @@ class ModelSelection:
 
     A tie goes to the later weights, which have seen more data. `extras` gives what else a member's
     model file holds, such as its gate. `measure` names the return that decides, under `eval/`.
+    If it `favours_start`, step 0's weights stay until others lead them by a standard error.
     """
 
     def __init__(
@@ -25,8 +35,9 @@ class ModelSelection:
         keep_best: bool = False,
         extras: Callable[[int], State] = lambda _member: {},
         measure: str = "return",
+        favours_start: bool = False,
     ) -> None:
-        self._measure = measure
+        self._measure, self._favours_start = measure, favours_start
         self._members, self._evaluators, self._extras = members, evaluators, extras
         self._learner, self._description, self._keep_best = learner, description, keep_best
         self._best: dict[int, State] = {}
@@ -50,10 +61,14 @@ class ModelSelection:
                 continue
             if step == 0 and metrics.scalars.get("eval/query_rate"):
                 continue  # That is the mentor's return, since an untrained agent always asks.
-            if not self._best.get(member) or score >= self._best[member]["return"]:
+            best = self._best.get(member, {})
+            margin = standard_error_of_lead(metrics.returns, best.get("returns", ()))
+            if not best or score >= best["return"] + margin:
                 views = self._learner.weights(member)
                 weights = {name: view.clone() for name, view in views.items()}
                 self._best[member] = {"return": score, "step": step, "weights": weights}
+                if step == 0 and self._favours_start:
+                    self._best[member]["returns"] = metrics.returns
             metrics.scalars[f"eval/best_{self._measure}"] = self._best[member]["return"]
 
     def model(self, step: int, member: int) -> State:

@@ -46,8 +46,23 @@ def test_it_finds_the_gap_within_its_budget_and_shows_nothing_else_of_people(on,
 
 def test_a_reward_too_far_to_reach_is_refused(train, tmp_path):
     rows = [row | {"reward": -10 * row["reward"]} for row in people_rows(400)]
-    with pytest.raises(UserError, match="too far from the simulator's for a private fit"):
+    with pytest.raises(UserError, match="too far from the simulator for a private fit"):
         train(aligned(tmp_path / "log.csv", rows), "privacy.epsilon=3")
+
+
+def test_a_log_that_no_gap_explains_is_refused(train, tmp_path):
+    rows = people_rows(400)
+    for row, speed in zip(rows, np.random.default_rng(0).normal(size=len(rows)), strict=True):
+        row["next_obs_1"] = speed
+    with pytest.raises(UserError, match="too far from the simulator for a private fit"):
+        train(aligned(tmp_path / "log.csv", rows), "privacy.epsilon=3")
+
+
+def test_a_second_fit_says_if_it_is_poor(on, caplog):
+    run = on(10)
+    caplog.clear()
+    trl_unlearn.forget(run, "p3", retrain=True)
+    assert "no gap stands out from the noise" in caplog.text
 
 
 def test_too_few_people_move_nothing_and_are_told_so(on, caplog):

@@ -1,5 +1,7 @@
 """`transfer.mode=align`, which is what naming a source does."""
 
+from types import SimpleNamespace
+
 import pytest
 from align_helpers import KnownPuck, people_rows
 from forgetting_helpers import write_csv
@@ -9,6 +11,8 @@ from hypothesis import strategies as st
 
 import trl_unlearn
 from trl_unlearn.configs.loading import load_config
+from trl_unlearn.core.interfaces import Metrics
+from trl_unlearn.training.best_model import ModelSelection
 from trl_unlearn.training.clock import Clock
 
 WINDY = {"env": {"id": "align_helpers:Puck", "kwargs": {"wind": 0.05}}}
@@ -111,6 +115,24 @@ def test_shards_of_a_log_are_aligned_and_forget_exactly(train, tmp_path):
     assert summary(run)["metrics"]["gap_after/input_1"] < 0.02
     assert trl_unlearn.forget(run, "p3")["guarantee"] == "exact"
     assert model_bytes(run) == model_bytes(fresh)
+
+
+@pytest.mark.parametrize(
+    ("later", "favours_start", "saved"),
+    [([9, -3, 1], True, 0), ([9, -3, 1], False, 5), ([2, 3, 4], True, 5), ([1, 2, 3], True, 5)],
+)
+def test_a_lucky_episode_does_not_displace_the_start(later, favours_start, saved):
+    played = iter([[1, 2, 3], later])
+
+    def evaluator():
+        returns = next(played)
+        return [Metrics({"eval/return": sum(returns) / 3}, returns=returns)]
+
+    learner = SimpleNamespace(weights=lambda _member: {})
+    selection = ModelSelection(learner, {}, 1, [evaluator], True, favours_start=favours_start)
+    for step in (0, 5):
+        selection.evaluate(step)
+    assert selection.model(5, 0)["step"] == saved
 
 
 def test_a_wrong_hook_is_named_before_any_pretraining(train, tmp_path):

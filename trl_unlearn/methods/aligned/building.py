@@ -6,7 +6,7 @@ from trl_unlearn.configs.aligned import AlignedConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Job
 from trl_unlearn.methods.aligned.calibration import Calibration, calibrate, gap_file
-from trl_unlearn.methods.aligned.checks import check_actions, require_a_fit
+from trl_unlearn.methods.aligned.checks import check_actions, require_a_fit, warn_of_a_poor_fit
 from trl_unlearn.methods.aligned.job import AlignedJob
 from trl_unlearn.methods.aligned.task import AlignedTask
 from trl_unlearn.methods.base import Context
@@ -35,7 +35,8 @@ def build_aligned(context: Context[AlignedConfig]) -> Setup:
     def stored(seed: int, folder: RunFolder) -> Calibration:
         if gap_file(folder).exists() or folder.checkpoint.exists():
             return Calibration.load(task, folder)
-        return calibrate(task, seed)
+        warn_of_a_poor_fit(task, calibration := calibrate(task, seed))
+        return calibration
 
     def start(folders: Sequence[RunFolder]) -> Job:
         calibrations = fresh or list(map(stored, context.seeds, folders))

@@ -39,7 +39,7 @@ class Calibration:
     """One seed's gap. The agent depends on `source`, which owes nothing to people, and on `gap`.
 
     `compared` saves a deletion from asking the simulator again. A private gap has a `plan` instead,
-    and a new one says whether it `misses_reward`.
+    and a new one says whether it `misses` the log.
     """
 
     source: SourceModel
@@ -47,7 +47,7 @@ class Calibration:
     metrics: dict[str, float]
     compared: Compared | None = None
     plan: Plan | None = None
-    misses_reward: bool = False
+    misses: bool = False
 
     def mover(self, task: AlignedTask) -> Mover:
         return Mover(self.source, self.gap, task.codecs.observations.bounds, task.config.gamma)

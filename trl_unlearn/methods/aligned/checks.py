@@ -47,7 +47,7 @@ def require_a_fit(task: AlignedTask, calibration: Calibration) -> None:
         raise UserError(f"{found}. To learn from the log alone, train `exact_logged`")
     if misfit > POOR:
         logger.warning(found)
-    if misfit_of_endings(source, calibration.compared.rows) > USELESS:
+    if misfit_of_endings(source, real) > USELESS:
         logger.warning(
             "the log's episodes end elsewhere than those of %s, whose endings the agent learns. If "
             "they are only cut off there, set data.last_row=truncated",
@@ -55,6 +55,14 @@ def require_a_fit(task: AlignedTask, calibration: Calibration) -> None:
         )
     if not (gap.inputs.any() or gap.reward.any()):
         logger.warning("no fit brings %s nearer to the log, so it is trained in as it is", role)
+
+
+def warn_of_a_poor_fit(task: AlignedTask, calibration: Calibration) -> None:
+    """Say what would refuse a new run. A deletion, or a stopped run, has to go on."""
+    try:
+        require_a_fit(task, calibration)
+    except UserError as error:
+        logger.warning("on the rows that it now has: %s", error)
 
 
 def _check_a_private_fit(calibration: Calibration, plan: Plan) -> None:
@@ -68,11 +76,11 @@ def _check_a_private_fit(calibration: Calibration, plan: Plan) -> None:
             "about %d people, and it takes about %d",
             *(plan.budget, "little of the" if is_moved else "no", plan.units, needed),
         )
-    elif calibration.misses_reward:
+    elif calibration.misses:
         raise UserError(
-            "the log's rewards are too far from the simulator's for a private fit: put them in its "
-            "units, or wrap it in trl_unlearn.envs:RewardShift"
+            f"the log is too far from the simulator for a private fit. {ADVICE}. Rewards must be "
+            "in its units too, or else wrap it in trl_unlearn.envs:RewardShift"
         )
     elif not is_moved or np.linalg.norm(gap.inputs, axis=0).max() > SUSPECT:
         found = "a gap larger than a step" if is_moved else "no gap"
-        logger.warning("a private fit found %s, and cannot check its misfit. %s", found, ADVICE)
+        logger.warning("a private fit found %s. %s", found, ADVICE)

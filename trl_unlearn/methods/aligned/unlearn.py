@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.methods.aligned.building import save_inputs
@@ -18,7 +17,7 @@ from trl_unlearn.methods.aligned.calibration import (
     gap_file,
     rounded_calibration,
 )
-from trl_unlearn.methods.aligned.checks import check_actions, require_a_fit
+from trl_unlearn.methods.aligned.checks import check_actions, require_a_fit, warn_of_a_poor_fit
 from trl_unlearn.methods.aligned.job import AlignedJob, RecordedJob, Trained
 from trl_unlearn.methods.aligned.task import AlignedTask
 from trl_unlearn.methods.base import Context, Revised
@@ -73,13 +72,10 @@ class AlignedRevision:
             holds = self._folder.checkpoint.exists() and new.gap.equals(old.gap)
         else:
             new, holds = calibrate(task, self.seed), False
-        try:
-            if refuses or not holds:
-                require_a_fit(task, new)
-        except UserError as error:
-            if refuses:
-                raise
-            logger.warning("without these people: %s", error)
+        if refuses:
+            require_a_fit(task, new)
+        elif not holds:
+            warn_of_a_poor_fit(task, new)
         if not holds and self.step:
             logger.warning("the rounded gap has changed, so the agent is trained again")
         trained = Trained.read(self._folder) if holds else self.train(task, new)

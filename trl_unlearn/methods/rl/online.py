@@ -88,7 +88,8 @@ class OnlineTask:
             )
             try_under_mentor(context, own)
         data = builder.data_sources(learner, target, samplers)
-        return data, supervised.selection(context, own, learner, self.description)
+        aligns = config.value_of("transfer.mode") == "align"
+        return data, supervised.selection(context, own, learner, self.description, aligns)
 
     def save_inputs(self, folder: RunFolder) -> None:
         save_sources(self.sources, folder)

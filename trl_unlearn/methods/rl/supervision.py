@@ -52,7 +52,12 @@ class Supervised(NamedTuple):
     extras: Callable[[int], State] = lambda _member: {}
 
     def selection(
-        self, context: Context[Any], env_factory: EnvFactory, learner: Weights, description: State
+        self,
+        context: Context[Any],
+        env_factory: EnvFactory,
+        learner: Weights,
+        description: State,
+        favours_start: bool = False,
     ) -> ModelSelection:
         """Return what evaluates this policy, and chooses which of the learner's weights to save."""
         config, seeds = context.config, context.seeds
@@ -65,7 +70,8 @@ class Supervised(NamedTuple):
 
             evaluators = [learn_from_demonstrations, *evaluators]
         return ModelSelection(
-            learner, description, len(seeds), evaluators, config.eval.keep_best, self.extras
+            *(learner, description, len(seeds), evaluators, config.eval.keep_best, self.extras),
+            favours_start=favours_start,
         )
 
 
