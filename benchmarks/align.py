@@ -95,7 +95,8 @@ HOPPERS = {
     "Hopper, gravity": hopper_with(gravity=0.5),
     "Hopper, friction": hopper_with(friction=0.5),
 }
-WIND = Task("dqn", "LunarLander-v3", {"kwargs": {"enable_wind": True}}, 5_000, 100_000)
+GUSTY = {"kwargs": {"enable_wind": True}}
+WIND = Task("dqn", "LunarLander-v3", GUSTY, 5_000, 100_000, episodes=10)
 
 
 def trained(config, *overrides, until=np.inf):
