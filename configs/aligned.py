@@ -42,6 +42,8 @@ class GapPrivacySection(Section):
     """Each person's budget, from 0.01 to 1,000. Null is not private."""
     delta: Annotated[Real, Field(gt=0, lt=1)] | None = None
     """Null is 1e-7. Keep it below one over the number of people."""
+    lifetime_epsilon: Positive | None = None
+    """The most that all fits may spend together, as deletions retrain. Null is 5 times epsilon."""
     unit: Annotated[Literal["user"], AnyCase] = "user"
     """What is protected: all of one person's rows."""
 

@@ -27,7 +27,7 @@ from trl_unlearn.configs.off_policy import OffPolicyConfig
 from trl_unlearn.configs.offline import BcConfig, IqlConfig
 from trl_unlearn.configs.planners import KernelConfig, TabularConfig
 from trl_unlearn.configs.private_keys import drop_private_keys, restore_private_keys
-from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.configs.reward import DpoConfig, RewardConfig
 from trl_unlearn.configs.sac import SacConfig
 from trl_unlearn.configs.sharded import LoggedConfig, ShardedConfig
 from trl_unlearn.core.errors import UserError, suggestion
@@ -56,6 +56,7 @@ METHODS: dict[str, type[RunConfig]] = {
     "aligned": AlignedConfig,
     "noisy": NoisyConfig,
     "reward": RewardConfig,
+    "dpo": DpoConfig,
     "bayes": BayesConfig,
 }
 # YAML would read the id 007 as the number 7, and the id `no` as false.

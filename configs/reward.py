@@ -1,4 +1,4 @@
-"""The keys of `method: reward`, with their defaults and limits."""
+"""The keys of `method: reward` and `method: dpo`, with their defaults and limits."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -23,6 +23,9 @@ from trl_unlearn.configs.common import (
 )
 
 ADAM_RATES = {"features": 2e-2, "head": 1e-2, "lora": 5e-3, "full": 1e-4}
+POLICY_RATES = {"lora": 1e-3, "full": 1e-5}
+# Noise fills most of each of Adam's steps under DP-SGD, so a policy needs this many times the rate.
+UNDER_NOISE = 10
 
 
 class RewardGenerateSection(Section):
@@ -128,6 +131,12 @@ class RewardModelSection(Section):
     """A Hugging Face model's name or folder, for texts. Null is for features."""
     tune: Annotated[Literal["head", "lora", "full"], AnyCase] = "head"
     """Train a text model's linear `head`, that and `lora` adapters, or all of it (`full`)."""
+    depth: Annotated[Positive, Field(le=1)] = 1.0
+    """The share of its layers that a BERT-like encoder keeps, unless it has a one-label head."""
+    dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = "float32"
+    """What the backbone is held and computes in. Trained weights and clipping are float32."""
+    gradient_checkpointing: bool = False
+    """Compute each layer again in the backward pass: less memory, and about a third more time."""
     lora_rank: Annotated[Count, Field(le=1024)] = 4
     """The rank of the adapters, which go on every linear layer."""
     max_length: Annotated[Count, Field(ge=8, le=2**20)] = 256
@@ -135,7 +144,7 @@ class RewardModelSection(Section):
     length_feature: bool = False
     """Give a text model's head the log of the token count too. Its export needs this package."""
     micro_batch: Count = 8
-    """Pairs in one pass of a text model. It sets the memory used, and not the result."""
+    """Pairs in one training pass of a text model. It sets the memory used, and not the result."""
     weight_decay: Real = 0.0
     """An L2 penalty on the last layer's weights. The sparse estimators have none."""
     sparsity: Count | None = None
@@ -153,6 +162,8 @@ class PrivacySection(Section):
     """The budget of the whole run, from 0.01 to 1,000. Null is not private."""
     delta: Annotated[Real, Field(lt=1)] | None = None
     """Null is 1e-7. Keep it below one over the number of units. `label` also takes 0."""
+    lifetime_epsilon: Positive | None = None
+    """The most that all fits may spend together, as deletions retrain. Null is 5 times epsilon."""
     unit: Annotated[Literal["auto", "pair", "label", "user"], AnyCase] = "auto"
     """Protect a `user`'s votes, a `pair`, or its `label`. `auto` is `user` if the file has ids."""
     votes_per_user: Count | None = None
@@ -195,6 +206,11 @@ class RewardConfig(RunConfig):
     @property
     def is_linear(self) -> bool:
         return self.reward.tune == "head" and not self.network.hidden
+
+    @property
+    def refits_cheaply(self) -> bool:
+        """Whether a deletion fits the model again unasked: that takes seconds, and no budget."""
+        return self.is_linear and self.privacy.epsilon is None
 
     @property
     def scales_features(self) -> bool:
@@ -259,4 +275,38 @@ class RewardConfig(RunConfig):
             raise ValueError("data.generate.env sums the features of steps, for a linear reward")
         if generated.nonzero > generated.features:
             raise ValueError("data.generate.nonzero is more than data.generate.features")
+        return self
+
+
+class DpoSection(Section):
+    beta: Positive = 0.1
+    """How tightly the model is held to its backbone: the weight of the KL divergence."""
+
+
+class DpoModelSection(RewardModelSection):
+    backbone: str = "distilbert/distilgpt2"
+    """A causal language model's name or folder."""
+    tune: Annotated[Literal["lora", "full"], AnyCase] = "lora"
+    """Train `lora` adapters, or every weight (`full`)."""
+
+
+class DpoConfig(RewardConfig):
+    """A language model that is tuned on votes by DPO, by default privately."""
+
+    method: Annotated[Literal["dpo"], AnyCase] = "dpo"  # type: ignore[assignment]
+    reward: DpoModelSection = DpoModelSection()
+    dpo: DpoSection = DpoSection()
+
+    @property
+    def first_lr(self) -> float:
+        if self.lr or self.reward.estimator == "paper":
+            return super().first_lr
+        return POLICY_RATES[self.reward.tune] * (UNDER_NOISE if self.mechanism == "dp_sgd" else 1)
+
+    @model_validator(mode="after")
+    def _has_no_head(self) -> Self:
+        usual = DpoModelSection()
+        for key in ("depth", "length_feature", "weight_decay"):
+            if getattr(self.reward, key) != getattr(usual, key):
+                raise ValueError(f"reward.{key} is for a reward model's head, and DPO has none")
         return self

@@ -4,6 +4,7 @@ steps: 40
 batch_size: 256
 reward:
   backbone: sentence-transformers/all-MiniLM-L6-v2
+  depth: 0.5
   tune: lora
 privacy:
   epsilon: 8

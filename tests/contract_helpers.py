@@ -45,6 +45,7 @@ SMALL = {
     "chain_reward": _REWARD,
     "dqn": _DQN,
     "dqn_cartpole": _DQN,
+    "dpo_lora": _TEXT,
     "exact_aligned": _AGENT
     | _NETWORK
     | {"steps": 80, "sac": {"warmup": 8, "train_every": 8, "updates": 2}, "eval.episodes": 1}

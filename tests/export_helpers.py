@@ -1,6 +1,8 @@
 """Compares an export with the run that it came from."""
 
+import contextlib
 import json
+import re
 import zipfile
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 import trl_unlearn
 from trl_unlearn.core.codecs import ObservationCodec
 from trl_unlearn.core.state import flattened
+from trl_unlearn.data.exchanges import as_exchanges
 from trl_unlearn.exporting.programs import pickled_members
 from trl_unlearn.store.opening import read_whole_model
 from trl_unlearn.store.run_folder import RunFolder
@@ -27,7 +30,7 @@ def same_answers(run, exported, **user_objects):
     if "spaces" in state:
         _same_actions(state, model, program_in(exported))
     elif "tune" in state or (exported / "backbone").exists():
-        np.testing.assert_allclose(_text_scores(exported), model.score(TEXTS), atol=1e-4)
+        np.testing.assert_allclose(_text_scores(exported, run), model.score(TEXTS), atol=1e-4)
     elif "frame" in state:
         _same_predictions(state, model, exported, user_objects)
     elif isinstance(model, torch.nn.Module):
@@ -36,6 +39,14 @@ def same_answers(run, exported, **user_objects):
     else:
         rows = np.random.default_rng(0).standard_normal((ROWS, state["features"]), np.float32)
         np.testing.assert_allclose(program_in(exported)(rows)[0], model.score(rows), atol=1e-5)
+
+
+def run_card(exported, **given):
+    """Run the card's code in the export's folder, and return what it has defined."""
+    with contextlib.chdir(exported):
+        for code in re.findall(r"```python\n(.*?)```", (exported / "README.md").read_text(), re.S):
+            exec(code, given)  # noqa: S102
+    return given
 
 
 def program_in(exported):
@@ -133,15 +144,22 @@ def _same_actions(state, agent, program):
     assert near_ties <= count // 20
 
 
-def _text_scores(exported):
+def _text_scores(exported, run):
     if (exported / "config.yaml").exists():
         return trl_unlearn.load(exported).score(TEXTS)
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+    if (exported / "generation_config.json").exists():
+        return _implicit_rewards(exported, run)
+    reward = run_card(exported)["reward"]
+    return [reward("", text) for text in TEXTS]
 
-    tokenizer = AutoTokenizer.from_pretrained(exported)
-    stock = AutoModelForSequenceClassification.from_pretrained(exported)
-    tokens = tokenizer(TEXTS, padding=True, truncation=True, return_tensors="pt")
-    return stock(**tokens).logits[:, 0].detach().numpy()
+
+def _implicit_rewards(exported, run):
+    from trl_unlearn.rewards.text_models import TextModel
+
+    kind = TextModel.stored_in(read_whole_model(RunFolder(run)))
+    scorer = kind.scorer(backbone := kind.load_backbone(run / "backbone"), 0)
+    scorer.policy = run_card(exported)["model"]
+    return kind.rewards(scorer, backbone, kind.tokens(backbone, as_exchanges(TEXTS, None)))
 
 
 def _same_predictions(state, model, exported, user_objects):

@@ -79,5 +79,6 @@ def save_tiny_model(architecture, folder):
     )
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        transformers.AutoModel.from_config(config).save_pretrained(folder)
+        kind = transformers.AutoModelForCausalLM if is_decoder else transformers.AutoModel
+        kind.from_config(config).save_pretrained(folder)
     return folder

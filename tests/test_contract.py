@@ -55,11 +55,12 @@ def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model
     """One test, so that each clause builds on the runs of the last."""
     given = (name, SMALL[name]) if name in SMALL else (request.getfixturevalue(name),)
     config = load_config(*given)
-    is_text = config.method == "reward" and config.reward.backbone is not None
+    kind = "gpt2" if config.method == "dpo" else "bert"
+    is_text = config.method in ("reward", "dpo") and config.reward.backbone is not None
     folders = (tmp_path / f"run{number}" for number in itertools.count())
 
     def train(*more, **options):
-        backbone = {"reward.backbone": tiny_model("bert")} if is_text else {}
+        backbone = {"reward.backbone": tiny_model(kind)} if is_text else {}
         return trl_unlearn.train(*given, backbone, *more, out=next(folders), **options)
 
     first, stopped = train(), train(callback=lambda _report: False)
@@ -71,14 +72,17 @@ def test_it_repeats_resumes_moves_forgets_and_exports(name, tmp_path, tiny_model
     assert (model_bytes(run), curves(run)) == (model_bytes(first), curves(first))
     assert type(trl_unlearn.load(run)) is type(trl_unlearn.load(first))
 
-    if config.method not in OWN_METHODS:
+    if config.value_of("privacy.epsilon"):
+        assert trl_unlearn.forget(run, "0")["guarantee"] == "certified"
+        assert model_bytes(run) == model_bytes(first)
+    elif config.method not in OWN_METHODS:
         before = contents(run)
         with pytest.raises(NeedsConsentError, match="steps"):
             trl_unlearn.forget(run, "0")
         assert contents(run) == before
     method = {"method": "retrain"} if config.method == "bayes" else {}
     receipt = trl_unlearn.forget(run, "0", retrain=True, **method)
-    assert (receipt["forgotten"], receipt["guarantee"]) == (1, "exact")
+    assert (receipt["forgotten"] + receipt["refitted"], receipt["guarantee"]) == (1, "exact")
     if config.method != "noisy":  # That is equal in distribution: see test_coupling.
         assert not differences(run, train({"exclude_users": ["0"]}))
         assert model_bytes(run) != model_bytes(first)

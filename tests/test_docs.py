@@ -71,7 +71,7 @@ def shrunk(tiny_model, source, *overrides):
     if asked.seeds:
         less["seeds"] = asked.seeds[:MOST_SEEDS]
     if value(asked, "reward.backbone"):
-        less["reward.backbone"] = str(tiny_model("bert"))
+        less["reward.backbone"] = str(tiny_model("gpt2" if asked.method == "dpo" else "bert"))
     return load_config(source, small, *overrides, less)
 
 

@@ -25,7 +25,8 @@ SHORTENED = {
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in trl_unlearn.configs() if not ("bayes" in name or "reward" in name)]
+    "name",
+    [name for name in trl_unlearn.configs() if not name.startswith(("bayes", "reward", "dpo"))],
 )
 def test_each_bundled_agent_trains_and_is_scored(command, tmp_path, name):
     status, out, progress = command("train", name, *SHORTENED.get(name, SHORT))

@@ -17,7 +17,8 @@ from trl_unlearn.nn import PrivateGradients, SparseEstimator, accountant, dp_sgd
 from trl_unlearn.ops.preferences import preference_loss
 from trl_unlearn.privacy.dp_sgd import DenseEstimator
 from trl_unlearn.privacy.labels import Labels
-from trl_unlearn.privacy.pair_gradients import LinearComparisons, NetworkComparisons
+from trl_unlearn.privacy.network_gradients import NetworkComparisons
+from trl_unlearn.privacy.pair_gradients import LinearComparisons
 from trl_unlearn.privacy.units import PrivacyUnits
 from trl_unlearn.rewards.learner import OptimiserSettings, RewardLearner
 from trl_unlearn.rewards.scorers import Inputs, feature_scorer

@@ -8,25 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reward_helpers import ARCHITECTURES, save_tiny_model
 
-from trl_unlearn import UserError
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.preferences import Exchange, Preferences
 from trl_unlearn.methods.reward.texts import TextProblem
 from trl_unlearn.ops.preferences import preference_loss
-from trl_unlearn.privacy import pair_gradients as comparing
+from trl_unlearn.privacy import books, network_gradients
 from trl_unlearn.privacy.labels import Labels
 from trl_unlearn.privacy.mechanisms import clipped_sum
-from trl_unlearn.privacy.pair_gradients import (
-    LinearComparisons,
-    NetworkComparisons,
-    looped_gradients,
-)
+from trl_unlearn.privacy.network_gradients import NetworkComparisons, looped_gradients
+from trl_unlearn.privacy.pair_gradients import LinearComparisons
 from trl_unlearn.privacy.units import PrivacyUnits
-from trl_unlearn.rewards.backbone import load_backbone
 from trl_unlearn.rewards.scorers import Inputs, feature_scorer
 from trl_unlearn.rewards.sparse import BoundedGradients
-from trl_unlearn.rewards.text import TextBody, require_separable, text_scorer
-from trl_unlearn.rewards.tokens import Tokens
+from trl_unlearn.rewards.text_models import TextModel
+from trl_unlearn.rewards.tuning import checkpoint_layers, is_separable
 
 CLIP, WIDTH, ROUNDING = 0.7, 4, 1e-4
 OWNERS = {"pair": np.arange(7), "user": np.array([2, 0, 0, 1, 0, 0, 0])}
@@ -54,14 +49,14 @@ def fast_sum(comparisons, owners, clip=CLIP):
     return comparisons.sum_of_clipped(units.rows, true_labels(len(owners)), units, clip)
 
 
-def assert_equal_to_a_loop(comparisons, owners):
+def assert_equal_to_a_loop(comparisons, owners, share=1e-4):
     each = looped_gradients(comparisons, np.arange(len(owners)), preference_loss)
     means = [each[owners == owner].mean(0) for owner in set(owners)]
     clip = float(np.median([mean.norm() for mean in means]))  # Some are cut, and some are not.
     assert clip > 0
     slow = sum(mean * min(1, clip / (mean.norm() + 1e-12)) for mean in means)
     torch.testing.assert_close(
-        fast_sum(comparisons, owners, clip), slow.double(), rtol=1e-3, atol=1e-4 * clip
+        fast_sum(comparisons, owners, clip), slow.double(), rtol=1e-3, atol=share * clip
     )
 
 
@@ -72,32 +67,83 @@ def test_feature_gradients_equal_a_loop(kind, unit):
     assert_equal_to_a_loop(on_features(kind, responses), OWNERS[unit])
 
 
-@pytest.mark.filterwarnings("ignore:Full backward hook")
-@pytest.mark.parametrize("tune", ["lora", "full"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_text_gradients_equal_a_loop(tiny_model, architecture, tune):
-    backbone = load_backbone(tiny_model(architecture))
-    scorer = text_scorer(backbone, tune, 2, 0)
-    require_separable(scorer, backbone)
-    tokens = Tokens(
-        backbone.tokenizer, [Exchange("", "ab cd efg hij klm"[n:]) for n in range(14)], 99
-    )
-    take = tokens.inputs(4, torch.device("cpu")).take
-    scorer = text_scorer(backbone, tune, 2, 0)
-    comparisons = NetworkComparisons(scorer, take, tokens.places[:7], tokens.places[7:], 2)
+def on_texts(folder, tune, beta=None, dtype=torch.float32):
+    """Seven pairs of a few tokens, so that the books of most layers are kept, and not formed."""
+    kind = TextModel(tune, 2, False, 99, beta)
+    backbone = kind.load_backbone(folder, dtype)
+    assert is_separable(kind.scorer(backbone, 0), backbone)
+    texts = ["".join(np.random.default_rng(n).choice(list("abc"), 1 + n % 3)) for n in range(14)]
+    tokens = kind.tokens(backbone, [Exchange(chr(100 + n), each) for n, each in enumerate(texts)])
+    take, sides = tokens.inputs(4, torch.device("cpu")).take, tokens.places.reshape(2, 7)
+    comparisons = NetworkComparisons(kind.scorer(backbone, 0), take, *sides, 2)
     rng = torch.Generator().manual_seed(0)
     for weight in comparisons.weights:
         weight.data += 0.1 * torch.randn(weight.shape, generator=rng)
+    return comparisons
+
+
+@pytest.mark.parametrize("tune", ["lora", "full"])
+@pytest.mark.parametrize(
+    ("architecture", "beta"), [*((each, None) for each in ARCHITECTURES), ("gpt2", 1), ("llama", 1)]
+)
+def test_text_gradients_equal_a_loop(tiny_model, monkeypatch, architecture, beta, tune):
+    comparisons = on_texts(tiny_model(architecture), tune, beta)
     for owners in OWNERS.values():
         assert_equal_to_a_loop(comparisons, owners)
-    assert not comparisons.pair_gradients(np.arange(1), lambda margin: 0 * margin).any()
+    assert checkpoint_layers(comparisons.scorer)
+    monkeypatch.setattr(network_gradients, "FORMED_FLOATS", 1)  # As in a large model.
+    assert_equal_to_a_loop(comparisons, OWNERS["user"])
 
 
-def test_a_model_that_mixes_pairs_is_refused(tiny_model, monkeypatch):
-    monkeypatch.setattr(TextBody, "_one_row_each", lambda *_: None)
-    backbone = load_backbone(tiny_model("bert"))
-    with pytest.raises(UserError, match="cannot give each pair's gradient"):
-        require_separable(text_scorer(backbone, "full", 2, 0), backbone)
+@pytest.mark.parametrize("tune", ["lora", "full"])
+@pytest.mark.parametrize("beta", [None, 1])
+def test_bfloat16_is_clipped_in_float32_in_passes_of_one_shape(tiny_model, beta, tune):
+    comparisons, rows = on_texts(tiny_model("gpt2"), tune, beta, torch.bfloat16), []
+    comparisons.fills_passes = True
+    assert {each.dtype for each in comparisons.weights} == {torch.float32}
+    assert_equal_to_a_loop(comparisons, OWNERS["user"], 0.05)
+    comparisons.scorer.register_forward_pre_hook(lambda _, given: rows.append(len(given[0])))
+    assert 0.99 < fast_sum(comparisons, np.arange(1), 0.01).norm() / 0.01 <= 1 + ROUNDING
+    assert rows == [4]
+
+
+def test_a_tied_weight_clipped_as_two_would_be_noticed(tiny_model, monkeypatch):
+    comparisons, whole = on_texts(tiny_model("gpt2"), "full", 1), books.squared_norms
+    monkeypatch.setattr(books, "squared_norms", lambda uses: sum(whole([each]) for each in uses))
+    with pytest.raises(AssertionError):
+        assert_equal_to_a_loop(comparisons, OWNERS["pair"])
+
+
+@given(seed=st.integers(0, 10**6), apart=st.sampled_from([0, 1e-6, 1e-4, 1e-2]))
+def test_a_pair_whose_gradients_nearly_cancel_keeps_to_the_clip(seed, apart):
+    rng, scorer = torch.Generator().manual_seed(seed), feature_scorer(40, [40], 0)
+    first = 1e4 * torch.randn(1, 40, generator=rng)
+    both = torch.cat([first, first * (1 + apart * torch.randn(1, 40, generator=rng))])
+    pair = NetworkComparisons(scorer, Inputs.from_features(both).take, *np.arange(2)[:, None], 1)
+    assert fast_sum(pair, np.arange(1)).norm() <= CLIP * (1 + ROUNDING)
+
+
+class Borrowing(torch.nn.Module):
+    """It uses a layer's weight without calling that layer, so its books miss that."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = feature_scorer(WIDTH, [WIDTH], 0)
+
+    def forward(self, rows):
+        return self.inner(rows @ self.inner.body[0].weight)
+
+
+def test_a_network_whose_books_are_wrong_takes_one_unit_at_a_time():
+    features, rows = (
+        torch.randn(14, WIDTH, generator=torch.Generator().manual_seed(0)),
+        np.arange(7),
+    )
+    pairs = NetworkComparisons(Borrowing(), Inputs.from_features(features).take, rows, rows + 7, 2)
+    pairs.is_separable = network_gradients.books_are_right(pairs, 0.01)
+    assert not pairs.is_separable
+    for owners in OWNERS.values():
+        assert_equal_to_a_loop(pairs, owners)
 
 
 def neighbours(seed, unit, scale):
@@ -135,7 +181,7 @@ def test_adding_a_unit_moves_the_sum_by_the_clip_and_replacing_by_twice(kind, se
 
 
 def test_a_user_clipped_in_pieces_would_be_noticed(monkeypatch):
-    monkeypatch.setattr(comparing, "sums_by_owner", lambda blocks: (rows for rows, _ in blocks))
+    monkeypatch.setattr(network_gradients, "sums_by_owner", lambda blocks: (at for at, _ in blocks))
     assert max(movements("mlp", seed, "user", 100)[0] for seed in range(5)) > 2
 
 
@@ -152,17 +198,17 @@ def reads_padding(tmp_path_factory):
 
 
 def effect_on_the_others(backbone, unit):
-    """How far a short pair moves the rest of the sum, in clips. Every pass shifts by one."""
+    """How far the first unit moves the rest of the sum, in clips. Every pass shifts."""
     rng, config = np.random.default_rng(0), {"reward.backbone": backbone, "reward.micro_batch": 4}
     texts = ["a", "b", *("".join(rng.choice(list("abc"), n)) for n in rng.integers(5, 120, 96))]
     sums = []
-    for rows in (np.arange(49), np.arange(1, 49), np.arange(1)):
+    votes = 3 if unit == "user" else 1
+    for rows in (np.arange(49), np.arange(votes, 49), np.arange(votes)):
         items = [Exchange("", texts[2 * row + side]) for row in rows for side in (0, 1)]
         at = 2 * np.arange(len(rows))
         splits = {"train": Preferences(items, at, at + 1, list(map(str, rows)))}
         problem = TextProblem(load_config("reward_lora", config), splits, torch.device("cpu"), None)
-        owners = (rows + 2) // 3 if unit == "user" else rows
-        sums.append(fast_sum(problem.build(0)[1], owners, 0.01))
+        sums.append(fast_sum(problem.build(0)[1], rows // votes, 0.01))
     everyone, others, own = sums
     return (everyone - others - own).norm() / 0.01
 
@@ -170,8 +216,9 @@ def effect_on_the_others(backbone, unit):
 @pytest.mark.parametrize("unit", OWNERS)
 def test_the_bound_holds_for_a_backbone_that_reads_its_padding(reads_padding, unit, monkeypatch):
     assert effect_on_the_others(reads_padding, unit) <= ROUNDING
-    init = NetworkComparisons.__init__  # Then each pass is padded to its longest text.
-    monkeypatch.setattr(NetworkComparisons, "__init__", lambda *how: init(*how[:6]))
+    # Then each pass is padded to its longest text.
+    unsorted = property(lambda _: None, lambda *_: None)
+    monkeypatch.setattr(NetworkComparisons, "padded_lengths", unsorted)
     assert effect_on_the_others(reads_padding, unit) > 0.1
 
 

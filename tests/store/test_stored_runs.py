@@ -86,6 +86,16 @@ def test_a_bayesian_run_of_format_1_without_rows_still_knows_them(stored, tmp_pa
     assert not bayes_helpers.traces(run)
 
 
+def test_a_language_model_of_format_2_scores_resumes_and_keeps_its_account(stored):
+    run = stored("format_2_dpo")
+    scores = trl_unlearn.load(run).score(["yes", "no"], "well")
+    assert scores == pytest.approx([0.005515, -0.009695], abs=1e-5)
+    assert summary(trl_unlearn.resume(run))["finished"]
+    assert trl_unlearn.forget(run, "p2")["certified"]["people"] == 2
+    spent = trl_unlearn.forget(run, "p3", retrain=True)["privacy"]
+    assert (spent["fits"], spent["total_epsilon"]) == (3, pytest.approx(15, abs=0.5))
+
+
 def test_every_method_has_a_stored_run():
     configs = (TESTS / "stored_runs").glob("format_*/**/summary.json")
     assert {summary(path.parent)["method"] for path in configs} == set(METHODS)
@@ -134,7 +144,7 @@ def test_a_chain_of_format_1_keeps_its_links_and_its_privacy_account(stored):
     assert q_values == pytest.approx([0.195961, 0.70833, 0.304244], abs=1e-5)
     assert trl_unlearn.forget(chain / "agent", "0")["already_forgotten"] == 1
     receipt = trl_unlearn.forget(chain / "reward", "1", retrain=True, rebuild=True)
-    assert receipt["privacy"]["total_epsilon"] == 6
+    assert receipt["privacy"]["total_epsilon"] == pytest.approx(6, abs=0.01)
     assert list(receipt["rebuilt"]) == [str(chain / "agent")]
 
 

@@ -1,6 +1,7 @@
 """`forget` on the runs that have no method of their own."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_the_search_finds_a_person_who_was_left_in_a_copy(train, tmp_path, monke
     monkeypatch.setattr(Log, "only", lambda log, _user_filter: log)
     with pytest.raises(RunError, match="has kept their records"):
         trl_unlearn.forget(run, MARKED, retrain=True)
-    monkeypatch.setattr("trl_unlearn.unlearning.retraining._require_gone", lambda *_: None)
+    monkeypatch.setattr("trl_unlearn.unlearning.retraining.require_gone", lambda *_: None)
     trl_unlearn.forget(run, MARKED, retrain=True)
     assert {"id", "observation"} <= traces(run)
 
@@ -105,10 +106,9 @@ def votes(path):
 def test_a_refitted_reward_model_adds_up_its_privacy(train, tmp_path, command):
     run = train(votes(tmp_path / "votes.npz"), "privacy={epsilon: 1.5, unit: user, delta: 1e-6}")
     (tmp_path / "votes.npz").unlink()
-    assert "epsilon 1.5 once more" in command("forget", run, "--user", MARKED)[2]
     assert traces(run) == {"id", "observation"}
     output = command("forget", run, "--user", MARKED, "--retrain")[1]
-    assert "adds up to epsilon 3 and delta 2e-06" in output
+    assert re.search(r"comes to epsilon 2\.1\d+ and delta 2e-06", output)
     assert not traces(run)
     assert (
         json.loads((run / "private/counts.json").read_text())["train"]["users"]
@@ -117,7 +117,7 @@ def test_a_refitted_reward_model_adds_up_its_privacy(train, tmp_path, command):
     (run / "receipts" / "0001.json").rename(tmp_path / "handed to the person.json")
     trl_unlearn.forget(run, "ann", retrain=True)
     stored = json.loads((run / "receipts" / "0002.json").read_text())["privacy"]
-    assert (stored["fits"], stored["total_epsilon"]) == (3, 4.5)
+    assert (stored["fits"], stored["total_epsilon"]) == (3, pytest.approx(2.65, abs=0.05))
     assert stored["total_delta"] == pytest.approx(3e-6)
 
 

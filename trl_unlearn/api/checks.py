@@ -12,7 +12,7 @@ from trl_unlearn.data.table_files import find_files, hub_name
 from trl_unlearn.store.run_configs import read_config
 from trl_unlearn.store.run_folder import RunFolder
 
-FORMATS = ("pt2", "onnx")
+FORMATS = ("pt2", "onnx", "adapter")
 
 
 def check_run(run: Path, device: str | None = None) -> RunConfig | None:
@@ -96,5 +96,5 @@ def check_table(paths: list[str]) -> None:
 
 def export_format(given: Any) -> str:
     if (name := str(given).lower()) not in FORMATS:
-        raise UserError(f"the format should be {' or '.join(FORMATS)}, not {name!r:.40}")
+        raise UserError(f"the format should be pt2, onnx or adapter, not {name!r:.40}")
     return name

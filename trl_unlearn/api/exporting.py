@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -28,7 +27,7 @@ from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store import lineage
 from trl_unlearn.store.export_records import MANIFEST, OvertakenError, before_any_receipt, recording
 from trl_unlearn.store.opening import only_seed, open_run, parent_run, read_model
-from trl_unlearn.store.origins import BACKBONE, Origin, hints_to
+from trl_unlearn.store.origins import BACKBONE, Origin, hints_to, name_on_a_hub
 from trl_unlearn.store.receipts import all_exact, privacy_total, read_receipt, receipt_files
 from trl_unlearn.store.run_folder import RunFolder, enclosing
 
@@ -50,7 +49,8 @@ def export(
 
     `out` is a new folder outside any run, by default the run's with `-export` added. The model is a
     `torch.export` program or an ONNX file, and a text reward model is a stock one-label sequence
-    classifier. The run records the export, so that a later deletion's receipt can recall it.
+    classifier. A language model is merged or, in the format `adapter`, is its LoRA weights alone.
+    The run records the export, so that a later deletion's receipt can recall it.
     A model that cannot work without people's rows is exported only `with_personal_data`.
     Pass `network` again if the run was given one that cannot be imported.
     """
@@ -74,6 +74,8 @@ def _export(run: StoredRun[Any], out: Path | None, format: str, with_personal_da
     folder, config = run.folder, run.config
     own = only_seed(folder, config)
     own.require_no_export()
+    if format == "adapter" and config.method != "dpo":
+        raise UserError("only a language model from `dpo_lora` has the format adapter")
     stored, whole = StoredRun(own, config, run.user_objects), parent_run(own) or own
     revision = lineage.revision_of(whole)  # First, so that any later deletion is noticed.
     model, method = public_model(stored.model()), method_of(config)
@@ -121,7 +123,7 @@ def _export(run: StoredRun[Any], out: Path | None, format: str, with_personal_da
 
 
 def _require_free(target: Path) -> None:
-    if target.suffix.lower()[1:] in FORMATS:
+    if target.suffix.lower()[1:] in FORMATS[:2]:
         raise UserError(f"{target} would be a folder: name one, and choose the file with --format")
     if around := enclosing(target):
         raise UserError(
@@ -169,7 +171,7 @@ def _history(own: RunFolder, config: RunConfig, model: State) -> History:
         refits=privacy_total(whole),
         privacy=lineage.privacy_of(own, config, model),
         paid_by=_paid_by(own, parents),
-        backbone=None if backbone else _name_on_a_hub(config),
+        backbone=None if backbone else name_on_a_hub(config.value_of(BACKBONE)),
         is_exact=all_exact(whole),
         env=None if env == FROM_PYTHON else env,
         wrappers=[each.id for each in config.value_of("env.wrappers") or ()],
@@ -177,10 +179,3 @@ def _history(own: RunFolder, config: RunConfig, model: State) -> History:
         outdated=[link.key for link in lineage.outdated_by(whole)],
         not_found=[link.key for link, run in parents if not run and link.revision],
     )
-
-
-def _name_on_a_hub(config: RunConfig) -> str | None:
-    """Return the backbone's name, unless that may be a folder's path."""
-    name = config.value_of(BACKBONE)
-    is_on_a_hub = name and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
-    return name if name and is_on_a_hub and not Path(name).exists() else None

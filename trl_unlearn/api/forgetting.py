@@ -57,6 +57,7 @@ def forget(
     `by_row` says that `users` are row or episode numbers, in a run whose file had no ids.
     `exact_spelling` says that ids which differ from these only in spelling are other people's.
     `retrain` agrees to training the run again, if it has no method of its own or is out of date.
+    Without it, a model that is private for each person is kept, and the removal is certified.
     `rebuild` also trains again the runs that were built from this one. `reference` goes on the
     receipt, and so does the finding of an `audit`. A Bayesian run also takes the people's `rows`
     as a table, a `method`, and its lambda as `threshold`.

@@ -96,7 +96,9 @@ def export(
             metavar="FOLDER", help="A new folder outside any run; RUN-export if left out."
         ),
     ] = None,
-    format: Annotated[str, typer.Option(help="pt2 for torch.export, or onnx.")] = "pt2",
+    format: Annotated[
+        str, typer.Option(help="pt2 for torch.export, onnx, or adapter for DPO's LoRA weights.")
+    ] = "pt2",
     with_personal_data: Annotated[
         bool,
         typer.Option("--with-personal-data", help="Also export a model that holds people's rows."),

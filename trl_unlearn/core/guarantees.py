@@ -88,11 +88,18 @@ def best_guess(epsilon: float, delta: float) -> float:
     return min(1.0, (1 + delta * math.exp(-epsilon)) / (1 + math.exp(-epsilon)))
 
 
+def _rounded_up(*numbers: float) -> list[float]:
+    ceiling = decimal.Context(4, decimal.ROUND_CEILING)
+    return [float(ceiling.create_decimal(f"{each:.12g}")) for each in numbers]
+
+
 def budget(epsilon: float, delta: float) -> str:
     """Format epsilon and delta in Markdown, rounded up so that the claim stays true."""
-    ceiling = decimal.Context(4, decimal.ROUND_CEILING)
-    shown = (float(ceiling.create_decimal(f"{each:.12g}")) for each in (epsilon, delta))
-    return "**ε = {:g}** and **δ = {:g}**".format(*shown)
+    return "**ε = {:g}** and **δ = {:g}**".format(*_rounded_up(epsilon, delta))
+
+
+def plain_budget(epsilon: float, delta: float) -> str:
+    return "epsilon {:g} and delta {:g}".format(*_rounded_up(epsilon, delta))
 
 
 def in_plain_words(guarantee: Guarantee) -> str:

@@ -1,5 +1,6 @@
 """Writes an export's model card: what the model is, and what is guaranteed of it."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,10 @@ from trl_unlearn.exporting import facts
 from trl_unlearn.exporting.markdown import code, escaped
 
 BY_RETRAINING = "only by training again without them (`--retrain`)"
+BY_ERASING = (
+    "by removing their rows and keeping the model, which its ε certifies, or exactly by training "
+    "again (`--retrain`)"
+)
 HAS_ROWS = "These files hold personal data. Share them only as you would share the data itself."
 
 
@@ -143,7 +148,7 @@ def _privacy(stated: State | None, history: History) -> str:
     )
     if last := history.refits:
         parts.append(
-            f"The run has been fitted {last['fits']} times: each deletion fits it again. If the "
+            f"The run has been fitted {last['fits']} times, to forget people. If the "
             "earlier fits were released too, what holds for those who remain is the total: "
             f"{budget(own.total_epsilon, own.total_delta)}{' for this run alone' * bool(behind)}."
         )
@@ -198,17 +203,17 @@ def _training_data(summaries: Sequence[str], personal: Sequence[str]) -> str:
 
 
 def _forgetting(way: str, history: History) -> str:
-    count = len(history.receipts)
-    inexact = sum(each["guarantee"] != "exact" for each in history.receipts)
-    record = f"Deletions so far: {count}"
-    if count:
-        record += f", of which **{inexact} approximate**" if inexact else ", all exact"
-    if inexact and history.is_exact:
-        record += ". After those, it was trained again from the start"
+    kinds = Counter(each["guarantee"] for each in history.receipts)
+    record = f"Deletions so far: {kinds.total()}"
+    if inexact := [f"**{count} {kind}**" for kind, count in kinds.items() if kind != "exact"]:
+        record += f", of which {' and '.join(inexact)}"
+        record += ". After those, it was trained again from the start" * history.is_exact
+    elif kinds:
+        record += ", all exact"
     text = f"With `trl-unlearn forget`, the run can forget a person {way}. {record}."
     if kept := history.summary.get("unlearning", {}).get("kept"):
         text += f" Learned with the erased rows, and kept: {', '.join(kept)}."
     return (
-        f"{text}\n\n**Later deletions do not reach this export.** Their receipts list it for "
-        "recall: export again, and replace every copy and anything that was trained from one."
+        f"{text}\n\n**Later deletions do not reach this export.** One that changes the model lists "
+        "it for recall: export again, and replace every copy and anything that was trained from it."
     )

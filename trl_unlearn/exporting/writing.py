@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 
 
 class ExportTarget(NamedTuple):
-    """An export's new folder, its `format` (pt2 or onnx), and the run that it comes from."""
+    """An export's new folder, its `format` (such as pt2), and the run that it comes from."""
 
     folder: Path
     format: str

@@ -244,6 +244,14 @@ class Unlearns(Protocol):
     def revision(self, context: Context[Any]) -> Revision: ...
 
 
+@runtime_checkable
+class KeepsItsModel(Protocol):
+    """A method whose run, if it is private for each person, can erase them with no new fit."""
+
+    def erase_rows(self, run: StoredRun[Any], to: InputCopy, job: State) -> State:
+        """Write one seed's inputs without those people, and return its `job` state without them."""
+
+
 class Erasure(NamedTuple):
     """The options of `forget` for a method that `ErasesRows`."""
 

@@ -4,6 +4,7 @@ import os
 import pkgutil
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from trl_unlearn.configs.common import RunConfig
@@ -18,8 +19,9 @@ from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.privacy.distributed import ProcessGroup
 from trl_unlearn.store.lineage import located
 from trl_unlearn.store.opening import only_seed, open_run
+from trl_unlearn.store.origins import read_origin
 from trl_unlearn.store.run_folder import RunFolder
-from trl_unlearn.training.devices import select_device
+from trl_unlearn.training.devices import resolve_device, select_device
 from trl_unlearn.training.runner import Runner
 
 # Each is imported on first use, since some need libraries that take seconds to load.
@@ -34,8 +36,11 @@ BUILT_IN = {
     "aligned": "aligned.method:AlignedMethod",
     "noisy": "noisy.method:NoisyMethod",
     "reward": "reward.method:RewardMethod",
+    "dpo": "reward.method:DpoMethod",
     "bayes": "bayes.method:BayesMethod",
 }
+# What loads a text reward model's export, which is a stock classifier and has no config of ours.
+OF_A_CLASSIFIER = "trl_unlearn.methods.reward.model:RewardModel.of_classifier"
 
 
 def is_built_in(config: RunConfig) -> bool:
@@ -90,6 +95,8 @@ def build_runner(configs: Sequence[RunConfig], context: Context[Any]) -> Runner:
 
 def load_run(run: str | os.PathLike[str], user_objects: UserObjects, device: str = "cpu") -> Any:
     """Load the model of a run with one seed, or of an export."""
+    if not RunFolder(path := Path(run).expanduser()).config.exists() and read_origin(path):
+        return pkgutil.resolve_name(OF_A_CLASSIFIER)(path, resolve_device(device))
     folder, config = open_run(run, {"device": device})
     verify_folder(folder.path)
     return method_of(config).load(StoredRun(only_seed(folder, config), config, user_objects))

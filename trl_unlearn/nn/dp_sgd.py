@@ -23,8 +23,11 @@ from trl_unlearn.privacy.mechanisms import (
     set_noisy_gradients,
     sums_by_owner,
 )
-from trl_unlearn.privacy.pair_gradients import GRADIENT_FLOATS, passes
+from trl_unlearn.privacy.pair_gradients import passes
 from trl_unlearn.privacy.plan import DEFAULT_DELTA
+
+# The most floats of pairs' gradients that one pass may hold.
+GRADIENT_FLOATS = 2**27
 
 
 class PrivateGradients:

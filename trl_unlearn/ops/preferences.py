@@ -27,3 +27,11 @@ def flipped_label_loss(margin: Tensor, flip: float) -> Tensor:
 def accuracy(margin: Tensor) -> float:
     """Return the share of positive margins, counting a margin of 0 as half."""
     return float((margin.sign().double().mean() + 1) / 2)
+
+
+def calibration_error(margin: Tensor, bins: int = 10) -> float:
+    """Return the mean gap between a model's confidence and its accuracy, over bins of the first."""
+    margin = margin.double().nan_to_num(0.0)
+    confidence, is_right = margin.abs().sigmoid(), (margin.sign() + 1) / 2
+    places = ((2 * confidence - 1) * bins).long().clamp(max=bins - 1)
+    return float(places.bincount(confidence - is_right).abs().sum() / len(margin))

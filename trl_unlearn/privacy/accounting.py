@@ -12,6 +12,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import optimize, special
 
+from trl_unlearn.core.interfaces import Array
 from trl_unlearn.privacy.from_opacus import PRVAccountant, rdp
 
 # Fractional orders are slow to compute under sampling, and matter only at a large epsilon.
@@ -25,31 +26,38 @@ def flip_chance(epsilon: float) -> float:
     return float(special.expit(-epsilon))
 
 
-def _from_rdp(curve: object, delta: float) -> float:
+def from_rdp(curve: object, delta: float) -> float:
     with warnings.catch_warnings(action="ignore"):  # An order at the edge is loose, but valid.
         return max(0.0, float(rdp.get_privacy_spent(orders=ORDERS, rdp=curve, delta=delta)[0]))
 
 
 def zcdp_epsilon(rho: float, delta: float) -> float:
-    return _from_rdp(rho * ORDERS, delta)
+    return from_rdp(rho * ORDERS, delta)
 
 
-def pursuit_epsilon(
-    noise: float, steps: int, period: int, delta: float, extra_rho: float = 0.0
-) -> float:
-    """Return the epsilon of sparse pursuit, which chooses a support every `period` steps.
+def pursuit_rho(noise: float, steps: int, period: int) -> float:
+    """Return the zCDP cost of sparse pursuit, which chooses a support every `period` steps.
 
     In zCDP a step's values cost 1 / (2 noise²), and a choice `period` times that. An exponential
     mechanism of scale b on scores that move by c costs (c / b)² / 2 (Cesar and Rogers, 2021), and a
     choice's s draws have b = noise · c · √(s / period).
     """
-    rho = (steps + period * math.ceil(steps / period)) / (2 * noise**2)
-    return zcdp_epsilon(rho + extra_rho, delta)
+    return (steps + period * math.ceil(steps / period)) / (2 * noise**2)
+
+
+def pursuit_epsilon(
+    noise: float, steps: int, period: int, delta: float, extra_rho: float = 0.0
+) -> float:
+    return zcdp_epsilon(pursuit_rho(noise, steps, period) + extra_rho, delta)
+
+
+def peeling_rho(noise: float, sparsity: int) -> float:
+    """Return the zCDP cost of `peel`. A noisy maximum costs 2 / noise, and a value 1 / noise."""
+    return sparsity * ((2 / noise) ** 2 + (1 / noise) ** 2) / 2
 
 
 def peeling_epsilon(noise: float, sparsity: int, delta: float, extra_rho: float = 0.0) -> float:
-    """Return the epsilon of `peel`. A noisy maximum costs 2 / noise, and a value 1 / noise."""
-    rho = sparsity * ((2 / noise) ** 2 + (1 / noise) ** 2) / 2
+    rho = peeling_rho(noise, sparsity)
     extra = gaussian_epsilon(math.inf, 0, delta, extra_rho) if extra_rho else 0.0
     return min(3 * sparsity / noise + extra, zcdp_epsilon(rho + extra_rho, delta))
 
@@ -67,16 +75,20 @@ def gaussian_epsilon(noise: float, steps: int, delta: float, extra_rho: float = 
     return float(optimize.brentq(excess, 0, mu**2 / 2 + mu * math.sqrt(-2 * math.log(delta))))
 
 
-@functools.lru_cache(maxsize=1024)
-def rdp_epsilon(
-    noise: float, rate: float, steps: int, delta: float, extra_rho: float = 0.0
-) -> float:
-    """Return the RDP bound under Poisson sampling. High orders use the looser, unsampled curve."""
+def dp_sgd_curve(noise: float, rate: float, steps: int) -> Array:
+    """Return the RDP at `ORDERS` under Poisson sampling. High ones get the unsampled bound."""
     curve, sampled = steps * ORDERS / (2 * noise**2), ORDERS <= MAX_SAMPLED_ORDER
     curve[sampled] = rdp.compute_rdp(
         q=rate, noise_multiplier=noise, steps=steps, orders=ORDERS[sampled]
     )
-    return _from_rdp(curve + extra_rho * ORDERS, delta)
+    return np.asarray(curve)
+
+
+@functools.lru_cache(maxsize=1024)
+def rdp_epsilon(
+    noise: float, rate: float, steps: int, delta: float, extra_rho: float = 0.0
+) -> float:
+    return from_rdp(dp_sgd_curve(noise, rate, steps) + extra_rho * ORDERS, delta)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,10 +8,9 @@ import logging
 
 logging.root.addHandler(_stand_in := logging.NullHandler())
 try:
-    from opacus import GradSampleModule
     from opacus.accountants import PRVAccountant
     from opacus.accountants.analysis import rdp
 finally:
     logging.root.removeHandler(_stand_in)
 
-__all__ = ["GradSampleModule", "PRVAccountant", "rdp"]
+__all__ = ["PRVAccountant", "rdp"]

@@ -73,14 +73,24 @@ def sums_by_owner(blocks: Iterable[tuple[Tensor, Array]]) -> Iterator[Tensor]:
         yield held
 
 
+def shaped_like(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Return a view of `flat` for each weight."""
+    parts = flat.split([weight.numel() for weight in weights])
+    return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]
+
+
 def set_noisy_gradients(
     weights: Sequence[Tensor], total: Tensor, std: float, batch: float, rng: np.random.Generator
 ) -> None:
-    """Add Gaussian noise to the flat `total`, divide by `batch`, and write it to each `.grad`."""
-    noisy = total + std * torch.from_numpy(rng.standard_normal(len(total))).to(total.device)
-    parts = (noisy / batch).split([weight.numel() for weight in weights])
-    for weight, part in zip(weights, parts, strict=True):
-        weight.grad = part.to(weight).view_as(weight)  # Rounded only once it has its noise.
+    """Add Gaussian noise to the flat `total`, divide by `batch`, and write it to each `.grad`.
+
+    It works in place, since a large model's `total` is twice the size of its weights.
+    """
+    for block in total.split(GPU_BLOCK_FLOATS if total.is_cuda else CPU_BLOCK_FLOATS):
+        noise = torch.from_numpy(rng.standard_normal(len(block))).to(total.device)
+        block.add_(noise, alpha=std).div_(batch)
+    for weight, part in zip(weights, shaped_like(total, weights), strict=True):
+        weight.grad = part.to(weight)  # Rounded only once it has its noise.
 
 
 def noisy_count(count: int, epsilon: float, rng: np.random.Generator) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1.privacy import noise_tells_count, public_statement
+from trl_unlearn.core.interfaces import Array
 from trl_unlearn.privacy import accounting
 
 # A stored run resumes with this too, so changing it needs a new format version.
@@ -148,6 +149,19 @@ class Plan:
                 epsilon = accounting.peeling_epsilon(noise, sparsity, *rest)
                 return epsilon, "zCDP or plain composition in a batch, parallel over batches"
         return self.budget, "randomised response, once for each label"
+
+    def renyi_curve(self) -> Array:
+        """Return the RDP of all steps and all other releases but the count, if they are noised."""
+        rho, curve = self._other_costs[1], 0 * accounting.ORDERS
+        if self.mechanism == "dp_sgd":
+            curve = accounting.dp_sgd_curve(self.noise, self.sample_rate, self.steps)
+        elif self.mechanism == "pursuit":
+            rho += accounting.pursuit_rho(self.noise, self.steps, self.period)
+        else:
+            assert self.sparsity is not None
+            rho += accounting.peeling_rho(self.noise, self.sparsity)
+        total: Array = curve + rho * accounting.ORDERS
+        return total
 
     def spent(self, step: int) -> float:
         """Return the epsilon after `step` steps, which rounding cannot take past the budget."""

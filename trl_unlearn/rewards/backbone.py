@@ -1,4 +1,4 @@
-"""A Hugging Face model as a one-label classifier, ready to be trained, stored or exported."""
+"""A Hugging Face classifier or language model, ready to be trained, stored or exported."""
 
 import json
 import os
@@ -33,31 +33,60 @@ TURNS = (
     "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
     "{% endfor %}{% endfor %}"
 )
+# A language model must also learn where to stop, and be told where to begin.
+GENERATED_TURNS = (
+    "{{ bos_token if bos_token and bos_token != eos_token }}"
+    + TURNS.removesuffix("{% endfor %}")
+    + "{{ eos_token if message.role == 'assistant' }}{% endfor %}"
+    + "{{ '\\n\\nAssistant:' if add_generation_prompt }}"
+)
 FIXED_KEY = "trl_unlearn_fixed_modules"
+# A token holds about this many floats for each of the model's width. A pass without gradients may
+# hold so many in all on a CPU, and this share of a GPU's memory.
+FLOATS_PER_WIDTH, CPU_PASS_FLOATS, GPU_PASS_SHARE = 32, 2**25, 0.05
 
 
 @dataclass(frozen=True)
 class Backbone:
-    """A one-label `transformers` classifier and its tokenizer."""
+    """A frozen `transformers` model and its tokenizer: a one-label classifier, or a causal one."""
 
-    classifier: Any
+    model: Any
     tokenizer: Any
 
     @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.model.dtype
+        return dtype
+
+    @property
+    def width(self) -> int:
+        """The number of features that the head reads."""
+        head = self.model.get_output_embeddings() or self.model.get_submodule(self.head_name)
+        return int(head.in_features)
+
+    def tokens_per_pass(self, has_logits: bool = False) -> int:
+        """Return how many tokens to read at once without gradients, on the model's device."""
+        config, device = self.model.config.get_text_config(), self.model.device
+        floats = FLOATS_PER_WIDTH * config.hidden_size + 2 * config.vocab_size * has_logits
+        if device.type != "cuda":
+            return max(1, CPU_PASS_FLOATS // int(floats))
+        memory = torch.cuda.get_device_properties(device).total_memory
+        return max(1, int(GPU_PASS_SHARE * memory / 4 / floats))
+
+    @property
     def head_name(self) -> str:
-        layers = self.classifier.named_modules()
+        layers = self.model.named_modules()
         linear = ((name, each) for name, each in layers if isinstance(each, nn.Linear))
         return str([name for name, each in linear if each.out_features == 1][-1])
 
     def is_fixed(self, name: str) -> bool:
         return any(
-            f"{name}.".startswith(f"{each}.")
-            for each in getattr(self.classifier.config, FIXED_KEY, [])
+            f"{name}.".startswith(f"{each}.") for each in getattr(self.model.config, FIXED_KEY, [])
         )
 
     @property
     def max_length(self) -> int:
-        config = self.classifier.config
+        config = self.model.config
         # RoBERTa's positions start after its padding token's id.
         unusable = config.pad_token_id + 1 if "roberta" in config.model_type else 0
         positions = getattr(config, "max_position_embeddings", 10**9) - unusable
@@ -66,7 +95,7 @@ class Backbone:
     def save(self, folder: Path) -> None:
         with _quietly():
             try:
-                self.classifier.save_pretrained(folder)
+                self.model.save_pretrained(folder)
             except SafetensorError as error:
                 raise OSError(str(error)) from error
             self.tokenizer.save_pretrained(folder)
@@ -98,76 +127,121 @@ def _quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_backbone(source: str | Path) -> Backbone:
-    """Load a model by its name or folder. A run's own copy, or an export, is verified first.
+def _load(source: str | Path, kind: Any, **options: Any) -> tuple[Backbone, set[str]]:
+    """Load a model by its name or folder, with the names of the weights that it lacked.
 
-    A `Path` is a run's copy. In a folder that the user named, `checksums.json` may be anyone's.
-    A model with a one-label head keeps it. Any other gets one that starts at zero.
+    A run's own copy, which is a `Path`, or an export is verified first. In another folder,
+    `checksums.json` may be anyone's.
     """
     name = os.path.expanduser(source)  # noqa: PTH111 (a hub name is not a path)
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise UserError(f"cannot load the backbone {name!r}: there is no such folder")
+    if Path(name, "adapter_config.json").exists():
+        raise UserError(f"the backbone {name!r} is an adapter: merge it into its model first")
     marks = (Path(name, each) for each in (FOLDER_CHECKSUMS, "export.json"))
     if isinstance(source, Path) or any(map(is_ours, marks)):
         verify_folder(Path(name))
     try:
         with _quietly(), initialising(0, "reward model"):
-            classifier, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+            model, report = kind.from_pretrained(
                 name,
-                num_labels=1,
-                dtype=torch.float32,
                 use_safetensors=True,
                 trust_remote_code=False,
-                ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                **options,
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"cannot load the backbone {name!r}: {cause}") from error
-    if classifier.config.is_encoder_decoder:
+    if model.config.is_encoder_decoder:
         raise UserError(f"{name!r} is an encoder-decoder; use an encoder or a decoder")
-    _prepare_tokenizer(name, tokenizer, classifier.config)
-
-    backbone = Backbone(classifier.eval().requires_grad_(False), tokenizer)
-    fresh = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
-    if f"{backbone.head_name}.weight" in fresh:
-        for weight in classifier.get_submodule(backbone.head_name).parameters():
-            weight.zero_()
-        setattr(classifier.config, FIXED_KEY, pool_by_mean(classifier))
-    return backbone
-
-
-def save_stand_in(folder: Path) -> None:
-    """Save a random encoder of a few hundred weights, which reads lower-case letters."""
-    import tokenizers
-
-    words = {word: at for at, word in enumerate(["[PAD]", "[UNK]", *string.ascii_lowercase])}
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE(words, [], unk_token="[UNK]"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="[PAD]")
-    sizes = {"hidden_size": 4, "intermediate_size": 4, "max_position_embeddings": 16}
-    config = transformers.AutoConfig.for_model(
-        "bert", vocab_size=len(words), num_hidden_layers=1, num_attention_heads=1, **sizes
-    )
-    with initialising(0, "reward model"):
-        Backbone(transformers.AutoModel.from_config(config), tokenizer).save(folder)
-
-
-def _prepare_tokenizer(name: str, tokenizer: Any, config: Any) -> None:
-    """Set the padding and the chat template, so that an export tokenises as training did."""
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name!r} has no tokenizer that `tokenizers` can read")
     if tokenizer.pad_token is None:
         if tokenizer.eos_token is None:
             raise UserError(f"the tokenizer of {name!r} has no token to pad with")
         tokenizer.pad_token = tokenizer.eos_token
-    config.pad_token_id = tokenizer.pad_token_id
+    model.config.pad_token_id = tokenizer.pad_token_id
+    fresh = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
+    return Backbone(model.eval().requires_grad_(False), tokenizer), fresh
+
+
+def load_backbone(
+    source: str | Path, dtype: torch.dtype = torch.float32, depth: float | None = None
+) -> Backbone:
+    """Load a one-label classifier. A model with such a head keeps it, and is left as it is.
+
+    Any other gets a head that starts at zero. With a `depth`, an encoder that is then pooled keeps
+    that share of its layers, and reads no special tokens, as TRL gives it none.
+    """
+    kind = transformers.AutoModelForSequenceClassification
+    backbone, fresh = _load(source, kind, num_labels=1, ignore_mismatched_sizes=True, dtype=dtype)
+    model, tokenizer = backbone.model, backbone.tokenizer
+    if f"{backbone.head_name}.weight" in fresh:
+        for weight in model.get_submodule(backbone.head_name).parameters():
+            weight.zero_()
+        setattr(model.config, FIXED_KEY, fixed := pool_by_mean(model, depth or 1.0))
+        if fixed and depth:
+            tokenizer = _without_special_tokens(tokenizer)
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     if tokenizer.chat_template is None:
-        probe = tokenizer("a", return_special_tokens_mask=True)
-        tokens, added = probe.tokens(), probe["special_tokens_mask"]
-        before = "".join(tokens[: added.index(0)])
-        after = "".join(tokens[len(added) - added[::-1].index(0) :])
-        tokenizer.chat_template = (
-            f"{{{{ {json.dumps(before)} }}}}{TURNS}{{{{ {json.dumps(after)} }}}}"
-        )
+        before, after = map(json.dumps, added_tokens(tokenizer))
+        tokenizer.chat_template = f"{{{{ {before} }}}}{TURNS}{{{{ {after} }}}}"
+    return Backbone(model, tokenizer)
+
+
+def load_language_model(source: str | Path, dtype: torch.dtype = torch.float32) -> Backbone:
+    """Load a causal language model."""
+    backbone, fresh = _load(source, transformers.AutoModelForCausalLM, dtype=dtype)
+    first, other = backbone.model(torch.tensor([[2, 3], [2, 4]])).logits[:, 0].float()
+    reads_ahead = (first - other).norm() > 1e-4 * first.norm()
+    if fresh or reads_ahead or backbone.tokenizer.eos_token is None:
+        raise UserError(f"{str(source)!r} is not a causal language model, such as GPT-2 or Llama")
+    if backbone.tokenizer.chat_template is None:
+        backbone.tokenizer.chat_template = GENERATED_TURNS
+    return backbone
+
+
+def is_classifier(folder: Path) -> bool:
+    kinds = transformers.AutoConfig.from_pretrained(folder).architectures
+    return any(each.endswith("SequenceClassification") for each in kinds or ())
+
+
+def added_tokens(tokenizer: Any) -> tuple[str, str]:
+    """Return what the tokenizer puts before a plain text, and after it."""
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    tokens, added = probe.tokens(), probe["special_tokens_mask"]
+    return "".join(tokens[: added.index(0)]), "".join(tokens[len(added) - added[::-1].index(0) :])
+
+
+def _without_special_tokens(tokenizer: Any) -> Any:
+    """Return it as a plain tokenizer. A model's own class would add them again when loaded."""
+    tokenizer.backend_tokenizer.post_processor = None
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer,
+        model_max_length=tokenizer.model_max_length,
+        chat_template=tokenizer.chat_template,
+        **tokenizer.special_tokens_map,
+    )
+
+
+def save_stand_in(folder: Path, is_causal: bool = False) -> None:
+    """Save a random model of a few hundred weights, which reads lower-case letters."""
+    import tokenizers
+
+    words = {word: at for at, word in enumerate(["[END]", "[UNK]", *string.ascii_lowercase])}
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE(words, [], unk_token="[UNK]"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="[END]")
+    config = transformers.AutoConfig.for_model(
+        "gpt2" if is_causal else "bert",
+        vocab_size=len(words),
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        hidden_size=4,
+        max_position_embeddings=16,
+        **dict.fromkeys(("bos_token_id", "eos_token_id"), 0),
+        **{"n_inner" if is_causal else "intermediate_size": 4},
+    )
+    with initialising(0, "reward model"):
+        Backbone(transformers.AutoModel.from_config(config), tokenizer).save(folder)

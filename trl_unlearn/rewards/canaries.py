@@ -13,7 +13,8 @@ from torch.nn import functional
 from trl_unlearn.core import seeding
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.privacy import scales
-from trl_unlearn.privacy.pair_gradients import Comparisons, LinearComparisons, NetworkComparisons
+from trl_unlearn.privacy.network_gradients import NetworkComparisons
+from trl_unlearn.privacy.pair_gradients import Comparisons, LinearComparisons
 from trl_unlearn.privacy.plan import Plan
 from trl_unlearn.privacy.units import PrivacyUnits
 from trl_unlearn.rewards.learner import OptimiserSettings, RewardLearner

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from trl_unlearn.core.interfaces import Array, Points
 from trl_unlearn.core.preferences import Exchange
 from trl_unlearn.core.state import State
-from trl_unlearn.privacy.pair_gradients import passes
 from trl_unlearn.rewards.backbone import load_backbone
 from trl_unlearn.rewards.text import text_scorer
-from trl_unlearn.rewards.tokens import TEXTS_PER_PASS, Tokens
+from trl_unlearn.rewards.tokens import Tokens
 
 STEPS = 100
 
@@ -24,10 +23,11 @@ def _shares() -> Points:
 
 
 class Embedding:
-    """The `Phase` that runs a frozen `body` on each split's distinct texts, `per_pass` at a time.
+    """The `Phase` that runs a frozen `body` on each split's distinct texts, in passes of tokens.
 
     Its steps are hundredths of the tokens, so only `counts_texts` makes its curves tell how much
-    data there is. With `is_kept`, a resumed run need not embed again.
+    data there is. With `is_kept`, a resumed run need not embed again. Nor are texts that are
+    `known`, from an earlier phase's `by_text`.
     """
 
     label, steps = "embedding", STEPS
@@ -41,16 +41,26 @@ class Embedding:
         *,
         counts_texts: bool = False,
         is_kept: bool = True,
+        known: State | None = None,
     ) -> None:
         self.step, self.is_kept, self._body, self._device = 0, is_kept, body, device
         self._inputs = {split: own.inputs(per_pass, device) for split, own in tokens.items()}
-        # Only texts of one length share a pass, as some models read their padding.
         self._passes = [
             (split, items)
             for split, own in self._inputs.items()
-            for length in np.unique(own.lengths)
-            for items in passes(np.flatnonzero(own.lengths == length), per_pass)
+            for items in own.passes(np.arange(len(own.lengths)))
         ]
+        self._digests = {
+            split: [
+                hashlib.blake2b(ids.tobytes(), digest_size=16).digest() for ids in own.sequences
+            ]
+            for split, own in tokens.items()
+        }
+        self._known = {
+            digest.tobytes(): row
+            for own in (known or {}).values()
+            for digest, row in zip(own["digests"].numpy(), own["features"], strict=True)
+        }
         self._done = 0
         self._features: dict[str, list[Tensor]] = {split: [] for split in tokens}
         work = np.cumsum(
@@ -61,16 +71,19 @@ class Embedding:
         self._points = _shares()
         for (_, scalars), count in zip(self._points, texts, strict=True) if counts_texts else ():
             scalars["pretrain/texts"] = float(count)
-        digest = hashlib.blake2b(f"{per_pass} {list(tokens)}".encode())
-        for ids in (ids for own in tokens.values() for ids in own.sequences):
-            digest.update(len(ids).to_bytes(4) + ids.tobytes())
-        self.identity = digest.hexdigest()
+        everything = b"".join(digest for own in self._digests.values() for digest in own)
+        self.identity = hashlib.blake2b(f"{per_pass} {[*tokens]}".encode() + everything).hexdigest()
 
     @torch.no_grad()
     def advance(self, period: int) -> None:
         if self._done < self._ends[self.step]:
             split, items = self._passes[self._done]
-            self._features[split].append(self._body(self._inputs[split].take(items)))
+            digests = [self._digests[split][item] for item in items]
+            if all(each in self._known for each in digests):
+                rows = torch.stack([self._known[each] for each in digests]).to(self._device)
+            else:
+                rows = self._body(self._inputs[split].take(items))
+            self._features[split].append(rows)
             self._done += 1
         self.step += int(self._done == self._ends[self.step])
 
@@ -79,6 +92,16 @@ class Embedding:
         if len(parts := self._features[split]) > 1:
             parts[:] = [torch.cat(parts)]
         return parts[0]
+
+    def by_text(self) -> State:
+        """Return each split's features, beside a digest of each row's tokens."""
+        return {
+            split: {
+                "digests": torch.tensor(np.frombuffer(b"".join(own), np.uint8)).view(len(own), -1),
+                "features": self.features(split),
+            }
+            for split, own in self._digests.items()
+        }
 
     def points(self, member: int) -> Points:
         return self._points[: self.step]
@@ -121,15 +144,16 @@ class Embedder:
         self.backbone, self._device = load_backbone(source), device
         self._max_length = min(max_length, self.backbone.max_length)
         self._body = text_scorer(self.backbone, "head", 1, 0).body.to(device)
+        self._per_pass = self.backbone.tokens_per_pass()
 
     def tokens(self, exchanges: Sequence[Exchange]) -> Tokens:
         return Tokens(self.backbone.tokenizer, exchanges, self._max_length)
 
     def phase(self, tokens: Mapping[str, Tokens], is_kept: bool) -> Embedding:
         """Return the phase that embeds each split's texts, with the same bits as a call."""
-        return Embedding(self._body, tokens, TEXTS_PER_PASS, self._device, is_kept=is_kept)
+        return Embedding(self._body, tokens, self._per_pass, self._device, is_kept=is_kept)
 
     def __call__(self, exchanges: Sequence[Exchange]) -> Array:
         tokens = self.tokens(exchanges)
-        features = tokens.inputs(TEXTS_PER_PASS, self._device).through(self._body)
+        features = tokens.inputs(self._per_pass, self._device).through(self._body)
         return features.cpu().numpy()[tokens.places]

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from trl_unlearn.core.errors import RunError
 from trl_unlearn.core.interfaces import Array, Metrics
 from trl_unlearn.core.state import State
 from trl_unlearn.rewards.learner import RewardLearner
-from trl_unlearn.rewards.scorers import Scorer
 
 
 class RewardJob:
@@ -23,7 +22,7 @@ class RewardJob:
     def __init__(
         self,
         build: Callable[[], Sequence[RewardLearner]],
-        held_out: Callable[[Scorer, int], dict[str, float]] | None,
+        held_out: Callable[[nn.Module, int], dict[str, float]] | None,
         description: State,
         counts: State,
         statement: Callable[[int], State],

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
 from trl_unlearn.core import seeding
 from trl_unlearn.core.interfaces import Array
@@ -16,7 +16,7 @@ from trl_unlearn.privacy.labels import Labels
 from trl_unlearn.privacy.pair_gradients import Comparisons, LinearComparisons
 from trl_unlearn.privacy.plan import Plan
 from trl_unlearn.privacy.units import PrivacyUnits
-from trl_unlearn.rewards.scorers import Scorer, trained_weights
+from trl_unlearn.rewards.scorers import trained_weights
 from trl_unlearn.rewards.sparse import BoundedGradients, DisjointBatches, Pursuit
 
 
@@ -48,7 +48,7 @@ class RewardLearner:
     def __init__(
         self,
         plan: Plan,
-        scorer: Scorer,
+        scorer: nn.Module,
         comparisons: Comparisons,
         units: PrivacyUnits,
         settings: OptimiserSettings,

@@ -42,11 +42,15 @@ LAYOUTS = {
 
 
 @torch.no_grad()
-def pool_by_mean(classifier: Any) -> list[str]:
-    """Add the averaging layer, if the layout is known. Return the modules that must stay fixed."""
+def pool_by_mean(classifier: Any, depth: float) -> list[str]:
+    """Keep this share of the layers, and add the averaging one, if the layout is known.
+
+    Returns the modules that must stay fixed.
+    """
     if (layout := LAYOUTS.get(classifier.config.model_type)) is None:
         return []
     layers = classifier.get_submodule(layout.layers)
+    del layers[max(1, round(depth * len(layers))) :]
     averaging = copy.deepcopy(layers[-1])
     for weight in averaging.parameters():
         weight.zero_()

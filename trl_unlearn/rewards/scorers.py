@@ -1,7 +1,7 @@
 """Networks that map responses to rewards, and a way to run them on many responses."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,10 @@ FLOATS_PER_PASS = 2**20
 
 @dataclass(frozen=True)
 class Inputs:
-    """Numbered responses, which `take` batches. `lengths` has one for each, in rising order."""
+    """Numbered responses, which `take` batches. `lengths` has one for each, in rising order.
+
+    The lengths in a pass add up to at most `per_pass`, unless it has just one response.
+    """
 
     take: Take
     lengths: Array
@@ -29,14 +32,19 @@ class Inputs:
         def take(items: Array) -> Tensor:
             return features.index_select(0, torch.from_numpy(items).to(features.device))
 
-        return cls(take, np.zeros(len(features)), max(1, FLOATS_PER_PASS // features.shape[1]))
+        return cls(take, np.ones(len(features), int), max(1, FLOATS_PER_PASS // features.shape[1]))
+
+    def passes(self, items: Array) -> Iterator[Array]:
+        """Split rising `items` into passes of one length, as some models read their padding."""
+        for group in np.split(items, np.flatnonzero(np.diff(self.lengths[items])) + 1):
+            if len(group):
+                yield from passes(group, max(1, self.per_pass // self.lengths[group[0]]))
 
     @torch.no_grad()
     def through(self, network: nn.Module) -> Tensor:
-        """Run the network on all of them, by length, as some models read their padding."""
-        groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(self.lengths)) + 1)
+        """Run the network on all of them."""
         # Written in place: small results kept between large temporaries would fragment the heap.
-        parts = (part for group in groups for part in passes(group, self.per_pass))
+        parts = self.passes(np.arange(len(self.lengths)))
         first: Tensor = network(self.take(next(parts)))
         outputs = first.new_empty(len(self.lengths), *first.shape[1:])
         outputs[: len(first)] = first

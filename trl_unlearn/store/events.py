@@ -95,8 +95,7 @@ class EventLog:
         return described(plugin, describe(tag, self._tags))
 
     def write_text(self, step: int, tag: str, text: str) -> None:
-        """Log text, indented so that TensorBoard's Markdown shows it verbatim."""
-        self._append(step=step, summary=text_pb(tag, textwrap.indent(text, "    "), describe(tag)))
+        self._append(step=step, summary=_as_text(tag, text))
 
     def _append(self, **fields: Any) -> None:
         event = Event(wall_time=self._stopped_at or time.time(), **fields)
@@ -124,6 +123,27 @@ def as_records(events: Iterable[Any]) -> bytes:
     for event in events:
         writer.write(event.SerializeToString())
     return content.getvalue()
+
+
+def copy_events(old: Path, new: Path, kept: Mapping[str, int], config: Path) -> dict[str, int]:
+    """Copy a folder's events with another `config` as its text, and return the new `kept` sizes."""
+    text, sizes = _as_text("config", config.read_text(encoding="utf-8")), {}
+    for path in old.glob(PREFIX + "*"):
+        records = bytearray()
+        for end, event in read_events(path):
+            if any(value.tag == "config" for value in event.summary.value):
+                event.summary.CopyFrom(text)
+            records += as_records([event])
+            if end <= kept.get(path.name, 0):
+                sizes[path.name] = len(records)
+        (new / path.name).write_bytes(records)
+        flush_to_disk(new / path.name)
+    return sizes
+
+
+def _as_text(tag: str, text: str) -> Any:
+    """Indent a text, so that TensorBoard's Markdown shows it verbatim."""
+    return text_pb(tag, textwrap.indent(text, "    "), describe(tag))
 
 
 def read_curve(folder: Path, tag: str) -> dict[int, float]:

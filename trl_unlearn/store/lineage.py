@@ -30,7 +30,7 @@ from trl_unlearn.core.stored import damaged, file_hash, read_json, write_json
 from trl_unlearn.store import origins
 from trl_unlearn.store.opening import only_seed, open_run, parent_run, seed_folders
 from trl_unlearn.store.origins import BACKBONE
-from trl_unlearn.store.receipts import privacy_total, receipt_files
+from trl_unlearn.store.receipts import privacy_total, receipt_files, since_last_fit
 from trl_unlearn.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -124,9 +124,14 @@ def find_parents(folder: RunFolder, known: Sequence[RunFolder] = ()) -> list[Par
 
 
 def revision_of(parent: RunFolder) -> str:
-    """Identify a run's deletions so far. A count alone could repeat after a backup is restored."""
-    hashes = sorted(parent.read_forgotten().hashes)
-    return f"{len(receipt_files(parent))}-{_digest(''.join(hashes))}"
+    """Identify the deletions that have changed a run's model.
+
+    A count alone could repeat after a backup is restored. A certified deletion covers all that was
+    made from the model too, so it outdates nothing.
+    """
+    kept = since_last_fit(parent)
+    hashes = sorted(parent.read_forgotten().hashes.difference(*(each["users"] for each in kept)))
+    return f"{len(receipt_files(parent)) - len(kept)}-{_digest(''.join(hashes))}"
 
 
 def _digest(text: str) -> str:

@@ -21,6 +21,7 @@ from trl_unlearn.store.transaction import finish_deletion
 MAY_CHANGE: dict[str, Any] = {
     **dict.fromkeys(("device", "threads", "speed", "log", "checkpoint"), True),
     "mentor": {"id", "run", "timeout"},
+    "privacy": {"lifetime_epsilon"},
 }
 
 

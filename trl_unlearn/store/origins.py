@@ -7,6 +7,7 @@ and too little to reveal a name.
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -54,6 +55,12 @@ def backbone_folder(name: str) -> Path | None:
         if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
             return Path(cached).parent
     return None
+
+
+def name_on_a_hub(name: str | None) -> str | None:
+    """Return a backbone's name, unless that may be a folder's path."""
+    is_on_a_hub = name and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+    return name if name and is_on_a_hub and not Path(name).exists() else None
 
 
 def read_origin(folder: Path) -> Origin | None:

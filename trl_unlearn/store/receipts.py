@@ -1,11 +1,11 @@
 """Reads a run's deletion receipts, and totals their guarantees and privacy costs."""
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from trl_unlearn.core.format_1 import privacy as format_1
-from trl_unlearn.core.guarantees import Guarantee, composed, guarantee_of
 from trl_unlearn.core.stored import read_json
 from trl_unlearn.store.run_folder import RunFolder
 
@@ -15,6 +15,8 @@ NOT_REPLAYED = (
 )
 OTHER_MENTOR = "Its mentor.run has forgotten someone since, so its answers may differ."
 INHERITED = "It builds on an earlier deletion that was approximate."
+# The guarantee of a deletion that keeps a private model as it is.
+CERTIFIED = "certified"
 
 
 def totals(counts: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -44,9 +46,15 @@ def all_exact(run: RunFolder) -> bool:
     for receipt in map(read_receipt, receipt_files(run)):
         if "rebuilt_for" in receipt:
             doubts -= {NOT_REPLAYED, OTHER_MENTOR, INHERITED}
-        if receipt["guarantee"] != "exact":
+        if receipt["guarantee"] not in ("exact", CERTIFIED):
             doubts.add(receipt.get("reason"))
-    return not doubts
+    return not doubts and not since_last_fit(run)
+
+
+def since_last_fit(run: RunFolder) -> list[dict[str, Any]]:
+    """Return the receipts of the deletions that have kept the present model, last first."""
+    latest = map(read_receipt, reversed(receipt_files(run)))
+    return list(itertools.takewhile(lambda each: each["guarantee"] == CERTIFIED, latest))
 
 
 def all_equal_bits(run: RunFolder) -> bool:
@@ -60,39 +68,15 @@ def privacy_total(run: RunFolder) -> dict[str, Any] | None:
     return next(filter(None, reversed(totals)), None)
 
 
-def privacy_spent(
-    run: RunFolder, old: Mapping[str, Any], new: Mapping[str, Any], seeds: int
-) -> dict[str, Any]:
-    """Add a refit to the privacy total by basic composition, given the `old` and `new` statements.
-
-    Each fit counts for its whole budget, which an unfinished one may yet spend. The figures are for
-    one seed, with those for `all_seeds` and `with_backbones` beside them.
-    """
-    old = format_1.public_statement(dict(old))
-    first = {"fits": 1, "total_epsilon": old["budget"], "total_delta": old["delta"]}
-    so_far = privacy_total(run) or old | first
-    spent = {
-        "count_is_public": so_far.get("count_is_public", False),  # For any of the fits.
-        "unit": new["unit"],
-        "epsilon": new["budget"],
-        "delta": new["delta"],
-        "fits": so_far["fits"] + 1,
-        "total_epsilon": so_far["total_epsilon"] + new["budget"],
-        "total_delta": so_far["total_delta"] + new["delta"],
-    }
-    if seeds > 1:
-        summed = ("epsilon", "delta", "total_epsilon", "total_delta")
-        spent["all_seeds"] = {"seeds": seeds} | {key: seeds * spent[key] for key in summed}
-    if behind := [each and Guarantee(**each) for each in new.get("backbones", ())]:
-        whole = composed([guarantee_of(spent, spent), *behind])
-        spent["with_backbones"] = whole and whole.model_dump()
-    return spent
-
-
 def earlier_receipt(run: RunFolder, hashes: Collection[str]) -> dict[str, Any]:
-    """Return the last receipt for any of these hashes. Inherited deletions have none."""
+    """Return the last receipt for any of these hashes. Inherited deletions have none.
+
+    A certified one gives way to that of the next fit, which was made without them.
+    """
+    next_fit = None
     for path in reversed(receipt_files(run)):
-        receipt = read_receipt(path)
+        receipt = read_receipt(path) | {"receipt": str(path)}
+        next_fit = next_fit if receipt["guarantee"] == CERTIFIED else receipt
         if set(hashes) & set(receipt["users"]):
-            return receipt | {"receipt": str(path)}
+            return next_fit or receipt
     return {"receipt": None}

@@ -33,6 +33,10 @@ TAGS = {
     "eval/accuracy_noise": "The standard deviation of the noise that keeps `eval/accuracy` private",
     "eval/rmse": "A Bayesian regression's root mean square error on held-out rows",
     "eval/loss": "The mean negated log probability of held-out votes or rows",
+    "eval/like_length_accuracy": "The accuracy on held-out pairs whose replies are within a fifth "
+    "of each other's length",
+    "eval/calibration_error": "The mean gap between a reward model's confidence in a vote and its "
+    "accuracy, over ten bins",
     "eval/longer_wins": "The accuracy of choosing the reply with more characters: a level to beat",
     "eval/predictions": "With two inputs, a picture of a Bayesian model's predictions. It is under "
     "`private/events` if the model holds people's rows",

@@ -1,4 +1,4 @@
-"""Plans and carries out a deletion in one run, by unlearning or by retraining."""
+"""Plans and carries out a deletion in one run, by unlearning, erasing or retraining."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -6,7 +6,7 @@ from typing import Any
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.spellings import listed
-from trl_unlearn.methods.base import ErasesRows, Erasure, StoredRun, Unlearns
+from trl_unlearn.methods.base import ErasesRows, Erasure, KeepsItsModel, StoredRun, Unlearns
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.store import lineage, receipts
 from trl_unlearn.store.descendants import descendants
@@ -15,6 +15,7 @@ from trl_unlearn.store.opening import require_as_checkpointed, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import select_device
 from trl_unlearn.unlearning.by_method import Unlearning
+from trl_unlearn.unlearning.erasing import Erasing, guarantee_for_each
 from trl_unlearn.unlearning.request import DeletionRequest
 from trl_unlearn.unlearning.retraining import Retraining
 from trl_unlearn.unlearning.subjects import resolve_request
@@ -45,11 +46,17 @@ class Deletion:
         by_row = request.by_row if request.asked else None
         self._details = resolve_request(run, self.asked, by_row, request.exact_spelling)
         self.users = frozenset(user for user in self.asked if user not in forgotten)
-        self._is_renewed = request.retrain and bool(lineage.outdated_by(folder))
+        is_outdated = bool(lineage.outdated_by(folder))
+        self._is_renewed = request.retrain and is_outdated
+        # People who were erased with the model kept may be asked for again, with a new fit.
+        erased = (user for each in receipts.since_last_fit(folder) for user in each["users"])
+        self._is_refitted = request.retrain and not forgotten.hashes_of(self.asked).isdisjoint(
+            erased
+        )
 
-        self._method: Unlearning | Retraining | None = None
+        self._method: Unlearning | Erasing | Retraining | None = None
         self.price, self.unknown = "", frozenset[str]()
-        if not self.users and not self._is_renewed:
+        if not (self.users or self._is_renewed or self._is_refitted):
             for seed in run.seeds():
                 require_as_checkpointed(seed.folder, seed.config)
             return
@@ -57,9 +64,16 @@ class Deletion:
         is_private = config.value_of("privacy.epsilon") is not None
         if isinstance(method, Unlearns) and not self._is_renewed and not is_private:
             self._method = Unlearning(run, method, request, cleanup)
+        elif (
+            isinstance(method, KeepsItsModel)
+            and not request.retrain
+            and (guarantee := guarantee_for_each(run))
+        ):
+            self._method = Erasing(run, method, guarantee)
         else:
             self._method = Retraining(run, request)
-            self.price = self._method.cost()
+            is_cheap = config.value_of("refits_cheaply") and not is_outdated
+            self.price = "" if is_cheap else self._method.cost()
         self.unknown = self.users - set(config.exclude_users) - self._method.knows(self.users)
 
     def carry_out(self, outside: Sequence[str] = ()) -> dict[str, Any]:
@@ -69,7 +83,7 @@ class Deletion:
         """
         folder, users = self._run.folder, self.users - self.unknown
         counts = {"forgotten": len(users), "already_forgotten": len(self.asked - self.users)}
-        if self._method is None or not (users or self._is_renewed):
+        if self._method is None or not (users or self._is_renewed or self._is_refitted):
             hashes = folder.read_forgotten().hashes_of(self.asked)
             return receipts.earlier_receipt(folder, hashes) | counts
         outside = [*self._details.outside, *_inner_runs(self._run), *outside]
@@ -77,7 +91,9 @@ class Deletion:
             reference=self._request.reference, people=len(users), outside=outside
         )
         receipt = self._method.without(users, details)
-        return receipt | counts | {"was_out_of_date": self._is_renewed}
+        return (
+            receipt | counts | {"was_out_of_date": self._is_renewed, "refitted": self._is_refitted}
+        )
 
 
 def _inner_runs(run: StoredRun[Any]) -> list[str]:

@@ -85,11 +85,11 @@ def file_receipt(
         "people": details.people,
         "meaning": details.meaning,
         "guarantee": "approximate" if "reason" in outcome.claim else "exact",
+        "exports_to_recall": exports_to_recall(folder),
         **outcome.claim,
         "relative_to": outcome.relative_to,
         "model_sha256": model_hashes(staged),
         "audit": None,
-        "exports_to_recall": exports_to_recall(folder),
         "outside": [
             *OUTSIDE,
             *(f"the config's {key}, in which you wrote a forgotten id" for key in named_in),

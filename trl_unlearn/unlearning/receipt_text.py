@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from trl_unlearn.core.guarantees import plain_budget
 from trl_unlearn.core.text import printable
 
 Receipt = Mapping[str, Any]
@@ -22,7 +23,7 @@ def result_text(result: Receipt) -> str:
         runs = [f"{printable(path)}\n{result_text(own)}" for path, own in result["runs"].items()]
         failed = (f"NOT FORGOTTEN in {path}: {why}" for path, why in result["failed"].items())
         return "\n".join([*runs, *(printable(line) + "\n" for line in failed)])
-    is_new = result["forgotten"] or result.get("was_out_of_date")
+    is_new = result["forgotten"] or result.get("was_out_of_date") or result.get("refitted")
     lines = []
     if result["already_forgotten"]:
         lines.append(f"People already forgotten: {result['already_forgotten']:,}.")
@@ -54,7 +55,7 @@ def receipt_text(receipt: Receipt) -> str:
         "DELETION RECEIPT": _header(receipt),
         "Result": _wrapped(_result(receipt)),
         "Audit": _wrapped([_audit(receipt.get("audit"))]),
-        "Exports to recall": _exports(receipt.get("exports_to_recall", [])),
+        "Exports to recall": _exports(receipt),
         "Not reached by this deletion": _wrapped(receipt["outside"], "- "),
         "For the operator alone: keep this part away from the run": _for_the_operator(receipt),
     }
@@ -86,7 +87,8 @@ def _header(receipt: Receipt) -> Iterator[str]:
         ),
     }
     yield from (printable(f"  {name}: {value}") for name, value in entries.items() if value)
-    yield from _fingerprints("The new model", receipt.get("model_sha256", {}))
+    model = "The unchanged model" if "certified" in receipt else "The new model"
+    yield from _fingerprints(model, receipt.get("model_sha256", {}))
 
 
 def _fingerprints(model: str, hashes: Mapping[str, str]) -> Iterator[str]:
@@ -103,7 +105,9 @@ def _result(receipt: Receipt) -> Iterator[str]:
             yield "Any records that it had under those people's ids were removed from its folder."
     if receipt.get("people", 1):
         yield "The records that the request named were removed from the run's folder."
-    if receipt["guarantee"] == "exact":
+    if "certified" in receipt:
+        yield from _certified(receipt["certified"], receipt["relative_to"])
+    elif receipt["guarantee"] == "exact":
         yield "The deletion is exact: the model keeps nothing that it learned from those records."
         yield f"It is now the model of {receipt['relative_to']}."
     else:
@@ -124,9 +128,30 @@ def _result(receipt: Receipt) -> Iterator[str]:
         yield from _privacy(privacy)
 
 
+def _certified(stated: Receipt, relative_to: str) -> Iterator[str]:
+    each, people = stated["each"], stated["people"]
+    yield "The model's weights are unchanged, and no privacy was spent."
+    alone = plain_budget(each["epsilon"], each["delta"])
+    yield (
+        "The removal is certified, and is not exact. The model was trained with differential "
+        f"privacy, so for any one person it is within {alone} of the model of {relative_to}. Less "
+        "is safer."
+    )
+    if each["total_epsilon"] > each["epsilon"]:
+        total = plain_budget(each["total_epsilon"], each["total_delta"])
+        yield f"With the run's earlier models, if they were released, that is {total}."
+    if people > 1:
+        together = f"is {plain_budget(stated['epsilon'], stated['delta'])}"
+        yield (
+            f"For all {people:,} people who have been erased from this model, taken as one group, "
+            f"the bound {together if stated['delta'] < 1 else 'is too weak to say anything'}. "
+            "Training again without them makes it exact."
+        )
+
+
 def _privacy(privacy: Receipt) -> Iterator[str]:
     def total(of: Receipt) -> str:
-        return f"epsilon {of['total_epsilon']:.4g} and delta {of['total_delta']:.3g}"
+        return plain_budget(of["total_epsilon"], of["total_delta"])
 
     whose = "This run's own training" if "with_backbones" in privacy else "The new model"
     before = privacy["fits"] - 1
@@ -135,7 +160,7 @@ def _privacy(privacy: Receipt) -> Iterator[str]:
         f"{whose} has a privacy loss (epsilon, where less is safer) of "
         f"{privacy['epsilon']:.4g} for each {privacy['unit']}."
     )
-    yield f"If {earlier} released too, that adds up to {total(privacy)}."
+    yield f"If {earlier} released too, that comes to {total(privacy)}."
     if whole := privacy.get("with_backbones"):
         yield (
             "It builds on a model that also learned from people's votes (its backbone). With that, "
@@ -159,11 +184,13 @@ def _audit(audit: Receipt | None) -> str:
     return f"{audit['date']}: {audit['finding']}" if audit else "None has been made."
 
 
-def _exports(exports: Iterable[Receipt]) -> list[str]:
+def _exports(receipt: Receipt) -> list[str]:
+    if "certified" in receipt:
+        return ["  None: the guarantee covers its exports, and all that was made from them."]
     lines = [
         printable(f"  - {each['path']}, exported {each['date']}")
         + " (no longer there: find where it went)" * (not each["present"])
-        for each in exports
+        for each in receipt.get("exports_to_recall", ())
     ]
     if not lines:
         return ["  None is recorded."]
@@ -178,7 +205,8 @@ def _for_the_operator(receipt: Receipt) -> Iterator[str]:
     if "method" in receipt and "cost" in receipt:
         at = f", at lambda {receipt['lambda']:.3g}" if "lambda" in receipt else ""
         yield f"  Method: {receipt['method']}{at}."
-    yield from _fingerprints("The replaced model", receipt.get("replaced_model_sha256", {}))
+    if "certified" not in receipt:
+        yield from _fingerprints("The replaced model", receipt.get("replaced_model_sha256", {}))
 
 
 def _cost(receipt: Receipt) -> str:

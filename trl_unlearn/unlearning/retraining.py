@@ -10,13 +10,14 @@ from trl_unlearn.core.people import Forgotten, all_but
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context, InputCopy, StoredRun
 from trl_unlearn.methods.lookup import build_runner, is_built_in, method_of
-from trl_unlearn.store import lineage, receipts
+from trl_unlearn.store import lineage
 from trl_unlearn.store.descendants import relatives
 from trl_unlearn.store.lineage import pays_rewards
 from trl_unlearn.store.opening import open_run, require_as_checkpointed, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import select_device
 from trl_unlearn.training.runner import train_through
+from trl_unlearn.unlearning.budget import Budget
 from trl_unlearn.unlearning.filing import DeletionOutcome, RequestDetails, file_receipt
 from trl_unlearn.unlearning.request import DeletionRequest
 from trl_unlearn.unlearning.rewriting import rewriting_without
@@ -29,21 +30,29 @@ FROM_ANOTHER_PACKAGE = (
 )
 
 
+def require_checkpoints(run: StoredRun[Any]) -> int:
+    """Return the step that all seeds have reached, and refuse a run that lacks their files."""
+    folder, config = run.folder, run.config
+    runs = seed_folders(folder, config)
+    step = min(map(require_as_checkpointed, runs, config.for_each_seed()))
+    if not all(own.checkpoint.exists() for own in runs):
+        raise UserError(f"{folder.path} has no checkpoint yet: `resume` it first")
+    for own in runs:
+        if not own.summary.exists():
+            raise UserError(f"{own.summary} is missing: `resume` writes it again")
+    return step
+
+
 class Retraining:
     """Retrains a run without some users, or any whom its parents have forgotten since."""
 
     def __init__(
         self, run: StoredRun[Any], request: DeletionRequest, known: Sequence[RunFolder] = ()
     ) -> None:
-        folder, config = run.folder, run.config
-        self._run, self._request, self._runs = run, request, seed_folders(folder, config)
-        self._step = min(map(require_as_checkpointed, self._runs, config.for_each_seed()))
-        if not all(own.checkpoint.exists() for own in self._runs):
-            raise UserError(f"{folder.path} has no checkpoint yet: `resume` it first")
-        for own in self._runs:
-            if not own.summary.exists():
-                raise UserError(f"{own.summary} is missing: `resume` writes it again")
+        self._run, self._request, self._runs = run, request, seed_folders(run.folder, run.config)
+        self._step = require_checkpoints(run)
         self._parents = StaleParents(run, known)
+        self._budget = Budget(run) if run.config.value_of("privacy.epsilon") else None
 
     def knows(self, users: frozenset[str]) -> set[str]:
         theirs = self._parents.forgotten()
@@ -59,9 +68,11 @@ class Retraining:
             phrase += f", which took about {max(1, seeds * self._step / speed):,.0f} s"
         if questions := metrics.get("mentor/queries"):
             phrase += f", with about {seeds * questions:,.0f} new questions to the mentor"
-        if (epsilon := summary.get("privacy", {}).get("budget")) is not None:
+        if budget := self._budget:
+            epsilon = summary["privacy"]["budget"]
             phrase += f", and epsilon {epsilon:g} once more if the present model was released"
             phrase += f" ({seeds * epsilon:g} for all the seeds)" * (seeds > 1)
+            phrase += f", which makes {budget.after_another:.3g} over a model's fits"
         return phrase
 
     def without(self, users: frozenset[str], details: RequestDetails) -> dict[str, Any]:
@@ -96,14 +107,14 @@ class Retraining:
                 replaced=self._runs[0],
             )
             train_through(build_runner(configs, context), runs, self._step, request.progress)
-            _require_gone(StoredRun(runs[0], configs[0]), users, forgotten)
-            outcome = self._outcome(forgotten, users, runs[0])
+            require_gone(StoredRun(runs[0], configs[0]), users, forgotten)
+            outcome = self._outcome(forgotten, users, runs[0], staged)
             receipt = file_receipt(folder, staged, outcome, details)
         lineage.register(parents, folder)
         return receipt
 
     def _outcome(
-        self, forgotten: Forgotten, users: frozenset[str], new: RunFolder
+        self, forgotten: Forgotten, users: frozenset[str], new: RunFolder, staged: RunFolder
     ) -> DeletionOutcome:
         folder, config, renewed = self._run.folder, self._run.config, list(self._parents.renewed)
         hashes, summary = forgotten.hashes - folder.read_forgotten().hashes, new.read_summary()
@@ -113,11 +124,8 @@ class Retraining:
             claim["reason"] = reason
         if renewed:
             claim["rebuilt_for"] = renewed
-        if summary.get("privacy", {}).get("epsilon") is not None:
-            earlier = self._runs[0].read_summary()["privacy"]
-            claim["privacy"] = receipts.privacy_spent(
-                folder, earlier, summary["privacy"], len(self._runs)
-            )
+        if self._budget:
+            claim["privacy"] = self._budget.spend(summary["privacy"], staged)
         relative_to = "a run with the same config and seed that they never came to"
         steps = len(self._runs) * summary["step"]
         cost = {"steps": steps, "steps_to_retrain": steps}
@@ -136,7 +144,7 @@ def _copy_reward_models(old: RunFolder, to: InputCopy, config: RunConfig) -> Non
             lineage.copy_rewards({key: copy}, to.folder)
 
 
-def _require_gone(run: StoredRun[Any], users: frozenset[str], forgotten: Forgotten) -> None:
+def require_gone(run: StoredRun[Any], users: frozenset[str], forgotten: Forgotten) -> None:
     """Raise if the method has kept records of these users, or of anyone else who is forgotten."""
     method = method_of(run.config)
     held = {file.key: file.records for file in method.users(run, users)}

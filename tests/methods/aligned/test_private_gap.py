@@ -11,7 +11,6 @@ import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.alignment import private
 from trl_unlearn.configs.aligned import GapPrivacySection
-from trl_unlearn.core.errors import NeedsConsentError
 from trl_unlearn.methods.aligned import calibration
 from trl_unlearn.methods.aligned.private_audit import canary_scores
 from trl_unlearn.ops.auditing import epsilon_lower_bound
@@ -78,18 +77,19 @@ def test_resuming_draws_no_more_noise(on, monkeypatch):
     assert (run / "private" / "inputs" / "gap.safetensors").read_bytes() == stored
 
 
-def test_a_deletion_is_a_second_fit_that_is_agreed_to_and_counted(on, tmp_path):
+def test_a_deletion_keeps_the_agent_or_is_a_second_fit_that_is_counted(on, tmp_path):
     run = on(20)
     before = model_bytes(run)
-    with pytest.raises(NeedsConsentError, match="epsilon 1 once more"):
-        trl_unlearn.forget(run, "p3")
+    assert trl_unlearn.forget(run, "p2")["certified"]["epsilon"] == 1
+    assert model_bytes(run) == before
+    assert b'"p2"' not in (run / "private" / "log.safetensors").read_bytes()
     with pytest.raises(UserError, match="spend a private run's epsilon again"):
         trl_unlearn.add(run, tmp_path / "log.csv")
-    assert trl_unlearn.forget(run, "p3", retrain=True)["privacy"]["total_epsilon"] == 2
+    assert 2**0.5 < trl_unlearn.forget(run, "p3", retrain=True)["privacy"]["total_epsilon"] < 1.5
     assert model_bytes(run) != before
     card = (trl_unlearn.export(run) / "README.md").read_text()
     assert "Differentially private for each **user**" in card
-    assert "the total: **ε = 2**" in card
+    assert "the total: **ε = 1.4" in card
 
 
 def test_a_log_without_ids_is_refused(train, tmp_path):

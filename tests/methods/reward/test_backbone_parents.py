@@ -118,7 +118,8 @@ def test_a_child_inherits_its_parents_privacy(parent, tmp_path, tiny_model):
 
     forget(first, "3", retrain=True, rebuild=True)
     shutil.rmtree(f"{second}-export")
-    assert exported_claims(second)[1]["with_backbones"]["total_epsilon"] == 8
+    total = exported_claims(second)[1]["with_backbones"]["total_epsilon"]
+    assert total == pytest.approx(2**0.5 * (1 + 3), 0.02)
 
 
 def test_a_bayesian_child_is_named_and_told_what_to_do(parent, tmp_path):

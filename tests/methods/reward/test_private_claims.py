@@ -87,7 +87,8 @@ def test_a_backbones_privacy_is_stated_beside_the_runs_own(train, tiny_model, ca
         assert (whole and whole["epsilon"]) == (before and before + stated["epsilon"])
     if epsilon:
         assert f"Privacy: epsilon {whole['epsilon']:.4g} and delta 2e-07 with its back" in printed
-        assert re.search(f"has epsilon {before + 0.5:.4g}, .* epsilon {before + 1:.4g} ", receipt)
+        total = re.search(f"has epsilon {before + 0.5:.4g}, .* epsilon ([\\d.]+) ", receipt)[1]
+        assert float(total) == pytest.approx(before + 0.5 * 2**0.5, abs=0.02)
         assert "whatever a backbone learned" not in (export(child) / "README.md").read_text()
     else:
         assert "Privacy: none is claimed for anyone in its backbone's data" in printed
@@ -123,8 +124,10 @@ def test_the_total_over_seeds_is_stated_beside_one_models(train, data, capsys):
     assert re.search(r"All 3 spend epsilon (6|5\.99\d) ", printed)
     assert "in seed_0/private/counts.json" in printed
     text = in_words(forget(run, "3", retrain=True))
-    assert "If the earlier model was released too, that adds up to epsilon 4 " in text
-    assert "new ones spend epsilon 6, and with the earlier ones epsilon 12 and delta 6e-07" in text
+    assert "If the earlier model was released too, that comes to epsilon 2.8" in text
+    assert re.search(
+        r"spend epsilon 6, and with the earlier ones epsilon 8.\d+ and delta 6e-07", text
+    )
 
 
 def test_the_training_votes_cannot_be_declared_public_under_another_name(train, data, tmp_path):

@@ -46,8 +46,7 @@ def test_plain_transformers_gives_the_same_scores(train, tiny_model, architectur
     scores = model.score([*texts, CHAT])
     assert len(set(scores.round(4))) > 4
     assert scores == pytest.approx([model.score([each])[0] for each in [*texts, CHAT]], abs=1e-5)
-    if architecture in ("gpt2", "llama"):  # They have no token at all for an empty text.
-        scores, texts = np.delete(scores, 2), texts[:2] + texts[3:]
+    scores, texts = np.delete(scores, 2), texts[:2] + texts[3:]  # An empty text has no token.
     assert stock_scores(export(run), texts) == pytest.approx(scores, abs=1e-4)
     assert trl_unlearn.eval(run)["loss"] == pytest.approx(
         summary(run)["metrics"]["eval/loss"], abs=1e-5
@@ -269,6 +268,7 @@ def test_the_bundled_configs_on_their_real_model(train, name, settings):
         pytest.skip(f"{backbone} cannot be downloaded")
     run = train(name, settings, "eval.every=100")
     assert summary(run)["metrics"]["eval/accuracy"] > 0.7
-    assert stock_scores(export(run), TEXTS) == pytest.approx(
-        load(run).score([*TEXTS, CHAT]), abs=1e-4
+    texts = [*filter(None, TEXTS)]
+    assert stock_scores(export(run), texts) == pytest.approx(
+        load(run).score([*texts, CHAT]), abs=1e-4
     )

@@ -8,13 +8,14 @@ from typing import Any
 from trl_unlearn.configs.aligned import AlignedConfig
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.state import State
+from trl_unlearn.core.state import State, load_state, save_state
 from trl_unlearn.data.log_schema import COLUMNS
-from trl_unlearn.exporting.cards import BY_RETRAINING, ModelDescription
+from trl_unlearn.exporting.cards import BY_ERASING, ModelDescription
 from trl_unlearn.exporting.facts import data_source
 from trl_unlearn.methods import privacy_audit
 from trl_unlearn.methods.aligned import audit
 from trl_unlearn.methods.aligned.building import build_aligned
+from trl_unlearn.methods.aligned.calibration import gap_file
 from trl_unlearn.methods.aligned.private_audit import audit_privacy
 from trl_unlearn.methods.aligned.unlearn import AlignedRevision
 from trl_unlearn.methods.base import (
@@ -22,6 +23,7 @@ from trl_unlearn.methods.base import (
     AuditOptions,
     Context,
     Finding,
+    InputCopy,
     Revised,
     Revision,
     StoredRun,
@@ -48,6 +50,12 @@ class AlignedMethod(FromLogMethod):
 
     def revision(self, context: Context[AlignedConfig]) -> Revision:
         return AlignedRevision(context)
+
+    def erase_rows(self, run: StoredRun[AlignedConfig], to: InputCopy, job: State) -> State:
+        self.copy_inputs(run, to)
+        to.folder.inputs.mkdir(exist_ok=True)
+        save_state(gap_file(to.folder), load_state(gap_file(run.folder)))
+        return job
 
     def add(
         self, run: StoredRun[AlignedConfig], batch: Addition, cleanup: ExitStack
@@ -88,5 +96,5 @@ class AlignedMethod(FromLogMethod):
             describe_named(about, model) if COLUMNS in model else about,
             sources=["episodes in a simulator", logged],
             summaries=[],  # Its scales are the simulator's.
-            forgets=BY_THE_GAP if config.privacy.epsilon is None else BY_RETRAINING,
+            forgets=BY_THE_GAP if config.privacy.epsilon is None else BY_ERASING,
         )

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import nn
 
-from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.configs.reward import DpoConfig, RewardConfig
 from trl_unlearn.core import seeding
 from trl_unlearn.core.guarantees import with_backbones
+from trl_unlearn.core.interfaces import Job, Phase
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context
@@ -30,7 +32,7 @@ from trl_unlearn.privacy.units import PrivacyUnits
 from trl_unlearn.rewards.held_out import COIN_LOSS, private_metrics
 from trl_unlearn.rewards.job import RewardJob
 from trl_unlearn.rewards.learner import OptimiserSettings, RewardLearner
-from trl_unlearn.rewards.metrics import margins_of, ranking_metrics
+from trl_unlearn.rewards.metrics import beaten_by, margins_of, ranking_metrics
 from trl_unlearn.rewards.scorers import Scorer
 from trl_unlearn.store.lineage import privacy_behind
 from trl_unlearn.store.run_folder import RunFolder
@@ -45,6 +47,10 @@ logger = logging.getLogger(__name__)
 
 # Adam moves each weight by about its rate, so few weights need a higher one to reach the same norm.
 ADAM_STEP_NORM = 0.2
+UNDER_A_BASELINE = (
+    "the held-out accuracy is %.3f, which is under that of %s, %.3f: try more votes, a larger "
+    "privacy.epsilon or another model"
+)
 
 
 def build_rewards(context: Context[RewardConfig]) -> Setup:
@@ -97,10 +103,9 @@ def build_rewards(context: Context[RewardConfig]) -> Setup:
     job = RewardJob(learners, metrics, description, _shown_counts(plan, counts), statement)
     weights = sum(map(torch.numel, job.member_state(0)["weights"].values()))
     preparation = None
-    if not isinstance(problem, FeatureProblem) and (
-        phase := problem.embedding(is_evaluated, plan.is_private)
-    ):
-        preparation = Preparation(lambda _folders: phase, lambda _job: job.rebuild())
+    if not isinstance(problem, FeatureProblem) and problem.is_frozen:
+        used = ["train", *["test"] * is_evaluated]
+        preparation = _embedding(problem, job, used, context)
 
     warns = resumed is None and (group is None or group.is_leader)
     if warns:
@@ -117,7 +122,22 @@ def build_rewards(context: Context[RewardConfig]) -> Setup:
         return job
 
     libraries, schedule = ("opacus", *problem.libraries), _schedule(config, plan, is_evaluated)
-    return Setup(start, schedule, "reward model", libraries, preparation=preparation)
+    label = "language model" if isinstance(config, DpoConfig) else "reward model"
+    return Setup(start, schedule, label, libraries, preparation=preparation)
+
+
+def _embedding(
+    problem: "TextProblem", job: RewardJob, splits: list[str], context: Context[RewardConfig]
+) -> Preparation:
+    def open_in(folders: Sequence[RunFolder]) -> Phase:
+        is_private = context.config.privacy.epsilon is not None
+        return problem.embedding(splits, is_private, next(iter(folders), None), context.replaced)
+
+    def apply(_job: Job) -> None:
+        problem.keep_features()
+        job.rebuild()
+
+    return Preparation(open_in, apply)
 
 
 def _held_out_kind(config: RewardConfig, pairs: Preferences | None, unit: str) -> str | None:
@@ -178,20 +198,23 @@ def _people(pairs: Preferences, most_sampled: int | None = None) -> PrivacyUnits
 
 def _evaluator(
     problem: Problem, pairs: Preferences, plan: Plan
-) -> Callable[[Scorer, int], dict[str, float]]:
+) -> Callable[[nn.Module, int], dict[str, float]]:
     owners = _people(pairs).owners if plan.unit == "user" else np.arange(len(pairs))
     secret = seeding.secret_generator() if plan.held_out == "private" else None
 
-    def evaluate(scorer: Scorer, step: int) -> dict[str, float]:
+    def evaluate(scorer: nn.Module, step: int) -> dict[str, float]:
         if step == 0 and secret is not None:
-            # No budget pays for a look. But a head of zeros ties every pair, whatever the votes.
-            is_tied = not scorer.head.weight.cpu().any()
+            # No budget pays for a look. But a head of zeros ties every pair, whatever the votes,
+            # and so does a policy that is still its backbone.
+            is_tied = not (isinstance(scorer, Scorer) and scorer.head.weight.cpu().any())
             return {"eval/accuracy": 0.5, "eval/loss": COIN_LOSS} if is_tied else {}
         rewards = problem.test_rewards(scorer)
         if secret is None:
             metrics = ranking_metrics(rewards, pairs)
         else:
             metrics = private_metrics(*margins_of(rewards, pairs), owners, plan, step, secret)
+        if step == plan.steps and (baseline := beaten_by(metrics)):
+            logger.warning(UNDER_A_BASELINE, metrics["accuracy"], *baseline)
         return {f"eval/{name}": value for name, value in metrics.items()}
 
     return evaluate

@@ -1,4 +1,4 @@
-"""Exports a reward model: as a program on features, or as a stock text classifier."""
+"""Exports a reward model: as a program on features, or as a stock `transformers` model."""
 
 from pathlib import Path
 
@@ -6,31 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State
 from trl_unlearn.exporting import usage
 from trl_unlearn.exporting.programs import EXAMPLE_ROWS, Port, Program
 from trl_unlearn.exporting.usage import ONLY_DIFFERENCES
 from trl_unlearn.exporting.writing import ExportTarget
 from trl_unlearn.methods.base import StoredRun
+from trl_unlearn.methods.reward import text_cards
 from trl_unlearn.methods.reward.model import load_feature_scorer, load_text_scorer
 from trl_unlearn.rewards.scorers import ScaledScorer
-from trl_unlearn.store.origins import ORIGIN_KEY, Origin
+from trl_unlearn.store.origins import ORIGIN_KEY, Origin, name_on_a_hub
 from trl_unlearn.store.run_folder import RunFolder
-
-CLASSIFIER = """\
-It gives one reward for each text. Only differences between rewards mean anything.
-
-```python
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(".")
-model = AutoModelForSequenceClassification.from_pretrained(".")
-texts = ["A prompt. Its response."]
-reward = model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")).logits[:, 0]
-```
-
-Join a prompt and its response with a space, and put messages through the tokenizer's chat template.
-Pad on the right."""
 
 
 def export_rewards(run: StoredRun[RewardConfig], model: State, target: ExportTarget) -> str:
@@ -46,18 +33,36 @@ def export_rewards(run: StoredRun[RewardConfig], model: State, target: ExportTar
             "it counts tokens (`reward.length_feature`), which a stock classifier cannot",
             'reward = model.score(["A response."], ["Its prompt."])  # Only differences count.',
         )
-    write_classifier(run.folder, model, target.origin, target.folder)
-    return CLASSIFIER
+    return write_stock_model(run.folder, model, target.origin, target.folder)
 
 
-def write_classifier(run: RunFolder, model: State, origin: Origin, out: Path) -> None:
-    """Write a text reward model as a stock one-label classifier, with its adapters merged."""
-    from trl_unlearn.rewards.text import merged
+def write_stock_model(run: RunFolder, model: State, origin: Origin, out: Path) -> str:
+    """Write a classifier or a language model, with its adapters merged, and return its usage."""
+    from trl_unlearn.rewards.backbone import added_tokens
+    from trl_unlearn.rewards.text_models import as_stock_model
 
-    backbone = merged(*load_text_scorer(run, model))
-    backbone.tokenizer.model_max_length = model["max_length"]
-    setattr(backbone.classifier.config, ORIGIN_KEY, origin.model_dump())
+    kind, scorer, backbone = load_text_scorer(run, model)
+    backbone = as_stock_model(scorer, backbone)
+    if not kind.beta:
+        backbone.tokenizer.model_max_length = kind.max_length
+    setattr(backbone.model.config, ORIGIN_KEY, origin.model_dump())
     backbone.save(out)
+    if kind.beta:
+        return text_cards.merged_usage()
+    return text_cards.classifier_usage(kind.max_length, any(added_tokens(backbone.tokenizer)))
+
+
+def export_adapter(run: StoredRun[RewardConfig], model: State, target: ExportTarget) -> str:
+    """Write a language model's LoRA adapters alone, as `peft` loads them."""
+    from trl_unlearn.rewards.policy import ImplicitReward
+
+    if model["tune"] != "lora":
+        raise UserError("every weight was tuned, so there is no adapter: leave out --format")
+    _, scorer, backbone = load_text_scorer(run.folder, model)
+    assert isinstance(scorer, ImplicitReward)
+    scorer.save_adapter(target.folder, base := name_on_a_hub(run.config.reward.backbone))
+    backbone.tokenizer.save_pretrained(target.folder)
+    return text_cards.adapter_usage(base)
 
 
 class Scoring(nn.Module):

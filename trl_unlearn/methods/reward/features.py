@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core import seeding
@@ -19,12 +19,8 @@ from trl_unlearn.core.state import State, load_state, save_state
 from trl_unlearn.methods.reward.plans import stored_plan
 from trl_unlearn.ops.outliers import KEEP_THEM
 from trl_unlearn.privacy.distributed import ProcessGroup
-from trl_unlearn.privacy.pair_gradients import (
-    Comparisons,
-    LinearComparisons,
-    NetworkComparisons,
-    differences,
-)
+from trl_unlearn.privacy.network_gradients import NetworkComparisons
+from trl_unlearn.privacy.pair_gradients import Comparisons, LinearComparisons, differences
 from trl_unlearn.privacy.plan import Plan
 from trl_unlearn.privacy.units import PrivacyUnits
 from trl_unlearn.rewards.scaling import (
@@ -50,9 +46,9 @@ class Problem(Protocol):
     description: State
     libraries: tuple[str, ...]
 
-    def build(self, seed: int) -> tuple[Scorer, Comparisons]: ...
+    def build(self, seed: int) -> tuple[nn.Module, Comparisons]: ...
 
-    def test_rewards(self, scorer: Scorer) -> Tensor: ...
+    def test_rewards(self, scorer: nn.Module) -> Tensor: ...
 
     def counts(self, split: str) -> dict[str, int]: ...
 
@@ -148,7 +144,8 @@ class FeatureProblem:
             scorer, take, self._train.chosen, self._train.rejected, PAIRS_PER_PASS
         )
 
-    def test_rewards(self, scorer: Scorer) -> Tensor:
+    def test_rewards(self, scorer: nn.Module) -> Tensor:
+        assert isinstance(scorer, Scorer)
         features = torch.from_numpy(self._arrays["test"])
         if self._scaling is None:
             return Inputs.from_features(features.to(self._device, torch.float32)).through(scorer)

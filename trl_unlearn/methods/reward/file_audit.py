@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.configs.reward import DpoConfig, RewardConfig
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.state import State, flattened, load_state
 from trl_unlearn.core.table_source import TableSource
@@ -53,7 +53,7 @@ def _small_settings(config: RewardConfig, plan: Plan, folder: Path) -> State:
         return settings
     from trl_unlearn.rewards.backbone import save_stand_in
 
-    save_stand_in(folder / "backbone")
+    save_stand_in(folder / "backbone", is_causal=isinstance(config, DpoConfig))
     return settings | {"reward.backbone": str(folder / "backbone"), "reward.max_length": 8}
 
 

@@ -1,7 +1,8 @@
-"""The method that learns a reward from votes, privately. It forgets by retraining."""
+"""The methods that learn from votes, privately: a reward model, or a language model by DPO."""
 
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,17 @@ from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import seal_folder
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.responses import response_chunks
-from trl_unlearn.data.stored import save_preferences
-from trl_unlearn.exporting.cards import ModelDescription
-from trl_unlearn.exporting.facts import UNSEEN, data_source, token_limit
+from trl_unlearn.exporting.cards import BY_ERASING, BY_RETRAINING, ModelDescription
+from trl_unlearn.exporting.facts import UNSEEN, data_source
+from trl_unlearn.exporting.writing import ExportTarget
 from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, Outputs, StoredRun
 from trl_unlearn.methods.lookup import load_run
 from trl_unlearn.methods.privacy_audit import audit_report
 from trl_unlearn.methods.reward.audit import audit_rewards
 from trl_unlearn.methods.reward.building import build_rewards
-from trl_unlearn.methods.reward.data import remaining_pairs, vote_columns, voters
-from trl_unlearn.methods.reward.export import export_rewards, write_classifier
+from trl_unlearn.methods.reward.data import vote_columns, voters
+from trl_unlearn.methods.reward.erasing import copy_pairs, erase_votes
+from trl_unlearn.methods.reward.export import export_adapter, export_rewards, write_stock_model
 from trl_unlearn.methods.reward.model import RewardModel, evaluate_rewards
 from trl_unlearn.methods.reward.torchrun import run_distributed
 from trl_unlearn.methods.splits import held_out_report
@@ -34,6 +36,11 @@ SCALED = (
     "Features are in the units of the training data, and the model scales them. A value far "
     "outside a feature's usual range is read as missing."
 )
+READS = (
+    "**It reads at most {:,} tokens** of a prompt and its reply: the prompt's start is cut off "
+    "first, and then the reply's end."
+)
+TUNED_ON = "**It was tuned on at most {:,} tokens** of a prompt and its reply."
 
 
 class RewardMethod(Method[RewardConfig]):
@@ -45,12 +52,15 @@ class RewardMethod(Method[RewardConfig]):
     run_distributed = staticmethod(run_distributed)
     audit = staticmethod(audit_rewards)
     audit_report = staticmethod(audit_report)
-    export = staticmethod(export_rewards)
+    erase_rows = staticmethod(erase_votes)
     users = staticmethod(voters)
 
     def load(self, run: StoredRun[RewardConfig]) -> RewardModel:
         run.user_objects.require_named_in(run.config)
-        return RewardModel(run.folder, run.device)
+        return RewardModel.of_run(run.folder, run.device)
+
+    def export(self, run: StoredRun[RewardConfig], model: State, target: ExportTarget) -> str:
+        return export_rewards(run, model, target)
 
     def evaluate(self, run: StoredRun[RewardConfig], options: EvalOptions) -> State:
         return evaluate_rewards(run, options.data)
@@ -59,6 +69,9 @@ class RewardMethod(Method[RewardConfig]):
         yield from held_out_report(result, "pairs")
         if "longer_wins" in result:
             yield f'"The longer text wins" scores {result["longer_wins"]:.4g}.'
+        if "like_length_accuracy" in result:
+            yield f"On pairs of like length, the accuracy is {result['like_length_accuracy']:.4g}."
+        yield f"The calibration error is {result['calibration_error']:.3f}."
 
     def predict(self, run: StoredRun[RewardConfig], file: TableSource) -> Iterator[Outputs]:
         model = load_run(run.folder.path, UserObjects(), run.config.device)
@@ -70,14 +83,20 @@ class RewardMethod(Method[RewardConfig]):
             }
 
     def describe(self, config: RewardConfig, model: State) -> ModelDescription:
+        stated, forgets = model["privacy"], BY_RETRAINING
+        if config.refits_cheaply:
+            forgets = "exactly, by fitting it again without them"
+        elif stated["epsilon"] and stated["unit"] == "user" and not stated.get("count_is_public"):
+            forgets = BY_ERASING
+        return replace(self._description(config, model), forgets=forgets)
+
+    def _description(self, config: RewardConfig, model: State) -> ModelDescription:
         if config.reward.backbone:
-            kind, limit = "texts", token_limit(model["max_length"])
-        else:
-            kind = "responses"
-            limit = (
-                f"A response is exactly {model['features']:,} finite numbers, in training's order."
-            )
-        source = data_source(f"votes between two {kind}", config.data.path)
+            source = data_source("votes between two texts", config.data.path)
+            note = READS.format(model["max_length"])
+            return ModelDescription("Reward model", [source], [UNSEEN], note=note)
+        limit = f"A response is exactly {model['features']:,} finite numbers, in training's order."
+        source = data_source("votes between two responses", config.data.path)
         if "scaling" not in model:
             return ModelDescription("Reward model", [source], [limit, UNSEEN])
         how = ", estimated privately" * bool(model["privacy"].get("scaling_noise"))
@@ -93,14 +112,23 @@ class RewardMethod(Method[RewardConfig]):
 
     def copy_inputs(self, run: StoredRun[RewardConfig], to: InputCopy) -> None:
         old, new, config = run.folder, to.folder, run.config
-        for split, given in (("train", config.data.path), ("test", config.data.test_path)):
-            if given is not None:
-                pairs = remaining_pairs(config, split, old, to.user_filter)
-                save_preferences(new.pairs(split), pairs)
+        copy_pairs(run, to)
         if BACKBONE in to.stale:
             _export_again(to.stale[BACKBONE], new.backbone)
         elif config.reward.backbone is not None:
             shutil.copytree(require_file(old.backbone), new.backbone)
+
+
+class DpoMethod(RewardMethod):
+    """What the commands call for a run with `method: dpo`. It scores by its implicit reward."""
+
+    def export(self, run: StoredRun[RewardConfig], model: State, target: ExportTarget) -> str:
+        write = export_adapter if target.format == "adapter" else export_rewards
+        return write(run, model, target)
+
+    def describe(self, config: RewardConfig, model: State) -> ModelDescription:
+        about, note = super().describe(config, model), TUNED_ON.format(model["max_length"])
+        return replace(about, title="Language model, tuned by DPO", note=note)
 
 
 def _export_again(backbone: Parent, folder: Path) -> None:
@@ -109,5 +137,5 @@ def _export_again(backbone: Parent, folder: Path) -> None:
     assert run is not None
     stated = link.model_dump(include={"token", "seed", "revision", "privacy"})
     origin = Origin(hints=hints_to(run, link.token), **stated)
-    write_classifier(backbone.seed_folder, read_model(backbone.seed_folder), origin, folder)
+    write_stock_model(backbone.seed_folder, read_model(backbone.seed_folder), origin, folder)
     seal_folder(folder)

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
@@ -14,7 +16,7 @@ from trl_unlearn.core.preferences import Exchange
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.arrays import as_features
-from trl_unlearn.data.exchanges import as_exchanges
+from trl_unlearn.data.exchanges import as_exchanges, make_exchange
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.responses import TEXTS_PER_CHUNK
 from trl_unlearn.methods.base import StoredRun, with_means
@@ -29,12 +31,13 @@ from trl_unlearn.rewards.scorers import (
     feature_scorer,
     trained_weights,
 )
-from trl_unlearn.rewards.tokens import TEXTS_PER_PASS, Tokens
 from trl_unlearn.store.opening import read_model
 from trl_unlearn.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from trl_unlearn.rewards.backbone import Backbone
+    from trl_unlearn.rewards.policy import ImplicitReward
+    from trl_unlearn.rewards.text_models import TextModel
 
 logger = logging.getLogger(__name__)
 
@@ -46,14 +49,15 @@ def load_feature_scorer(model: State) -> Scorer | ScaledScorer:
     return ScaledScorer(scaling, scorer) if scaling else scorer
 
 
-def load_text_scorer(folder: RunFolder, model: State) -> tuple[Scorer, "Backbone"]:
-    from trl_unlearn.rewards.backbone import load_backbone
-    from trl_unlearn.rewards.text import text_scorer
+def load_text_scorer(
+    folder: RunFolder, model: State
+) -> tuple["TextModel", "Scorer | ImplicitReward", "Backbone"]:
+    from trl_unlearn.rewards.text_models import TextModel
 
-    backbone = load_backbone(folder.backbone.absolute())
-    scorer = text_scorer(backbone, model["tune"], model["lora_rank"], 0, model["length_feature"])
+    kind = TextModel.stored_in(model)
+    scorer = kind.scorer(backbone := kind.load_backbone(folder.backbone.absolute()), 0)
     copy_into(trained_weights(scorer), model["weights"])
-    return scorer, backbone
+    return kind, scorer, backbone
 
 
 def _in_chunks(score: Callable[[Any], Array], items: Any, size: int) -> Array:
@@ -64,20 +68,61 @@ def _in_chunks(score: Callable[[Any], Array], items: Any, size: int) -> Array:
     return rewards
 
 
-class RewardModel:
-    """A trained reward model, as `trl_unlearn.load` returns it."""
+def _generated(prompt: Any, completion: Any) -> Exchange:
+    """Join a prompt and a completion. A policy's text stays text, even if it looks like JSON."""
+    if isinstance(prompt, str) and isinstance(completion, str):
+        return make_exchange(prompt, completion)
+    return as_exchanges([completion], [prompt])[0]
 
-    def __init__(self, folder: RunFolder, device: torch.device) -> None:
-        model, self._device = read_model(folder), device
-        self._width: int | None = model.get("features")
-        scorer: Scorer | ScaledScorer
-        if self._width is None:
-            scorer, backbone = load_text_scorer(folder, model)
-            self._tokenizer, self._max_length = backbone.tokenizer, model["max_length"]
-        else:
-            scorer = load_feature_scorer(model)
+
+class RewardModel:
+    """A trained reward model, as `trl_unlearn.load` returns it. DPO's is its implicit reward.
+
+    It reads `width` features or, if that is None, `texts`.
+    """
+
+    def __init__(
+        self,
+        scorer: nn.Module,
+        device: torch.device,
+        width: int | None = None,
+        texts: "tuple[TextModel, Backbone] | None" = None,
+    ) -> None:
         self._scorer = scorer if isinstance(scorer, ScaledScorer) else scorer.to(device)
-        self._has_warned = False
+        self._device, self._width, self._texts, self._has_warned = device, width, texts, False
+        if texts:
+            texts[1].model.to(device)
+
+    @classmethod
+    def of_run(cls, folder: RunFolder, device: torch.device) -> "RewardModel":
+        if "features" in (model := read_model(folder)):
+            return cls(load_feature_scorer(model), device, model["features"])
+        kind, scorer, backbone = load_text_scorer(folder, model)
+        return cls(scorer, device, texts=(kind, backbone))
+
+    @classmethod
+    def of_classifier(cls, export: Path, device: torch.device) -> "RewardModel":
+        """Load a text reward model from its export, which is a stock classifier."""
+        from trl_unlearn.rewards.backbone import is_classifier, load_backbone
+        from trl_unlearn.rewards.text_models import TextModel
+
+        if not is_classifier(export):
+            raise UserError(f"{export} is a language model: load it as its README.md shows")
+        backbone = load_backbone(export.absolute())
+        kind = TextModel("head", 1, False, backbone.max_length)
+        return cls(kind.scorer(backbone, 0), device, texts=(kind, backbone))
+
+    def reward_function(self) -> Callable[..., list[float]]:
+        """Return a function for `reward_funcs` in TRL's trainers, which gives `score`'s rewards."""
+        if self._texts is None:
+            raise UserError("this model reads features, and TRL gives it texts")
+
+        def reward_model(prompts: Any, completions: Any, **_columns: Any) -> list[float]:
+            given = zip(prompts, completions, strict=True)
+            rewards: list[float] = self.score([_generated(*each) for each in given]).tolist()
+            return rewards
+
+        return reward_model
 
     def score(self, responses: Any, prompts: Any = None) -> Array:
         """Return one reward for each text, list of chat messages or row of features.
@@ -101,9 +146,9 @@ class RewardModel:
         return _in_chunks(self._score_features, features, max(1, FLOATS_PER_PASS // self._width))
 
     def _score_texts(self, exchanges: list[Exchange]) -> Array:
-        tokens = Tokens(self._tokenizer, exchanges, self._max_length)
-        rewards = tokens.inputs(TEXTS_PER_PASS, self._device).through(self._scorer)
-        return rewards.cpu().numpy()[tokens.places]
+        assert self._texts is not None
+        kind, backbone = self._texts
+        return kind.rewards(self._scorer, backbone, kind.tokens(backbone, exchanges)).numpy()
 
     def _score_features(self, features: Array) -> Array:
         if isinstance(self._scorer, ScaledScorer):
@@ -136,6 +181,6 @@ def evaluate_rewards(run: StoredRun[RewardConfig], data: TableSource | None) -> 
         raise UserError(f"{folder.path} {lack}: give a file of preferences with --data")
     runs = []
     for seed in seeds:
-        rewards = torch.from_numpy(RewardModel(seed.folder, run.device).score(pairs.items))
+        rewards = torch.from_numpy(RewardModel.of_run(seed.folder, run.device).score(pairs.items))
         runs.append({"seed": seed.config.seed} | ranking_metrics(rewards, pairs))
     return {"pairs": len(pairs), **pairs.counts, **with_means(runs)}

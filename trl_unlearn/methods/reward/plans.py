@@ -5,6 +5,8 @@ import logging
 import math
 from pathlib import Path
 
+from trl_unlearn.configs.common import RunConfig
+from trl_unlearn.configs.loading import load_config
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core import seeding
 from trl_unlearn.core.errors import UserError
@@ -20,7 +22,8 @@ from trl_unlearn.store.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 # No plan rests on these, so they may be mended in a run that failed before its first checkpoint.
-UNPLANNED: State = MAY_CHANGE | {"seed": True, "seeds": True, "lr": True, "reward": {"micro_batch"}}
+UNPLANNED: State = MAY_CHANGE | dict.fromkeys(("seed", "seeds", "lr"), True)
+UNPLANNED["reward"] = {"micro_batch", "gradient_checkpointing"}
 # By whether the reward is linear: how many units make up for the noise on a feature's scale.
 UNITS_PER_NOISE = {True: 50, False: 120}
 
@@ -95,8 +98,8 @@ def require_as_planned(folder: RunFolder, config: RewardConfig) -> None:
     """Refuse a config that the stored plan was not made for. A checkpoint has its own check."""
     if folder.checkpoint.exists() or not _plan_file(folder).exists():
         return
-    now, then = _settings(config), read_json(_plan_file(folder), settings=dict)["settings"]
-    then["data"] = {"scaling": config.later_keys["data.scaling"]} | then.get("data", {})
+    stored = read_json(_plan_file(folder), settings=dict)["settings"]
+    now, then = _settings(config), _settings(load_config(stored, stored=True))
     if changed := [key for key in now if now[key] != then.get(key)]:
         raise UserError(
             f"{', '.join(changed)} changed in the config since the privacy of {folder.path} was "
@@ -104,7 +107,7 @@ def require_as_planned(folder: RunFolder, config: RewardConfig) -> None:
         )
 
 
-def _settings(config: RewardConfig) -> State:
+def _settings(config: RunConfig) -> State:
     return config.model_dump(mode="json", exclude=UNPLANNED)
 
 

@@ -1,25 +1,30 @@
 """A run's text pairs, tokenised and, for a frozen backbone, embedded once."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.preferences import Preferences
-from trl_unlearn.core.state import State
-from trl_unlearn.privacy.pair_gradients import (
-    Comparisons,
-    LinearComparisons,
-    NetworkComparisons,
-    differences,
-)
-from trl_unlearn.rewards.backbone import load_backbone
+from trl_unlearn.core.state import State, load_state, save_state
+from trl_unlearn.core.stored import FOLDER_CHECKSUMS, file_hash
+from trl_unlearn.privacy.network_gradients import NetworkComparisons
+from trl_unlearn.privacy.pair_gradients import Comparisons, LinearComparisons, differences
 from trl_unlearn.rewards.embedding import Embedding
 from trl_unlearn.rewards.scorers import Scorer
-from trl_unlearn.rewards.text import require_separable, text_scorer
-from trl_unlearn.rewards.tokens import Tokens
+from trl_unlearn.rewards.text_models import TextModel
+from trl_unlearn.rewards.tuning import checkpoint_layers, is_separable
 from trl_unlearn.store.run_folder import RunFolder
+
+
+def embeddings_file(folder: RunFolder) -> Path:
+    return folder.inputs / "embeddings.safetensors"
 
 
 class TextProblem:
@@ -35,69 +40,94 @@ class TextProblem:
         resumed: RunFolder | None,
     ) -> None:
         self._reward = reward = config.reward
-        self._splits, self._device = splits, device
+        self._splits, self._device, self._keeps_features = splits, device, config.refits_cheaply
         assert reward.backbone is not None
-        if resumed and (resumed.backbone.exists() or resumed.checkpoint.exists()):
-            self._backbone = load_backbone(resumed.backbone.absolute())
-        else:
-            self._backbone = load_backbone(reward.backbone)
-        self._backbone.classifier.to(device)
-        if config.mechanism == "dp_sgd" and reward.tune != "head":
-            require_separable(self._scorer(0), self._backbone)
+        is_stored = resumed and (resumed.backbone.exists() or resumed.checkpoint.exists())
+        source = resumed.backbone.absolute() if resumed and is_stored else reward.backbone
+        how = reward.tune, reward.lora_rank, reward.length_feature, reward.max_length
+        model = TextModel(*how, config.value_of("dpo.beta"))
+        self._backbone = model.load_backbone(source, getattr(torch, reward.dtype), reward.depth)
+        self._model = replace(model, max_length=min(model.max_length, self._backbone.max_length))
+        self._backbone.model.to(device)
+        self._is_separable = (
+            config.mechanism == "dp_sgd"
+            and reward.tune != "head"
+            and is_separable(self._scorer(0), self._backbone)
+        )
 
-        max_length = min(reward.max_length, self._backbone.max_length)
         self._tokens = {
-            split: Tokens(self._backbone.tokenizer, list(pairs.items), max_length)
+            split: self._model.tokens(self._backbone, list(pairs.items))
             for split, pairs in splits.items()
-        }
-        self._inputs = {
-            split: tokens.inputs(2 * reward.micro_batch, device)
-            for split, tokens in self._tokens.items()
         }
         self._embedding: Embedding | None = None
         self._differences: Tensor | None = None
+        self._kept_in: RunFolder | None = None
         # Sequences are sorted by length, so this is each pair's longer one.
         self.pair_sizes: Array = np.maximum(*self._sequences("train"))
-        self.width: int = (
-            self._backbone.classifier.get_submodule(self._backbone.head_name).in_features
-            + reward.length_feature
-        )
-        self.description: State = {
-            "tune": reward.tune,
-            "lora_rank": reward.lora_rank,
-            "length_feature": reward.length_feature,
-            "max_length": max_length,
-        }
+        self.width: int = self._backbone.width + reward.length_feature
+        self.description: State = self._model.description
 
     def _sequences(self, split: str) -> tuple[Array, Array]:
         places, pairs = self._tokens[split].places, self._splits[split]
         return places[pairs.chosen], places[pairs.rejected]
 
-    def _scorer(self, seed: int) -> Scorer:
-        how = self._reward
-        scorer = text_scorer(self._backbone, how.tune, how.lora_rank, seed, how.length_feature)
-        return scorer.to(self._device)
+    def _scorer(self, seed: int) -> nn.Module:
+        scorer = self._model.scorer(self._backbone, seed).to(self._device)
+        wants = self._reward.gradient_checkpointing and self._reward.tune != "head"
+        if wants and not checkpoint_layers(scorer):
+            raise UserError(f"{self._reward.backbone} has no reward.gradient_checkpointing")
+        return scorer
 
-    def embedding(self, is_evaluated: bool, is_private: bool) -> Embedding | None:
-        """Return the phase that embeds the texts, if the backbone is frozen."""
-        if self._reward.tune == "head":
-            used = {split: self._tokens[split] for split in ("train", *["test"] * is_evaluated)}
-            body, per_pass = self._scorer(0).body, 2 * self._reward.micro_batch
-            self._embedding = Embedding(
-                body, used, per_pass, self._device, counts_texts=not is_private
-            )
+    @property
+    def is_frozen(self) -> bool:
+        return self._reward.tune == "head"
+
+    def embedding(
+        self,
+        splits: Sequence[str],
+        is_private: bool,
+        folder: RunFolder | None,
+        replaced: RunFolder | None,
+    ) -> Embedding:
+        """Return the phase that embeds the texts, but for those that the `replaced` run has."""
+        scorer = self._scorer(0)
+        assert isinstance(scorer, Scorer)
+        self._kept_in, known = folder if self._keeps_features else None, None
+        # A pass's shape changes its rounding, so a kept row would owe some bits to other texts.
+        is_alone = self._keeps_features and self._device.type == "cpu"
+        if folder and replaced and embeddings_file(replaced).exists():
+            old, new = (file_hash(at.backbone / FOLDER_CHECKSUMS) for at in (replaced, folder))
+            known = load_state(embeddings_file(replaced)) if old == new else None
+        self._embedding = Embedding(
+            scorer.body,
+            {split: self._tokens[split] for split in splits},
+            1 if is_alone else self._backbone.tokens_per_pass(),
+            self._device,
+            counts_texts=not is_private,
+            known=known,
+        )
         return self._embedding
 
-    def build(self, seed: int) -> tuple[Scorer, Comparisons]:
+    def keep_features(self) -> None:
+        """Save the finished embedding, from which a deletion fits a head without privacy again."""
+        if self._kept_in and self._embedding:
+            self._kept_in.inputs.mkdir(exist_ok=True)
+            save_state(embeddings_file(self._kept_in), self._embedding.by_text())
+
+    def build(self, seed: int) -> tuple[nn.Module, Comparisons]:
         """Return a new model and its pairs. A head's are all zeros until the texts are embedded."""
-        scorer, pairs = self._scorer(seed), self._sequences("train")
-        if self._reward.tune != "head":
-            tokens = self._tokens["train"]
-            take = tokens.padding_take(self._device)
-            lengths = tokens.padded_lengths[self.pair_sizes]
+        scorer, pairs, tokens = self._scorer(seed), self._sequences("train"), self._tokens["train"]
+        if not self.is_frozen:
             return scorer, NetworkComparisons(
-                scorer, take, *pairs, self._reward.micro_batch, lengths
+                scorer,
+                tokens.padding_take(self._device),
+                *pairs,
+                self._reward.micro_batch,
+                tokens.padded_lengths[self.pair_sizes],
+                fills_passes=self._backbone.dtype != torch.float32,
+                is_separable=self._is_separable,
             )
+        assert isinstance(scorer, Scorer)
         if self._embedding is None or self._embedding.step < self._embedding.steps:
             zeros = torch.zeros(1, self.width, device=self._device).expand(len(pairs[0]), -1)
             return scorer, LinearComparisons(scorer.head, zeros)
@@ -106,12 +136,11 @@ class TextProblem:
         return scorer, LinearComparisons(scorer.head, self._differences)
 
     @torch.no_grad()
-    def test_rewards(self, scorer: Scorer) -> Tensor:
-        if self._embedding:
-            features = self._embedding.features("test")
-        else:
-            features = self._inputs["test"].through(scorer.body)
-        rewards: Tensor = scorer.head(features)[:, 0].cpu()
+    def test_rewards(self, scorer: nn.Module) -> Tensor:
+        if self._embedding is None:
+            return self._model.rewards(scorer, self._backbone, self._tokens["test"])
+        assert isinstance(scorer, Scorer)
+        rewards: Tensor = scorer.head(self._embedding.features("test"))[:, 0].cpu()
         return rewards[self._tokens["test"].places]
 
     def counts(self, split: str) -> dict[str, int]:
