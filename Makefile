@@ -28,8 +28,8 @@ docs: $(VENV)/.has-base
 
 BENCHMARKS := speed growth returns transfer transfer_shifts transfer_slip transfer_tasks \
 	transfer_rows mentor mentor_growth sparse shards noisy chain sac_speed sac_returns sac_parts \
-	offline large_log align align_deletion
-BENCHMARKS_ON_DATA := preferences sepsis estimates bayes bayes_speed
+	offline large_log align align_deletion clipping
+BENCHMARKS_ON_DATA := preferences sentiment sepsis estimates bayes bayes_speed
 
 benchmarks: $(VENV)/.has-benchmarks
 	set -ex; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py; done

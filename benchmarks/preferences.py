@@ -1,41 +1,39 @@
 """Held-out accuracy of text reward models on real preferences.
 
-python benchmarks/preferences.py DATA [speed] [heads] [lora]
+python benchmarks/preferences.py DATA [heads] [words] [backbones] [lora_tuning] [lora]
 
 DATA has the folders ukpconvarg1 and imdb_counterfactual, with train.jsonl.gz and test.jsonl.gz.
-Run `speed` while nothing else runs.
+Settings are chosen on `backbones` and `lora_tuning`, which hold out some of the training debates.
 """
 
 import gzip
 import itertools
-import statistics
+import json
 import sys
 import tempfile
-import time
-from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
-from common import (
-    config_of,
-    digest,
-    kept,
-    last_metrics,
-    measured_command,
-    print_table,
-    run_parts,
-    with_interval,
-)
+import numpy as np
+import torch
+from common import RESULTS, digest, kept, last_metrics, print_table, run_parts, with_interval
+from scipy import sparse
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
 
 import trl_unlearn
 from trl_unlearn.configs.loading import load_config
-from trl_unlearn.configs.reward import RewardConfig
-from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.reward.building import build_rewards
-from trl_unlearn.methods.user_objects import UserObjects
-from trl_unlearn.rewards.scorers import Inputs
-from trl_unlearn.training.devices import resolve_device
+from trl_unlearn.rewards.metrics import LIKE_LENGTH
+from trl_unlearn.rewards.text import TextBody
 
+FOLDS = 4
+FIGURES = ("accuracy", "like_length_accuracy", "calibration_error")
+BACKBONES = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "intfloat/e5-small-v2",
+    "distilbert/distilbert-base-uncased",
+)
+LORA_TRIALS = [{"lr": 0.005, "privacy.clip": 1}, {"lr": 0.001, "privacy.clip": 3}]
 SEEDS, EPSILONS = list(range(5)), (0.5, 2, 8)
 EXACT = {"data.test_is_public": True}
 SETS = {
@@ -67,89 +65,112 @@ def metrics(config, *settings):
 
 def embedding_once():
     """Return a patch that caches embeddings: a table's runs share a frozen encoder and texts."""
-    through, known = Inputs.through, {}
+    forward, known = TextBody.forward, {}
 
-    def remembering(inputs, network):
-        key = inputs.lengths.tobytes()
-        if key not in known:
-            known[key] = through(inputs, network)
-        return known[key]
+    def remembering(body, ids):
+        for row in ids:
+            if (key := row.numpy().tobytes()) not in known:
+                known[key] = forward(body, row[None])[0]
+        return torch.stack([known[row.numpy().tobytes()] for row in ids])
 
-    return mock.patch.object(Inputs, "through", remembering)
+    return mock.patch.object(TextBody, "forward", remembering)
+
+
+def figures(found):
+    columns = ([each[f"eval/{name}"] for each in found] for name in FIGURES)
+    return [with_interval(each, 3) if len(each) > 1 else f"{each[0]:.3f}" for each in columns]
 
 
 def heads(data):
-    for name, (_, units) in SETS.items():
-        common = [files(data, name), EXACT, {"eval.every": 100, "log.every": 100}]
-
-        def accuracy(settings, common=common):
-            found = metrics("reward_text", *common, {"seeds": SEEDS}, settings)
-            return with_interval([each["eval/accuracy"] for each in found], 3)
-
+    for name, (_, (usual, *others)) in SETS.items():
+        common = [files(data, name), EXACT, {"eval.every": 100, "log.every": 100, "seeds": SEEDS}]
+        variants = [(usual, each) for each in EPSILONS] + [(unit, 2) for unit in others]
         with embedding_once():
-            (plain,) = metrics("reward_text", *common, {"privacy.epsilon": None, "seeds": [0]})
-            rows = []
-            for unit in units:
-                budgets = ({"privacy.unit": unit, "privacy.epsilon": each} for each in EPSILONS)
-                rows.append([unit, *map(accuracy, budgets)])
+            plain = metrics("reward_text", *common, {"privacy.epsilon": None, "seeds": [0]})
+            rows = [["not private", *figures(plain)]]
+            for unit, epsilon in variants:
+                own = {"privacy.unit": unit, "privacy.epsilon": epsilon}
+                rows.append(
+                    [f"{unit}, ε = {epsilon}", *figures(metrics("reward_text", *common, own))]
+                )
+        print_table([name, *FIGURES], rows)
+        print(f"The longer text wins: {plain[0]['eval/longer_wins']:.3f}.\n", flush=True)
+
+
+def votes_in(data, split):
+    with gzip.open(data / "ukpconvarg1" / f"{split}.jsonl.gz") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def fold_of(votes, fold):
+    """Split the votes into those on most debates, and those on the others."""
+    held_out = sorted({vote["topic"].partition("_")[0] for vote in votes})[fold::FOLDS]
+    return [
+        [vote for vote in votes if (vote["topic"].partition("_")[0] in held_out) == is_held_out]
+        for is_held_out in (False, True)
+    ]
+
+
+def fold_files(data, fold):
+    paths = {key: RESULTS / f"ukp-{fold}-{key}.jsonl" for key in ("data.path", "data.test_path")}
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    for path, votes in zip(paths.values(), fold_of(votes_in(data, "train"), fold), strict=True):
+        path.write_text("\n".join(map(json.dumps, votes)))
+    return paths | SETS["ukpconvarg1"][0] | EXACT | {"seeds": [100], "eval.every": 10**6}
+
+
+def word_margins(train, test, strength, ngrams):
+    """Fit a Bradley-Terry model on TF-IDF, without privacy, and return its held-out margins."""
+    sides = "chosen", "rejected"
+    words = TfidfVectorizer(ngram_range=(1, ngrams), sublinear_tf=True)
+    words.fit({vote[side] for vote in train for side in sides})
+
+    def differences(votes):
+        texts, places = np.unique([[v[s] for s in sides] for v in votes], return_inverse=True)
+        features, places = words.transform(texts), places.reshape(-1, 2)
+        return features[places[:, 0]] - features[places[:, 1]]
+
+    seen, model = differences(train), LogisticRegression(C=strength, fit_intercept=False)
+    model.fit(sparse.vstack([seen, -seen]), np.repeat([1, 0], len(train)))
+    return model.decision_function(differences(test))
+
+
+def words(data):
+    train, test = votes_in(data, "train"), votes_in(data, "test")
+
+    def held_out_accuracy(how):
+        margins = [word_margins(*fold_of(train, fold), *how) for fold in range(FOLDS)]
+        return np.sign(np.concatenate(margins)).mean()
+
+    best = max(itertools.product((0.001, 0.01, 0.1, 1), (1, 2)), key=held_out_accuracy)
+    is_right = (np.sign(word_margins(train, test, *best)) + 1) / 2
+    lengths = np.array([[len(vote["chosen"]), len(vote["rejected"])] for vote in test])
+    alike = is_right[lengths.max(1) <= LIKE_LENGTH * lengths.min(1)]
+    print(f"TF-IDF {best}: {is_right.mean():.3f}, and {alike.mean():.3f} at like length.\n")
+
+
+def backbones(data):
+    rows = []
+    for name, depth in itertools.product(BACKBONES, (0.5, 1)):
+        own = {"reward": {"backbone": name, "depth": depth}}
         with embedding_once():
-            longer = ({"reward.length_feature": True, "privacy.epsilon": each} for each in EPSILONS)
-            rows.append([f"{units[0]}, with reward.length_feature", *map(accuracy, longer)])
-        print_table([name, *(f"ε = {each}" for each in EPSILONS)], rows)
-        print(
-            f"Not private: {plain['eval/accuracy']:.3f}. "
-            f"The longer text wins: {plain['eval/longer_wins']:.3f}.\n"
-        )
+            found = [metrics("reward_text", fold_files(data, at), own)[0] for at in range(FOLDS)]
+        rows.append([f"{name}, depth {depth}", *figures(found)])
+    print_table(["held-out training debates", *FIGURES], rows)
+
+
+def lora_tuning(data):
+    split = fold_files(data, 0)
+    rows = [[str(own), *figures(metrics("reward_lora", split, own))] for own in LORA_TRIALS]
+    head = metrics("reward_text", split, {"privacy.epsilon": 8})
+    print_table(["held-out training debates", *FIGURES], [*rows, ["the head", *figures(head)]])
 
 
 def lora(data):
-    (found,) = metrics(
-        "reward_lora", files(data, "ukpconvarg1"), EXACT, {"seeds": [0], "eval.every": 10**6}
-    )
-    print(f"reward_lora on ukpconvarg1: {found}\n")
-
-
-def speed(data):
-    ukp = files(data, "ukpconvarg1")
-    with tempfile.TemporaryDirectory() as folder:
-        overrides = [f"{key}={value}" for key, value in ukp.items()]
-        _, seconds, _ = measured_command("train", "reward_text", *overrides, "--out", folder)
-        print(f"reward_text on ukpconvarg1: {seconds:.0f} s")
-
-    # Both take every pair of one small file, so that their steps read the same tokens.
-    with tempfile.TemporaryDirectory() as folder, gzip.open(ukp["data.path"]) as rows:
-        path = Path(folder, "some.jsonl")
-        path.write_bytes(b"".join(itertools.islice(rows, 0, 48_000, 750)))
-        settings = {
-            "data.path": path,
-            "data.user_column": None,
-            "batch_size": None,
-            "eval.every": 0,
-        }
-        device = resolve_device("auto")
-        configs = [
-            config_of(RewardConfig, "reward_lora", settings, {"privacy.epsilon": each})
-            for each in (8, None)
-        ]
-        jobs = [
-            build_rewards(
-                Context(each, [0], UserObjects(), lambda _: True, device, ExitStack())
-            ).start([])
-            for each in configs
-        ]
-    seconds = [[], []]
-    for _ in range(8):
-        for job, own in zip(jobs, seconds, strict=True):
-            start = time.perf_counter()
-            job.advance(job.step + 1)
-            job.model(0)  # It reads the weights, and so waits for a GPU.
-            own.append(time.perf_counter() - start)
-    private, plain = (statistics.median(own[1:]) for own in seconds)
-    print(
-        f"A LoRA step of 64 pairs on {device}: {private:.2f} s private, "
-        f"{plain:.2f} s plain ({private / plain:.2f}x)"
-    )
+    own = {"seeds": [0], "eval.every": 10**6}
+    found = metrics("reward_lora", files(data, "ukpconvarg1"), EXACT, own)
+    print_table(["ukpconvarg1", *FIGURES], [["reward_lora", *figures(found)]])
 
 
 if __name__ == "__main__":
-    run_parts([speed, heads, lora], sys.argv[2:], Path(sys.argv[1]))
+    run_parts([heads, words, backbones, lora_tuning, lora], sys.argv[2:], Path(sys.argv[1]))

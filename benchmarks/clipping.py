@@ -1,0 +1,117 @@
+"""The time and memory of a private step on distilgpt2, beside a plain one and Opacus's.
+
+python benchmarks/clipping.py [steps] [savings]
+
+Each figure is from a new process, which takes two steps and times the second. Opacus is given the
+same model, and clips each response by itself, which would not protect a pair.
+"""
+
+import json
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import config_of, digest, kept, print_table, run_parts
+from opacus import GradSampleModule  # noqa: TID251
+from opacus.optimizers import DPOptimizer  # noqa: TID251
+
+from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.methods.base import Context
+from trl_unlearn.methods.reward.building import build_rewards
+from trl_unlearn.methods.reward.data import find_splits
+from trl_unlearn.methods.reward.texts import TextProblem
+from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.ops.preferences import preference_loss
+from trl_unlearn.training.devices import resolve_device
+
+PAIRS, TOKENS, PER_PASS = 32, 128, 4
+MODELS = {"reward_lora": "reward model", "dpo_lora": "DPO"}
+
+
+def opacus_step(config, device):
+    splits = find_splits(config, None, lambda _: True)
+    scorer, pairs = TextProblem(config, splits, device, None).build(0)
+    for layer in scorer.modules():
+        layer.training = any(each.requires_grad for each in layer.parameters(recurse=False))
+        if isinstance(layer, torch.nn.Embedding):
+            layer.register_forward_pre_hook(lambda _, given: given[0].expand(2 * PER_PASS, -1))
+    GradSampleModule(scorer, loss_reduction="sum", strict=False)
+    how = {"noise_multiplier": 1, "max_grad_norm": 1, "expected_batch_size": PAIRS}
+    optimiser = DPOptimizer(torch.optim.Adam(pairs.weights), **how, loss_reduction="sum")
+
+    def step():
+        for rows in np.arange(PAIRS).reshape(-1, PER_PASS):
+            preference_loss(pairs.margins(rows)).sum().backward()
+            optimiser.signal_skip_step(rows[-1] < PAIRS - 1)
+            optimiser.step()
+            optimiser.zero_grad()
+
+    return step
+
+
+def our_step(config, device):
+    context = Context(config, [0], UserObjects(), lambda _: True, device, ExitStack())
+    job = build_rewards(context).start([])
+    return lambda: job.advance(job.step + 1)
+
+
+def measure(name, settings, is_opacus):
+    """Return a step's seconds, and the peak megabytes: of the GPU, or else of the process."""
+    device, words = resolve_device("auto"), ["good", "bad", "film", "plot", "the"]
+    texts = [" ".join(row) for row in np.random.default_rng(0).choice(words, (2 * PAIRS, TOKENS))]
+    rows = [{"prompt": "So", "chosen": a, "rejected": b} for a, b in np.reshape(texts, (-1, 2))]
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "votes.jsonl")).write_text("\n".join(map(json.dumps, rows)))
+        model = {"backbone": "distilbert/distilgpt2", "max_length": TOKENS, "micro_batch": PER_PASS}
+        own = {"data.path": path, "batch_size": None, "eval.every": 0, "reward": model}
+        config = config_of(RewardConfig, name, own, settings)
+        step = (opacus_step if is_opacus else our_step)(config, device)
+    for _ in range(2):
+        started = time.perf_counter()
+        step()
+        torch.cuda.synchronize() if device.type == "cuda" else None
+    seconds = time.perf_counter() - started
+    if device.type == "cuda":
+        return seconds, torch.cuda.max_memory_allocated() / 1e6
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def cost(name, settings, is_opacus=False):
+    def in_a_new_process():
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(measure, (name, settings, is_opacus))
+
+    return np.array(kept(f"clipping-{digest(str((name, settings, is_opacus)))}", in_a_new_process))
+
+
+def steps():
+    rows = []
+    for name, title in MODELS.items():
+        for tune in ("lora", "full"):
+            own = {"reward.tune": tune}
+            plain = cost(name, own | {"privacy.epsilon": None})
+            ratios = (cost(name, own, is_opacus) / plain for is_opacus in (False, True))
+            shown = ("{:.2f}x, {:.2f}x".format(*each) for each in ratios)
+            rows.append([f"{title}, {tune}", "{:.1f} s, {:,.0f} MB".format(*plain), *shown])
+    print_table(["time and memory", "plain", "private", "Opacus"], rows)
+
+
+def savings():
+    lora = {"reward.tune": "lora"}
+    usual, rows = cost("reward_lora", lora), []
+    for key, value in (("reward.gradient_checkpointing", True), ("reward.dtype", "bfloat16")):
+        rows.append(
+            [key, "{:.2f}x, {:.2f}x".format(*cost("reward_lora", lora | {key: value}) / usual)]
+        )
+    print_table(["a private LoRA reward model with", "time and memory"], rows)
+
+
+if __name__ == "__main__":
+    run_parts([steps, savings], sys.argv[1:])
