@@ -134,12 +134,20 @@ class Borrowing(torch.nn.Module):
         return self.inner(rows @ self.inner.body[0].weight)
 
 
-def test_a_network_whose_books_are_wrong_takes_one_unit_at_a_time():
+class Mixing(Borrowing):
+    """It takes a table that all rows share through a layer, and adds too little of it to show."""
+
+    def forward(self, rows):
+        return self.inner(rows + 1e-3 * self.inner.body[0](torch.eye(4, WIDTH)).sum(0))
+
+
+@pytest.mark.parametrize("kind", [Borrowing, Mixing])
+def test_a_network_whose_books_are_wrong_takes_one_unit_at_a_time(kind):
     features, rows = (
         torch.randn(14, WIDTH, generator=torch.Generator().manual_seed(0)),
         np.arange(7),
     )
-    pairs = NetworkComparisons(Borrowing(), Inputs.from_features(features).take, rows, rows + 7, 2)
+    pairs = NetworkComparisons(kind(), Inputs.from_features(features).take, rows, rows + 7, 2)
     pairs.is_separable = network_gradients.books_are_right(pairs, 0.01)
     assert not pairs.is_separable
     for owners in OWNERS.values():

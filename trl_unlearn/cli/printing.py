@@ -53,7 +53,7 @@ def run(path: Path, in_json: bool) -> None:
         print(f"The task is {task}.")
     if "privacy" in summary:
         own = RunFolder(path).of_seed(summary["seeds"][0]) if seeds else RunFolder(path)
-        if (exact := own.private / "counts.json").exists():
+        if (exact := own.counts).exists():
             where = exact.relative_to(path).as_posix()
             print(f"Exact counts, such as of ties and cut texts, are in {where}.")
         _guarantee(summary["privacy"])

@@ -12,7 +12,6 @@ from trl_unlearn.core.preferences import Exchange, Message, Messages
 
 Content = str | Messages
 
-TRANSCRIPT_TURN = re.compile(r"(?:^|\n)Assistant:")
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
 # The key that holds the text, by a part's type.
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -120,16 +119,20 @@ def _encodable(text: str) -> str:
     return str(text)
 
 
+def joined(prompt: str, response: str) -> tuple[str, str]:
+    """Return a plain text's prompt and reply. In a transcript, the reply is the last turn."""
+    earlier, turn, reply = response.rpartition("\nAssistant:")
+    if turn and response.lstrip().startswith("Human:"):
+        earlier += turn
+        return earlier if prompt.strip() in earlier else prompt + earlier, reply
+    return prompt + " " * bool(prompt[-1:].strip() and response[:1].strip()), response
+
+
 def make_exchange(prompt: Content | None, response: Content) -> Exchange:
     """Join a prompt and a response. If that is a whole conversation, the reply is its last turn."""
     prompt = prompt or ""
     if isinstance(prompt, str) and isinstance(response, str):
-        turns = list(TRANSCRIPT_TURN.finditer(response))
-        if turns and response.lstrip().startswith("Human:"):
-            earlier, reply = response[: turns[-1].end()], response[turns[-1].end() :]
-            return Exchange(earlier if prompt.strip() in earlier else prompt + earlier, reply)
-        needs_space = prompt[-1:].strip() and response[:1].strip()
-        return Exchange(prompt + " " if needs_space else prompt, response)
+        return Exchange(*joined(prompt, response))
 
     before = _as_messages("user", prompt) if prompt else ()
     after = _as_messages("assistant", response or "")
@@ -148,12 +151,19 @@ def _as_messages(role: str, content: Content) -> Messages:
 
 
 def make_pair(prompt: Content | None, first: Content, second: Content) -> tuple[Exchange, Exchange]:
-    """Build a vote's two exchanges. Without a prompt, the texts' common first words become it."""
+    """Build a vote's two exchanges. Without a prompt, the texts' common first words become it.
+
+    The replies of two conversations begin at the first message in which they differ.
+    """
     one, other = make_exchange(prompt, first), make_exchange(prompt, second)
     if one.prompt == other.prompt == "" and isinstance(first, str) and isinstance(second, str):
         shared = os.path.commonprefix([first, second])  # noqa: RUF071 (they are not paths)
         if (end := max(shared.rfind(" "), shared.rfind("\n"))) > 0:
             return Exchange(first[:end], first[end:]), Exchange(second[:end], second[end:])
+    if isinstance(one.prompt, tuple) and isinstance(other.prompt, tuple):
+        same = len(os.path.commonprefix([one.prompt, other.prompt]))  # type: ignore[type-var]  # noqa: RUF071
+        if same and one.prompt != other.prompt:
+            one, other = (Exchange(at[:same], at[same:] + last) for at, last in (one, other))  # type: ignore[operator]
     return one, other
 
 

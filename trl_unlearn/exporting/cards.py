@@ -19,6 +19,7 @@ from trl_unlearn.core.state import State
 from trl_unlearn.core.version import VERSION
 from trl_unlearn.exporting import facts
 from trl_unlearn.exporting.markdown import code, escaped
+from trl_unlearn.store.origins import BACKBONE
 
 BY_RETRAINING = "only by training again without them (`--retrain`)"
 BY_ERASING = (
@@ -203,6 +204,9 @@ def _training_data(summaries: Sequence[str], personal: Sequence[str]) -> str:
 
 
 def _forgetting(way: str, history: History) -> str:
+    has_other_parents = any(key != BACKBONE for key in history.built_from)
+    if way == BY_ERASING and (has_other_parents or not composed(history.privacy)):
+        way = BY_RETRAINING
     kinds = Counter(each["guarantee"] for each in history.receipts)
     record = f"Deletions so far: {kinds.total()}"
     if inexact := [f"**{count} {kind}**" for kind, count in kinds.items() if kind != "exact"]:

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trl_unlearn.core.errors import RunError
+
 # A pair's two gradients may nearly cancel. This share of the terms' sizes is added to a squared
 # norm, so that rounding cannot make it too small.
 ROUNDING = 1e-6
@@ -92,8 +94,9 @@ def _entries(
         name: own for name, own in layer.named_parameters(recurse=False) if own.requires_grad
     }
     forward, outputs = type(layer).forward, gradient.reshape(pairs, -1, gradient.shape[-1])
-    if isinstance(layer, nn.Embedding) and forward is nn.Embedding.forward:
-        ids = inputs.reshape(pairs, -1)
+    scale = getattr(layer, "embed_scale", None)  # As Gemma's embedding has.
+    if isinstance(layer, nn.Embedding) and (forward is nn.Embedding.forward or scale is not None):
+        ids, outputs = inputs.reshape(pairs, -1), outputs if scale is None else outputs * scale
         if layer.padding_idx is not None:
             outputs = outputs * (ids != layer.padding_idx)[..., None]
         yield weights["weight"], Outer(ids, outputs)
@@ -156,6 +159,8 @@ def keep_books(network: nn.Module, pairs: int, loss: Callable[[], Tensor]) -> Bo
             books[weight].append(entry)
 
     def tap(layer: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Any:
+        if not len(given[0]) == len(output) == 2 * pairs:
+            raise RunError(f"a {type(layer).__name__} does not keep the responses in its rows")
         return _Tap.apply(output, given[0], functools.partial(note, layer), anchor)  # type: ignore[no-untyped-call]
 
     def one_row_each(_layer: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

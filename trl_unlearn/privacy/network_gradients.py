@@ -146,22 +146,22 @@ def looped_gradients(comparisons: Comparisons, rows: Array, loss: PairLoss) -> T
 
 
 def books_are_right(pairs: NetworkComparisons, tolerance: float) -> bool:
-    """Return whether each of two pairs has the gradient in the books that it has by itself.
+    """Return whether a pair's books have its gradient, and those of the next have none of it.
 
-    They differ, or fail, where a layer mixes its rows or a weight is used outside its layer.
+    That fails where a layer mixes its rows, or a weight is used outside its layer.
     """
     rows, weights = np.arange(2), pairs.weights
     try:
-        found = books.keep_books(pairs.scorer, 2, lambda: pairs.margins(rows).sum())
+        found = books.keep_books(pairs.scorer, 2, lambda: pairs.margins(rows)[0])
     except Exception:
         return False
-    for row in range(2):
-        margin, errors, sizes = pairs.margins(rows[[row]]).sum(), [], []
-        slow = torch.autograd.grad(margin, weights, materialize_grads=True)
-        for weight, wanted in zip(weights, slow, strict=True):
-            entries = (books.of_pairs(each, slice(row, row + 1)) for each in found.get(weight, ()))
-            errors.append((wanted - sum(books.formed(each, weight) for each in entries)).norm())
-            sizes.append(wanted.norm())
-        if not torch.stack(errors).norm().cpu() <= tolerance * torch.stack(sizes).norm().cpu():
+    slow = torch.autograd.grad(pairs.margins(rows)[0], weights, materialize_grads=True)
+    errors = []
+    for weight, wanted in zip(weights, slow, strict=True):
+        uses = (books.formed(each, weight) for each in found.get(weight, ()))
+        own, other = sum(uses, wanted.new_zeros(2, 1, *[1] * (wanted.dim() - 1)))
+        if other.cpu().any():
             return False
-    return True
+        errors.append([float(each.norm().cpu()) for each in (own - wanted, wanted)])
+    error, size = np.linalg.norm(errors, axis=0)
+    return bool(error <= tolerance * size)

@@ -89,8 +89,10 @@ class Backbone:
         config = self.model.config
         # RoBERTa's positions start after its padding token's id.
         unusable = config.pad_token_id + 1 if "roberta" in config.model_type else 0
-        positions = getattr(config, "max_position_embeddings", 10**9) - unusable
-        return int(min(positions, self.tokenizer.model_max_length))
+        positions = getattr(config, "max_position_embeddings", -1)  # -1 is no limit.
+        return int(
+            min(positions - unusable if positions > 0 else 10**9, self.tokenizer.model_max_length)
+        )
 
     def save(self, folder: Path) -> None:
         with _quietly():

@@ -20,15 +20,14 @@ def render(tokenizer: Any, exchange: Exchange) -> tuple[str, int]:
         prompt, reply = (tuple(map(_inlined, each)) for each in (prompt, reply))
     try:
         text = _apply(tokenizer, prompt + reply)
-        if len(reply[0]) > 2:
-            other = _apply(tokenizer, (*prompt, (reply[0][0], "\0")))
-            return text, len(os.path.commonprefix([text, other]))  # noqa: RUF071 (not paths)
+        # The reply starts where another would differ. Its own words may be anywhere, or rewritten.
+        other = _apply(tokenizer, (*prompt, (reply[0][0], "\0")))
     except Exception as error:
         raise UserError(
             f"the backbone's chat template refuses the conversation "
             f"that ends in {exchange.reply_text[-40:]!r}: {error}"
         ) from error
-    return text, max(0, text.rfind(reply[0][1].strip()))
+    return text, len(os.path.commonprefix([text, other]))  # noqa: RUF071 (not paths)
 
 
 def _apply(tokenizer: Any, messages: Messages) -> str:

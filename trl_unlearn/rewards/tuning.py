@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.modules import initialising
 from trl_unlearn.privacy.network_gradients import NetworkComparisons, books_are_right
 from trl_unlearn.rewards.backbone import Backbone
@@ -52,8 +53,14 @@ def add_adapters(model: Any, rank: int, seed: int, skipped: Collection[str]) -> 
         target_modules=list(layers),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
-    with initialising(seed, "reward model"):
-        peft.inject_adapter_in_model(config, model)
+    try:
+        with initialising(seed, "reward model"):
+            peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        kind = model.config.model_type
+        raise UserError(
+            f"a {kind} model takes no LoRA on all its layers: change reward.tune"
+        ) from error
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()

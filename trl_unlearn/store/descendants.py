@@ -61,8 +61,15 @@ def _places(parent: RunFolder, notes: list[tuple[str, Way]]) -> Iterator[RunFold
             yield RunFolder(record.parent.resolve())
 
 
-def relatives(folder: RunFolder, config: RunConfig, renewed: Collection[str] = ()) -> list[str]:
-    """Describe for a receipt the parent and child runs that a deletion here does not reach."""
+def relatives(
+    folder: RunFolder, config: RunConfig, renewed: Collection[str] = (), is_kept: bool = False
+) -> list[str]:
+    """Describe for a receipt the parent and child runs that a deletion here does not reach.
+
+    If the model `is_kept`, nothing is rebuilt.
+    """
+    until = "if it has their records: forget there too" if is_kept else "until rebuilt"
+    then = "forget there too" if is_kept else "forget there, and rebuild"
     harmless = {link.key for link in built_from(folder) if not link.revision}
     found, missing = descendants(folder)
     exports = [Path(each["path"]) for each in exports_to_recall(folder)]
@@ -73,12 +80,12 @@ def relatives(folder: RunFolder, config: RunConfig, renewed: Collection[str] = (
         named[BACKBONE] = source
     return [
         *(
-            f"{given}, and what this run took from it as its {key}: forget there, and rebuild"
+            f"{given}, and what this run took from it as its {key}: {then}"
             for key, given in named.items()
             if key not in renewed and key not in harmless
         ),
         *(
-            f"{Way.between(folder, child).relative}, which was built from this run, until rebuilt"
+            f"{Way.between(folder, child).relative}, which was built from this run, {until}"
             for child in (*found, *map(RunFolder, missing))
         ),
         *(

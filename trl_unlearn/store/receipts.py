@@ -14,6 +14,7 @@ NOT_REPLAYED = (
     "are not known to be those of a run without these people. Their own data is gone."
 )
 OTHER_MENTOR = "Its mentor.run has forgotten someone since, so its answers may differ."
+IN_A_PARENT = "A deletion in its {} was not exact."
 INHERITED = "It builds on an earlier deletion that was approximate."
 # The guarantee of a deletion that keeps a private model as it is.
 CERTIFIED = "certified"
@@ -46,6 +47,7 @@ def all_exact(run: RunFolder) -> bool:
     for receipt in map(read_receipt, receipt_files(run)):
         if "rebuilt_for" in receipt:
             doubts -= {NOT_REPLAYED, OTHER_MENTOR, INHERITED}
+            doubts -= set(map(IN_A_PARENT.format, receipt["rebuilt_for"]))
         if receipt["guarantee"] not in ("exact", CERTIFIED):
             doubts.add(receipt.get("reason"))
     return not doubts and not since_last_fit(run)

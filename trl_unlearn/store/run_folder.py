@@ -51,6 +51,9 @@ class RunFolder:
     exports = _Inside("private/exports")
     checkpoint = _Inside("private/checkpoint.safetensors")
     phase = _Inside("private/phase.safetensors")  # The checkpoint of the work before step 0.
+    plan = _Inside("private/plan.json")  # A private reward run's, beside its exact counts.
+    counts = _Inside("private/counts.json")
+    scaling = _Inside("private/scaling.safetensors")
     inputs = _Inside("private/inputs")  # Where a method from another package copies its data.
     snapshots = _Inside("private/snapshots")
     log = _Inside("private/log.safetensors")  # The run's copy of its logged episodes.

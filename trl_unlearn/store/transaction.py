@@ -36,6 +36,7 @@ def _written(run: RunFolder) -> set[Path]:
     files |= {run.pairs("train"), run.pairs("test"), run.demonstrations}
     files |= set(run.private.glob(f"{run.model_rows.stem}*.safetensors"))
     files |= {run.checkpoint, run.phase, run.log, run.coins, run.private_config, run.start}
+    files |= {run.plan, run.counts, run.scaling}
     for place in (run.path, run.mean):
         files |= {place / HPARAMS_FILE, *place.glob(PREFIX + "*")}
     return files

@@ -13,6 +13,8 @@ from trl_unlearn.core.stored import read_json, write_json
 from trl_unlearn.methods.base import StoredRun
 from trl_unlearn.privacy.composition import total_of
 from trl_unlearn.privacy.plan import Plan
+from trl_unlearn.store import lineage
+from trl_unlearn.store.origins import BACKBONE
 from trl_unlearn.store.receipts import privacy_total
 from trl_unlearn.store.run_folder import RunFolder
 
@@ -37,6 +39,20 @@ def _plan(stated: State) -> Plan:
     return dataclasses.replace(Plan(**{name: stated[name] for name in names}), units=0)
 
 
+def guarantee_for_each(run: StoredRun[Any]) -> Guarantee | None:
+    """Return what the run's models and backbones together promise each person, if anything.
+
+    Any other parent that learned from people, as a reward model in the simulator, voids it.
+    """
+    if any(link.revision and link.key != BACKBONE for link in lineage.built_from(run.folder)):
+        return None
+    refits = privacy_total(run.folder)
+    stated = [seed.folder.read_summary().get("privacy") for seed in run.seeds()]
+    own = [guarantee_of(each and each | {"epsilon": each["budget"]}, refits) for each in stated]
+    whole = composed([*own, *lineage.privacy_behind(run.folder, run.config)])
+    return whole if whole and whole.unit == "user" and not whole.count_is_public else None
+
+
 class Budget:
     """A private run's fits so far, for one seed. It refuses a run that has no room for another."""
 
@@ -46,6 +62,7 @@ class Budget:
         stated = public_statement(run.seeds()[0].folder.read_summary()["privacy"])
         self._so_far = privacy_total(run.folder) or stated | {"fits": 1}
         self._plans = [_plan(stated)]
+        self._may_erase = guarantee_for_each(run) and not lineage.outdated_by(run.folder)
         if self._so_far["fits"] > 1:
             kept = read_json(_ledger(run.folder)) if _ledger(run.folder).exists() else {}
             self._plans = [_opaque(self._so_far["total_epsilon"], self._so_far["total_delta"])]
@@ -60,7 +77,7 @@ class Budget:
             raise UserError(
                 f"another fit would take {self._folder.path} to epsilon {epsilon:.4g} in all, past "
                 f"its lifetime budget of {self._lifetime:g}. "
-                f"{free if plans[-1].unit == 'user' else 'Delete the run, or raise'} "
+                f"{free if self._may_erase else 'Delete the run, or raise'} "
                 "privacy.lifetime_epsilon in its config.yaml"
             )
         return epsilon, delta

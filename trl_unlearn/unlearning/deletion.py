@@ -14,8 +14,9 @@ from trl_unlearn.store.export_records import exports_to_recall
 from trl_unlearn.store.opening import require_as_checkpointed, seed_folders
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import select_device
+from trl_unlearn.unlearning.budget import guarantee_for_each
 from trl_unlearn.unlearning.by_method import Unlearning
-from trl_unlearn.unlearning.erasing import Erasing, guarantee_for_each
+from trl_unlearn.unlearning.erasing import Erasing
 from trl_unlearn.unlearning.request import DeletionRequest
 from trl_unlearn.unlearning.retraining import Retraining
 from trl_unlearn.unlearning.subjects import resolve_request
@@ -75,6 +76,10 @@ class Deletion:
             is_cheap = config.value_of("refits_cheaply") and not is_outdated
             self.price = "" if is_cheap else self._method.cost()
         self.unknown = self.users - set(config.exclude_users) - self._method.knows(self.users)
+
+    @property
+    def keeps_the_model(self) -> bool:
+        return isinstance(self._method, Erasing) and bool(self.users - self.unknown)
 
     def carry_out(self, outside: Sequence[str] = ()) -> dict[str, Any]:
         """Forget the people whom the run knows, and return the operator's copy of the receipt.

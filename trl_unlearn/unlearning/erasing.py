@@ -8,12 +8,12 @@ import shutil
 from typing import Any
 
 from trl_unlearn.core.files import flush_to_disk
-from trl_unlearn.core.guarantees import Guarantee, composed, guarantee_of
+from trl_unlearn.core.guarantees import Guarantee
 from trl_unlearn.core.people import all_but
 from trl_unlearn.core.state import State, load_state, save_state
 from trl_unlearn.methods.base import InputCopy, KeepsItsModel, StoredRun
 from trl_unlearn.privacy.composition import group_privacy
-from trl_unlearn.store import lineage, receipts
+from trl_unlearn.store import receipts
 from trl_unlearn.store.descendants import relatives
 from trl_unlearn.store.events import copy_events
 from trl_unlearn.store.opening import open_run
@@ -24,15 +24,6 @@ from trl_unlearn.unlearning.subjects import people_in
 
 RELATIVE_TO = "a run with the same config that they never came to"
 PUBLIC_METRICS = "the held-out metrics, whose votes data.test_is_public declares public"
-
-
-def guarantee_for_each(run: StoredRun[Any]) -> Guarantee | None:
-    """Return what the run's models and backbones together promise each person, if anything."""
-    seeds, refits = run.seeds(), receipts.privacy_total(run.folder)
-    stated = [seed.folder.read_summary().get("privacy") for seed in seeds]
-    own = [guarantee_of(each and each | {"epsilon": each["budget"]}, refits) for each in stated]
-    whole = composed([*own, *lineage.privacy_behind(run.folder, run.config)])
-    return whole if whole and whole.unit == "user" and not whole.count_is_public else None
 
 
 class Erasing:
@@ -49,7 +40,7 @@ class Erasing:
         """Remove these people's rows, and return the operator's receipt."""
         folder, config = self._run.folder, self._run.config
         forgotten = folder.read_forgotten().adding(users)
-        outside = relatives(folder, config)
+        outside = relatives(folder, config, is_kept=True)
         outside += [PUBLIC_METRICS] * bool(config.value_of("data.test_is_public"))
         outcome = DeletionOutcome(self._claim(len(users)), RELATIVE_TO, {}, outside)
         with rewriting_without(self._run, forgotten) as staged:

@@ -12,7 +12,7 @@ from trl_unlearn.methods.lookup import has_ids
 from trl_unlearn.store import lineage
 from trl_unlearn.store.opening import open_run, read_model
 from trl_unlearn.store.origins import BACKBONE
-from trl_unlearn.store.receipts import all_exact
+from trl_unlearn.store.receipts import IN_A_PARENT, all_exact
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.unlearning.subjects import holds_another_spelling
 
@@ -80,7 +80,7 @@ class StaleParents:
         child = self._child
         for key, run in self.renewed.items():
             if not all_exact(run):
-                return f"A deletion in its {key} was approximate."
+                return IN_A_PARENT.format(key)
         for theirs in self.forgotten():
             if theirs.hashes and holds_another_spelling(child, theirs.adding(users)):
                 return OTHER_SPELLING

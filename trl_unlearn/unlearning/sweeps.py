@@ -18,6 +18,10 @@ from trl_unlearn.unlearning.rewriting import locked_run, rewriting
 
 Receipt = dict[str, Any]
 
+ALSO_REFITTED = (
+    ". That also fits {:,} private ones again, and spends their epsilon: to keep their models, "
+    "forget in each of those first"
+)
 OTHER_RUNS = (
     "the sweep's other runs, each of which has a receipt of its own once it has forgotten, and any "
     "that was moved out of its folder"
@@ -69,12 +73,14 @@ def _is_started(run: StoredRun[Any]) -> bool:
 def _checked(sweep: SweepFolder, runs: list[RunFolder], request: DeletionRequest) -> frozenset[str]:
     """Return the request's users, checking that some run has each and retraining is allowed."""
     asked, known, prices, unstarted = set(request.asked), set[str](), [], 0
+    kept = 0
     for folder in runs:
         with locked_run(folder.path, "forget", request.user_objects) as (run, cleanup):
             if _is_started(run):
                 plan = Deletion(run, request, cleanup)
                 asked, known = asked | plan.asked, known | (plan.asked - plan.unknown)
                 prices += [plan.price] * bool(plan.price and plan.users - plan.unknown)
+                kept += plan.keeps_the_model
             else:
                 unstarted += 1
     if unstarted and asked - known:
@@ -87,7 +93,7 @@ def _checked(sweep: SweepFolder, runs: list[RunFolder], request: DeletionRequest
     if prices and not request.retrain:
         raise NeedsConsentError(
             f"{len(prices):,} of the runs in {sweep.path} cannot forget but by training again, "
-            f"the first for {prices[0]}"
+            f"the first for {prices[0]}" + ALSO_REFITTED.format(kept) * bool(kept)
         )
     return frozenset(asked)
 

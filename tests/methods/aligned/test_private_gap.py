@@ -11,6 +11,7 @@ import trl_unlearn
 from trl_unlearn import UserError
 from trl_unlearn.alignment import private
 from trl_unlearn.configs.aligned import GapPrivacySection
+from trl_unlearn.core.errors import NeedsConsentError
 from trl_unlearn.methods.aligned import calibration
 from trl_unlearn.methods.aligned.private_audit import canary_scores
 from trl_unlearn.ops.auditing import epsilon_lower_bound
@@ -90,6 +91,15 @@ def test_a_deletion_keeps_the_agent_or_is_a_second_fit_that_is_counted(on, tmp_p
     card = (trl_unlearn.export(run) / "README.md").read_text()
     assert "Differentially private for each **user**" in card
     assert "the total: **ε = 1.4" in card
+
+
+def test_a_simulator_that_people_pay_leaves_nothing_to_certify(on, train):
+    votes = {"data.generate": {"env": "align_helpers:KnownPuck", "pairs": 20, "users": 4}}
+    paying = train({"method": "reward", "steps": 1, "privacy.epsilon": None}, votes)
+    paid = {"run": str(paying), "task": "align_helpers:KnownPuck"}
+    run = on(10, {"transfer.source": {"id": "trl_unlearn/LearnedReward-v0", "kwargs": paid}})
+    with pytest.raises(NeedsConsentError):
+        trl_unlearn.forget(run, "p3")
 
 
 def test_a_log_without_ids_is_refused(train, tmp_path):

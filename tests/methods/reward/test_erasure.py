@@ -81,8 +81,20 @@ def test_a_backbone_is_in_the_certificate_and_stays_up_to_date(on_texts):
     assert forget(second, "p1")["certified"]["epsilon"] == pytest.approx(4, 1e-4)
     assert not forget(first, "p1")["out_of_date"]
     assert forget(first, "p1", retrain=True)["out_of_date"]
-    with pytest.raises(NeedsConsentError):
-        forget(on_texts({"reward.backbone": export(on_texts("privacy.epsilon=null"))}), "p1")
+    plain = {"reward.backbone": export(on_texts("privacy.epsilon=null"))}
+    with pytest.raises(UserError, match=r"budget of 2\. Delete the run, or raise"):
+        forget(third := on_texts(plain, "privacy.lifetime_epsilon=2"), "p1")
+    assert "only by training again" in (export(third) / "README.md").read_text()
+
+
+def test_a_stopped_run_keeps_the_scaling_that_it_has_paid_for(train, tmp_path):
+    chosen, rejected = np.random.default_rng(0).normal(size=(2, 900, 2))
+    np.savez(path := tmp_path / "votes.npz", chosen=chosen, rejected=rejected, user_id=range(900))
+    run = train({"method": "reward", "steps": 4, "data.path": path}, callback=stop_at(2))
+    before = (run / "private/scaling.safetensors").read_bytes()
+    forget(run, "7")
+    assert summary(resume(run))["finished"]
+    assert (run / "private/scaling.safetensors").read_bytes() == before
 
 
 def test_refits_compose_by_the_accountant_up_to_a_lifetime_budget(train):

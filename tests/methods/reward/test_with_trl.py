@@ -15,7 +15,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RLOOConfig, RLOO
 import trl_unlearn
 from trl_unlearn import UserError, export, load, resume
 from trl_unlearn.core.preferences import Exchange
-from trl_unlearn.data.exchanges import as_exchanges
+from trl_unlearn.data.exchanges import make_pair, parse_content
 from trl_unlearn.ops.preferences import preference_loss
 from trl_unlearn.privacy.network_gradients import NetworkComparisons
 from trl_unlearn.rewards.text_models import TextModel
@@ -83,7 +83,7 @@ def test_the_cards_code_gives_the_runs_scores_at_any_length(train, tiny_model, a
     run = train("reward_text", tiny_text(tiny_model(architecture)), "reward.max_length=64")
     made, model = run_card(exported := export(run)), load(run)
     for prompt in ("", "Why?", LONG):
-        for reply in ("Knead it.", " Go away.", LONG):
+        for reply in ("Knead it.", " Go away.", "n", LONG, f"Human: {LONG}\nAssistant: Yes"):
             for both in ((prompt, reply), (chat("user", prompt), chat("assistant", reply))):
                 wanted = model.score([both[1]], [both[0]])[0]
                 assert made["reward"](*both) == pytest.approx(wanted, abs=1e-5)
@@ -92,6 +92,17 @@ def test_the_cards_code_gives_the_runs_scores_at_any_length(train, tiny_model, a
 
 
 VOTES = {
+    "short or empty": [
+        (chat("user", "Say s"), chat("assistant", a), chat("assistant", b))
+        for a, b in (("s", "y"), ("", "  x"))
+    ],
+    "many turns": [
+        (
+            chat("user", q),
+            *(chat("assistant", a) + chat("user", "?") + chat("assistant", "Ok") for a in "yn"),
+        )
+        for q in "ab"
+    ],
     "plain": [("The film was", " fine", " bad, bad"), ("Well:\n", "yes", "no")],
     "chat": [
         (chat("user", q), chat("assistant", a), chat("assistant", "No")) for q, a in ("ab", "cd")
@@ -107,14 +118,15 @@ def test_the_loss_and_gradients_of_dpo_are_trls(tiny_model, tmp_path, architectu
         zip(*VOTES[form], strict=True),
     )
     scorer = kind.scorer(backbone := kind.load_backbone(tiny_model(architecture)), 0)
-    tokens = kind.tokens(backbone, as_exchanges(chosen + rejected, prompts * 2))
+    first, second = zip(*(make_pair(*map(parse_content, row)) for row in VOTES[form]), strict=True)
+    tokens = kind.tokens(backbone, [*first, *second])
     take = tokens.padding_take(torch.device("cpu"))
     pairs, rng = (
         NetworkComparisons(scorer, take, *tokens.places.reshape(2, 2), 2),
         torch.Generator(),
     )
     for weight in pairs.weights:
-        weight.data += 0.1 * torch.randn(weight.shape, generator=rng.manual_seed(0))
+        weight.data += 0.2 * torch.randn(weight.shape, generator=rng.manual_seed(0))
     ours = preference_loss(pairs.margins(np.arange(2))).mean()
     gradients = torch.autograd.grad(ours, pairs.weights)
 

@@ -4,7 +4,7 @@ import torch
 
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.state import State
+from trl_unlearn.core.state import State, load_state, save_state
 from trl_unlearn.data.stored import save_preferences
 from trl_unlearn.methods.base import InputCopy, StoredRun
 from trl_unlearn.methods.reward.data import find_pairs, remaining_pairs
@@ -24,7 +24,7 @@ def copy_pairs(run: StoredRun[RewardConfig], to: InputCopy) -> State:
 
 
 def erase_votes(run: StoredRun[RewardConfig], to: InputCopy, job: State) -> State:
-    """Copy the votes, counts and plan, and return the job's state for the pairs that stay."""
+    """Copy the votes, counts, plan and scaling, and return the job's state for those who stay."""
     pairs, plan = (
         find_pairs(run.config, "train", run.folder, run.user_filter),
         stored_plan(run.folder),
@@ -34,6 +34,8 @@ def erase_votes(run: StoredRun[RewardConfig], to: InputCopy, job: State) -> Stat
     config = read_config(to.folder)
     assert isinstance(config, RewardConfig)
     keep_plan(plan, config, copy_pairs(run, to), to.folder)
+    if run.folder.scaling.exists():
+        save_state(to.folder.scaling, load_state(run.folder.scaling))
     stays, estimator = torch.tensor([*map(to.user_filter, pairs.users)]), job["estimator"]
     if not stays.any():
         raise UserError("no one would be left in the train pairs")

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -97,7 +96,7 @@ class FeatureProblem:
             scaling = _from_numbers(group.receive_floats())
         else:
             if resumed is not None and stored_plan(resumed):  # A second draw would cost again.
-                scaling = _from_numbers(load_state(_scaling_file(resumed))["numbers"].numpy())
+                scaling = _from_numbers(load_state(resumed.scaling)["numbers"].numpy())
             else:
                 secret = seeding.secret_generator()
                 scaling = private_scaling(train, units, plan, config.is_linear, secret)
@@ -158,11 +157,7 @@ class FeatureProblem:
         """Save a scaling that was drawn with noise, for `resume`. An exact one is fitted again."""
         if self._is_scaling_private:
             numbers = torch.from_numpy(_as_numbers(self._scaling))
-            save_state(_scaling_file(folder), {"numbers": numbers})
-
-
-def _scaling_file(folder: RunFolder) -> Path:
-    return folder.private / "scaling.safetensors"
+            save_state(folder.scaling, {"numbers": numbers})
 
 
 def _as_numbers(scaling: FeatureScaling | None) -> Array:

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-from pathlib import Path
 
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.loading import load_config
@@ -81,24 +80,20 @@ def _released_count(config: RewardConfig, unit: str, count: int) -> tuple[int, f
     return noisy_count(count, epsilon, seeding.secret_generator()), epsilon
 
 
-def _plan_file(folder: RunFolder) -> Path:
-    return folder.private / "plan.json"
-
-
 def stored_plan(folder: RunFolder) -> Plan | None:
     """Return the plan that a run began with, whatever this version would calibrate."""
     if folder.checkpoint.exists():
         return Plan(**format_1.plan(load_state(folder.checkpoint, tensors=False)["job"]["plan"]))
-    if _plan_file(folder).exists():
-        return Plan(**read_json(_plan_file(folder), plan=dict)["plan"])
+    if folder.plan.exists():
+        return Plan(**read_json(folder.plan, plan=dict)["plan"])
     return None
 
 
 def require_as_planned(folder: RunFolder, config: RewardConfig) -> None:
     """Refuse a config that the stored plan was not made for. A checkpoint has its own check."""
-    if folder.checkpoint.exists() or not _plan_file(folder).exists():
+    if folder.checkpoint.exists() or not folder.plan.exists():
         return
-    stored = read_json(_plan_file(folder), settings=dict)["settings"]
+    stored = read_json(folder.plan, settings=dict)["settings"]
     now, then = _settings(config), _settings(load_config(stored, stored=True))
     if changed := [key for key in now if now[key] != then.get(key)]:
         raise UserError(
@@ -115,10 +110,10 @@ def keep_plan(plan: Plan, config: RewardConfig, exact_counts: State, folder: Run
     """Store a private run's plan before its first step, and the counts that it may not show."""
     if plan.count_is_public:
         format_1.drop_exact_metrics(folder.checkpoint)
-    if not _plan_file(folder).exists():
-        write_json(folder.private / "counts.json", exact_counts)
+    if not folder.plan.exists():
+        write_json(folder.counts, exact_counts)
         stored = {"plan": dataclasses.asdict(plan), "settings": _settings(config)}
-        write_json(_plan_file(folder), stored)
+        write_json(folder.plan, stored)
 
 
 def warn_of_the_plan(plan: Plan, config: RewardConfig, weights: int) -> None:

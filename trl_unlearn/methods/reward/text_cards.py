@@ -2,6 +2,7 @@
 
 import inspect
 
+from trl_unlearn.data.exchanges import joined
 from trl_unlearn.rewards.tokens import cut, tokens_before
 
 WITH_THE_PACKAGE = """\
@@ -28,6 +29,8 @@ With `transformers` alone, this gives the same scores, for plain texts and for m
 tool calls:
 
 ```python
+import os
+
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -41,11 +44,14 @@ classifier = AutoModelForSequenceClassification.from_pretrained(".")
 def reward(prompt, reply):
     """Score a reply. It and its prompt are both texts, or both lists of messages."""
     if is_plain := isinstance(reply, str):
-        text = prompt + " " * bool(prompt[-1:].strip() and reply[:1].strip()) + reply
-        start = len(text) - len(reply)
+        prompt, reply = joined(prompt, reply)
+        text, start = prompt + reply, len(prompt)
     else:
-        text = tokenizer.apply_chat_template(prompt + reply, tokenize=False)
-        start = text.rfind(reply[-1]["content"].strip())
+        text, other = (
+            tokenizer.apply_chat_template([*prompt, *reply[:-1], last], tokenize=False)
+            for last in (reply[-1], reply[-1] | dict(content="\\0"))
+        )
+        start = len(os.path.commonprefix([text, other]))
     found = tokenizer(text, add_special_tokens=is_plain, return_offsets_mapping=True, verbose=False)
     ids, before = found.input_ids, tokens_before(start, found.offset_mapping)
     ids = cut(ids or [tokenizer.pad_token_id], before, {most}, set(tokenizer.all_special_ids))
@@ -72,7 +78,7 @@ Put messages through `tokenizer.apply_chat_template`, with `add_generation_promp
 
 def classifier_usage(most: int, adds_tokens: bool) -> str:
     """Return the text for a classifier that reads `most` tokens. Its cutting is our own code."""
-    functions = "\n\n".join([inspect.getsource(tokens_before), inspect.getsource(cut)])
+    functions = "\n\n".join(inspect.getsource(each) for each in (joined, tokens_before, cut))
     in_trl = FOLDER_IN_TRL[adds_tokens].format(most=most)
     alone = WITH_TRANSFORMERS.format(functions=functions, most=most)
     return f"{WITH_THE_PACKAGE}\n\n{in_trl}\n\n{alone}"
