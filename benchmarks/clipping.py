@@ -30,7 +30,7 @@ from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.preferences import preference_loss
 from trl_unlearn.training.devices import resolve_device
 
-PAIRS, TOKENS, PER_PASS = 32, 128, 4
+PAIRS, TOKENS, PER_PASS = 16, 128, 4
 MODELS = {"reward_lora": "reward model", "dpo_lora": "DPO"}
 
 
@@ -106,7 +106,8 @@ def steps():
 def savings():
     lora = {"reward.tune": "lora"}
     usual, rows = cost("reward_lora", lora), []
-    for key, value in (("reward.gradient_checkpointing", True), ("reward.dtype", "bfloat16")):
+    halved = {"reward.dtype": "bfloat16"} if torch.cuda.is_available() else {}
+    for key, value in ({"reward.gradient_checkpointing": True} | halved).items():
         rows.append(
             [key, "{:.2f}x, {:.2f}x".format(*cost("reward_lora", lora | {key: value}) / usual)]
         )

@@ -152,6 +152,7 @@ def test_the_general_config_learns_past_units_and_placeholders(train):
     assert accuracy(train("dqn", keys, "steps=3000"), **units) > 0.95
 
 
+@pytest.mark.slow
 def test_a_log_with_placeholders_and_noisy_returns_is_learned(train, tmp_path):
     path = write_log(tmp_path / "log.csv", people=400, pay=1e-4, lost=0.01)
     assert accuracy(train("exact_dqn_logged", {"data.path": path})) > 0.95

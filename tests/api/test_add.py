@@ -22,6 +22,7 @@ def snapshots(run):
 
 
 @pytest.mark.parametrize("first", [FIRST, ["bob"]], ids=["full shards", "empty shards"])
+@pytest.mark.slow
 def test_it_trains_on_and_any_person_is_still_forgotten_exactly(first, train, files):
     run = train(SETTINGS["logged"], {"data.path": files("first", first)})
     before = snapshots(run)

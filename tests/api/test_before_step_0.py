@@ -74,6 +74,7 @@ def assert_same(run, other):
 
 @pytest.mark.parametrize("stop", [ctrl_c, kill])
 @pytest.mark.parametrize("kind", AGENTS)
+@pytest.mark.slow
 def test_pretraining_resumes_from_where_it_stopped(train, stopped, kind, stop):
     whole = train(*AGENTS[kind])
     run, seen = stopped(PretrainingPhase, 75, stop, *AGENTS[kind])
@@ -102,6 +103,7 @@ def test_forgetting_in_the_middle_of_pretraining_drops_what_it_learned(
 
 
 @pytest.mark.parametrize("kind", AGENTS)
+@pytest.mark.slow
 def test_a_deletion_draws_the_curves_of_a_start_that_it_keeps(train, monkeypatch, kind):
     run, fresh = train(*AGENTS[kind]), train(*AGENTS[kind], {"exclude_users": [MARKED]})
     monkeypatch.delattr(PretrainingPhase, "advance")

@@ -225,7 +225,7 @@ def test_a_pickle_in_an_archive_is_found(tmp_path):
 def test_the_command_and_its_refusals(command, tmp_path, monkeypatch):
     run = stored("rwt_dqn", tmp_path)
     assert "name one, such as" in command("export", run)[2]
-    assert "pt2 or onnx" in command("export", run / "seed_0", "--format", "zip")[2]
+    assert "pt2, onnx or adapter" in command("export", run / "seed_0", "--format", "zip")[2]
     status, out, _ = command("export", run / "seed_0", "--out", "shipped", "--json")
     assert (status, json.loads(out)) == (0, {"folder": "shipped"})
     assert {path.name for path in (tmp_path / "shipped").iterdir()} == {

@@ -93,6 +93,7 @@ def test_a_part_that_was_not_restored_would_be_noticed(train, monkeypatch, part,
 
 
 @pytest.mark.parametrize(("owner", "write"), [(files, "flush_to_disk"), (EventLog, "_append")])
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write(train, tmp_path, monkeypatch, owner, write):
     config = TINY | {"steps": 45, "seeds": [0, 1], "log": {"every": 20}}
     unbroken, real_write = train(config), getattr(owner, write)
@@ -129,6 +130,7 @@ def long_run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, slow(signal.SIGTERM), slow(signal.SIGKILL)])
+@pytest.mark.slow
 def test_a_signal_to_a_real_process(long_run, tmp_path, number):
     run = tmp_path / "run"
     process = start_python(

@@ -137,6 +137,7 @@ def test_a_worker_that_is_always_lost_is_given_up_on(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["transfer", "logged"])
+@pytest.mark.slow
 def test_spread_shards_make_the_same_agent(train, tmp_path, here, kind):
     settings = settings_of(kind, tmp_path) | {"seeds": [0, 1]}
     result = sweep(settings, out=tmp_path / "all", workers=4, spread_shards=True)
@@ -166,6 +167,7 @@ def test_a_lost_process_is_retried_from_its_checkpoint(train, tmp_path):
     assert_as_trained(train, tmp_path / "all/run_0")
 
 
+@pytest.mark.slow
 def test_a_stopped_sweep_continues(train, tmp_path, here):
     config = saved(tmp_path / "tiny.yaml", TINY | doomed(tmp_path, "Waits"))
     arguments = ["sweep", config, "--grid", "seed=[0,1]", "--workers", 1, "--out", tmp_path / "all"]

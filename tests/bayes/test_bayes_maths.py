@@ -211,6 +211,7 @@ def test_caution_keeps_site_removal_better_than_nothing_where_the_plain_step_is_
 
 @pytest.mark.parametrize("layers", [0, 1])
 @pytest.mark.parametrize("method", ["eubo", "reverse_kl"])
+@pytest.mark.slow
 def test_each_objective_finds_the_exact_posterior_at_lambda_0_and_stays_put_near_1(method, layers):
     design = design_of(Noise(real(2.0)), rows=60)
     erased, full = design.take(design.targets.argsort()[:4]), fitted(design).posterior

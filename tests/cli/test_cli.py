@@ -26,7 +26,11 @@ SHORTENED = {
 
 @pytest.mark.parametrize(
     "name",
-    [name for name in trl_unlearn.configs() if not name.startswith(("bayes", "reward", "dpo"))],
+    [
+        name
+        for name in trl_unlearn.configs()
+        if not any(kind in name for kind in ("bayes", "reward", "dpo"))
+    ],
 )
 def test_each_bundled_agent_trains_and_is_scored(command, tmp_path, name):
     status, out, progress = command("train", name, *SHORTENED.get(name, SHORT))
@@ -174,6 +178,7 @@ def test_help_does_not_import_torch(arguments):
     assert "torch" not in modules
 
 
+@pytest.mark.slow
 def test_training_does_not_import_torchrl_which_changes_how_processes_start(tmp_path):
     modules = imported_by("train", "rwt_dqn_grid", *SHORT, cwd=tmp_path)
     assert "torch" in modules

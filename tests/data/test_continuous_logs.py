@@ -82,6 +82,7 @@ def test_an_agent_with_discrete_actions_says_what_it_needs(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["sac", "sharded"])
+@pytest.mark.slow
 def test_sac_learns_from_such_a_source_and_forgets_its_people(train, tmp_path, method):
     rng, names = np.random.default_rng(0), ["x", "y", "left", "right", "reward"]
     rows = [

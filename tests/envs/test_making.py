@@ -162,6 +162,7 @@ def test_no_batched_form_skips_a_wrapper(own, train, speed):
     assert set(rewards.flatten()[:20].tolist()) == {2}
 
 
+@pytest.mark.slow
 def test_stacked_frames_resume_and_step_in_workers(own, train):
     settings = (
         TINY_TRANSFER,
@@ -183,6 +184,7 @@ def test_stacked_frames_are_forgotten_exactly(train):
     assert np.array_equal(trl_unlearn.load(run).q_values(seen), without.q_values(seen))
 
 
+@pytest.mark.slow
 def test_wrapped_runs_are_swept_and_filmed(own, command, tmp_path):
     settings = f"env.id={GRID}", "env.kwargs.dims=2", "steps=20", "eval.episodes=1", "device=cpu"
     grid = f"env.wrappers=[[own_parts:Doubled, {{{FRAMES}: {{stack_size: 2}}}}]]"

@@ -123,6 +123,16 @@ def test_a_pair_whose_gradients_nearly_cancel_keeps_to_the_clip(seed, apart):
     assert fast_sum(pair, np.arange(1)).norm() <= CLIP * (1 + ROUNDING)
 
 
+@pytest.mark.parametrize("unit", OWNERS)
+def test_a_unit_that_is_not_finite_adds_nothing(unit):
+    responses, owners = np.random.default_rng(0).normal(size=(7, 2, WIDTH)), OWNERS[unit]
+    stays, responses[0, 0, 0], responses[1, 1, 1] = ~np.isin(owners, owners[:2]), np.nan, np.inf
+    others = fast_sum(on_features("mlp", responses[stays]), owners[stays])
+    torch.testing.assert_close(
+        fast_sum(on_features("mlp", responses), owners), others, atol=1e-6, rtol=0
+    )
+
+
 class Borrowing(torch.nn.Module):
     """It uses a layer's weight without calling that layer, so its books miss that."""
 

@@ -3,11 +3,11 @@
 import decimal
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from trl_unlearn.core.state import State
+State = dict[str, Any]  # Not from core.state, which would load torch before `--help`.
 
 SECRETS = {
     "user": "whether one person's data was used",

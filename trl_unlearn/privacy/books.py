@@ -82,8 +82,8 @@ def add_weighted(total: Tensor, entry: Entry, factors: Tensor) -> None:
         total.index_add_(0, left.to(total.device), right.to(total.device).to(total.dtype))
 
 
-def of_pairs(entry: Entry, chosen: Tensor | slice) -> Entry:
-    return entry[chosen] if isinstance(entry, Tensor) else Outer(*(each[chosen] for each in entry))
+def mapped(function: Callable[[Tensor], Tensor], entry: Entry) -> Entry:
+    return function(entry) if isinstance(entry, Tensor) else Outer(*map(function, entry))
 
 
 def _entries(

@@ -1,5 +1,6 @@
 """Clips and sums the units' gradients in any network, in the cheapest way that fits each unit."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -81,17 +82,19 @@ class NetworkComparisons:
         found = books.keep_books(
             self.scorer, len(filled), lambda: labels.loss_on(filled)(self.margins(filled)).sum()
         )
-        return _of_pairs(found, slice(len(rows)))
+        own = operator.itemgetter(slice(len(rows)))
+        return {
+            weight: [books.mapped(own, each) for each in uses] for weight, uses in found.items()
+        }
 
     def _add_pairs(self, total: Tensor, found: books.Books, clip: float) -> None:
         """Add pairs that are each a unit. One whose gradient is not finite adds nothing."""
         norms = torch.stack([*map(books.squared_norms, found.values())]).sum(0).sqrt()
-        if not (is_finite := norms.isfinite()).cpu().all():
-            found, norms = _of_pairs(found, is_finite), norms[is_finite]
-        factors = clipping_factor(norms, clip)
+        factors, are_finite = clipping_factor(norms, clip).nan_to_num(0.0), norms.isfinite().cpu()
         for weight, part in zip(self.weights, shaped_like(total, self.weights), strict=True):
             for entry in found.pop(weight, ()):
-                books.add_weighted(part, entry, factors)
+                finite = entry if are_finite.all() else books.mapped(_finite, entry)
+                books.add_weighted(part, finite, factors)
 
     def _add_formed_units(
         self, total: Tensor, rows: Array, labels: Labels, units: PrivacyUnits, clip: float
@@ -130,8 +133,8 @@ class NetworkComparisons:
         return gradients
 
 
-def _of_pairs(found: books.Books, chosen: Tensor | slice) -> books.Books:
-    return {weight: [books.of_pairs(each, chosen) for each in own] for weight, own in found.items()}
+def _finite(values: Tensor) -> Tensor:
+    return values.nan_to_num(0.0, 0.0, 0.0)
 
 
 def looped_gradients(comparisons: Comparisons, rows: Array, loss: PairLoss) -> Tensor:

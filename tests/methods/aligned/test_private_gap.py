@@ -5,6 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 from align_helpers import aligned, people_rows
+from docs_helpers import swings
+from forgetting_helpers import write_csv
 from helpers import model_bytes, slow, stop_at, summary
 
 import trl_unlearn
@@ -93,11 +95,13 @@ def test_a_deletion_keeps_the_agent_or_is_a_second_fit_that_is_counted(on, tmp_p
     assert "the total: **ε = 1.4" in card
 
 
-def test_a_simulator_that_people_pay_leaves_nothing_to_certify(on, train):
-    votes = {"data.generate": {"env": "align_helpers:KnownPuck", "pairs": 20, "users": 4}}
+def test_a_simulator_that_people_pay_leaves_nothing_to_certify(train, tmp_path):
+    votes = {"data.generate": {"env": "Pendulum-v1", "pairs": 20, "users": 4}}
     paying = train({"method": "reward", "steps": 1, "privacy.epsilon": None}, votes)
-    paid = {"run": str(paying), "task": "align_helpers:KnownPuck"}
-    run = on(10, {"transfer.source": {"id": "trl_unlearn/LearnedReward-v0", "kwargs": paid}})
+    paid = {"run": str(paying), "task": "Pendulum-v1"}
+    keys = {"transfer.source": {"id": "trl_unlearn/LearnedReward-v0", "kwargs": paid}}
+    keys |= {"data.path": write_csv(tmp_path / "log.csv", swings(["p3", "p4"])), "steps": 2}
+    run = train("exact_aligned", keys, "privacy.epsilon=1", "transfer.survey=256", "eval.every=0")
     with pytest.raises(NeedsConsentError):
         trl_unlearn.forget(run, "p3")
 

@@ -32,6 +32,7 @@ def ratio(run):
 
 @pytest.mark.parametrize("target", ["bought", "tier"])
 @pytest.mark.parametrize("more", [{}, {"model.posterior": "diagonal"}, FIXED_GP])
+@pytest.mark.slow
 def test_repair_comes_to_the_retrained_model(train, tmp_path, target, more):
     config, users = table_config(tmp_path, target), SOME[1:]
     run, retrained = train(config, more), train(config, more, {"exclude_users": users})
@@ -49,6 +50,7 @@ def test_repair_comes_to_the_retrained_model(train, tmp_path, target, more):
 
 
 @pytest.mark.parametrize("more", [{}, FIXED_GP, NO_ROWS])
+@pytest.mark.slow
 def test_a_flow_forgets(train, tmp_path, more):
     config = table_config(tmp_path)
     run = train(
@@ -82,6 +84,7 @@ def test_retraining_is_exact_bit_for_bit_and_mends_an_earlier_estimate(
 
 
 @pytest.mark.parametrize("more", [{}, NO_ROWS])
+@pytest.mark.slow
 def test_twenty_subtractions_are_exact(train, tmp_path, more):
     config, users = table_config(tmp_path, "spent"), [f"p{at}" for at in range(5, 25)]
     run = train(config, FIXED_GP, more)
@@ -94,6 +97,7 @@ def test_twenty_subtractions_are_exact(train, tmp_path, more):
 
 
 @pytest.mark.parametrize("is_capped", [True, False])
+@pytest.mark.slow
 def test_twenty_estimates_in_a_row_beat_nothing_and_would_not_without_the_cap(
     train, tmp_path, monkeypatch, is_capped
 ):
@@ -132,6 +136,7 @@ def test_a_subtraction_after_an_estimate_is_not_called_exact(train, tmp_path):
 
 @pytest.mark.parametrize("posterior", ["diagonal", "full"])
 @pytest.mark.parametrize("method", ["auto", "eubo", "reverse_kl"])
+@pytest.mark.slow
 def test_the_erased_rows_alone_beat_doing_nothing(train, tmp_path, posterior, method):
     run = train(table_config(tmp_path), NO_ROWS, {"model.posterior": posterior})
     erased = write_csv(tmp_path / "erased.csv", [row for row in people() if row["user_id"] in SOME])

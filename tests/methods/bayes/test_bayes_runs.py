@@ -34,6 +34,7 @@ SMALL_GP = {"model.kind": "gp", "kernel.inducing": 6}
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_bundled_configs_learn(train, name, more, tag, low, high):
     run = train(name, more, "device=cpu")
     logged = summary(run)["metrics"][f"eval/{tag}"]

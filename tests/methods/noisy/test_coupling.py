@@ -94,7 +94,7 @@ def after_deletion(is_tree, places, requests):
 
 @pytest.mark.parametrize(
     ("is_tree", "places", "requests"),
-    [(True, (0,), [[0]]), slow(False, (0, 2), [[0, 2]]), (False, (0, 2), [[2], [0]])],
+    [(True, (0,), [[0]]), slow(False, (0, 2), [[0, 2]]), slow(False, (0, 2), [[2], [0]])],
 )
 def test_a_deletion_cannot_be_told_from_a_fresh_run(is_tree, places, requests):
     p_value, replayed, bound = after_deletion(is_tree, places, requests)

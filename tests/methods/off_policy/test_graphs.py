@@ -68,6 +68,7 @@ def taping(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_replayed_kernels_give_the_same_run(train, taping, monkeypatch, case):
     run = train(*CASES[case], "speed.graphs=true", callback=stop_at(50))
     taped = trl_unlearn.resume(run) / "seed_1"

@@ -39,6 +39,7 @@ def assert_answers(run, quiz, **loading):
 
 
 @pytest.mark.parametrize("name", OBSERVATIONS)
+@pytest.mark.slow
 def test_learns_from_each_kind_of_observation(train, name):
     quiz = Quiz(OBSERVATIONS[name])
     run = train(LEARNS, "lr=3e-3", env=quiz)

@@ -118,6 +118,7 @@ def test_it_learns_in_the_tasks_own_units_and_keeps_its_target_entropy(train):
 
 
 @pytest.mark.parametrize(("seed", "variant"), list(enumerate(VARIANTS)))
+@pytest.mark.slow
 def test_other_units_give_the_same_actions_in_those_units(train, seed, variant):
     rng = np.random.default_rng(seed)
     factor, width = (10 ** rng.uniform(-6, 6, 2)).tolist()

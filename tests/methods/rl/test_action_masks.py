@@ -219,6 +219,7 @@ def test_a_mentor_must_answer_legally_and_an_agent_as_mentor_does(train, shuffle
     assert summary(run)["metrics"]["mentor/queries"] > 0
 
 
+@pytest.mark.slow
 def test_workers_and_a_stop_change_no_bit(train, shuffled_run):
     run = train("dqn", TINY, "speed.workers=1", env=Shuffled, callback=stop_at(50))
     trl_unlearn.resume(run, env=Shuffled)

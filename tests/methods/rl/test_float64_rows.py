@@ -104,6 +104,7 @@ def test_replay_keeps_the_seconds(train, dtype, workers):
     assert has_the_seconds(replay(run)["next_observation"])
 
 
+@pytest.mark.slow
 def test_a_source_has_the_rows_of_its_target(train, tmp_path):
     both = {"env": Clock, "source": lambda: Clock(np.float32)}
     run = train("dqn", TINY, {"transfer.ratio": 1}, **both)

@@ -104,6 +104,7 @@ def test_sources_from_python_must_be_passed_again(train, source_file):
         ("logged", {"mode": "pool"}),
     ],
 )
+@pytest.mark.slow
 def test_people_in_a_source_are_forgotten_like_any_others(train, tmp_path, source_file, kind, how):
     sources = [{"id": "toys:Clinic"}, {"path": source_file}]
     transfer = how | {"sources": sources, "ratio": 2}

@@ -34,6 +34,7 @@ def equals_retraining(train, settings, users):
 
 
 @pytest.mark.parametrize("case", [*range(6), *map(slow, range(6, 18))])
+@pytest.mark.slow
 def test_random_rosters_and_requests(train, tmp_path, case):
     rng = np.random.default_rng(case)
     roster = [*rng.choice(CROWD, rng.integers(4, 60)).tolist(), "stays"]
