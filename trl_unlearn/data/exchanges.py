@@ -1,14 +1,19 @@
 """Parses the common formats of prompts and responses into `Exchange`s."""
 
 import contextlib
+import itertools
 import json
+import operator
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.preferences import Exchange, Message, Messages
+from trl_unlearn.core.preferences import Exchange, Message, Messages, Preferences
 
 Content = str | Messages
 
@@ -151,20 +156,27 @@ def _as_messages(role: str, content: Content) -> Messages:
 
 
 def make_pair(prompt: Content | None, first: Content, second: Content) -> tuple[Exchange, Exchange]:
-    """Build a vote's two exchanges. Without a prompt, the texts' common first words become it.
-
-    The replies of two conversations begin at the first message in which they differ.
-    """
+    """Build a vote's two exchanges. Without a prompt, the texts' common first words become it."""
     one, other = make_exchange(prompt, first), make_exchange(prompt, second)
     if one.prompt == other.prompt == "" and isinstance(first, str) and isinstance(second, str):
         shared = os.path.commonprefix([first, second])  # noqa: RUF071 (they are not paths)
         if (end := max(shared.rfind(" "), shared.rfind("\n"))) > 0:
             return Exchange(first[:end], first[end:]), Exchange(second[:end], second[end:])
-    if isinstance(one.prompt, tuple) and isinstance(other.prompt, tuple):
-        same = len(os.path.commonprefix([one.prompt, other.prompt]))  # type: ignore[type-var]  # noqa: RUF071
-        if same and one.prompt != other.prompt:
-            one, other = (Exchange(at[:same], at[same:] + last) for at, last in (one, other))  # type: ignore[operator]
     return one, other
+
+
+def with_whole_replies(pairs: Preferences) -> Preferences:
+    """Begin the replies of two conversations at their first differing message, as DPO needs."""
+    numbers, sides = dict[Exchange, int](), []
+    for both in zip(pairs.chosen, pairs.rejected, strict=True):
+        one, other = (pairs.items[at] for at in both)
+        if isinstance(one.prompt, tuple) and isinstance(other.prompt, tuple):
+            alike = itertools.takewhile(bool, map(operator.eq, one.prompt, other.prompt))
+            if same := sum(alike):
+                one, other = (Exchange(at[:same], at[same:] + last) for at, last in (one, other))
+        sides.append([numbers.setdefault(each, len(numbers)) for each in (one, other)])
+    chosen, rejected = np.array(sides).T
+    return replace(pairs, items=list(numbers), chosen=chosen, rejected=rejected)
 
 
 def as_exchanges(responses: Any, prompts: Any) -> list[Exchange]:

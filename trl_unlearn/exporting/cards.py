@@ -205,7 +205,8 @@ def _training_data(summaries: Sequence[str], personal: Sequence[str]) -> str:
 
 def _forgetting(way: str, history: History) -> str:
     has_other_parents = any(key != BACKBONE for key in history.built_from)
-    if way == BY_ERASING and (has_other_parents or not composed(history.privacy)):
+    whole = composed(history.privacy)
+    if way == BY_ERASING and (has_other_parents or not whole or whole.count_is_public):
         way = BY_RETRAINING
     kinds = Counter(each["guarantee"] for each in history.receipts)
     record = f"Deletions so far: {kinds.total()}"

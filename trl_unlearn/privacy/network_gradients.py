@@ -149,22 +149,25 @@ def looped_gradients(comparisons: Comparisons, rows: Array, loss: PairLoss) -> T
 
 
 def books_are_right(pairs: NetworkComparisons, tolerance: float) -> bool:
-    """Return whether a pair's books have its gradient, and those of the next have none of it.
+    """Return whether each of two pairs has, in its own books only, the gradient that it has alone.
 
     That fails where a layer mixes its rows, or a weight is used outside its layer.
     """
-    rows, weights = np.arange(2), pairs.weights
+    return all(_books_are_right_for(row, pairs, tolerance) for row in range(2))
+
+
+def _books_are_right_for(row: int, pairs: NetworkComparisons, tolerance: float) -> bool:
+    rows, weights, errors = np.arange(2), pairs.weights, []
     try:
-        found = books.keep_books(pairs.scorer, 2, lambda: pairs.margins(rows)[0])
+        found = books.keep_books(pairs.scorer, 2, lambda: pairs.margins(rows)[row])
     except Exception:
         return False
-    slow = torch.autograd.grad(pairs.margins(rows)[0], weights, materialize_grads=True)
-    errors = []
-    for weight, wanted in zip(weights, slow, strict=True):
+    alone = torch.autograd.grad(pairs.margins(rows[[row]])[0], weights, materialize_grads=True)
+    for weight, wanted in zip(weights, alone, strict=True):
         uses = (books.formed(each, weight) for each in found.get(weight, ()))
-        own, other = sum(uses, wanted.new_zeros(2, 1, *[1] * (wanted.dim() - 1)))
-        if other.cpu().any():
+        both = sum(uses, wanted.new_zeros(2, *[1] * wanted.dim()))
+        if both[1 - row].cpu().any():
             return False
-        errors.append([float(each.norm().cpu()) for each in (own - wanted, wanted)])
+        errors.append([float(each.norm().cpu()) for each in (both[row] - wanted, wanted)])
     error, size = np.linalg.norm(errors, axis=0)
     return bool(error <= tolerance * size)

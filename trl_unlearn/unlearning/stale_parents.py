@@ -77,10 +77,14 @@ class StaleParents:
         `inherited` are the hashes of the users whom parents forgot. `has_start` says that the run's
         pretrained weights learned from users.
         """
+        # A later rebuild may clear a doubt about a parent, so that must hide no other.
+        inexact = (IN_A_PARENT.format(key) for key, at in self.renewed.items() if not all_exact(at))
+        return self._lasting_doubt(users, inherited, has_start) or next(inexact, "")
+
+    def _lasting_doubt(
+        self, users: frozenset[str], inherited: frozenset[str], has_start: bool
+    ) -> str:
         child = self._child
-        for key, run in self.renewed.items():
-            if not all_exact(run):
-                return IN_A_PARENT.format(key)
         for theirs in self.forgotten():
             if theirs.hashes and holds_another_spelling(child, theirs.adding(users)):
                 return OTHER_SPELLING

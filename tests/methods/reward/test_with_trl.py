@@ -14,8 +14,8 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RLOOConfig, RLOO
 
 import trl_unlearn
 from trl_unlearn import UserError, export, load, resume
-from trl_unlearn.core.preferences import Exchange
-from trl_unlearn.data.exchanges import make_pair, parse_content
+from trl_unlearn.core.preferences import Exchange, Preferences
+from trl_unlearn.data.exchanges import make_pair, parse_content, with_whole_replies
 from trl_unlearn.ops.preferences import preference_loss
 from trl_unlearn.privacy.network_gradients import NetworkComparisons
 from trl_unlearn.rewards.text_models import TextModel
@@ -118,8 +118,9 @@ def test_the_loss_and_gradients_of_dpo_are_trls(tiny_model, tmp_path, architectu
         zip(*VOTES[form], strict=True),
     )
     scorer = kind.scorer(backbone := kind.load_backbone(tiny_model(architecture)), 0)
-    first, second = zip(*(make_pair(*map(parse_content, row)) for row in VOTES[form]), strict=True)
-    tokens = kind.tokens(backbone, [*first, *second])
+    items = [each for row in VOTES[form] for each in make_pair(*map(parse_content, row))]
+    read = with_whole_replies(Preferences(items, np.array([0, 2]), np.array([1, 3]), ["", ""]))
+    tokens = kind.tokens(backbone, [read.items[at] for at in (*read.chosen, *read.rejected)])
     take = tokens.padding_take(torch.device("cpu"))
     pairs, rng = (
         NetworkComparisons(scorer, take, *tokens.places.reshape(2, 2), 2),

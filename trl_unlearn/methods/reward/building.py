@@ -16,7 +16,7 @@ from trl_unlearn.core.interfaces import Job, Phase
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.reward.data import find_splits, keep_pairs
+from trl_unlearn.methods.reward.data import as_scored, find_splits, keep_pairs
 from trl_unlearn.methods.reward.features import FeatureProblem, Problem
 from trl_unlearn.methods.reward.plans import (
     eval_period,
@@ -58,7 +58,7 @@ def build_rewards(context: Context[RewardConfig]) -> Setup:
     if resumed:
         require_as_planned(resumed, config)
     found = find_splits(config, resumed, context.user_filter)
-    splits = {split: pairs for split, pairs in found.items() if len(pairs)}
+    splits = {split: as_scored(config, pairs) for split, pairs in found.items() if len(pairs)}
     unit = protected_unit(config, splits["train"])
 
     problem: FeatureProblem | TextProblem

@@ -8,13 +8,14 @@ from dataclasses import replace
 import torch
 
 from trl_unlearn.configs.common import DataPath
-from trl_unlearn.configs.reward import RewardConfig
+from trl_unlearn.configs.reward import DpoConfig, RewardConfig
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1.ids import settled_by_file
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.people import UserFilter, is_place_number
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.data import generated
+from trl_unlearn.data.exchanges import with_whole_replies
 from trl_unlearn.data.id_columns import USUAL_COLUMN
 from trl_unlearn.data.ids import check_files, require_ids_in_both_or_neither, require_none_alike
 from trl_unlearn.data.preferences import read_preferences
@@ -92,6 +93,11 @@ def find_pairs(
     if folder and (folder.pairs(split).exists() or folder.model.exists()):
         return load_preferences(folder.pairs(split))
     return _filtered(_read(config, split), split, user_filter)
+
+
+def as_scored(config: RewardConfig, pairs: Preferences) -> Preferences:
+    """Return the pairs as the run's model reads them. A policy scores only their replies."""
+    return with_whole_replies(pairs) if isinstance(config, DpoConfig) else pairs
 
 
 def vote_columns(config: RewardConfig, is_training: bool = False) -> VoteColumns:

@@ -20,7 +20,7 @@ from trl_unlearn.data.exchanges import as_exchanges, make_exchange
 from trl_unlearn.data.preferences import read_preferences
 from trl_unlearn.data.responses import TEXTS_PER_CHUNK
 from trl_unlearn.methods.base import StoredRun, with_means
-from trl_unlearn.methods.reward.data import find_pairs, vote_columns
+from trl_unlearn.methods.reward.data import as_scored, find_pairs, vote_columns
 from trl_unlearn.rewards.metrics import ranking_metrics
 from trl_unlearn.rewards.scaling import FeatureScaling
 from trl_unlearn.rewards.scorers import (
@@ -179,7 +179,7 @@ def evaluate_rewards(run: StoredRun[RewardConfig], data: TableSource | None) -> 
     else:
         lack = "had no data.test_path" if held_out is None else "has no held-out votes left"
         raise UserError(f"{folder.path} {lack}: give a file of preferences with --data")
-    runs = []
+    pairs, runs = as_scored(config, pairs), []
     for seed in seeds:
         rewards = torch.from_numpy(RewardModel.of_run(seed.folder, run.device).score(pairs.items))
         runs.append({"seed": seed.config.seed} | ranking_metrics(rewards, pairs))
