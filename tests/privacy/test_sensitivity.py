@@ -15,7 +15,7 @@ from trl_unlearn.ops.preferences import preference_loss
 from trl_unlearn.privacy import books, network_gradients
 from trl_unlearn.privacy.labels import Labels
 from trl_unlearn.privacy.mechanisms import clipped_sum
-from trl_unlearn.privacy.network_gradients import NetworkComparisons, looped_gradients
+from trl_unlearn.privacy.network_gradients import NetworkComparisons
 from trl_unlearn.privacy.pair_gradients import LinearComparisons
 from trl_unlearn.privacy.units import PrivacyUnits
 from trl_unlearn.rewards.scorers import Inputs, feature_scorer
@@ -47,6 +47,17 @@ def on_features(kind, responses):
 def fast_sum(comparisons, owners, clip=CLIP):
     units = PrivacyUnits.from_keys(owners)
     return comparisons.sum_of_clipped(units.rows, true_labels(len(owners)), units, clip)
+
+
+def looped_gradients(comparisons, rows, loss):
+    """Plain autograd, on one pair at a time."""
+    gradients = [
+        torch.autograd.grad(
+            loss(comparisons.margins(row)).sum(), comparisons.weights, materialize_grads=True
+        )
+        for row in rows[:, None]
+    ]
+    return torch.stack([torch.cat([part.flatten() for part in each]) for each in gradients])
 
 
 def assert_equal_to_a_loop(comparisons, owners, share=1e-4):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.ops.losses import clipping_factor
 from trl_unlearn.privacy import books
-from trl_unlearn.privacy.labels import Labels, PairLoss
+from trl_unlearn.privacy.labels import Labels
 from trl_unlearn.privacy.mechanisms import as_float64, clipped_sum, shaped_like, sums_by_owner
-from trl_unlearn.privacy.pair_gradients import Comparisons, Take, passes
+from trl_unlearn.privacy.pair_gradients import Take, passes
 from trl_unlearn.privacy.units import PrivacyUnits
 
 # The most floats of pairs' gradients that are held at once.
@@ -135,17 +135,6 @@ class NetworkComparisons:
 
 def _finite(values: Tensor) -> Tensor:
     return values.nan_to_num(0.0, 0.0, 0.0)
-
-
-def looped_gradients(comparisons: Comparisons, rows: Array, loss: PairLoss) -> Tensor:
-    """Return what `pair_gradients` must equal: plain autograd, on one pair at a time."""
-    gradients = [
-        torch.autograd.grad(
-            loss(comparisons.margins(row)).sum(), comparisons.weights, materialize_grads=True
-        )
-        for row in rows[:, None]
-    ]
-    return torch.stack([torch.cat([part.flatten() for part in each]) for each in gradients])
 
 
 def books_are_right(pairs: NetworkComparisons, tolerance: float) -> bool:

@@ -63,6 +63,12 @@ class Plan:
     count_is_public: bool = False
     scaling_noise: float = 0.0
 
+    @classmethod
+    def stated_in(cls, statement: dict[str, Any]) -> "Plan":
+        """Return the plan that a `statement` was made from."""
+        names = {field.name for field in dataclasses.fields(cls)} & statement.keys()
+        return cls(**{name: statement[name] for name in names})
+
     @property
     def is_private(self) -> bool:
         return self.budget is not None

@@ -46,9 +46,7 @@ class Embedding:
         self.step, self.is_kept, self._body, self._device = 0, is_kept, body, device
         self._inputs = {split: own.inputs(per_pass, device) for split, own in tokens.items()}
         self._passes = [
-            (split, items)
-            for split, own in self._inputs.items()
-            for items in own.passes(np.arange(len(own.lengths)))
+            (split, items) for split, own in self._inputs.items() for items in own.passes()
         ]
         self._digests = {
             split: [

@@ -34,17 +34,17 @@ class Inputs:
 
         return cls(take, np.ones(len(features), int), max(1, FLOATS_PER_PASS // features.shape[1]))
 
-    def passes(self, items: Array) -> Iterator[Array]:
-        """Split rising `items` into passes of one length, as some models read their padding."""
-        for group in np.split(items, np.flatnonzero(np.diff(self.lengths[items])) + 1):
-            if len(group):
-                yield from passes(group, max(1, self.per_pass // self.lengths[group[0]]))
+    def passes(self) -> Iterator[Array]:
+        """Split the responses into passes of one length, as some models read their padding."""
+        groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(self.lengths)) + 1)
+        for group in filter(len, groups):
+            yield from passes(group, max(1, self.per_pass // self.lengths[group[0]]))
 
     @torch.no_grad()
     def through(self, network: nn.Module) -> Tensor:
         """Run the network on all of them."""
         # Written in place: small results kept between large temporaries would fragment the heap.
-        parts = self.passes(np.arange(len(self.lengths)))
+        parts = self.passes()
         first: Tensor = network(self.take(next(parts)))
         outputs = first.new_empty(len(self.lengths), *first.shape[1:])
         outputs[: len(first)] = first

@@ -35,8 +35,7 @@ def _plan(stated: State) -> Plan:
     """Return what the account needs of a fit. Its count of people is left out."""
     if stated.get("count_is_public"):
         return _opaque(stated["budget"], stated["delta"])
-    names = {field.name for field in dataclasses.fields(Plan)} & stated.keys()
-    return dataclasses.replace(Plan(**{name: stated[name] for name in names}), units=0)
+    return dataclasses.replace(Plan.stated_in(stated), units=0)
 
 
 def guarantee_for_each(run: StoredRun[Any]) -> Guarantee | None:
@@ -57,12 +56,11 @@ class Budget:
     """A private run's fits so far, for one seed. It refuses a run that has no room for another."""
 
     def __init__(self, run: StoredRun[Any]) -> None:
-        self._folder, self._seeds, privacy = run.folder, len(run.seeds()), run.config.privacy
+        self._run, privacy = run, run.config.privacy
         self._lifetime = privacy.lifetime_epsilon or LIFETIME_EPSILONS * privacy.epsilon
         stated = public_statement(run.seeds()[0].folder.read_summary()["privacy"])
         self._so_far = privacy_total(run.folder) or stated | {"fits": 1}
         self._plans = [_plan(stated)]
-        self._may_erase = guarantee_for_each(run) and not lineage.outdated_by(run.folder)
         if self._so_far["fits"] > 1:
             kept = read_json(_ledger(run.folder)) if _ledger(run.folder).exists() else {}
             self._plans = [_opaque(self._so_far["total_epsilon"], self._so_far["total_delta"])]
@@ -73,11 +71,12 @@ class Budget:
     def _allowed(self, plans: Sequence[Plan]) -> tuple[float, float]:
         epsilon, delta = total_of(plans)
         if epsilon > self._lifetime:
+            may_erase = guarantee_for_each(self._run) and not lineage.outdated_by(self._run.folder)
             free = "`forget` without --retrain spends nothing. To fit it again, raise"
             raise UserError(
-                f"another fit would take {self._folder.path} to epsilon {epsilon:.4g} in all, past "
-                f"its lifetime budget of {self._lifetime:g}. "
-                f"{free if self._may_erase else 'Delete the run, or raise'} "
+                f"another fit would take {self._run.folder.path} to epsilon {epsilon:.4g} in all, "
+                f"past its lifetime budget of {self._lifetime:g}. "
+                f"{free if may_erase else 'Delete the run, or raise'} "
                 "privacy.lifetime_epsilon in its config.yaml"
             )
         return epsilon, delta
@@ -100,7 +99,7 @@ class Budget:
         staged.make_private()
         staged.receipt_copies.mkdir(exist_ok=True)
         write_json(_ledger(staged), {"fits": fits, "plans": [*map(dataclasses.asdict, plans)]})
-        if (seeds := self._seeds) > 1:
+        if (seeds := len(self._run.seeds())) > 1:
             summed = ("epsilon", "delta", "total_epsilon", "total_delta")
             spent["all_seeds"] = {"seeds": seeds} | {key: seeds * spent[key] for key in summed}
         if behind := [each and Guarantee(**each) for each in new.get("backbones", ())]:

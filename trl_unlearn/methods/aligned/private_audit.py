@@ -44,7 +44,7 @@ SMALL = {
 def audit_privacy(run: StoredRun[AlignedConfig], options: AuditOptions) -> tuple[State, Finding]:
     """Return an empirical lower bound on the run's epsilon, as a reward run's audit does."""
     stated = read_model(run.seeds()[0].folder, tensors=False)["privacy"]
-    plan = Plan(**{field.name: stated[field.name] for field in dataclasses.fields(Plan)})
+    plan = Plan.stated_in(stated)
     trials = options.trials or enough_trials(plan, TRIAL_LIMITS)
     present = seeding.generator(run.config.seed, "canaries").random(trials) < 0.5
     found, noiseless = (

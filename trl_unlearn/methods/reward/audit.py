@@ -70,8 +70,7 @@ def audit_rewards(run: StoredRun[RewardConfig], options: AuditOptions) -> tuple[
 def _plan(folder: RunFolder) -> Plan:
     """Return the plan as the model states it, or from private/ if the model may not show it all."""
     if "units" in (stated := read_model(folder, tensors=False)["privacy"]):
-        names = {field.name for field in dataclasses.fields(Plan)}
-        return Plan(**format_1.plan({name: stated[name] for name in names & stated.keys()}))
+        return Plan.stated_in(format_1.plan(stated))
     if (plan := stored_plan(folder)) is None:
         raise UserError(f"{folder.checkpoint} is missing, and only it has this model's noise")
     return plan

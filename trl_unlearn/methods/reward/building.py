@@ -16,7 +16,7 @@ from trl_unlearn.core.interfaces import Job, Phase
 from trl_unlearn.core.preferences import Preferences
 from trl_unlearn.core.state import State
 from trl_unlearn.methods.base import Context
-from trl_unlearn.methods.reward.data import as_scored, find_splits, keep_pairs
+from trl_unlearn.methods.reward.data import as_scored, counts_of, find_splits, keep_pairs
 from trl_unlearn.methods.reward.features import FeatureProblem, Problem
 from trl_unlearn.methods.reward.plans import (
     eval_period,
@@ -83,12 +83,7 @@ def build_rewards(context: Context[RewardConfig]) -> Setup:
             for seed in context.seeds
         ]
 
-    counts = {
-        split: {"pairs": len(pairs), "users": len(set(pairs.users))}
-        | pairs.counts
-        | problem.counts(split)
-        for split, pairs in splits.items()
-    }
+    counts = {split: counts_of(pairs) | problem.counts(split) for split, pairs in splits.items()}
     is_evaluated = "test" in splits and (not plan.is_private or plan.held_out is not None)
     metrics = _evaluator(problem, splits["test"], plan) if is_evaluated else None
     description = {"method": config.method} | problem.description

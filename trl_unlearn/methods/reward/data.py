@@ -95,6 +95,10 @@ def find_pairs(
     return _filtered(_read(config, split), split, user_filter)
 
 
+def counts_of(pairs: Preferences) -> dict[str, int]:
+    return {"pairs": len(pairs), "users": len(set(pairs.users))} | pairs.counts
+
+
 def as_scored(config: RewardConfig, pairs: Preferences) -> Preferences:
     """Return the pairs as the run's model reads them. A policy scores only their replies."""
     return with_whole_replies(pairs) if isinstance(config, DpoConfig) else pairs

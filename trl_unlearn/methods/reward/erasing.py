@@ -7,7 +7,7 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.state import State, load_state, save_state
 from trl_unlearn.data.stored import save_preferences
 from trl_unlearn.methods.base import InputCopy, StoredRun
-from trl_unlearn.methods.reward.data import find_pairs, remaining_pairs
+from trl_unlearn.methods.reward.data import counts_of, find_pairs, remaining_pairs
 from trl_unlearn.methods.reward.plans import keep_plan, stored_plan
 from trl_unlearn.store.run_configs import read_config
 
@@ -19,7 +19,7 @@ def copy_pairs(run: StoredRun[RewardConfig], to: InputCopy) -> State:
         if given is not None:
             pairs = remaining_pairs(run.config, split, run.folder, to.user_filter)
             save_preferences(to.folder.pairs(split), pairs)
-            counts[split] = {"pairs": len(pairs), "users": len(set(pairs.users))} | pairs.counts
+            counts[split] = counts_of(pairs)
     return counts
 
 

@@ -51,7 +51,7 @@ class TextProblem:
         self._backbone.model.to(device)
         self._is_separable = (
             config.mechanism == "dp_sgd"
-            and reward.tune != "head"
+            and not self.is_frozen
             and is_separable(self._scorer(0), self._backbone)
         )
 
@@ -73,7 +73,7 @@ class TextProblem:
 
     def _scorer(self, seed: int) -> nn.Module:
         scorer = self._model.scorer(self._backbone, seed).to(self._device)
-        wants = self._reward.gradient_checkpointing and self._reward.tune != "head"
+        wants = self._reward.gradient_checkpointing and not self.is_frozen
         if wants and not checkpoint_layers(scorer):
             raise UserError(f"{self._reward.backbone} has no reward.gradient_checkpointing")
         return scorer
