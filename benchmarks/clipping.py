@@ -1,9 +1,10 @@
 """The time and memory of a private step on distilgpt2, beside a plain one and Opacus's.
 
-python benchmarks/clipping.py [steps] [savings]
+python benchmarks/clipping.py [steps] [full] [savings]
 
 Each figure is from a new process, which takes two steps and times the second. Opacus is given the
-same model, and clips each response by itself, which would not protect a pair.
+same model, and clips each response by itself, which would not protect a pair. DPO has half as many
+pairs, as each takes twice as long. `full` repeats the costliest case, plain and private in turn.
 """
 
 import json
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import config_of, digest, kept, print_table, run_parts
+from common import config_of, digest, kept, print_table, run_parts, with_interval
 from opacus import GradSampleModule  # noqa: TID251
 from opacus.optimizers import DPOptimizer  # noqa: TID251
 
@@ -30,7 +31,7 @@ from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.preferences import preference_loss
 from trl_unlearn.training.devices import resolve_device
 
-PAIRS, TOKENS, PER_PASS = 16, 128, 4
+PAIRS, TOKENS, PER_PASS = 64, 128, 8
 MODELS = {"reward_lora": "reward model", "dpo_lora": "DPO"}
 
 
@@ -42,13 +43,14 @@ def opacus_step(config, device):
         if isinstance(layer, torch.nn.Embedding):
             layer.register_forward_pre_hook(lambda _, given: given[0].expand(2 * PER_PASS, -1))
     GradSampleModule(scorer, loss_reduction="sum", strict=False)
-    how = {"noise_multiplier": 1, "max_grad_norm": 1, "expected_batch_size": PAIRS}
+    count = len(splits["train"])
+    how = {"noise_multiplier": 1, "max_grad_norm": 1, "expected_batch_size": count}
     optimiser = DPOptimizer(torch.optim.Adam(pairs.weights), **how, loss_reduction="sum")
 
     def step():
-        for rows in np.arange(PAIRS).reshape(-1, PER_PASS):
+        for rows in np.arange(count).reshape(-1, PER_PASS):
             preference_loss(pairs.margins(rows)).sum().backward()
-            optimiser.signal_skip_step(rows[-1] < PAIRS - 1)
+            optimiser.signal_skip_step(rows[-1] < count - 1)
             optimiser.step()
             optimiser.zero_grad()
 
@@ -64,7 +66,8 @@ def our_step(config, device):
 def measure(name, settings, is_opacus):
     """Return a step's seconds, and the peak megabytes: of the GPU, or else of the process."""
     device, words = resolve_device("auto"), ["good", "bad", "film", "plot", "the"]
-    texts = [" ".join(row) for row in np.random.default_rng(0).choice(words, (2 * PAIRS, TOKENS))]
+    shape = PAIRS * (1 if name == "dpo_lora" else 2), TOKENS
+    texts = [" ".join(row) for row in np.random.default_rng(0).choice(words, shape)]
     rows = [{"prompt": "So", "chosen": a, "rejected": b} for a, b in np.reshape(texts, (-1, 2))]
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "votes.jsonl")).write_text("\n".join(map(json.dumps, rows)))
@@ -83,12 +86,13 @@ def measure(name, settings, is_opacus):
     return seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def cost(name, settings, is_opacus=False):
+def cost(name, settings, is_opacus=False, repeat=0):
     def in_a_new_process():
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             return pool.apply(measure, (name, settings, is_opacus))
 
-    return np.array(kept(f"clipping-{digest(str((name, settings, is_opacus)))}", in_a_new_process))
+    case = name, settings, is_opacus, repeat, PAIRS
+    return np.array(kept(f"clipping-{digest(str(case))}", in_a_new_process))
 
 
 def steps():
@@ -103,6 +107,15 @@ def steps():
     print_table(["time and memory", "plain", "private", "Opacus"], rows)
 
 
+def full():
+    own, plain = {"reward.tune": "full"}, {"privacy.epsilon": None}
+    ratios = [
+        cost("reward_lora", own, repeat=at) / cost("reward_lora", own | plain, repeat=at)
+        for at in range(3)
+    ]
+    print_table(["time", "memory"], [[with_interval(each, 2) for each in np.transpose(ratios)]])
+
+
 def savings():
     lora = {"reward.tune": "lora"}
     usual, rows = cost("reward_lora", lora), []
@@ -115,4 +128,4 @@ def savings():
 
 
 if __name__ == "__main__":
-    run_parts([steps, savings], sys.argv[1:])
+    run_parts([steps, full, savings], sys.argv[1:])

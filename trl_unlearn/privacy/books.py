@@ -75,9 +75,14 @@ def add_weighted(total: Tensor, entry: Entry, factors: Tensor) -> None:
     if isinstance(entry, Tensor):
         total += torch.tensordot(factors, entry, 1).to(total.device)
         return
-    left, right = entry.left.flatten(0, 1), (entry.right * factors[:, None, None]).flatten(0, 1)
+    left, right = entry
+    if left.is_floating_point() and left.shape[2] < right.shape[2]:
+        left = left * factors[:, None, None]
+    else:
+        right = right * factors[:, None, None]
+    left, right = left.flatten(0, 1), right.flatten(0, 1)
     if left.is_floating_point():
-        total += (left.float().T @ right).to(total.device)
+        total += (left.float().T @ right.float()).to(total.device)
     else:
         total.index_add_(0, left.to(total.device), right.to(total.device).to(total.dtype))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.ops.losses import clipping_factor
+from trl_unlearn.privacy.noise import secret_normals
 
 # Rows are widened a block at a time: one that fits a CPU's cache, or keeps a GPU busy.
 CPU_BLOCK_FLOATS, GPU_BLOCK_FLOATS = 2**18, 2**24
@@ -87,8 +88,7 @@ def set_noisy_gradients(
     It works in place, since a large model's `total` is twice the size of its weights.
     """
     for block in total.split(GPU_BLOCK_FLOATS if total.is_cuda else CPU_BLOCK_FLOATS):
-        noise = torch.from_numpy(rng.standard_normal(len(block))).to(total.device)
-        block.add_(noise, alpha=std).div_(batch)
+        block.add_(secret_normals(len(block), total.device, rng), alpha=std).div_(batch)
     for weight, part in zip(weights, shaped_like(total, weights), strict=True):
         weight.grad = part.to(weight)  # Rounded only once it has its noise.
 
