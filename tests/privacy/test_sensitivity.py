@@ -20,6 +20,7 @@ from trl_unlearn.privacy.pair_gradients import LinearComparisons
 from trl_unlearn.privacy.units import PrivacyUnits
 from trl_unlearn.rewards.scorers import Inputs, feature_scorer
 from trl_unlearn.rewards.sparse import BoundedGradients
+from trl_unlearn.rewards.text import TextBody
 from trl_unlearn.rewards.text_models import TextModel
 from trl_unlearn.rewards.tuning import checkpoint_layers, is_separable
 
@@ -116,6 +117,28 @@ def test_bfloat16_is_clipped_in_float32_in_passes_of_one_shape(tiny_model, beta,
     comparisons.scorer.register_forward_pre_hook(lambda _, given: rows.append(len(given[0])))
     assert 0.99 < fast_sum(comparisons, np.arange(1), 0.01).norm() / 0.01 <= 1 + ROUNDING
     assert rows == [4]
+
+
+@pytest.mark.parametrize("tune", ["head", "lora"])
+def test_bfloat16_embeds_and_scores_in_shapes_that_no_other_text_changes(
+    tiny_model, monkeypatch, tune
+):
+    def shapes(pairs, dtype):
+        found, at, forward = set(), 2 * np.arange(pairs), TextBody.forward
+        items = [Exchange("", f"{chr(97 + n)}b") for n in range(2 * pairs)]
+        splits = dict.fromkeys(("train", "test"), Preferences(items, at, at + 1, ["a"] * pairs))
+        own = {"reward": {"backbone": tiny_model("gpt2"), "tune": tune, "dtype": dtype}}
+        problem = TextProblem(load_config("reward_text", own), splits, torch.device("cpu"), None)
+        with monkeypatch.context() as patch:
+            patch.setattr(TextBody, "forward", lambda *x: found.add(x[1].shape) or forward(*x))
+            phase = tune == "head" and problem.embedding(["train", "test"], True, None, None)
+            while phase and phase.step < phase.steps:
+                phase.advance(1)
+            assert len(problem.test_rewards(problem.build(0)[0])) == 2 * pairs
+        return found
+
+    assert shapes(1, "bfloat16") == shapes(11, "bfloat16")
+    assert shapes(1, "float32") != shapes(11, "float32")
 
 
 def test_a_tied_weight_clipped_as_two_would_be_noticed(tiny_model, monkeypatch):

@@ -1,8 +1,6 @@
 """A Hugging Face classifier or language model, ready to be trained, stored or exported."""
 
-import json
 import os
-import string
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +16,12 @@ from trl_unlearn.core.files import replacing
 from trl_unlearn.core.modules import initialising
 from trl_unlearn.core.stored import FOLDER_CHECKSUMS, is_ours, seal_folder, verify_folder
 from trl_unlearn.rewards.pooling import pool_by_mean
+from trl_unlearn.rewards.tokenizing import (
+    GENERATED_TURNS,
+    letter_tokenizer,
+    scoring_template,
+    without_special_tokens,
+)
 
 try:
     import transformers
@@ -26,20 +30,6 @@ except ImportError as missing:
         "text models need the extra `text`: pip install 'trl_unlearn[text]'"
     ) from missing
 
-# For a tokenizer that has none: the form of Human/Assistant transcripts.
-TURNS = (
-    "{% for message in messages %}{{ '\\n\\n' + "
-    "('Human' if message.role == 'user' else message.role | capitalize) + ': ' + message.content }}"
-    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
-    "{% endfor %}{% endfor %}"
-)
-# A language model must also learn where to stop, and be told where to begin.
-GENERATED_TURNS = (
-    "{{ bos_token if bos_token and bos_token != eos_token }}"
-    + TURNS.removesuffix("{% endfor %}")
-    + "{{ eos_token if message.role == 'assistant' }}{% endfor %}"
-    + "{{ '\\n\\nAssistant:' if add_generation_prompt }}"
-)
 FIXED_KEY = "trl_unlearn_fixed_modules"
 # A token holds about this many floats for each of the model's width. A pass without gradients may
 # hold so many in all on a CPU, and this share of a GPU's memory.
@@ -57,6 +47,10 @@ class Backbone:
     def dtype(self) -> torch.dtype:
         dtype: torch.dtype = self.model.dtype
         return dtype
+
+    @property
+    def rounds_coarsely(self) -> bool:
+        return self.dtype != torch.float32
 
     @property
     def width(self) -> int:
@@ -185,11 +179,10 @@ def load_backbone(
             weight.zero_()
         setattr(model.config, FIXED_KEY, fixed := pool_by_mean(model, depth or 1.0))
         if fixed and depth:
-            tokenizer = _without_special_tokens(tokenizer)
+            tokenizer = without_special_tokens(tokenizer)
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     if tokenizer.chat_template is None:
-        before, after = map(json.dumps, added_tokens(tokenizer))
-        tokenizer.chat_template = f"{{{{ {before} }}}}{TURNS}{{{{ {after} }}}}"
+        tokenizer.chat_template = scoring_template(tokenizer)
     return Backbone(model, tokenizer)
 
 
@@ -210,34 +203,12 @@ def is_classifier(folder: Path) -> bool:
     return any(each.endswith("SequenceClassification") for each in kinds or ())
 
 
-def added_tokens(tokenizer: Any) -> tuple[str, str]:
-    """Return what the tokenizer puts before a plain text, and after it."""
-    probe = tokenizer("a", return_special_tokens_mask=True)
-    tokens, added = probe.tokens(), probe["special_tokens_mask"]
-    return "".join(tokens[: added.index(0)]), "".join(tokens[len(added) - added[::-1].index(0) :])
-
-
-def _without_special_tokens(tokenizer: Any) -> Any:
-    """Return it as a plain tokenizer. A model's own class would add them again when loaded."""
-    tokenizer.backend_tokenizer.post_processor = None
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer.backend_tokenizer,
-        model_max_length=tokenizer.model_max_length,
-        chat_template=tokenizer.chat_template,
-        **tokenizer.special_tokens_map,
-    )
-
-
 def save_stand_in(folder: Path, is_causal: bool = False) -> None:
     """Save a random model of a few hundred weights, which reads lower-case letters."""
-    import tokenizers
-
-    words = {word: at for at, word in enumerate(["[END]", "[UNK]", *string.ascii_lowercase])}
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE(words, [], unk_token="[UNK]"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="[END]")
+    tokenizer = letter_tokenizer()
     config = transformers.AutoConfig.for_model(
         "gpt2" if is_causal else "bert",
-        vocab_size=len(words),
+        vocab_size=len(tokenizer),
         num_hidden_layers=1,
         num_attention_heads=1,
         hidden_size=4,

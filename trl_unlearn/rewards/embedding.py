@@ -42,9 +42,12 @@ class Embedding:
         counts_texts: bool = False,
         is_kept: bool = True,
         known: State | None = None,
+        fills_passes: bool = False,
     ) -> None:
         self.step, self.is_kept, self._body, self._device = 0, is_kept, body, device
-        self._inputs = {split: own.inputs(per_pass, device) for split, own in tokens.items()}
+        self._inputs = {
+            split: own.inputs(per_pass, device, fills_passes) for split, own in tokens.items()
+        }
         self._passes = [
             (split, items) for split, own in self._inputs.items() for items in own.passes()
         ]
@@ -80,7 +83,7 @@ class Embedding:
             if all(each in self._known for each in digests):
                 rows = torch.stack([self._known[each] for each in digests]).to(self._device)
             else:
-                rows = self._body(self._inputs[split].take(items))
+                rows = self._inputs[split].one_pass(self._body, items)
             self._features[split].append(rows)
             self._done += 1
         self.step += int(self._done == self._ends[self.step])

@@ -14,6 +14,8 @@ from trl_unlearn.privacy.pair_gradients import Take, passes
 from trl_unlearn.rewards.scaling import FeatureScaling
 
 FLOATS_PER_PASS = 2**20
+# The most responses in a filled pass, since each length wastes up to one pass.
+FILLED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,14 @@ class Inputs:
     """Numbered responses, which `take` batches. `lengths` has one for each, in rising order.
 
     The lengths in a pass add up to at most `per_pass`, unless it has just one response.
+    The coarse rounding of bfloat16 follows a pass's shape, so one response would change others'
+    outputs, unless it `fills_passes` to a shape that follows from their length alone.
     """
 
     take: Take
     lengths: Array
     per_pass: int
+    fills_passes: bool = False
 
     @classmethod
     def from_features(cls, features: Tensor) -> "Inputs":
@@ -38,18 +43,27 @@ class Inputs:
         """Split the responses into passes of one length, as some models read their padding."""
         groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(self.lengths)) + 1)
         for group in filter(len, groups):
-            yield from passes(group, max(1, self.per_pass // self.lengths[group[0]]))
+            yield from passes(group, self._rows_beside(group[0]))
+
+    def _rows_beside(self, item: int) -> int:
+        rows = max(1, self.per_pass // int(self.lengths[item]))
+        return min(rows, FILLED_ROWS) if self.fills_passes else rows
+
+    def one_pass(self, network: nn.Module, items: Array) -> Tensor:
+        filled = np.resize(items, self._rows_beside(items[0])) if self.fills_passes else items
+        outputs: Tensor = network(self.take(filled))
+        return outputs[: len(items)]
 
     @torch.no_grad()
     def through(self, network: nn.Module) -> Tensor:
         """Run the network on all of them."""
         # Written in place: small results kept between large temporaries would fragment the heap.
         parts = self.passes()
-        first: Tensor = network(self.take(next(parts)))
+        first = self.one_pass(network, next(parts))
         outputs = first.new_empty(len(self.lengths), *first.shape[1:])
         outputs[: len(first)] = first
         for part in parts:
-            outputs[part[0] : part[-1] + 1] = network(self.take(part))
+            outputs[part[0] : part[-1] + 1] = self.one_pass(network, part)
         return outputs
 
 

@@ -52,7 +52,8 @@ class TextModel:
 
     def rewards(self, scorer: nn.Module, backbone: Backbone, tokens: Tokens) -> Tensor:
         """Return the reward of each exchange, on the CPU."""
-        inputs = tokens.inputs(backbone.tokens_per_pass(bool(self.beta)), backbone.model.device)
+        per_pass = backbone.tokens_per_pass(bool(self.beta))
+        inputs = tokens.inputs(per_pass, backbone.model.device, backbone.rounds_coarsely)
         return inputs.through(scorer).cpu()[tokens.places]
 
 

@@ -56,12 +56,12 @@ class Tokens:
         self._lengths = np.array([len(each) for each in self.sequences])
         self.padded_lengths = np.minimum(self._lengths + -self._lengths % PADDING_STEP, max_length)
 
-    def inputs(self, tokens_per_pass: int, device: torch.device) -> Inputs:
+    def inputs(self, per_pass: int, device: torch.device, fills_passes: bool = False) -> Inputs:
         def take(items: Array) -> Tensor:
             rows = [torch.tensor(self.sequences[item], dtype=torch.int64) for item in items]
             return pad_sequence(rows, batch_first=True, padding_value=PADDING).to(device)
 
-        return Inputs(take, self._lengths, tokens_per_pass)
+        return Inputs(take, self._lengths, per_pass, fills_passes)
 
     def padding_take(self, device: torch.device) -> Take:
         """Return a `take` that pads a batch to the greatest of its `padded_lengths`."""

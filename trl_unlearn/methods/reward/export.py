@@ -38,8 +38,8 @@ def export_rewards(run: StoredRun[RewardConfig], model: State, target: ExportTar
 
 def write_stock_model(run: RunFolder, model: State, origin: Origin, out: Path) -> str:
     """Write a classifier or a language model, with its adapters merged, and return its usage."""
-    from trl_unlearn.rewards.backbone import added_tokens
     from trl_unlearn.rewards.text_models import as_stock_model
+    from trl_unlearn.rewards.tokenizing import added_tokens
 
     kind, scorer, backbone = load_text_scorer(run, model)
     backbone = as_stock_model(scorer, backbone)

@@ -105,6 +105,7 @@ class TextProblem:
             self._device,
             counts_texts=not is_private,
             known=known,
+            fills_passes=self._backbone.rounds_coarsely,
         )
         return self._embedding
 
@@ -124,7 +125,7 @@ class TextProblem:
                 *pairs,
                 self._reward.micro_batch,
                 tokens.padded_lengths[self.pair_sizes],
-                fills_passes=self._backbone.dtype != torch.float32,
+                fills_passes=self._backbone.rounds_coarsely,
                 is_separable=self._is_separable,
             )
         assert isinstance(scorer, Scorer)
