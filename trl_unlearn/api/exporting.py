@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trl_unlearn.api.checks import FORMATS, export_format
+from trl_unlearn.api.checks import export_format
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import replacing
@@ -21,7 +21,7 @@ from trl_unlearn.core.table_source import FROM_PYTHON
 from trl_unlearn.core.version import VERSION
 from trl_unlearn.exporting.cards import History, model_card
 from trl_unlearn.exporting.writing import ExportTarget
-from trl_unlearn.methods.base import StoredRun
+from trl_unlearn.methods.base import Method, StoredRun
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store import lineage
@@ -74,8 +74,8 @@ def _export(run: StoredRun[Any], out: Path | None, format: str, with_personal_da
     folder, config = run.folder, run.config
     own = only_seed(folder, config)
     own.require_no_export()
-    if format == "adapter" and config.method != "dpo":
-        raise UserError("only a language model from `dpo_lora` has the format adapter")
+    if format not in (formats := method_of(config).formats):
+        raise UserError(f"a {config.method} run has no format {format}: use {' or '.join(formats)}")
     stored, whole = StoredRun(own, config, run.user_objects), parent_run(own) or own
     revision = lineage.revision_of(whole)  # First, so that any later deletion is noticed.
     model, method = public_model(stored.model()), method_of(config)
@@ -123,7 +123,7 @@ def _export(run: StoredRun[Any], out: Path | None, format: str, with_personal_da
 
 
 def _require_free(target: Path) -> None:
-    if target.suffix.lower()[1:] in FORMATS[:2]:
+    if target.suffix.lower()[1:] in Method.formats:
         raise UserError(f"{target} would be a folder: name one, and choose the file with --format")
     if around := enclosing(target):
         raise UserError(

@@ -62,6 +62,12 @@ def composed(chain: Sequence[Guarantee | None]) -> Guarantee | None:
     )
 
 
+def for_each_person(chain: Sequence[Guarantee | None]) -> Guarantee | None:
+    """Return a chain's guarantee if it hides who took part, and so certifies an erasure."""
+    whole = composed(chain)
+    return whole if whole and whole.unit == "user" and not whole.count_is_public else None
+
+
 def with_backbones(stated: State, behind: Sequence[Guarantee | None]) -> State:
     """Add to a run's privacy statement its composition with the runs that trained its backbone."""
     if not behind:

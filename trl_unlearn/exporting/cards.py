@@ -11,6 +11,7 @@ from trl_unlearn.core.guarantees import (
     Guarantee,
     budget,
     composed,
+    for_each_person,
     in_plain_words,
     warning_for,
     with_backbones,
@@ -205,8 +206,7 @@ def _training_data(summaries: Sequence[str], personal: Sequence[str]) -> str:
 
 def _forgetting(way: str, history: History) -> str:
     has_other_parents = any(key != BACKBONE for key in history.built_from)
-    whole = composed(history.privacy)
-    if way == BY_ERASING and (has_other_parents or not whole or whole.count_is_public):
+    if way == BY_ERASING and (has_other_parents or not for_each_person(history.privacy)):
         way = BY_RETRAINING
     kinds = Counter(each["guarantee"] for each in history.receipts)
     record = f"Deletions so far: {kinds.total()}"

@@ -146,6 +146,7 @@ class Method(Protocol[SomeConfig]):
 
     plays_episodes: ClassVar[bool] = False
     tags: ClassVar[Mapping[str, str]] = {}
+    formats: ClassVar[tuple[str, ...]] = ("pt2", "onnx")
 
     @abstractmethod
     def build(self, context: Context[SomeConfig]) -> Setup:

@@ -7,7 +7,7 @@ from typing import Any
 
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.format_1.privacy import public_statement
-from trl_unlearn.core.guarantees import Guarantee, composed, guarantee_of
+from trl_unlearn.core.guarantees import Guarantee, composed, for_each_person, guarantee_of
 from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import read_json, write_json
 from trl_unlearn.methods.base import StoredRun
@@ -48,8 +48,7 @@ def guarantee_for_each(run: StoredRun[Any]) -> Guarantee | None:
     refits = privacy_total(run.folder)
     stated = [seed.folder.read_summary().get("privacy") for seed in run.seeds()]
     own = [guarantee_of(each and each | {"epsilon": each["budget"]}, refits) for each in stated]
-    whole = composed([*own, *lineage.privacy_behind(run.folder, run.config)])
-    return whole if whole and whole.unit == "user" and not whole.count_is_public else None
+    return for_each_person([*own, *lineage.privacy_behind(run.folder, run.config)])
 
 
 class Budget:

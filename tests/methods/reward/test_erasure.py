@@ -8,7 +8,7 @@ import pytest
 from helpers import contents, curves, model_bytes, stop_at, summary
 from reward_helpers import FEATURE_CASES, SMALL, tiny_text, write_rows
 
-from trl_unlearn import UserError, export, forget, resume
+from trl_unlearn import UserError, export, forget, resume, sweep
 from trl_unlearn.core.errors import NeedsConsentError
 from trl_unlearn.core.state import load_state
 from trl_unlearn.privacy import accounting
@@ -85,6 +85,19 @@ def test_a_backbone_is_in_the_certificate_and_stays_up_to_date(on_texts):
     with pytest.raises(UserError, match=r"budget of 2\. Delete the run, or raise"):
         forget(third := on_texts(plain, "privacy.lifetime_epsilon=2"), "p1")
     assert "only by training again" in (export(third) / "README.md").read_text()
+
+
+def test_a_sweep_keeps_its_private_models_or_says_that_it_would_not(tmp_path):
+    def swept(name, grid):
+        sweep("reward_sparse", SMALL, grid=grid, out=tmp_path / name, workers=1)
+        return tmp_path / name
+
+    kept = swept("kept", {"privacy.unit": ["user"], "seed": [0, 1]})
+    before = [model_bytes(run) for run in sorted(kept.glob("run_*"))]
+    forget(kept, "3")
+    assert [model_bytes(run) for run in sorted(kept.glob("run_*"))] == before != []
+    with pytest.raises(NeedsConsentError, match="also fits 1 private ones again"):
+        forget(swept("mixed", {"privacy.unit": ["user", "pair"]}), "3")
 
 
 def test_a_stopped_run_keeps_the_scaling_that_it_has_paid_for(train, tmp_path):

@@ -202,5 +202,5 @@ def test_dpo_resumes_exactly_and_its_export_is_a_traced_backbone(train, tiny_mod
 def test_dpo_refuses_an_encoder_and_a_reward_model_has_no_adapter(train, tiny_model):
     with pytest.raises(UserError, match="not a causal language model"):
         train("dpo_lora", tiny_text(tiny_model("bert"), "lora"))
-    with pytest.raises(UserError, match="only a language model"):
+    with pytest.raises(UserError, match="no format adapter: use pt2 or onnx"):
         trl_unlearn.export(train("reward_text", tiny_text(tiny_model("bert"))), format="adapter")

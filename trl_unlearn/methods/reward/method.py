@@ -12,7 +12,7 @@ from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import seal_folder
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.responses import response_chunks
-from trl_unlearn.exporting.cards import BY_ERASING, BY_RETRAINING, ModelDescription
+from trl_unlearn.exporting.cards import BY_ERASING, ModelDescription
 from trl_unlearn.exporting.facts import UNSEEN, data_source
 from trl_unlearn.exporting.writing import ExportTarget
 from trl_unlearn.methods.base import EvalOptions, InputCopy, Method, Outputs, StoredRun
@@ -83,11 +83,8 @@ class RewardMethod(Method[RewardConfig]):
             }
 
     def describe(self, config: RewardConfig, model: State) -> ModelDescription:
-        stated, forgets = model["privacy"], BY_RETRAINING
-        if config.refits_cheaply:
-            forgets = "exactly, by fitting it again without them"
-        elif stated["epsilon"] and stated["unit"] == "user" and not stated.get("count_is_public"):
-            forgets = BY_ERASING
+        refitted = "exactly, by fitting it again without them"
+        forgets = refitted if config.refits_cheaply else BY_ERASING
         return replace(self._description(config, model), forgets=forgets)
 
     def _description(self, config: RewardConfig, model: State) -> ModelDescription:
@@ -121,6 +118,8 @@ class RewardMethod(Method[RewardConfig]):
 
 class DpoMethod(RewardMethod):
     """What the commands call for a run with `method: dpo`. It scores by its implicit reward."""
+
+    formats = (*Method.formats, "adapter")
 
     def export(self, run: StoredRun[RewardConfig], model: State, target: ExportTarget) -> str:
         write = export_adapter if target.format == "adapter" else export_rewards
