@@ -28,7 +28,7 @@ docs: $(VENV)/.has-base
 
 BENCHMARKS := speed growth returns transfer transfer_shifts transfer_slip transfer_tasks \
 	transfer_rows mentor mentor_growth sparse shards noisy chain sac_speed sac_returns sac_parts \
-	offline large_log align align_deletion clipping
+	offline large_log align align_deletion clipping pixels
 BENCHMARKS_ON_DATA := preferences sentiment sepsis estimates bayes bayes_speed
 
 benchmarks: $(VENV)/.has-benchmarks

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from trl_unlearn.agents.nn.cnn import BoardEncoder
 from trl_unlearn.agents.nn.ensemble import padded
 from trl_unlearn.agents.nn.networks import MemberQNetwork, of_expert
 from trl_unlearn.agents.nn.optimiser import MemberAdam
@@ -25,7 +26,7 @@ from trl_unlearn.ops.bellman import (
 )
 
 # What the target network reads at once, so that many members' layers stay in the cache.
-ROWS_PER_BLOCK = 512
+ROWS_PER_BLOCK, BOARDS_PER_BLOCK = 512, 32
 # The metrics that are shown in the units of the rewards. Losses stay as the optimiser sees them.
 VALUE_TAGS = ("train/q_value", "train/correction_size")
 
@@ -51,6 +52,8 @@ class TargetNetwork:
     def __init__(self, online: MemberQNetwork, double: bool) -> None:
         self._online, self._double = online, double
         self._frozen = copy.deepcopy(online).requires_grad_(False)
+        has_boards = any(isinstance(each, BoardEncoder) for each in online.modules())
+        self._block = BOARDS_PER_BLOCK if has_boards and online.trust.is_cpu else ROWS_PER_BLOCK
 
     @torch.no_grad()
     def sync(self) -> None:
@@ -69,7 +72,7 @@ class TargetNetwork:
         """
         features = padded(self._online.features(batch.observation))
         next_features = padded(self._online.features(batch.next_observation))
-        blocks = next_features.split(ROWS_PER_BLOCK, 1)
+        blocks = next_features.split(self._block, 1)
         next_q = torch.cat([self._frozen.forward(block) for block in blocks], 1)
 
         def split(*columns: Tensor) -> Iterator[tuple[Tensor, ...]]:

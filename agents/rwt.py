@@ -29,6 +29,7 @@ class RwtUpdate:
     ) -> None:
         assert network.correction is not None
         self._base_q, self._correction = network.base_vjp(), make_vjp(network.correction)
+        self._expert = network
         self._shrinkage, self._loss, self._conservatism = shrinkage, loss, conservatism
         self.optimisers = {
             "base": MemberAdam(network.base, lr, max_norm, weight_decay),
@@ -46,9 +47,12 @@ class RwtUpdate:
         gradient_norm = self.optimisers["base"].step(backward(gradient))
 
         # Stage 2: fit the correction to what the base gets wrong on the target rows.
-        base_q, _ = self._base_q(target.features)
+        if self._expert.behind_cnn:
+            base_q, inputs = self._expert.base_q(target.features)
+        else:
+            (base_q, _), inputs = self._base_q(target.features), target.features
         base = action_value(base_q, target.action)
-        outputs, backward = self._correction(target.features)
+        outputs, backward = self._correction(inputs)
         corrections = outputs.expand_as(base_q)
         correction = action_value(corrections, target.action)
         correction_loss, grad_taken = regression(correction, target.td_target - base, self._loss)

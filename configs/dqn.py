@@ -18,6 +18,8 @@ from trl_unlearn.configs.off_policy import LayersSection, OffPolicyConfig
 class NetworkSection(LayersSection):
     """The Q-network."""
 
+    cnn: Annotated[Literal["small", "nature"], AnyCase] = "small"
+    """What reads an image. `nature` is the usual one for Atari, or MinAtar's under 36 pixels."""
     dueling: bool = False
     """Learn a state value and advantages, as two heads. Null does so unless `module` is set."""
 
@@ -46,6 +48,8 @@ class DqnSection(Section):
     """Environment steps between two syncs of the target network."""
     loss: Annotated[Literal["huber", "mse"], AnyCase] = "huber"
     """The loss on the TD error."""
+    reward_clip: Positive | None = None
+    """Learn from rewards that are clipped to this size. Returns are reported without that."""
     max_grad_norm: Positive = 10.0
     """Each seed's gradient is clipped to this norm."""
 

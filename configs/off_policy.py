@@ -42,6 +42,8 @@ class OffPolicyConfig(AgentConfig):
     """AdamW's weight decay."""
     batch_size: Annotated[Count, Field(le=2**20)] = 64
     """Rows in an update. With sources, this many from the target and from each of them."""
+    num_envs: Annotated[Count, Field(le=1024)] = 1
+    """Copies of the environment that each seed steps at once. Every count of steps is of all."""
     standardise: bool = True
     """Scale the inputs and rewards by those seen so far, so that their units do not matter."""
     transfer: TransferSection = TransferSection()
@@ -81,9 +83,14 @@ class OffPolicyConfig(AgentConfig):
             raise ValueError("network.kwargs needs network.module")
         if self.transfer.mode == "finetune" and not self.has_start:
             raise ValueError("transfer.mode finetune needs transfer.pretrain or transfer.start")
+        if self.num_envs > 1 and (self.mentor.is_given or self.method != self.algorithm):
+            owner = "a mentor watches" if self.mentor.is_given else f"method {self.method} takes"
+            raise ValueError(f"{owner} one copy of the environment: set num_envs=1")
         if (every := self.value_of(f"{self.algorithm}.train_every")) is None:
             return self
         first_update = (self.value_of(f"{self.algorithm}.warmup") // every + 1) * every
+        if 1 < self.num_envs >= first_update:
+            raise ValueError(f"{self.algorithm}.warmup must be at least num_envs")
         if self.has_start and 0 < self.transfer.pretrain < first_update and not self.transfer.start:
             raise ValueError(
                 f"transfer.pretrain ends before its first update, at step {first_update:,}: "

@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 
+from trl_unlearn.envs.frames import UsualFrames
 from trl_unlearn.envs.grid import RandomRewardGrid
 from trl_unlearn.envs.learned_reward import LearnedReward
 from trl_unlearn.envs.masks import IgnoreActionMask
@@ -16,6 +17,7 @@ __all__ = [
     "PhysicsShift",
     "RandomRewardGrid",
     "RewardShift",
+    "UsualFrames",
     "balance_pole",
 ]
 
@@ -27,6 +29,7 @@ gym.register(
 gym.register("trl_unlearn/RiverSwim-v0", "trl_unlearn.envs.tabular:river_swim")
 gym.register("trl_unlearn/TabularMdp-v0", "trl_unlearn.envs.tabular_files:tabular_mdp")
 gym.register("trl_unlearn/TwoHills-v0", "trl_unlearn.envs.hills:TwoHills")
+gym.register("trl_unlearn/Catch-v0", "trl_unlearn.envs.catch:Catch")
 gym.register("trl_unlearn/Track-v0", "trl_unlearn.envs.track:Track")
 gym.register("trl_unlearn/Road-v0", "trl_unlearn.envs.road:Road", max_episode_steps=24)
 gym.register("trl_unlearn/HeavenOrHell-v0", "trl_unlearn.envs.track:HeavenOrHell")

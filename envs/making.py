@@ -14,6 +14,7 @@ from gymnasium.utils import EzPickle
 from trl_unlearn.core.errors import UserError, suggestion
 from trl_unlearn.core.importing import import_attribute, import_path
 from trl_unlearn.envs.factories import is_env_class, is_factory
+from trl_unlearn.envs.frames import register_any_atari
 
 # A wrapper's `module:Class`, and its arguments.
 Wrapping = tuple[str, Mapping[str, Any]]
@@ -35,6 +36,7 @@ def is_named_factory(function: Any) -> bool:
 
 
 def _from_id(env_id: str, kwargs: dict[str, Any]) -> object:
+    register_any_atari(env_id)
     named: Any = import_attribute(env_id) if ":" in env_id else None
     if is_env_class(named):
         return named(**kwargs)

@@ -44,7 +44,11 @@ SMALL = {
     "chain_agent": _DQN | _SOURCE | _SHARDS | {"steps": 120},
     "chain_reward": _REWARD,
     "dqn": _DQN,
+    "dqn_boards": _DQN | {"num_envs": 2, "env.kwargs": {"side": 5, "balls": 2}},
     "dqn_cartpole": _DQN,
+    "dqn_pixels": _DQN
+    | {"num_envs": 2, "speed.workers": 0, "env.id": "trl_unlearn/Catch-v0"}
+    | {"env.kwargs": {"side": 5, "balls": 2, "screen": True}},
     "dpo_lora": _TEXT,
     "exact_aligned": _AGENT
     | _NETWORK

@@ -5,10 +5,12 @@ Every parameter has the member as its first axis, and no member's output depends
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
+from trl_unlearn.core.modules import trainable_in_eval_mode
 from trl_unlearn.core.state import copy_into
 
 # The CPU's matrix kernels round differently at different memory alignments. With widths that are
@@ -111,7 +113,7 @@ class MemberCopies(nn.Module):
         super().__init__()
         self._input_shape, self.inputs = input_shape, math.prod(input_shape)
         # In a tuple, so that its own weights, which are never used, stay out of `parameters()`.
-        self._template = (members[0].eval(),)
+        self._template = (trainable_in_eval_mode(members[0]),)
         tensors = [
             dict(module.named_parameters()) | dict(module.named_buffers()) for module in members
         ]
@@ -137,6 +139,21 @@ class MemberCopies(nn.Module):
             for rows, own in zip(features, weights, strict=True)
         ]
         return torch.stack(outputs)
+
+    def with_features(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the outputs, and what the first linear layer reads. Without one, that is them."""
+        read: list[Tensor] = []
+
+        def note(_layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+            if given[0].ndim == 2 and given[0].shape[0] == features.shape[1]:
+                read.append(given[0])
+
+        with ExitStack() as hooks:
+            for layer in self._template[0].modules():
+                if isinstance(layer, nn.Linear):
+                    hooks.enter_context(layer.register_forward_pre_hook(note))
+            outputs = self.forward(features)
+        return outputs, torch.stack(read[:: len(read) // len(features)]) if read else outputs
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
         """Return views of a member's weights, under the module's own names."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from trl_unlearn.agents.nn.cnn import MemberCnn
 from trl_unlearn.agents.nn.ensemble import (
     CACHE_LINE_FLOATS,
     MemberCopies,
@@ -86,10 +87,18 @@ class BackwardPass(Pass):
 
     Write a loss's gradient at the outputs to `grad_outputs`. Then `backward` returns that at the
     weights, from the first `learning` rows. With `actions`, the other rows have a gradient too,
-    which goes to that many of their first inputs, in `grad_actions`.
+    which goes to that many of their first inputs, in `grad_actions`. The weights' is written to
+    `gradient`, if that is given.
     """
 
-    def __init__(self, network: MemberMlp, rows: int, learning: int, actions: int) -> None:
+    def __init__(
+        self,
+        network: MemberMlp,
+        rows: int,
+        learning: int,
+        actions: int,
+        gradient: Tensor | None = None,
+    ) -> None:
         super().__init__(network, rows)
         first, last = network.linears[0], network.linears[-1]
         read = [each[:, : rows if actions else learning] for each in self._read]
@@ -97,19 +106,24 @@ class BackwardPass(Pass):
         at_last = self._written.new_zeros(*self._written.shape[:2], aligned(read[0].shape[1]))
         at_sums = [each.new_empty(each.shape) for each in read[1:]]
         at_sums.append(at_last[..., : read[0].shape[1]].mT)
-        self.grad_outputs = at_sums[-1][..., : last.outputs]
+        self.grad_outputs, self._at_first_sums = at_sums[-1][..., : last.outputs], at_sums[0]
         down = zip(at_sums[1:], self._weights[1:], at_sums, read[1:], strict=False)
         self._chain = [(above, weight.mT, *rest) for above, weight, *rest in down][::-1]
 
-        self._gradient = torch.zeros_like(joined(each.detach() for each in trainable(network)))
+        if gradient is None:
+            gradient = torch.zeros_like(joined(each.detach() for each in trainable(network)))
+        self._gradient, self._first = gradient, first.weight.detach()
         parts = iter(self._gradient.split([each[0].numel() for each in trainable(network)], 1))
-        self._products, self._places, self._bias_sums = [], [], []
+        self._products, self._places, self._made, self._bias_sums = [], [], [], []
         for layer, *both in zip(network.linears, read, at_sums, strict=True):
             inputs, grad = (each[:, :learning] for each in both)
             place = next(parts).view(layer.weight.shape)[:, : inputs.shape[-1], : grad.shape[-1]]
             factors = (grad.mT, inputs) if layer is last else (inputs.mT, grad)
-            self._places.append(place.mT if layer is last else place)
-            self._products.append((*factors, place.new_empty(self._places[-1].shape)))
+            out = place = place.mT if layer is last else place
+            if not place.is_contiguous():  # Another kernel would write there, and round otherwise.
+                self._places.append(place)
+                self._made.append(out := place.new_empty(place.shape))
+            self._products.append((*factors, out))
             self._bias_sums.append((grad, next(parts)[:, : grad.shape[-1]]))
 
         if actions:
@@ -122,11 +136,16 @@ class BackwardPass(Pass):
     def backward(self) -> Tensor:
         """Return the gradient `joined`, in memory that the next call overwrites."""
         self._backpropagate()
-        products = [torch.bmm(left, right, out=out) for left, right, out in self._products]
-        torch._foreach_copy_(self._places, products[: len(self._places)])
+        for left, right, out in self._products:
+            torch.bmm(left, right, out=out)
+        torch._foreach_copy_(self._places, self._made)
         for grad, out in self._bias_sums:
             torch.sum(grad, 1, out=out)
         return self._gradient
+
+    def grad_inputs(self) -> Tensor:
+        """Return the last `backward`'s gradient at the inputs, with any padding."""
+        return torch.bmm(self._first, self._at_first_sums.mT).mT
 
     def _backpropagate(self) -> None:
         for done, (above, weight, grad, outputs) in enumerate(self._chain):
@@ -187,7 +206,36 @@ def make_pass(
     return AutogradPass(network, *sizes)
 
 
-def make_vjp(network: MemberNetwork) -> Vjp:
+def _cnn_vjp(network: MemberCnn) -> Vjp:
+    gradient = torch.zeros_like(joined(each.detach() for each in trainable(network)))
+    start = sum(aligned(each[0].numel()) for each in trainable(network.encoders))
+    passes = functools.cache(
+        lambda rows: BackwardPass(network.head, rows, rows, 0, gradient[:, start:])
+    )
+
+    def vjp(features: Tensor) -> tuple[Tensor, Backward]:
+        own, end, encoders = passes(features.shape[1]), 0, []
+        for encoder, part in network.parts(features):
+            found, to_filters = encoder.vjp(part) if encoder else (part, None)
+            place = slice(end, end := end + found.shape[-1])
+            own.inputs[..., place] = found
+            encoders += [(place, to_filters)] if to_filters else []
+
+        def backward(grad_outputs: Tensor) -> Tensor:
+            own.grad_outputs.copy_(grad_outputs)
+            own.backward()
+            above = own.grad_inputs()
+            gradient[:, :start] = joined(each for at, of in encoders for each in of(above[..., at]))
+            return gradient
+
+        return own.forward(), backward
+
+    return vjp
+
+
+def make_vjp(network: MemberNetwork | MemberCnn) -> Vjp:
+    if isinstance(network, MemberCnn):
+        return _cnn_vjp(network)
     passes = functools.cache(functools.partial(make_pass, network))
 
     def vjp(features: Tensor) -> tuple[Tensor, Backward]:

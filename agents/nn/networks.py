@@ -4,11 +4,12 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from trl_unlearn.agents.nn import cnn
 from trl_unlearn.agents.nn.ensemble import MemberCopies, MemberMlp, MemberNetwork
 from trl_unlearn.agents.nn.features import Features, Standardised
 from trl_unlearn.agents.nn.manual_backward import Backward, Vjp, make_vjp
@@ -19,6 +20,7 @@ from trl_unlearn.core.modules import initialising
 from trl_unlearn.ops.bellman import dueling_backward, dueling_q
 
 NetworkFactory = Callable[[tuple[int, ...], int], nn.Module]
+Base = MemberNetwork | cnn.MemberCnn
 Built = TypeVar("Built")
 
 CONV_CHANNELS = 32
@@ -26,22 +28,40 @@ CONV_FINAL_SIDE = 8
 
 
 class CorrectionShape(NamedTuple):
-    """The layers of RWT's correction. Without `per_action`, one output shifts all actions."""
+    """The layers of RWT's correction. Without `per_action`, one output shifts all actions.
+
+    With `behind_cnn`, it reads what the base's CNN makes of an observation.
+    """
 
     hidden: Sequence[int]
     per_action: bool
+    behind_cnn: bool = False
 
 
 class Expert(nn.Module):
     """One estimate of Q, from features. With a correction, its base learns from one source."""
 
-    def __init__(self, base: MemberNetwork, correction: MemberMlp | None, dueling: bool) -> None:
+    def __init__(
+        self,
+        base: Base,
+        correction: MemberMlp | None,
+        dueling: bool,
+        behind_cnn: bool = False,
+    ) -> None:
         super().__init__()
         self.base, self.correction, self.dueling = base, correction, dueling
+        self.behind_cnn = behind_cnn
 
-    def base_q(self, features: Tensor) -> Tensor:
-        heads = self.base.forward(features)
-        return dueling_q(heads) if self.dueling else heads
+    def base_q(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the base's Q, and the correction's inputs."""
+        if self.behind_cnn:
+            assert not isinstance(self.base, MemberMlp)
+            heads, found = self.base.with_features(features)
+            # At a norm of 1, a step moves Q alike however many there are and however they grow.
+            features = nn.functional.normalize(found, dim=-1)
+        else:
+            heads = self.base.forward(features)
+        return dueling_q(heads) if self.dueling else heads, features
 
     def base_vjp(self) -> Vjp:
         vjp = make_vjp(self.base)
@@ -58,9 +78,8 @@ class Expert(nn.Module):
         return self.base if self.correction is None and isinstance(self.base, MemberMlp) else None
 
     def forward(self, features: Tensor) -> Tensor:
-        q_values = self.base_q(features)
-        correction = self.correction
-        return q_values if correction is None else q_values + correction.forward(features)
+        (q_values, inputs), correction = self.base_q(features), self.correction
+        return q_values if correction is None else q_values + correction.forward(inputs)
 
 
 class MemberQNetwork(ScaledNetworks):
@@ -93,7 +112,7 @@ class MemberQNetwork(ScaledNetworks):
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
         scaling = None if isinstance(self.features, Features) else self.features
-        stages: dict[str, MemberNetwork | Standardised | Units | None] = {"features": scaling}
+        stages: dict[str, Base | Standardised | Units | None] = {"features": scaling}
         for at, expert in enumerate(self.experts):
             stages[of_expert("base", at)] = expert.base
             stages[of_expert("correction", at)] = expert.correction
@@ -223,6 +242,22 @@ def perceptrons(
     return MemberMlp(for_each_seed(seeds, purpose, build), layer_norm)
 
 
+def usual_cnns(
+    shapes: Sequence[tuple[int, ...]], widths: Sequence[int], seeds: Sequence[int], layer_norm: bool
+) -> cnn.MemberCnn:
+    """Build the usual CNN for each image, and then layers of these `widths`."""
+
+    def encoder(at: int, shape: tuple[int, ...]) -> cnn.Encoder:
+        members: Any = for_each_seed(seeds, f"cnn {at}", lambda: cnn.first_weights(shape))
+        return (cnn.BoardEncoder if cnn.is_board(shape) else cnn.AtariEncoder)(shape, members)
+
+    sizes = [math.prod(shape) for shape in shapes]
+    encoders = [encoder(at, each) if len(each) == 3 else None for at, each in enumerate(shapes)]
+    width = sum(own.outputs if own else size for own, size in zip(encoders, sizes, strict=True))
+    head = perceptrons([width, *widths], seeds, "base", layer_norm=layer_norm)
+    return cnn.MemberCnn(sizes, encoders, head)
+
+
 def build_q_network(
     codecs: Codecs,
     seeds: Sequence[int],
@@ -230,6 +265,7 @@ def build_q_network(
     hidden: Sequence[int],
     dueling: bool,
     layer_norm: bool = False,
+    usual_cnn: bool = False,
     correction: CorrectionShape | None = None,
     factory: NetworkFactory | None = None,
     features: Features | Standardised | Units | None = None,
@@ -243,23 +279,29 @@ def build_q_network(
     codec, actions = codecs.observations, codecs.actions.count
     outputs = actions + 1 if dueling else actions
     shapes = [leaf.feature_shape for leaf in codec.leaves]
+    has_images = any(len(shape) == 3 for shape in shapes)
 
-    def base() -> MemberNetwork:
+    def base() -> Base:
         if factory is not None:
             return users_base(factory, codec, outputs, seeds)
-        if any(len(shape) == 3 for shape in shapes):
+        if has_images and usual_cnn:
+            return usual_cnns(shapes, [*hidden, outputs], seeds, layer_norm)
+        if has_images:
             build = functools.partial(ImageNetwork, shapes, hidden, outputs, layer_norm)
             return MemberCopies(for_each_seed(seeds, "base", build), (codec.feature_count,))
         widths = [codec.feature_count, *hidden, outputs]
         return perceptrons(widths, seeds, "base", layer_norm=layer_norm)
 
-    experts = []
-    if correction:
-        small = [codec.feature_count, *correction.hidden, actions if correction.per_action else 1]
-        for _ in range(sources):
-            # Until the target says otherwise, the source is taken to be right.
-            second_stage = perceptrons(small, seeds, "correction", starting_at_zero=True)
-            experts.append(Expert(base(), second_stage, dueling))
+    def corrected(shape: CorrectionShape) -> Expert:
+        expert = Expert(base(), None, dueling, shape.behind_cnn)
+        with torch.no_grad():
+            _, inputs = expert.base_q(torch.zeros(len(seeds), 2, codec.feature_count))
+        small = [inputs.shape[-1], *shape.hidden, actions if shape.per_action else 1]
+        # Until the target says otherwise, the source is taken to be right.
+        expert.correction = perceptrons(small, seeds, "correction", starting_at_zero=True)
+        return expert
+
+    experts = [corrected(correction) for _ in range(sources)] if correction else []
     if guarded or not experts:
         experts.append(Expert(base(), None, dueling))
     return MemberQNetwork(features or Features(codec), experts, len(seeds))

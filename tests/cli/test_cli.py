@@ -8,6 +8,7 @@ import trl_unlearn
 
 SHORT = ["steps=40", "dqn.warmup=10", "dqn.updates=1", "dqn.train_every=4", "eval.episodes=1"]
 SHORTENED = {
+    "dqn_pixels": [*SHORT, "eval.every=0", "eval.max_steps=5", "num_envs=2", "speed.workers=0"],
     "exact_aligned": [*SHORT, "eval.every=40", "transfer.survey=256", "data.generated_episodes=3"],
     "exact_dqn_logged": [*SHORT, "data.generated_episodes=30"],
     "exact_hills": ["steps=40", "encoder.episodes=20"],

@@ -15,7 +15,15 @@ from numpy.typing import DTypeLike
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.masks import MASK
-from trl_unlearn.core.spaces import FLOAT64, GAPS, Description, box_bounds, describe, leaves_of
+from trl_unlearn.core.spaces import (
+    FLOAT64,
+    FRAMES,
+    GAPS,
+    Description,
+    box_bounds,
+    describe,
+    leaves_of,
+)
 
 MAX_ACTIONS = 10_000
 MAX_FEATURES = 2**22
@@ -72,6 +80,16 @@ class ObservationCodec:
         """Return it with float64 rows if that is `dtype`, and with the usual ones otherwise."""
         plain = {key: value for key, value in self.description.items() if key != FLOAT64}
         return ObservationCodec(plain | ({FLOAT64: True} if np.dtype(dtype) == np.float64 else {}))
+
+    @property
+    def has_frames(self) -> bool:
+        return FRAMES in self.description
+
+    def with_frames(self, wanted: bool = True) -> "ObservationCodec":
+        """Return it with any images taken as frames, if that is `wanted`."""
+        plain = {key: value for key, value in self.description.items() if key != FRAMES}
+        has_images = any(leaf.image_axes for leaf in self.leaves)
+        return ObservationCodec(plain | ({FRAMES: True} if wanted and has_images else {}))
 
     def mask_inside(self) -> Description | None:
         """Return the `size` and `start` of a part of the observation named "action_mask"."""
@@ -330,7 +348,7 @@ class Codecs:
     ) -> "Codecs":
         """Build them for a new run. Its rows are float64 if float32 would round an observation."""
         described = {"observations": describe(observations), "actions": describe(actions)}
-        codecs = cls.from_description(described, owner)
+        codecs = cls.from_description(described, owner).with_frames()
         is_wide = any(leaf.needs_float64 for leaf in codecs.observations.leaves)
         return codecs.with_dtype(np.float64) if is_wide else codecs
 
@@ -348,10 +366,14 @@ class Codecs:
     def with_dtype(self, dtype: DTypeLike) -> "Codecs":
         return Codecs(self.observations.with_dtype(dtype), self.actions)
 
+    def with_frames(self, wanted: bool = True) -> "Codecs":
+        return Codecs(self.observations.with_frames(wanted), self.actions)
+
     def like(self, other: "Codecs") -> "Codecs":
-        """Return them with rows like those of `other`: of its dtype, and with its action mask."""
+        """Return them with rows like those of `other`: in dtype, frames and action mask."""
         theirs = other.observations
-        return self.with_dtype(theirs.dtype).with_mask(theirs.description.get(MASK))
+        alike = self.with_dtype(theirs.dtype).with_frames(theirs.has_frames)
+        return alike.with_mask(theirs.description.get(MASK))
 
     @property
     def description(self) -> Description:

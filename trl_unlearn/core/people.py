@@ -180,6 +180,11 @@ class Queue:
         assert visit is not None
         return visit
 
+    def every(self, stride: int, first: int) -> Callable[[int], Visit]:
+        """Return the queue of one of `stride` copies of an environment, which take turns."""
+        own = Queue(self._roster, self._seed)
+        return lambda episode: own(first + stride * episode)
+
 
 def is_place_number(user: str) -> bool:
     """Return whether this id is one of the default roster's "0", "1", and so on."""

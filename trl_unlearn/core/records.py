@@ -37,6 +37,9 @@ class Batch(NamedTuple):
     def of_members(cls, members: Sequence["Steps"]) -> "Batch":
         return cls(*(torch.from_numpy(np.stack(column)) for column in zip(*members, strict=True)))
 
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(column.to(device) for column in self))
+
     def by_member(self) -> list["Steps"]:
         columns = (column.cpu().numpy() for column in self)
         return [Steps(*own) for own in zip(*columns, strict=True)]

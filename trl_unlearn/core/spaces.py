@@ -19,6 +19,9 @@ MIN_IMAGE_SIDE = 5
 FLOAT64 = "float64_rows"
 # The key that says that a row may hold NaN, for a log's missing cell.
 GAPS = "gaps"
+# The key that says that replay keeps each frame of an image once, and that a correction reads it
+# through the CNN. A stored run without it goes on as it began.
+FRAMES = "frames"
 # Float32 holds every whole number up to this one.
 EXACT_IN_FLOAT32 = 2**24
 
@@ -91,7 +94,7 @@ def layout(description: Any) -> Any:
     if not isinstance(description, dict):
         return description
     ignored: tuple[str, ...] = ("low", "high", "dtype") if description.get("type") == "Box" else ()
-    ignored = (*ignored, FLOAT64, GAPS)
+    ignored = (*ignored, FLOAT64, GAPS, FRAMES)
     return {key: layout(part) for key, part in description.items() if key not in ignored}
 
 
@@ -173,7 +176,7 @@ class Leaf:
             if not _whole_and_below(values, self.counts):
                 wrong = given[~((values >= 0) & (values < self.counts) & (values % 1 == 0))]
                 raise ValueError(f"{wrong[0]:g} is not one of its categories")
-        elif self.is_bytes and values.dtype != np.uint8 and not _whole_and_below(values, 256):
+        elif self.is_bytes and values.dtype.char not in "B?" and not _whole_and_below(values, 256):
             raise ValueError("it should hold whole numbers from 0 to 255")
         return values
 

@@ -21,6 +21,10 @@ State = dict[str, Any]
 _METADATA_KEY = "trl_unlearn"
 
 
+class Sealed(dict[str, State]):
+    """States that never change under their keys, so a checkpoint need write each only once."""
+
+
 def save_state(path: Path, state: State) -> None:
     """Write `state` atomically, with checksums. A tensor's name is its keys joined by `/`."""
     tensors: dict[str, torch.Tensor] = {}

@@ -1,6 +1,8 @@
-"""A replay buffer on the training device, with a ring for each member."""
+"""A replay buffer with a ring for each member, on the training device if it fits there."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -8,9 +10,12 @@ from torch import Tensor
 
 from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.memory import home_for
 from trl_unlearn.core.records import Batch, Steps, Transitions
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.ops.bellman import n_step_return
+
+Rewards = TypeVar("Rewards", Array, Tensor)
 
 
 def _empty(shape: tuple[int, ...], codecs: Codecs, device: torch.device) -> Transitions:
@@ -41,7 +46,8 @@ class Replay:
     """A ring buffer of the last `capacity` steps in each of a member's `copies` of an environment.
 
     Records are single steps, each with one owner. They are joined into `n_step` returns only
-    when sampled, and never across two episodes.
+    when sampled, and never across two episodes. Rewards are kept as they were paid, and read within
+    any `reward_clip`. With more `room` than `capacity`, older steps are kept but not sampled.
     """
 
     def __init__(
@@ -54,29 +60,34 @@ class Replay:
         copies: int,
         gamma: float,
         n_step: int,
+        reward_clip: float | None = None,
+        room: int | None = None,
     ) -> None:
-        members = len(generators)
+        members, self._room, self._device = len(generators), room or capacity, device
+        shape = members, self._room, copies
+        self._home = home = home_for(math.prod(shape) * bytes_per_record(codecs), device)
         # Plain tensors from here on: indexing the records as one takes longer than an update.
-        self._rings = dict(_empty((members, capacity, copies), codecs, device).items())
+        self._rings = dict(_empty(shape, codecs, home).items())
         self._flat = {name: ring.flatten(0, 2) for name, ring in self._rings.items()}
-        self._generators, self._device = generators, device
+        self._generators, self._reward_clip = generators, reward_clip
         self._capacity, self._copies, self._gamma = capacity, copies, gamma
-        self._window = torch.arange(n_step, device=device)
-        self._member_start = torch.arange(members, device=device).view(-1, 1, 1) * capacity * copies
-        self._written = 0
+        self._window = torch.arange(n_step, device=home)
+        self._member_start = torch.arange(members, device=home).view(-1, 1, 1) * self._room * copies
+        self.written = 0
 
     def __len__(self) -> int:
-        return min(self._written, self._capacity)
+        return min(self.written, self._capacity)
 
-    def add(self, transitions: Transitions) -> None:
-        total, done = transitions.shape[1], 0
+    def add(self, transitions: Transitions | Mapping[str, Tensor]) -> None:
+        columns = dict(transitions.items())
+        total, done = columns["reward"].shape[1], 0
         while done < total:
-            head = self._written % self._capacity
-            count = min(total - done, self._capacity - head)
-            for name, column in transitions.items():
+            head = self.written % self._room
+            count = min(total - done, self._room - head)
+            for name, column in columns.items():
                 piece = column if count == total else column.narrow(1, done, count)
                 self._rings[name].narrow(1, head, count).copy_(piece)
-            self._written, done = self._written + count, done + count
+            self.written, done = self.written + count, done + count
 
     def sample(self, rows: int) -> Batch:
         """Draw uniformly with replacement, each member from its own generator."""
@@ -86,43 +97,61 @@ class Replay:
         return self._gather(draws)
 
     def held_out(self, steps: int) -> Batch:
-        """Return the newest `steps` steps."""
-        newest = np.arange(max(len(self) - steps, 0) * self._copies, len(self) * self._copies)
+        """Return the newest `steps` records, of all copies together."""
+        newest = np.arange(max(len(self) * self._copies - steps, 0), len(self) * self._copies)
         return self._gather(np.tile(newest, (len(self._generators), 1)))
 
     def _gather(self, places: Array) -> Batch:
         """Return the rows at `places`, which count from the oldest."""
-        drawn = torch.from_numpy(places).to(self._device).unsqueeze(-1)
-        step = self._written - len(self) + drawn // self._copies + self._window
-        index = self._member_start + step % self._capacity * self._copies + drawn % self._copies
-        return join_steps(self._flat, index, step < self._written, self._gamma)
+        drawn = torch.from_numpy(places).to(self._home).unsqueeze(-1)
+        step = self.written - len(self) + drawn // self._copies + self._window
+        index = self._member_start + step % self._room * self._copies + drawn % self._copies
+        rows = join_steps(self._flat, index, step < self.written, self._gamma, self._reward_clip)
+        return rows if self._home == self._device else rows.to(self._device)
+
+    def _steps(self) -> Array:
+        """Return the place in the ring of each step that may be sampled, oldest first."""
+        return np.arange(self.written - len(self), self.written) % self._room
 
     def held(self, member: int) -> Steps:
         columns = {
-            name: np.roll(ring.cpu().numpy(), -self._written, 0).reshape(-1, *ring.shape[2:])
+            name: ring.cpu().numpy()[self._steps()].reshape(-1, *ring.shape[2:])
             for name, ring in self._filled(member).items()
         }
+        columns["reward"] = clipped(columns["reward"], self._reward_clip)
         return single_steps(columns, self._gamma)
 
+    def _in_ring_order(self) -> Array:
+        """Return each record's place in a member's flat ring, as in one of just `capacity`."""
+        steps = np.roll(self._steps(), self.written)
+        return (steps[:, None] * self._copies + np.arange(self._copies)).ravel()
+
     def some_observations(self, member: int, most: int) -> Array:
-        seen = self._rings["observation"][member, : len(self)].flatten(0, 1)
-        return seen[torch.from_numpy(some_of(len(seen), most)).to(self._device)].cpu().numpy()
+        places = self._in_ring_order()[some_of(len(self) * self._copies, most)]
+        seen: Tensor = self._rings["observation"][member].flatten(0, 1)
+        return seen.index_select(0, torch.from_numpy(places).to(self._home)).cpu().numpy()
 
     def rewards(self, member: int) -> Array:
-        return self._rings["reward"][member, : len(self)].cpu().numpy().ravel()
+        paid = self._filled(member)["reward"].cpu().numpy().ravel()
+        return clipped(paid[self._in_ring_order()], self._reward_clip)
+
+    def between(self, member: int, start: int, end: int) -> dict[str, Tensor]:
+        """Return views of these steps, which must not go round the ring's end."""
+        head = start % self._room
+        return {name: ring[member, head : head + end - start] for name, ring in self._rings.items()}
 
     def _filled(self, member: int) -> dict[str, Tensor]:
-        return {name: ring[member, : len(self)] for name, ring in self._rings.items()}
+        return self.between(member, 0, min(self.written, self._room))
 
     def member_state(self, member: int) -> State:
         return {
-            "written": self._written,
+            "written": self.written,
             "generator": self._generators[member].bit_generator.state,
             "records": self._filled(member),
         }
 
     def load_member_state(self, member: int, state: State) -> None:
-        self._written = state["written"]
+        self.written = state["written"]
         self._generators[member].bit_generator.state = state["generator"]
         copy_into(self._filled(member), state["records"])
 
@@ -139,7 +168,17 @@ def single_steps(columns: Mapping[str, Array], gamma: float) -> Steps:
     return Steps(**{name: columns.get(name, discount) for name in Steps._fields})
 
 
-def join_steps(columns: Mapping[str, Tensor], index: Tensor, exists: Tensor, gamma: float) -> Batch:
+def clipped(rewards: Rewards, bound: float | None) -> Rewards:
+    return rewards if bound is None else rewards.clip(-bound, bound)
+
+
+def join_steps(
+    columns: Mapping[str, Tensor],
+    index: Tensor,
+    exists: Tensor,
+    gamma: float,
+    reward_clip: float | None = None,
+) -> Batch:
     """Join the records at `index`, `[members, rows, n_step]`, into one n-step row each."""
 
     def gather(name: str, at: Tensor) -> Tensor:
@@ -147,14 +186,13 @@ def join_steps(columns: Mapping[str, Tensor], index: Tensor, exists: Tensor, gam
         return picked.view(at.shape + picked.shape[1:])
 
     first = last = index[..., 0]
+    rewards = clipped(gather("reward", index), reward_clip)
     if index.shape[-1] == 1:
-        reward, discount = gather("reward", first), gamma * (~gather("terminated", first)).float()
+        reward, discount = rewards[..., 0], gamma * (~gather("terminated", first)).float()
     else:
         episode = gather("episode", index)
         valid = exists & (episode == episode[..., :1])
-        reward, discount = n_step_return(
-            gather("reward", index), gather("terminated", index), valid, gamma
-        )
+        reward, discount = n_step_return(rewards, gather("terminated", index), valid, gamma)
         last = index.gather(-1, valid.sum(-1, keepdim=True) - 1).squeeze(-1)
     return Batch(
         observation=gather("observation", first),
@@ -163,21 +201,3 @@ def join_steps(columns: Mapping[str, Tensor], index: Tensor, exists: Tensor, gam
         discount=discount,
         next_observation=gather("next_observation", last),
     )
-
-
-def records_since(state: State, written: int) -> State:
-    """Return a member's state with only its later records, oldest first."""
-    steps = torch.arange(written, state["written"])
-    recent = {
-        name: ring[steps.to(ring.device) % len(ring)] for name, ring in state["records"].items()
-    }
-    return state | {"records": recent}
-
-
-def rejoin(pieces: Sequence[State], capacity: int) -> State:
-    """Rebuild the state that `records_since` cut into these consecutive pieces."""
-    last, rings = pieces[-1], {}
-    for name in last["records"]:
-        kept = torch.cat([piece["records"][name] for piece in pieces])[-capacity:]
-        rings[name] = kept.roll(last["written"] % len(kept), 0)
-    return last | {"records": rings}

@@ -8,10 +8,11 @@ import torch
 
 from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.log import JOINS, Log, are_equal
+from trl_unlearn.core.memory import home_for
 from trl_unlearn.core.people import deal
 from trl_unlearn.core.records import Batch, Steps
 from trl_unlearn.core.state import State
-from trl_unlearn.data.replay import join_steps, single_steps, some_of
+from trl_unlearn.data.replay import clipped, join_steps, single_steps, some_of
 
 ROWS_PER_PASS = 2**14
 # Where rows are held out, one in this many is.
@@ -91,7 +92,7 @@ def mean_and_scale(observations: Array, rows: Array) -> tuple[Array, Array]:
 
 
 class SlicedRows:
-    """The log on the training device. Each member samples the rows that have joined its shard.
+    """The log, on the device if it fits. Each member samples the rows that have joined its shard.
 
     A member without a share gets a blank row, which is no one's.
     """
@@ -106,18 +107,21 @@ class SlicedRows:
         gamma: float,
         n_step: int,
         holds_out: bool = False,
+        reward_clip: float | None = None,
     ) -> None:
-        self._columns, self._blank = log.steps, len(log)
+        self._columns = log.steps | {"reward": clipped(log.steps["reward"], reward_clip)}
+        self._blank = len(log)
         if any(share is None for share in shares):
-            self._columns = {name: _with_a_blank(column) for name, column in log.steps.items()}
+            self._columns = {name: _with_a_blank(column) for name, column in self._columns.items()}
             self._columns["episode"][-1] = -1
         blank = Share(np.array([self._blank]), np.array([0]))
         self._shares = [share or blank for share in shares]
+        home = home_for(sum(column.nbytes for column in self._columns.values()), device)
         self._records = {
-            name: torch.from_numpy(column).to(device) for name, column in self._columns.items()
+            name: torch.from_numpy(column).to(home) for name, column in self._columns.items()
         }
         self._generators, self._device, self._gamma = generators, device, gamma
-        self._window, self._holds_out = torch.arange(n_step, device=device), holds_out
+        self._window, self._holds_out = torch.arange(n_step, device=home), holds_out
         self.start_round(0)
 
     def start_round(self, round_: int) -> None:
@@ -152,9 +156,10 @@ class SlicedRows:
     def _draw(self, pools: Sequence[Array], rows: int) -> Batch:
         paired = zip(pools, self._generators, strict=True)
         draws = np.stack([pool[rng.integers(len(pool), size=rows)] for pool, rng in paired])
-        index = torch.from_numpy(draws).to(self._device).unsqueeze(-1) + self._window
+        index = torch.from_numpy(draws).to(self._window.device).unsqueeze(-1) + self._window
         last = len(self._columns["user"]) - 1
-        return join_steps(self._records, index.clamp(max=last), index <= last, self._gamma)
+        drawn = join_steps(self._records, index.clamp(max=last), index <= last, self._gamma)
+        return drawn if index.device == self._device else drawn.to(self._device)
 
     def member_state(self, member: int) -> State:
         return {"generator": self._generators[member].bit_generator.state}

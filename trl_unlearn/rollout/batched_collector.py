@@ -1,7 +1,7 @@
 """Collects training experience in a batched environment, with no Python for each copy's step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,6 +77,10 @@ class BatchedCollector:
             columns[name] = column.unflatten(1, self._shape).transpose(0, 1)
         return Transitions(**columns, batch_size=columns["reward"].shape), episodes
 
+    def begin_turn(self, turn: int) -> Callable[[], tuple[Transitions, list[Episode]]]:
+        collected = self.collect(turn, turn + 1)
+        return lambda: collected
+
     def _observations(self, state: Any) -> Any:
         return self._backend.cast(self._task.observe(state), self._dtype)
 
@@ -137,7 +141,9 @@ class BatchedCollector:
 
     def add_metrics(self, metrics: list[Metrics]) -> list[Metrics]:
         if self._task.has_catastrophes:
-            for own, count in zip(metrics, self._catastrophes[:: self._shape[1]], strict=True):
+            for own, count in zip(
+                metrics, self._catastrophes.reshape(self._shape).sum(1), strict=True
+            ):
                 own.scalars["safety/catastrophes"] = int(count)
         return metrics
 

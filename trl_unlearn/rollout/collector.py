@@ -1,6 +1,7 @@
 """Collects training experience in every member's copies of an environment."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,14 @@ MAX_CHUNK = 256
 
 # An ended episode's member, return and length.
 Episode = tuple[int, float, int]
+
+
+@contextmanager
+def _naming_the_step(taken: int) -> Iterator[None]:
+    try:
+        yield
+    except (RunError, UserError) as error:
+        raise RunError(f"at step {taken + 1}, {error}") from error
 
 
 class Collector:
@@ -81,6 +90,21 @@ class Collector:
                 supervisor.note(records[-members:])
         return self._to_transitions(records, len(records) // len(self._vector_env)), episodes
 
+    def begin_turn(self, turn: int) -> Callable[[], tuple[Transitions, list[Episode]]]:
+        """Choose one step's actions in every copy, and return a function that gives its records."""
+        copies = self._shape[1]
+        with _naming_the_step(turn * copies):
+            (noise,) = self._draw(turn, turn + 1).tolist()
+            wait = self._vector_env.begin_step(self.exploration.act(self._observe, noise))
+
+        def finish() -> tuple[Transitions, list[Episode]]:
+            with _naming_the_step(turn * copies):
+                records, endings = zip(*wait(), strict=True)
+            episodes = [(at // copies, own[0], own[1]) for at, own in enumerate(endings) if own]
+            return self._to_transitions(list(records), 1), episodes
+
+        return finish
+
     def _draw(self, start: int, end: int) -> Array:
         return self.exploration.draw(self._generators, np.arange(start, end), self._shape[1])
 
@@ -106,10 +130,10 @@ class Collector:
         self._draw(start, step)
 
     def add_metrics(self, metrics: list[Metrics]) -> list[Metrics]:
-        counts = self._vector_env.catastrophes()[:: self._shape[1]]
-        for own, count in zip(metrics, counts, strict=True):
-            if count is not None:
-                own.scalars["safety/catastrophes"] = count
+        counts, copies = self._vector_env.catastrophes(), self._shape[1]
+        for at, own in enumerate(metrics):
+            if known := [each for each in counts[at * copies :][:copies] if each is not None]:
+                own.scalars["safety/catastrophes"] = sum(known)
         if self._supervisor:
             for own, more in zip(metrics, self._supervisor.take_metrics(), strict=True):
                 own.update(more)

@@ -90,3 +90,22 @@ class MaskedEpsilonGreedy:
 
     def level(self, step: int) -> float:
         return float(self._epsilon(np.array(step)))
+
+
+class InTurns:
+    """An exploration for `copies` that step at once, so that one turn is that many steps."""
+
+    def __init__(self, exploration: Exploration, copies: int) -> None:
+        self._exploration, self._copies = exploration, copies
+
+    def draw(self, generators: Sequence[np.random.Generator], steps: Array, copies: int) -> Array:
+        return self._exploration.draw(generators, steps * self._copies, copies)
+
+    def act(self, observe: Callable[[], Array], noise: list[Any]) -> list[Any]:
+        return self._exploration.act(observe, noise)
+
+    def act_batched(self, observations: Any, noise: Any, backend: Backend) -> Any:
+        return self._exploration.act_batched(observations, noise, backend)
+
+    def level(self, step: int) -> float:
+        return self._exploration.level(step)

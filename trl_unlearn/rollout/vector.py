@@ -1,6 +1,6 @@
 """Copies of an environment that are stepped together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trl_unlearn.core.errors import RunError, UserError
@@ -41,6 +41,9 @@ class SyncVectorEnv:
         except (RunError, UserError) as error:
             raise RunError(f"in {runner.name}, {error}") from error
         return stepped
+
+    def begin_step(self, actions: Sequence[Any]) -> Callable[[], list[Stepped]]:
+        return lambda: self.step(actions)
 
     def catastrophes(self) -> list[int | None]:
         return [runner.catastrophes for runner in self.runners]

@@ -3,8 +3,8 @@
 import functools
 import os
 import signal
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import gymnasium as gym
@@ -84,6 +84,14 @@ def _from_a_pipe(state: State) -> State:
     return {key: torch.tensor(v) if isinstance(v, np.ndarray) else v for key, v in state.items()}
 
 
+@contextmanager
+def _noticing_a_death() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, ConnectionError) as error:
+        raise RunError("a worker process has died") from error
+
+
 class SubprocVectorEnv:
     """A `SyncVectorEnv` of `envs` runners, divided among worker processes that make their own."""
 
@@ -97,11 +105,17 @@ class SubprocVectorEnv:
         self._do("start")
 
     def _do(self, name: str, *arguments: Any) -> list[Any]:
+        self._send(name, *arguments)
+        return self._receive()
+
+    def _send(self, name: str, *arguments: Any) -> None:
         self._is_busy = True
-        try:
-            answers = self._vector.call("do", name, *arguments)
-        except (EOFError, ConnectionError) as error:
-            raise RunError("a worker process has died") from error
+        with _noticing_a_death():
+            self._vector.call_async("do", name, *arguments)
+
+    def _receive(self) -> list[Any]:
+        with _noticing_a_death():
+            answers = self._vector.call_wait()
         self._is_busy = False
         for error_ in (each for each in answers if isinstance(each, Exception)):
             raise error_
@@ -117,7 +131,15 @@ class SubprocVectorEnv:
         return self._seen or self._do("observe")
 
     def step(self, actions: Sequence[Any]) -> list[Stepped]:
-        stepped: list[Stepped] = self._do("step", actions)
+        return self.begin_step(actions)()
+
+    def begin_step(self, actions: Sequence[Any]) -> Callable[[], list[Stepped]]:
+        """Set the workers stepping, and return a function that waits for them."""
+        self._send("step", actions)
+        return self._finish_step
+
+    def _finish_step(self) -> list[Stepped]:
+        stepped: list[Stepped] = self._receive()
         needs_a_reset = any(finished for _, finished in stepped)
         self._seen = None if needs_a_reset else [step.next_observation for step, _ in stepped]
         return stepped

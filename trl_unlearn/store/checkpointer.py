@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from trl_unlearn.core.interfaces import Metrics
 from trl_unlearn.core.personal import PRIVATE, PersonalPart
-from trl_unlearn.core.state import State, save_state
+from trl_unlearn.core.state import State
 from trl_unlearn.core.version import FORMAT_VERSION
+from trl_unlearn.store.checkpoints import save_checkpoint, sealed_files
 from trl_unlearn.store.events import EventLog
 from trl_unlearn.store.model_files import save_model
 from trl_unlearn.store.run_folder import RunFolder
@@ -30,6 +31,7 @@ class Checkpointer:
         checkpoint = checkpoint if checkpoint and checkpoint["step"] else None
         self.has_steps, self._personal_parts = checkpoint is not None, personal_parts
         self._folder, self._config, self._facts = folder, config, facts
+        self._sealed = sealed_files(folder, checkpoint) if checkpoint else set()
         self.metrics: dict[str, float] = checkpoint["metrics"] if checkpoint else {}
         sizes: dict[str, int] = checkpoint["events"] if checkpoint else {}
         public = {name: size for name, size in sizes.items() if not name.startswith(PRIVATE)}
@@ -86,7 +88,7 @@ class Checkpointer:
             "forgotten": len(self._folder.read_forgotten().hashes),
             "job": job_state,
         }
-        save_state(self._folder.checkpoint, checkpoint)
+        self._sealed = save_checkpoint(self._folder, checkpoint, self._sealed)
         if self._withheld:
             self.events.write(step, Metrics(self._withheld))
             self._withheld = {}

@@ -50,6 +50,7 @@ class RunFolder:
     private_events = _Inside("private/events")  # TensorBoard pictures that show people's rows.
     exports = _Inside("private/exports")
     checkpoint = _Inside("private/checkpoint.safetensors")
+    blocks = _Inside("private/blocks")  # The checkpoint's replay of images.
     phase = _Inside("private/phase.safetensors")  # The checkpoint of the work before step 0.
     plan = _Inside("private/plan.json")  # A private reward run's, beside its exact counts.
     counts = _Inside("private/counts.json")

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.state import State, load_state, save_state
+from trl_unlearn.data.saved_replay import records_of_copy, rejoin
 
 PRETRAINED = "pretrained.safetensors"
 
@@ -35,13 +34,11 @@ class Snapshots:
     def load(self, name: str, *, tensors: bool = True) -> State:
         return load_state(self.path(name), tensors=tensors)
 
-    def records(self, shard: int, steps: Iterable[int], role: str) -> dict[str, Array]:
+    def records(self, shard: int, steps: Iterable[int], role: str) -> dict[str, Any]:
         """Return a shard's transitions from the first environment of the target, or of a source."""
-        pieces = [
-            self.load(snapshot_name(shard, step))["job"][f"{role}_replay"]["records"]
-            for step in steps
-        ]
-        return {name: torch.cat([own[name][:, 0] for own in pieces]).numpy() for name in pieces[0]}
+        jobs = (self.load(snapshot_name(shard, step))["job"] for step in steps)
+        pieces = [job[f"{role}_replay"] for job in jobs]
+        return records_of_copy(rejoin(pieces, pieces[-1]["written"]))[0]
 
     def save(self, name: str, state: State) -> None:
         self._folder.mkdir(exist_ok=True)

@@ -25,7 +25,7 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _output_folders(run: RunFolder) -> list[Path]:
-    return [run.snapshots, run.inputs, run.audit, run.private_events]
+    return [run.snapshots, run.blocks, run.inputs, run.audit, run.private_events]
 
 
 def _written(run: RunFolder) -> set[Path]:

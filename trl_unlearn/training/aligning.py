@@ -90,7 +90,7 @@ class Aligning:
                     moved = source.aligner.move(member, drawn.at(is_own))
                     for column, own in zip(members[member], moved, strict=True):
                         column[is_own] = own
-        return Batch(*(each.to(real.reward.device) for each in Batch.of_members(members)))
+        return Batch.of_members(members).to(real.reward.device)
 
     def member_state(self, member: int) -> State:
         gaps = {str(at): own.aligner.member_state(member) for at, own in enumerate(self._sources)}

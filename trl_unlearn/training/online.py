@@ -31,7 +31,7 @@ class OnlineJob(Job):
         self._target = target if isinstance(target, OnlineExperience) else None
         self.step, self._names, self._selection = step, data_sources.names, selection
         self._update_phase, self._learner = update_phase, update_phase.learner
-        self._regret = regret
+        self._regret, self._clock, self._every = regret, data_sources.clock, update_phase.every
         self._averages = Averages(len(self._names))
         self._sources = [
             sampler.experience
@@ -53,21 +53,36 @@ class OnlineJob(Job):
             self.parts |= sampler.parts()
 
     def advance(self, limit: int) -> None:
-        every, clock = self._update_phase.every, self._update_phase.data_sources.clock
-        tick = clock.ticks(self.step)
-        end = min(limit, clock.step_at(next_multiple(tick, every)), self.step + MAX_CHUNK)
+        if self._target is not None and self._target.steps_per_turn > 1:
+            self._advance_in_turns(self._target, limit)
+            return
+        due = self._clock.step_at(next_multiple(self._clock.ticks(self.step), self._every))
+        end = min(limit, due, self.step + MAX_CHUNK)
         if self._target is not None:
             transitions = self._target.collect(self.step, end, self._averages)
             end = self.step + transitions.shape[1]  # Sooner, if a mentor has failed.
             if self._regret:
                 self._regret.add(transitions)
-        while tick < clock.ticks(end):
-            before, tick = tick, min(clock.ticks(end), next_multiple(tick, every), tick + MAX_CHUNK)
+        self._learn_until(end)
+        self.step = end
+
+    def _advance_in_turns(self, target: OnlineExperience, limit: int) -> None:
+        """Do all of a turn's work at its first step, so that no `limit` can change the result."""
+        turn, within = divmod(self.step, target.steps_per_turn)
+        end = min((turn + 1) * target.steps_per_turn, self._clock.steps)
+        if not within:
+            target.take_turn(turn, self._averages, lambda: self._learn_until(end))
+        self.step = min(limit, end)
+
+    def _learn_until(self, end: int) -> None:
+        """Step the sources and take the updates that fall due between `step` and `end`."""
+        tick, last, every = self._clock.ticks(self.step), self._clock.ticks(end), self._every
+        while tick < last:
+            before, tick = tick, min(last, next_multiple(tick, every), tick + MAX_CHUNK)
             for source in self._sources:
                 source.collect(before, tick, self._averages)
             if tick % every == 0:
                 self._update_phase.learn(tick, self._averages)
-        self.step = end
 
     def take_metrics(self) -> list[Metrics]:
         metrics = self._averages.take()
@@ -82,7 +97,7 @@ class OnlineJob(Job):
         return metrics
 
     def evaluate(self) -> list[Metrics]:
-        tick = self._update_phase.data_sources.clock.ticks(self.step)
+        tick = self._clock.ticks(self.step)
         return self._selection.evaluate(self.step, self._update_phase.is_trained(tick))
 
     def model(self, member: int) -> State:

@@ -15,6 +15,7 @@ from trl_unlearn.core.personal import PersonalPart
 from trl_unlearn.core.report import Callback, Report
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.store.checkpointer import Checkpointer
+from trl_unlearn.store.checkpoints import load_checkpoint
 from trl_unlearn.store.opening import mean_metrics
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.devices import library_versions
@@ -156,7 +157,7 @@ class Runner:
         job = self.setup.start(folders)
         for member, folder in enumerate(folders):
             if folder.checkpoint.exists():
-                checkpoint = load_state(folder.checkpoint)
+                checkpoint = load_checkpoint(folder)
                 job.step = checkpoint["step"]
                 job.load_member_state(member, checkpoint["job"])
         return job

@@ -39,6 +39,8 @@ CASES = {
     "batched pole": (["rwt_dqn_cartpole", TINY_TRANSFER, "speed.batched=true"], {}),
     "batched track": ([TINY, "env.id=trl_unlearn/Track-v0", "speed.batched=true"], {}),
     "images": ([TINY], {"env": MIXED}),
+    "boards": ([TINY, "network.cnn=nature", "num_envs=2"], {"env": MIXED}),
+    "screens": ([TINY, "network.cnn=nature"], {"env": Quiz(Box(0, 255, (2, 36, 36), "uint8"))}),
     "own network": ([TINY], {"network": Perceptron}),
     "sac": (
         [TINY_SAC, "transfer={mode: rwt, source.kwargs.offset: 0.5}", "network.layer_norm=true"],

@@ -9,7 +9,7 @@ from trl_unlearn.bayes.tuning import NAMES, ModelSpec
 from trl_unlearn.bayes.unlearning import Unlearner
 from trl_unlearn.configs.bayes import MAX_WEIGHTS, BayesConfig
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.modules import initialising
+from trl_unlearn.core.modules import initialising, trainable_in_eval_mode
 from trl_unlearn.methods.user_objects import UserObjects
 
 
@@ -56,7 +56,8 @@ def network_maker(
             return None
         try:
             with initialising(config.seed, "frozen network"), torch.no_grad():
-                network = factory((inputs,), config.network.outputs).double().to(device).eval()
+                network = factory((inputs,), config.network.outputs).double().to(device)
+                network = trainable_in_eval_mode(network)
                 shape = network(torch.zeros(2, inputs, dtype=torch.float64, device=device)).shape
         except Exception as error:
             raise UserError(

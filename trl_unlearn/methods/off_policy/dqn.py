@@ -38,10 +38,10 @@ class Dqn(OffPolicyAlgorithm[MemberQNetwork]):
         _ = codecs.actions.count  # It refuses continuous actions.
         transfer, is_rwt = config.transfer, config.transfer.mode == "rwt"
         shape = transfer.correction.model_dump(include=set(CorrectionShape._fields))
-        # Without the key, a model is described as those stored before it are.
-        network = config.network.model_dump(
-            exclude=None if config.network.layer_norm else {"layer_norm"}
-        )
+        shape |= {"behind_cnn": True} if codecs.observations.has_frames else {}
+        # Without these keys, a model is described as those stored before them are.
+        unsaid = {"layer_norm": not config.network.layer_norm, "cnn": config.network.cnn == "small"}
+        network = config.network.model_dump(exclude={key for key in unsaid if unsaid[key]})
         own = {"network": network, "correction": shape if is_rwt else None}
         if is_rwt and (transfer.guard or len(transfer.used) > 1):
             own["experts"] = {"sources": len(transfer.used), "guarded": transfer.guard}

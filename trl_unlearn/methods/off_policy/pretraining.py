@@ -186,7 +186,8 @@ def _compare_bounds(run: str, started: Codecs, codecs: Codecs) -> None:
 
 def _settings(model: State) -> State:
     """Return the config's keys that decide what a model's weights mean."""
-    network, units = {"layer_norm": False} | model["network"], model.get("units")
+    network, units = model["network"], model.get("units")
+    network = {"layer_norm": False, "cnn": "small"} | network
     scaling = {"standardise": bool(units), "data.standardise": not units or units["inputs"]}
     return {f"network.{key}": value for key, value in network.items()} | scaling
 

@@ -31,9 +31,16 @@ def uses_graphs(speed: SpeedSection, device: torch.device) -> bool:
     return speed.graphs and device.type == "cuda"
 
 
-def target_slots(queues: Sequence[Queue], names: Sequence[str]) -> list[EnvSlot]:
-    named = zip(queues, names, strict=True)
-    return [EnvSlot(queue, f"the environment of {name}") for queue, name in named]
+def target_slots(queues: Sequence[Queue], names: Sequence[str], copies: int = 1) -> list[EnvSlot]:
+    """Return a slot for each of each member's copies, which take turns in its queue."""
+    return [
+        EnvSlot(
+            queue.every(copies, at),
+            f"environment {at} of {name}" if copies > 1 else f"the environment of {name}",
+        )
+        for queue, name in zip(queues, names, strict=True)
+        for at in range(copies)
+    ]
 
 
 def sync_vector_env(

@@ -18,9 +18,10 @@ from trl_unlearn.core.codecs import BoxCodec, Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, DensityRatio, Policy, Rows, Weights
 from trl_unlearn.core.log import Log
-from trl_unlearn.core.memory import require_memory
+from trl_unlearn.core.memory import home_for, require_memory
 from trl_unlearn.core.people import Queue, Visit, source_visit
 from trl_unlearn.core.seeding import generator
+from trl_unlearn.data.image_replay import ImageReplay, bytes_per_packed_record
 from trl_unlearn.data.replay import Replay, bytes_per_record
 from trl_unlearn.data.slices import Share, Shares, SlicedRows, whole
 from trl_unlearn.envs.settable import setter_of
@@ -31,13 +32,13 @@ from trl_unlearn.ops.schedules import exploration_rate
 from trl_unlearn.rollout.batched_collector import BatchedCollector
 from trl_unlearn.rollout.collector import Collector
 from trl_unlearn.rollout.env_runner import EnvSlot, Step
-from trl_unlearn.rollout.exploration import EpsilonGreedy, Exploration, MaskedEpsilonGreedy
+from trl_unlearn.rollout.exploration import EpsilonGreedy, Exploration, InTurns, MaskedEpsilonGreedy
 from trl_unlearn.rollout.steering import SteeredRunner
 from trl_unlearn.rollout.supervisor import Supervisor
 from trl_unlearn.rollout.vector import SyncVectorEnv
 from trl_unlearn.training.aligning import AlignedSource, Aligning
 from trl_unlearn.training.clock import Clock
-from trl_unlearn.training.experience import OnlineExperience
+from trl_unlearn.training.experience import AnyReplay, OnlineExperience
 from trl_unlearn.training.guard import Guard
 from trl_unlearn.training.source_sampler import Reweighting, SourceSampler
 from trl_unlearn.training.update_schedule import DataSources
@@ -58,7 +59,9 @@ def source_copies(config: AgentConfig, sources: Sequence[OpenSource]) -> int:
 
 
 def require_replay_memory(records: int, codecs: Codecs, device: torch.device, key: str) -> None:
-    require_memory(records * bytes_per_record(codecs), device, f"replay (see {key})")
+    each = bytes_per_packed_record if codecs.observations.has_frames else bytes_per_record
+    size = records * each(codecs)
+    require_memory(size, home_for(size, device), f"replay (see {key})")
 
 
 def check_logged_actions(sources: Sequence[OpenSource], codecs: Codecs) -> None:
@@ -97,8 +100,9 @@ def epsilon_greedy(
 class ExperienceBuilder:
     """Builds the collectors, replay buffers and samplers of members: a run's seeds, or its shards.
 
-    Each member has a seed, and a name for messages. Replay holds the last `capacity` steps of each
-    copy of an environment. `restart` gives a member untrained weights, in place of its start.
+    Each member has a seed, and a name for messages. Replay holds the last `capacity` steps of the
+    target, and of each copy of a source. `restart` gives a member untrained weights, in place of
+    its start.
     """
 
     config: AgentConfig
@@ -116,13 +120,17 @@ class ExperienceBuilder:
         self, env_factory: EnvFactory, queues: Sequence[Queue], supervisor: Supervisor | None
     ) -> OnlineExperience:
         assert self.exploration is not None
-        slots = target_slots(queues, self.names)
+        copies: int = self.config.value_of("num_envs") or 1
+        slots = target_slots(queues, self.names, copies)
         acting = _generators(self.seeds, "target", "acting")
+        exploration = InTurns(self.exploration, copies) if copies > 1 else self.exploration
         collector = build_collector(
-            self.config.speed, self.device, env_factory, slots, acting, self.exploration, supervisor
+            self.config.speed, self.device, env_factory, slots, acting, exploration, supervisor
         )
-        replay = self._replay(self.seeds, "target", 1, self.n_step)
-        return OnlineExperience(collector, replay, "train/{}")
+        replay = self._replay(
+            self.seeds, "target", copies, self.n_step, -(-self.capacity // copies)
+        )
+        return OnlineExperience(collector, replay, "train/{}", steps_per_turn=copies)
 
     def source(
         self,
@@ -163,7 +171,8 @@ class ExperienceBuilder:
                 config.speed, self.device, experience, slots, acting, self.source_exploration, None
             )
         tag = "train/source_{}" + (f"/source_{number}" if number else "")
-        return OnlineExperience(collector, self._replay(seeds, "source", copies, n_step), tag)
+        replay = self._replay(seeds, "source", copies, n_step, self.capacity)
+        return OnlineExperience(collector, replay, tag)
 
     def logged_target(self, log: Log, shares: Shares) -> SlicedRows:
         holds_out = self.config.transfer.is_guarded
@@ -246,15 +255,18 @@ class ExperienceBuilder:
             ratio, estimators.overlap_in(self.codecs.observations), how.clip, penalty
         )
 
-    def _replay(self, seeds: Sequence[int], role: str, copies: int, n_step: int) -> Replay:
-        return Replay(
+    def _replay(
+        self, seeds: Sequence[int], role: str, copies: int, n_step: int, capacity: int
+    ) -> AnyReplay:
+        return (ImageReplay if self.codecs.observations.has_frames else Replay)(
             self.codecs,
             _generators(seeds, role, "replay"),
             self.device,
-            capacity=self.capacity,
+            capacity=capacity,
             copies=copies,
             gamma=self.config.gamma,
             n_step=n_step,
+            reward_clip=self.config.value_of("dqn.reward_clip"),
         )
 
     def _sliced(
@@ -265,9 +277,12 @@ class ExperienceBuilder:
         n_step: int,
         holds_out: bool = False,
     ) -> SlicedRows:
-        gamma = self.config.gamma
         return SlicedRows(
-            log, shares, generators, self.device, gamma=gamma, n_step=n_step, holds_out=holds_out
+            *(log, shares, generators, self.device),
+            gamma=self.config.gamma,
+            n_step=n_step,
+            holds_out=holds_out,
+            reward_clip=self.config.value_of("dqn.reward_clip"),
         )
 
 

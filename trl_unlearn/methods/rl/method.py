@@ -36,9 +36,8 @@ from trl_unlearn.methods.rl.scoring import score_agent, score_report
 from trl_unlearn.methods.rl.stored import stored_policy
 from trl_unlearn.methods.rl.users import (
     copy_agent_inputs,
-    episodes_begun,
-    first_visitors,
     logged_users,
+    visitors_so_far,
 )
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.tags import TAGS
@@ -130,7 +129,7 @@ class AgentMethod(Method[SomeConfig]):
         self, run: StoredRun[SomeConfig], roster: Roster, saved: State
     ) -> Counter[str]:
         """Count each person's episodes up to the checkpoint that is `saved`."""
-        return Counter(first_visitors(roster, episodes_begun(saved["job"])))
+        return visitors_so_far(roster, saved["job"])
 
     def copy_inputs(self, run: StoredRun[SomeConfig], to: InputCopy) -> None:
         copy_agent_inputs(run, to)

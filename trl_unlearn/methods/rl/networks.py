@@ -31,6 +31,7 @@ def build_network(
         hidden=network.hidden,
         dueling=network.dueling,
         layer_norm=description["network"].get("layer_norm", False),
+        usual_cnn=network.cnn == "nature",
         correction=description["correction"] and CorrectionShape(**description["correction"]),
         factory=user_objects.network_factory(network),
         features=build_features(description, codecs.observations, len(seeds)),

@@ -14,13 +14,15 @@ from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array, Policy
 from trl_unlearn.core.log import Log
 from trl_unlearn.core.people import Roster
-from trl_unlearn.core.state import State, as_arrays, load_state
+from trl_unlearn.core.state import State, as_arrays
 from trl_unlearn.data.log_schema import COLUMNS, LogSchema
 from trl_unlearn.data.logs import unbroken
+from trl_unlearn.data.saved_replay import records_of_copy
 from trl_unlearn.methods.base import StoredRun
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.rl.users import first_visitors
 from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.store.checkpoints import load_checkpoint
 from trl_unlearn.store.opening import only_seed, open_run, read_model
 
 logger = logging.getLogger(__name__)
@@ -83,12 +85,10 @@ def steps_of_run(run: str) -> tuple[Log, Codecs]:
 
 def steps_in_replay(run: StoredRun[AgentConfig]) -> Log:
     """Return the steps in the checkpoint of an agent that learned online."""
-    replay = load_state(run.folder.checkpoint)["job"]["target_replay"]
-    records = {
-        name: np.roll(ring[:, 0].numpy(), -replay["written"], 0)
-        for name, ring in replay["records"].items()
-    }
-    return joined_steps([(Roster(run.config.roster, run.user_filter), records)])
+    copies = records_of_copy(load_checkpoint(run.folder)["job"]["target_replay"])
+    for at, own in enumerate(copies):  # The copies take turns in the queue.
+        own["episode"] = own["episode"] * len(copies) + at
+    return joined_steps([(Roster(run.config.roster, run.user_filter), own) for own in copies])
 
 
 def joined_steps(parts: list[tuple[Roster, dict[str, Array]]]) -> Log:
@@ -98,7 +98,7 @@ def joined_steps(parts: list[tuple[Roster, dict[str, Array]]]) -> Log:
         queue = first_visitors(roster, records["user"].max() + 1)
         owners = [users.setdefault(queue[place], len(users)) for place in records["user"].tolist()]
         records["user"] = np.array(owners)
-    steps = {name: np.concatenate([own[name] for _, own in parts]) for name in parts[0][1]}
+    steps = {name: np.concatenate([own[name][:] for _, own in parts]) for name in parts[0][1]}
     # Two shards' episodes may have the same number, but never the same owner.
     changes = np.diff(steps["episode"], prepend=0) | np.diff(steps["user"], prepend=0)
     return Log(list(users), steps | {"episode": unbroken((changes != 0).cumsum(), steps)})

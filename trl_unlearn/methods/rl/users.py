@@ -78,10 +78,17 @@ def _lender_has_ids(run: StoredRun[Any], number: int) -> bool:
         return False
 
 
-def episodes_begun(job: State) -> int:
-    """Count the target's episodes in one member's saved state, with any that is under way."""
-    env = job["target"]["lanes"]["0"]
-    return int(env["episode"] + ("return" in env))
+def episodes_begun(job: State) -> list[int]:
+    """Count each copy's episodes in one member's saved state, with any that is under way."""
+    lanes = job["target"]["lanes"]
+    return [lanes[str(at)]["episode"] + ("return" in lanes[str(at)]) for at in range(len(lanes))]
+
+
+def visitors_so_far(roster: Roster, job: State) -> Counter[str]:
+    """Count each person's episodes in one member's saved state."""
+    begun = episodes_begun(job)
+    queue, copies = first_visitors(roster, max(begun) * len(begun)), len(begun)
+    return Counter(user for at, count in enumerate(begun) for user in queue[at::copies][:count])
 
 
 def first_visitors(roster: Roster, episodes: int) -> list[str]:

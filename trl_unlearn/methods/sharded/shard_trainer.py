@@ -11,7 +11,7 @@ from trl_unlearn.core.interfaces import Phase
 from trl_unlearn.core.people import Queue
 from trl_unlearn.core.seeding import derive_seed
 from trl_unlearn.core.state import State, copy_into
-from trl_unlearn.data.replay import Replay, records_since, rejoin
+from trl_unlearn.data.saved_replay import records_since, rejoin
 from trl_unlearn.data.slices import Shares, SlicedRows, mean_and_scale
 from trl_unlearn.methods.off_policy.algorithms import arithmetic
 from trl_unlearn.methods.off_policy.members import Members
@@ -20,7 +20,7 @@ from trl_unlearn.methods.rl.users import episodes_begun
 from trl_unlearn.methods.sharded.partition import Sharding
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.store.snapshots import PRETRAINED, Snapshots, snapshot_name
-from trl_unlearn.training.experience import OnlineExperience
+from trl_unlearn.training.experience import AnyReplay, OnlineExperience
 from trl_unlearn.training.online import OnlineJob
 
 
@@ -73,7 +73,7 @@ class ShardTrainer:
         self._job = members.job(target, samplers, self._saved)
         self._sharding, self._features, self._target = sharding, members.networks.features, target
         parts = self._job.parts
-        self._replays = [name for name, part in parts.items() if isinstance(part, Replay)]
+        self._replays = [name for name, part in parts.items() if isinstance(part, AnyReplay)]
         self._logs = [part for part in parts.values() if isinstance(part, SlicedRows)]
         here = arithmetic(config, context.device)
         earlier = [self._restore(*each, saved) if saved else [] for each in enumerate(shards)]
@@ -121,7 +121,7 @@ class ShardTrainer:
         for member, metrics in enumerate(self._job.take_metrics()):
             job = self._job.member_state(member)
             job |= {name: records_since(job[name], self._saved) for name in self._replays}
-            begun = episodes_begun(job) if "target" in job else None
+            begun = sum(episodes_begun(job)) if "target" in job else None
             facts = {"episodes_begun": begun, "arithmetic": self._arithmetic[member]}
             taken.append({"readings": metrics.scalars, **facts, "job": job})
         self._saved = self._job.step

@@ -142,7 +142,8 @@ class ShardedRevision:
             records["episode"], return_index=True, return_counts=True
         )
         for at in determinism.spread(len(numbers)):
-            own = {name: column[firsts[at] :][: lengths[at]] for name, column in records.items()}
+            rows = slice(firsts[at], firsts[at] + lengths[at])
+            own = {name: column[rows] for name, column in records.items()}
             yield determinism.Played(
                 visits(int(numbers[at])),
                 np.concatenate([own["observation"][:1], own["next_observation"]]),
