@@ -67,16 +67,15 @@ class AlignedConfig(FromLogConfig):
     privacy: GapPrivacySection = GapPrivacySection()
 
     @property
-    def training_device(self) -> str:
-        """`auto` means the CPU: only it repeats the agent bit for bit, as an audit needs."""
-        return "cpu" if self.device == "auto" else self.device
+    def repeats_itself(self) -> bool:
+        return self.device == "auto" or not self.speed.graphs
 
     def for_actions(self, are_discrete: bool) -> Self:
         """Return it with the algorithm that these actions call for, unless one is named."""
         usual = "dqn" if are_discrete else "sac"
         if (algorithm := usual if self.algorithm == "auto" else self.algorithm) == "dqn":
             return self.model_copy(update={"algorithm": algorithm})
-        layers = LayersSection(**self.network.model_dump(exclude={"dueling"}))
+        layers = LayersSection(**self.network.model_dump(exclude={"dueling", "cnn"}))
         return self.model_copy(update={"algorithm": algorithm, "network": layers})
 
     @classmethod

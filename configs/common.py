@@ -172,7 +172,7 @@ class RunConfig(Section):
     seeds: Annotated[list[Seed], Field(min_length=1, max_length=MAX_SEEDS)] | None = None
     """Train a run for each of these seeds, together, in `RUN/seed_N`."""
     device: Annotated[str, AnyCase] = "auto"
-    """`cpu`, `cuda`, `cuda:N`, `mps` or `auto`: CUDA if there is one, but the CPU for shards."""
+    """`cpu`, `cuda`, `cuda:N`, `mps` or `auto`: CUDA, but the CPU for shards and small agents."""
     exclude_users: Annotated[list[UserId], Field(max_length=MAX_NAMED_PEOPLE)] = []
     """User ids to leave out, as if they were not in the data or the roster."""
     threads: Annotated[Count, Field(le=1024)] | None = None
@@ -196,8 +196,14 @@ class RunConfig(Section):
         return self
 
     @property
+    def repeats_itself(self) -> bool:
+        """Whether an audit compares it bit for bit with the same run, trained again."""
+        return False
+
+    @property
     def training_device(self) -> str:
-        return self.device
+        """For such a run `auto` is the CPU, where any number of shards trains in one batch."""
+        return "cpu" if self.device == "auto" and self.repeats_itself else self.device
 
     @property
     def new_run_defaults(self) -> dict[str, Any]:

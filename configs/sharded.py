@@ -32,9 +32,9 @@ class ShardedConfig(OffPolicyConfig):
     unlearning: ShardsSection = ShardsSection()
 
     @property
-    def training_device(self) -> str:
-        """`auto` means the CPU: only it repeats a shard bit for bit, as an audit needs."""
-        return "cpu" if self.device == "auto" else self.device
+    def repeats_itself(self) -> bool:
+        """With graphs or batched steps, speed comes first. Only the CPU then repeats a shard."""
+        return self.device == "auto" or not (self.speed.graphs or self.speed.batched)
 
     @property
     def planned_steps(self) -> int:

@@ -205,6 +205,17 @@ gym.register("ToyFork-v0", Fork)
 gym.register("ToyGamble-v0", Gamble, max_episode_steps=2)
 
 
+class Recurrent(nn.Module):
+    """Reads an observation's numbers one after another."""
+
+    def __init__(self, shape, outputs):
+        super().__init__()
+        self.cell, self.head = nn.GRU(1, 4, batch_first=True), nn.Linear(4, outputs)
+
+    def forward(self, rows):
+        return self.head(self.cell(rows[..., None])[1][0])
+
+
 class Doomed(Clinic):
     """The first copy to take `at` steps leaves the file `marker`, and kills its own process."""
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trl_unlearn.agents.agent import Agent
     from trl_unlearn.api.adding import add
     from trl_unlearn.api.auditing import audit
+    from trl_unlearn.api.checking import check
     from trl_unlearn.api.comparing.command import compare
     from trl_unlearn.api.exporting import export
     from trl_unlearn.api.forgetting import forget
@@ -40,6 +41,7 @@ __all__ = [
     "UserError",
     "add",
     "audit",
+    "check",
     "compare",
     "configs",
     "envs",
@@ -61,6 +63,7 @@ _LAZY = {
     "RewardModel": ("methods.reward.model", "RewardModel"),
     "add": ("api.adding", "add"),
     "audit": ("api.auditing", "audit"),
+    "check": ("api.checking", "check"),
     "compare": ("api.comparing.command", "compare"),
     "eval": ("api.using", "evaluate"),
     "export": ("api.exporting", "export"),

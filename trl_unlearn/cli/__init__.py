@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from trl_unlearn.cli import comparing, forgetting, training, using
+from trl_unlearn.cli import checking, comparing, forgetting, training, using
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.text import printable
 from trl_unlearn.core.version import VERSION
@@ -50,6 +50,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": using.export,
     "forget": forgetting.forget,
     "audit": forgetting.audit,
+    "check": checking.check,
     "recipe": training.recipe,
     "configs": training.configs,
 }

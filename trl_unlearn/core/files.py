@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+# Windows replaces neither a folder, nor a file that is mapped into memory.
+CAN_REPLACE_ANYTHING = os.name == "posix"
+
 
 def staging_folder(path: Path) -> Path:
     """Return the temporary folder for `path`. The fixed name lets a retry clear a crash's files."""
@@ -23,6 +26,8 @@ def replacing(path: Path) -> Iterator[Path]:
         yield staged
         for written in filter(Path.is_file, [staged, *staged.rglob("*")]):
             flush_to_disk(written)
+        if not CAN_REPLACE_ANYTHING and staged.is_dir() and path.is_dir():
+            path.rmdir()  # Only if it is empty, as elsewhere.
         staged.replace(path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -1,7 +1,7 @@
 """An in-memory data set of logged transitions, each with its user."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,13 +25,15 @@ class Log:
     `action` and `user`. If `users` is empty, the rows belong to no one. If `is_named` is False,
     `users` holds the file's episode numbers instead of ids; None means that this was not recorded.
     A user may have no rows, if all their rewards were lost, and can still ask to be forgotten.
-    Each observation ends in an action mask of `mask_size` entries, which may be 0.
+    Each observation ends in an action mask of `mask_size` entries, which may be 0. A log of images
+    that was read without an environment describes its own `observations`.
     """
 
     users: list[str]
     steps: dict[str, Array]
     is_named: bool | None = True
     mask_size: int = 0
+    observations: dict[str, Any] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.steps["user"])
@@ -49,7 +51,9 @@ class Log:
         second["action"] = second["action"].reshape(len(batch), *first["action"].shape[1:])
         second["action"] = second["action"].astype(first["action"].dtype)
         steps = {name: np.concatenate([first[name], second[name]]) for name in first}
-        return Log(list(places), steps, self.is_named, self.mask_size)
+        return Log(
+            list(places), steps, self.is_named, self.mask_size, observations=self.observations
+        )
 
     def only(self, user_filter: UserFilter) -> Self:
         """Keep the users who pass the filter, renumbered as if the others had never been there."""

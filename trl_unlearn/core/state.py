@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from trl_unlearn.core import files
 from trl_unlearn.core.errors import UserError
-from trl_unlearn.core.files import replacing
 from trl_unlearn.core.stored import MISMATCH, TENSOR_CHECKSUM, Stored, damaged, with_checksum
 
 State = dict[str, Any]
@@ -43,7 +43,7 @@ def save_state(path: Path, state: State) -> None:
     entries = without_tensors(state, "")
     entries[TENSOR_CHECKSUM] = _checksum(tensors)
     metadata = {_METADATA_KEY: json.dumps(with_checksum(entries))}
-    with replacing(path) as staged:
+    with files.replacing(path) as staged:
         staged.touch()
         usual_mode = staged.stat().st_mode  # safetensors would let only the owner read a model.
         try:
@@ -64,7 +64,8 @@ def load_state(path: Path, *, tensors: bool = True) -> State:
     try:
         with safe_open(path, framework="pt") as file:
             state = Stored(path, json.loads((file.metadata() or {})[_METADATA_KEY]))
-            found = {name: file.get_tensor(name) for name in (file.keys() if tensors else ())}
+            names = file.keys() if tensors else ()
+            found = {name: unmapped(file.get_tensor(name)) for name in names}
         expected = state.pop(TENSOR_CHECKSUM, None)
         if tensors and expected is not None and expected != _checksum(found):
             raise damaged(path, MISMATCH)
@@ -79,6 +80,11 @@ def load_state(path: Path, *, tensors: bool = True) -> State:
     except (SafetensorError, OSError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
     return state
+
+
+def unmapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor from a file in a form that lets the file be replaced."""
+    return tensor if files.CAN_REPLACE_ANYTHING else tensor.clone()
 
 
 def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:

@@ -1,4 +1,4 @@
-"""Reads a table of logged steps, or a Minari data set."""
+"""Reads a table of logged steps, an NPZ file of images, or a Minari data set."""
 
 import logging
 import math
@@ -17,6 +17,7 @@ from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.people import NOBODY, UserFilter, parse_user
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.action_columns import action_columns, checked_actions, seem_continuous
+from trl_unlearn.data.arrays import is_npz
 from trl_unlearn.data.log_columns import USUAL, candidates, find_columns, header_names, how_to_name
 from trl_unlearn.data.log_owners import LogOwners
 from trl_unlearn.data.mask_columns import (
@@ -25,9 +26,12 @@ from trl_unlearn.data.mask_columns import (
     warn_of_other_masks,
     with_masks,
 )
+from trl_unlearn.data.minari_sets import is_minari, minari_rows
 from trl_unlearn.data.named_log import NamedLog
 from trl_unlearn.data.named_reader import Expected, NamedReader
+from trl_unlearn.data.npz_logs import npz_rows
 from trl_unlearn.data.numbers import as_number
+from trl_unlearn.data.pictures import Pictures, in_digits
 from trl_unlearn.data.placeholders import Measured, Place, PlaceholderCheck, Places
 from trl_unlearn.data.steps import (
     Numbers,
@@ -68,22 +72,28 @@ def read_log(
     reward is in `lost_rewards` is left out, but its user is still listed.
     """
     user_column, needed = user_column and column_name(user_column), ("action", "reward")
+    pictures, spaces = Pictures(), codecs
+    table = _rows_with_pictures(path, codecs, keys, user_column, pictures)
     first, rows = open_rows(
-        path, header_names(keys, user_column), how_to_name(keys, needed), codecs
+        path, header_names(keys, user_column), how_to_name(keys, needed), codecs, table=table
     )
+    if pictures.codec:
+        if isinstance(like, NamedLog | Expected):
+            raise UserError(f"{path} holds images, and the run learns from named columns")
+        codecs = codecs and in_digits(codecs)
     owners = LogOwners(path, first, keys.section, user_column, user_filter)
     if actions or isinstance(like, NamedLog):
         keys = replace(keys, is_continuous=isinstance(like, NamedLog) and bool(like.entries))
     entries = action_columns(path, first, keys, codecs)
     whole = ["obs_0", *(entries or ["action"]), "reward", "next_obs_0", "terminated"]
-    if _is_numbered(first, whole, keys, codecs, like):
+    if pictures.codec or _is_numbered(first, whole, keys, codecs, like):
         if lacking := [name for name in whole if name not in first.cells]:
             raise UserError(f"{path} needs the columns of the run's log, and lacks {lacking[0]}")
         rows = without_late_columns(path, first, rows, (*OPTIONAL, user_column))
         rows = owners.checked(rows, needs_users)
-        return _read_numbered(
-            path, first, rows, owners, codecs, actions, entries, lost_rewards, check, keys
-        )
+        how = entries, lost_rewards, check, keys, not pictures.codec
+        steps = _read_numbered(path, first, rows, owners, codecs, actions, *how)
+        return pictures.put_back(steps, path, spaces) if pictures.codec else steps
 
     expected = like if isinstance(like, Expected) else Expected.of(codecs, actions, like)
     features = None if expected.kinds is None else list(expected.kinds)
@@ -103,6 +113,29 @@ def read_log(
     if check and not (like and keys.section == "data"):
         logger.warning("%s", reader.describe(log))
     return log
+
+
+def _rows_with_pictures(
+    path: TableSource,
+    codecs: Codecs | None,
+    keys: LogKeys,
+    user_column: str | None,
+    pictures: Pictures,
+) -> Iterator[Row] | None:
+    """Return the rows of a kind of file that can hold images, which go to `pictures`."""
+
+    def keep(seen: Array, stated: ObservationCodec) -> Array:
+        pictures.codec = codecs.observations if codecs else stated
+        return pictures.numbered(encode(path, seen, pictures.codec, "obs"))
+
+    is_by_names = keys.names_columns or keys.history > 1
+    if is_minari(path):
+        return None if is_by_names else minari_rows(path, codecs, keep)
+    if not is_npz(path):
+        return None
+    if is_by_names:
+        raise UserError(f"{path} is read by its arrays' usual names: unset {keys.section}.columns")
+    return npz_rows(path, codecs, pictures, user_column)
 
 
 def _is_numbered(
@@ -133,10 +166,12 @@ def _read_numbered(
     lost_rewards: Sequence[float] | None,
     check: PlaceholderCheck | None,
     keys: LogKeys,
+    are_measured: bool,
 ) -> Log:
     """Read whole transitions, whose observations are in `obs_0`... and `next_obs_0`...
 
-    A continuous action has its `entries` in those columns.
+    A continuous action has its `entries` in those columns. Unless the observations `are_measured`,
+    none can be a placeholder.
     """
     seen, reached = numbered(path, first, "obs"), numbered(path, first, "next_obs")
     if len(seen) != len(reached):
@@ -198,6 +233,7 @@ def _read_numbered(
             columns[start + at]: Measured(cells[:, start + at], key, (at,))
             for start, key in ((0, "observation"), (len(seen), "next_observation"))
             for at in _measurements(codec, len(seen))
+            if are_measured
         }
         check.name_observations(path, measured, where)
         check.settle_rewards(path, np.asarray(rewards)[counted], where, lost_rewards)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from trl_unlearn.data.tables import Row, column_name
 logger = logging.getLogger(__name__)
 
 PREFIX = "minari:"
+Keep = Callable[[Array, ObservationCodec], Array]
 # Not read: Minari's episode statistics, and names that would clash with observation columns.
 NOT_COLUMNS = re.compile(
     r"id|total_steps|rewards_(sum|mean|std|max|min)|(next_)?(obs_\d+|action(_mask)?(_\d+)?)"
@@ -40,23 +41,31 @@ def is_minari(source: TableSource) -> bool:
     return False
 
 
-def minari_rows(source: TableSource, wanted: Codecs | None) -> Iterator[Row]:
-    """Yield a row for each step, with metadata, reset options and infos as extra columns."""
+def minari_rows(
+    source: TableSource, wanted: Codecs | None, keep: Keep | None = None
+) -> Iterator[Row]:
+    """Yield a row for each step, with metadata, reset options and infos as extra columns.
+
+    Observations with images are given to any `keep`, and the columns have what that returns.
+    """
     path = Path(source)
     try:
         storage = _open(path)
         codecs = _codecs(path, storage)
         if wanted:
             _require_same_parts(path, codecs, wanted)
-        width = 2 * codecs.observations.size
-        require_width(path, width)
-        require_size(path, storage.total_steps * width * np.float32().nbytes)
+        codec, keep = codecs.observations, keep if codecs.observations.has_frames else None
+        if keep:
+            require_size(path, storage.total_steps * codec.size * codec.dtype.itemsize)
+        else:
+            require_width(path, 2 * codec.size)
+            require_size(path, storage.total_steps * 2 * codec.size * np.float32().nbytes)
         numbers, count = range(storage.total_episodes), 0
         episodes = zip(
             storage.get_episodes(numbers), storage.get_episode_metadata(numbers), strict=True
         )
         for episode, metadata in episodes:
-            yield from _steps(f"{path}, episode {episode['id']}", episode, metadata, codecs)
+            yield from _steps(f"{path}, episode {episode['id']}", episode, metadata, codecs, keep)
             count += len(episode["rewards"])
         if count != storage.total_steps:
             raise UserError(f"{path} lists {storage.total_steps:,} steps, but {count:,} were found")
@@ -138,7 +147,11 @@ def _require_same_parts(path: Path, found: Codecs, wanted: Codecs) -> None:
 
 
 def _steps(
-    where: str, episode: Mapping[str, Any], metadata: Mapping[str, Any], codecs: Codecs
+    where: str,
+    episode: Mapping[str, Any],
+    metadata: Mapping[str, Any],
+    codecs: Codecs,
+    keep: Keep | None,
 ) -> Iterator[Row]:
     count = len(episode["rewards"])
     parts = [_part(episode["observations"], leaf) for leaf in codecs.observations.leaves]
@@ -153,7 +166,7 @@ def _steps(
     if len(seen) != count + 1:
         raise UserError(f"{where}: {count} steps need {count + 1} observations, not {len(seen)}")
     columns |= _mask_columns(where, seen, episode["infos"] or {}, codecs.observations)
-    names = [*columns]
+    names, seen = [*columns], keep(seen, codecs.observations) if keep else seen
     names += [f"{prefix}_{at}" for prefix in ("obs", "next_obs") for at in range(seen.shape[1])]
     for step, cells in enumerate(zip(*columns.values(), strict=True)):
         values = (*cells, *seen[step : step + 2].ravel().tolist())

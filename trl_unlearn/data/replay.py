@@ -124,12 +124,12 @@ class Replay:
     def _in_ring_order(self) -> Array:
         """Return each record's place in a member's flat ring, as in one of just `capacity`."""
         steps = np.roll(self._steps(), self.written)
-        return (steps[:, None] * self._copies + np.arange(self._copies)).ravel()
+        return np.ravel(steps[:, None] * self._copies + np.arange(self._copies))
 
     def some_observations(self, member: int, most: int) -> Array:
         places = self._in_ring_order()[some_of(len(self) * self._copies, most)]
         seen: Tensor = self._rings["observation"][member].flatten(0, 1)
-        return seen.index_select(0, torch.from_numpy(places).to(self._home)).cpu().numpy()
+        return np.asarray(seen[torch.from_numpy(places).to(self._home)].cpu())
 
     def rewards(self, member: int) -> Array:
         paid = self._filled(member)["reward"].cpu().numpy().ravel()

@@ -115,10 +115,12 @@ def open_rows(
     wanted: str,
     codecs: Codecs | None,
     is_answered: bool = False,
+    table: Iterator[Row] | None = None,
 ) -> tuple[Row, Iterator[Row]]:
     """Return the first row, and an iterator over all. Minari spaces must match `codecs`.
 
     A header has two of the `known` names, or the first of them. `wanted` says what it lacks if not.
+    `table` has the rows, if they are already being read.
     """
     likeliest, names = next(iter(known)), set(known)
 
@@ -126,8 +128,9 @@ def open_rows(
         is_wide = len(columns) > 1 or len(names) == 1
         return len(names.intersection(columns)) > 1 or (likeliest in columns and is_wide)
 
-    table = minari_rows(path, codecs) if is_minari(path) else read_table(path, is_header, wanted)
-    rows = filled_rows(path, table, is_answered)
+    if table is None and is_minari(path):
+        table = minari_rows(path, codecs)
+    rows = filled_rows(path, table or read_table(path, is_header, wanted), is_answered)
     if (first := next(rows, None)) is None:
         raise UserError(f"{path} has no rows")
     return first, itertools.chain([first], rows)

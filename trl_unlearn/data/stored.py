@@ -57,6 +57,7 @@ def save_log(path: Path, log: Log) -> None:
         state["layout"] |= {"entries": list(log.entries)} if log.entries else {}
     else:
         state["steps"] = {name: torch.from_numpy(column) for name, column in log.steps.items()}
+        state |= {"observations": log.observations} if log.observations else {}
     save_state(path, state | ({"mask_size": log.mask_size} if log.mask_size else {}))
 
 
@@ -68,6 +69,7 @@ def load_log(path: Path) -> Log:
         return NamedLog(_from_bytes(state["users"]), rows, *stated, **state["layout"])
     steps = {name: column.numpy() for name, column in state["steps"].items()}
     log = Log(_from_bytes(state["users"]), steps, state.get("is_named"), state.get("mask_size", 0))
+    log = replace(log, observations=state.get("observations"))
     return log if "is_named" in state else replace(log, is_named=format_1.log_is_named(log))
 
 

@@ -33,10 +33,14 @@ def _communicating() -> Iterator[None]:
 
 @dataclass
 class ProcessGroup:
-    """One process's link to the rest. While it `is_mid_step`, they can receive no message."""
+    """One process's link to the rest. While it `is_mid_step`, they can receive no message.
+
+    If any two share a GPU, which NCCL refuses, tensors go `by_host`.
+    """
 
     rank: int
     size: int
+    by_host: bool = False
     is_mid_step: bool = False
 
     @classmethod
@@ -46,12 +50,16 @@ class ProcessGroup:
         if device.type == "cuda":
             if device.index is not None:
                 raise UserError("under torchrun each process has its own GPU: set device=cuda")
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        has_nccl = device.type == "cuda" and distributed.is_nccl_available()
         if not distributed.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
             distributed.init_process_group(backend, timeout=TIMEOUT)
             atexit.register(distributed.destroy_process_group)
-        return cls(distributed.get_rank(), distributed.get_world_size())
+        has_own = has_nccl and int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
+        with _communicating():
+            distributed.all_reduce(sharing := torch.tensor([int(not has_own)]))
+        return cls(distributed.get_rank(), distributed.get_world_size(), bool(sharing))
 
     @property
     def is_leader(self) -> bool:
@@ -85,10 +93,19 @@ class ProcessGroup:
     def broadcast_weights(self, weights: Sequence[Tensor]) -> None:
         self.is_mid_step = True
         for weight in weights:
-            distributed.broadcast(weight.detach(), 0)
+            with self._sent(weight.detach()) as values:
+                distributed.broadcast(values, 0)
 
     @_communicating()
     def all_reduce(self, total: Tensor) -> None:
         """Replace this process's sum with the sum over all the processes."""
-        distributed.all_reduce(total)
+        with self._sent(total) as values:
+            distributed.all_reduce(values)
         self.is_mid_step = False
+
+    @contextmanager
+    def _sent(self, values: Tensor) -> Iterator[Tensor]:
+        """Yield the tensor to communicate, whose result ends in `values`."""
+        yield (sent := values.cpu() if self.by_host else values)
+        if sent is not values:
+            values.copy_(sent)

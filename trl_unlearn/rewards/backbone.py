@@ -14,6 +14,7 @@ from torch import nn
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.files import replacing
 from trl_unlearn.core.modules import initialising
+from trl_unlearn.core.state import unmapped
 from trl_unlearn.core.stored import FOLDER_CHECKSUMS, is_ours, seal_folder, verify_folder
 from trl_unlearn.rewards.pooling import pool_by_mean
 from trl_unlearn.rewards.tokenizing import (
@@ -159,6 +160,8 @@ def _load(source: str | Path, kind: Any, **options: Any) -> tuple[Backbone, set[
             raise UserError(f"the tokenizer of {name!r} has no token to pad with")
         tokenizer.pad_token = tokenizer.eos_token
     model.config.pad_token_id = tokenizer.pad_token_id
+    for each in (*model.parameters(), *model.buffers()):
+        each.data = unmapped(each.data)
     fresh = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
     return Backbone(model.eval().requires_grad_(False), tokenizer), fresh
 

@@ -31,7 +31,7 @@ class Setup(NamedTuple):
     `start` gets each seed's folder, saves there any inputs that it lacks, and returns the job.
     `label` names the progress bar, and `notice` is shown before it. A job that asks a person at
     the terminal has no bar. The summary notes the versions of `libraries`. `preparation` is any
-    long work before step 0.
+    long work before step 0. `device` is where it trains, if the method has chosen that itself.
     """
 
     start: Callable[[Sequence[RunFolder]], Job]
@@ -41,6 +41,7 @@ class Setup(NamedTuple):
     notice: str = ""
     has_bar: bool = True
     preparation: Preparation | None = None
+    device: torch.device | None = None
 
 
 def starting(
@@ -169,7 +170,7 @@ class Runner:
             "method": config.method,
             "seed": config.seed,
             "steps": self.setup.schedule.steps,
-            "device": str(self.device),
+            "device": str(self.setup.device or self.device),
             "versions": library_versions(*self.setup.libraries),
         }
         checkpointer = Checkpointer(

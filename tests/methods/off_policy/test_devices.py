@@ -12,7 +12,7 @@ from reward_helpers import FEATURE_CASES, SMALL, TEXTS, tiny_text
 from torch.fx.experimental import _config as fx_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from toys import Fork, Perceptron, Quiz
+from toys import Fork, Perceptron, Quiz, Recurrent
 
 import trl_unlearn
 from trl_unlearn.agents.nn.features import Features
@@ -42,6 +42,7 @@ CASES = {
     "boards": ([TINY, "network.cnn=nature", "num_envs=2"], {"env": MIXED}),
     "screens": ([TINY, "network.cnn=nature"], {"env": Quiz(Box(0, 255, (2, 36, 36), "uint8"))}),
     "own network": ([TINY], {"network": Perceptron}),
+    "own recurrent network": ([TINY], {"network": Recurrent}),
     "sac": (
         [TINY_SAC, "transfer={mode: rwt, source.kwargs.offset: 0.5}", "network.layer_norm=true"],
         {},
@@ -205,13 +206,12 @@ def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, has_cuda, expected):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
-def test_the_gpu_agrees_with_the_cpu_and_resumes_from_it(train, monkeypatch, case):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_the_gpu_agrees_with_the_cpu_and_resumes_from_it(train, case):
     config, user_objects = CASES[case]
     same_data = {"lr": 1e-4, "transfer.correction.lr": 1e-4}
     same_data |= {} if TINY_SAC in config else {"exploration.end": 1}
     cpu = train(*config, SHORT, same_data, **user_objects)
-    gpu = train(*config, SHORT, same_data, "device=auto", **user_objects)
+    gpu = train(*config, SHORT, same_data, "device=cuda", **user_objects)
     moved = train(*config, SHORT, same_data, **user_objects, callback=stop_at(20))
     for run in (gpu, trl_unlearn.resume(moved, device="cuda", **user_objects)):
         assert summary(run)["device"] == "cuda"
@@ -221,12 +221,12 @@ def test_the_gpu_agrees_with_the_cpu_and_resumes_from_it(train, monkeypatch, cas
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["sharded", "transfer", "logged"])
-def test_a_deletion_on_the_gpu_is_within_rounding_of_retraining(train, tmp_path, kind):
-    settings = settings_of(kind, tmp_path) | {"device": "cuda", "exploration.end": 1, "lr": 1e-4}
+def test_a_deletion_on_the_gpu_equals_retraining_bit_for_bit(train, tmp_path, kind):
+    settings = settings_of(kind, tmp_path) | {"device": "cuda"}
     run, fresh = train(settings), train(settings, {"exclude_users": [MARKED]})
-    trl_unlearn.forget(run, MARKED)
+    assert trl_unlearn.forget(run, MARKED)["equal_bits"]
     ours, theirs = (load_state(each / "model.safetensors")["shards"] for each in (run, fresh))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-4)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     assert not traces(run)
 
 

@@ -92,7 +92,8 @@ def _default_workers(executor: Executor, configs: Sequence[RunConfig]) -> int:
     workers = max(1, executor.cores() // max(each.threads or 1 for each in configs))
     on_a_gpu = torch.cuda.is_available() and any(each.training_device != "cpu" for each in configs)
     is_local = isinstance(executor, LocalExecutor)
-    return min(workers, MOST_ON_A_GPU) if on_a_gpu and is_local else workers
+    most = MOST_ON_A_GPU * max(1, torch.cuda.device_count())
+    return min(workers, most) if on_a_gpu and is_local else workers
 
 
 def _value(config: RunConfig, key: str) -> Any:

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 from trl_unlearn.api.sweeping.tasks import Task, attempt
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.training.devices import WORKER
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class LocalExecutor:
 
     def __init__(self) -> None:
         self._processes: dict[int, subprocess.Popen[str]] = {}
+        self._numbers: dict[int, int] = {}
         self._lock, self._is_stopped = threading.Lock(), False
 
     def cores(self) -> int:
@@ -68,12 +70,14 @@ class LocalExecutor:
                 raise WorkerLostError
             process = self._processes.get(threading.get_ident())
             if process is None or process.poll() is not None:
+                number = self._numbers.setdefault(threading.get_ident(), len(self._numbers))
+                own = {"PYTHONPATH": path, WORKER: str(number)}
                 process = self._processes[threading.get_ident()] = subprocess.Popen(
                     [sys.executable, "-P", "-c", f"import {__name__} as own; own.serve()"],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     text=True,
-                    env={"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONPATH": path},
+                    env={"OMP_NUM_THREADS": str(threads), **os.environ, **own},
                     start_new_session=True,  # Ctrl-C is for the sweep, which then stops it once.
                 )
             print(json.dumps([task, _import_path()]), file=process.stdin, flush=True)

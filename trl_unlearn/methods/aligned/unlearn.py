@@ -21,8 +21,9 @@ from trl_unlearn.methods.aligned.checks import check_actions, require_a_fit, war
 from trl_unlearn.methods.aligned.job import AlignedJob, RecordedJob, Trained
 from trl_unlearn.methods.aligned.task import AlignedTask
 from trl_unlearn.methods.base import Context, Revised
-from trl_unlearn.methods.off_policy.algorithms import algorithm_named, arithmetic
+from trl_unlearn.methods.off_policy.algorithms import algorithm_named, arithmetic, repeats_its_bits
 from trl_unlearn.methods.rl.online import online_setup
+from trl_unlearn.store.opening import parent_run
 from trl_unlearn.store.run_folder import RunFolder
 from trl_unlearn.training.runner import Runner, starting, train_through
 
@@ -51,8 +52,10 @@ class AlignedRevision:
     def is_repeatable(self) -> bool:
         """Whether training from nothing, in this process, would give the same bits."""
         here = arithmetic(self.task.config, self.task.context.device)
-        is_plain = (here["device"], here["threads"]) == ("cpu", 1)
-        return is_plain and all(each == here for each in self._used)
+        # Seeds train in one batch, and a GPU rounds one of them alone in another way.
+        if "deterministic" in here and parent_run(self._folder):
+            return False
+        return repeats_its_bits(here) and all(each == here for each in self._used)
 
     def knows(self, users: frozenset[str]) -> set[str]:
         return set(users.intersection(self.task.kept_log.users))

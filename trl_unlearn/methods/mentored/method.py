@@ -1,6 +1,7 @@
 """The two methods that learn from a mentor's answers: a network, and exponential weights."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from trl_unlearn.agents.mentor.hedge import Hedger, VotingPolicy
 from trl_unlearn.agents.mentor.imitation import ImitationSettings, Imitator
 from trl_unlearn.agents.policy import GreedyPolicy
 from trl_unlearn.configs.mentored import HedgeConfig, ImitationConfig, MentoredConfig
+from trl_unlearn.core.codecs import Codecs
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Policy
 from trl_unlearn.core.memory import require_memory
@@ -25,6 +27,7 @@ from trl_unlearn.methods.rl.environments import EnvFactory, Targets, open_target
 from trl_unlearn.methods.rl.method import AgentMethod
 from trl_unlearn.methods.rl.networks import build_network
 from trl_unlearn.methods.rl.online import online_setup, open_roster, try_under_mentor
+from trl_unlearn.methods.rl.placing import on_the_faster_device
 from trl_unlearn.methods.rl.supervision import Supervision, cover_box
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.slabs import HALVING_RATE, Cover, learning_rate
@@ -66,7 +69,7 @@ class HedgeMethod(AgentMethod[ImitationConfig]):
 
 
 def _build(context: Context[ImitationConfig]) -> Setup:
-    config, seeds, device = context.config, context.seeds, context.device
+    config, seeds, notice = context.config, context.seeds, ""
     roster = open_roster(context)
     targets = open_target(context)
     names, codecs = [f"seed {seed}" for seed in seeds], targets.codecs
@@ -90,7 +93,8 @@ def _build(context: Context[ImitationConfig]) -> Setup:
             description["units"] = {"inputs": True}
         else:
             description["standardised"] = codecs.observations.is_numeric
-        network = build_network(description, seeds, context.user_objects).to(device)
+        context, notice = _placed(context, description, codecs)
+        network = build_network(description, seeds, context.user_objects).to(context.device)
         settings = ImitationSettings(
             **dict(config.imitation), batch_size=config.batch_size, lr=config.lr
         )
@@ -116,7 +120,16 @@ def _build(context: Context[ImitationConfig]) -> Setup:
         try_under_mentor(context, targets)
     selection = supervised.selection(context, targets, learner, description)
     job = MentoredJob(collector, selection, len(seeds))
-    return online_setup(config, starting(job, supervision.save_demonstrations), config.method)
+    setup = online_setup(config, starting(job, supervision.save_demonstrations), config.method)
+    return setup._replace(notice=notice, device=context.device)
+
+
+def _placed(context: Context[Any], description: State, codecs: Codecs) -> tuple[Context[Any], str]:
+    def forward() -> None:
+        seen = np.zeros((1, 1, codecs.observations.width), codecs.observations.dtype)
+        build_network(description, [0], context.user_objects).q_values(torch.from_numpy(seen))
+
+    return on_the_faster_device(context, forward, context.config.batch_size, 1)
 
 
 def _hedger(

@@ -20,7 +20,7 @@ from trl_unlearn.core.records import Batch
 from trl_unlearn.core.state import State, copy_into
 from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.rollout.exploration import Exploration
-from trl_unlearn.training.devices import library_versions
+from trl_unlearn.training import devices
 from trl_unlearn.training.update_schedule import UpdateSchedule
 
 # By `config.algorithm`, which is also the name of the algorithm's own section of the config.
@@ -148,10 +148,30 @@ def label_of(config: OffPolicyConfig) -> str:
 def arithmetic(config: OffPolicyConfig, device: torch.device) -> State:
     """Describe all that decides how this process rounds, which a run that forgets records."""
     rounding = algorithm_named(config.algorithm).rounding
-    return ({"rounding": rounding} if rounding else {}) | {
-        "device": device.type,
-        "processor": torch.cpu.get_capabilities().get("cpu_name"),
-        "threads": torch.get_num_threads(),
-        "batched": bool(config.speed.batched),
-        "versions": library_versions(),
+    return (
+        ({"rounding": rounding} if rounding else {})
+        | {
+            "device": device.type,
+            "processor": torch.cpu.get_capabilities().get("cpu_name"),
+            "threads": torch.get_num_threads(),
+            "batched": bool(config.speed.batched),
+            "versions": devices.library_versions(),
+        }
+        | (_on_a_gpu(config, device) if devices.is_a_gpu(device) else {})
+    )
+
+
+def _on_a_gpu(config: OffPolicyConfig, device: torch.device) -> State:
+    return {
+        "processor": torch.cuda.get_device_name(device),
+        "cudnn": torch.backends.cudnn.version(),
+        "matmul": torch.backends.cuda.matmul.fp32_precision,
+        # A user's own network may have an operation with no deterministic kernel.
+        "deterministic": config.repeats_itself and config.network.module is None,
     }
+
+
+def repeats_its_bits(here: State) -> bool:
+    """Return whether a member gets the same bits whenever it trains with this `arithmetic`."""
+    is_plain = here["device"] == "cpu" or here.get("deterministic", False)
+    return bool(is_plain and here["threads"] == 1)

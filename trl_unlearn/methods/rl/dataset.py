@@ -250,7 +250,7 @@ def spaces_of(log: Log | None, actions: int | None) -> Codecs:
     assert log is not None
     rows, taken = log.steps["observation"], with_action_vectors(log).steps["action"]
     width = rows.shape[1] - log.mask_size
-    observations = {"type": "Box", "shape": [width], "bytes": False, "scale": 1}
+    observations = log.observations or {"type": "Box", "shape": [width], "bytes": False, "scale": 1}
     if taken.ndim > 1:
         space = unbounded(taken.shape[1])
     else:

@@ -41,8 +41,8 @@ UNMEASURED = (
     "held-out people, or run `eval --data` on other people's episodes afterwards"
 )
 ON_THE_CPU = (
-    "Training on the CPU, where `audit` can verify a deletion bit for bit. With device=cuda, "
-    "deletions remove the person all the same, but cannot be verified that way."
+    "Training on the CPU, where all shards take one batch and `audit` can still verify a deletion "
+    "bit for bit. For that, device=cuda trains them one by one, which pays for images."
 )
 
 

@@ -28,6 +28,7 @@ from trl_unlearn.methods.sharded.shard_trainer import (
     start_of,
 )
 from trl_unlearn.store.snapshots import Snapshots, snapshot_name, stops
+from trl_unlearn.training import devices
 from trl_unlearn.training.phase import complete
 
 logger = logging.getLogger(__name__)
@@ -120,8 +121,8 @@ class ShardedJob:
             for ensemble, store in zip(ensembles, stores, strict=True)
             for number in ensemble.numbers
         ][part]
-        self._trainer: ShardTrainer | None = None
-        self._trainer_is_at: tuple[list[Shard], list[int]] | None = None
+        # Each trainer, by its shards and the snapshots that they have.
+        self._trainers: dict[tuple[tuple[Shard, ...], tuple[int, ...]], ShardTrainer] = {}
         self._work: Iterator[None] | None = None
 
     def advance(self, limit: int) -> None:
@@ -147,16 +148,23 @@ class ShardedJob:
         ]
         if not behind:
             return
-        *earlier, _ = stops(step, sharding.config.snapshot_every)
-        if self._trainer is None or self._trainer_is_at != (behind, earlier):
-            self._trainer = None  # Its memory is free before the next one's is taken.
-            found = (start_of(sharding, each.store) for each in behind)
-            starts = [] if earlier else list(filter(None, found))
-            self._trainer = ShardTrainer(sharding, behind, earlier, starts)
-        yield from self._trainer.train(step)
-        for shard, snapshot in zip(behind, self._trainer.snapshots(), strict=True):
-            shard.store.save(snapshot_name(shard.number, step), snapshot)
-        self._trainer_is_at = (behind, [*earlier, step])
+        # A GPU's kernels follow the batch's shape, and a deletion trains a shard alone.
+        one_by_one = devices.is_a_gpu(sharding.context.device) and sharding.config.repeats_itself
+        groups = [(each,) for each in behind] if one_by_one else [tuple(behind)]
+        earlier = tuple(stops(step, sharding.config.snapshot_every)[:-1])
+        # The memory of any other trainer is free before a new one's is taken.
+        ready = {own: self._trainers.pop((own, earlier), None) for own in groups}
+        self._trainers.clear()
+        for group in groups:
+            trainer = ready.pop(group) or self._trainer_for(group, earlier)
+            yield from trainer.train(step)
+            for shard, snapshot in zip(group, trainer.snapshots(), strict=True):
+                shard.store.save(snapshot_name(shard.number, step), snapshot)
+            self._trainers[group, (*earlier, step)] = trainer
+
+    def _trainer_for(self, shards: Sequence[Shard], saved: Sequence[int]) -> ShardTrainer:
+        found = (start_of(self._sharding, each.store) for each in shards)
+        return ShardTrainer(self._sharding, shards, saved, [] if saved else [*filter(None, found)])
 
     def _ensemble(self, member: int) -> ShardEnsemble:
         if self.step:

@@ -15,13 +15,14 @@ from trl_unlearn.core.people import Queue, Visit, is_place_number
 from trl_unlearn.core.state import State
 from trl_unlearn.data.slices import first_other_round
 from trl_unlearn.methods.base import Context, Revised
-from trl_unlearn.methods.off_policy.algorithms import arithmetic
+from trl_unlearn.methods.off_policy.algorithms import arithmetic, repeats_its_bits
 from trl_unlearn.methods.rl.environments import EnvFactory
 from trl_unlearn.methods.rl.experience import source_visits
 from trl_unlearn.methods.sharded.building import sharded_setup
 from trl_unlearn.methods.sharded.history import ShardHistory
 from trl_unlearn.methods.sharded.partition import Sharding, shard_of, shard_seed
 from trl_unlearn.rollout import determinism
+from trl_unlearn.store.opening import parent_run
 from trl_unlearn.store.receipts import NOT_REPLAYED, all_equal_bits
 from trl_unlearn.store.snapshots import PRETRAINED, snapshot_name, stops
 from trl_unlearn.training.source_sampler import source_name
@@ -57,7 +58,7 @@ class ShardedRevision:
     def is_repeatable(self) -> bool:
         """Whether training from nothing, in this process, would give the same bits.
 
-        On a GPU, or with more threads, a kernel's rounding depends on which shards train at once.
+        With more threads or batched steps, the rounding depends on which shards train at once.
         """
         sharding, config = self.sharding, self.sharding.config
         last = [snapshot_name(at, self.step) for at in sharding.shards(self.seed) if self.step]
@@ -67,7 +68,10 @@ class ShardedRevision:
         if config.has_start and not all_equal_bits(self._folder):
             return False
         here = arithmetic(config, sharding.context.device)
-        is_plain = (here["device"], here["threads"], here["batched"]) == ("cpu", 1, False)
+        # The seeds' own starts are trained in one batch, whose size a GPU's rounding follows.
+        if "deterministic" in here and config.unlearning.pretrain and parent_run(self._folder):
+            return False
+        is_plain = repeats_its_bits(here) and not here["batched"]
         return is_plain and all(each == here for own in used for each in own)
 
     def knows(self, users: frozenset[str]) -> set[str]:
@@ -132,7 +136,9 @@ class ShardedRevision:
 
     def _check(self, env_factory: EnvFactory, episodes: list[determinism.Played]) -> bool:
         env, codecs = env_factory.make(), env_factory.codecs
-        return determinism.replays_alike(env, codecs, episodes, exactly=self.is_repeatable)
+        # A GPU may have stepped a source in its batched form.
+        exactly = self.is_repeatable and self.sharding.context.device.type == "cpu"
+        return determinism.replays_alike(env, codecs, episodes, exactly=exactly)
 
     def _played(
         self, shard: int, role: str, visits: Callable[[int], Visit]
