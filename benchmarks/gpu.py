@@ -72,7 +72,7 @@ def speed(config, settings, steps, warm):
 
 def sac():
     steps, warm = (4_000, 1_000) if IS_REAL else (64, 64)
-    keys, graphs = {"sac.warmup": warm // 2}, {"speed.graphs": True}
+    keys, graphs = {"sac.warmup": warm // 2}, dict[str, object]({"speed.graphs": True})
     cases: dict[str, dict[str, object]] = {
         "1 seed, cpu": {"device": "cpu"},
         f"1, {DEVICE}": {},
