@@ -9,7 +9,7 @@ import pytest
 import torch
 from contract_helpers import SMALL
 from forgetting_helpers import MARKED, settings_of
-from helpers import TINY, model_bytes, stop_at, summary
+from helpers import TINY, model_bytes, run_python, slow, stop_at, summary
 from reward_helpers import tiny_text
 from toys import Recurrent
 
@@ -91,12 +91,24 @@ def test_a_gpu_trains_each_shard_alone_with_kernels_that_repeat(
     assert max(seen)[0] > 1
 
 
-def test_precision_that_a_user_has_set_is_put_back(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-    with devices.full_precision():
-        assert not torch.backends.cudnn.allow_tf32
-    cudnn = torch.backends.cudnn
-    assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("tf32", "ieee")
+@pytest.mark.parametrize(
+    "asking",
+    ["torch.set_float32_matmul_precision('high')", slow("torch.backends.fp32_precision = 'tf32'")],
+)
+def test_tf32_is_off_however_it_was_asked_for_and_is_then_put_back(asking):
+    script = f"""
+import torch
+from trl_unlearn.training.devices import full_precision
+{asking}
+kinds = torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul
+before = [each.fp32_precision for each in kinds]
+with full_precision():
+    assert {{each.fp32_precision for each in kinds}} == {{"ieee"}}
+    assert not (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
+assert [each.fp32_precision for each in kinds] == before
+"""
+    done = run_python("-c", script)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_recurrent_layer_is_kept_off_cudnn(train, monkeypatch):

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from helpers import slow
 
 import trl_unlearn
 from trl_unlearn.agents.nn.optimiser import MemberAdam
@@ -34,7 +35,7 @@ def test_it_prints_what_passed_and_goes_on_after_a_failure(command, monkeypatch,
     assert command("check", "--device", "gpu")[0] == 2
 
 
-@pytest.mark.parametrize("name", ["DQN", "SAC"])
+@pytest.mark.parametrize("name", ["DQN", slow("SAC"), slow("DQN on pixels")])
 def test_a_wrong_gradient_on_the_device_is_noticed(monkeypatch, name):
     only(monkeypatch, name)
     train, step = checking.train, MemberAdam.unclipped_step

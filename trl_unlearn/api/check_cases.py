@@ -33,14 +33,17 @@ _SURVEY = {"transfer.survey": 256, "data.generated_episodes": 4, "unlearning.rou
 CASES = {
     "DQN": Case("dqn", _DQN),
     "DQN in CUDA graphs": Case("dqn", _DQN | {"speed.graphs": True}),
+    "a CNN in CUDA graphs": Case(
+        "dqn_boards", _DQN | {"speed.graphs": True, "network.cnn": "small"}
+    ),
     "DQN on boards": Case("dqn_boards", _DQN),
-    "DQN on pixels": Case("dqn_pixels", _DQN | _SCREEN | {"lr": 1e-4}),
+    "DQN on pixels": Case("dqn_pixels", _DQN | _SCREEN | {"seeds": [0, 1], "steps": 300}),
     "SAC": Case("sac", _AGENT | {"sac": _UPDATES}),
     "RWT-DQN": Case("rwt_dqn_grid", _DQN),
     "shards": Case("dqn", _DQN | _SHARDS | {"method": "sharded"}, "3"),
     "shards on pixels": Case(
         "dqn_pixels",
-        _DQN | _SCREEN | _SHARDS | {"method": "sharded", "num_envs": 1, "lr": 1e-4},
+        _DQN | _SCREEN | _SHARDS | {"method": "sharded", "num_envs": 1},
         "3",
     ),
     "IQL from a log": Case("exact_logged", _LOGGED, "3"),

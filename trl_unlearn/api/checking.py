@@ -104,7 +104,8 @@ def _compare(case: Case, device: torch.device, folder: Path) -> Result:
 
 def _gap(run: Path, other: Path, prefix: str = "") -> float:
     """Return the largest distance between two models' tensors, as a share of their size."""
-    ours, theirs = (flattened(load_state(RunFolder(each).model)) for each in (run, other))
+    last_seeds = (RunFolder(max(at.glob("seed_*"), default=at)).model for at in (run, other))
+    ours, theirs = map(flattened, map(load_state, last_seeds))
 
     def size(values: Tensor) -> float:
         return float(values.square().mean().sqrt())

@@ -1,5 +1,6 @@
 """CUDA graphs: a function's kernels are captured once, then replayed in a single launch."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -11,10 +12,27 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
+@functools.cache
+def _stream_for(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def warm_up(work: Callable[[], Result], device: torch.device) -> Result:
+    """Run `work` on the stream that will capture it, since autograd keeps to a weight's first."""
+    if device.type != "cuda":
+        return work()
+    usual, own = torch.cuda.current_stream(device), _stream_for(device)
+    own.wait_stream(usual)
+    with torch.cuda.stream(own):
+        result = work()
+    own.synchronize()
+    return result
+
+
 def record(work: Callable[[], Result], device: torch.device) -> tuple[Result, Callable[[], None]]:
     """Capture `work` as a graph. Return its output tensors, and a function that fills them."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_stream_for(device)):
         return work(), graph.replay
 
 
@@ -35,7 +53,7 @@ class Graphed(Generic[Arguments, Result]):
         key = tuple(each.shape if isinstance(each, Tensor) else each for each in given)
         if key not in self._seen:  # Libraries initialise lazily, so the first call is eager.
             self._seen.add(key)
-            return self._function(*args, **kwargs)
+            return warm_up(lambda: self._function(*args, **kwargs), self._device)
         if key not in self._graphs:
             inputs = tree_map_only(Tensor, Tensor.clone, given)
             positional, named = tree_unflatten(inputs, layout)

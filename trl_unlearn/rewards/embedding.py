@@ -12,6 +12,7 @@ from trl_unlearn.core.interfaces import Array, Points
 from trl_unlearn.core.preferences import Exchange
 from trl_unlearn.core.state import State
 from trl_unlearn.rewards.backbone import load_backbone
+from trl_unlearn.rewards.scorers import FILLED_ROWS
 from trl_unlearn.rewards.text import text_scorer
 from trl_unlearn.rewards.tokens import Tokens
 
@@ -73,7 +74,8 @@ class Embedding:
         for (_, scalars), count in zip(self._points, texts, strict=True) if counts_texts else ():
             scalars["pretrain/texts"] = float(count)
         everything = b"".join(digest for own in self._digests.values() for digest in own)
-        self.identity = hashlib.blake2b(f"{per_pass} {[*tokens]}".encode() + everything).hexdigest()
+        passing = f"{per_pass} {[*tokens]}" + f" filled to {FILLED_ROWS}" * fills_passes
+        self.identity = hashlib.blake2b(passing.encode() + everything).hexdigest()
 
     @torch.no_grad()
     def advance(self, period: int) -> None:

@@ -3,7 +3,7 @@
 import functools
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from typing import Any, cast
@@ -47,15 +47,22 @@ def using_threads(count: int | None) -> Iterator[None]:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Have cuDNN compute in float32. Its default, TF32, rounds to one part in a thousand."""
+    """Turn TF32 off. It rounds to one part in a thousand, more than a private clip allows for."""
     cudnn: Any = torch.backends.cudnn
-    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
-    cudnn.allow_tf32 = False  # Only this setter leaves both of torch's interfaces readable.
+    kinds = cudnn.conv, cudnn.rnn, (matmul := torch.backends.cuda.matmul)
+
+    def use(precisions: Sequence[str]) -> None:
+        # torch has two interfaces to these, and refuses to read either if they disagree.
+        cudnn.allow_tf32, matmul.allow_tf32 = "tf32" in precisions[:2], precisions[2] == "tf32"
+        for kind, precision in zip(kinds, precisions, strict=True):
+            kind.fp32_precision = precision
+
+    before = [kind.fp32_precision for kind in kinds]
+    use(["ieee"] * len(kinds))
     try:
         yield
     finally:
-        cudnn.allow_tf32 = "tf32" in before
-        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+        use(before)
 
 
 @contextmanager
