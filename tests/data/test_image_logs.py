@@ -63,6 +63,24 @@ def test_an_npz_gives_its_steps_whatever_the_names_and_the_order(saved):
     )
 
 
+def test_a_mask_inside_a_minari_observation_is_the_agents_own(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    parts = {
+        "board": gym.spaces.Box(0, 1, (5, 5), np.uint8),
+        "action_mask": gym.spaces.MultiBinary(3),
+    }
+    seen = {"board": np.ones((3, 5, 5), np.uint8), "action_mask": np.int8([[0, 1, 0]] * 3)}
+    steps = {"actions": np.ones(2, int), "rewards": [0, 1], "terminations": [False, True]}
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=seen, truncations=[False] * 2, **steps
+    )
+    spaces = {"observation_space": gym.spaces.Dict(parts), "action_space": gym.spaces.Discrete(3)}
+    with pytest.warns(UserWarning, match="set to None|No env|env_spec"):
+        minari.create_dataset_from_buffers("masked-v0", [episode], **spaces)
+    agent = trl_unlearn.load(train("exact_logged", BRIEF, "data.path=minari:masked-v0"))
+    assert agent.act({"board": seen["board"][0], "action_mask": [0, 0, 1]}) == 2
+
+
 def test_minari_gives_the_same_log(saved, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     arrays, env = play("abc"), gym.make(GAME["id"], **GAME["kwargs"])
@@ -111,7 +129,7 @@ def test_an_agent_learns_from_it_through_a_cnn_and_forgets_exactly(train, saved,
         ({"actions": np.zeros(12)}, "both action and actions"),
         ({"obs": np.zeros((12, 4)), "next_obs": None}, "are no images"),
         ({"next_obs": np.zeros((12, 2, 5, 5))}, "next ones of"),
-        ({"obs": np.full((12, 5, 5, 2), np.nan)}, "finite numbers"),
+        ({"obs": np.full((12, 5, 5, 2), np.nan), "next_obs": None}, "finite numbers"),
         ({"action": np.full(12, -1)}, r"row 0 \(from 0\), column 'action'"),
     ],
 )
@@ -125,3 +143,32 @@ def test_images_in_another_layout_than_the_environments_are_refused(saved):
     codecs = Codecs.from_spaces(gym.spaces.Box(0, 1, (2, 5, 5), np.uint8), gym.spaces.Discrete(3))
     with pytest.raises(UserError, match=r"\(5, 5, 2\), and the run's are \(2, 5, 5\)"):
         read(saved(play("a")), codecs)
+
+
+def test_a_folder_may_have_a_file_for_each_person_but_not_two_scales(saved, tmp_path):
+    for name, user in (("1", "é"), ("2", "b"), ("3", "é")):
+        arrays = {key: each[:3] for key, each in play("a").items() if key != "next_obs"}
+        arrays |= {"user_id": user.encode(), "action_mask": np.eye(3, dtype=bool)}
+        saved(arrays, name)
+    log = read(tmp_path)
+    assert (log.users, len(log), log.mask_size) == (["é", "b"], 6, 3)  # No step spans two files.
+    assert log.steps["next_observation"][0, -3:].tolist() == [0, 1, 0]
+    saved(arrays | {"obs": arrays["obs"] > 0}, "4")
+    with pytest.raises(UserError, match=r"4\.npz has .*bool"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(("high", "factor"), [(1, np.uint8(255)), (255, True)])
+def test_images_on_another_scale_than_the_runs_are_refused(saved, high, factor):
+    arrays = play("a")
+    arrays |= {name: (arrays[name] > 0) * factor for name in ("obs", "next_obs")}
+    space = gym.spaces.Box(0, high, (5, 5, 2), np.uint8)
+    with pytest.raises(UserError, match=f"go from 0 to {high}"):
+        read(saved(arrays), Codecs.from_spaces(space, gym.spaces.Discrete(3)))
+
+
+def test_a_source_of_images_that_would_go_unused_is_refused(train, saved):
+    keys = "dqn_boards", {"env": GAME, "steps": 16, "transfer.source.path": saved(play("ab"))}
+    with pytest.raises(UserError, match="would go unused"):
+        train(*keys)
+    assert train(*keys, "transfer.mode=pool", "eval.every=0").exists()

@@ -15,15 +15,16 @@ MOST_LEVELS = 32
 # A fit's time grows with the cube of these. The features count a category's and an action's values.
 MOST_ENTRIES, MOST_FEATURES = 128, 640
 TOO_WIDE = (
-    f"alignment takes up to {MOST_ENTRIES} numbers in an observation, and {MOST_FEATURES} with "
-    "each category and action spelt out"
+    f"alignment takes no images, and up to {MOST_ENTRIES} numbers in an observation, or "
+    f"{MOST_FEATURES} with each category and action spelt out"
 )
 
 
 def can_align(codecs: Codecs) -> bool:
     codec, actions = codecs.observations, codecs.actions
     width = actions.count if actions.is_discrete else actions.shape[0]
-    return codec.size <= MOST_ENTRIES and codec.feature_count + width <= MOST_FEATURES
+    is_narrow = codec.size <= MOST_ENTRIES and codec.feature_count + width <= MOST_FEATURES
+    return is_narrow and not codec.has_frames
 
 
 class Standard(NamedTuple):

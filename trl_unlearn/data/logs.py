@@ -134,7 +134,10 @@ def _rows_with_pictures(
     if not is_npz(path):
         return None
     if is_by_names:
-        raise UserError(f"{path} is read by its arrays' usual names: unset {keys.section}.columns")
+        raise UserError(
+            f"{path} is read by its arrays' usual names, one image a row: unset {keys.section}."
+            "columns, history, ignore, categories and last_row"
+        )
     return npz_rows(path, codecs, pictures, user_column)
 
 

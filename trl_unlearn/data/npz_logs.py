@@ -1,6 +1,7 @@
 """Reads a log of images from the arrays of an NPZ file."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ from gymnasium import spaces
 from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.spaces import describe
+from trl_unlearn.core.masks import MASK
+from trl_unlearn.core.spaces import Leaf, describe
+from trl_unlearn.core.state import State
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.arrays import read_arrays
-from trl_unlearn.data.pictures import DIGITS, Pictures
+from trl_unlearn.data.arrays import arrays_of_each_file
+from trl_unlearn.data.pictures import Pictures
 from trl_unlearn.data.steps import encode, parse_flag
 from trl_unlearn.data.tables import Row
 
@@ -26,39 +29,62 @@ NAMES = {
     "truncated": ("truncated", "truncations", "timeout", "timeouts"),
 }
 NEEDED = "obs", "action", "reward", "terminated"
+# The arrays that may have several entries in a row.
+READ_WHOLE = "obs", "next_obs", "action", MASK, f"next_{MASK}"
 
 
 def npz_rows(
     path: TableSource, wanted: Codecs | None, pictures: Pictures, user_column: str | None
 ) -> Iterator[Row]:
     """Yield a row for each step, with its observations as the digits of their `pictures`."""
-    arrays = _by_column(path, read_arrays(path))
-    seen, reached = arrays.pop("obs"), arrays.pop("next_obs", None)
-    pictures.codec = codec = _codec(path, seen, wanted)
-    if reached is not None and reached.shape != seen.shape:
-        raise UserError(
-            f"{path} has observations of {seen.shape}, and next ones of {reached.shape}"
-        )
+    first: State | None = None
+    for file, found in arrays_of_each_file(path).items():
+        arrays = _by_column(file, found)
+        layout: State = {name: each.shape[1:] for name, each in sorted(arrays.items())}
+        layout["images in"] = arrays["obs"].dtype.name
+        if layout != (first := first or layout):
+            raise UserError(f"{file} has {layout}, and the first file of {path} has {first}")
+        yield from _rows(file, arrays, wanted, pictures, user_column)
 
-    def numbered(images: Array, name: str) -> list[list[Any]]:
-        if images.dtype.kind not in "biuf" or not np.isfinite([images.min(), images.max()]).all():
-            raise UserError(f"{path}: the {name} array should hold finite numbers")
-        digits = pictures.numbered(encode(path, images.reshape(len(images), -1), codec, name))
-        return [*digits.tolist()]
 
-    columns = dict(_columns(arrays))
+def _rows(
+    file: Path,
+    arrays: dict[str, Array],
+    wanted: Codecs | None,
+    pictures: Pictures,
+    user_column: str | None,
+) -> list[Row]:
+    sides = {name: arrays.pop(name) for name in ("obs", "next_obs") if name in arrays}
+    if len(kinds := {f"{each.shape} in {each.dtype}" for each in sides.values()}) > 1:
+        raise UserError(f"{file} has observations and next ones of {' and '.join(sorted(kinds))}")
+    pictures.codec = codec = _codec(file, sides["obs"], wanted)
+    for name, images in sides.items():
+        _require_same_scale(f"{file}: the {name} array", images, codec.leaves[0])
+        arrays[name] = pictures.numbered(encode(file, images.reshape(len(images), -1), codec, name))
+    columns = dict(_columns(file, arrays))
     rows = [
-        Row(f"{path}, row {at} (from 0)", dict(zip(columns, cells, strict=True)))
+        Row(f"{file}, row {at} (from 0)", dict(zip(columns, cells, strict=True)))
         for at, cells in enumerate(zip(*columns.values(), strict=True))
     ]
-    now = numbered(seen, "obs")
-    then = _following(rows, now, user_column) if reached is None else numbered(reached, "next_obs")
-    names = [f"{prefix}_{at}" for prefix in ("obs", "next_obs") for at in range(DIGITS)]
-    for row, before, after in zip(rows, now, then, strict=True):
-        yield Row(row.where, row.cells | dict(zip(names, before + after, strict=True)))
+    if "next_obs" not in sides:
+        _link(rows, user_column)
+    return rows
 
 
-def _by_column(path: TableSource, arrays: dict[str, Array]) -> dict[str, Array]:
+def _require_same_scale(what: str, images: Array, leaf: Leaf) -> None:
+    """Refuse images that the network would read 255 times too bright, or too dark."""
+    if not np.isfinite([images.min(), most := images.max()]).all():
+        raise UserError(f"{what} should hold finite numbers")
+    if leaf.is_bytes:
+        is_other = most > leaf.scale or (images.dtype == bool and leaf.scale > 1)
+    else:
+        is_other = images.dtype.itemsize == 1 and np.isinf(leaf.bounds).all()
+    if is_other:
+        own = f"go from 0 to {leaf.scale}" if leaf.is_bytes else "are floats"
+        raise UserError(f"{what} has {images.dtype} up to {most:g}, and the run's images {own}")
+
+
+def _by_column(path: Path, arrays: dict[str, Array]) -> dict[str, Array]:
     for column, names in NAMES.items():
         if len(found := [name for name in names if name in arrays]) > 1:
             raise UserError(f"{path} has both {found[0]} and {found[1]}: keep one")
@@ -76,7 +102,9 @@ def _by_column(path: TableSource, arrays: dict[str, Array]) -> dict[str, Array]:
     return arrays
 
 
-def _codec(path: TableSource, seen: Array, wanted: Codecs | None) -> ObservationCodec:
+def _codec(path: Path, seen: Array, wanted: Codecs | None) -> ObservationCodec:
+    if seen.dtype.kind not in "biuf" or not seen.size:
+        raise UserError(f"{path}: the obs array should hold finite numbers")
     shape = seen.shape[1:]
     if wanted:
         codec = wanted.observations
@@ -95,22 +123,32 @@ def _codec(path: TableSource, seen: Array, wanted: Codecs | None) -> Observation
     return codec
 
 
-def _columns(arrays: dict[str, Array]) -> Iterator[tuple[str, list[Any]]]:
+def _columns(path: Path, arrays: dict[str, Array]) -> Iterator[tuple[str, list[Any]]]:
     for name, each in arrays.items():
-        each = each.astype(str) if each.dtype.kind == "S" else each
-        if each[0].size == 1:
-            yield name, each.ravel().tolist()
-        elif each.ndim == 2:
-            yield from ((f"{name}_{at}", column.tolist()) for at, column in enumerate(each.T))
+        cells = each.reshape(len(each), -1)
+        if each.dtype.kind == "S":
+            try:
+                cells = np.char.decode(cells, "utf-8")
+            except UnicodeDecodeError as error:
+                raise UserError(f"{path}: the {name} array is not text in UTF-8") from error
+        if cells.shape[1] == 1:
+            yield name, cells[:, 0].tolist()
+        elif name in READ_WHOLE:
+            yield from ((f"{name}_{at}", column.tolist()) for at, column in enumerate(cells.T))
 
 
-def _following(rows: list[Row], seen: list[list[Any]], user_column: str | None) -> list[list[Any]]:
-    """Return the observation in the next row of each one's person and episode, or else blanks."""
-    blank, later, found = [None] * DIGITS, dict[tuple[Any, Any], list[Any]](), []
-    for row, own in zip(reversed(rows), reversed(seen), strict=True):
+def _link(rows: list[Row], user_column: str | None) -> None:
+    """Give each row the observation and mask of the next one of its person and episode.
+
+    One that has none is cut off there, even if another file goes on with that person.
+    """
+    names = [name for name in rows[0].cells if name.startswith(("obs_", f"{MASK}_"))]
+    later: dict[tuple[Any, Any], Row] = {}
+    for row in reversed(rows):
         key = row.cells.get(user_column or ""), row.cells.get("episode")
-        flags = (name for name in ("terminated", "truncated") if name in row.cells)
-        ends = any(row.read(name, parse_flag) for name in flags)
-        found.append(blank if ends else later.get(key, blank))
-        later[key] = own
-    return found[::-1]
+        row.cells.setdefault("truncated", False)
+        ends = row.read("terminated", parse_flag) or row.read("truncated", parse_flag)
+        following, later[key] = None if ends else later.get(key), row
+        row.cells.update({f"next_{name}": following and following.cells[name] for name in names})
+        if not (ends or following):
+            row.cells["truncated"] = True

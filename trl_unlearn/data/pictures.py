@@ -39,7 +39,10 @@ class Pictures:
         """Return a log that was read in digits, with its observations."""
         assert self.codec is not None
         codec, steps = self.codec, dict(log.steps)
-        masks = log.mask_size if wanted is None or wanted.observations.appends_mask else 0
+        if not wanted and (inside := codec.mask_inside()):
+            codec = codec.with_mask(inside)
+        is_appended = codec.appends_mask if wanted else codec.mask is None
+        masks = log.mask_size * is_appended
         shape = len(log), codec.size + masks
         require_memory(
             2 * shape[0] * shape[1] * codec.dtype.itemsize, torch.device("cpu"), str(path)

@@ -11,6 +11,7 @@ from trl_unlearn.core.codecs import MAX_ACTIONS, Codecs
 from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.format_1.ids import settled_by_file
 from trl_unlearn.core.log import IS_FIRST, JOINS, NEVER_JOINS, Log
+from trl_unlearn.core.masks import MASK
 from trl_unlearn.core.people import Queue, Roster, UserFilter
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.table import spell
@@ -251,10 +252,11 @@ def spaces_of(log: Log | None, actions: int | None) -> Codecs:
     rows, taken = log.steps["observation"], with_action_vectors(log).steps["action"]
     width = rows.shape[1] - log.mask_size
     observations = log.observations or {"type": "Box", "shape": [width], "bytes": False, "scale": 1}
+    inside = log.observations and log.observations.get(MASK)
     if taken.ndim > 1:
         space = unbounded(taken.shape[1])
     else:
-        count = log.mask_size or actions or int(taken.max()) + 1
+        count = (inside["size"] if inside else log.mask_size) or actions or int(taken.max()) + 1
         space = {"type": "Discrete", "n": count, "start": 0}
     codecs = Codecs.from_description({"observations": observations, "actions": space})
-    return codecs.with_dtype(rows.dtype).with_mask({"size": count} if log.mask_size else None)
+    return codecs.with_dtype(rows.dtype).with_mask({"size": count} if log.mask_size else inside)

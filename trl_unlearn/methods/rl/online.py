@@ -134,6 +134,11 @@ def try_out(config: AgentConfig, targets: EnvFactory | None, sources: Sequence[O
         if isinstance(source.experience, EnvFactory):
             source.experience.try_a_visit(source_visit(config.seed, 0, 0))
     if config.value_of("transfer.mode") == "align" and targets and not can_align(targets.codecs):
+        if not config.value_of("has_start"):
+            raise UserError(
+                f"{TOO_WIDE}, so the source would go unused: set transfer.mode to pool or rwt, or "
+                "transfer.pretrain to a number of steps"
+            )
         logger.warning("%s, so a source gives this agent its start and nothing more", TOO_WIDE)
     for note in config.transfer.unused():
         logger.warning(note)
