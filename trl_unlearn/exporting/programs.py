@@ -79,7 +79,13 @@ def traced(program: Program) -> torch.export.ExportedProgram:
     module = program.module.eval().requires_grad_(False)
     try:
         with quietly("torch.export", "torch._export", "torch.fx"), torch.no_grad():
-            exported = torch.export.export(module, program.example, dynamic_shapes=shapes)
+            exported = torch.export.export(
+                module,
+                program.example,
+                dynamic_shapes=shapes,
+                # Otherwise torch 2.11 refuses a reshape, unable to prove that min(n, 2n) is n.
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
     except Exception as error:
         raise UserError(
             f"torch.export cannot trace the network ({first_line(error)}); its forward must not "

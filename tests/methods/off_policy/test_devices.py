@@ -201,6 +201,7 @@ def test_a_constant_left_on_the_cpu_would_be_noticed(train, on_meta, monkeypatch
 @pytest.mark.parametrize(("has_cuda", "expected"), [(True, "cuda"), (False, "cpu")])
 def test_auto_takes_a_gpu_where_there_is_one(monkeypatch, has_cuda, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_cuda)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(has_cuda))
     assert devices.resolve_device("auto").type == expected
 
 

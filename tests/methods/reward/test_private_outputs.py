@@ -22,7 +22,7 @@ from trl_unlearn.methods.reward import building, plans
 from trl_unlearn.privacy.labels import Labels
 from trl_unlearn.privacy.plan import Plan
 from trl_unlearn.rewards import held_out, learner
-from trl_unlearn.store import checkpointer
+from trl_unlearn.store import checkpoints
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 
@@ -97,7 +97,7 @@ def test_the_count_is_drawn_once_whenever_a_run_stops(tmp_path, files, monkeypat
     draws, draw = [], plans.noisy_count
     monkeypatch.setattr(plans, "noisy_count", lambda *how: draws.append(draw(*how)) or draws[-1])
     with monkeypatch.context() as patch:
-        patch.setattr(checkpointer, "save_state", lambda *_: open(tmp_path))  # noqa: PTH123, SIM115
+        patch.setattr(checkpoints, "save_state", lambda *_: open(tmp_path))  # noqa: PTH123, SIM115
         with pytest.raises(RunError):
             trl_unlearn.train("reward_sparse", QUICK, files, "seeds=[0,1]", out=tmp_path / "run")
     run = resume(resume(tmp_path / "run", callback=stop_at(3)))

@@ -17,7 +17,7 @@ from trl_unlearn import RunError, UserError, load, resume
 from trl_unlearn.data.generated import true_weights
 from trl_unlearn.envs import LearnedReward
 from trl_unlearn.privacy import accounting
-from trl_unlearn.store import checkpointer
+from trl_unlearn.store import checkpoints
 from trl_unlearn.training import trainer
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
@@ -104,7 +104,7 @@ def test_disjoint_batches_are_secret_and_kept(train):
 
 def shown_but_lost(tmp_path, monkeypatch):
     """How many evaluations a failed checkpoint leaves on show, of steps to be taken again."""
-    real_save = checkpointer.save_state
+    real_save = checkpoints.save_state
 
     def failing(path, state):
         if state["step"] == 6:
@@ -112,7 +112,7 @@ def shown_but_lost(tmp_path, monkeypatch):
         real_save(path, state)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpointer, "save_state", failing)
+        patch.setattr(checkpoints, "save_state", failing)
         with pytest.raises(RunError, match="disk full"):
             trl_unlearn.train("reward_sparse", SMALL, "checkpoint.every=2", out=tmp_path)
     return sum(step > summary(tmp_path)["step"] for step, _ in curves(tmp_path)["eval/accuracy"])
