@@ -3,8 +3,8 @@
 python benchmarks/clipping.py [steps] [full] [savings]
 
 Each figure is from a new process, which takes two steps and times the second. Opacus is given the
-same model, and clips each response by itself, which would not protect a pair. DPO has half as many
-pairs, as each takes twice as long. `full` repeats the costliest case, plain and private in turn.
+same model, and clips each response by itself, which would not protect a pair.
+`full` repeats the costliest case at a larger batch, plain and private in turn.
 """
 
 import json
@@ -31,24 +31,25 @@ from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.ops.preferences import preference_loss
 from trl_unlearn.training.devices import resolve_device
 
-PAIRS, TOKENS, PER_PASS = 64, 128, 8
+# The pairs in a step and in a pass: few for the table, and nearer the defaults for `full`.
+SMALL, LARGE, TOKENS = (16, 4), (64, 8), 128
 MODELS = {"reward_lora": "reward model", "dpo_lora": "DPO"}
 
 
 def opacus_step(config, device):
     splits = find_splits(config, None, lambda _: True)
+    count, per_pass = len(splits["train"]), config.reward.micro_batch
     scorer, pairs = TextProblem(config, splits, device, None).build(0)
     for layer in scorer.modules():
         layer.training = any(each.requires_grad for each in layer.parameters(recurse=False))
         if isinstance(layer, torch.nn.Embedding):
-            layer.register_forward_pre_hook(lambda _, given: given[0].expand(2 * PER_PASS, -1))
+            layer.register_forward_pre_hook(lambda _, given: given[0].expand(2 * per_pass, -1))
     GradSampleModule(scorer, loss_reduction="sum", strict=False)
-    count = len(splits["train"])
     how = {"noise_multiplier": 1, "max_grad_norm": 1, "expected_batch_size": count}
     optimiser = DPOptimizer(torch.optim.Adam(pairs.weights), **how, loss_reduction="sum")
 
     def step():
-        for rows in np.arange(count).reshape(-1, PER_PASS):
+        for rows in np.arange(count).reshape(-1, per_pass):
             preference_loss(pairs.margins(rows)).sum().backward()
             optimiser.signal_skip_step(rows[-1] < count - 1)
             optimiser.step()
@@ -63,15 +64,15 @@ def our_step(config, device):
     return lambda: job.advance(job.step + 1)
 
 
-def measure(name, settings, is_opacus):
+def measure(name, settings, is_opacus, sizes):
     """Return a step's seconds, and the peak megabytes: of the GPU, or else of the process."""
     device, words = resolve_device("auto"), ["good", "bad", "film", "plot", "the"]
-    shape = PAIRS * (1 if name == "dpo_lora" else 2), TOKENS
+    shape = 2 * sizes[0], TOKENS
     texts = [" ".join(row) for row in np.random.default_rng(0).choice(words, shape)]
     rows = [{"prompt": "So", "chosen": a, "rejected": b} for a, b in np.reshape(texts, (-1, 2))]
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "votes.jsonl")).write_text("\n".join(map(json.dumps, rows)))
-        model = {"backbone": "distilbert/distilgpt2", "max_length": TOKENS, "micro_batch": PER_PASS}
+        model = {"backbone": "distilbert/distilgpt2", "max_length": TOKENS, "micro_batch": sizes[1]}
         own = {"data.path": path, "batch_size": None, "eval.every": 0, "reward": model}
         config = config_of(RewardConfig, name, own, settings)
         step = (opacus_step if is_opacus else our_step)(config, device)
@@ -86,12 +87,12 @@ def measure(name, settings, is_opacus):
     return seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def cost(name, settings, is_opacus=False, repeat=0):
+def cost(name, settings, is_opacus=False, repeat=0, sizes=SMALL):
     def in_a_new_process():
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            return pool.apply(measure, (name, settings, is_opacus))
+            return pool.apply(measure, (name, settings, is_opacus, sizes))
 
-    case = name, settings, is_opacus, repeat, PAIRS
+    case = name, settings, is_opacus, repeat, sizes[0]
     return np.array(kept(f"clipping-{digest(str(case))}", in_a_new_process))
 
 
@@ -110,7 +111,8 @@ def steps():
 def full():
     own, plain = {"reward.tune": "full"}, {"privacy.epsilon": None}
     ratios = [
-        cost("reward_lora", own, repeat=at) / cost("reward_lora", own | plain, repeat=at)
+        cost("reward_lora", own, False, at, LARGE)
+        / cost("reward_lora", own | plain, False, at, LARGE)
         for at in range(3)
     ]
     print_table(["time", "memory"], [[with_interval(each, 2) for each in np.transpose(ratios)]])

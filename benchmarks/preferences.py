@@ -33,7 +33,7 @@ BACKBONES = (
     "intfloat/e5-small-v2",
     "distilbert/distilbert-base-uncased",
 )
-LORA_TRIALS = [{}, {"lr": 0.001, "privacy.clip": 3}, {"lr": 0.015}]
+LORA_TRIALS = [{}, {"lr": 0.001, "privacy.clip": 3}]
 SEEDS, EPSILONS = list(range(5)), (0.5, 2, 8)
 EXACT = {"data.test_is_public": True}
 SETS = {

@@ -27,7 +27,9 @@ import trl_unlearn
 
 POLICY = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-PROMPT_WORDS, NEW_TOKENS, SEEDS = 4, 20, [0]
+PROMPT_WORDS, NEW_TOKENS = 4, 20
+# A run takes ten minutes, so only the two that the aim compares have more seeds than 0.
+SEEDS = dict.fromkeys(("plain reward", "dense reward, ε = 8"), (0, 1, 2))
 GRPO_STEPS, DPO_STEPS = [10, 20], [4, 14]
 SPARSE = {"reward.sparsity": 50, "privacy.clip": 0.5}
 REWARDS = {
@@ -171,7 +173,8 @@ def curves(data, tune, variants):
     """Return each variant's gain in positivity and its KL, as `[points, seeds, prompts]`."""
     found, start = {}, np.array(untuned(data)["positive"])
     for name, settings in variants.items():
-        points = [*zip(*(tune(data, settings, seed) for seed in SEEDS), strict=True)]
+        seeds = SEEDS.get(name, [0])
+        points = [*zip(*(tune(data, settings, seed) for seed in seeds), strict=True)]
         positive, kl = (np.array([[s[key] for s in p] for p in points]) for key in untuned(data))
         found[name] = positive - start, kl
     return found
@@ -181,7 +184,8 @@ def report(data, tune, variants):
     found, rows = curves(data, tune, variants), []
     plain = next(iter(found.values()))[0][-1].mean()
     for name, (gain, kl) in found.items():
-        shown = with_interval(gain[-1].mean(0), 2), with_interval(kl[-1].mean(0), 1)
+        over = int(name in SEEDS)  # Intervals are over several seeds, or else over prompts.
+        shown = with_interval(gain[-1].mean(over), 2), with_interval(kl[-1].mean(over), 1)
         rows.append([name, *shown, f"{gain[-1].mean() / plain:.0%}"])
     print_table(["tuned on", "gain in positivity", "KL", "share of the plain gain"], rows)
     print(f"Untuned: {np.mean(untuned(data)['positive']):.2f} positive.\n", flush=True)

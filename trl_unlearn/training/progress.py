@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich import progress as bars
@@ -76,5 +76,5 @@ def progress_bar(
         if lines:
             lines.update(step, display.tasks[0].fields["returns"])
 
-    with display:
+    with display if shown else nullcontext():  # Rich 13 ends even a hidden bar with a new line.
         yield show
