@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import gymnasium as gym
 import matplotlib.pyplot as plt
@@ -185,7 +186,7 @@ def pong():
 
 
 def fill_replay(steps):
-    """Add a few thousand steps of random play again and again, and return the memory that took."""
+    """Add 2,048 steps of random play again and again, and return the memory that took."""
     from trl_unlearn.core.people import source_visit
     from trl_unlearn.rollout.collector import Collector
     from trl_unlearn.rollout.env_runner import EnvRunner
@@ -197,7 +198,7 @@ def fill_replay(steps):
     codecs = Codecs.from_spaces(envs[0].observation_space, envs[0].action_space)
     visits = [functools.partial(source_visit, 0, at) for at in range(len(envs))]
     runners = [EnvRunner(env, codecs, own, "Pong") for env, own in zip(envs, visits, strict=True)]
-    random = EpsilonGreedy(None, codecs.actions.count, np.ones_like)  # type: ignore[arg-type]
+    random = EpsilonGreedy(mock.Mock(), codecs.actions.count, np.ones_like)  # It needs no policy.
     collector = Collector(SyncVectorEnv(runners), [rng], random, codecs)
     chunks = [collector.collect(at, at + 8)[0] for at in range(0, 256, 8)]
     before, turns = peak_megabytes(), config.dqn.buffer_size // len(envs)
