@@ -107,7 +107,7 @@ class KeepBest:
 
 def build(env_id, seed, log_folder=None, **settings):
     # Imported here because only the `benchmarks` extra installs it.
-    from stable_baselines3 import DQN  # type: ignore[import-not-found, unused-ignore]
+    from stable_baselines3 import DQN
 
     return DQN("MlpPolicy", env_id, tensorboard_log=log_folder, seed=seed, device="cpu", **settings)
 

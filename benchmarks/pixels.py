@@ -66,7 +66,7 @@ def train_theirs(config, **more):
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-    class Board(BaseFeaturesExtractor):
+    class Board(BaseFeaturesExtractor):  # type: ignore[misc]
         def __init__(self, space):
             super().__init__(space, 16 * 8 * 8)
             self.layers = nn.Sequential(nn.Conv2d(space.shape[2], 16, 3), nn.ReLU(), nn.Flatten())
