@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 from torch.nn import functional
 
 from trl_unlearn.agents.nn.ensemble import MemberLinear, MemberMlp, padded
@@ -48,7 +49,9 @@ class BoardEncoder(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.vjp(images)[0]
+        found = self.vjp(images)[0]
+        # torch 2.11 would export its strides for more than one row only.
+        return found.clone(memory_format=torch.contiguous_format) if is_exporting() else found
 
     def vjp(self, images: Tensor) -> tuple[Tensor, FilterGradients]:
         (members, rows, _), weight = images.shape, self.layer.weight

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from trl_unlearn.core.errors import UserError
 
@@ -86,6 +87,9 @@ def traced(program: Program) -> torch.export.ExportedProgram:
                 # Otherwise torch 2.11 refuses a reshape, unable to prove that min(n, 2n) is n.
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
+            # What is deferred would fail only in use, and ONNX would drop it.
+            for count in (1, 3):
+                exported.module()(*_with_rows(program.example, count))
     except Exception as error:
         raise UserError(
             f"torch.export cannot trace the network ({first_line(error)}); its forward must not "
@@ -96,6 +100,10 @@ def traced(program: Program) -> torch.export.ExportedProgram:
         if isinstance(module, torch.fx.GraphModule):
             _tidy(module)
     return exported
+
+
+def _with_rows(example: Any, count: int) -> Any:
+    return tree_map_only(torch.Tensor, lambda each: torch.cat([each[:1]] * count), example)
 
 
 def _tidy(module: torch.fx.GraphModule) -> None:

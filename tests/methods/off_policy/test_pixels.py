@@ -191,6 +191,15 @@ def test_a_correction_reads_the_cnns_features(train, kind, network, width):
     assert program(torch.tensor(boards)).tolist() == [*map(trl_unlearn.load(run).act, boards)]
 
 
+def test_a_network_that_branches_on_its_rows_is_not_exported(train):
+    class Uneven(Camera):
+        def forward(self, images):
+            return super().forward(images if images.shape[0] % 2 else -images)
+
+    with pytest.raises(UserError, match="number of rows"):
+        trl_unlearn.export(train("dqn_boards", BOARD, network=Uneven), network=Uneven)
+
+
 def test_a_run_from_before_frames_goes_on_as_it_began(train, monkeypatch):
     keys = "dqn", TINY, "transfer={mode: rwt, ratio: 1}"
     env = Quiz(Dict(camera=Box(0, 255, (8, 8, 3), "uint8"), mode=Discrete(3)))
