@@ -126,6 +126,7 @@ def test_an_agent_learns_from_it_through_a_cnn_and_forgets_exactly(train, saved,
     [
         ({"terminated": None}, "needs an array terminated or"),
         ({"reward": np.zeros(3)}, "12 observations, and 3 rows of reward"),
+        ({"terminated": True}, "one terminated for 12 steps"),
         ({"actions": np.zeros(12)}, "both action and actions"),
         ({"obs": np.zeros((12, 4)), "next_obs": None}, "are no images"),
         ({"next_obs": np.zeros((12, 2, 5, 5))}, "next ones of"),
@@ -172,3 +173,11 @@ def test_a_source_of_images_that_would_go_unused_is_refused(train, saved):
     with pytest.raises(UserError, match="would go unused"):
         train(*keys)
     assert train(*keys, "transfer.mode=pool", "eval.every=0").exists()
+
+
+def test_bytes_are_refused_where_the_run_has_floats_up_to_one(saved):
+    arrays = play("a")
+    arrays |= {name: 255 * arrays[name] for name in ("obs", "next_obs")}
+    codecs = Codecs.from_spaces(gym.spaces.Box(0, 1, (5, 5, 2)), gym.spaces.Discrete(3))
+    with pytest.raises(UserError, match="floats up to 1"):
+        read(saved(arrays), codecs)

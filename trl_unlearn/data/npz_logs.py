@@ -78,9 +78,10 @@ def _require_same_scale(what: str, images: Array, leaf: Leaf) -> None:
     if leaf.is_bytes:
         is_other = most > leaf.scale or (images.dtype == bool and leaf.scale > 1)
     else:
-        is_other = images.dtype.itemsize == 1 and np.isinf(leaf.bounds).all()
+        high = leaf.bounds[1].max()
+        is_other = images.dtype.itemsize == 1 if np.isinf(high) else most > 2 * high > 0
     if is_other:
-        own = f"go from 0 to {leaf.scale}" if leaf.is_bytes else "are floats"
+        own = f"go from 0 to {leaf.scale}" if leaf.is_bytes else f"are floats up to {high:g}"
         raise UserError(f"{what} has {images.dtype} up to {most:g}, and the run's images {own}")
 
 
@@ -95,6 +96,8 @@ def _by_column(path: Path, arrays: dict[str, Array]) -> dict[str, Array]:
     if not arrays["obs"].ndim or not (steps := len(arrays["obs"])):
         raise UserError(f"{path} has no rows")
     for name, each in arrays.items():
+        if not each.ndim and name in NAMES and steps > 1:
+            raise UserError(f"{path} has one {name} for {steps:,} steps: give each row its own")
         if not each.ndim:  # As one person's file may have their id.
             arrays[name] = np.full(steps, each)
         elif len(each) != steps:
