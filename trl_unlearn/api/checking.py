@@ -1,12 +1,10 @@
 """The `check` command: trains each method briefly on a device, and compares it with the CPU."""
 
 import importlib.util
-import logging
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from trl_unlearn.api.check_cases import CASES, Case
 from trl_unlearn.api.forgetting import forget
 from trl_unlearn.api.training import train
 from trl_unlearn.configs.loading import load_config
+from trl_unlearn.core.quiet import without_warnings
 from trl_unlearn.core.state import flattened, load_state
 from trl_unlearn.privacy.noise import chacha20
 from trl_unlearn.store.run_folder import RunFolder
@@ -35,7 +34,7 @@ def check(device: str = "auto", callback: Callable[[Result], None] | None = None
     as it ends. It needs no network, and leaves no files.
     """
     used, results = resolve_device(load_config("dqn", {"device": device}).device), []
-    with tempfile.TemporaryDirectory() as folder, _without_warnings():
+    with tempfile.TemporaryDirectory() as folder, without_warnings():
         for at, (name, case) in enumerate([*CASES.items(), ("secret noise", None)]):
             found: Result = {"name": name, "seconds": None, "cpu_seconds": None}
             try:
@@ -48,18 +47,6 @@ def check(device: str = "auto", callback: Callable[[Result], None] | None = None
     title = torch.cuda.get_device_name(used) if used.type == "cuda" else used.type
     passed = all(each["outcome"] != "failed" for each in results)
     return {"device": title, "versions": library_versions(), "passed": passed, "checks": results}
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """Runs this short would each warn that they have too little data."""
-    logger = logging.getLogger("trl_unlearn")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _verdict(has_passed: bool, detail: str) -> Result:

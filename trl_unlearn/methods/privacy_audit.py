@@ -1,17 +1,16 @@
 """What the audits of privacy share: the attack on a run's public files, and the verdict."""
 
-import logging
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+from trl_unlearn.core.quiet import without_warnings
 from trl_unlearn.core.state import State
 from trl_unlearn.core.text import printable, table_lines
 from trl_unlearn.methods.base import Finding
@@ -39,7 +38,7 @@ def attack_files(plan: Plan, trial: Callable[[float, bool, Path], dict[str, floa
     assert plan.budget is not None
     epsilon, present, seen = min(plan.budget, EPSILON), np.arange(TRIALS) % 2 == 0, []
     for is_present in present.tolist():
-        with TemporaryDirectory() as folder, _without_warnings():
+        with TemporaryDirectory() as folder, without_warnings():
             seen.append(trial(epsilon, is_present, Path(folder)))
     names = sorted(set().union(*seen))
     numbers = np.array([[each.get(name, -1.0) for name in names] for each in seen])
@@ -50,18 +49,6 @@ def attack_files(plan: Plan, trial: Callable[[float, bool, Path], dict[str, floa
         "lower_bound": epsilon_lower_bound(guesses, present, plan.delta),
         "telling": names[best],
     }
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """Silence our warnings, or every trial would say that it has too few people."""
-    logger = logging.getLogger("trl_unlearn")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def public_numbers(run: RunFolder, out: Path) -> dict[str, float]:
