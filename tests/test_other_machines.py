@@ -9,7 +9,7 @@ import pytest
 import torch
 from contract_helpers import SMALL
 from forgetting_helpers import MARKED, settings_of
-from helpers import TINY, model_bytes, run_python, slow, stop_at, summary
+from helpers import TINY, model_bytes, run_python, stop_at, summary
 from reward_helpers import tiny_text
 from toys import Recurrent
 
@@ -20,9 +20,11 @@ from trl_unlearn.api.sweeping.tasks import Task
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core import files
 from trl_unlearn.core.people import Forgotten
+from trl_unlearn.core.precision import full_precision
 from trl_unlearn.methods.lookup import training_context
 from trl_unlearn.methods.off_policy.method import OffPolicyMethod
 from trl_unlearn.methods.user_objects import UserObjects
+from trl_unlearn.nn import PrivateGradients
 from trl_unlearn.privacy import distributed
 from trl_unlearn.training import devices
 
@@ -32,6 +34,7 @@ SHORT = {"steps": 2, "eval.every": 0, "device": "auto", "speed.workers": 0}
 @pytest.fixture
 def cpu_as_gpu(monkeypatch):
     monkeypatch.setattr(devices, "is_a_gpu", lambda _: True)
+    monkeypatch.setattr(devices, "full_precision", lambda _: full_precision("cuda"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
 
 
@@ -91,27 +94,49 @@ def test_a_gpu_trains_each_shard_alone_with_kernels_that_repeat(
     assert max(seen)[0] > 1
 
 
-@pytest.mark.parametrize(
-    "asking",
-    ["torch.set_float32_matmul_precision('high')", slow("torch.backends.fp32_precision = 'tf32'")],
-)
-def test_tf32_is_off_however_it_was_asked_for_and_is_then_put_back(asking):
-    script = f"""
+PRECISIONS = """
 import torch
-from trl_unlearn.training.devices import full_precision
-{asking}
-kinds = torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul
-before = [each.fp32_precision for each in kinds]
-with full_precision():
-    assert {{each.fp32_precision for each in kinds}} == {{"ieee"}}
-    assert not (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
-assert [each.fp32_precision for each in kinds] == before
+from trl_unlearn.core.precision import full_precision
+cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+kinds = mkldnn.matmul, mkldnn.conv, mkldnn.rnn, cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul
+read = lambda: [each.fp32_precision for each in kinds]
+
+def check(device):
+    before = read()
+    with full_precision(device):
+        assert not {"tf32", "bf16"} & set(read()[: 3 if device == "cpu" else 6]), read()
+        assert device == "cpu" or not (cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
+    assert read() == before
+
+for asked in ("none", "tf32"):  # What followed the general setting still does so afterwards.
+    torch.backends.fp32_precision = asked
+    check("cpu")
+    torch.backends.fp32_precision = "ieee"
+    assert read()[:3] == ["ieee"] * 3
+torch.backends.fp32_precision = "tf32"
+check("cuda")
+torch.backends.fp32_precision = "none"
+for asked in ("highest", "high", "medium"):
+    torch.set_float32_matmul_precision(asked)
+    for device in ("cpu", "cuda"):
+        check(device)
+        assert torch.get_float32_matmul_precision() == asked
 """
-    done = run_python("-c", script)
+
+
+def test_lowered_precision_is_off_however_it_was_asked_for_and_is_then_put_back():
+    done = run_python("-c", PRECISIONS)
     assert done.returncode == 0, done.stderr
 
 
-def test_a_recurrent_layer_is_kept_off_cudnn(train, monkeypatch):
+def test_a_users_autocast_does_not_change_a_run(train):
+    with torch.autocast("cpu"):
+        under_autocast = train(TINY, network=Recurrent)
+    assert model_bytes(under_autocast) == model_bytes(train(TINY, network=Recurrent))
+
+
+@pytest.mark.parametrize("is_own_loop", [False, True])
+def test_a_recurrent_layer_is_kept_off_cudnn(train, monkeypatch, is_own_loop):
     enabled, forward = set(), torch.nn.GRU.forward
 
     def noting(*given):
@@ -121,7 +146,11 @@ def test_a_recurrent_layer_is_kept_off_cudnn(train, monkeypatch):
 
     monkeypatch.setattr(torch.nn.GRU, "forward", noting)
     monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda _: True)
-    train(TINY, network=Recurrent)
+    if is_own_loop:
+        keys = {"users": None, "epsilon": 1, "steps": 1, "pairs_per_pass": 1}
+        PrivateGradients(Recurrent((4,), 1), *torch.ones(2, 3, 4), **keys).backward()
+    else:
+        train(TINY, network=Recurrent)
     assert enabled == {False}
     assert torch.backends.cudnn.enabled
 

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from trl_unlearn.core import seeding
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
+from trl_unlearn.core.precision import full_precision
 from trl_unlearn.nn.accountant import PrivacyAccountant
 from trl_unlearn.nn.checks import require_count
 from trl_unlearn.nn.network_calls import training_paused
@@ -97,7 +98,7 @@ class PrivateGradients:
         rows = self._units.sample(plan.sample_rate, secret)  # Each unit by its own coin, and whole.
         total = as_float64(weights[0].new_zeros(sum(each.numel() for each in weights)))
         per_pass = min(self._pairs_per_pass, max(1, GRADIENT_FLOATS // len(total)))
-        with _evaluating(self._network):
+        with _evaluating(self._network), full_precision(weights[0].device.type):
             by_pair = map(self._shares_of_the_mean, passes(rows, per_pass))
             for by_unit in sums_by_owner(by_pair):
                 total += clipped_sum(by_unit, plan.clip)  # A unit that is not finite adds 0.
@@ -183,12 +184,16 @@ def _require_separable(network: nn.Module) -> None:
 def _evaluating(network: nn.Module) -> Iterator[None]:
     """Turn dropout off. Its masks are not secret, and one unit would shift everyone else's.
 
-    Attention's inference kernels stay off too, since `torch.func` cannot run them.
+    Attention's inference kernels stay off too, since `torch.func` cannot run them. So does cuDNN
+    for a recurrent network, for which it has no backward pass in evaluation mode.
     """
-    was_fast = torch.backends.mha.get_fastpath_enabled()
+    was_fast, had_cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
     try:
         torch.backends.mha.set_fastpath_enabled(False)
+        if any(isinstance(layer, nn.RNNBase) for layer in network.modules()):
+            torch.backends.cudnn.enabled = False
         with training_paused(network):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fast)
+        torch.backends.cudnn.enabled = had_cudnn

@@ -3,7 +3,7 @@
 import functools
 import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from typing import Any, cast
@@ -12,6 +12,7 @@ import torch
 
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.precision import full_precision
 from trl_unlearn.core.version import VERSION
 
 # The environment variable with a sweep worker's number, by which the workers share out the GPUs.
@@ -46,26 +47,6 @@ def using_threads(count: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def full_precision() -> Iterator[None]:
-    """Turn TF32 off. It rounds to one part in a thousand, more than a private clip allows for."""
-    cudnn: Any = torch.backends.cudnn
-    kinds = cudnn.conv, cudnn.rnn, (matmul := torch.backends.cuda.matmul)
-
-    def use(precisions: Sequence[str]) -> None:
-        # torch has two interfaces to these, and refuses to read either if they disagree.
-        cudnn.allow_tf32, matmul.allow_tf32 = "tf32" in precisions[:2], precisions[2] == "tf32"
-        for kind, precision in zip(kinds, precisions, strict=True):
-            kind.fp32_precision = precision
-
-    before = [kind.fp32_precision for kind in kinds]
-    use(["ieee"] * len(kinds))
-    try:
-        yield
-    finally:
-        use(before)
-
-
-@contextmanager
 def deterministic_kernels() -> Iterator[None]:
     """Have a GPU repeat its results. An operation that cannot do so gets torch's warning."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -94,10 +75,9 @@ def select_device(config: RunConfig, cleanup: ExitStack, device: str | None = No
     chosen = resolve_device(
         config.model_copy(update={"device": device or config.device}).training_device
     )
-    if is_a_gpu(chosen):
-        cleanup.enter_context(full_precision())
-        if config.repeats_itself:
-            cleanup.enter_context(deterministic_kernels())
+    cleanup.enter_context(full_precision(chosen.type))
+    if is_a_gpu(chosen) and config.repeats_itself:
+        cleanup.enter_context(deterministic_kernels())
     return chosen
 
 

@@ -1,0 +1,43 @@
+"""Keeps torch computing in full float32, whatever its user has set."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+LOWERED = "tf32", "bf16"
+
+
+@contextmanager
+def full_precision(device_type: str) -> Iterator[None]:
+    """Turn TF32, bfloat16 and autocast off. They round by more than a private clip allows for.
+
+    Unless one of them is on for this kind of device, torch's settings are not touched.
+    """
+    backends: Any = torch.backends
+    of_cpu = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
+    of_gpu = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    kinds = of_cpu + of_gpu if (is_cuda := device_type == "cuda") else of_cpu
+
+    def use(precisions: Sequence[str]) -> None:
+        if is_cuda:  # torch has two interfaces to these, and reads neither if they disagree.
+            on_cpu, _, _, on_gpu, *in_cudnn = precisions
+            backends.cudnn.allow_tf32 = "tf32" in in_cudnn
+            lowered = "medium" if on_cpu == "bf16" else "high"
+            torch.set_float32_matmul_precision(lowered if on_gpu == "tf32" else "highest")
+        for kind, precision in zip(kinds, precisions, strict=True):
+            if kind in of_cpu:  # It then follows the general setting, as it may have done before.
+                kind.fp32_precision = "none"
+            if kind.fp32_precision != precision:
+                kind.fp32_precision = precision
+
+    before = [kind.fp32_precision for kind in kinds]
+    if is_lowered := any(each in LOWERED for each in before):
+        use(["ieee"] * len(kinds))
+    try:
+        with torch.autocast(device_type, enabled=False):
+            yield
+    finally:
+        if is_lowered:
+            use(before)
