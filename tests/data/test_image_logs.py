@@ -181,3 +181,46 @@ def test_bytes_are_refused_where_the_run_has_floats_up_to_one(saved):
     codecs = Codecs.from_spaces(gym.spaces.Box(0, 1, (5, 5, 2)), gym.spaces.Discrete(3))
     with pytest.raises(UserError, match="floats up to 1"):
         read(saved(arrays), codecs)
+
+
+def test_predict_acts_on_the_images_of_an_npz_under_their_masks(train, saved):
+    arrays = play("abcd")
+    images = arrays["obs"]
+    only = np.arange(len(images)) % 3
+    masked = {"obs": images, "action_mask": np.eye(3)[only]}
+    run = train("exact_logged", BRIEF, {"data.path": saved(arrays)})
+    assert list(trl_unlearn.predict(run, saved(masked))["action"]) == only.tolist()
+
+    agent = trl_unlearn.load(run)
+    files = [saved({"Observations": images[:5], "done": True}, "1"), saved(arrays, "2")]
+    actions = trl_unlearn.predict(run, files)["action"]
+    assert list(actions) == [agent.act(each) for each in (*images[:5], *images)]
+    for wrong, cause in [
+        ({"action_mask": np.zeros((16, 3))}, r"row 0 \(from 0\)"),
+        ({"action_mask": np.ones((16, 2))}, "a 0 or a 1 for 3 actions"),
+        ({"obs": images[:, :4]}, "has observations of"),
+        ({"obs": images > 0}, "the run's images go from 0 to 255"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            trl_unlearn.predict(run, saved(masked | wrong))
+
+    with_masks = arrays | {"action_mask": np.ones((16, 3)), "next_action_mask": np.ones((16, 3))}
+    run = train("exact_logged", BRIEF, {"data.path": saved(with_masks)})
+    assert list(trl_unlearn.predict(run, saved(masked))["action"]) == only.tolist()
+    with pytest.raises(UserError, match="trained with action masks"):
+        trl_unlearn.predict(run, files)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8])
+def test_a_board_of_counts_may_be_saved_in_any_type(saved, dtype):
+    arrays = play("a")
+    arrays |= {name: arrays[name].astype(dtype) for name in ("obs", "next_obs")}
+    codecs = Codecs.from_spaces(gym.spaces.Box(0, np.inf, (5, 5, 2)), gym.spaces.Discrete(3))
+    seen = read(saved(arrays), codecs).steps["observation"]
+    assert np.array_equal(seen, arrays["obs"].reshape(4, -1))
+
+
+def test_a_board_of_signed_pieces_is_read_as_it_is(saved):
+    arrays = play("a")
+    arrays |= {name: -arrays[name].astype(np.int8) for name in ("obs", "next_obs")}
+    assert np.array_equal(read(saved(arrays)).steps["observation"], arrays["obs"].reshape(4, -1))

@@ -1,6 +1,6 @@
-"""Reads a log of images from the arrays of an NPZ file."""
+"""Reads a log of images, or images to act on, from the arrays of an NPZ file."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from gymnasium import spaces
 from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import Array
-from trl_unlearn.core.masks import MASK
+from trl_unlearn.core.masks import MASK, NONE_LEGAL
 from trl_unlearn.core.spaces import Leaf, describe
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table_source import TableSource
@@ -71,6 +71,27 @@ def _rows(
     return rows
 
 
+def npz_observations(path: TableSource, codecs: Codecs) -> Iterator[tuple[Array, Array | None]]:
+    """Yield each file's encoded images for an agent to act on, and any masks beside them."""
+    read = (*NAMES["obs"], MASK) if codecs.actions.is_discrete else NAMES["obs"]
+    for file, found in arrays_of_each_file(path).items():
+        arrays = _by_column(file, {name: found[name] for name in found if name in read}, ["obs"])
+        codec = _codec(file, images := arrays["obs"], codecs)
+        _require_same_scale(f"{file}: the obs array", images, codec.leaves[0])
+        if codec.appends_mask and MASK not in arrays:
+            raise UserError(f"the agent was trained with action masks, so {file} needs {MASK}")
+        masks = _masks(file, arrays[MASK], codecs.actions.count) if MASK in arrays else None
+        yield encode(file, images.reshape(len(images), -1), codec, "obs"), masks
+
+
+def _masks(path: Path, masks: Array, actions: int) -> Array:
+    if masks.shape[1:] != (actions,) or not np.isin(masks, (0, 1)).all():
+        raise UserError(f"{path}: each row of {MASK} should have a 0 or a 1 for {actions} actions")
+    if not (is_free := masks.any(1)).all():
+        raise UserError(f"{path}, row {is_free.argmin()} (from 0): {NONE_LEGAL}")
+    return masks.astype(bool)
+
+
 def _require_same_scale(what: str, images: Array, leaf: Leaf) -> None:
     """Refuse images that the network would read 255 times too bright, or too dark."""
     if not np.isfinite([images.min(), most := images.max()]).all():
@@ -79,19 +100,21 @@ def _require_same_scale(what: str, images: Array, leaf: Leaf) -> None:
         is_other = most > leaf.scale or (images.dtype == bool and leaf.scale > 1)
     else:
         high = leaf.bounds[1].max()
-        is_other = images.dtype.itemsize == 1 if np.isinf(high) else most > 2 * high > 0
+        is_other = (images.dtype == np.uint8 and np.isinf(leaf.bounds).all()) or most > 2 * high > 0
     if is_other:
         own = f"go from 0 to {leaf.scale}" if leaf.is_bytes else f"are floats up to {high:g}"
         raise UserError(f"{what} has {images.dtype} up to {most:g}, and the run's images {own}")
 
 
-def _by_column(path: Path, arrays: dict[str, Array]) -> dict[str, Array]:
+def _by_column(
+    path: Path, arrays: dict[str, Array], needed: Collection[str] = NEEDED
+) -> dict[str, Array]:
     for column, names in NAMES.items():
         if len(found := [name for name in names if name in arrays]) > 1:
             raise UserError(f"{path} has both {found[0]} and {found[1]}: keep one")
         if found:
             arrays[column] = arrays.pop(found[0])
-        elif column in NEEDED:
+        elif column in needed:
             raise UserError(f"{path} needs an array {' or '.join(names)}; it has {[*arrays]}")
     if not arrays["obs"].ndim or not (steps := len(arrays["obs"])):
         raise UserError(f"{path} has no rows")

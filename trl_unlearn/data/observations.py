@@ -12,12 +12,14 @@ from trl_unlearn.core.log_keys import LogKeys
 from trl_unlearn.core.masks import MASK, NONE_LEGAL
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data import steps
+from trl_unlearn.data.arrays import is_npz
 from trl_unlearn.data.features import chunks_from_rows
 from trl_unlearn.data.log_columns import find_columns
 from trl_unlearn.data.log_owners import LogOwners
 from trl_unlearn.data.log_schema import LogSchema, history_rows, observations
 from trl_unlearn.data.mask_columns import mask_columns, read_masks
 from trl_unlearn.data.named_reader import FLAG_ROLES, Expected, NamedReader
+from trl_unlearn.data.npz_logs import npz_observations
 from trl_unlearn.data.tables import Row, column_name
 
 ROWS_PER_CHUNK = 8192
@@ -27,7 +29,10 @@ Chunk = tuple[Array, Array | None]
 
 
 def read_observations(path: TableSource, codecs: Codecs) -> Iterator[Chunk]:
-    """Yield the observations in the columns `obs_0`..."""
+    """Yield the observations in the columns `obs_0`..., or the images in an NPZ."""
+    if is_npz(path):
+        yield from npz_observations(path, codecs)
+        return
     first, rows = steps.open_rows(path, ["obs_0"], "obs_0", None, is_answered=True)
     rows, codec = steps.without_late_columns(path, first, rows, ()), codecs.observations
     numbers = steps.Numbers(steps.numbered(path, first, "obs"), codec, path.format)
