@@ -234,3 +234,15 @@ def test_an_aligned_agent_of_format_2_acts_resumes_and_forgets(stored, name, q_v
     assert not summary(run)["finished"]
     assert summary(trl_unlearn.resume(run))["finished"]
     assert trl_unlearn.forget(run, person, retrain=True)["guarantee"] == "exact"
+
+
+def test_an_image_agent_of_format_2_acts_and_resumes_from_its_blocks_of_replay(stored):
+    run = stored("format_2_boards")
+    q_values = trl_unlearn.load(run).q_values(np.dstack([np.eye(5, dtype=bool)] * 2))
+    assert q_values == pytest.approx([-0.024384, -0.352775, -0.477042], abs=1e-5)
+    (block,) = (run / "private" / "blocks").iterdir()
+    before = block.read_bytes()
+    assert summary(run)["step"] < summary(trl_unlearn.resume(run))["step"] == 2200
+    assert block.read_bytes() == before
+    assert trl_unlearn.forget(run, "bob", retrain=True)["guarantee"] == "exact"
+    assert block.read_bytes() != before

@@ -139,7 +139,7 @@ class ImageReplay:
 
         def saved(block: int) -> State:
             ends = starts.get(block + 1) or [ring.end for ring in packer.rings]
-            steps = block * self._block, min((block + 1) * self._block, written)
+            steps = _span(block, self._block, written)
             images = packer.frames_between(starts[block], ends)
             return {"records": self._steps.between(member, *steps), "images": images}
 
@@ -161,14 +161,15 @@ class ImageReplay:
         for block, saved in _blocks(state, self._oldest(written)):
             self._make_room(packer, len(starts) * self._block)
             starts[block] = packer.restore(saved["images"])
-            for name, column in self._steps.between(member, *_span(block, state)).items():
+            steps = _span(block, state["block_steps"], written)
+            for name, column in self._steps.between(member, *steps).items():
                 column.copy_(saved["records"][name])
         if state["open_block"]:
             packer.go_on_from(state["open_block"]["records"]["next_observation"][-1])
 
 
-def _span(block: int, state: State) -> tuple[int, int]:
-    return block * state["block_steps"], min((block + 1) * state["block_steps"], state["written"])
+def _span(block: int, block_steps: int, written: int) -> tuple[int, int]:
+    return block * block_steps, min((block + 1) * block_steps, written)
 
 
 def _blocks(state: State, first: int) -> Iterator[tuple[int, State]]:
