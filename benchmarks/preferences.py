@@ -33,6 +33,8 @@ BACKBONES = (
     "intfloat/e5-small-v2",
     "distilbert/distilbert-base-uncased",
 )
+# It has a one-label head, as a public reward model would, and so keeps all its layers.
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 LORA_TRIALS = [{}, {"lr": 0.001, "privacy.clip": 3}]
 SEEDS, EPSILONS = list(range(5)), (0.5, 2, 8)
 EXACT = {"data.test_is_public": True}
@@ -151,7 +153,7 @@ def words(data):
 
 def backbones(data):
     rows = []
-    for name, depth in itertools.product(BACKBONES, (0.5, 1)):
+    for name, depth in (*itertools.product(BACKBONES, (0.5, 1)), (RANKER, 1)):
         own = {"reward": {"backbone": name, "depth": depth}}
         with embedding_once():
             found = [metrics("reward_text", fold_files(data, at), own)[0] for at in range(FOLDS)]
