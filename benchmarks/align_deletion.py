@@ -254,7 +254,7 @@ def plot():
     by_return.set(xlabel="mean cost, as a share of retraining", ylabel="score (0 is random)")
     by_people.legend()
     by_return.legend(fontsize="small")
-    figure.savefig(ROOT / "docs" / "align_deletion.png", dpi=90)
+    figure.savefig(ROOT / "docs" / "pictures" / "align_deletion.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def paper():
         fitted = (exponent(found[name]) for name in ("regret", "queries", "the gate's"))
         rows.append([dims, f"{bound:.2f}", *fitted, int(found["falls"].sum())])
     panels[1].legend()
-    figure.savefig(ROOT / "docs" / "mentor.png", dpi=100)
+    figure.savefig(ROOT / "docs" / "pictures" / "mentor.png", dpi=100)
     print_table(
         ["n", "the bound", "regret", "queries", "the gate's alone", "falls in 40 runs"], rows
     )

@@ -226,7 +226,7 @@ def plot():
         own.set(title=f"MinAtar {game.replace('_', ' ').title()}", xlabel="thousands of steps")
     axes[0].set(ylabel="return in training")
     axes[0].legend()
-    figure.savefig(ROOT / "docs" / "pixels.png", dpi=90)
+    figure.savefig(ROOT / "docs" / "pictures" / "pixels.png", dpi=90)
 
 
 if __name__ == "__main__":

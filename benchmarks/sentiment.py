@@ -208,7 +208,7 @@ def plot(data):
         own.set(xlabel="KL from distilgpt2, in nats")
         own.legend(fontsize="small")
     axes[0].set(ylabel="chance of being positive")
-    figure.savefig(ROOT / "docs" / "sentiment.png", dpi=90)
+    figure.savefig(ROOT / "docs" / "pictures" / "sentiment.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -136,7 +136,7 @@ def plot(tuned):
         axes.set_xticks([], minor=True)
     panels[0].set_ylabel("squared error")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
-    figure.savefig(ROOT / "docs" / "sparse.png", dpi=90)
+    figure.savefig(ROOT / "docs" / "pictures" / "sparse.png", dpi=90)
 
 
 def main():

@@ -84,7 +84,7 @@ def main(names):
     if set(SWEPT) <= set(names):
         panels[0].set_ylabel("final score: 0 is random, 1 optimal")
         figure.legend(*panels[1].get_legend_handles_labels(), loc="outside right center")
-        figure.savefig(ROOT / "docs" / "shifts.png", dpi=100)
+        figure.savefig(ROOT / "docs" / "pictures" / "shifts.png", dpi=100)
 
 
 if __name__ == "__main__":

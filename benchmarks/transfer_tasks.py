@@ -143,7 +143,7 @@ def main(names):
             report(each, axes)
     if set(TASKS) <= set(names):
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
-        figure.savefig(ROOT / "docs" / "tasks.png", dpi=100)
+        figure.savefig(ROOT / "docs" / "pictures" / "tasks.png", dpi=100)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes the tables of configuration.md from the schema and the bundled configs: `make docs`."""
+"""Writes the tables of config keys and of TensorBoard's tags from the code: `make docs`."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -11,8 +11,9 @@ from pydantic.fields import FieldInfo
 import trl_unlearn
 from trl_unlearn.configs.common import RunConfig, Section
 from trl_unlearn.configs.loading import ALGORITHMS, METHODS, load_config
+from trl_unlearn.store.tags import TAGS
 
-PAGE = Path(__file__).with_name("configuration.md")
+REFERENCE = Path(__file__).with_name("reference")
 MARK = "<!-- `make docs` writes the rest of this page from the code. -->\n"
 # Larger bounds only stop overflow, and would clutter the table.
 LARGEST_SHOWN = 10**9
@@ -23,12 +24,29 @@ NOUNS = {
     "object": "mapping",
     "string": "text",
 }
+# The schemas that several methods share, by what those have in common.
+FAMILIES = {
+    "RunConfig": "every method",
+    "ActingConfig": "agents",
+    "AgentConfig": "agents that learn from rewards",
+    "OffPolicyConfig": "deep agents",
+    "PlannerConfig": "planners",
+    "ImitationConfig": "agents that imitate a mentor",
+    "FromLogConfig": "agents that learn from a log",
+}
 
 
-def page() -> str:
-    """The page as it should be. The text above the mark is kept."""
-    prose = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
-    return "\n".join([prose + MARK, bundled_configs(), *map(keys_of, schemas())])
+def pages() -> dict[Path, str]:
+    """Return each page as it should be. The text above the mark is kept."""
+    tags = ((f"`{tag}`", meaning) for tag, meaning in TAGS.items())
+    parts = {
+        REFERENCE / "configuration.md": [bundled_configs(), *map(keys_of, schemas())],
+        REFERENCE / "curves.md": [table(("tag", "meaning"), tags)],
+    }
+    return {
+        page: "\n".join([page.read_text(encoding="utf-8").partition(MARK)[0] + MARK, *tables])
+        for page, tables in parts.items()
+    }
 
 
 def bundled_configs() -> str:
@@ -50,12 +68,8 @@ def schemas() -> list[type[RunConfig]]:
 def title(schema: type[RunConfig]) -> str:
     if schema not in METHODS.values() and schema in ALGORITHMS.values():
         return f"`algorithm: {schema.model_fields['algorithm'].default}`"
-    heirs = [name for name, each in METHODS.items() if issubclass(each, schema)]
-    if own := [name for name in heirs if METHODS[name] is schema]:
-        return f"`method: {own[0]}`"
-    if len(heirs) == len(METHODS):
-        return "every method"
-    return ", ".join(f"`{name}`" for name in heirs[:-1]) + f" and `{heirs[-1]}`"
+    own = [name for name, each in METHODS.items() if each is schema]
+    return f"`method: {own[0]}`" if own else FAMILIES[schema.__name__]
 
 
 def keys_of(schema: type[RunConfig]) -> str:
@@ -66,6 +80,9 @@ def keys_of(schema: type[RunConfig]) -> str:
         inherited = set(key_rows(parent, parent.derived_keys))
         link = f"[those of {title(parent)}](#{anchor(f'Keys of {title(parent)}')})"
         lead = f"Besides or in place of {link}:\n\n"
+        if schema.__name__ in FAMILIES:
+            heirs = (name for name, each in METHODS.items() if issubclass(each, schema))
+            lead = f"These are for {choices(heirs)}. {lead}"
     rows = [row for row in key_rows(schema, schema.derived_keys) if row not in inherited]
     body = lead + table(("key", "default", "values", "meaning"), rows)
     return f"## Keys of {title(schema)}\n\n" + (body if rows else f"Only {link}.\n")
@@ -140,4 +157,5 @@ def anchor(heading: str) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

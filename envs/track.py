@@ -18,7 +18,10 @@ MAX_DIMS = 1024
 class Track(drawing.Drawn):
     """Steer to stay on a winding loop. The last coordinate runs across it, and the rest along.
 
-    The actions steer left, straight and right. A `continuous` one is any amount from -1 to 1.
+    The actions steer left, straight and right, by 0.03. A `continuous` one is any amount from -1
+    to 1, times that. The other coordinates advance by about 0.01 a step and wrap round, and the
+    centre is 0.5 plus `bend` times the mean of their sines. A wind adds up to 0.01 either way. A
+    step pays 1 at the centre and 0 at the edge, and whoever reaches the edge stays there.
     """
 
     metadata = drawing.Drawn.metadata | {"render_fps": 25}

@@ -19,7 +19,7 @@ from trl_unlearn.api.sweeping import executors
 from trl_unlearn.api.sweeping.tasks import attempt
 from trl_unlearn.configs.loading import load_config
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 LOOP = re.compile(r"^for (\w+) in (.*?); do\n(.*?)^done$", re.MULTILINE | re.DOTALL)
 NOT_OURS = {"make", "pip", "ray", "tensorboard", "torchrun"}
@@ -38,6 +38,10 @@ LARGEST = {
 MOST_SEEDS = 2
 
 anchor = runpy.run_path(str(ROOT / "docs" / "generate.py"))["anchor"]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def blocks(page):
@@ -111,7 +115,7 @@ def reader(command, tmp_path, monkeypatch, tiny_model, brief_tuning):
     return run
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=name_of)
 def test_the_examples_run(page, reader):
     names = {"__name__": "__main__"}
     for language, code, line in blocks(page):
@@ -133,7 +137,7 @@ def anchors(page):
     return set(map(anchor, re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_links_lead_somewhere(page):
     def resolves(link):
         path, _, heading = link.partition("#")

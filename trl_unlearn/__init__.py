@@ -1,6 +1,6 @@
 """Deep reinforcement learning for agents that learn from people.
 
-The names in `__all__`, here and in `trl_unlearn.envs`, are the public interface.
+The names in `__all__`, here and in the modules `envs`, `nn` and `extend`, are the public interface.
 """
 
 import importlib

@@ -100,13 +100,13 @@ def test_a_saved_config_reads_back_the_same(tmp_path_factory, kwargs):
 
 def test_the_reference_is_what_the_code_gives():
     generator = runpy.run_path(str(ROOT / "docs" / "generate.py"))
-    written = generator["PAGE"].read_text(encoding="utf-8")
-    assert written == generator["page"](), "docs/configuration.md is stale: run `make docs`"
+    for page, text in generator["pages"]().items():
+        assert page.read_text(encoding="utf-8") == text, f"{page} is stale: run `make docs`"
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_reference_leads_to_every_key_with_its_default(method):
-    page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "configuration.md").read_text(encoding="utf-8")
     sections = dict(part.split("\n", 1) for part in page.split("## Keys of ")[1:])
     documented, titles = {}, [f"`method: {method}`"]
     while titles:

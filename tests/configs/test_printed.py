@@ -59,29 +59,29 @@ def test_dqn_takes_a_density_ratio(train, hint):
 
 
 @pytest.mark.parametrize(
-    ("page", "config", "hint"),
+    ("config", "hint"),
     [
-        ("bayes", "bayes_logistic", "model.task=regression"),
-        ("bayes", "bayes_logistic", "network.hidden=[32,16]"),
-        ("bayes", "bayes_gp", "unlearning.keep_rows=false"),
-        ("bayes", "bayes_gp", "unlearning.relearn=false"),
-        ("chain", "chain_agent reward.run=votes", "reward.features=observation_action"),
-        ("mentor", "ask_for_help_track", "env.kwargs.half_width=0.04"),
-        ("mentor", "ask_for_help_track", "mentor.id=terminal"),
-        ("mentor", "ask_for_help_track", "mentor.run=runs/teacher"),
-        ("mentor", "chain_agent", "mentor.run=runs/teacher"),
-        ("noisy", "exact_riverswim", "unlearning.release=epochs"),
-        ("noisy", "exact_riverswim", "unlearning.rho=null"),
-        ("rewards", "reward_text", "reward.sparsity=50 privacy.clip=0.5"),
-        ("rewards", "reward_text", "reward.length_feature=true"),
-        ("rewards", "reward_lora", "reward.tune=full"),
-        ("rewards", "reward_sparse", "reward.sparsity=null"),
-        ("rewards", "reward_sparse reward.sparsity=null", "network.hidden=[64]"),
-        ("rewards", "reward_sparse privacy.unit=label", "privacy.delta=0"),
-        ("rwt", f"rwt_dqn_cartpole {RATIO}kernel", "dqn.n_step=1"),
-        ("rwt", "rwt_dqn_grid", "transfer.mode=pool"),
+        ("bayes_logistic", "model.task=regression"),
+        ("bayes_logistic", "network.hidden=[32,16]"),
+        ("bayes_gp", "unlearning.keep_rows=false"),
+        ("bayes_gp", "unlearning.relearn=false"),
+        ("chain_agent reward.run=votes", "reward.features=observation_action"),
+        ("ask_for_help_track", "env.kwargs.half_width=0.04"),
+        ("ask_for_help_track", "mentor.id=terminal"),
+        ("ask_for_help_track", "mentor.run=runs/teacher"),
+        ("chain_agent", "mentor.run=runs/teacher"),
+        ("exact_riverswim", "unlearning.release=epochs"),
+        ("exact_riverswim", "unlearning.rho=null"),
+        ("reward_text", "reward.sparsity=50 privacy.clip=0.5"),
+        ("reward_text", "reward.length_feature=true"),
+        ("reward_lora", "reward.tune=full"),
+        ("reward_sparse", "reward.sparsity=null"),
+        ("reward_sparse reward.sparsity=null", "network.hidden=[64]"),
+        ("reward_sparse privacy.unit=label", "privacy.delta=0"),
+        (f"rwt_dqn_cartpole {RATIO}kernel", "dqn.n_step=1"),
+        ("rwt_dqn_grid", "transfer.mode=pool"),
     ],
 )
-def test_a_hint_in_the_docs_suits_its_config(page, config, hint):
-    assert f"{hint}`" in (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+def test_a_hint_in_the_docs_suits_its_config(config, hint):
+    assert any(f"{hint}`" in page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
     load_config(*config.split(), hint.split())

@@ -1,8 +1,7 @@
 import io
-import re
 
 import pytest
-from helpers import ROOT, TESTS, TINY, TINY_TRANSFER, curves, events, stop_at, summary
+from helpers import TESTS, TINY, TINY_TRANSFER, curves, events, stop_at, summary
 from PIL import Image
 from tensorboard import plugin_util
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -10,7 +9,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from toys import Counter
 
 import trl_unlearn
-from trl_unlearn.store.tags import TAGS, describe
+from trl_unlearn.store.tags import describe
 
 
 def test_a_resumed_rwt_run_is_one_run_with_every_curve_rising(train):
@@ -51,12 +50,6 @@ def test_returns_are_those_of_whole_episodes(train):
     logged = curves(train(TINY, "eval.every=0", env=Counter(length=25)))
     assert logged["train/return"] == [(30, 25), (50, 25), (80, 25), (100, 25)]
     assert not any(tag.startswith("eval/") for tag in logged)
-
-
-def test_the_docs_list_each_tag_as_tensorboard_explains_it():
-    section = (ROOT / "docs" / "runs.md").read_text().split("## TensorBoard")[1].split("\n## ")[0]
-    without_links = re.sub(r"\[(.+?)\]\(.+?\)", r"\1", section)
-    assert dict(re.findall(r"^\| `(.+?)` \| (.+) \|$", without_links, re.MULTILINE)) == TAGS
 
 
 def test_every_tag_of_every_kind_of_run_is_explained():

@@ -94,7 +94,7 @@ class TDLoss(LossWithTarget):
         conservatism: The weight of CQL's penalty (Kumar et al., 2020), for learning from a log.
         observation_key: Where a batch has its observations, and under "next" those that follow.
         terminated_key: Where, under "next", it says that the next observation is terminal, if
-            not in "terminated". An n-step batch needs it: see docs/nn.md.
+            not in "terminated". An n-step batch needs it: see docs/reference/nn.md.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What each TensorBoard tag means. A test checks that docs/runs.md has the same table."""
+"""What each TensorBoard tag means. `make docs` copies the table into the reference."""
 
 import re
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ TAGS = {
     "eval/catastrophes": "With a mentor, the catastrophes in an evaluation episode",
     "train/return": "The mean return of training episodes, exploration included",
     "train/episode_length": "The mean length of training episodes",
-    "train/source_return": "The mean return of episodes in the source",
+    "train/source_return": "The mean return of episodes in the source, in its own rewards",
     "train/source_episode_length": "The mean length of episodes in the source",
     "train/exploration": "The chance of a random action",
     "train/loss": "The loss on TD errors, a mentored network's cross-entropy, or the mean negated "
