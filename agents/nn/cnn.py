@@ -50,8 +50,11 @@ class BoardEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         found = self.vjp(images)[0]
-        # torch 2.11 would export its strides for more than one row only.
-        return found.clone(memory_format=torch.contiguous_format) if is_exporting() else found
+        # One row's strides would give a lone member another kernel than a batch gets, and torch
+        # 2.11 would export those of several rows only.
+        if is_exporting() or images.shape[1] == 1:
+            return found.clone(memory_format=torch.contiguous_format)
+        return found
 
     def vjp(self, images: Tensor) -> tuple[Tensor, FilterGradients]:
         (members, rows, _), weight = images.shape, self.layer.weight

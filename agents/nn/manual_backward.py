@@ -40,6 +40,12 @@ def _narrowed(width: int, rows: int) -> int:
     return width + -width % step
 
 
+def _bmm_in_turn(left: Tensor, right: Tensor, *, out: Tensor) -> None:
+    """Multiply one member at a time, so that each gets the kernel that it would get alone."""
+    for *factors, product in zip(left.split(1), right.split(1), out.split(1), strict=True):
+        torch.bmm(*factors, out=product)
+
+
 class Pass:
     """A forward pass on a fixed number of rows. It views the weights: make their Adam first.
 
@@ -60,9 +66,16 @@ class Pass:
         self._widths = [layer.outputs * network.layer_norm for layer in network.linears[:-1]]
         steps = biases, self._read, self._weights, self._sums, self._widths, self._read[1:]
         self._hidden = list(zip(*steps, strict=False))
-        # A product with few columns is several times as fast transposed.
-        self._last = biases[-1][..., :written].mT, self._weights[-1].mT, self._read[-1].mT
+        # A product with few columns is several times as fast transposed. But with one row, a lone
+        # member would then get a matrix-vector kernel, which rounds otherwise than a batch's.
         self._written = biases[-1].new_empty(len(biases[-1]), written, rows)
+        bias, read_last, weight = biases[-1][..., :written], self._read[-1], self._weights[-1]
+        self._last, self._last_out = (bias.mT, weight.mT, read_last.mT), self._written
+        if rows == 1:
+            self._last, self._last_out = (
+                (bias, read_last, weight),
+                self._written.view(-1, 1, written),
+            )
         self.inputs = self._read[0][..., : first.inputs]
         self.outputs = self._written.mT[..., : last.outputs]
         # The mean and 1 / deviation of each norm in the last call.
@@ -78,7 +91,7 @@ class Pass:
                 self._moments.append(own)
             else:
                 sums.relu_()
-        torch.baddbmm(*self._last, out=self._written)
+        torch.baddbmm(*self._last, out=self._last_out)
         return self.outputs
 
 
@@ -100,6 +113,7 @@ class BackwardPass(Pass):
         gradient: Tensor | None = None,
     ) -> None:
         super().__init__(network, rows)
+        self._bmm: Callable[..., object] = torch.bmm if learning > 1 else _bmm_in_turn
         first, last = network.linears[0], network.linears[-1]
         read = [each[:, : rows if actions else learning] for each in self._read]
         # The gradient at each layer's sums. The last is transposed, as its outputs are.
@@ -137,7 +151,7 @@ class BackwardPass(Pass):
         """Return the gradient `joined`, in memory that the next call overwrites."""
         self._backpropagate()
         for left, right, out in self._products:
-            torch.bmm(left, right, out=out)
+            self._bmm(left, right, out=out)
         torch._foreach_copy_(self._places, self._made)
         for grad, out in self._bias_sums:
             torch.sum(grad, 1, out=out)
@@ -145,11 +159,13 @@ class BackwardPass(Pass):
 
     def grad_inputs(self) -> Tensor:
         """Return the last `backward`'s gradient at the inputs, with any padding."""
-        return torch.bmm(self._first, self._at_first_sums.mT).mT
+        found = self._first.new_empty(*self._first.shape[:2], self._at_first_sums.shape[1])
+        self._bmm(self._first, self._at_first_sums.mT, out=found)
+        return found.mT
 
     def _backpropagate(self) -> None:
         for done, (above, weight, grad, outputs) in enumerate(self._chain):
-            torch.bmm(above, weight, out=grad)
+            self._bmm(above, weight, out=grad)
             _relu_backward(grad, outputs, 0, grad_input=grad)
             if self._moments:
                 self._through_norm(grad, -1 - done)
