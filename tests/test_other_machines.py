@@ -2,14 +2,15 @@
 
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from contract_helpers import SMALL
 from forgetting_helpers import MARKED, settings_of
-from helpers import TINY, model_bytes, run_python, stop_at, summary
+from helpers import TINY, TINY_SAC, model_bytes, run_python, stop_at, summary
 from reward_helpers import tiny_text
 from toys import Recurrent
 
@@ -129,10 +130,35 @@ def test_lowered_precision_is_off_however_it_was_asked_for_and_is_then_put_back(
     assert done.returncode == 0, done.stderr
 
 
-def test_a_users_autocast_does_not_change_a_run(train):
-    with torch.autocast("cpu"):
-        under_autocast = train(TINY, network=Recurrent)
-    assert model_bytes(under_autocast) == model_bytes(train(TINY, network=Recurrent))
+@contextmanager
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        in_float64,
+        torch.inference_mode,
+        partial(torch.autocast, "cpu"),
+        partial(torch.device, "meta"),
+    ],
+    ids=["float64", "inference", "autocast", "device"],
+)
+def test_a_users_settings_of_torch_change_no_run_and_no_deletion(train, setting):
+    keys = "sac", TINY_SAC, {"method": "sharded", "unlearning.shards": 2, "roster": [*"abcd"]}
+    with setting():
+        run = train(*keys, network=Recurrent)
+        trl_unlearn.forget(run, "a")
+        agent = trl_unlearn.load(run)
+    fresh = train(*keys, "exclude_users=[a]", network=Recurrent)
+    assert model_bytes(run) == model_bytes(fresh)
+    assert agent.act([0.8, -0.5]).tolist() == trl_unlearn.load(fresh).act([0.8, -0.5]).tolist()
 
 
 @pytest.mark.parametrize("is_own_loop", [False, True])

@@ -7,6 +7,7 @@ from typing import Any
 
 from trl_unlearn.api.training import resume
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.precision import usual_defaults
 from trl_unlearn.core.report import Callback
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.methods.base import Addition, Grows
@@ -16,6 +17,7 @@ from trl_unlearn.store.mentions import unnamed
 from trl_unlearn.unlearning.rewriting import locked_run, rewriting, write_revised
 
 
+@usual_defaults()
 def add(
     run: str | os.PathLike[str],
     file: Any,

@@ -8,6 +8,7 @@ from trl_unlearn.api.exporting import export
 from trl_unlearn.api.training import train
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.precision import usual_defaults
 from trl_unlearn.methods.base import Auditable, AuditOptions, StoredRun
 from trl_unlearn.methods.lookup import method_of
 from trl_unlearn.methods.user_objects import UserObjects
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 TRIAL_LIMITS = (100, 10**6)
 
 
+@usual_defaults()
 def audit(
     run: str | os.PathLike[str],
     *,

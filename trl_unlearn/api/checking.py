@@ -15,6 +15,7 @@ from trl_unlearn.api.check_cases import CASES, Case
 from trl_unlearn.api.forgetting import forget
 from trl_unlearn.api.training import train
 from trl_unlearn.configs.loading import load_config
+from trl_unlearn.core.precision import usual_defaults
 from trl_unlearn.core.quiet import without_warnings
 from trl_unlearn.core.state import flattened, load_state
 from trl_unlearn.privacy.noise import chacha20
@@ -26,6 +27,7 @@ TOLERANCE, USUAL_WEIGHT = 0.01, 0.05
 Result = dict[str, Any]
 
 
+@usual_defaults()
 def check(device: str = "auto", callback: Callable[[Result], None] | None = None) -> Result:
     """Train each method briefly on `device` and on the CPU, and compare the models.
 

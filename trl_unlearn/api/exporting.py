@@ -15,6 +15,7 @@ from trl_unlearn.core.errors import RunError, UserError
 from trl_unlearn.core.files import replacing
 from trl_unlearn.core.format_1.privacy import public_model, public_summary
 from trl_unlearn.core.guarantees import Guarantee, composed, guarantee_of
+from trl_unlearn.core.precision import usual_defaults
 from trl_unlearn.core.state import State
 from trl_unlearn.core.stored import seal_folder, write_json
 from trl_unlearn.core.table_source import FROM_PYTHON
@@ -37,6 +38,7 @@ logger = logging.getLogger(__name__)
 ATTEMPTS = 3
 
 
+@usual_defaults()
 def export(
     run: str | os.PathLike[str],
     *,

@@ -10,6 +10,7 @@ from typing import Any
 from trl_unlearn.api import auditing
 from trl_unlearn.core.errors import NeedsConsentError, RunError, UserError
 from trl_unlearn.core.files import write_text
+from trl_unlearn.core.precision import usual_defaults
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.methods.base import Erasure
 from trl_unlearn.methods.user_objects import UserObjects
@@ -30,6 +31,7 @@ from trl_unlearn.unlearning.sweeps import forget_in_sweep, siblings_with
 logger = logging.getLogger(__name__)
 
 
+@usual_defaults()
 def forget(
     run: str | os.PathLike[str],
     users: str | int | Iterable[str | int] = (),

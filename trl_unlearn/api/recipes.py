@@ -14,6 +14,7 @@ from trl_unlearn.api.training import claim_default_folder, creating, train
 from trl_unlearn.api.using import evaluate
 from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.errors import RunError, UserError
+from trl_unlearn.core.precision import usual_defaults
 from trl_unlearn.envs.models import scorable_model
 from trl_unlearn.ops.planning import policy_value
 from trl_unlearn.store.run_folder import RunFolder
@@ -21,6 +22,7 @@ from trl_unlearn.store.run_folder import RunFolder
 VOTES_EACH, EPISODES, PERSON = 10, 500, "0"
 
 
+@usual_defaults()
 def recipe(
     *,
     out: str | os.PathLike[str] | None = None,

@@ -15,6 +15,7 @@ from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.loading import ConfigSource, Overrides, find_config, load_config, to_yaml
 from trl_unlearn.core.errors import MentorError, RunError, UserError
 from trl_unlearn.core.people import Forgotten
+from trl_unlearn.core.precision import usual_defaults
 from trl_unlearn.core.report import Callback, Report
 from trl_unlearn.core.table_source import FROM_PYTHON, TableSource
 from trl_unlearn.methods.base import Distributes
@@ -41,6 +42,7 @@ from trl_unlearn.unlearning.subjects import carried_over
 RELOAD_SECONDS = 5
 
 
+@usual_defaults()
 def train(
     config: ConfigSource,
     *overrides: Overrides,
@@ -99,6 +101,7 @@ def train(
     return _distributed(settings, forgotten, None, lead) if distributed else lead(None)
 
 
+@usual_defaults()
 def resume(
     run: str | os.PathLike[str],
     *,

@@ -10,6 +10,7 @@ from trl_unlearn.api.checks import check_agent_options
 from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.loading import Overrides
 from trl_unlearn.core.errors import UserError
+from trl_unlearn.core.precision import usual_defaults
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.methods.base import EvalOptions, StoredRun
 from trl_unlearn.methods.lookup import load_run, method_of
@@ -17,6 +18,7 @@ from trl_unlearn.methods.user_objects import UserObjects
 from trl_unlearn.store.opening import only_seed, open_run
 
 
+@usual_defaults()
 def load(run: str | os.PathLike[str], *, network: Any = None, device: str = "cpu") -> Any:
     """Load a run's or an export's `Agent`, `RewardModel` or `BayesModel`.
 
@@ -26,6 +28,7 @@ def load(run: str | os.PathLike[str], *, network: Any = None, device: str = "cpu
     return load_run(run, UserObjects(network=network), device)
 
 
+@usual_defaults()
 def evaluate(
     run: str | os.PathLike[str],
     *overrides: Overrides,
@@ -68,6 +71,7 @@ def evaluate(
     return method.evaluate(stored, EvalOptions(episodes, seed, table, gif_path, sample, overrides))
 
 
+@usual_defaults()
 def predict(
     run: str | os.PathLike[str],
     file: Any,

@@ -1,12 +1,24 @@
-"""Keeps torch computing in full float32, whatever its user has set."""
+"""Keeps torch at its usual defaults and in full float32, whatever its user has set."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 LOWERED = "tf32", "bf16"
+
+
+@contextmanager
+def usual_defaults() -> Iterator[None]:
+    """Have new tensors be float32, on the CPU and able to take gradients."""
+    with ExitStack() as cleanup:
+        cleanup.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":  # This slows each call to torch.
+            cleanup.enter_context(torch.device("cpu"))
+        with torch.inference_mode(False), torch.enable_grad(), full_precision("cpu"):
+            yield
 
 
 @contextmanager

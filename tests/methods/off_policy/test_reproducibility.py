@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
-from helpers import TINY, TINY_TRANSFER, curves, model_bytes, same_weights, summary
+from helpers import TINY, TINY_SAC, TINY_TRANSFER, curves, model_bytes, same_weights, summary
 from toys import Perceptron, Quiz
 
 from trl_unlearn.agents.nn import optimiser
@@ -31,6 +31,12 @@ def test_a_seed_among_others_equals_that_seed_alone(train, case):
     assert model_bytes(together / "seed_7") == model_bytes(alone)
     assert model_bytes(together / "seed_4") != model_bytes(alone)
     assert curves(together / "seed_7").keys() == curves(alone).keys()
+
+
+def test_so_does_a_seed_of_sac_whose_actions_show_any_rounding(train):
+    keys = "sac", TINY_SAC, "network.hidden=[128,128]"
+    together = train(*keys, "seeds=[4,7,1]")
+    assert model_bytes(together / "seed_7") == model_bytes(train(*keys, "seed=7"))
 
 
 def test_clipping_all_seeds_together_would_be_noticed(train, monkeypatch):

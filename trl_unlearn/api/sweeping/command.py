@@ -24,6 +24,7 @@ from trl_unlearn.configs.common import RunConfig
 from trl_unlearn.configs.loading import ConfigSource, Overrides, load_config
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.people import Forgotten
+from trl_unlearn.core.precision import usual_defaults
 from trl_unlearn.methods.base import Spreads
 from trl_unlearn.methods.lookup import build_runner, method_of, training_context
 from trl_unlearn.methods.user_objects import UserObjects
@@ -39,6 +40,7 @@ TRIES = 3
 MOST_ON_A_GPU = 4
 
 
+@usual_defaults()
 def sweep(
     config: ConfigSource,
     *overrides: Overrides,
