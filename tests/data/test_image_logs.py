@@ -192,19 +192,23 @@ def test_predict_acts_on_the_images_of_an_npz_under_their_masks(train, saved):
     assert list(trl_unlearn.predict(run, saved(masked))["action"]) == only.tolist()
 
     agent = trl_unlearn.load(run)
-    files = [saved({"Observations": images[:5], "done": True}, "1"), saved(arrays, "2")]
+    files = [
+        saved({"Observations": images[:5], "done": True, "info": [{}]}, "1"),
+        saved(arrays, "2"),
+    ]
     actions = trl_unlearn.predict(run, files)["action"]
     assert list(actions) == [agent.act(each) for each in (*images[:5], *images)]
     for wrong, cause in [
         ({"action_mask": np.zeros((16, 3))}, r"row 0 \(from 0\)"),
         ({"action_mask": np.ones((16, 2))}, "a 0 or a 1 for 3 actions"),
         ({"obs": images[:, :4]}, "has observations of"),
+        ({"obs": (images > 0) * 1.0}, "the run's images go from 0 to 255"),
         ({"obs": images > 0}, "the run's images go from 0 to 255"),
     ]:
         with pytest.raises(UserError, match=cause):
             trl_unlearn.predict(run, saved(masked | wrong))
 
-    with_masks = arrays | {"action_mask": np.ones((16, 3)), "next_action_mask": np.ones((16, 3))}
+    with_masks = arrays | {"action_masks": np.ones((16, 3)), "next_action_masks": np.ones((16, 3))}
     run = train("exact_logged", BRIEF, {"data.path": saved(with_masks)})
     assert list(trl_unlearn.predict(run, saved(masked))["action"]) == only.tolist()
     with pytest.raises(UserError, match="trained with action masks"):

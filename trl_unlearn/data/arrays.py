@@ -52,8 +52,10 @@ def read_arrays(source: TableSource, names: set[str] | None = None) -> dict[str,
     )
 
 
-def arrays_of_each_file(source: TableSource) -> dict[Path, dict[str, Array]]:
-    return {each.path: _with_folder_cells(each, None) for each in files_to_read(source)}
+def arrays_of_each_file(
+    source: TableSource, names: set[str] | None = None
+) -> dict[Path, dict[str, Array]]:
+    return {each.path: _with_folder_cells(each, names) for each in files_to_read(source)}
 
 
 def _layout(arrays: dict[str, Array]) -> dict[str, tuple[object, bool]]:

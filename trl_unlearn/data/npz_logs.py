@@ -14,7 +14,7 @@ from trl_unlearn.core.masks import MASK, NONE_LEGAL
 from trl_unlearn.core.spaces import Leaf, describe
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table_source import TableSource
-from trl_unlearn.data.arrays import arrays_of_each_file
+from trl_unlearn.data.arrays import array_names, arrays_of_each_file
 from trl_unlearn.data.pictures import Pictures
 from trl_unlearn.data.steps import encode, parse_flag
 from trl_unlearn.data.tables import Row
@@ -27,6 +27,8 @@ NAMES = {
     "reward": ("reward", "rewards"),
     "terminated": ("terminated", "terminations", "terminal", "terminals", "done", "dones"),
     "truncated": ("truncated", "truncations", "timeout", "timeouts"),
+    MASK: (MASK, f"{MASK}s"),
+    f"next_{MASK}": (f"next_{MASK}", f"next_{MASK}s"),
 }
 NEEDED = "obs", "action", "reward", "terminated"
 # The arrays that may have several entries in a row.
@@ -73,9 +75,9 @@ def _rows(
 
 def npz_observations(path: TableSource, codecs: Codecs) -> Iterator[tuple[Array, Array | None]]:
     """Yield each file's encoded images for an agent to act on, and any masks beside them."""
-    read = (*NAMES["obs"], MASK) if codecs.actions.is_discrete else NAMES["obs"]
-    for file, found in arrays_of_each_file(path).items():
-        arrays = _by_column(file, {name: found[name] for name in found if name in read}, ["obs"])
+    read = {*NAMES["obs"], *(NAMES[MASK] if codecs.actions.is_discrete else ())}
+    for file, found in arrays_of_each_file(path, read).items():
+        arrays = _by_column(file, {name: found[name] for name in found.keys() & read}, ["obs"])
         codec = _codec(file, images := arrays["obs"], codecs)
         _require_same_scale(f"{file}: the obs array", images, codec.leaves[0])
         if codec.appends_mask and MASK not in arrays:
@@ -97,7 +99,8 @@ def _require_same_scale(what: str, images: Array, leaf: Leaf) -> None:
     if not np.isfinite([images.min(), most := images.max()]).all():
         raise UserError(f"{what} should hold finite numbers")
     if leaf.is_bytes:
-        is_other = most > leaf.scale or (images.dtype == bool and leaf.scale > 1)
+        is_up_to_one = images.dtype == bool or (images.dtype.kind == "f" and most == 1)
+        is_other = most > leaf.scale or (is_up_to_one and leaf.scale > 1)
     else:
         high = leaf.bounds[1].max()
         is_other = (images.dtype == np.uint8 and np.isinf(leaf.bounds).all()) or most > 2 * high > 0
@@ -115,7 +118,8 @@ def _by_column(
         if found:
             arrays[column] = arrays.pop(found[0])
         elif column in needed:
-            raise UserError(f"{path} needs an array {' or '.join(names)}; it has {[*arrays]}")
+            listed = array_names(TableSource.of(path))
+            raise UserError(f"{path} needs an array {' or '.join(names)}; it has {listed}")
     if not arrays["obs"].ndim or not (steps := len(arrays["obs"])):
         raise UserError(f"{path} has no rows")
     for name, each in arrays.items():
