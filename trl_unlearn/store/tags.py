@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 TAGS = {
     "eval/return": "The mean return of greedy episodes, from the same reset seeds each time",
-    "eval/episode_length": "The mean length of those greedy episodes",
+    "eval/episode_length": "The mean length of greedy episodes",
     "eval/best_return": "With `eval.keep_best`, the return of the saved weights. It was "
     "selected, so it is optimistic: the `eval` command is not",
     "eval/simulated_return": "An aligned agent's mean greedy return in its aligned simulator, if "
     "that can be steered",
-    "eval/best_simulated_return": "With `eval.keep_best`, that return for the saved weights",
+    "eval/best_simulated_return": "With `eval.keep_best`, the saved weights' simulated return",
     "eval/optimality": "Where the task's model is known, the greedy policy's exact value: 0 is "
     "random and 1 optimal",
     "eval/value_and_policy": "On the grid, a picture of learned and optimal values and moves, "
@@ -19,8 +19,8 @@ TAGS = {
     "eval/value_share": "A noisy learner's exact expected return over the optimal one",
     "eval/estimated_return": "A logged agent's return, estimated from held-out people. A point is "
     "missing where their episodes cannot support one",
-    "eval/estimated_return_low": "The lower end of that estimate's 95% interval over people",
-    "eval/estimated_return_high": "The upper end of that estimate's 95% interval over people",
+    "eval/estimated_return_low": "The lower end of the estimated return's 95% interval",
+    "eval/estimated_return_high": "The upper end of the estimated return's 95% interval",
     "eval/logged_return": "The held-out episodes' own mean return: a level to beat",
     "eval/fitted_q": "The agent's return by fitted Q evaluation",
     "eval/importance_sampling": "The agent's return by weighted importance sampling",
@@ -66,7 +66,7 @@ TAGS = {
     "train/rmse": "A Bayesian regression's root mean square error on up to 2,048 training rows",
     "train/elbo": "A Bayesian model's evidence lower bound, which the fit raises",
     "pretrain/return": "The mean return of episodes in the source, at each step of pretraining",
-    "pretrain/episode_length": "The mean length of those episodes",
+    "pretrain/episode_length": "The mean length of episodes in the source, in pretraining",
     "pretrain/loss": "The loss in pretraining",
     "pretrain/q_value": "The mean value of the sampled actions in pretraining",
     "pretrain/embedded": "The share of the tokens that a frozen backbone has embedded",
@@ -82,8 +82,8 @@ TAGS = {
     "transfer/share": "The share of a batch that comes from an aligned source",
     "gap_before": "The usual distance of a real step's input, or reward, from the source's, in its "
     "own units",
-    "gap_after": "That distance on held-out real steps once the source is aligned, before any "
-    "rounding",
+    "gap_after": "The usual distance of a held-out real step's input, or reward, from the "
+    "aligned source's, before any rounding",
     "gap_moved": "The root mean square by which an aligned run moves an input",
     "mentor/queries": "The questions to the mentor so far",
     "mentor/query_rate": "The share of steps with a question, over the last tenth of those so far",
