@@ -18,6 +18,7 @@ from trl_unlearn.core.codecs import Codecs, ObservationCodec
 from trl_unlearn.core.errors import UserError
 from trl_unlearn.core.interfaces import ActionLogits, Array, Policy
 from trl_unlearn.core.masks import NEEDS_A_MASK, NONE_LEGAL, MaskedObservation, read_mask
+from trl_unlearn.core.precision import usual_defaults
 
 
 class Agent:
@@ -41,6 +42,7 @@ class Agent:
         return AgentModule(self._acting).eval()
 
     @functools.cached_property
+    @usual_defaults()
     def _acting(self) -> ActionModule:
         acting = copy.deepcopy(ActionModule(self._policy, self._codecs)).requires_grad_(False)
         return acting.to(next(acting.parameters(), acting.starts).device)

@@ -156,9 +156,17 @@ def test_a_users_settings_of_torch_change_no_run_and_no_deletion(train, setting)
         run = train(*keys, network=Recurrent)
         trl_unlearn.forget(run, "a")
         agent = trl_unlearn.load(run)
+        assert {each.device.type for each in agent.module.buffers()} == {"cpu"}
     fresh = train(*keys, "exclude_users=[a]", network=Recurrent)
     assert model_bytes(run) == model_bytes(fresh)
     assert agent.act([0.8, -0.5]).tolist() == trl_unlearn.load(fresh).act([0.8, -0.5]).tolist()
+
+
+def test_nor_does_turning_the_cpus_convolutions_off(train, monkeypatch):
+    seen = set()
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    train(TINY, callback=lambda _: seen.add(torch.backends.mkldnn.enabled))
+    assert (seen, torch.backends.mkldnn.enabled) == ({True}, False)
 
 
 @pytest.mark.parametrize("is_own_loop", [False, True])

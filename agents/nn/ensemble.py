@@ -103,6 +103,13 @@ class MemberMlp(nn.Module):
         }
 
 
+def _aligned_members(stacked: Tensor) -> Sequence[Tensor]:
+    """Return each member's weights. A matrix that could start inside a cache line is a copy."""
+    if stacked.ndim > 2 and stacked.stride(0) % CACHE_LINE_FLOATS:
+        return [each.clone() for each in stacked.unbind()]
+    return stacked.unbind()
+
+
 class MemberCopies(nn.Module):
     """Any module, with its weights stacked, run for one member after another.
 
@@ -128,7 +135,7 @@ class MemberCopies(nn.Module):
             with torch.inference_mode(False), torch.no_grad():
                 return self.forward(features)
         features = features[..., : self.inputs]  # Without any padding.
-        weights = zip(*(stacked.unbind() for stacked in self.stacked), strict=True)
+        weights = zip(*map(_aligned_members, self.stacked), strict=True)
         outputs = [
             torch.func.functional_call(
                 self._template[0],

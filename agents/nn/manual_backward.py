@@ -159,8 +159,9 @@ class BackwardPass(Pass):
 
     def grad_inputs(self) -> Tensor:
         """Return the last `backward`'s gradient at the inputs, with any padding."""
-        found = self._first.new_empty(*self._first.shape[:2], self._at_first_sums.shape[1])
-        self._bmm(self._first, self._at_first_sums.mT, out=found)
+        grad = self._at_first_sums.mT
+        found = self._first.new_empty(*self._first.shape[:2], grad.shape[2])
+        self._bmm(self._first[..., : grad.shape[1]], grad, out=found)
         return found.mT
 
     def _backpropagate(self) -> None:

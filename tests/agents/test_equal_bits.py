@@ -8,7 +8,7 @@ import itertools
 import pytest
 import torch
 
-from trl_unlearn.agents.nn.ensemble import gradient_of
+from trl_unlearn.agents.nn.ensemble import MemberCopies, gradient_of
 from trl_unlearn.agents.nn.manual_backward import BackwardPass, make_vjp
 from trl_unlearn.agents.nn.networks import perceptrons, usual_cnns
 
@@ -29,7 +29,9 @@ def both_ways(network, inputs, pull):
         outputs, backward = make_vjp(network)(inputs)
         by_hand = {"outputs": outputs, "gradient": backward(pull)}
     plain = network(inputs)
-    return by_hand | {"module": plain, "autograd": gradient_of(plain, network, pull)}
+    gradient = gradient_of(plain, network, pull)
+    torch.testing.assert_close(by_hand["gradient"], gradient, rtol=1e-3, atol=1e-3)
+    return by_hand | {"module": plain, "autograd": gradient}
 
 
 def through_actions(network, inputs, pull):
@@ -54,8 +56,17 @@ def test_a_perceptron(hidden):
 
 @pytest.mark.parametrize("shape", [(4, 10, 10), (1, 36, 36)], ids=str)
 @pytest.mark.parametrize("rows", [1, 2, 32])
-def test_a_cnn(shape, rows):
+@pytest.mark.parametrize("hidden", [[], [128]], ids=str)
+def test_a_cnn(shape, rows, hidden):
     def build(seeds):
-        return usual_cnns([shape], [128, 6], seeds, False)
+        return usual_cnns([shape], [*hidden, 6], seeds, False)
 
     assert not differing(both_ways, build, [(rows, torch.Size(shape).numel()), (rows, 6)])
+
+
+def test_each_member_of_a_users_network_gets_its_matrices_on_a_cache_line():
+    """Only some CPUs would round otherwise, so this looks at the cause."""
+    offsets, layers = [], [torch.nn.Linear(3, 75) for _ in range(3)]
+    layers[0].register_forward_pre_hook(lambda own, _: offsets.append(own.weight.data_ptr() % 64))
+    MemberCopies(layers, (3,))(torch.zeros(3, 1, 3))
+    assert offsets == [0, 0, 0]

@@ -11,10 +11,13 @@ LOWERED = "tf32", "bf16"
 
 @contextmanager
 def usual_defaults() -> Iterator[None]:
-    """Have new tensors be float32, on the CPU and able to take gradients."""
+    """Have new tensors be float32, on the CPU and with gradients, and the CPU's kernels usual."""
+    mkldnn: Any = torch.backends.mkldnn
     with ExitStack() as cleanup:
         cleanup.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
+        cleanup.callback(setattr, mkldnn, "enabled", mkldnn.enabled)
+        mkldnn.enabled = True
         if torch.get_default_device().type != "cpu":  # This slows each call to torch.
             cleanup.enter_context(torch.device("cpu"))
         with torch.inference_mode(False), torch.enable_grad(), full_precision("cpu"):
