@@ -235,6 +235,7 @@ def test_the_recipe_learns_from_private_votes_and_forgets(command, tmp_path, see
     assert (status, result["catastrophes"]) == (0, 0)
     assert result["returns"]["true_reward"] > 38  # Random play gets 21.
     assert min(result["share"].values()) > 0.85
-    assert result["receipt"]["privacy"]["total_epsilon"] == 16
+    # The accountant composes two fits at 8 to a little over 8√2, and not to their sum.
+    assert result["receipt"]["privacy"]["total_epsilon"] == pytest.approx(11.73, abs=0.05)
     assert list(result["receipt"]["rebuilt"]) == [str(tmp_path / "chain" / "agent")]
     assert command("recipe", "--out", tmp_path / "chain")[0] == 2
