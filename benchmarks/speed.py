@@ -84,7 +84,7 @@ def spread(speeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=50_000)
+    parser.add_argument("--steps", type=int, default=30_000)
     parser.add_argument("--flushing", action="store_true", help="race a peer without denormals")
     parser.add_argument("--general", action="store_true", help="race only the config `dqn`")
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, help="besides Stable-Baselines3")

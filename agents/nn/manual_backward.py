@@ -72,10 +72,7 @@ class Pass:
         bias, read_last, weight = biases[-1][..., :written], self._read[-1], self._weights[-1]
         self._last, self._last_out = (bias.mT, weight.mT, read_last.mT), self._written
         if rows == 1:
-            self._last, self._last_out = (
-                (bias, read_last, weight),
-                self._written.view(-1, 1, written),
-            )
+            self._last, self._last_out = (bias, read_last, weight), self._written.view_as(bias)
         self.inputs = self._read[0][..., : first.inputs]
         self.outputs = self._written.mT[..., : last.outputs]
         # The mean and 1 / deviation of each norm in the last call.

@@ -51,7 +51,7 @@ def full_precision(device_type: str) -> Iterator[None]:
     if is_lowered := any(each in LOWERED for each in before):
         use(["ieee"] * len(kinds))
     try:
-        with torch.autocast(device_type, enabled=False):
+        with torch.autocast("cuda" if is_cuda else "cpu", enabled=False):
             yield
     finally:
         if is_lowered:
