@@ -10,7 +10,7 @@ import pytest
 import torch
 from contract_helpers import SMALL
 from forgetting_helpers import MARKED, settings_of
-from helpers import TINY, TINY_SAC, model_bytes, run_python, stop_at, summary
+from helpers import TINY, TINY_SAC, model_bytes, run_python, same_weights, stop_at, summary
 from reward_helpers import tiny_text
 from toys import Recurrent
 
@@ -160,6 +160,14 @@ def test_a_users_settings_of_torch_change_no_run_and_no_deletion(train, setting)
     fresh = train(*keys, "exclude_users=[a]", network=Recurrent)
     assert model_bytes(run) == model_bytes(fresh)
     assert agent.act([0.8, -0.5]).tolist() == trl_unlearn.load(fresh).act([0.8, -0.5]).tolist()
+
+
+def test_nor_does_a_module_that_sets_them_as_it_is_imported(train, tmp_path, monkeypatch):
+    code = "import torch\nfrom toys import Recurrent\ntorch.set_default_dtype(torch.float64)\n"
+    (tmp_path / "doubling.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    run = train(TINY, "network.module=doubling:Recurrent")
+    assert same_weights(run, train(TINY, network=Recurrent))
 
 
 def test_nor_does_turning_the_cpus_convolutions_off(train, monkeypatch):

@@ -103,11 +103,11 @@ class MemberMlp(nn.Module):
         }
 
 
-def _aligned_members(stacked: Tensor) -> Sequence[Tensor]:
-    """Return each member's weights. A matrix that could start inside a cache line is a copy."""
-    if stacked.ndim > 2 and stacked.stride(0) % CACHE_LINE_FLOATS:
-        return [each.clone() for each in stacked.unbind()]
-    return stacked.unbind()
+def _in_cache_lines(members: Sequence[Tensor]) -> Tensor:
+    """Stack each member's tensor as a flat row, padded with zeros to whole cache lines."""
+    rows = torch.stack([each.detach().flatten() for each in members])
+    line = CACHE_LINE_FLOATS * torch.float32.itemsize // rows.element_size()
+    return torch.constant_pad_nd(rows, (0, -rows.shape[1] % line))
 
 
 class MemberCopies(nn.Module):
@@ -124,22 +124,27 @@ class MemberCopies(nn.Module):
         tensors = [
             dict(module.named_parameters()) | dict(module.named_buffers()) for module in members
         ]
-        self._names = list(tensors[0])
+        self._shapes = {name: first.shape for name, first in tensors[0].items()}
         self.stacked = nn.ParameterList(
-            nn.Parameter(torch.stack([own[name].detach() for own in tensors]), first.requires_grad)
+            nn.Parameter(_in_cache_lines([own[name] for own in tensors]), first.requires_grad)
             for name, first in tensors[0].items()
         )
+
+    def _shaped(self, rows: Iterable[Tensor]) -> dict[str, Tensor]:
+        """Return views of one member's rows, with the module's own names and shapes."""
+        named = zip(self._shapes.items(), rows, strict=True)
+        return {name: unpadded(row, shape.numel()).view(shape) for (name, shape), row in named}
 
     def forward(self, features: Tensor) -> Tensor:
         if torch.is_inference_mode_enabled():  # What a module caches, it may later train through.
             with torch.inference_mode(False), torch.no_grad():
                 return self.forward(features)
         features = features[..., : self.inputs]  # Without any padding.
-        weights = zip(*map(_aligned_members, self.stacked), strict=True)
+        weights = zip(*(stacked.unbind() for stacked in self.stacked), strict=True)
         outputs = [
             torch.func.functional_call(
                 self._template[0],
-                dict(zip(self._names, own, strict=True)),
+                self._shaped(own),
                 # Cloned for the allocator's alignment: see CACHE_LINE_FLOATS.
                 rows.unflatten(-1, self._input_shape).clone(),
             )
@@ -164,8 +169,7 @@ class MemberCopies(nn.Module):
 
     def member_weights(self, member: int) -> dict[str, Tensor]:
         """Return views of a member's weights, under the module's own names."""
-        named = zip(self._names, self.stacked, strict=True)
-        return {name: stacked.detach()[member] for name, stacked in named}
+        return self._shaped(stacked.detach()[member] for stacked in self.stacked)
 
 
 MemberNetwork = MemberMlp | MemberCopies

@@ -3,6 +3,7 @@
 Exact deletion rests on it. The CPU picks its kernels by shape, so tiny layers would hide a fault.
 """
 
+import copy
 import itertools
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from trl_unlearn.agents.nn.ensemble import MemberCopies, gradient_of
 from trl_unlearn.agents.nn.manual_backward import BackwardPass, make_vjp
 from trl_unlearn.agents.nn.networks import perceptrons, usual_cnns
+from trl_unlearn.agents.nn.optimiser import flatten_weights
 
 ROWS = 1, 2, 3, 8, 17, 64, 128
 
@@ -64,9 +66,32 @@ def test_a_cnn(shape, rows, hidden):
     assert not differing(both_ways, build, [(rows, torch.Size(shape).numel()), (rows, 6)])
 
 
-def test_each_member_of_a_users_network_gets_its_matrices_on_a_cache_line():
+class Awkward(torch.nn.Linear):
+    """It has odd sizes and types, notes where they lie, and writes to its own tensors."""
+
+    def __init__(self, offsets):
+        super().__init__(3, 75)
+        self.note = lambda each: offsets.add(each.data_ptr() % 64)
+        self.calls = torch.nn.Buffer(torch.zeros(1, 16, dtype=torch.bfloat16))
+
+    def forward(self, rows):
+        for each in (self.weight, self.bias, self.calls):
+            self.note(each)
+        self.calls += 1
+        self.weight.data.clamp_(-0.1, 0.1)
+        return super().forward(rows)
+
+
+@pytest.mark.parametrize("members", [1, 3])
+def test_a_users_network_gets_its_own_tensors_each_on_a_cache_line(members):
     """Only some CPUs would round otherwise, so this looks at the cause."""
-    offsets, layers = [], [torch.nn.Linear(3, 75) for _ in range(3)]
-    layers[0].register_forward_pre_hook(lambda own, _: offsets.append(own.weight.data_ptr() % 64))
-    MemberCopies(layers, (3,))(torch.zeros(3, 1, 3))
-    assert offsets == [0, 0, 0]
+    offsets = set()
+    online = MemberCopies([Awkward(offsets) for _ in range(members)], (3,))
+    flatten_weights(online)
+    for network in (online, copy.deepcopy(online).requires_grad_(False)):
+        with torch.no_grad():
+            network(torch.zeros(members, 1, 3))
+        kept = network.member_weights(members - 1)
+        assert kept["weight"].abs().max() == pytest.approx(0.1)
+        assert kept["calls"].tolist() == [[1] * 16]
+    assert offsets == {0}

@@ -13,9 +13,13 @@ GROUP = "trl_unlearn.methods"
 
 def import_attribute(path: str) -> object:
     """Import what `module:name` refers to. Return None if the module has no such name."""
+    from trl_unlearn.core.precision import usual_defaults  # It loads torch, which takes seconds.
+
     module, _, name = path.partition(":")
     try:
-        return getattr(importlib.import_module(module), name, None)
+        # What the module sets in torch would reach only the command that first imports it.
+        with usual_defaults():
+            return getattr(importlib.import_module(module), name, None)
     except (ImportError, TypeError, ValueError) as error:
         raise UserError(f"cannot import the module in {path!r}: {error}") from error
 

@@ -9,15 +9,19 @@ import torch
 LOWERED = "tf32", "bf16"
 
 
+def _use_mkldnn(is_enabled: Any) -> None:
+    if torch.backends.mkldnn.enabled != is_enabled:  # A frozen flag refuses even its own value.
+        torch.backends.mkldnn.enabled = is_enabled
+
+
 @contextmanager
 def usual_defaults() -> Iterator[None]:
     """Have new tensors be float32, on the CPU and with gradients, and the CPU's kernels usual."""
-    mkldnn: Any = torch.backends.mkldnn
     with ExitStack() as cleanup:
         cleanup.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        cleanup.callback(setattr, mkldnn, "enabled", mkldnn.enabled)
-        mkldnn.enabled = True
+        cleanup.callback(_use_mkldnn, torch.backends.mkldnn.enabled)
+        _use_mkldnn(True)
         if torch.get_default_device().type != "cpu":  # This slows each call to torch.
             cleanup.enter_context(torch.device("cpu"))
         with torch.inference_mode(False), torch.enable_grad(), full_precision("cpu"):
@@ -50,8 +54,9 @@ def full_precision(device_type: str) -> Iterator[None]:
     before = [kind.fp32_precision for kind in kinds]
     if is_lowered := any(each in LOWERED for each in before):
         use(["ieee"] * len(kinds))
+    has_autocast = torch.amp.is_autocast_available(device_type)
     try:
-        with torch.autocast("cuda" if is_cuda else "cpu", enabled=False):
+        with torch.autocast(device_type if has_autocast else "cpu", enabled=False):
             yield
     finally:
         if is_lowered:
