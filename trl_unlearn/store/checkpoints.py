@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from trl_unlearn.core.files import flush_folder
@@ -34,31 +33,26 @@ class _OnDisk(Mapping[str, State]):
         return len(self.files)
 
 
-def _attached(branch: State, folder: RunFolder, keys: tuple[str, ...] = ()) -> Any:
-    """Return `branch` with each sealed part below it put back."""
-    if branch.keys() == {APART}:
-        return _OnDisk({each: _file(folder, (*keys, each)) for each in branch[APART]})
-    return {
-        key: _attached(value, folder, (*keys, key)) if isinstance(value, dict) else value
-        for key, value in branch.items()
-    }
+def _attached(branch: State, folder: RunFolder, keys: tuple[str, ...]) -> Iterator[Path]:
+    """Put back each sealed part below `branch`, and yield its files."""
+    for key, value in branch.items():
+        if isinstance(value, dict) and value.keys() == {APART}:
+            files = {each: _file(folder, (*keys, key, each)) for each in value[APART]}
+            branch[key] = _OnDisk(files)
+            yield from files.values()
+        elif isinstance(value, dict):
+            yield from _attached(value, folder, (*keys, key))
 
 
 def load_checkpoint(folder: RunFolder) -> State:
     checkpoint = load_state(folder.checkpoint)
-    checkpoint["job"] = _attached(checkpoint["job"], folder)
+    set(_attached(checkpoint["job"], folder, ()))
     return checkpoint
 
 
 def sealed_files(folder: RunFolder, checkpoint: State) -> set[Path]:
     """Return the files that a checkpoint, as `load_state` gave it, depends on."""
-
-    def below(branch: object) -> set[Path]:
-        if isinstance(branch, _OnDisk):
-            return set(branch.files.values())
-        return set().union(*map(below, branch.values())) if isinstance(branch, dict) else set()
-
-    return below(_attached(checkpoint["job"], folder))
+    return set(_attached(checkpoint["job"], folder, ()))
 
 
 def save_checkpoint(folder: RunFolder, checkpoint: State, written: Collection[Path]) -> set[Path]:
