@@ -24,7 +24,8 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.memory import require_memory
 from trl_unlearn.core.seeding import generator
 from trl_unlearn.core.table import Table, sample_of
-from trl_unlearn.data.encoding import Encoder, learn_encoder
+from trl_unlearn.data.encoding import Encoder
+from trl_unlearn.data.learning_codes import learn_encoder
 from trl_unlearn.ops.gaussians import LinAlgError
 from trl_unlearn.ops.schedules import cosine
 

@@ -24,8 +24,9 @@ from trl_unlearn.core.spaces import GAPS
 from trl_unlearn.core.state import State
 from trl_unlearn.core.table import distinct, fold, is_missing, is_text, spell
 from trl_unlearn.data.action_columns import MOST_LEVELS, seem_continuous, unbounded
-from trl_unlearn.data.encoding import Code, Encoder, learn_columns
+from trl_unlearn.data.encoding import Code, Encoder
 from trl_unlearn.data.features import ColumnLayout
+from trl_unlearn.data.learning_codes import learn_columns
 from trl_unlearn.data.mask_columns import with_masks
 from trl_unlearn.data.named_log import NEXT, NOW, NamedLog, bare_table, joined
 from trl_unlearn.data.numbers import as_number

@@ -20,8 +20,8 @@ from trl_unlearn.core.interfaces import Metrics, Phase
 from trl_unlearn.core.people import UserFilter
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.core.table import Table, distinct
-from trl_unlearn.data.encoding import looks_like_classes, require_known_labels
 from trl_unlearn.data.ids import check_files, require_ids_in_both_or_neither
+from trl_unlearn.data.learning_codes import looks_like_classes, require_known_labels
 from trl_unlearn.methods.base import Context
 from trl_unlearn.methods.bayes.data import RowReader, filtered, kinds_of, labelled, stored_splits
 from trl_unlearn.methods.bayes.specs import plan

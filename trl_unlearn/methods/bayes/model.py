@@ -14,9 +14,9 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.table import Table, plain_table
 from trl_unlearn.core.table_source import TableSource
 from trl_unlearn.data.arrays import as_features
-from trl_unlearn.data.encoding import require_known_labels
 from trl_unlearn.data.exchanges import as_exchanges
 from trl_unlearn.data.features import ColumnLayout, feature_chunks, features_from
+from trl_unlearn.data.learning_codes import require_known_labels
 from trl_unlearn.data.responses import TEXTS_PER_CHUNK, response_chunks
 from trl_unlearn.data.stored import load_table
 from trl_unlearn.data.tables import column_name

@@ -14,7 +14,7 @@ from trl_unlearn.core.interfaces import Array
 from trl_unlearn.core.state import State, load_state
 from trl_unlearn.core.table import Table, find, is_text
 from trl_unlearn.data.cells import Cells
-from trl_unlearn.data.encoding import looks_like_classes, shows_a_regression
+from trl_unlearn.data.learning_codes import looks_like_classes, shows_a_regression
 from trl_unlearn.data.tables import column_name
 from trl_unlearn.methods.base import Context, Revised
 from trl_unlearn.methods.bayes.building import bayes_schedule, count_rows, libraries, measurer
