@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import matplotlib.pyplot as plt
 import numpy as np
 from common import (
+    PICTURES,
     RESULTS,
-    ROOT,
     config_of,
     digest,
     half_width,
@@ -239,7 +239,7 @@ def plot():
         axes.set(title=title, xlabel="real steps", ylim=(min(shown) - margin, max(shown) + margin))
     panels[0].set_ylabel("eval/return")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-    figure.savefig(ROOT / "docs" / "pictures" / "align.png", dpi=90)
+    figure.savefig(PICTURES / "align.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 from align import TASKS, random_return
 from common import (
+    PICTURES,
     RESULTS,
-    ROOT,
     config_of,
     digest,
     kept,
@@ -254,7 +254,7 @@ def plot():
     by_return.set(xlabel="mean cost, as a share of retraining", ylabel="score (0 is random)")
     by_people.legend()
     by_return.legend(fontsize="small")
-    figure.savefig(ROOT / "docs" / "pictures" / "align_deletion.png", dpi=90)
+    figure.savefig(PICTURES / "align_deletion.png", dpi=90)
 
 
 if __name__ == "__main__":

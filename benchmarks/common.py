@@ -18,6 +18,7 @@ from trl_unlearn.configs.loading import load_config
 from trl_unlearn.core.files import write_text
 
 ROOT = Path(__file__).resolve().parent.parent
+PICTURES = ROOT / "docs" / "pictures"
 RESULTS = ROOT / "runs" / "benchmarks"
 # What the agents' comparisons hold fixed for every method. Their searches are in the tasks' units.
 TUNED_WITH = {

@@ -8,7 +8,7 @@ import time
 
 import matplotlib.pyplot as plt
 import numpy as np
-from common import ROOT, half_width, kept_run, last_metrics, print_table, run_parts
+from common import PICTURES, half_width, kept_run, last_metrics, print_table, run_parts
 
 from trl_unlearn.agents.mentor.gate import Gate
 from trl_unlearn.store.opening import read_whole_model
@@ -54,7 +54,7 @@ def paper():
         fitted = (exponent(found[name]) for name in ("regret", "queries", "the gate's"))
         rows.append([dims, f"{bound:.2f}", *fitted, int(found["falls"].sum())])
     panels[1].legend()
-    figure.savefig(ROOT / "docs" / "pictures" / "mentor.png", dpi=100)
+    figure.savefig(PICTURES / "mentor.png", dpi=100)
     print_table(
         ["n", "the bound", "regret", "queries", "the gate's alone", "falls in 40 runs"], rows
     )

@@ -16,7 +16,7 @@ import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
 from common import (
-    ROOT,
+    PICTURES,
     kept_run,
     last_metrics,
     measured_command,
@@ -107,7 +107,7 @@ def river():
         plot.axhline(plain[name].mean(), color="grey", linestyle=":", label="Plain UCB-VI")
         plot.set(xscale="log", yscale="log", xlabel="rho", ylabel=label)
     axes[0].legend()
-    figure.savefig(ROOT / "docs" / "pictures" / "rho.png", dpi=110)
+    figure.savefig(PICTURES / "rho.png", dpi=110)
 
 
 def held_out_return(run):

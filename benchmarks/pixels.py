@@ -19,7 +19,16 @@ import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from common import ROOT, config_of, digest, half_width, kept, print_table, run_parts, with_interval
+from common import (
+    PICTURES,
+    config_of,
+    digest,
+    half_width,
+    kept,
+    print_table,
+    run_parts,
+    with_interval,
+)
 from torch import nn
 
 import trl_unlearn
@@ -226,7 +235,7 @@ def plot():
         own.set(title=f"MinAtar {game.replace('_', ' ').title()}", xlabel="thousands of steps")
     axes[0].set(ylabel="return in training")
     axes[0].legend()
-    figure.savefig(ROOT / "docs" / "pictures" / "pixels.png", dpi=90)
+    figure.savefig(PICTURES / "pixels.png", dpi=90)
 
 
 if __name__ == "__main__":

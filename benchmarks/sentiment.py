@@ -17,7 +17,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 import transformers
-from common import ROOT, digest, kept, print_table, run_parts, with_interval
+from common import PICTURES, digest, kept, print_table, run_parts, with_interval
 from datasets import Dataset
 from peft import LoraConfig
 from preferences import embedding_once
@@ -208,7 +208,7 @@ def plot(data):
         own.set(xlabel="KL from distilgpt2, in nats")
         own.legend(fontsize="small")
     axes[0].set(ylabel="chance of being positive")
-    figure.savefig(ROOT / "docs" / "pictures" / "sentiment.png", dpi=90)
+    figure.savefig(PICTURES / "sentiment.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from common import ROOT, config_of, digest, kept, print_table, with_interval
+from common import PICTURES, config_of, digest, kept, print_table, with_interval
 
 from trl_unlearn.configs.reward import RewardConfig
 from trl_unlearn.data.generated import feature_preferences, true_weights
@@ -136,7 +136,7 @@ def plot(tuned):
         axes.set_xticks([], minor=True)
     panels[0].set_ylabel("squared error")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
-    figure.savefig(ROOT / "docs" / "pictures" / "sparse.png", dpi=90)
+    figure.savefig(PICTURES / "sparse.png", dpi=90)
 
 
 def main():

@@ -8,7 +8,7 @@ import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
-from common import ROOT, print_table, with_interval
+from common import PICTURES, print_table, with_interval
 from tuning import (
     GRID,
     MODES,
@@ -121,7 +121,7 @@ def main(names):
     if set(GRID) <= set(names):
         panels[0].set_ylabel("0 is random, 1 optimal")
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
-        figure.savefig(ROOT / "docs" / "pictures" / "transfer.png", dpi=100)
+        figure.savefig(PICTURES / "transfer.png", dpi=100)
     if "cartpole" in names:
         cartpole()
 

@@ -9,7 +9,7 @@ import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
-from common import ROOT, print_table, share_with_interval, with_interval
+from common import PICTURES, print_table, share_with_interval, with_interval
 from tuning import COLOURS, GRID, MODES, UNGUARDED, final, plot_band, run, tune
 
 SHIFTS = [0.0, 0.5, 1.5]
@@ -84,7 +84,7 @@ def main(names):
     if set(SWEPT) <= set(names):
         panels[0].set_ylabel("final score: 0 is random, 1 optimal")
         figure.legend(*panels[1].get_legend_handles_labels(), loc="outside right center")
-        figure.savefig(ROOT / "docs" / "pictures" / "shifts.png", dpi=100)
+        figure.savefig(PICTURES / "shifts.png", dpi=100)
 
 
 if __name__ == "__main__":

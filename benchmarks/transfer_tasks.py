@@ -8,7 +8,7 @@ Every method that uses the source begins from the same network, trained on the s
 import sys
 
 import matplotlib.pyplot as plt
-from common import ROOT, half_width, print_table, with_interval
+from common import PICTURES, half_width, print_table, with_interval
 from tuning import (
     MODES,
     UNGUARDED,
@@ -143,7 +143,7 @@ def main(names):
             report(each, axes)
     if set(TASKS) <= set(names):
         figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
-        figure.savefig(ROOT / "docs" / "pictures" / "tasks.png", dpi=100)
+        figure.savefig(PICTURES / "tasks.png", dpi=100)
 
 
 if __name__ == "__main__":
