@@ -106,6 +106,7 @@ def check(device):
     before = read()
     with full_precision(device):
         assert not {"tf32", "bf16"} & set(read()[: 3 if device == "cpu" else 6]), read()
+        assert device == "cpu" or set(read()) == {"ieee"}
         assert device == "cpu" or not (cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
     assert read() == before
 

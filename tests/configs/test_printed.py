@@ -59,29 +59,33 @@ def test_dqn_takes_a_density_ratio(train, hint):
 
 
 @pytest.mark.parametrize(
-    ("config", "hint"),
+    ("page", "config", "hint"),
     [
-        ("bayes_logistic", "model.task=regression"),
-        ("bayes_logistic", "network.hidden=[32,16]"),
-        ("bayes_gp", "unlearning.keep_rows=false"),
-        ("bayes_gp", "unlearning.relearn=false"),
-        ("chain_agent reward.run=votes", "reward.features=observation_action"),
-        ("ask_for_help_track", "env.kwargs.half_width=0.04"),
-        ("ask_for_help_track", "mentor.id=terminal"),
-        ("ask_for_help_track", "mentor.run=runs/teacher"),
-        ("chain_agent", "mentor.run=runs/teacher"),
-        ("exact_riverswim", "unlearning.release=epochs"),
-        ("exact_riverswim", "unlearning.rho=null"),
-        ("reward_text", "reward.sparsity=50 privacy.clip=0.5"),
-        ("reward_text", "reward.length_feature=true"),
-        ("reward_lora", "reward.tune=full"),
-        ("reward_sparse", "reward.sparsity=null"),
-        ("reward_sparse reward.sparsity=null", "network.hidden=[64]"),
-        ("reward_sparse privacy.unit=label", "privacy.delta=0"),
-        (f"rwt_dqn_cartpole {RATIO}kernel", "dqn.n_step=1"),
-        ("rwt_dqn_grid", "transfer.mode=pool"),
+        ("tables", "bayes_logistic", "model.task=regression"),
+        ("tables", "bayes_logistic", "network.hidden=[32,16]"),
+        ("tables", "bayes_gp", "unlearning.keep_rows=false"),
+        ("methods/bayes", "bayes_gp", "unlearning.relearn=false"),
+        (
+            "reference/environments",
+            "chain_agent reward.run=votes",
+            "reward.features=observation_action",
+        ),
+        ("methods/mentor", "ask_for_help_track", "env.kwargs.half_width=0.04"),
+        ("mentor", "ask_for_help_track", "mentor.id=terminal"),
+        ("mentor", "ask_for_help_track", "mentor.run=runs/teacher"),
+        ("mentor", "chain_agent", "mentor.run=runs/teacher"),
+        ("methods/noisy", "exact_riverswim", "unlearning.release=epochs"),
+        ("methods/noisy", "exact_riverswim", "unlearning.rho=null"),
+        ("votes", "reward_text", "reward.sparsity=50 privacy.clip=0.5"),
+        ("methods/rewards", "reward_text", "reward.length_feature=true"),
+        ("votes", "reward_lora", "reward.tune=full"),
+        ("votes", "reward_sparse", "reward.sparsity=null"),
+        ("votes", "reward_sparse reward.sparsity=null", "network.hidden=[64]"),
+        ("methods/rewards", "reward_sparse privacy.unit=label", "privacy.delta=0"),
+        ("methods/rwt", f"rwt_dqn_cartpole {RATIO}kernel", "dqn.n_step=1"),
+        ("simulators", "rwt_dqn_grid", "transfer.mode=pool"),
     ],
 )
-def test_a_hint_in_the_docs_suits_its_config(config, hint):
-    assert any(f"{hint}`" in page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
+def test_a_hint_in_the_docs_suits_its_config(page, config, hint):
+    assert f"{hint}`" in (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
     load_config(*config.split(), hint.split())
